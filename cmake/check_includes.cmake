@@ -1,0 +1,13 @@
+# Fails if a folder of FOLDERS includes a header from a later one.
+set(later ${FOLDERS} tests)
+foreach(folder IN LISTS FOLDERS)
+  list(REMOVE_ITEM later ${folder})
+  list(JOIN later "|" forbidden)
+  file(GLOB_RECURSE sources ${folder}/*.h ${folder}/*.cc ${folder}/*.cu ${folder}/*.cuh)
+  foreach(source IN LISTS sources)
+    file(STRINGS ${source} found REGEX "^#include \"(${forbidden})/")
+    if(found)
+      message(SEND_ERROR "${source} includes from a folder that depends on it: ${found}")
+    endif()
+  endforeach()
+endforeach()

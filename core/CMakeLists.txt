@@ -1,0 +1,5 @@
+find_package(spdlog REQUIRED)
+moiety_library(core SOURCES *.cc
+  PUBLIC absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor absl::str_format
+         absl::strings nlohmann_json::nlohmann_json Threads::Threads
+  PRIVATE spdlog::spdlog)

@@ -1,0 +1,75 @@
+#include "core/json.h"
+
+#include <set>
+#include <vector>
+
+#include "core/files.h"
+#include "core/text.h"
+
+namespace moiety {
+namespace {
+
+constexpr size_t kDeepestNesting = 64;
+
+// A first pass that builds nothing, so a hostile document is refused before it takes memory or stack.
+class Checker final : public nlohmann::json_sax<Json> {
+ public:
+  const Status& status() const { return status_; }
+
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_object(size_t) override { return Enter(); }
+  bool end_object() override { return Leave(); }
+  bool start_array(size_t) override { return Enter(); }
+  bool end_array() override { return Leave(); }
+  bool key(string_t& name) override {
+    return keys_.back().insert(name).second || Fail(Invalid("the key ", Quoted(name), " appears twice"));
+  }
+  bool parse_error(size_t, const std::string&, const Json::exception& error) override {
+    std::string message = error.what();  // "[json.exception...] reason; last read: 'raw input'"
+    message = message.substr(message.find("] ") + 2);
+    return Fail(Invalid("not valid JSON: ", message.substr(0, message.find("; last read"))));
+  }
+
+ private:
+  bool Enter() {
+    keys_.emplace_back();
+    return keys_.size() <= kDeepestNesting || Fail(Invalid("JSON nested deeper than ", kDeepestNesting, " levels"));
+  }
+  bool Leave() {
+    keys_.pop_back();
+    return true;
+  }
+  bool Fail(Status status) {
+    status_ = std::move(status);
+    return false;
+  }
+
+  std::vector<std::set<std::string>> keys_;
+  Status status_;
+};
+
+}  // namespace
+
+StatusOr<Json> ParseJson(std::string_view text) {
+  // The parser takes a NUL for the end of input, which would drop what follows in silence.
+  if (const size_t at = text.find('\0'); at != std::string_view::npos)
+    return Invalid("not valid JSON: byte ", at, " is NUL");
+  Checker checker;
+  if (!Json::sax_parse(text, &checker)) return checker.status();
+  return Json::parse(text);
+}
+
+StatusOr<Json> ReadJsonFile(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  StatusOr<Json> json = ParseJson(text);
+  if (!json.ok()) return WithContext(json.status(), path);
+  return json;
+}
+
+}  // namespace moiety

@@ -1,0 +1,27 @@
+#include "core/log.h"
+
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+namespace moiety {
+namespace {
+
+spdlog::logger& Logger() {
+  static spdlog::logger* const logger = [] {
+    auto* made = new spdlog::logger("moiety", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
+    made->set_pattern("%T moiety %^%l%$: %v");
+    return made;
+  }();
+  return *logger;
+}
+
+}  // namespace
+
+void SetLogRank(int rank) { Logger().set_level(rank == 0 ? spdlog::level::info : spdlog::level::err); }
+
+void LogLine(LogLevel level, const std::string& line) {
+  constexpr spdlog::level::level_enum kLevels[] = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
+  Logger().log(kLevels[static_cast<int>(level)], spdlog::string_view_t(line));
+}
+
+}  // namespace moiety

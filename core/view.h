@@ -1,0 +1,50 @@
+// Non-owning matrices, and the index arithmetic that goes with them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace moiety {
+
+constexpr int64_t CeilDiv(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t RoundUp(int64_t value, int64_t multiple) { return CeilDiv(value, multiple) * multiple; }
+
+struct Range {
+  int64_t begin = 0;
+  int64_t size = 0;
+
+  int64_t end() const { return begin + size; }
+  bool operator==(const Range&) const = default;
+};
+
+// A row-major matrix in a back end's memory.
+struct View {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;  // Elements from one row to the next.
+
+  static View Dense(void* data, DType dtype, int64_t rows, int64_t cols) { return {data, dtype, rows, cols, cols}; }
+
+  explicit operator bool() const { return data != nullptr; }
+  bool dense() const { return stride == cols || rows <= 1; }
+  int64_t elements() const { return rows * cols; }
+  int64_t bytes() const { return elements() * SizeOf(dtype); }
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  View Rows(int64_t begin, int64_t count) const {
+    return {as<char>() + begin * stride * SizeOf(dtype), dtype, count, cols, stride};
+  }
+  View Cols(int64_t begin, int64_t count) const {
+    return {as<char>() + begin * SizeOf(dtype), dtype, rows, count, stride};
+  }
+  // The start of the same memory as another dense matrix.
+  View Shaped(int64_t new_rows, int64_t new_cols) const { return Dense(data, dtype, new_rows, new_cols); }
+};
+
+}  // namespace moiety

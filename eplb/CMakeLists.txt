@@ -1,0 +1,1 @@
+moiety_library(eplb SOURCES *.cc PUBLIC moiety_core)

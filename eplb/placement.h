@@ -1,0 +1,34 @@
+// Which logical expert each slot holds.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/status.h"
+
+namespace moiety {
+
+// Slot s is on rank s / slots_per_rank(). Every expert has at least one slot in every layer.
+struct Placement {
+  int experts = 0;  // Logical; under mix placement the shared ones come after the routed ones.
+  int slots = 0;
+  int ranks = 1;
+  std::vector<std::vector<int32_t>> layers;  // [MoE layer][slot]
+
+  int slots_per_rank() const { return slots / ranks; }
+};
+
+// What a model and its layout ask of a placement.
+struct PlacementShape {
+  int experts = 0;
+  int shared_experts = 0;  // How many of `experts`, the last ones, are shared.
+  int slots = 0;           // A multiple of `ranks`.
+  int ranks = 1;
+  std::vector<bool> moe_layers;  // For each layer of the model, whether it has experts.
+};
+
+// The placement to start from: that of the file `expert_map`, or without one the experts in order.
+StatusOr<Placement> InitialPlacement(const PlacementShape& shape, const std::string& expert_map);
+
+}  // namespace moiety

@@ -1,0 +1,80 @@
+// Memory, copies and ordering on one device.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "core/status.h"
+#include "core/view.h"
+
+namespace moiety {
+
+// What an allocation holds. kWeights (adapter slots too) and kKvCache can sleep.
+enum class MemoryTag { kWeights, kKvCache, kScratch };
+
+// Owns an allocation. It must not outlive its device.
+using Buffer = std::shared_ptr<void>;
+
+struct MemoryInfo {
+  int64_t free_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+// A point in a device's queue.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void Record() = 0;
+  // Whether the work before the last Record is done; an error if the device has failed. Never blocks.
+  virtual StatusOr<bool> Done() = 0;
+  // Both events must be done.
+  virtual double SecondsSince(const Event& earlier) const = 0;
+};
+
+// Recorded work that replays with the same addresses and shapes.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  virtual void Launch() = 0;
+};
+
+// One in-order queue, fed by one thread unless a call says otherwise. The CPU runs each call before it returns.
+// A queued call that fails poisons the device: Synchronize and Event::Done then return its error.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual bool is_gpu() const = 0;
+  virtual std::string name() const = 0;
+  // The queue's cudaStream_t, for collectives. Null on the CPU.
+  virtual void* stream() const = 0;
+  virtual MemoryInfo Memory() const = 0;
+
+  // Zeroed and aligned to 256 bytes. The address never changes. Any thread may allocate and free.
+  virtual StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) = 0;
+  // Host memory that queued copies use without waiting (pinned, on a GPU). Any thread.
+  virtual StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
+
+  // Gives back the memory of every allocation with `tag`, parking its contents on the host if `keep`.
+  // Wake maps it again at the same addresses, restored or zeroed. Both wait for the queue.
+  virtual Status Sleep(MemoryTag tag, bool keep) = 0;
+  virtual Status Wake(MemoryTag tag) = 0;
+
+  // Queued. The views have one shape and type; each is device memory or comes from AllocateHost.
+  virtual void Copy(View from, View to) = 0;
+  virtual void Zero(View view) = 0;
+
+  // Copies beside the queue, unordered against it, and returns when done. Any thread; either side may be ordinary
+  // host memory. It does not delay queued work.
+  virtual Status Transfer(View from, View to) = 0;
+
+  virtual std::unique_ptr<Event> NewEvent() = 0;
+  virtual Status Synchronize() = 0;
+
+  // Records what `work` queues, without running it. The same work must have run once before.
+  virtual StatusOr<std::unique_ptr<Graph>> Capture(const std::function<void()>& work) = 0;
+};
+
+}  // namespace moiety

@@ -1,0 +1,72 @@
+// The flags of an engine, and the limits that follow from them. Zero means "not given" unless it says otherwise.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace moiety {
+
+enum class DeviceChoice { kAuto, kCuda, kCpu };
+enum class DTypeChoice { kAuto, kBfloat16, kFloat32 };
+enum class ExchangeChoice { kAuto, kAllGather, kAllToAll };
+
+struct NamedAdapter {
+  std::string name;
+  std::string folder;
+};
+
+struct EngineOptions {
+  std::string model;
+  std::string hf_overrides;  // A JSON object that is merged over config.json.
+  bool dummy_weights = false;
+  DeviceChoice device = DeviceChoice::kAuto;
+  DTypeChoice dtype = DTypeChoice::kAuto;
+  bool deterministic = false;
+  bool enforce_eager = false;  // No CUDA graphs.
+  int threads = 0;             // Per rank, on the CPU.
+  double rank_timeout = 60;
+
+  int tensor_parallel_size = 0;
+  int data_parallel_size = 0;
+  bool enable_expert_parallel = false;
+  ExchangeChoice expert_exchange = ExchangeChoice::kAuto;
+
+  int max_model_len = 0;
+  int max_num_seqs = 256;          // Per data-parallel group.
+  int max_num_batched_tokens = 0;  // Per data-parallel group.
+  double gpu_memory_utilization = 0.9;
+  int num_gpu_blocks_override = 0;  // KV pages per data-parallel group, on either device.
+  bool enable_prefix_caching = true;
+
+  bool serving = false;  // Adapters and weights may arrive later.
+  std::vector<NamedAdapter> lora_modules;
+  bool fully_sharded_loras = false;
+  int max_loras = -1;  // -1 is "not given"; 0 reserves no slots.
+  int max_lora_rank = 0;
+  int max_cpu_loras = 0;
+  std::vector<std::string> lora_target_modules;
+
+  bool enable_eplb = false;
+  int eplb_step_interval = 0;
+  int eplb_window_size = 0;
+  int64_t eplb_move_bytes = 0;  // Per rank and step.
+  int num_redundant_experts = 0;
+  std::string expert_map;
+  bool mix_placement = false;
+};
+
+// The same on every rank.
+struct EngineLimits {
+  int groups = 1;  // Data-parallel.
+  int max_model_len = 0;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+  int pages = 0;  // Per group; enough for one sequence of max_model_len.
+  int vocab_size = 0;
+  std::vector<int32_t> eos_token_ids;
+  int moe_layers = 0;
+  int top_k = 0;  // Routed experts per token.
+};
+
+}  // namespace moiety

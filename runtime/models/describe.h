@@ -1,0 +1,23 @@
+// What a model holds on one rank, worked out from its config alone.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/engine/options.h"
+#include "runtime/weights/parameter_table.h"
+
+namespace moiety {
+
+struct ModelDescription {
+  std::string model_type;
+  int layers = 0;
+  DType weight_dtype = DType::kBF16;
+  int64_t cache_values_per_token = 0;     // Over all layers.
+  std::unique_ptr<ParameterTable> table;  // Not allocated, so its regions have no memory.
+};
+
+// Needs no device and no MPI. `on_gpu` decides what "--dtype auto" means.
+StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu);
+
+}  // namespace moiety

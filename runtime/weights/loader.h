@@ -1,0 +1,38 @@
+// The one path by which tensors, from disk or from a push, become this rank's weights.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "runtime/weights/parameter_table.h"
+
+namespace moiety {
+
+// Part of an incoming tensor that this rank needs.
+struct Cut {
+  const HostTensor* tensor = nullptr;
+  Piece piece;
+  int64_t piece_cols = 0;
+  Region region;
+};
+
+// Resolves every tensor and checks coverage (all of it if `whole`) and tied copies. Reads no other tensor bytes.
+// The cuts point into `tensors`. The rules that skipped something go to `skipped`, if given.
+StatusOr<std::vector<Cut>> PlanCuts(const ParameterTable& table, const std::vector<HostTensor>& tensors, bool whole,
+                                    std::vector<std::string>* skipped = nullptr);
+
+// Converts rows [first_row, first_row + out.rows) of a cut into host memory `out`, of the region's type and width.
+// Refuses NaN and infinity, naming the tensor.
+Status ReadCut(const Cut& cut, int64_t first_row, View out);
+
+// Writes cuts straight to live memory, on `threads` threads. `progress` gets the bytes of each block, one at a time.
+Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
+                 const std::function<void(int64_t)>& progress);
+
+Status LoadCheckpoint(const ParameterTable& table, const std::string& folder, Device& device, int threads);
+
+// Random weights, the same under every layout.
+Status LoadDummy(const ParameterTable& table, class Backend& backend);
+
+}  // namespace moiety
