@@ -28,6 +28,11 @@ struct PlacementShape {
   std::vector<bool> moe_layers;  // For each layer of the model, whether it has experts.
 };
 
+inline constexpr int kMostSlots = 16384;  // In one layer.
+
+// Refuses slots that are too few, too many, or do not divide among the ranks.
+Status CheckShape(const PlacementShape& shape);
+
 // The placement to start from: that of the file `expert_map`, or without one the experts in order.
 StatusOr<Placement> InitialPlacement(const PlacementShape& shape, const std::string& expert_map);
 
