@@ -1,0 +1,40 @@
+// Who may call what. Every RPC of every service begins with Authorize.
+#pragma once
+
+#include <grpcpp/support/status.h>
+
+#include <string>
+
+#include "core/status.h"
+#include "runtime/server/server_options.h"
+
+namespace grpc {
+class ServerContextBase;
+}  // namespace grpc
+
+namespace moiety {
+
+enum class Role {
+  kGenerate,  // Either key.
+  kAdmin,     // Whatever changes weights or affects other clients.
+};
+
+class Access {
+ public:
+  // Reads the key files, and refuses an address beyond loopback that they would leave open.
+  static StatusOr<Access> Load(const ServerOptions& options, std::string instance_id);
+
+  // Checks the caller's key, then the instance that it expects.
+  grpc::Status Authorize(grpc::ServerContextBase& context, Role role) const;
+
+  const std::string& instance_id() const { return instance_id_; }
+
+ private:
+  std::string api_key_;
+  std::string admin_key_;
+  std::string instance_id_;
+};
+
+grpc::Status ToGrpc(const Status& status);
+
+}  // namespace moiety
