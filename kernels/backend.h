@@ -6,43 +6,13 @@
 
 #include "core/weight.h"
 #include "kernels/attention_args.h"
+#include "kernels/dense_args.h"
 #include "kernels/device.h"
 #include "kernels/expert_args.h"
 #include "kernels/lora_args.h"
 #include "kernels/sampling_args.h"
 
 namespace moiety {
-
-// out[r] = scale * (table[token - first_token] + the adapter's term). A token outside the table reads as zeros.
-struct EmbedArgs {
-  const int32_t* tokens = nullptr;  // Device: [rows].
-  Weight table;                     // [vocabulary rows here, hidden]
-  int32_t first_token = 0;
-  float scale = 1;
-  LoraArgs lora;  // shrunk = scale * a[token - first_token], or 0 outside the table.
-  View out;       // [rows, hidden]
-};
-
-// out = weight * rms(x). With a residual: residual += x_scale * x, then out = weight * rms(residual).
-struct NormArgs {
-  View x;
-  View residual;  // F32. Optional.
-  float x_scale = 1;
-  View weight;  // [1, cols]
-  float eps = 0;
-  Reducer* reduce = nullptr;  // If set (never with a residual), mean squares are averaged over `ranks` ranks.
-  int ranks = 1;
-  View out;  // May be x.
-};
-
-// out = x W^T + bias + the adapters' terms.
-struct LinearArgs {
-  View x;
-  Weight weight;
-  View bias;  // [1, out]. Optional.
-  LoraArgs lora;
-  View out;  // The activation type, or F32.
-};
 
 // Calls queue work on the device and never wait for it. Unless an argument says otherwise, a view has the activation
 // type, vectors (norm weights, biases) have the weights' float type, any view may be strided, and any size works,
@@ -77,18 +47,13 @@ class Backend {
   virtual void SumSlices(View from, View out) = 0;
   // out += x
   virtual void Add(View x, View out) = 0;
+  // values *= factor, in F32.
+  virtual void Scale(float factor, View values) = 0;
   // to[updates[i, 0]] = updates[i, 1], for dense I32 `updates` [n, 2] with distinct indices.
   virtual void ScatterInts(View updates, int32_t* to) = 0;
   // Where tokens[r] < 0 and sequences[r] >= 0: tokens[r] = last_tokens[sequences[r]]. `tokens` is I32 [rows, 1].
   virtual void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) = 0;
-  // out[r, c] = mean + spread * UniformNoise(key, first + r * row_step + c), in F32 or BF16.
-  struct Fill {
-    uint64_t key = 0;
-    int64_t first = 0;
-    int64_t row_step = 0;
-    float mean = 0;
-    float spread = 0;
-  };
+  using Fill = moiety::Fill;
   virtual void FillRandom(const Fill& fill, View out) = 0;
 };
 

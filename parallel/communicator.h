@@ -31,7 +31,8 @@ class Communicator : public Reducer {
   virtual void Exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
 };
 
-// Collective. Ranks with one `color` form a communicator, in rank order. If `ordered`, sums add in rank order.
+// Collective. Ranks with one `color` form a communicator, in rank order; every color has equally many.
+// If `ordered`, sums add in rank order.
 StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color, bool ordered);
 
 }  // namespace moiety

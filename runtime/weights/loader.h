@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/backend.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {
@@ -33,6 +34,6 @@ Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
 Status LoadCheckpoint(const ParameterTable& table, const std::string& folder, Device& device, int threads);
 
 // Random weights, the same under every layout.
-Status LoadDummy(const ParameterTable& table, class Backend& backend);
+Status LoadDummy(const ParameterTable& table, Backend& backend);
 
 }  // namespace moiety

@@ -24,10 +24,11 @@ struct Storage {
 
 // One tensor of the checkpoint, or one per routed expert. A vector counts as a matrix of one row.
 struct Parameter {
-  std::string name;  // As released; "{e}" stands for an expert's logical id.
-  Shape shape;       // Of one expert.
-  int experts = 0;   // 0 if it is not a routed expert's.
-  Range rows;        // This rank's share; for a mixed-in shared expert, its share of each slice.
+  std::string name;        // As released; "{e}" stands for an expert's logical id.
+  std::string fused_name;  // For messages: a tensor that holds it for all experts.
+  Shape shape;             // Of one expert.
+  int experts = 0;         // 0 if it is not a routed expert's.
+  Range rows;              // This rank's share; for a mixed-in shared expert, its share of each slice.
   Range cols;
   bool primary = true;  // No lower rank has the same share (placement aside).
   const Storage* storage = nullptr;

@@ -1,0 +1,51 @@
+// Arguments of the operations on whole rows.
+#pragma once
+
+#include <cstdint>
+
+#include "core/weight.h"
+#include "kernels/lora_args.h"
+
+namespace moiety {
+
+// out[r] = scale * (table[token - first_token] + the adapter's term). A token outside the table reads as zeros.
+struct EmbedArgs {
+  const int32_t* tokens = nullptr;  // Device: [rows].
+  Weight table;                     // [vocabulary rows here, hidden]
+  int32_t first_token = 0;
+  float scale = 1;
+  LoraArgs lora;  // shrunk = scale * a[token - first_token], or 0 outside the table.
+  View out;       // [rows, hidden]
+};
+
+// out = weight * rms(x). With a residual: residual += x_scale * x, then out = weight * rms(residual).
+struct NormArgs {
+  View x;
+  View residual;  // F32. Optional.
+  float x_scale = 1;
+  View weight;  // [1, cols]
+  float eps = 0;
+  Reducer* reduce = nullptr;  // If set (never with a residual), mean squares are averaged over `ranks` ranks.
+  int ranks = 1;
+  View out;  // May be x.
+};
+
+// out = x W^T + bias + the adapters' terms.
+struct LinearArgs {
+  View x;
+  Weight weight;
+  View bias;  // [1, out]. Optional.
+  LoraArgs lora;
+  View out;  // The activation type, or F32.
+};
+
+// out[r, c] = mean + spread * UniformNoise(key, first + r * row_step + c), in F32 or BF16.
+struct Fill {
+  uint64_t key = 0;
+  int64_t first = 0;
+  int64_t row_step = 0;
+  float mean = 0;
+  float spread = 0;
+};
+
+}  // namespace moiety

@@ -1,0 +1,108 @@
+#include "parallel/communicator.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "parallel/transport.h"
+
+namespace moiety {
+namespace {
+
+class LoneCommunicator final : public Communicator {
+ public:
+  explicit LoneCommunicator(Device& device) : device_(device) {}
+
+  int rank() const override { return 0; }
+  int size() const override { return 1; }
+  void Sum(View /*values*/) override {}
+  void AllGather(std::span<const View> /*all*/) override {}
+  void ReduceScatter(View all, View out) override { device_.Copy(all, out); }
+  void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    for (size_t i = 0; i < sends.size(); ++i) device_.Copy(sends[i].data, receives[i].data);
+  }
+
+ private:
+  Device& device_;
+};
+
+// Libraries choose the order of a sum by its size. This one gathers the terms, a block at a time, and adds them in
+// rank order.
+class OrderedCommunicator final : public Communicator {
+ public:
+  static constexpr int64_t kBlockBytes = 4 << 20;  // From each rank.
+
+  OrderedCommunicator(std::unique_ptr<Communicator> inner, Backend& backend, Buffer terms)
+      : inner_(std::move(inner)), backend_(backend), terms_(std::move(terms)) {}
+
+  int rank() const override { return inner_->rank(); }
+  int size() const override { return inner_->size(); }
+  void AllGather(std::span<const View> all) override { inner_->AllGather(all); }
+  void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    inner_->Exchange(sends, receives);
+  }
+
+  void Sum(View values) override {
+    ForEachBlock(values, [&](int64_t /*offset*/, View block, View terms) {
+      backend_.device().Copy(block, terms.Rows(rank(), 1));
+      inner_->AllGather({&terms, 1});
+    });
+  }
+
+  void ReduceScatter(View all, View out) override {
+    const View slices = all.Shaped(size(), out.elements());
+    ForEachBlock(out, [&](int64_t offset, View block, View terms) {
+      std::vector<Message> sends;
+      std::vector<Message> receives;
+      for (int peer = 0; peer < size(); ++peer) {
+        sends.push_back({peer, slices.Rows(peer, 1).Cols(offset, block.cols)});
+        receives.push_back({peer, terms.Rows(peer, 1)});
+      }
+      inner_->Exchange(sends, receives);
+    });
+  }
+
+ private:
+  // `fetch` fills in a block's terms, [ranks, block].
+  template <typename Fetch>
+  void ForEachBlock(View out, Fetch fetch) {
+    const int64_t most = kBlockBytes / SizeOf(out.dtype);
+    for (int64_t offset = 0; offset < out.elements(); offset += most) {
+      const int64_t count = std::min(most, out.elements() - offset);
+      const View block = out.Shaped(1, out.elements()).Cols(offset, count).Shaped(1, count);
+      const View terms = View::Dense(terms_.get(), out.dtype, size(), count);
+      fetch(offset, block, terms);
+      backend_.SumSlices(terms, block);
+    }
+  }
+
+  std::unique_ptr<Communicator> inner_;
+  Backend& backend_;
+  Buffer terms_;
+};
+
+StatusOr<std::unique_ptr<Communicator>> Connect(World& world, [[maybe_unused]] Device& device,
+                                                const std::vector<int>& members) {
+#ifdef MOIETY_HAS_CUDA
+  if (device.is_gpu()) return MakeNcclCommunicator(world, device, members);
+#endif
+  return MakeMpiCommunicator(world, members);
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color, bool ordered) {
+  const std::vector<std::string> colors = world.AllGather(std::to_string(color));
+  std::vector<int> members;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (colors[rank] == colors[world.rank()]) members.push_back(rank);
+  }
+  if (members.size() == 1) return std::make_unique<LoneCommunicator>(backend.device());
+  ASSIGN_OR_RETURN(std::unique_ptr<Communicator> connected, Connect(world, backend.device(), members));
+  if (!ordered) return connected;
+  StatusOr<Buffer> terms =
+      backend.device().Allocate(OrderedCommunicator::kBlockBytes * connected->size(), MemoryTag::kScratch);
+  RETURN_IF_ERROR(world.Agree(terms.status()));
+  return std::make_unique<OrderedCommunicator>(std::move(connected), backend, *std::move(terms));
+}
+
+}  // namespace moiety
