@@ -1,0 +1,10 @@
+"""A small trained mixture-of-experts model and two adapters, for the demo, examples and tests.
+
+`examples/train_bundled_model.py` makes these files; `task` generates questions that the model can answer.
+"""
+
+from pathlib import Path
+
+MODEL = Path(__file__).parent / "model"
+FRENCH_ADAPTER = Path(__file__).parent / "french"  # On attention and on the routed experts.
+SHOUT_ADAPTER = Path(__file__).parent / "shout"  # On attention alone.
