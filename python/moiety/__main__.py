@@ -1,0 +1,5 @@
+import sys
+
+from moiety.cli import main
+
+sys.exit(main())

@@ -1,0 +1,135 @@
+"""The client for asyncio."""
+
+import asyncio
+import functools
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from moiety.client import DEFAULT_ADDRESS, Client
+from moiety.generation import Generation, Prompt, RequestFields
+from moiety.sample import Sample
+from moiety.text import Tokenizer
+from moiety.v1 import engine_pb2_grpc
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _in_thread(
+    method: Callable[Concatenate[Client, _P], _R],
+) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, _R]]:
+    async def call(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return await asyncio.to_thread(method, self._client, *args, **kwargs)
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class AsyncClient:
+    """`Client` with coroutines, for one event loop.
+
+    `generate` and `stream` use no thread, so thousands can wait at once, and cancelling one ends its requests. The
+    other calls run in a thread, and run to their end even if the task is cancelled.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.address = address
+        self._client = Client(
+            address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
+        )
+        self._channel: grpc.aio.Channel | None = None  # Opened within the event loop.
+
+    @staticmethod
+    async def from_ready_file(path: str | os.PathLike[str], timeout: float = 600, **options: Any) -> "AsyncClient":
+        """As `Client.from_ready_file`, with the same options."""
+        ready = await asyncio.to_thread(Client.from_ready_file, path, timeout, **options)
+        client = AsyncClient(ready.address)
+        client._client.close()
+        client._client = ready  # Already bound to the instance that answered.
+        return client
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._client.tokenizer
+
+    async def generate(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> list[Sample]:
+        """The `n` samples of each prompt (token ids or text), prompt by prompt."""
+        await self._connect()
+        generation = Generation(prompts, fields, lambda: self.tokenizer, stream=False)
+        async for _ in self._run(generation):
+            pass
+        return generation.samples()
+
+    async def stream(
+        self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]"
+    ) -> AsyncGenerator[Sample, None]:
+        """Yields a sample, whole so far, each time it grows. `aclose` cancels what is unfinished."""
+        await self._connect()
+        samples = self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
+        try:
+            async for sample in samples:
+                yield sample
+        finally:
+            await samples.aclose()
+
+    async def _connect(self) -> None:
+        if self._channel is None:
+            await asyncio.to_thread(self._client.connection.instance)
+            self._channel = self._channel or self._client.connection.open_async_channel()
+
+    async def _run(self, generation: Generation) -> AsyncGenerator[Sample, None]:
+        if not generation.request.prompts:
+            return
+        connection = self._client.connection
+        call = engine_pb2_grpc.EngineStub(self._channel).Generate(generation.request, metadata=connection.metadata())
+        try:
+            with connection.errors():
+                async for response in call:
+                    for sample in generation.absorb(response):
+                        yield sample
+        finally:
+            call.cancel()
+        generation.check_complete()
+
+    status = _in_thread(Client.status)
+    abort = _in_thread(Client.abort)
+    pause = _in_thread(Client.pause)
+    resume = _in_thread(Client.resume)
+    sleep = _in_thread(Client.sleep)
+    wake_up = _in_thread(Client.wake_up)
+    rebalance = _in_thread(Client.rebalance)
+    expert_loads = _in_thread(Client.expert_loads)
+    expert_map = _in_thread(Client.expert_map)
+    push_adapter = _in_thread(Client.push_adapter)
+    push_weights = _in_thread(Client.push_weights)
+    load_adapter = _in_thread(Client.load_adapter)
+    copy_adapter = _in_thread(Client.copy_adapter)
+    unload_adapter = _in_thread(Client.unload_adapter)
+    pin_adapter = _in_thread(Client.pin_adapter)
+    list_adapters = _in_thread(Client.list_adapters)
+    checksums = _in_thread(Client.checksums)
+
+    async def close(self) -> None:
+        if self._channel is not None:
+            await self._channel.close()
+        self._client.close()
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,179 @@
+"""`python -m moiety`: the demo, and commands for a running engine."""
+
+import argparse
+import json
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import grpc
+
+from moiety import demo
+from moiety.client import DEFAULT_ADDRESS, Client
+from moiety.errors import Error
+from moiety.generation import RequestFields
+from moiety.launcher import launch
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "demo":
+            demo.run(args.ranks, shlex.split(args.engine_args))
+        else:
+            with _connect(args) as client:
+                args.run(client, args)
+    except (Error, OSError, UnicodeError) as error:
+        print(f"moiety: {_printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _printable(text: str) -> str:
+    """A model's output must not steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _connect(args: argparse.Namespace) -> Client:
+    api_key, admin_key = (path.read_text() if path else None for path in (args.api_key_file, args.admin_key_file))
+    credentials = grpc.ssl_channel_credentials(args.ssl_ca_certs.read_bytes()) if args.ssl_ca_certs else None
+    options = dict(api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=args.tokenizer)
+    if args.model:
+        return launch(args.model, ranks=args.ranks, args=shlex.split(args.engine_args), **options)
+    if args.ranks != 1 or args.engine_args:
+        raise Error("--ranks and --engine-args are for an engine started with --model")
+    if args.ready_file:
+        return Client.from_ready_file(args.ready_file, args.timeout, **options)
+    return Client(args.address, **options)
+
+
+def _fields(args: argparse.Namespace) -> RequestFields:
+    return RequestFields(
+        adapter=args.adapter,
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_p=args.top_p,
+        top_k=args.top_k,
+        seed=args.seed,
+    )
+
+
+def _generate(client: Client, args: argparse.Namespace) -> None:
+    prompts = args.prompts or [line for line in sys.stdin.read().splitlines() if line]
+    for sample in client.generate(prompts, **{**_fields(args), "n": args.n}):
+        print(json.dumps(sample.to_dict()) if args.json else _printable(sample.text or ""))
+
+
+def _chat(client: Client, args: argparse.Namespace) -> None:
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    tokenizer = client.tokenizer
+    while True:
+        try:
+            question = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if not question.strip():
+            continue
+        messages.append({"role": "user", "content": question})
+        prompt, shown = tokenizer.encode_chat(messages), ""
+        for sample in client.stream([prompt], **_fields(args)):
+            text = tokenizer.decode(sample.token_ids, after=prompt)
+            text = text if sample.finish_reason else text.rstrip("\ufffd")
+            print(_printable(text[len(shown) :]), end="", flush=True)
+            shown = text
+        print()
+        messages.append({"role": "assistant", "content": shown})
+
+
+def _push(client: Client, args: argparse.Namespace) -> None:
+    options = {
+        name: value for name in ("version", "if_version", "running") if (value := getattr(args, name)) is not None
+    }
+    if args.adapter is not None:
+        if args.partial:
+            raise Error("--partial is for base weights; an adapter is always pushed whole")
+        version = client.push_adapter(args.adapter, args.folder, progress=sys.stderr.isatty(), **options)
+        print(f"adapter {_printable(args.adapter)} is at version {version}")
+    elif (args.folder / "adapter_config.json").exists():
+        raise Error(f"{args.folder} holds an adapter; give it a name with --adapter NAME")
+    else:
+        version = client.push_weights(args.folder, partial=args.partial, progress=sys.stderr.isatty(), **options)
+        print(f"the base weights are at version {version}")
+
+
+def _status(client: Client, args: argparse.Namespace) -> None:
+    status = client.status()
+    values = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields}
+    print(json.dumps(values, indent=1, default=list))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m moiety", description="Talk to a Moiety engine.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    command = commands.add_parser("demo", help="serve the bundled model and push an adapter during generation")
+    _add_launch_flags(command, ranks=2)
+
+    command = commands.add_parser("generate", help="continue text prompts")
+    command.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: each line of standard input")
+    command.add_argument("-n", type=int, default=1, help="samples of each prompt")
+    command.add_argument("--json", action="store_true", help="print whole results, a line each")
+    _add_sampling_flags(command)
+    _add_connection_flags(command, can_launch=True)
+    command.set_defaults(run=_generate)
+
+    command = commands.add_parser("chat", help="converse through the model's chat template")
+    command.add_argument("--system", metavar="TEXT", help="the system message")
+    _add_sampling_flags(command)
+    _add_connection_flags(command, can_launch=True)
+    command.set_defaults(run=_chat)
+
+    command = commands.add_parser("push", help="push an adapter or base weights from a folder")
+    command.add_argument("folder", type=Path)
+    command.add_argument("--adapter", metavar="NAME", help="push a PEFT adapter under this name")
+    command.add_argument("--partial", action="store_true", help="the folder holds only some base weights")
+    command.add_argument("--version", type=int, help="default: one more than before")
+    command.add_argument("--if-version", type=int, help="refuse unless this is the live version")
+    command.add_argument("--running", choices=["finish", "keep", "recompute", "abort"], help="for unfinished requests")
+    _add_connection_flags(command, can_launch=False)
+    command.set_defaults(run=_push)
+
+    command = commands.add_parser("status", help="print the engine's limits, versions and counters as JSON")
+    _add_connection_flags(command, can_launch=False)
+    command.set_defaults(run=_status)
+    return parser
+
+
+def _add_launch_flags(command: argparse.ArgumentParser, *, ranks: int) -> None:
+    command.add_argument("--ranks", type=int, default=ranks, help="MPI ranks to start (default: %(default)s)")
+    command.add_argument("--engine-args", default="", metavar="FLAGS", help="as in --engine-args='--device cpu'")
+
+
+def _add_sampling_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--adapter", metavar="NAME")
+    command.add_argument("--max-tokens", type=int, help="default: the rest of the context")
+    command.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: 1)")
+    command.add_argument("--top-p", type=float, default=1.0)
+    command.add_argument("--top-k", type=int, default=0)
+    command.add_argument("--seed", type=int)
+
+
+def _add_connection_flags(command: argparse.ArgumentParser, *, can_launch: bool) -> None:
+    command.set_defaults(model=None, tokenizer=None, ranks=1, engine_args="")
+    where = command.add_mutually_exclusive_group()
+    where.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
+    where.add_argument("--ready-file", type=Path, metavar="FILE", help="wait for the engine that writes this file")
+    if can_launch:
+        where.add_argument("--model", metavar="DIR|HUB_ID", help="start an engine for this command alone")
+        _add_launch_flags(command, ranks=1)
+        command.add_argument("--tokenizer", metavar="DIR|HUB_ID", help="default: the engine's model folder")
+    command.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for --ready-file")
+    command.add_argument("--api-key-file", type=Path, metavar="FILE")
+    command.add_argument("--admin-key-file", type=Path, metavar="FILE")
+    command.add_argument("--ssl-ca-certs", type=Path, metavar="FILE", help="use TLS, trusting these certificates")

@@ -1,0 +1,170 @@
+"""The blocking client."""
+
+import functools
+import os
+import time
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import grpc
+
+from moiety.connection import Connection
+from moiety.errors import Error
+from moiety.generation import Generation, Prompt, RequestFields
+from moiety.push import WeightsClient
+from moiety.sample import Sample
+from moiety.text import Tokenizer
+from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_Self = TypeVar("_Self", bound="Client")
+_NOT_UP_YET = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class Client(WeightsClient):
+    """Talks to `moiety serve` at `host:port`, from any number of threads.
+
+    It connects at its first call. `credentials` are gRPC's, for TLS. `tokenizer` is a folder or hub id for text
+    prompts; the default is the engine's model folder, which this host must then be able to read.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.address = address
+        self.connection = Connection(address, api_key=api_key, admin_key=admin_key, credentials=credentials)
+        super().__init__(self.connection)
+        self._tokenizer_source = tokenizer
+        self._engine = engine_pb2_grpc.EngineStub(self.connection.channel)
+        self._balance = balance_pb2_grpc.BalanceStub(self.connection.channel)
+
+    @staticmethod
+    def from_ready_file(
+        path: str | os.PathLike[str],
+        timeout: float = 600,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> "Client":
+        """Waits until the file names an engine that answers. A stale file is read again until it is replaced."""
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                address = Path(path).read_text().strip()
+            except FileNotFoundError:
+                address = ""
+            problem = "it does not exist or is empty"
+            if address:
+                client = Client(
+                    address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
+                )
+                try:
+                    client.connection.instance(timeout=min(max(deadline - time.monotonic(), 1), 5))
+                    return client
+                except Error as error:
+                    client.close()
+                    if error.code not in _NOT_UP_YET:
+                        raise
+                    problem = error.message
+            if time.monotonic() >= deadline:
+                message = f"no engine through {os.fspath(path)} after {timeout:g} s: {problem}"
+                raise Error(message, grpc.StatusCode.DEADLINE_EXCEEDED)
+            time.sleep(0.1)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer_source is not None:
+            return Tokenizer(self._tokenizer_source)
+        folder = Path(self.connection.instance().model)
+        if not folder.is_dir():
+            message = f"the engine's model folder {folder} is not on this host; name a tokenizer, or pass token ids"
+            raise Error(message, grpc.StatusCode.NOT_FOUND)
+        return Tokenizer(folder)
+
+    def generate(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> list[Sample]:
+        """The `n` samples of each prompt (token ids or text), prompt by prompt."""
+        generation = Generation(prompts, fields, lambda: self.tokenizer, stream=False)
+        for _ in self._run(generation):
+            pass
+        return generation.samples()
+
+    def stream(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> Generator[Sample, None, None]:
+        """Yields a sample, whole so far, each time it grows. Closing the generator cancels what is unfinished."""
+        return self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
+
+    def _run(self, generation: Generation) -> Generator[Sample, None, None]:
+        if not generation.request.prompts:
+            return
+        call = self._engine.Generate(generation.request, metadata=self.connection.metadata())
+        try:
+            with self.connection.errors():
+                for response in call:
+                    yield from generation.absorb(response)
+        finally:
+            call.cancel()
+        generation.check_complete()
+
+    def status(self) -> engine_pb2.StatusResponse:
+        """Limits, versions and counters; `proto/moiety/v1/engine.proto` describes the fields."""
+        status: engine_pb2.StatusResponse = self.connection.call(self._engine.Status, engine_pb2.StatusRequest())
+        return status
+
+    def abort(self, ids: str | Sequence[str] | None = None) -> int:
+        """Ends the requests with these ids, or all of them, and returns how many. Their samples keep their tokens."""
+        request = engine_pb2.AbortRequest(ids=[ids] if isinstance(ids, str) else ids, all=ids is None)
+        return int(self.connection.call(self._engine.Abort, request).aborted)
+
+    def pause(self) -> None:
+        """Returns once no step is running. Requests keep their caches, and new ones queue."""
+        self.connection.call(self._engine.Pause, engine_pb2.PauseRequest())
+
+    def resume(self) -> None:
+        self.connection.call(self._engine.Resume, engine_pb2.ResumeRequest())
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees device memory. Level 1 keeps the weights on the host; level 2 drops them, so push all after waking."""
+        self.connection.call(self._engine.Sleep, engine_pb2.SleepRequest(level=level))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory of "weights", "kv_cache" or, by default, both."""
+        request = engine_pb2.WakeUpRequest(tags=[tags] if isinstance(tags, str) else tags)
+        self.connection.call(self._engine.WakeUp, request)
+
+    def rebalance(self) -> int:
+        """Moves experts now, on the load seen so far, and returns how many moved. Needs `--enable-eplb`."""
+        return int(self.connection.call(self._balance.Rebalance, balance_pb2.RebalanceRequest()).experts_moved)
+
+    def expert_loads(self, path: str | os.PathLike[str] | None = None) -> list[list[int]]:
+        """Tokens by MoE layer and logical expert. `path` gets them as a file for `moiety plan --loads`."""
+        response = self.connection.call(self._balance.ExpertLoads, balance_pb2.ExpertLoadsRequest())
+        if path is not None:
+            Path(path).write_text(response.csv)
+        return [list(layer.tokens) for layer in response.layers]
+
+    def expert_map(self, path: str | os.PathLike[str] | None = None) -> list[list[int]]:
+        """Logical experts by MoE layer and slot. `path` gets them as a file for `--expert-map`."""
+        response = self.connection.call(self._balance.ExpertMap, balance_pb2.ExpertMapRequest())
+        if path is not None:
+            Path(path).write_text(response.json)
+        return [list(layer.experts) for layer in response.layers]
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

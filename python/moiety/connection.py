@@ -1,0 +1,98 @@
+"""Channels to one engine instance, with its key, and the translation of gRPC's errors."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+
+from moiety.errors import Error, Restarted
+from moiety.v1 import engine_pb2, engine_pb2_grpc
+
+Metadata = tuple[tuple[str, str], ...]
+_Response = TypeVar("_Response")
+
+_INSTANCE = "moiety-instance"
+_FIRST_CONTACT_SECONDS = 30.0
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.use_local_subchannel_pool", 1),  # Each channel gets a TCP connection of its own.
+    ("grpc.enable_http_proxy", 0),  # A cluster's http_proxy is for the way out, not for its own nodes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+
+class Connection:
+    """Bound to the first engine instance that answers: calls to any later one raise `Restarted`. Thread-safe."""
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        key = (admin_key or api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise Error("a key must be printable ASCII on one line")
+        self.address = address
+        self._authorization: Metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self._credentials = credentials
+        self._instance: engine_pb2.StatusResponse | None = None
+        self._lock = threading.Lock()
+        self.channel = self.open_channel()
+
+    def open_channel(self, address: str | None = None) -> grpc.Channel:
+        """A new channel, to this address or to another of the same engine. The caller closes it."""
+        if self._credentials is None:
+            return grpc.insecure_channel(address or self.address, _OPTIONS)
+        return grpc.secure_channel(address or self.address, self._credentials, _OPTIONS)
+
+    def open_async_channel(self) -> grpc.aio.Channel:
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(self.address, _OPTIONS)
+        return grpc.aio.secure_channel(self.address, self._credentials, _OPTIONS)
+
+    def instance(self, timeout: float = _FIRST_CONTACT_SECONDS) -> engine_pb2.StatusResponse:
+        """The engine's status at first contact, which this makes if there has been none."""
+        with self._lock:
+            if self._instance is None:
+                with self.errors():
+                    self._instance = engine_pb2_grpc.EngineStub(self.channel).Status(
+                        engine_pb2.StatusRequest(), metadata=self._authorization, timeout=timeout
+                    )
+            return self._instance
+
+    def metadata(self) -> Metadata:
+        """What every call must carry."""
+        return (*self._authorization, (_INSTANCE, self.instance().instance_id))
+
+    def call(self, method: Callable[..., _Response], request: Any, timeout: float | None = None) -> _Response:
+        with self.errors():
+            return method(request, metadata=self.metadata(), timeout=timeout)
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Raises gRPC's errors as `Error` or `Restarted`."""
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise self._translate(failure) from None
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def _translate(self, failure: Any) -> Error:
+        code, message = failure.code(), failure.details() or failure.code().name
+        answering = next((value for key, value in failure.trailing_metadata() or () if key == _INSTANCE), None)
+        if answering and self._instance and answering != self._instance.instance_id:
+            return Restarted(
+                f"the engine at {self.address} has restarted and lost what was pushed to it; "
+                "make a new client and push again"
+            )
+        if code == grpc.StatusCode.UNAVAILABLE:
+            message = f"the engine at {self.address} is unavailable: {message}"
+        return Error(message, code)

@@ -1,0 +1,171 @@
+"""Starts an engine on this host, and ends it with the program that started it."""
+
+import collections
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import grpc
+
+from moiety.client import Client
+from moiety.errors import Error
+from moiety.hub import model_folder
+
+_STOP_SECONDS = 30.0
+
+
+def engine_command(arguments: Sequence[str], *, ranks: int = 1) -> list[str]:
+    """`moiety ARGUMENTS...`, under mpirun if there are several ranks."""
+    if ranks < 1:
+        raise Error(f"ranks must be at least 1, not {ranks}")
+    named = os.environ.get("MOIETY_BIN")
+    engine = shutil.which(named or "moiety")
+    if engine is None:
+        problem = f"$MOIETY_BIN is {named!r}, which is not a program" if named else "`moiety` is not on PATH"
+        raise Error(f"{problem}; build it with `make` and point $MOIETY_BIN at it", grpc.StatusCode.NOT_FOUND)
+    if ranks == 1:
+        return [engine, *arguments]
+    if shutil.which("mpirun") is None:
+        raise Error("several ranks need Open MPI's `mpirun` on PATH", grpc.StatusCode.NOT_FOUND)
+    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), engine, *arguments]
+
+
+def engine_environment() -> dict[str, str]:
+    """This process's, without its place in any MPI job of its own, and with leave to run as root, as in a container."""
+    in_job = "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
+    kept = {k: v for k, v in os.environ.items() if not (in_job and k.startswith(("OMPI_", "PMIX_", "PMI_")))}
+    return {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", **kept}
+
+
+class _Job:
+    """The engine's processes and what they print."""
+
+    def __init__(self, command: list[str], quiet: bool) -> None:
+        self.lines: collections.deque[str] = collections.deque(maxlen=1000)
+        self._owner = os.getpid()
+        self.process = subprocess.Popen(
+            command,
+            env=engine_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C is for the caller to handle.
+        )
+        # Its input closes when this process ends, even by SIGKILL.
+        self._guard = subprocess.Popen(
+            ["sh", "-c", 'read -r _; kill "$0"', str(self.process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._follow, args=(quiet,), daemon=True)
+        self._reader.start()
+
+    def _follow(self, quiet: bool) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as output:
+            for line in output:
+                self.lines.append(line)
+                if not quiet:
+                    with contextlib.suppress(OSError, ValueError):  # The engine blocks unless this keeps reading.
+                        sys.stderr.write(line)
+        self._guard.kill()  # The engine is gone, and its process id may be given to another.
+
+    def wait_for(self, ready_file: Path, timeout: float | None) -> str:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not ready_file.exists():
+            if self.process.poll() is not None:
+                self._reader.join(_STOP_SECONDS)
+                message = f"the engine ended with status {self.process.returncode}:\n{''.join(list(self.lines)[-30:])}"
+                raise Error(message.rstrip(), grpc.StatusCode.UNAVAILABLE)
+            if time.monotonic() > deadline:
+                raise Error(f"the engine was not ready after {timeout:g} s", grpc.StatusCode.DEADLINE_EXCEEDED)
+            time.sleep(0.02)
+        return ready_file.read_text().strip()
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:  # A forked child, such as a data loader.
+            return
+        self.process.terminate()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._reader.join(_STOP_SECONDS)
+        self._guard.kill()
+        self._guard.communicate()
+
+
+class LaunchedClient(Client):
+    """A client that owns its engine: `close`, or leaving the `with` block, ends both."""
+
+    _job: _Job
+    _cleanup: contextlib.ExitStack
+
+    @property
+    def process(self) -> "subprocess.Popen[str]":
+        """mpirun, or the engine itself if it has one rank."""
+        return self._job.process
+
+    @property
+    def output(self) -> str:
+        """The last thousand lines that the engine printed."""
+        return "".join(self._job.lines.copy())
+
+    def close(self) -> None:
+        super().close()
+        self._cleanup.close()
+
+
+def launch(
+    model: str | os.PathLike[str],
+    *,
+    ranks: int = 1,
+    args: Sequence[str | os.PathLike[str]] = (),
+    api_key: str | None = None,
+    admin_key: str | None = None,
+    credentials: grpc.ChannelCredentials | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    quiet: bool = False,
+) -> LaunchedClient:
+    """Runs `moiety serve` with the flags `args` on a folder or hub id, and returns once it accepts requests.
+
+    It listens on a free port unless `args` name one. Its log goes to standard error, unless `quiet`.
+    """
+    if isinstance(args, str):
+        raise Error("args must be a list of words, not one string")
+    flags = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in args]
+    given = {word.partition("=")[0] for word in flags}
+    if clash := given & {"--model", "--ready-file"}:
+        raise Error(f"launch sets {clash.pop()} itself; leave it out of args")
+    command = engine_command(["serve"], ranks=ranks)  # Fails before any download.
+    with contextlib.ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moiety-")))  # Ours alone to read.
+        command += ["--model", str(model_folder(model).absolute()), "--ready-file", str(folder / "ready")]
+        command += [] if "--port" in given else ["--port", "0"]
+        for flag, key in (("api-key-file", api_key), ("admin-key-file", admin_key)):
+            if key is not None and f"--{flag}" not in given:
+                (folder / flag).write_text(key)
+                command += [f"--{flag}", str(folder / flag)]
+        job = _Job(command + flags, quiet)
+        cleanup.callback(weakref.finalize(job, job.stop))  # Also runs at exit.
+        address = job.wait_for(folder / "ready", timeout)
+        client = LaunchedClient(
+            address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
+        )
+        client.status()
+        client._job, client._cleanup = job, cleanup.pop_all()
+        return client

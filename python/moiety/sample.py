@@ -1,0 +1,54 @@
+"""What generation returns."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from moiety.errors import Error
+
+
+class VersionSpan(dict[str, Any]):
+    """The weights that computed `token_ids[start:end]`. A dict as in a results file, with its keys as attributes."""
+
+    start: int
+    end: int
+    base: int
+    adapter: int | None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+@dataclass(eq=False)
+class Sample:
+    """One continuation of a prompt, with the fields of a line of `moiety generate`'s results."""
+
+    id: str | int  # The request's, or else the prompt's position in the call.
+    index: int  # Which of the prompt's `n` samples.
+    prompt_token_ids: list[int] = field(repr=False)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[VersionSpan] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop", "length" or "abort"; None while it grows, and after an error.
+    text: str | None = None  # If the prompt was text.
+    cached_tokens: int = 0
+    prompt_logprobs: list[float | None] | None = None
+    prompt_top_token_ids: list[list[int] | None] | None = None
+    prompt_top_logprobs: list[list[float] | None] | None = None
+    routed_experts: npt.NDArray[np.int32] | None = None  # [prompt + generated - 1, MoE layers, top-k]
+    error: Error | None = None  # Only with `raise_errors=False`.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, ready for JSON."""
+        if self.error is not None:
+            return {"id": self.id, "error": self.error.message}
+        values = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) is not None}
+        if self.routed_experts is not None:
+            values["routed_experts"] = self.routed_experts.tolist()
+        return values

@@ -1,0 +1,1 @@
+"""Stubs of the gRPC API, written by scripts/generate_stubs.sh."""

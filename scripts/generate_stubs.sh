@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Writes the Python stubs of proto/moiety/v1 under DIR/moiety/v1 (default: python/). They are committed, so that the
+# package installs without protoc. The distribution's old protoc is the right one: newer runtimes load its output.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+out=${1:-python}
+mkdir -p "$out/moiety/v1"
+echo '"""Stubs of the gRPC API, written by scripts/generate_stubs.sh."""' >"$out/moiety/v1/__init__.py"
+protoc -I proto --python_out="$out" --pyi_out="$out" --grpc_out="$out" \
+  --plugin=protoc-gen-grpc="$(command -v grpc_python_plugin)" proto/moiety/v1/*.proto
