@@ -1,0 +1,47 @@
+"""The `device` fixture, the `gpu` marker, and figures that tests want shown."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("rig")
+os.environ.setdefault("MOIETY_BIN", str(Path(__file__).parents[1] / "build" / "bin" / "moiety"))
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Ranks and pytest's workers already fill the cores.
+os.environ.setdefault("OMPI_MCA_odls_base_sigkill_timeout", "0")  # Else mpirun waits two seconds after each failure.
+
+
+@functools.cache
+def has_gpu():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def show(request):
+    """`show(text)` prints a figure at the end of the run, also from a test that passes."""
+    return lambda text: request.node.user_properties.append(("shown", text))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for key, text in getattr(report, "user_properties", []):
+            if key == "shown":
+                terminalreporter.write_line(f"{report.head_line}: {text}")

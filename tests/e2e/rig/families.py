@@ -1,0 +1,203 @@
+"""Definitions of tiny models. Between them they use every config feature and storage form that the engine reads.
+
+All have an odd vocabulary, a context of 512 and sizes that divide over 1, 2 and 4 ranks.
+"""
+
+FAMILIES = ["mixtral", "olmoe", "qwen3_moe", "granitemoe", "deepseek_v3", "llama", "qwen3"]
+MOE_FAMILIES = FAMILIES[:5]
+
+VOCABULARY = 259
+_COMMON = dict(
+    vocab_size=VOCABULARY,
+    max_position_embeddings=512,
+    num_hidden_layers=2,
+    rms_norm_eps=1e-3,  # Large enough that a wrong one shows.
+    pad_token_id=None,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+_YARN = dict(rope_type="yarn", rope_theta=1000.0, factor=4.0, original_max_position_embeddings=128)
+
+
+def _rope(theta):
+    return dict(rope_type="default", rope_theta=theta)
+
+
+# `dtype`, `fused` and `legacy_config` say how a model is saved; the rest is its config.
+DEFINITIONS = {
+    "mixtral": dict(
+        legacy_config=True,
+        hidden_size=128,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        intermediate_size=48,
+        num_local_experts=8,
+        num_experts_per_tok=2,
+        sliding_window=40,
+        rope_parameters=_rope(5e4),
+    ),
+    "olmoe": dict(
+        dtype="float16",
+        legacy_config=True,
+        hidden_size=96,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        attention_bias=True,
+        clip_qkv=1.5,
+        intermediate_size=32,
+        num_experts=16,
+        num_experts_per_tok=4,
+        rope_parameters=_rope(2e3),
+    ),
+    "qwen3_moe": dict(
+        fused=True,
+        hidden_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=32,
+        mlp_only_layers=[1],
+        intermediate_size=160,
+        moe_intermediate_size=96,
+        num_experts=16,
+        num_experts_per_tok=4,
+        norm_topk_prob=True,
+        rope_parameters=_YARN,
+    ),
+    "granitemoe": dict(
+        dtype="float32",
+        legacy_config=True,
+        tie_word_embeddings=True,
+        hidden_size=64,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        intermediate_size=40,
+        num_local_experts=12,
+        num_experts_per_tok=3,
+        embedding_multiplier=1.5,
+        residual_multiplier=0.7,
+        attention_multiplier=0.2,
+        logits_scaling=1.3,
+        rope_parameters=_rope(3e4),
+    ),
+    "deepseek_v3": dict(
+        legacy_config=True,
+        hidden_size=96,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        q_lora_rank=48,
+        kv_lora_rank=32,
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=16,
+        v_head_dim=24,
+        first_k_dense_replace=1,
+        intermediate_size=160,
+        moe_intermediate_size=32,
+        n_routed_experts=16,
+        n_shared_experts=1,
+        num_experts_per_tok=3,
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=1.7,
+        rms_norm_eps=1e-6,  # transformers ignores any other in the latent norms.
+        rope_parameters=dict(_YARN, mscale=1.0, mscale_all_dim=0.7, beta_fast=16.0, beta_slow=2.0),
+    ),
+    "llama": dict(
+        legacy_config=True,
+        tie_word_embeddings=True,
+        hidden_size=64,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=64,
+        attention_bias=True,
+        mlp_bias=True,
+        intermediate_size=176,
+        rope_parameters=dict(
+            rope_type="llama3",
+            rope_theta=1e4,
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "qwen3": dict(
+        dtype="float16",
+        hidden_size=80,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        head_dim=16,
+        intermediate_size=128,
+        use_sliding_window=True,
+        sliding_window=24,
+        max_window_layers=1,
+        rope_parameters=_rope(1e6),
+    ),
+}
+DEFINITIONS = {name: {"model_type": name, **_COMMON, **rest} for name, rest in DEFINITIONS.items()}
+
+# Each MoE family's other spelling, and the features that its first definition lacks.
+_VARIANTS = {
+    "mixtral-fused": dict(fused=True, legacy_config=False, dtype="float32", sliding_window=None),
+    "olmoe-fused": dict(fused=True, legacy_config=False, norm_topk_prob=True, clip_qkv=None, num_key_value_heads=4),
+    "granitemoe-fused": dict(fused=True, legacy_config=False, tie_word_embeddings=False, attention_bias=True),
+    "qwen3_moe-released": dict(
+        fused=False,
+        legacy_config=True,
+        tie_word_embeddings=True,
+        num_hidden_layers=4,
+        mlp_only_layers=[],
+        decoder_sparse_step=2,
+        norm_topk_prob=False,
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=33,
+    ),
+    "deepseek_v3-lite": dict(
+        fused=True,
+        legacy_config=False,
+        q_lora_rank=None,
+        attention_bias=True,
+        n_shared_experts=2,
+        n_group=1,
+        topk_group=1,
+        norm_topk_prob=False,
+        routed_scaling_factor=0.8,
+        rope_interleave=False,
+        rope_parameters=_rope(1e4),
+    ),
+}
+VARIANTS = list(_VARIANTS)
+DEFINITIONS |= {name: DEFINITIONS[name.split("-")[0]] | changes for name, changes in _VARIANTS.items()}
+
+# The released widths with two layers, and for DeepSeek-V3 32 experts of 256.
+REAL_WIDTH = {
+    "Qwen3-30B-A3B": dict(
+        model_type="qwen3_moe",
+        legacy_config=True,
+        vocab_size=151936,
+        max_position_embeddings=40960,
+        num_hidden_layers=2,
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        rope_parameters=_rope(1e6),
+    ),
+    "DeepSeek-V3": dict(
+        model_type="deepseek_v3",  # The class's defaults are the released widths.
+        fused=True,
+        max_position_embeddings=163840,
+        num_hidden_layers=2,
+        first_k_dense_replace=1,
+        n_routed_experts=32,
+        rope_parameters=dict(
+            _YARN, rope_theta=1e4, factor=40.0, original_max_position_embeddings=4096, mscale=1.0, mscale_all_dim=1.0
+        ),
+    ),
+}

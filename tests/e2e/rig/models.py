@@ -1,0 +1,77 @@
+"""Checkpoints made by transformers, with every parameter random."""
+
+import copy
+import json
+
+import torch
+import transformers
+
+from rig.cache import cached_folder
+from rig.families import DEFINITIONS, REAL_WIDTH
+
+transformers.logging.disable_progress_bar()
+
+
+def tiny_model(name, *, seed=0, **changes):
+    """The folder of a model of `families.DEFINITIONS`, sharded over several files.
+
+    `changes` are config fields, or `dtype`, `fused` (transformers 5's tensor names) and `legacy_config` (the released
+    spelling of config.json).
+    """
+    definition = DEFINITIONS[name] | changes
+    return cached_folder(name, [definition, seed], lambda folder: _build(folder, seed, "cpu", "200KB", **definition))
+
+
+def real_width_model(name):
+    """The folder of a model of `families.REAL_WIDTH`, made on the GPU."""
+    definition = REAL_WIDTH[name]
+    return cached_folder(name, definition, lambda folder: _build(folder, 0, "cuda", "1GB", **definition))
+
+
+def load_model(folder, dtype=torch.float32, on="cpu"):
+    """A fresh transformers model with its plainest attention and expert code."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, device_map=on, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
+
+
+@torch.no_grad()
+def randomise(model, seed):
+    """Fresh models hide faults behind norms of 1 and biases of 0. These scales keep activations near 1."""
+    generator = torch.Generator(model.device).manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("norm.weight"):
+            mean, deviation = 1, 0.2
+        elif tensor.ndim == 1:
+            mean, deviation = 0, 0.1
+        elif "embed_tokens" in name:
+            mean, deviation = 0, 1
+        else:  # A tied head comes last, and so sets the embedding's scale.
+            gain = 2 if "lm_head" in name else 0.5 if "o_proj" in name or "down_proj" in name else 1
+            mean, deviation = 0, gain * tensor.shape[-1] ** -0.5
+        tensor.normal_(mean, deviation, generator=generator)
+
+
+def _build(folder, seed, on, shard_size, *, dtype="bfloat16", fused=False, legacy_config=False, **fields):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+    with torch.device(on):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    randomise(model, seed)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
+    if legacy_config:
+        path = folder / "config.json"
+        path.write_text(json.dumps(_released_spelling(json.loads(path.read_text())), indent=1))
+
+
+def _released_spelling(config):
+    config["torch_dtype"] = config.pop("dtype")
+    rope = config.pop("rope_parameters")
+    config["rope_theta"] = rope.pop("rope_theta")
+    config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if config["model_type"] == "deepseek_v3":
+        rope["type"] = rope.pop("rope_type")
+        config |= dict(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+    if config["model_type"] == "qwen3_moe":
+        config["num_experts"] = config.pop("num_local_experts")
+    config.pop("layer_types", None)
+    return config

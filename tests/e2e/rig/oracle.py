@@ -1,0 +1,137 @@
+"""What transformers and PEFT say of the tokens that the engine chose, and the criteria for agreeing with them."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+
+import torch
+import transformers
+
+from rig.adapters import load_adapter
+from rig.models import load_model
+
+CPU_TOLERANCE = 1e-3
+
+
+@functools.lru_cache(maxsize=16)
+def reference(model, adapter=None, dtype=torch.float32, on="cpu"):
+    """The model of a folder that never changes, with an adapter folder applied. Shared: do not change it."""
+    base = load_model(model, dtype, on)
+    return load_adapter(base, adapter) if adapter else base
+
+
+@torch.no_grad()
+def logits(model, sequences):
+    """FP32 [length, vocabulary] for each sequence, from a model in memory."""
+    rows = [torch.tensor(sequence) for sequence in sequences]
+    padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(model.device)  # Causal, so no mask is needed.
+    output = model(input_ids=padded, use_cache=False).logits
+    return [output[i, : len(row)].float() for i, row in enumerate(rows)]
+
+
+def distribution(request, context, row):
+    """The log-probabilities that `request` asks for after `context`, whose last logits are `row`."""
+    temperature, mode = request.get("temperature", 1), request.get("logprobs_mode", "processed_logprobs")
+    if temperature == 0 or mode == "raw_logprobs":
+        return row.log_softmax(-1)
+    if mode == "temperature_logprobs":
+        return (row / temperature).log_softmax(-1)
+    return processed(request, context, row).log_softmax(-1)
+
+
+def processed(request, context, row):
+    """`row` after transformers' own logits processors, in the order of its `generate`."""
+    steps = transformers.LogitsProcessorList()
+    if request.get("repetition_penalty", 1) != 1:
+        steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(request["repetition_penalty"])))
+    if request.get("temperature", 1) not in (0, 1):
+        steps.append(transformers.TemperatureLogitsWarper(float(request["temperature"])))
+    if request.get("top_k", 0) > 0:
+        steps.append(transformers.TopKLogitsWarper(request["top_k"]))
+    if request.get("top_p", 1) < 1:
+        steps.append(transformers.TopPLogitsWarper(request["top_p"]))
+    if request.get("min_p", 0) > 0:
+        steps.append(transformers.MinPLogitsWarper(request["min_p"]))
+    return steps(torch.tensor([context], device=row.device), row[None])[0] if steps else row
+
+
+def expected_logprobs(model, pairs):
+    """For each (request, result), what a model in memory gives for `reported_logprobs(result)`: teacher forcing."""
+    sequences = [[*request["prompt_token_ids"], *result["token_ids"]] for request, result in pairs]
+    expected = []
+    for (request, result), sequence, rows in zip(pairs, sequences, logits(model, sequences), strict=True):
+        start = len(request["prompt_token_ids"])
+        values = [rows.new_empty(0)]
+        if result.get("prompt_logprobs"):
+            values.append(rows[: start - 1].log_softmax(-1)[range(start - 1), sequence[1:start]])
+        for i in range(start, len(sequence)):
+            values.append(distribution(request, sequence[:i], rows[i - 1])[sequence[i], None])
+        expected.append(torch.cat(values).cpu())
+    return expected
+
+
+def reported_logprobs(result):
+    """The prompt's, if there are any, then the generated tokens'."""
+    return torch.tensor([*(result.get("prompt_logprobs") or [None])[1:], *result["logprobs"]], dtype=torch.float32)
+
+
+def pair_up(requests, results):
+    """(request, result) for every sample. `results` are result lines, or the client's samples in its own order."""
+    asked = [(request, index) for request in requests for index in range(request.get("n", 1))]
+    assert len(results) == len(asked)
+    if dataclasses.is_dataclass(results[0]):
+        return [(request, vars(sample)) for (request, _), sample in zip(asked, results, strict=True)]
+    assert not [result for result in results if "error" in result]
+    found = {(result["id"], result["index"]): result for result in results}
+    return [(request, found[request["id"], index]) for request, index in asked]
+
+
+def assert_matches(model, requests, results, *, adapters=None, device="cpu", on="cpu"):
+    """Checks the results of the model in folder `model`, with `adapters` as {name: folder}. See `assert_agrees`."""
+    folders = {None: None, **(adapters or {})}
+    return assert_agrees(lambda name, dtype: reference(model, folders[name], dtype, on), requests, results, device)
+
+
+def assert_agrees(model_of, requests, results, device="cpu"):
+    """Checks results against `model_of(adapter name or None, dtype)`, a model in memory, and describes the errors.
+
+    On the CPU every log-probability is within 1e-3 of FP32's. On the GPU their mean error is at most twice that of
+    transformers' own BF16; give it several hundred tokens, since a few flipped routes make up much of that mean.
+    """
+    by_adapter = defaultdict(list)
+    for request, result in pair_up(requests, results):
+        assert bool(result.get("prompt_logprobs")) == (request.get("prompt_logprobs") is not None)
+        by_adapter[request.get("adapter")].append((request, result))
+    pairs = [pair for group in by_adapter.values() for pair in group]
+
+    def expected(dtype):
+        return [row for name, group in by_adapter.items() for row in expected_logprobs(model_of(name, dtype), group)]
+
+    exact = expected(torch.float32)
+    errors = [(reported_logprobs(result) - row).abs() for (_, result), row in zip(pairs, exact, strict=True)]
+    if device == "cpu":
+        wrong = [_describe(*pair, e) for pair, e in zip(pairs, errors, strict=True) if not (e < CPU_TOLERANCE).all()]
+        assert not wrong, f"{len(wrong)} of {len(pairs)} samples differ:\n" + "\n".join(wrong[:12])
+        return f"largest error {torch.cat(errors).max():.1e}"
+    ours = torch.cat(errors).mean()
+    theirs = (torch.cat(expected(torch.bfloat16)) - torch.cat(exact)).abs().mean()
+    summary = f"mean error {ours:.4f}, transformers' BF16 {theirs:.4f}, over {sum(map(len, errors))} tokens"
+    means = [f"{request.get('adapter')}:{e.mean():.3f}" for (request, _), e in zip(pairs, errors, strict=True)]
+    assert ours <= 2 * theirs < float("inf"), f"{summary}; by sample: {' '.join(means[:40])}"
+    return summary
+
+
+def _describe(request, result, errors):
+    first = int((~(errors < CPU_TOLERANCE)).nonzero()[0])
+    position = first + (1 if result.get("prompt_logprobs") else len(request["prompt_token_ids"]))
+    return (
+        f"request {request.get('id')} (adapter {request.get('adapter')}, prompt of {len(request['prompt_token_ids'])}):"
+        f" by up to {errors.max():.2g}, from position {position}"
+    )
+
+
+def adapter_effect(model, adapter, requests):
+    """The mean change that an adapter makes to the prompts' log-probabilities."""
+    prompts = [request["prompt_token_ids"] for request in requests]
+    base, adapted = (torch.cat(logits(reference(model, a, torch.float32, "cpu"), prompts)) for a in (None, adapter))
+    return float((base.log_softmax(-1) - adapted.log_softmax(-1)).abs().mean())
