@@ -1,0 +1,13 @@
+// A picture of rank loads before and after a plan.
+#pragma once
+
+#include <string>
+
+#include "eplb/loads.h"
+
+namespace moiety {
+
+// An SVG document with two panels on one colour scale: a row per layer, a column per rank.
+std::string HeatMapSvg(const Loads& loads, const Placement& before, const Placement& after);
+
+}  // namespace moiety

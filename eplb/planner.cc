@@ -1,0 +1,245 @@
+#include "eplb/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <random>
+
+#include "core/view.h"
+#include "eplb/descent.h"
+#include "eplb/groups.h"
+#include "eplb/packing.h"
+
+namespace moiety {
+namespace {
+
+// As shares of the mean rank load.
+constexpr double kCloseEnough = 2e-4;
+constexpr double kWorthKicking = 0.01;
+constexpr double kWorthRebuilding = 0.01;
+
+constexpr int kKickBudget = 2048;  // Kicks times slots, in one layer.
+
+Groups GroupsOf(const PlanSettings& settings, int experts) {
+  return {settings.groups, (experts - settings.shared_experts) / settings.groups};
+}
+
+bool IsHierarchical(const PlanSettings& settings) { return settings.nodes > 1 && settings.groups > 1; }
+
+double MeanLoad(const LayerProblem& problem) {
+  return std::accumulate(problem.loads.begin(), problem.loads.end(), 0.0) / problem.ranks;
+}
+
+// No placement with these homes has a lower peak.
+double LowestPeak(const LayerProblem& problem) {
+  std::vector<double> nodes(problem.nodes);
+  for (int expert = 0; expert < problem.experts(); ++expert) {
+    if (problem.home(expert) != kAnyNode) nodes[problem.home(expert)] += problem.loads[expert];
+  }
+  return std::max(MeanLoad(problem), std::ranges::max(nodes) / problem.ranks_per_node());
+}
+
+// Descends as far as it can. With few slots on a rank, better replica counts often lie beyond a worse peak, so it then
+// hands a spare slot to another expert regardless, descends again, and keeps what is better.
+Descent Search(const LayerProblem& problem, Slots slots, double goal) {
+  const double mean = MeanLoad(problem);
+  const double lowest = LowestPeak(problem);
+  goal = std::max(goal, lowest + kCloseEnough * mean);
+  Descent best(problem, std::move(slots), lowest);
+  best.Run(goal);
+  const int per_rank = problem.slots_per_rank();
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): plans must repeat.
+  for (int kick = 0; kick < kKickBudget / problem.slots && problem.slots > problem.experts(); ++kick) {
+    if (best.peak() <= std::max(goal, lowest + kWorthKicking * mean)) break;
+    Slots kicked = best.slots();
+    int slot = random() % problem.slots;
+    while (best.replicas(kicked[slot]) == 1) slot = (slot + 1) % problem.slots;
+    const int expert =
+        kicked[kick % 2 == 0 ? best.busiest() * per_rank + random() % per_rank : random() % problem.slots];
+    if (!problem.Allows(expert, slot / per_rank) || best.Holds(slot / per_rank, expert)) continue;
+    kicked[slot] = expert;
+    Descent trial(problem, Repair(problem, std::move(kicked)), lowest);
+    trial.Run(goal);
+    if (trial.peak() < best.peak() - kCloseEnough * mean) best = std::move(trial);
+  }
+  return best;
+}
+
+// One layer on its way down from a valid start. slots() follows the search only once the gain is worth a move.
+class LayerPlan {
+ public:
+  LayerPlan(LayerProblem problem, const Slots& start, const PlanSettings& settings, bool start_is_live)
+      : problem_(std::move(problem)),
+        settings_(settings),
+        mean_(MeanLoad(problem_)),
+        descent_(problem_, start, mean_ * settings.target),
+        slots_(start),
+        start_peak_(descent_.peak()),
+        peak_(start_peak_),
+        live_(start_is_live),
+        threshold_(live_ ? Threshold() : 0),
+        excused_(start_peak_ - mean_ <= threshold_),
+        stuck_(excused_) {}
+  LayerPlan(const LayerPlan&) = delete;
+  LayerPlan& operator=(const LayerPlan&) = delete;
+
+  const Slots& slots() const { return slots_; }
+  bool stuck() const { return stuck_; }
+  // Other layers need not make up for one that is within noise of even.
+  double imbalance() const {
+    const double imbalance = mean_ > 0 ? peak_ / mean_ : 1;
+    return excused_ ? std::min(imbalance, settings_.target) : imbalance;
+  }
+
+  void Step() {
+    stuck_ = descent_.peak() <= mean_ * (1 + kCloseEnough) || !descent_.Step();
+    Offer(descent_.slots(), descent_.peak(), live_ ? kCloseEnough : 0);
+  }
+
+  // For a layer that single steps take no further: kicks, then other homes for its groups, then a fresh start.
+  void Rebuild() {
+    if (excused_ || peak_ <= mean_ * (1 + kWorthRebuilding)) return;
+    const Descent kicked = Search(problem_, descent_.slots(), 0);
+    Offer(kicked.slots(), kicked.peak(), live_ ? kWorthRebuilding / 2 : 0);
+    if (!live_ || peak_ <= mean_ * (1 + kWorthRebuilding)) return;
+    const Slots before = slots_;
+    LayerProblem moved = problem_;
+    if (IsHierarchical(settings_)) moved.homes = BalancedHomes(problem_, GroupsOf(settings_, problem_.experts()));
+    if (moved.homes != problem_.homes) {
+      const Descent rehomed = Search(moved, Repair(moved, before), 0);
+      Offer(rehomed.slots(), rehomed.peak(), kWorthRebuilding);
+    }
+    const Descent fresh = Search(moved, PackAfresh(moved), 0);
+    Offer(MatchRanks(moved, fresh.slots(), before), fresh.peak(), 2 * kWorthRebuilding);
+  }
+
+ private:
+  // The least fall of the peak that is worth a move. Whole-numbered loads are taken for Poisson counts, drawn once for
+  // the plan that is in place and once now; the bound holds for the largest of the ranks' errors but in about 1 of 200.
+  double Threshold() const {
+    double noise = 0;
+    if (std::ranges::all_of(problem_.loads, [](double load) { return load == std::floor(load); })) {
+      double variance = 0;
+      for (int i = 0; i < problem_.slots_per_rank(); ++i) {
+        const int expert = slots_[descent_.busiest() * problem_.slots_per_rank() + i];
+        variance += 2 * problem_.loads[expert] / std::pow(descent_.replicas(expert), 2);
+      }
+      noise = std::sqrt(2 * std::log(20.0 * problem_.ranks) * variance);
+    }
+    return std::max(settings_.least_gain * mean_,
+                    std::min(noise, settings_.sure_gain * std::log2(problem_.ranks) * mean_));
+  }
+
+  void Offer(const Slots& slots, double peak, double least_gain) {
+    const bool on_target = peak <= mean_ * settings_.target && peak_ > mean_ * settings_.target;
+    if (!on_target && (start_peak_ - peak < threshold_ || peak_ - peak <= least_gain * mean_)) return;
+    slots_ = slots;
+    peak_ = peak;
+  }
+
+  LayerProblem problem_;
+  const PlanSettings& settings_;
+  double mean_;
+  Descent descent_;
+  Slots slots_;
+  double start_peak_;
+  double peak_;
+  bool live_;
+  double threshold_;
+  bool excused_;
+  bool stuck_;
+};
+
+// Always works on the worst layer, and takes cheap steps in every layer before it rebuilds any.
+void Lower(std::deque<LayerPlan>& layers, double target) {
+  double excess = 0;
+  std::vector<std::pair<double, size_t>> heap;
+  const auto work = [&](const auto& advance) {
+    excess = 0;
+    heap.clear();
+    for (size_t i = 0; i < layers.size(); ++i) {
+      excess += layers[i].imbalance() - target;
+      heap.emplace_back(layers[i].imbalance(), i);
+    }
+    std::ranges::make_heap(heap);
+    while (excess > 0 && !heap.empty()) {
+      std::ranges::pop_heap(heap);
+      const auto [before, i] = heap.back();
+      heap.pop_back();
+      const bool again = advance(layers[i]);
+      excess += layers[i].imbalance() - before;
+      if (!again) continue;
+      heap.emplace_back(layers[i].imbalance(), i);
+      std::ranges::push_heap(heap);
+    }
+  };
+  work([](LayerPlan& layer) {
+    if (!layer.stuck()) layer.Step();
+    return !layer.stuck();
+  });
+  work([](LayerPlan& layer) {
+    layer.Rebuild();
+    return false;
+  });
+}
+
+Placement Plan(const Loads& loads, const Placement& current, const PlanSettings& settings, bool keep_current) {
+  MOIETY_CHECK(loads.size() == current.layers.size(), "loads and placement differ in layers");
+  const bool hierarchical = IsHierarchical(settings);
+  const Groups groups = GroupsOf(settings, current.experts);
+  std::deque<LayerPlan> layers;
+  for (size_t layer = 0; layer < loads.size(); ++layer) {
+    MOIETY_CHECK(std::ssize(loads[layer]) == current.experts, "loads and placement differ in experts");
+    LayerProblem problem{loads[layer], current.slots, current.ranks, hierarchical ? settings.nodes : 1};
+    const Slots& slots = current.layers[layer];
+    const bool keep = keep_current || MeanLoad(problem) == 0;
+    if (hierarchical) problem.homes = keep ? CurrentHomes(problem, groups, slots) : BalancedHomes(problem, groups);
+    const Slots start = keep ? Repair(problem, slots) : PackAfresh(problem);
+    layers.emplace_back(std::move(problem), start, settings, keep && start == slots);
+  }
+  Lower(layers, settings.target);
+  Placement plan = current;
+  for (size_t layer = 0; layer < loads.size(); ++layer) {
+    plan.layers[layer] = KeepSlots(layers[layer].slots(), current.layers[layer], current.slots_per_rank());
+  }
+  return plan;
+}
+
+}  // namespace
+
+Status CheckPlanSettings(const PlanSettings& settings, const Placement& shape) {
+  if (!(settings.target >= 1)) {
+    return Invalid("--target is busiest rank / mean rank, so it is at least 1, not ", settings.target);
+  }
+  if (settings.nodes < 1 || settings.groups < 1) return Invalid("--nodes and --groups must be at least 1");
+  if (shape.ranks % settings.nodes != 0) {
+    return Invalid(shape.ranks, " ranks do not divide among ", settings.nodes, " nodes");
+  }
+  const int routed = shape.experts - settings.shared_experts;
+  if (routed % settings.groups != 0) {
+    return Invalid(routed, " routed experts do not divide into ", settings.groups,
+                   " groups; if the loads end with shared experts, give --num-shared-experts");
+  }
+  if (!IsHierarchical(settings)) return OkStatus();
+  if (settings.groups < settings.nodes) {
+    return Invalid(settings.groups, " groups would leave some of ", settings.nodes,
+                   " nodes empty; leave out --nodes to plan over all ranks");
+  }
+  const int64_t needed = CeilDiv(settings.groups, settings.nodes) * (routed / settings.groups);
+  if (needed > shape.slots / settings.nodes) {
+    return Invalid(settings.groups, " groups on ", settings.nodes, " nodes put ", needed,
+                   " experts on one node, so --slots must be at least ", RoundUp(needed * settings.nodes, shape.ranks));
+  }
+  return OkStatus();
+}
+
+Placement ImprovePlacement(const Loads& loads, const Placement& current, const PlanSettings& settings) {
+  return Plan(loads, current, settings, /*keep_current=*/true);
+}
+
+Placement PlanAfresh(const Loads& loads, const Placement& shape, const PlanSettings& settings) {
+  return Plan(loads, shape, settings, /*keep_current=*/false);
+}
+
+}  // namespace moiety
