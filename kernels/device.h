@@ -48,6 +48,8 @@ class Device {
 
   virtual bool is_gpu() const = 0;
   virtual std::string name() const = 0;
+  // Tells GPUs apart, whichever of them a process is shown. Empty on the CPU.
+  virtual std::string id() const { return ""; }
   // The queue's cudaStream_t, for collectives. Null on the CPU.
   virtual void* stream() const = 0;
   virtual MemoryInfo Memory() const = 0;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "eplb/placement.h"
-#include "kernels/device.h"
+#include "kernels/arena.h"
 
 namespace moiety {
 
@@ -28,8 +28,8 @@ class ExpertTables {
 
   Placement* placement_ = nullptr;
   Device* device_ = nullptr;
-  Buffer memory_;
-  Buffer host_memory_;
+  Arena memory_;
+  Arena host_memory_;
   View replicas_;
   View host_replicas_;
   View loads_;

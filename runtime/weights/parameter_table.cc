@@ -57,10 +57,6 @@ void ParameterTable::AddFusedSpelling(std::vector<int> parameters, const std::st
   MOIETY_CHECK(added, name, " is declared twice");
 }
 
-void ParameterTable::AddSkipRule(std::string prefix, std::string suffix, std::string reason) {
-  skip_rules_.push_back({std::move(prefix), std::move(suffix), std::move(reason)});
-}
-
 const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
   return lora_targets_.emplace_back(std::move(target));
 }
@@ -95,7 +91,8 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
   const auto found = absl::StrContains(plain, "{e}") ? spellings_.end() : spellings_.find(key);
   if (found == spellings_.end()) {
     for (const SkipRule& rule : skip_rules_) {
-      if (plain.starts_with(rule.prefix) && plain.ends_with(rule.suffix)) return Resolution{.skipped = rule.reason};
+      if (plain.starts_with(rule.prefix) && plain.ends_with(rule.suffix))
+        return Resolution{.skipped = rule.reason, .witness = rule.witness};
     }
     std::vector<std::string> known;
     known.reserve(spellings_.size());
@@ -161,6 +158,10 @@ Coverage::Coverage(const ParameterTable& table) : table_(table) {
 }
 
 Status Coverage::Add(const std::string& name, const Resolution& resolution) {
+  if (!resolution.witness.empty()) {
+    needed_witnesses_.emplace(resolution.witness, name);
+    if (StripWrappers(name) == resolution.witness) witnesses_.insert(resolution.witness);
+  }
   const uint8_t mark = resolution.tied ? kTiedName : kOwnName;
   for (const Piece& piece : resolution.pieces) {
     uint8_t& seen = seen_[piece.parameter][piece.expert];
@@ -175,6 +176,11 @@ Status Coverage::Add(const std::string& name, const Resolution& resolution) {
 }
 
 Status Coverage::RequireAll() const {
+  for (const auto& [witness, name] : needed_witnesses_) {
+    if (witnesses_.contains(witness)) continue;
+    return Invalid("unknown tensor ", Quoted(name), ": the model's config has no place for it, and without ",
+                   Quoted(witness), " no rule skips it");
+  }
   std::string first;
   int64_t missing = 0;
   for (size_t index = 0; index < seen_.size(); ++index) {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -56,10 +58,19 @@ struct Piece {
   int64_t offset = 0;  // In elements.
 };
 
+// Names that start with `prefix` and end with `suffix` are not used.
+struct SkipRule {
+  std::string prefix;
+  std::string suffix;
+  std::string reason;
+  std::string witness;  // If not empty, a whole checkpoint may use the rule only if it has a tensor of this name.
+};
+
 // What an incoming tensor is.
 struct Resolution {
   std::vector<Piece> pieces;
   std::string skipped;  // If not empty, the declared rule by which it is not used.
+  std::string witness;  // That rule's.
   bool tied = false;    // A second name of a tied weight: either may come, and if both do they must be equal.
 };
 
@@ -83,8 +94,7 @@ class ParameterTable {
   void AddSpelling(int parameter, const std::string& name, bool tied = false);
   // A tensor [experts, rows of all `parameters`, cols] that holds them for every expert.
   void AddFusedSpelling(std::vector<int> parameters, const std::string& name);
-  // Names that start with `prefix` and end with `suffix` are skipped.
-  void AddSkipRule(std::string prefix, std::string suffix, std::string reason);
+  void AddSkipRule(SkipRule rule) { skip_rules_.push_back(std::move(rule)); }
   const LoraTarget& AddLoraTarget(LoraTarget target);
 
   Status Allocate(Device& device);
@@ -111,11 +121,6 @@ class ParameterTable {
     bool fused = false;
     bool tied = false;
   };
-  struct SkipRule {
-    std::string prefix;
-    std::string suffix;
-    std::string reason;
-  };
 
   Topology topology_;
   Placement placement_;
@@ -140,6 +145,8 @@ class Coverage {
   static constexpr uint8_t kTiedName = 2;
 
   const ParameterTable& table_;
+  std::map<std::string, std::string> needed_witnesses_;  // Each with a tensor that needs it.
+  std::set<std::string> witnesses_;
   std::vector<std::vector<uint8_t>> seen_;  // [parameter][expert]
 };
 

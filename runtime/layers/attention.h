@@ -1,0 +1,21 @@
+// Self-attention, cut across its tensor-parallel group by heads.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/layers/builder.h"
+#include "runtime/layers/step.h"
+
+namespace moiety {
+
+class Attention : public Sublayer {
+ public:
+  // Cached values for each token, on this rank.
+  virtual int64_t cache_width() const = 0;
+};
+
+std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer);
+std::unique_ptr<Attention> MakeLatentAttention(Builder& builder, const std::string& module, int layer);
+
+}  // namespace moiety

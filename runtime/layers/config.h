@@ -1,0 +1,92 @@
+// A model's architecture as plain data. Each family fills it in from its config.json.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/attention_args.h"
+#include "kernels/expert_args.h"
+
+namespace moiety {
+
+struct RopeConfig {
+  std::vector<float> frequencies;  // One per pair of channels.
+  float magnitude = 1;             // Multiplies the cosines and sines.
+  RopePairing pairing = RopePairing::kHalfSplit;
+
+  int width() const { return 2 * static_cast<int>(frequencies.size()); }
+};
+
+enum class QkNorm { kNone, kPerHead, kAllHeads };
+
+struct AttentionConfig {
+  int heads = 0;
+  float scale = 0;
+  bool bias = false;
+
+  // Grouped-query attention.
+  int kv_heads = 0;
+  int head_dim = 0;
+  QkNorm qk_norm = QkNorm::kNone;
+  float clip = 0;
+
+  // Latent attention, if latent_dim is not 0.
+  int latent_dim = 0;
+  int query_latent_dim = 0;  // 0: queries come straight from the hidden state.
+  int nope_dim = 0;
+  int value_dim = 0;
+  float latent_eps = 0;
+};
+
+// Module paths within a layer. Each list has the released spelling first.
+struct MoeNames {
+  std::vector<std::string> router = {"mlp.gate"};
+  std::vector<std::string> experts = {"mlp.experts"};
+  std::vector<std::string> gate = {"gate_proj"};
+  std::vector<std::string> up = {"up_proj"};
+  std::vector<std::string> down = {"down_proj"};
+  // Tensors that hold all experts, besides `experts`.gate_up_proj and `experts`.down_proj.
+  std::string stacked_gate_up;
+  std::string stacked_down;
+  std::string shared = "mlp.shared_experts";
+};
+
+struct MoeConfig {
+  int experts = 0;
+  int width = 0;
+  int shared_experts = 0;
+  RouterRule rule;
+  bool correction_bias = false;
+  MoeNames names;
+};
+
+struct LayerConfig {
+  bool moe = false;
+  int window = 0;
+};
+
+struct ModelConfig {
+  std::string model_type;
+  int hidden = 0;
+  int vocab = 0;
+  int max_positions = 0;
+  float eps = 0;
+  bool tied_embeddings = false;
+  bool stored_in_bf16 = false;
+  std::vector<int32_t> eos_token_ids;
+
+  std::vector<LayerConfig> layers;
+  int draft_layers = 0;  // Stored after the model's own, and not loaded.
+  RopeConfig rope;
+  AttentionConfig attention;
+  int mlp_width = 0;
+  bool mlp_bias = false;
+  MoeConfig moe;
+
+  float embedding_scale = 1;
+  float residual_scale = 1;
+  float logit_scale = 1;
+};
+
+}  // namespace moiety

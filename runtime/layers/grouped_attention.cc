@@ -1,0 +1,92 @@
+#include "runtime/layers/attention.h"
+#include "runtime/layers/linear.h"
+
+namespace moiety {
+namespace {
+
+class GroupedAttention final : public Attention {
+ public:
+  GroupedAttention(Builder& builder, const std::string& module, int layer)
+      : config_(builder.config().attention),
+        eps_(builder.config().eps),
+        layer_(layer),
+        window_(builder.config().layers[layer].window) {
+    const int hidden = builder.config().hidden;
+    const int64_t q_size = int64_t{config_.heads} * config_.head_dim;
+    const int64_t kv_size = int64_t{config_.kv_heads} * config_.head_dim;
+    q_ = builder.Share(config_.heads, config_.head_dim, "num_attention_heads");
+    kv_ = builder.ShareOrRepeat(config_.kv_heads, config_.head_dim, "num_key_value_heads");
+    qkv_ = Linear(builder, LoraCut::kOutputs, LoraStages::kAttention,
+                  {RowsPart(module + ".q_proj", q_size, hidden, q_), RowsPart(module + ".k_proj", kv_size, hidden, kv_),
+                   RowsPart(module + ".v_proj", kv_size, hidden, kv_)},
+                  config_.bias);
+    output_ = Linear(builder, LoraCut::kInputs, LoraStages::kAttention,
+                     {ColsPart(module + ".o_proj", hidden, q_size, q_)}, config_.bias);
+    if (config_.qk_norm == QkNorm::kPerHead) {
+      q_norm_ = &builder.DeclareNorm(module + ".q_norm", config_.head_dim);
+      k_norm_ = &builder.DeclareNorm(module + ".k_norm", config_.head_dim);
+    } else if (config_.qk_norm == QkNorm::kAllHeads) {
+      q_norm_ = &builder.DeclareNorm(module + ".q_norm", q_size, q_);
+      k_norm_ = &builder.DeclareNorm(module + ".k_norm", kv_size, kv_);
+    }
+    builder.NeedScratch(2 * q_.size + 2 * kv_.size);
+  }
+
+  int64_t cache_width() const override { return 2 * kv_.size; }
+
+  void Forward(const Step& step, Scratch scratch, View x, View out) const override {
+    const View qkv = qkv_.Forward(step, scratch, x);
+    if (config_.qk_norm == QkNorm::kAllHeads) {
+      NormOverGroup(step, qkv.Cols(0, q_.size), *q_norm_);
+      NormOverGroup(step, qkv.Cols(q_.size, kv_.size), *k_norm_);
+    }
+    const bool per_head = config_.qk_norm == QkNorm::kPerHead;
+    const View heads = scratch.Take(x.rows, q_.size);
+    step.backend->Attention(step.attention, {.qkv = qkv,
+                                             .heads = static_cast<int>(q_.size / config_.head_dim),
+                                             .kv_heads = static_cast<int>(kv_.size / config_.head_dim),
+                                             .head_dim = config_.head_dim,
+                                             .q_norm = per_head ? q_norm_->weight.values : View{},
+                                             .k_norm = per_head ? k_norm_->weight.values : View{},
+                                             .eps = eps_,
+                                             .clip = config_.clip,
+                                             .rope = step.rope,
+                                             .scale = config_.scale,
+                                             .window = window_,
+                                             .cache = step.caches[layer_],
+                                             .out = heads});
+    output_.Forward(step, heads, out);
+    step.group->Sum(out);
+  }
+
+ private:
+  // The mean over ranks is right for repeated KV heads too, since each repeats equally often.
+  void NormOverGroup(const Step& step, View values, const Storage& weight) const {
+    const int ranks = step.group->size();
+    step.backend->Norm({.x = values,
+                        .weight = weight.weight.values,
+                        .eps = eps_,
+                        .reduce = ranks > 1 ? step.group : nullptr,
+                        .ranks = ranks,
+                        .out = values});
+  }
+
+  AttentionConfig config_;
+  float eps_;
+  int layer_;
+  int window_;
+  Range q_;  // This rank's channels.
+  Range kv_;
+  Linear qkv_;
+  Linear output_;
+  const Storage* q_norm_ = nullptr;
+  const Storage* k_norm_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer) {
+  return std::make_unique<GroupedAttention>(builder, module, layer);
+}
+
+}  // namespace moiety

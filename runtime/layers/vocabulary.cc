@@ -1,0 +1,85 @@
+#include "runtime/layers/vocabulary.h"
+
+#include <cmath>
+
+namespace moiety {
+namespace {
+
+constexpr int kRowAlignment = 8;
+
+}  // namespace
+
+Vocabulary::Vocabulary(Builder& builder)
+    : topology_(builder.topology()),
+      vocab_(builder.config().vocab),
+      share_stride_(RoundUp(CeilDiv(vocab_, topology_.tp_size), kRowAlignment)),
+      embedding_scale_(builder.config().embedding_scale),
+      logit_scale_(builder.config().logit_scale) {
+  const int hidden = builder.config().hidden;
+  const bool tied = builder.config().tied_embeddings;
+  ParameterTable& table = builder.table();
+  const Range mine = topology_.ShareUnevenly(vocab_);
+  // Uneven shares are fine, but an empty one is not.
+  if (CeilDiv(vocab_, topology_.tp_size) * (topology_.tp_size - 1) >= vocab_) builder.Share(vocab_, 1, "vocab_size");
+
+  embedding_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
+  Parameter parameter{.name = "model.embed_tokens.weight",
+                      .shape = {vocab_, hidden},
+                      .rows = mine,
+                      .cols = {0, hidden},
+                      .primary = topology_.dp_rank() == 0,
+                      .storage = embedding_,
+                      .spread = std::sqrt(3.0F / static_cast<float>(tied ? hidden : 1))};
+  const int embedding = table.Add(parameter);
+  if (tied) {
+    head_ = embedding_;
+    table.AddSpelling(embedding, "lm_head.weight", /*tied=*/true);
+  } else {
+    head_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
+    parameter.name = "lm_head.weight";
+    parameter.storage = head_;
+    parameter.spread = std::sqrt(3.0F / static_cast<float>(hidden));
+    table.Add(std::move(parameter));
+  }
+  embedding_target_ = &table.AddLoraTarget({.cut = LoraCut::kEmbedding,
+                                            .parts = {ColsPart("model.embed_tokens", hidden, vocab_, mine)},
+                                            .replaceable = true});
+  head_target_ = &table.AddLoraTarget(
+      {.cut = LoraCut::kOutputs, .parts = {RowsPart("lm_head", vocab_, hidden, mine)}, .replaceable = true});
+}
+
+void Vocabulary::Embed(const Step& step, View out) const {
+  step.backend->Embed({.tokens = step.tokens.as<int32_t>(),
+                       .table = embedding_->weight,
+                       .first_token = static_cast<int32_t>(topology_.ShareUnevenly(vocab_).begin),
+                       .scale = embedding_scale_,
+                       .lora = LoraFor(*embedding_target_, step, step.adapters),
+                       .out = out});
+  step.group->Sum(out);
+}
+
+int64_t Vocabulary::workspace_per_row() const {
+  return share_stride_ * (topology_.tp_size == 1 ? 1 : 2 * topology_.tp_size);
+}
+
+View Vocabulary::Logits(const Step& step, View hidden, View adapters, View workspace) const {
+  const int ranks = topology_.tp_size;
+  const int64_t rows = hidden.rows;
+  const View shares = workspace.Shaped(ranks * rows, share_stride_);
+  const View mine = shares.Rows(topology_.tp_rank() * rows, rows).Cols(0, head_->weight.out());
+  step.backend->Linear(
+      {.x = hidden, .weight = head_->weight, .lora = LoraFor(*head_target_, step, adapters), .out = mine});
+  if (logit_scale_ != 1) step.backend->Scale(logit_scale_, mine);
+  if (ranks == 1) return mine;
+
+  step.group->AllGather({&shares, 1});
+  const View logits = workspace.Shaped(2 * rows, ranks * share_stride_).Rows(rows, rows).Cols(0, vocab_);
+  for (Topology peer = {.rank = 0, .tp_size = ranks}; peer.rank < ranks; ++peer.rank) {
+    const Range share = peer.ShareUnevenly(vocab_);
+    step.backend->device().Copy(shares.Rows(peer.rank * rows, rows).Cols(0, share.size),
+                                logits.Cols(share.begin, share.size));
+  }
+  return logits;
+}
+
+}  // namespace moiety

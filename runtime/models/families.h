@@ -1,0 +1,40 @@
+// The model families. Each turns its config.json into a ModelConfig; absent keys take transformers' defaults.
+#pragma once
+
+#include "runtime/layers/config.h"
+#include "runtime/models/config_reader.h"
+
+namespace moiety {
+
+ModelConfig ReadDeepseekV3(ConfigReader& reader);
+ModelConfig ReadGraniteMoe(ConfigReader& reader);
+ModelConfig ReadLlama(ConfigReader& reader);
+ModelConfig ReadMixtral(ConfigReader& reader);
+ModelConfig ReadOlmoe(ConfigReader& reader);
+ModelConfig ReadQwen3(ConfigReader& reader);
+ModelConfig ReadQwen3Moe(ConfigReader& reader);
+
+// Parts that families share.
+
+struct FamilyDefaults {
+  double eps = 1e-6;
+  double rope_theta = 1e4;
+  int head_dim = 0;  // 0: hidden_size / num_attention_heads.
+  int kv_heads = 0;  // 0: num_attention_heads.
+};
+
+// Sizes, norms, and layers without experts; no attention.
+ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults);
+// The same, with grouped-query attention and its rope.
+ModelConfig ReadGroupedQueryModel(ConfigReader& reader, const FamilyDefaults& defaults);
+// Gives every layer experts, chosen by a softmax.
+void ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key, ModelConfig& config);
+
+struct RopeReading {
+  RopeConfig rope;
+  double latent_softmax_factor = 1;  // YaRN's m(mscale_all_dim) squared.
+};
+// From rope_parameters, or from rope_theta and rope_scaling.
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions);
+
+}  // namespace moiety

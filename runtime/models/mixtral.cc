@@ -1,0 +1,19 @@
+#include "runtime/models/families.h"
+
+namespace moiety {
+
+ModelConfig ReadMixtral(ConfigReader& reader) {
+  ModelConfig config = ReadGroupedQueryModel(reader, {.eps = 1e-5, .rope_theta = 1e6, .kv_heads = 8});
+  reader.Require(!config.attention.bias, "attention_bias", "Mixtral has no biases");
+  for (LayerConfig& layer : config.layers) layer.window = reader.Count("sliding_window", 0);
+  ReadExperts(reader, reader.Either("num_local_experts", "num_experts"), "intermediate_size", config);
+  config.moe.rule.normalize = true;
+  config.moe.names = {.router = {"block_sparse_moe.gate", "mlp.gate"},
+                      .experts = {"block_sparse_moe.experts", "mlp.experts"},
+                      .gate = {"w1", "gate_proj"},
+                      .up = {"w3", "up_proj"},
+                      .down = {"w2", "down_proj"}};
+  return config;
+}
+
+}  // namespace moiety

@@ -1,0 +1,146 @@
+#include "runtime/models/model.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <numeric>
+
+#include "core/json.h"
+#include "runtime/models/describe.h"
+#include "runtime/models/families.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kMostRedundantExperts = 4096;
+
+ModelConfig ReadFamily(ConfigReader& reader) {
+  const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {
+      {"deepseek_v3", ReadDeepseekV3}, {"granitemoe", ReadGraniteMoe}, {"llama", ReadLlama},
+      {"mixtral", ReadMixtral},        {"olmoe", ReadOlmoe},           {"qwen3", ReadQwen3},
+      {"qwen3_moe", ReadQwen3Moe}};
+  std::vector<std::string> names;
+  names.reserve(families.size());
+  for (const auto& family : families) names.push_back(family.first);
+  reader.Require(reader.Has("model_type"), "model_type", "it must name the model's family");
+  const std::string type = reader.OneOf("model_type", names);
+  ConfigReader quantization = reader.Section("quantization_config");
+  quantization.Require(!reader.Has("quantization_config"), "quant_method",
+                       "only unquantised checkpoints are supported");
+  if (!families.contains(type)) return {};
+  ModelConfig config = families.at(type)(reader);
+  config.model_type = type;
+  return config;
+}
+
+// Objects merge key by key. Unlike a merge patch, null is a value.
+void Override(Json& config, const Json& overrides) {
+  for (const auto& [key, value] : overrides.items()) {
+    if (value.is_object() && config[key].is_object()) {
+      Override(config[key], value);
+    } else {
+      config[key] = value;
+    }
+  }
+}
+
+StatusOr<Json> ReadObject(const std::string& path) {
+  ASSIGN_OR_RETURN(Json json, ReadJsonFile(path));
+  if (!json.is_object()) return Invalid(path, " is not a JSON object");
+  return json;
+}
+
+// Chat models often list their end-of-turn token only there.
+Status AddGenerationStops(const std::string& folder, std::vector<int32_t>& eos_token_ids) {
+  const std::string path = folder + "/generation_config.json";
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return OkStatus();
+  ASSIGN_OR_RETURN(const Json json, ReadObject(path));
+  Status status;
+  for (const int32_t token : ConfigReader(json, status).Numbers("eos_token_id")) {
+    if (std::ranges::count(eos_token_ids, token) == 0) eos_token_ids.push_back(token);
+  }
+  return WithContext(status, path);
+}
+
+StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
+  if (std::error_code ignored; !std::filesystem::is_directory(options.model, ignored)) {
+    return absl::NotFoundError(
+        absl::StrCat("--model ", options.model, " is not a folder; fetch a hub model first with `hf download`"));
+  }
+  std::string source = options.model + "/config.json";
+  ASSIGN_OR_RETURN(Json json, ReadObject(source));
+  if (!options.hf_overrides.empty()) {
+    const StatusOr<Json> overrides = ParseJson(options.hf_overrides);
+    RETURN_IF_ERROR(WithContext(overrides.status(), "--hf-overrides"));
+    if (!overrides->is_object()) return Invalid("--hf-overrides must be a JSON object");
+    Override(json, *overrides);
+    source += " with --hf-overrides";
+  }
+  Status status;
+  ConfigReader reader(json, status);
+  ModelConfig config = ReadFamily(reader);
+  RETURN_IF_ERROR(WithContext(status, source));
+  RETURN_IF_ERROR(AddGenerationStops(options.model, config.eos_token_ids));
+  return config;
+}
+
+StatusOr<DType> ChooseDType(DTypeChoice choice, const ModelConfig& config, bool on_gpu) {
+  if (on_gpu && choice == DTypeChoice::kFloat32)
+    return Invalid("--dtype float32 runs only on the CPU; add --device cpu");
+  const bool bf16 = choice == DTypeChoice::kAuto ? on_gpu || config.stored_in_bf16 : choice == DTypeChoice::kBfloat16;
+  return bf16 ? DType::kBF16 : DType::kF32;
+}
+
+StatusOr<Placement> PlaceExperts(const EngineOptions& options, const ModelConfig& config, const Topology& topology) {
+  const bool has_experts = std::ranges::any_of(config.layers, &LayerConfig::moe);
+  if (options.mix_placement && (!has_experts || config.moe.shared_experts == 0)) {
+    return Invalid("--mix-placement needs a model with shared experts, and this ", config.model_type, " has none");
+  }
+  if (options.num_redundant_experts < 0 || options.num_redundant_experts > kMostRedundantExperts) {
+    return Invalid("--num-redundant-experts must be from 0 to ", kMostRedundantExperts);
+  }
+  if (options.num_redundant_experts > 0 || !options.expert_map.empty()) {
+    const char* flag = options.expert_map.empty() ? "--num-redundant-experts" : "--expert-map";
+    if (!has_experts) return Invalid(flag, " needs a model with experts");
+    if (!topology.expert_parallel) return Invalid(flag, " needs --enable-expert-parallel");
+  }
+  if (!has_experts) return Placement{};
+
+  PlacementShape shape{.shared_experts = options.mix_placement ? config.moe.shared_experts : 0,
+                       .ranks = topology.ep_size()};
+  shape.experts = config.moe.experts + shape.shared_experts;
+  shape.slots = static_cast<int>(RoundUp(shape.experts + options.num_redundant_experts, shape.ranks));
+  for (const LayerConfig& layer : config.layers) shape.moe_layers.push_back(layer.moe);
+  return InitialPlacement(shape, options.expert_map);
+}
+
+}  // namespace
+
+StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
+  ASSIGN_OR_RETURN(const Topology topology, Topology::Make(rank, ranks, options.tensor_parallel_size,
+                                                           options.data_parallel_size, options.enable_expert_parallel));
+  if (options.expert_exchange != ExchangeChoice::kAuto && !topology.expert_parallel) {
+    return Invalid("--expert-exchange needs --enable-expert-parallel");
+  }
+  Model model;
+  ASSIGN_OR_RETURN(model.config, ReadModelConfig(options));
+  ASSIGN_OR_RETURN(model.weight_dtype, ChooseDType(options.dtype, model.config, on_gpu));
+  model.table = std::make_unique<ParameterTable>(topology);
+  ASSIGN_OR_RETURN(model.table->placement(), PlaceExperts(options, model.config, topology));
+  Builder builder(model.config, model.weight_dtype, *model.table);
+  model.decoder = std::make_unique<Decoder>(builder);
+  RETURN_IF_ERROR(builder.status());
+  return model;
+}
+
+StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
+  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu));
+  const std::vector<int64_t> widths = model.decoder->CacheWidths();
+  return ModelDescription{.model_type = model.config.model_type,
+                          .layers = static_cast<int>(widths.size()),
+                          .weight_dtype = model.weight_dtype,
+                          .cache_values_per_token = std::reduce(widths.begin(), widths.end()),
+                          .table = std::move(model.table)};
+}
+
+}  // namespace moiety

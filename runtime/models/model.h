@@ -1,0 +1,23 @@
+// A model as one rank sees it: read from its folder's config and declared, with no device.
+#pragma once
+
+#include <memory>
+
+#include "runtime/engine/options.h"
+#include "runtime/layers/decoder.h"
+
+namespace moiety {
+
+struct Model {
+  ModelConfig config;
+  DType weight_dtype = DType::kBF16;
+  std::unique_ptr<ParameterTable> table;
+  std::unique_ptr<Decoder> decoder;
+
+  int moe_layers() const { return static_cast<int>(table->placement().layers.size()); }
+};
+
+// `on_gpu` decides what "--dtype auto" means.
+StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu);
+
+}  // namespace moiety

@@ -1,0 +1,121 @@
+// Rotary frequencies and their scalings.
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "runtime/models/families.h"
+
+namespace moiety {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+struct Scaling {
+  double theta = 0;
+  double factor = 1;
+  int original_length = 0;
+};
+
+// Moves a frequency towards frequency / factor by `share`.
+void Interpolate(float& frequency, double share, double factor) {
+  share = std::clamp(share, 0.0, 1.0);
+  frequency = static_cast<float>(frequency * (1 - share + share / factor));
+}
+
+void ApplyYarn(ConfigReader& section, const Scaling& scaling, RopeConfig& rope) {
+  const double width = rope.width();
+  const auto channel_with_turns = [&](double turns) {
+    return width * std::log(scaling.original_length / (turns * kTurn)) / (2 * std::log(scaling.theta));
+  };
+  double low = channel_with_turns(section.Positive("beta_fast", 32));
+  double high = channel_with_turns(section.Positive("beta_slow", 1));
+  if (section.Flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, width - 1);
+  const double span = high == low ? 0.001 : high - low;
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    Interpolate(rope.frequencies[i], (static_cast<double>(i) - low) / span, scaling.factor);
+  }
+}
+
+void ApplyLlama3(ConfigReader& section, const Scaling& scaling, RopeConfig& rope) {
+  const double low = section.Positive("low_freq_factor");
+  const double high = section.Positive("high_freq_factor");
+  section.Require(high > low, "high_freq_factor", "it must exceed low_freq_factor");
+  for (float& frequency : rope.frequencies) {
+    const double turns = scaling.original_length * static_cast<double>(frequency) / kTurn;
+    Interpolate(frequency, (high - turns) / (high - low), scaling.factor);
+  }
+}
+
+// Any other key may change the result in a way that we would miss.
+void RefuseUnknownKeys(ConfigReader& section) {
+  static constexpr std::string_view kKnown[] = {"type",
+                                                "rope_type",
+                                                "rope_theta",
+                                                "factor",
+                                                "original_max_position_embeddings",
+                                                "partial_rotary_factor",
+                                                "beta_fast",
+                                                "beta_slow",
+                                                "truncate",
+                                                "attention_factor",
+                                                "mscale",
+                                                "mscale_all_dim",
+                                                "low_freq_factor",
+                                                "high_freq_factor"};
+  for (const std::string& key : section.Keys())
+    section.Require(std::ranges::count(kKnown, key) > 0, key, "that key is not supported");
+}
+
+}  // namespace
+
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions) {
+  // rope_scaling wins over rope_parameters, as in transformers. The base stays, so that an override can add a scaling.
+  ConfigReader parameters = reader.Section("rope_parameters");
+  ConfigReader section =
+      reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");
+  const std::string type =
+      section.OneOf(section.Has("rope_type") ? "rope_type" : "type", {"default", "linear", "yarn", "llama3"});
+  RefuseUnknownKeys(section);
+  for (ConfigReader* place : {&reader, &section}) {
+    place->Require(place->Positive("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "only 1 is supported");
+  }
+  Scaling scaling{.theta = section.Positive(
+                      "rope_theta", parameters.Positive("rope_theta", reader.Positive("rope_theta", default_theta)))};
+  reader.Require(!reader.Has("rope_theta") || reader.Positive("rope_theta") == scaling.theta, "rope_theta",
+                 "the rope parameters hold another value");
+
+  RopeReading reading;
+  RopeConfig& rope = reading.rope;
+  for (int channel = 0; channel < width; channel += 2) {
+    rope.frequencies.push_back(
+        1 / std::pow(static_cast<float>(scaling.theta), static_cast<float>(channel) / static_cast<float>(width)));
+  }
+  if (type == "default") return reading;
+
+  const std::string length_key = "original_max_position_embeddings";
+  scaling.original_length = reader.Count(length_key, section.Count(length_key, max_positions));
+  scaling.factor = section.Positive("factor");
+  const auto magnitude = [&](double weight) {
+    return scaling.factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(scaling.factor);
+  };
+  const double mscale = section.NotNegative("mscale", 0);
+  const double mscale_all = section.NotNegative("mscale_all_dim", 0);
+  reading.latent_softmax_factor = magnitude(mscale_all) * magnitude(mscale_all);
+  if (type == "yarn") {
+    ApplyYarn(section, scaling, rope);
+    const double derived = mscale > 0 && mscale_all > 0 ? magnitude(mscale) / magnitude(mscale_all) : magnitude(1);
+    rope.magnitude = static_cast<float>(section.Positive("attention_factor", derived));
+  } else if (type == "llama3") {
+    ApplyLlama3(section, scaling, rope);
+  } else {
+    for (float& frequency : rope.frequencies) Interpolate(frequency, 1, scaling.factor);
+  }
+  return reading;
+}
+
+}  // namespace moiety

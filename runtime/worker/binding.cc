@@ -1,0 +1,94 @@
+#include "runtime/worker/binding.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/files.h"
+#include "core/log.h"
+#include "core/wire.h"
+
+namespace moiety {
+namespace {
+
+// The cores that a container's quota allows; very many without one.
+double CoreQuota() {
+  const std::string limit = ReadFile("/sys/fs/cgroup/cpu.max").value_or("max");
+  char* rest = nullptr;
+  const double quota = std::strtod(limit.c_str(), &rest);
+  const double period = std::strtod(rest, nullptr);
+  return quota > 0 && period > 0 ? quota / period : CPU_SETSIZE;
+}
+
+// A core that several ranks of the host may run on counts as a fraction for each.
+int ShareOfCores(World& world) {
+  cpu_set_t mine;
+  CPU_ZERO(&mine);
+  sched_getaffinity(0, sizeof(mine), &mine);
+  const std::vector<std::string> all = world.AllGather(wire::Encode(mine));
+  std::vector<int> users(CPU_SETSIZE, 0);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (world.host_leaders()[rank] != world.host_leaders()[world.rank()]) continue;
+    const auto theirs = wire::Decode<cpu_set_t>(all[rank]);
+    for (int core = 0; core < CPU_SETSIZE; ++core) users[core] += CPU_ISSET(core, &theirs) ? 1 : 0;
+  }
+  double share = 0;
+  for (int core = 0; core < CPU_SETSIZE; ++core) share += CPU_ISSET(core, &mine) ? 1.0 / users[core] : 0;
+  return std::max(1, static_cast<int>(std::min(share, CoreQuota() / world.host_size()) + 1e-6));
+}
+
+// This rank's GPU count; 0 if all ranks use the CPU.
+StatusOr<int> AgreeOnGpus(const EngineOptions& options, World& world) {
+  const bool wanted = options.device == DeviceChoice::kCuda ||
+                      (options.device == DeviceChoice::kAuto && options.dtype != DTypeChoice::kFloat32);
+  if (!wanted) return 0;
+  StatusOr<int> gpus = CountGpus();
+  const std::vector<std::string> found = world.AllGather(gpus.ok() ? "yes" : "no");
+  if (options.device == DeviceChoice::kAuto && std::ranges::count(found, "yes") == 0) {
+    LogInfo("running on the CPU: ", gpus.status().message());
+    return 0;
+  }
+  RETURN_IF_ERROR(world.Agree(WithContext(gpus.status(), "no GPU to run on (--device cpu needs none)")));
+  return gpus;
+}
+
+// NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over sockets.
+void LetRanksShareGpus(const World& world) {
+  setenv("NCCL_HOSTID", absl::StrCat("moiety-rank-", world.rank()).c_str(), 1);
+  if (world.host_size() < world.size()) return;
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_IB_DISABLE", "1", 0);
+}
+
+}  // namespace
+
+StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
+  const int cores = ShareOfCores(world);
+  Binding binding{.threads = options.threads > 0 ? options.threads : cores, .sharers = world.host_size()};
+  BackendOptions backend{.threads = binding.threads, .deterministic = options.deterministic};
+  ASSIGN_OR_RETURN(const int gpus, AgreeOnGpus(options, world));
+  if (gpus == 0) {
+    binding.backend = MakeCpuBackend(backend);
+    return binding;
+  }
+
+  // A launcher may show each rank all of the host's GPUs or only its own, so they are told apart by their ids.
+  backend.gpu = world.host_rank() % gpus;
+  StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
+  RETURN_IF_ERROR(world.Agree(made.status()));
+  binding.backend = *std::move(made);
+  std::vector<std::string> ids = world.AllGather(binding.backend->device().id());
+  binding.sharers = static_cast<int>(std::ranges::count(ids, ids[world.rank()]));
+  std::ranges::sort(ids);
+  if (const auto distinct = std::ssize(ids) - std::ssize(std::ranges::unique(ids)); distinct < world.size()) {
+    LogWarning(world.size(), " ranks share ", distinct, distinct == 1 ? " GPU" : " GPUs",
+               ". That suits tests, not speed; without MPS the ranks take turns");
+    LetRanksShareGpus(world);
+  }
+  return binding;
+}
+
+}  // namespace moiety

@@ -1,0 +1,77 @@
+#include "runtime/worker/sizing.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "runtime/worker/step_inputs.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kGpuBatchedTokens = 8192;
+constexpr int kCpuBatchedTokens = 2048;
+constexpr int kMostBatchedTokens = 1 << 18;
+constexpr int64_t kMostPages = (int64_t{1} << 30) / kPageSize;  // Kernels count cached tokens in 32 bits.
+constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
+
+}  // namespace
+
+StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu) {
+  const ModelConfig& config = model.config;
+  if (options.max_model_len < 0 || options.max_model_len > config.max_positions) {
+    return Invalid("--max-model-len is ", options.max_model_len, ", but the model's max_position_embeddings is ",
+                   config.max_positions);
+  }
+  if (options.max_num_seqs < 1) return Invalid("--max-num-seqs must be positive");
+  if (options.max_num_batched_tokens < 0 || options.max_num_batched_tokens > kMostBatchedTokens) {
+    return Invalid("--max-num-batched-tokens must be from 1 to ", kMostBatchedTokens);
+  }
+  if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
+    return Invalid("--gpu-memory-utilization must be above 0 and at most 1");
+  }
+  const int usual_tokens = on_gpu ? kGpuBatchedTokens : kCpuBatchedTokens;
+  const int tokens = options.max_num_batched_tokens > 0 ? options.max_num_batched_tokens : usual_tokens;
+  EngineLimits limits{.groups = model.table->topology().dp_size,
+                      .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
+                      .max_num_seqs = std::min(options.max_num_seqs, tokens),  // Each takes a row of every step.
+                      .max_num_batched_tokens = tokens,
+                      .vocab_size = config.vocab,
+                      .eos_token_ids = config.eos_token_ids,
+                      .moe_layers = model.moe_layers(),
+                      .top_k = model.moe_layers() > 0 ? config.moe.rule.top_k : 0};
+  if (limits.max_num_seqs * PagesPerSequence(limits) > kMostPages) {
+    return Invalid("--max-num-seqs x --max-model-len must be at most ", kMostPages * kPageSize);
+  }
+  return limits;
+}
+
+Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes, bool on_gpu,
+                   EngineLimits& limits) {
+  const int64_t one_sequence = PagesPerSequence(limits);
+  int64_t pages = options.num_gpu_blocks_override;
+  std::string remedy = "raise --num-gpu-blocks-override";
+  if (pages < 0 || pages > kMostPages) return Invalid("--num-gpu-blocks-override must be from 1 to ", kMostPages);
+  if (pages == 0) {
+    // The host's memory also holds adapters, staged pushes and whatever else runs there.
+    const int64_t cpu_bytes =
+        std::min(spare_bytes / 2, std::max(kCpuCacheBytes, options.max_model_len > 0 ? one_sequence * page_bytes : 0));
+    pages = std::clamp<int64_t>((on_gpu ? spare_bytes : cpu_bytes) / page_bytes, 0, limits.max_num_seqs * one_sequence);
+    remedy = "raise --gpu-memory-utilization, reserve fewer adapter slots, or use more ranks";
+  }
+  if (pages < one_sequence) {
+    const std::string shortfall =
+        absl::StrCat("the KV cache holds ", pages * kPageSize, " tokens (", BytesText(pages * page_bytes),
+                     "), fewer than one sequence of ", limits.max_model_len);
+    if (options.max_model_len > 0 || pages == 0) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat(shortfall, "; ", pages > 0 ? "lower --max-model-len, or " : "", remedy));
+    }
+    limits.max_model_len = static_cast<int>(pages * kPageSize);
+    LogWarning(shortfall, ", so --max-model-len is ", limits.max_model_len);
+  }
+  limits.pages = static_cast<int>(pages);
+  return OkStatus();
+}
+
+}  // namespace moiety

@@ -1,0 +1,16 @@
+// The engine's limits, from its flags, its model and its memory.
+#pragma once
+
+#include "runtime/engine/options.h"
+#include "runtime/models/model.h"
+
+namespace moiety {
+
+// All but `pages`.
+StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu);
+
+// Sets `pages`. If they cannot hold the model's whole context and no length was asked for, it lowers `max_model_len`.
+Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes, bool on_gpu,
+                   EngineLimits& limits);
+
+}  // namespace moiety

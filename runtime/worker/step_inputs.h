@@ -1,0 +1,42 @@
+// A group's plan as the integers that kernels read, packed for one copy to the device.
+#pragma once
+
+#include <vector>
+
+#include "kernels/attention_args.h"
+#include "runtime/engine/options.h"
+#include "runtime/engine/step_plan.h"
+
+namespace moiety {
+
+// Places within the packed words. Those down to `samples` depend on the row count alone if every row may sample, which
+// is what lets a graph replay.
+struct InputLayout {
+  int64_t rows = 0;
+  int64_t decode_rows = 0;
+  int64_t sample_rows = 0;
+  int64_t scored_rows = 0;
+  std::vector<PrefillSpan> spans;
+
+  Range rotation;
+  Range tokens;
+  Range positions;
+  Range sequences;
+  Range adapters;
+  Range samples;  // SampleRows.
+  Range device_spans;
+  // The rows that need logits, the sampling ones and then the scored ones, and their adapters.
+  Range head_rows;
+  Range head_adapters;
+  Range targets;
+  Range page_updates;  // Pairs of a place in the page table and a page.
+  int64_t words = 0;
+};
+
+int64_t PagesPerSequence(const EngineLimits& limits);
+int64_t MostInputWords(const EngineLimits& limits);
+
+// With `padded_rows` (for single-row sequences only) the step has that many rows, and a SampleRow for each.
+InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int64_t table_width, int32_t rotation, View words);
+
+}  // namespace moiety

@@ -1,0 +1,45 @@
+#include "runtime/worker/step_outputs.h"
+
+namespace moiety {
+namespace {
+
+template <typename T>
+std::vector<T> FirstValues(const View& view, int64_t count) {
+  return {view.as<T>(), view.as<T>() + count};
+}
+
+}  // namespace
+
+void StepOutputs::Plan(const EngineLimits& limits, Arena& arena) {
+  const int64_t rows = limits.max_num_batched_tokens;
+  arena.Plan(samples, DType::kI32, 2, limits.max_num_seqs);
+  arena.Plan(scores, DType::kF32, rows, 1);
+  arena.Plan(top_tokens, DType::kI32, rows, kMaxTopLogprobs);
+  arena.Plan(top_logprobs, DType::kF32, rows, kMaxTopLogprobs);
+  arena.Plan(routes, DType::kI32, rows, int64_t{limits.moe_layers} * limits.top_k);
+}
+
+void StepOutputs::CopyTo(const StepOutputs& host, const OutputShape& shape, Device& device) const {
+  const auto copy = [&device](const View& from, const View& to, int64_t count) {
+    if (count > 0) device.Copy(from.Shaped(1, count), to.Shaped(1, count));
+  };
+  copy(samples, host.samples, shape.sampled.empty() ? 0 : samples.elements());
+  copy(scores, host.scores, shape.scored_rows);
+  copy(top_tokens, host.top_tokens, shape.scored_rows * shape.top_logprobs);
+  copy(top_logprobs, host.top_logprobs, shape.scored_rows * shape.top_logprobs);
+  copy(routes, host.routes, shape.route_rows * routes.cols);
+}
+
+GroupResult StepOutputs::Read(const OutputShape& shape) const {
+  GroupResult result{.scores = FirstValues<float>(scores, shape.scored_rows),
+                     .top_tokens = FirstValues<int32_t>(top_tokens, shape.scored_rows * shape.top_logprobs),
+                     .top_logprobs = FirstValues<float>(top_logprobs, shape.scored_rows * shape.top_logprobs),
+                     .routes = FirstValues<int32_t>(routes, shape.route_rows * routes.cols)};
+  for (const int32_t place : shape.sampled) {
+    result.tokens.push_back(tokens()[place]);
+    result.logprobs.push_back(logprobs()[place]);
+  }
+  return result;
+}
+
+}  // namespace moiety

@@ -1,0 +1,208 @@
+#include "runtime/worker/worker.h"
+
+#include <algorithm>
+#include <set>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "core/wire.h"
+#include "runtime/weights/loader.h"
+#include "runtime/worker/binding.h"
+#include "runtime/worker/cluster.h"
+#include "runtime/worker/sizing.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kMostLoadThreads = 8;
+
+// A step with every row in use and every sequence sampling. The page table is still all zeros, so one page serves.
+StepPlan LargestStep(const EngineLimits& limits) {
+  GroupPlan group;
+  int rows_left = limits.max_num_batched_tokens;
+  for (int slot = 0; slot < limits.max_num_seqs; ++slot) {
+    const int rows = std::min(limits.max_model_len, rows_left - (limits.max_num_seqs - 1 - slot));
+    group.sequences.push_back({.slot = slot, .rows = rows, .sample = true});
+    rows_left -= rows;
+  }
+  std::ranges::reverse(group.sequences);
+  for (int row = 0; row < limits.max_num_batched_tokens - rows_left; ++row)
+    group.tokens.push_back(row % limits.vocab_size);
+  return {std::vector(limits.groups, group), LoraStages::kAll};
+}
+
+class RankWorker final : public Worker {
+ public:
+  RankWorker(EngineOptions options, World& world, Binding binding)
+      : options_(std::move(options)),
+        world_(world),
+        binding_(std::move(binding)),
+        free_at_start_(device().Memory().free_bytes) {}
+  ~RankWorker() override { device().Synchronize().IgnoreError(); }
+
+  Status Load() {
+    RETURN_IF_ERROR(world_.Agree(Declare()));
+    RETURN_IF_ERROR(Connect());
+    RETURN_IF_ERROR(world_.Agree(FillWeights()));
+    RETURN_IF_ERROR(
+        world_.Agree(WithContext(AllocateStepMemory(), "no memory for a step; lower --max-num-batched-tokens")));
+    AddOwnCommands();
+    return OkStatus();
+  }
+
+  Status Start() override {
+    const bool on_gpu = device().is_gpu();
+    if (on_gpu) RETURN_IF_ERROR(WarmUp());
+    RETURN_IF_ERROR(ChoosePages(options_, SpareBytes(), pass_->PageBytes(), on_gpu, limits_));
+    RETURN_IF_ERROR(world_.Agree(WithContext(pass_->AllocateCache(limits_.pages), "no memory for the KV cache")));
+    if (on_gpu && !options_.enforce_eager) RETURN_IF_ERROR(runner_->CaptureGraphs(limits_, BoundStages()));
+    if (expert_tables_.loads()) device().Zero(expert_tables_.loads());
+    LogInfo("KV cache: ", int64_t{limits_.pages} * kPageSize, " tokens, ",
+            BytesText(limits_.pages * pass_->PageBytes()), " on each rank");
+    return world_.Agree(device().Synchronize());
+  }
+
+  const EngineOptions& options() const override { return options_; }
+  const EngineLimits& limits() const override { return limits_; }
+  World& world() override { return world_; }
+  Backend& backend() override { return *binding_.backend; }
+  Communicator& all_ranks() override { return *groups_.all; }
+  ParameterTable& parameters() override { return *model_.table; }
+  ExpertTables& expert_tables() override { return expert_tables_; }
+  DType weight_dtype() const override { return model_.weight_dtype; }
+
+  int64_t SpareBytes() override {
+    world_.AllGather("");  // Ranks that share this device have made their allocations.
+    const MemoryInfo memory = device().Memory();
+    const auto allowed =
+        static_cast<int64_t>(options_.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
+    const int64_t within_share = allowed - (free_at_start_ - memory.free_bytes);
+    // Graphs and libraries allocate a little later on, even if another program has taken the rest of the margin.
+    const int64_t margin = std::min(memory.total_bytes - allowed, memory.free_bytes / 10);
+    int64_t least = std::min(within_share, memory.free_bytes - margin) / binding_.sharers;
+    for (const std::string& theirs : world_.AllGather(wire::Encode(least)))
+      least = std::min(least, wire::Decode<int64_t>(theirs));
+    return std::max<int64_t>(least, 0);
+  }
+
+  void AddCommand(const std::string& name, Command command) override {
+    const bool added = commands_.emplace(name, std::move(command)).second;
+    MOIETY_CHECK(added, "two commands are called ", name);
+  }
+
+  std::unique_ptr<Executor> Lead() override { return LeadRanks({world_, topology(), *runner_, commands_}); }
+  void Follow() override { FollowOrders({world_, topology(), *runner_, commands_}); }
+
+ private:
+  Device& device() const { return binding_.backend->device(); }
+  const Topology& topology() const { return model_.table->topology(); }
+
+  Status Declare() {
+    ASSIGN_OR_RETURN(model_, DeclareModel(options_, world_.rank(), world_.size(), device().is_gpu()));
+    ASSIGN_OR_RETURN(limits_, ChooseLimits(options_, model_, device().is_gpu()));
+    if (options_.enable_expert_parallel && limits_.moe_layers == 0)
+      LogWarning("--enable-expert-parallel has no effect on a model without experts");
+    return OkStatus();
+  }
+
+  Status Connect() {
+    const auto connect = [this](int color, Communicator*& place) -> Status {
+      ASSIGN_OR_RETURN(communicators_.emplace_back(),
+                       MakeCommunicator(world_, backend(), color, options_.deterministic));
+      place = communicators_.back().get();
+      return OkStatus();
+    };
+    RETURN_IF_ERROR(connect(0, groups_.all));
+    groups_.tensor = groups_.data = groups_.all;
+    if (topology().dp_size > 1) RETURN_IF_ERROR(connect(topology().dp_rank(), groups_.tensor));
+    if (topology().tp_size > 1) RETURN_IF_ERROR(connect(topology().tp_rank(), groups_.data));
+    return OkStatus();
+  }
+
+  Status FillWeights() {
+    RETURN_IF_ERROR(parameters().Allocate(device()));
+    if (options_.dummy_weights) return LoadDummy(parameters(), backend());
+    return LoadCheckpoint(parameters(), options_.model, device(), std::min(binding_.threads, kMostLoadThreads));
+  }
+
+  Status AllocateStepMemory() {
+    LogInfo(model_.config.model_type, options_.dummy_weights ? " with dummy weights" : "", " in ",
+            NameOf(weight_dtype()), " on ", device().name(), ": TP ", topology().tp_size, " x DP ", topology().dp_size,
+            topology().expert_parallel ? " + EP, " : ", ", BytesText(parameters().bytes()), " of weights on each rank");
+    Placement& placement = parameters().placement();
+    RETURN_IF_ERROR(expert_tables_.Allocate(placement, options_.enable_eplb, device()));
+    if (limits_.moe_layers > 0) {
+      constexpr ExchangeKind kKinds[] = {ExchangeKind::kAuto, ExchangeKind::kAllGather, ExchangeKind::kAllToAll};
+      const ExchangeOptions exchange{.kind = kKinds[static_cast<int>(options_.expert_exchange)],
+                                     .max_rows = limits_.max_num_batched_tokens,
+                                     .hidden = model_.config.hidden,
+                                     .routes_per_row = limits_.top_k + placement.experts - model_.config.moe.experts,
+                                     .slots_per_rank = placement.slots_per_rank(),
+                                     .ordered = options_.deterministic};
+      ASSIGN_OR_RETURN(exchange_, TokenExchange::Create(exchange, topology(), groups_, world_, backend()));
+    }
+    pass_ = std::make_unique<ForwardPass>(
+        PassParts{&model_.config, model_.decoder.get(), &backend(), groups_.tensor, exchange_.get(), &expert_tables_});
+    RETURN_IF_ERROR(pass_->Allocate(limits_));
+    runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
+    return runner_->Allocate(limits_);
+  }
+
+  // Lets the back end and NCCL take the memory that they need, before the cache takes the rest.
+  Status WarmUp() {
+    RETURN_IF_ERROR(world_.Agree(pass_->AllocateCache(1)));
+    runner_->Launch(LargestStep(limits_));
+    if (topology().tp_rank() == 0) runner_->Collect();
+    return world_.Agree(device().Synchronize());
+  }
+
+  std::vector<LoraStages> BoundStages() {
+    std::set<LoraStages> stages = {LoraStages::kNone};
+    for (const LoraTarget& target : parameters().lora_targets()) {
+      if (target.binding.table != nullptr) stages.insert(target.stage);
+    }
+    return {stages.begin(), stages.end()};
+  }
+
+  void AddOwnCommands() {
+    AddCommand("report", [this](const std::string& /*argument*/) {
+      return absl::StrCat(R"({"weight_bytes": )", parameters().bytes(), R"(, "kv_cache_bytes": )",
+                          limits_.pages * pass_->PageBytes(), R"(, "graph_steps": )", runner_->graph_steps(), "}");
+    });
+    AddCommand("sleep", [this](const std::string& level) -> StatusOr<std::string> {
+      RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
+      RETURN_IF_ERROR(device().Sleep(MemoryTag::kWeights, /*keep=*/level == "1"));
+      return "";
+    });
+    AddCommand("wake", [this](const std::string& tag) -> StatusOr<std::string> {
+      RETURN_IF_ERROR(device().Wake(tag == "weights" ? MemoryTag::kWeights : MemoryTag::kKvCache));
+      return "";
+    });
+  }
+
+  // Destroyed from the last: graphs before communicators, and all memory before its device.
+  EngineOptions options_;
+  World& world_;
+  Binding binding_;
+  int64_t free_at_start_;
+  Model model_;
+  EngineLimits limits_;
+  std::vector<std::unique_ptr<Communicator>> communicators_;
+  Groups groups_;
+  ExpertTables expert_tables_;
+  std::unique_ptr<TokenExchange> exchange_;
+  std::unique_ptr<ForwardPass> pass_;
+  std::unique_ptr<StepRunner> runner_;
+  std::map<std::string, Command> commands_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Worker>> Worker::Load(const EngineOptions& options, World& world) {
+  ASSIGN_OR_RETURN(Binding binding, BindDevice(options, world));
+  auto worker = std::make_unique<RankWorker>(options, world, std::move(binding));
+  RETURN_IF_ERROR(worker->Load());
+  return worker;
+}
+
+}  // namespace moiety
