@@ -1,0 +1,139 @@
+"""Cuts tensors into chunks, and turns those into messages with one copy that leaves the interpreter's lock free."""
+
+import ctypes
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from moiety.push.manifest import Part
+from moiety.push.tensors import Bytes, Runs, copy_bytes
+from moiety.v1 import weights_pb2
+
+_MAX_EXTENTS = 4096
+_DATA_TAG = bytes([weights_pb2.Chunk.DATA_FIELD_NUMBER << 3 | 2])
+_CHECKSUM_TAG = bytes([weights_pb2.Chunk.CHECKSUM_FIELD_NUMBER << 3 | 1])
+
+# gRPC takes only `bytes`, and CPython's C API is the one way to fill a new one in place.
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_PYBUF_WRITE = 0x200
+
+
+class Piece(NamedTuple):
+    tensor: int  # Within the manifest.
+    runs: Runs
+    data: Any
+
+
+def cut(parts: Iterable[Part], chunk_bytes: int) -> Iterator[list[Piece]]:
+    """Small tensors share a chunk, and large ones take several."""
+    chunk: list[Piece] = []
+    size = 0
+    for part in parts:
+        start = 0
+        for runs in _split(part.runs, chunk_bytes):
+            length = runs.size * runs.number
+            if size + length > chunk_bytes or len(chunk) == _MAX_EXTENTS:
+                yield chunk
+                chunk, size = [], 0
+            chunk.append(Piece(part.tensor, runs, part.data[start : start + length]))
+            start += length
+            size += length
+    if chunk:
+        yield chunk
+
+
+def size_of(chunk: list[Piece]) -> int:
+    return sum(piece.runs.size * piece.runs.number for piece in chunk)
+
+
+def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
+    """A serialised `Chunk` that holds its bytes."""
+    size = size_of(chunk)
+    head = _header(push_id, first_tensor, chunk).SerializeToString() + _DATA_TAG + _varint(size)
+    end = len(head) + size
+    total = end + len(_CHECKSUM_TAG) + 8
+    message: bytes = _new_bytes(None, total)
+    view = _view_memory(message, total, _PYBUF_WRITE)
+    view[: len(head)] = head
+    data = np.frombuffer(view[len(head) : end], np.uint8)
+    _pack(chunk, data)
+    view[end:] = _CHECKSUM_TAG + xxhash.xxh3_64_intdigest(data.data).to_bytes(8, "little")
+    return message
+
+
+def write_shared(push_id: str, first_tensor: int, chunk: list[Piece], file: int, offsets: Sequence[int]) -> bytes:
+    """Writes the bytes into the engine's memory, and returns a serialised `Chunk` that says so."""
+    hasher = xxhash.xxh3_64()
+    for tensor, runs, source in chunk:
+        data = (source if isinstance(source, np.ndarray) else source.cpu().numpy()).data
+        hasher.update(data)
+        for number in range(runs.number):
+            left = data[number * runs.size : (number + 1) * runs.size]
+            end = offsets[tensor] + runs.offset + number * runs.stride + runs.size
+            while left:
+                left = left[os.pwrite(file, left, end - len(left)) :]
+    message = _header(push_id, first_tensor, chunk)
+    message.written, message.checksum = True, hasher.intdigest()
+    serialised: bytes = message.SerializeToString()
+    return serialised
+
+
+def open_shared(memory: weights_pb2.SharedMemory) -> int | None:
+    """A descriptor of the engine's staging memory, if this process is on its host and may open it."""
+    path, expected = f"/proc/{memory.pid}/fd/{memory.fd}", f"/memfd:{memory.name}"
+    try:
+        if not os.readlink(path).startswith(expected):
+            return None
+        file = os.open(path, os.O_WRONLY)
+    except OSError:
+        return None
+    # The engine may have closed it and used the number again in between.
+    if os.readlink(f"/proc/self/fd/{file}").startswith(expected):
+        return file
+    os.close(file)
+    return None
+
+
+def _split(all_runs: list[Runs], limit: int) -> Iterator[Runs]:
+    for runs in all_runs:
+        if runs.size * runs.number <= limit:
+            yield runs
+        elif runs.size <= limit:
+            step = limit // runs.size
+            for first in range(0, runs.number, step):
+                yield Runs(runs.offset + first * runs.stride, runs.size, min(step, runs.number - first), runs.stride)
+        else:
+            for number in range(runs.number):
+                for start in range(0, runs.size, limit):
+                    yield Runs(runs.offset + number * runs.stride + start, min(limit, runs.size - start))
+
+
+def _header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.Chunk:
+    message = weights_pb2.Chunk(push_id=push_id)
+    for tensor, (offset, size, number, stride), _ in chunk:
+        message.extents.add(tensor=first_tensor + tensor, offset=offset, size=size, repeats=number - 1, stride=stride)
+    return message
+
+
+def _pack(chunk: list[Piece], target: Bytes) -> None:
+    start = 0
+    for piece in chunk:
+        end = start + len(piece.data)
+        copy_bytes(piece.data, target[start:end])
+        start = end
+
+
+def _varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 0x80:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*digits, value])

@@ -1,0 +1,64 @@
+"""The trainer processes that push together, and their agreement on every outcome."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from moiety.errors import Error, Restarted
+
+_T = TypeVar("_T")
+
+
+class Group:
+    """A `torch.distributed` process group, or with None this process alone."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._failure: Exception | None = None
+        self.rank, self.size = 0, 1
+        if group is not None:
+            import torch.distributed as distributed
+
+            self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
+            if self.rank < 0:
+                raise Error("this process is not a member of the group")
+
+    def attempt(self, work: Callable[[], _T]) -> _T | None:
+        """Does local work, and holds back its error until the next `gather`. After an error it does nothing."""
+        if self._failure is None:
+            try:
+                return work()
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+
+    def gather(self, value: _T) -> list[_T]:
+        """Collective: every rank's value. If any rank has failed, all raise."""
+        failure, self._failure = self._failure, None
+        reports: list[Any] = [(value, failure and self._portable(failure))] * self.size
+        if self.size > 1:
+            import torch.distributed as distributed
+
+            distributed.all_gather_object(reports, reports[0], group=self._group)
+        if failure is not None:
+            raise failure
+        for _, report in reports:
+            if report is not None:
+                restarted, message, code = report
+                raise (Restarted if restarted else Error)(message, grpc.StatusCode[code])
+        return [value for value, _ in reports]
+
+    def lead(self, work: Callable[[], _T]) -> _T:
+        """Collective: the first rank does the work, and all get its result or its error."""
+        result: Any = self.attempt(work) if self.rank == 0 else None
+        first: _T = self.gather(result)[0]
+        return first
+
+    def _portable(self, failure: Exception) -> tuple[bool, str, str]:
+        if isinstance(failure, Error):
+            return isinstance(failure, Restarted), failure.message, failure.code.name
+        return False, f"trainer rank {self.rank} failed: {failure!r}", grpc.StatusCode.ABORTED.name

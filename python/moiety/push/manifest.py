@@ -1,0 +1,116 @@
+"""Merges what each trainer rank holds into one list of tensors, and says which bytes this rank sends."""
+
+import math
+from typing import Any, NamedTuple
+
+from moiety.errors import Error
+from moiety.push.checksum import MODULUS
+from moiety.push.delta import Change, Delta, index_size
+from moiety.push.tensors import ITEM_SIZES, Box, Runs, Shape, Shard
+from moiety.v1 import weights_pb2
+
+
+class Offer(NamedTuple):
+    """What a rank tells the others about a shard."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    box: Box
+    change: Change | None
+
+
+class Part(NamedTuple):
+    """Flat bytes, and where they go in what the engine receives for a tensor."""
+
+    tensor: int  # Within the manifest.
+    runs: list[Runs]
+    data: Any
+
+
+class Manifest(NamedTuple):
+    specs: list[weights_pb2.TensorSpec]
+    parts: list[Part]
+    owned: list[tuple[int, Shard]]  # The shards that fall to this rank, with their tensors.
+
+
+def offer(shard: Shard, delta: Delta | None) -> Offer:
+    return Offer(shard.name, shard.dtype, shard.shape, shard.box, delta.change if delta else None)
+
+
+def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:
+    """Of several ranks that hold the same block of a tensor, the lowest sends it."""
+    held = {shard.name: (shard, delta) for shard, delta in mine}
+    manifest = Manifest([], [], [])
+    for tensor, holders in enumerate(_by_name(offers)):
+        first = next(iter(holders.values()))
+        owners: dict[Box, int] = {}
+        for holder, entry in holders.items():
+            if all(entry.box.sizes):
+                owners.setdefault(entry.box, holder)
+        _require_whole(first, list(owners))
+        senders = [owners[box] for box in sorted(owners)]
+        changes = _worthwhile(first, [holders[sender].change for sender in senders])
+        manifest.specs.append(_spec(first, changes))
+        if rank in senders:
+            shard, delta = held[first.name]
+            manifest.owned.append((tensor, shard))
+            if changes and delta:
+                manifest.parts.extend(_delta_parts(tensor, shard.shape, delta, changes, senders.index(rank)))
+            else:
+                manifest.parts.append(Part(tensor, shard.runs(ITEM_SIZES[shard.dtype]), shard.data))
+    return manifest
+
+
+def _by_name(offers: list[list[Offer]]) -> list[dict[int, Offer]]:
+    tensors: dict[str, dict[int, Offer]] = {}
+    for rank, entries in enumerate(offers):
+        for entry in entries:
+            holders = tensors.setdefault(entry.name, {})
+            if rank in holders:
+                raise Error(f"tensor {entry.name!r} is a duplicate: it was given already")
+            first = next(iter(holders.values()), entry)
+            if (first.dtype, first.shape) != (entry.dtype, entry.shape):
+                raise Error(
+                    f"tensor {entry.name!r} is {entry.dtype} {list(entry.shape)} on trainer rank {rank}, "
+                    f"but {first.dtype} {list(first.shape)} on another"
+                )
+            holders[rank] = entry
+    return list(tensors.values())
+
+
+def _require_whole(tensor: Offer, boxes: list[Box]) -> None:
+    held, elements = sum(math.prod(box.sizes) for box in boxes), math.prod(tensor.shape)
+    if held < elements:
+        raise Error(
+            f"only {held} of the {elements} elements of {tensor.name!r} are here; "
+            "call this on every rank that has a shard, with their process group as group="
+        )
+
+
+def _worthwhile(tensor: Offer, offered: list[Change | None]) -> list[Change]:
+    """All senders' changes, or none if a sender has none or the whole tensor is smaller."""
+    changes = [change for change in offered if change]
+    size = sum(change.changed * (index_size(tensor.shape) + ITEM_SIZES[change.dtype]) for change in changes)
+    smaller = size < math.prod(tensor.shape) * ITEM_SIZES[tensor.dtype]
+    return changes if smaller and len(changes) == len(offered) else []
+
+
+def _spec(tensor: Offer, changes: list[Change]) -> weights_pb2.TensorSpec:
+    if not changes:
+        return weights_pb2.TensorSpec(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape)
+    delta = weights_pb2.TensorDelta(
+        changed=sum(change.changed for change in changes), checksum=sum(change.checksum for change in changes) % MODULUS
+    )
+    return weights_pb2.TensorSpec(name=tensor.name, dtype=changes[0].dtype, shape=tensor.shape, delta=delta)
+
+
+def _delta_parts(tensor: int, shape: Shape, delta: Delta, changes: list[Change], position: int) -> list[Part]:
+    if delta.change.changed == 0:
+        return []
+    before = sum(change.changed for change in changes[:position])
+    values = sum(change.changed for change in changes) * index_size(shape) + before * ITEM_SIZES[delta.change.dtype]
+    return [
+        Part(tensor, [Runs(before * index_size(shape), len(delta.indices))], delta.indices),
+        Part(tensor, [Runs(values, len(delta.values))], delta.values),
+    ]

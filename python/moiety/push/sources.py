@@ -1,0 +1,123 @@
+"""Turns folders, models and collections into (name, tensor) pairs."""
+
+import enum
+import json
+import math
+import mmap
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moiety.errors import Error
+from moiety.push.tensors import ITEM_SIZES, Shard, whole
+
+Pairs = Iterable[tuple[str, Any]]
+
+
+def weight_pairs(source: Any) -> Pairs:
+    if isinstance(source, str | os.PathLike):
+        return _read_folder(Path(source), "model")
+    if hasattr(source, "state_dict"):
+        source = source.state_dict()
+    if isinstance(source, Mapping):
+        return source.items()
+    if not isinstance(source, Iterable):
+        raise Error(f"cannot push a {type(source).__name__}; give a folder, a model or (name, tensor) pairs")
+    return source
+
+
+def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
+    if isinstance(source, str | os.PathLike):
+        return _read_folder(Path(source), "adapter_model")
+    if not hasattr(source, "state_dict"):
+        return weight_pairs(source)
+    model = _peft_model(source, peft_adapter)
+    import peft
+
+    # Left to decide for itself, PEFT asks the Hub about the base model at every call.
+    return weight_pairs(peft.get_peft_model_state_dict(model, adapter_name=peft_adapter, save_embedding_layers=False))
+
+
+def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
+    """The text of adapter_config.json: from `config` if it is given, or else from the source."""
+    if config is None and isinstance(source, str | os.PathLike):
+        return _read_text(Path(source) / "adapter_config.json")
+    if config is None and hasattr(source, "state_dict"):
+        config = _peft_model(source, peft_adapter).peft_config[peft_adapter]
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        raise Error("(name, tensor) pairs need config=: a LoraConfig, or the contents of adapter_config.json as a dict")
+    return json.dumps(dict(config), default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    raise Error(f"the adapter's config holds a {type(value).__name__}, which JSON cannot express")
+
+
+def _peft_model(model: Any, adapter: str) -> Any:
+    """Looks inside DDP and torch.compile."""
+    children = getattr(model, "_modules", {})
+    for wrapped in ("module", "_orig_mod"):
+        if wrapped in children:
+            return _peft_model(children[wrapped], adapter)
+    if not getattr(model, "peft_config", None):
+        raise Error(f"this {type(model).__name__} has no PEFT adapter; use push_weights for base weights")
+    if adapter not in model.peft_config:
+        raise Error(f"the model has no adapter {adapter!r}; set peft_adapter= to one of {sorted(model.peft_config)}")
+    return model
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot read {path}: {error}") from None
+
+
+def _read_folder(folder: Path, stem: str) -> Pairs:
+    files = [f"{stem}.safetensors"]
+    index = folder / f"{stem}.safetensors.index.json"
+    if not (folder / files[0]).exists():
+        if not index.exists():
+            raise Error(f"{folder} is not a folder with {files[0]} or {index.name}")
+        try:
+            files = sorted(set(json.loads(_read_text(index))["weight_map"].values()))
+            plain = all(Path(file).name == file for file in files)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            plain = False
+        if not plain:
+            raise Error(f"{index} must have a weight_map from tensors to files in the same folder")
+    return [(shard.name, shard) for file in files for shard in _map_safetensors(folder / file)]
+
+
+def _map_safetensors(path: Path) -> list[Shard]:
+    """The safetensors package would copy every tensor, and gives no BF16 without PyTorch."""
+    try:
+        with path.open("rb") as file:
+            contents = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        start = 8 + int(contents[:8].view("<u8")[0])
+        if start > min(len(contents), 100 << 20):
+            raise ValueError("its header is cut short, or it is not a safetensors file")
+        header = json.loads(contents[8:start].tobytes())
+        header.pop("__metadata__", None)
+        shards, position = [], 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            begin, end = entry["data_offsets"]
+            data, shape = contents[start + begin : start + end], tuple(entry["shape"])
+            if begin != position or len(data) != math.prod(shape) * ITEM_SIZES[entry["dtype"]]:
+                raise ValueError(f"tensor {name!r} is truncated or out of place")
+            shards.append(whole(name, entry["dtype"], shape, data))
+            position = end
+        return shards
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {path}: {error}") from None
+    except (AttributeError, KeyError, TypeError) as error:
+        raise Error(f"cannot read {path}: its header is malformed or has an unknown type ({error})") from None

@@ -1,0 +1,169 @@
+"""NumPy arrays, PyTorch tensors and DTensor shards, seen as bytes and a place in a whole tensor."""
+
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moiety.errors import Error
+
+Bytes = NDArray[np.uint8]
+Shape = tuple[int, ...]
+
+# Safetensors' name and the size, by the name that NumPy and PyTorch share.
+_TYPES = {
+    "float64": ("F64", 8),
+    "float32": ("F32", 4),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "int64": ("I64", 8),
+    "int32": ("I32", 4),
+    "int16": ("I16", 2),
+    "int8": ("I8", 1),
+    "uint8": ("U8", 1),
+    "bool": ("BOOL", 1),
+}
+ITEM_SIZES = dict(_TYPES.values())
+
+
+class Box(NamedTuple):
+    """A block of a tensor."""
+
+    starts: Shape
+    sizes: Shape
+
+
+class Runs(NamedTuple):
+    """`number` runs of `size` from `offset`, each `stride` after the one before."""
+
+    offset: int
+    size: int
+    number: int = 1
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What this process holds of a tensor, which may be all of it."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    box: Box
+    data: Any  # Flat bytes: a NumPy array, or a PyTorch tensor on an accelerator.
+
+    def runs(self, unit: int = 1) -> list[Runs]:
+        """Where the elements lie in the whole tensor, with each counted as `unit`."""
+        return list(_runs(self.shape, self.box, unit)) if all(self.box.sizes) else []
+
+    def on_host(self) -> Bytes:
+        data: Bytes = self.data if isinstance(self.data, np.ndarray) else self.data.cpu().numpy()
+        return data
+
+    def snapshot(self) -> "Shard":
+        """A copy that later changes to the trainer's tensor leave alone."""
+        return replace(self, data=self.data.copy() if isinstance(self.data, np.ndarray) else self.on_host())
+
+
+def whole(name: str, dtype: str, shape: Shape, data: Any) -> Shard:
+    return Shard(name, dtype, shape, Box((0,) * len(shape), shape), data)
+
+
+def whole_bytes(value: Any) -> int:
+    """The size of the whole tensor, which all the ranks that share it agree on; 0 for anything else."""
+    if isinstance(value, Shard):
+        return math.prod(value.shape) * ITEM_SIZES[value.dtype]
+    return int(math.prod(getattr(value, "shape", (0,))) * getattr(getattr(value, "dtype", None), "itemsize", 0))
+
+
+def copy_bytes(source: Any, target: Bytes) -> None:
+    """From part of `Shard.data`, without holding the interpreter's lock."""
+    if isinstance(source, np.ndarray):
+        np.copyto(target, source)
+    else:
+        sys.modules["torch"].from_numpy(target).copy_(source)
+
+
+def describe(name: str, value: Any) -> Shard:
+    """Copies only a tensor that is not contiguous."""
+    if isinstance(value, Shard):
+        return value
+    if not isinstance(name, str):
+        raise Error(f"a tensor's name must be a string, not {type(name).__name__}")
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _describe_torch(torch, name, value)
+    if not isinstance(value, np.ndarray):
+        raise Error(f"{name!r} is a {type(value).__name__}, not a NumPy array or a PyTorch tensor")
+    dtype = _type_name(name, value.dtype.name)
+    data = np.ascontiguousarray(value, value.dtype.newbyteorder("<") if value.dtype.byteorder == ">" else None)
+    return whole(name, dtype, value.shape, data.reshape(-1).view(np.uint8))
+
+
+def _type_name(name: str, dtype: str) -> str:
+    if dtype not in _TYPES:
+        raise Error(f"tensor {name!r} has the type {dtype}, which cannot be pushed")
+    return _TYPES[dtype][0]
+
+
+def _describe_torch(torch: Any, name: str, tensor: Any) -> Shard:
+    dtype = _type_name(name, str(tensor.dtype).removeprefix("torch."))
+    shape = tuple(tensor.shape)
+    tensor, box = tensor.detach(), Box((0,) * len(shape), shape)
+    if hasattr(tensor, "device_mesh"):
+        tensor, box = _local_shard(name, tensor)
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise Error(f"tensor {name!r} has no dense values: it is sparse, or on the meta device (offloaded)")
+    if tensor.numel() == 0:
+        return Shard(name, dtype, shape, box, np.empty(0, np.uint8))
+    data = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if data.is_cpu:
+        return Shard(name, dtype, shape, box, data.numpy())
+    # Other threads will read it, on other streams.
+    torch.get_device_module(data.device).current_stream(data.device).synchronize()
+    return Shard(name, dtype, shape, box, data)
+
+
+def _local_shard(name: str, tensor: Any) -> tuple[Any, Box]:
+    starts, sizes = [0] * tensor.ndim, list(tensor.shape)
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return tensor.to_local().new_empty(0), Box(tuple(starts), (0,) * tensor.ndim)
+    if any(type(placement).__name__ not in ("Shard", "Replicate") for placement in tensor.placements):
+        # Partial sums and interleaved shards are not blocks of the tensor.
+        return tensor.full_tensor(), Box(tuple(starts), tuple(sizes))
+    for axis, placement in enumerate(tensor.placements):
+        if placement.is_shard():
+            share = -(-sizes[placement.dim] // tensor.device_mesh.size(axis))
+            start = min(share * coordinate[axis], sizes[placement.dim])
+            starts[placement.dim] += start
+            sizes[placement.dim] = min(share, sizes[placement.dim] - start)
+    local = tensor.to_local()
+    if list(local.shape) != sizes and (local.numel() or all(sizes)):
+        raise Error(f"this rank's shard of {name!r} has the shape {list(local.shape)}, but its placements give {sizes}")
+    return local, Box(tuple(starts), tuple(sizes))
+
+
+def _runs(shape: Shape, box: Box, unit: int, base: int = 0) -> Iterator[Runs]:
+    cut = [axis for axis, size in enumerate(box.sizes) if size != shape[axis]]
+    if not cut:
+        yield Runs(base, math.prod(shape) * unit)
+        return
+    last, row = cut[-1], math.prod(shape[1:]) * unit
+    base += box.starts[0] * row
+    if last == 0:
+        yield Runs(base, box.sizes[0] * row)
+    elif set(cut) <= {0, last}:
+        step = math.prod(shape[last + 1 :]) * unit
+        number = math.prod(box.sizes[:last])
+        yield Runs(base + box.starts[last] * step, box.sizes[last] * step, number, shape[last] * step)
+    else:
+        for index in range(box.sizes[0]):
+            yield from _runs(shape[1:], Box(box.starts[1:], box.sizes[1:]), unit, base + index * row)

@@ -1,0 +1,173 @@
+"""One push, from the first tensor to the commit, alone or as one rank of a group."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
+
+from moiety.connection import Connection
+from moiety.errors import Error
+from moiety.push import manifest
+from moiety.push.delta import Baseline, Delta
+from moiety.push.group import Group
+from moiety.push.sources import Pairs
+from moiety.push.tensors import Shard, describe, whole_bytes
+from moiety.push.upload import Uploader
+from moiety.v1 import weights_pb2, weights_pb2_grpc
+
+BATCH_BYTES = 512 << 20  # What an iterator may run ahead, and what the engine holds at once of a push in place.
+FLUSH_BYTES = 8 << 30  # What the engine holds at once of any other base push, before converting it.
+_COMMIT_ATTEMPTS = 4
+_ABORT_SECONDS = 30.0
+
+_Batch = list[tuple[Shard, Delta | None]]
+
+
+@dataclass(frozen=True)
+class PushReport:
+    version: int
+    sent_bytes: int  # Tensor bytes from this process, over all hosts.
+    shared_bytes: int  # Those of them that went through shared memory.
+    seconds: float
+    staging_seconds: float  # In the engine, checking and converting while generation went on.
+    switch_seconds: float  # In the engine, between two steps.
+
+
+class Transaction:
+    """Every rank of the group makes the same collective calls whatever fails where; see `Group.attempt`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        group: Group,
+        uploader: Uploader,
+        request: weights_pb2.BeginPushRequest,
+        baseline: Baseline | None,
+    ) -> None:
+        self._connection = connection
+        self._stub = weights_pb2_grpc.WeightsStub(connection.channel)
+        self._group = group
+        self._uploader = uploader
+        self._request = request
+        self._baseline = baseline
+        self._push = weights_pb2.BeginPushResponse()
+        self._unflushed_bytes = 0
+
+    def run(self, pairs: Pairs) -> PushReport:
+        started = time.monotonic()
+        try:
+            self._send_all(pairs)
+            self._group.attempt(self._uploader.wait)
+            self._group.gather(None)
+            version, staging, switch = self._group.lead(self._commit)
+        except BaseException:
+            self._abort()
+            raise
+        finally:
+            self._uploader.close()
+        sent, shared = self._uploader.sent_bytes, self._uploader.shared_bytes
+        return PushReport(version, sent, shared, time.monotonic() - started, staging, switch)
+
+    def _send_all(self, pairs: Pairs) -> None:
+        lazy, in_place = not isinstance(pairs, Sized), self._request.base.in_place
+        if in_place and not lazy:
+            self._dry_run(pairs)
+        limit = BATCH_BYTES if lazy or in_place else FLUSH_BYTES
+        items, more = iter(pairs), True
+        while more:
+            batch, size, exhausted = self._take(items, limit, lazy)
+            self._group.attempt(self._uploader.wait)
+            reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
+            more = not all(exhausted for _, _, exhausted in reports)
+            merged = manifest.merge([offers for offers, _, _ in reports], self._group.rank, batch)
+            self._send(merged, batch, more)
+            self._unflushed_bytes += max(size for _, size, _ in reports)
+
+    def _take(self, items: Iterator[Any], limit: int, lazy: bool) -> tuple[_Batch, int, bool]:
+        """Stops at the same item on every rank, even after an error, since the iterator may run collectives."""
+        batch: _Batch = []
+        size = 0
+        try:
+            while size < limit:
+                item = next(items)
+                size += whole_bytes(item[1]) if _is_pair(item) else 0
+                if entry := self._group.attempt(partial(self._prepare, item, lazy)):
+                    batch.append(entry)
+        except StopIteration:
+            return batch, size, True
+        except Exception as error:
+            self._group.fail(error)
+        return batch, size, False
+
+    def _prepare(self, item: Any, lazy: bool) -> tuple[Shard, Delta | None]:
+        shard = _describe_pair(item)
+        if lazy:  # The iterator may free or overwrite the tensor as soon as it goes on.
+            shard = shard.snapshot()
+        return shard, self._baseline.advance(shard) if self._baseline else None
+
+    def _dry_run(self, pairs: Pairs) -> None:
+        """A wrong name in a late batch must not cost the live weights."""
+        batch: _Batch = self._group.attempt(lambda: [(_describe_pair(item), None) for item in pairs]) or []
+        offers = self._group.gather([manifest.offer(*entry) for entry in batch])
+        request = weights_pb2.BeginPushRequest(tensors=manifest.merge(offers, self._group.rank, batch).specs)
+        request.MergeFrom(self._request)
+        request.dry_run = True
+        self._group.lead(lambda: self._connection.call(self._stub.BeginPush, request).SerializeToString())
+
+    def _send(self, merged: manifest.Manifest, batch: _Batch, more: bool) -> None:
+        self._push = weights_pb2.BeginPushResponse.FromString(self._group.lead(lambda: self._declare(merged, more)))
+        declared = self._push.declaration
+        self._group.attempt(lambda: self._uploader.start(self._push, declared, merged.parts))
+        if self._baseline:
+            advanced = {shard.name for shard, delta in batch if delta}
+            fresh = [(shard, declared.stored_dtypes[at]) for at, shard in merged.owned if shard.name not in advanced]
+            self._group.attempt(partial(self._baseline.remember, fresh))
+
+    def _declare(self, merged: manifest.Manifest, more: bool) -> bytes:
+        """On the first rank, once every upload so far has ended."""
+        call, push_id = self._connection.call, self._push.push_id
+        if not push_id:
+            request = weights_pb2.BeginPushRequest(tensors=merged.specs, more_tensors=more)
+            request.MergeFrom(self._request)
+            self._push = call(self._stub.BeginPush, request)
+        else:
+            due = self._request.base.in_place or self._unflushed_bytes >= FLUSH_BYTES
+            if due and self._request.HasField("base") and merged.specs:
+                call(self._stub.FlushPush, weights_pb2.FlushPushRequest(push_id=push_id))
+                self._unflushed_bytes = 0
+            addition = weights_pb2.DeclareTensorsRequest(push_id=push_id, tensors=merged.specs)
+            self._push.declaration.CopyFrom(call(self._stub.DeclareTensors, addition))
+        serialised: bytes = self._push.SerializeToString()
+        return serialised
+
+    def _commit(self) -> tuple[int, float, float]:
+        request, attempt = weights_pb2.CommitPushRequest(push_id=self._push.push_id), 1
+        while True:
+            try:
+                answer = self._connection.call(self._stub.CommitPush, request)
+                return answer.version, answer.staging_seconds, answer.switch_seconds
+            except Error as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE or attempt == _COMMIT_ATTEMPTS:
+                    raise
+            time.sleep(0.1 * 2**attempt)
+            attempt += 1
+
+    def _abort(self) -> None:
+        if self._push.push_id and self._group.rank == 0:
+            with contextlib.suppress(Error):  # Then the push expires, and the first error is the one that matters.
+                request = weights_pb2.AbortPushRequest(push_id=self._push.push_id)
+                self._connection.call(self._stub.AbortPush, request, _ABORT_SECONDS)
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2
+
+
+def _describe_pair(item: Any) -> Shard:
+    if not _is_pair(item):
+        raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
+    return describe(*item)
