@@ -9,6 +9,7 @@
 #include "core/view.h"
 #include "eplb/descent.h"
 #include "eplb/groups.h"
+#include "eplb/moves.h"
 #include "eplb/packing.h"
 
 namespace moiety {
@@ -196,7 +197,9 @@ Placement Plan(const Loads& loads, const Placement& current, const PlanSettings&
     const bool keep = keep_current || MeanLoad(problem) == 0;
     if (hierarchical) problem.homes = keep ? CurrentHomes(problem, groups, slots) : BalancedHomes(problem, groups);
     const Slots start = keep ? Repair(problem, slots) : PackAfresh(problem);
-    layers.emplace_back(std::move(problem), start, settings, keep && start == slots);
+    // A layer that must change in much of its slots anyway is worth finishing.
+    const bool live = keep && CountMoves(slots, start) * 8 <= current.slots;
+    layers.emplace_back(std::move(problem), start, settings, live);
   }
   Lower(layers, settings.target);
   Placement plan = current;

@@ -15,7 +15,7 @@ using SlotsChanged = std::function<Status(int moe_layer, std::span<const int> lo
 
 class RankBalancer {
  public:
-  // Between Worker::Load and Worker::Start; not collective. Under --enable-eplb it reserves the move buffer. It must
+  // Collective, between Worker::Load and Worker::Start. Under --enable-eplb it reserves the move buffer. It must
   // live as long as the worker runs commands.
   static StatusOr<std::unique_ptr<RankBalancer>> Create(Worker& worker, SlotsChanged slots_changed);
   virtual ~RankBalancer() = default;

@@ -1,0 +1,45 @@
+// The bytes of one layer's experts on this rank.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "core/view.h"
+#include "runtime/weights/parameter_table.h"
+
+namespace moiety {
+
+// An expert's bytes are its matrix in each of the layer's storages, one after the other. So whatever a model declares
+// per slot moves with it.
+class ExpertMemory {
+ public:
+  ExpertMemory(const ParameterTable& table, int moe_layer) {
+    for (const Storage& storage : table.storages()) {
+      if (storage.moe_layer != moe_layer) continue;
+      const Weight& weight = storage.weight;
+      parts_.push_back(View::Dense(weight.values.data, DType::kU8, weight.count, weight.values.bytes() / weight.count));
+      expert_bytes_ += parts_.back().cols;
+    }
+  }
+
+  int64_t expert_bytes() const { return expert_bytes_; }
+
+  // Calls visit(offset, live) for each contiguous run of the bytes `range` of a local slot.
+  template <typename Visit>
+  void ForEachRun(int local_slot, Range range, Visit visit) const {
+    int64_t start = 0;
+    for (const View& part : parts_) {
+      const int64_t begin = std::max(range.begin, start);
+      const int64_t bytes = std::min(range.end(), start + part.cols) - begin;
+      if (bytes > 0) visit(begin, part.Rows(local_slot, 1).Cols(begin - start, bytes).Shaped(1, bytes));
+      start += part.cols;
+    }
+  }
+
+ private:
+  std::vector<View> parts_;  // U8 [local slots, bytes]
+  int64_t expert_bytes_ = 0;
+};
+
+}  // namespace moiety

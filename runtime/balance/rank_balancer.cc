@@ -1,0 +1,161 @@
+#include "runtime/balance/rank_balancer.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "core/wire.h"
+#include "kernels/arena.h"
+#include "parallel/wait.h"
+#include "runtime/balance/commands.h"
+#include "runtime/balance/expert_memory.h"
+
+namespace moiety {
+namespace {
+
+class Mover final : public RankBalancer {
+ public:
+  Mover(Worker& worker, SlotsChanged slots_changed)
+      : worker_(worker),
+        device_(worker.backend().device()),
+        placement_(worker.parameters().placement()),
+        rank_(worker.world().rank()),
+        slots_changed_(std::move(slots_changed)),
+        read_(device_.NewEvent()),
+        moved_(device_.NewEvent()) {}
+
+  Status Allocate() {
+    int64_t expert_bytes = 0;
+    for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) {
+      expert_bytes = std::max(expert_bytes, layers_.emplace_back(worker_.parameters(), layer).expert_bytes());
+    }
+    memory_.Plan(buffer_, DType::kU8, placement_.slots_per_rank(), expert_bytes);
+    RETURN_IF_ERROR(
+        WithContext(memory_.Allocate(device_, MemoryTag::kWeights),
+                    absl::StrCat("--enable-eplb needs ", BytesText(buffer_.bytes()), " to receive experts")));
+    LogInfo("Expert balancing: a move buffer of ", BytesText(buffer_.bytes()), " on each rank");
+    const View loads = worker_.expert_tables().loads();
+    host_memory_.Plan(counts_, loads.dtype, loads.rows, loads.cols);
+    return host_memory_.AllocateHost(device_);
+  }
+
+  // NCCL connects two ranks, and takes the memory for it, at their first message. That must not be in mid-service.
+  void Connect() {
+    const View half = buffer_.Shaped(2, std::min<int64_t>(buffer_.elements() / 2, 1 << 20));
+    for (int distance = 1; distance < placement_.ranks; ++distance) {
+      const Message send{(rank_ + distance) % placement_.ranks, half.Rows(0, 1)};
+      const Message receive{(rank_ + placement_.ranks - distance) % placement_.ranks, half.Rows(1, 1)};
+      worker_.all_ranks().Exchange({&send, 1}, {&receive, 1});
+    }
+    moved_->Record();
+    AwaitOrAbort(*moved_, "connecting the ranks for expert moves");
+  }
+
+  StatusOr<std::string> Read(ReadOrder order) {
+    const View loads = worker_.expert_tables().loads();
+    if (order.start) {
+      reading_ = worker_.parameters().topology().tp_rank() == 0;
+      if (reading_) device_.Copy(loads, counts_);
+      device_.Zero(loads);
+      read_->Record();
+    }
+    if (!reading_) return "";
+    if (order.wait) AwaitOrAbort(*read_, "reading expert loads");
+    ASSIGN_OR_RETURN(const bool done, read_->Done());
+    if (!done) return "";
+    reading_ = false;
+    return std::string(counts_.as<char>(), counts_.bytes());
+  }
+
+  StatusOr<std::string> Move(const MoveOrder& order) {
+    Transfer(layers_[order.moe_layer], order.pieces);
+    if (!order.slots.empty()) RETURN_IF_ERROR(Switch(order.moe_layer, order.slots));
+    if (order.wait) {
+      moved_->Record();
+      AwaitOrAbort(*moved_, absl::StrCat("the move of MoE layer ", order.moe_layer));
+    }
+    return "";
+  }
+
+ private:
+  View InBuffer(int local_slot, int64_t offset, int64_t bytes) const {
+    return buffer_.Rows(local_slot, 1).Cols(offset, bytes).Shaped(1, bytes);
+  }
+
+  void Transfer(const ExpertMemory& memory, const std::vector<MovePiece>& pieces) {
+    const int per_rank = placement_.slots_per_rank();
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (const MovePiece& piece : pieces) {
+      const int sender = piece.from_slot / per_rank;
+      const int receiver = piece.to_slot / per_rank;
+      memory.ForEachRun(piece.from_slot % per_rank, {piece.offset, piece.bytes}, [&](int64_t offset, View live) {
+        if (sender == rank_) sends.push_back({receiver, live});
+        if (receiver == rank_) receives.push_back({sender, InBuffer(piece.to_slot % per_rank, offset, live.cols)});
+      });
+    }
+    if (!sends.empty() || !receives.empty()) worker_.all_ranks().Exchange(sends, receives);
+  }
+
+  // All of it is queued between two steps, so no step sees a slot half changed.
+  Status Switch(int moe_layer, const std::vector<int32_t>& slots) {
+    const ExpertMemory& memory = layers_[moe_layer];
+    const int first = rank_ * placement_.slots_per_rank();
+    std::vector<int> changed;
+    for (int slot = 0; slot < placement_.slots_per_rank(); ++slot) {
+      if (slots[first + slot] == placement_.layers[moe_layer][first + slot]) continue;
+      changed.push_back(slot);
+      memory.ForEachRun(slot, {0, memory.expert_bytes()},
+                        [&](int64_t offset, View live) { device_.Copy(InBuffer(slot, offset, live.cols), live); });
+    }
+    worker_.expert_tables().SetLayer(moe_layer, slots);
+    return changed.empty() ? OkStatus() : slots_changed_(moe_layer, changed);
+  }
+
+  void AwaitOrAbort(Event& event, const std::string& what) {
+    World& world = worker_.world();
+    // Longer than the rank timeout, so that a silent peer, the usual cause, is named first.
+    const double deadline = 2 * world.timeout_seconds();
+    for (Backoff backoff;;) {
+      const StatusOr<bool> done = event.Done();
+      if (!done.ok()) world.Abort(absl::StrCat(what, " failed on rank ", rank_, ": ", done.status().message()));
+      if (*done) return;
+      if (backoff.Pause() > deadline) {
+        world.Abort(absl::StrCat(what, " has stalled on rank ", rank_, " for ", deadline, " s (twice --rank-timeout)"));
+      }
+    }
+  }
+
+  Worker& worker_;
+  Device& device_;
+  const Placement& placement_;
+  int rank_;
+  SlotsChanged slots_changed_;
+  std::vector<ExpertMemory> layers_;
+  Arena memory_;
+  Arena host_memory_;
+  View buffer_;  // U8 [local slots, bytes of an expert]
+  View counts_;  // On the host.
+  bool reading_ = false;
+  std::unique_ptr<Event> read_;
+  std::unique_ptr<Event> moved_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, SlotsChanged slots_changed) {
+  if (!worker.options().enable_eplb) return std::make_unique<RankBalancer>();
+  if (worker.limits().moe_layers == 0) return Invalid("--enable-eplb balances experts, and this model has none");
+  auto mover = std::make_unique<Mover>(worker, std::move(slots_changed));
+  RETURN_IF_ERROR(worker.world().Agree(mover->Allocate()));
+  mover->Connect();
+  worker.AddCommand(kReadLoadsCommand, [self = mover.get()](const std::string& order) {
+    return self->Read(wire::Decode<ReadOrder>(order));
+  });
+  worker.AddCommand(kMoveCommand, [self = mover.get()](const std::string& order) {
+    return self->Move(wire::Decode<MoveOrder>(order));
+  });
+  return mover;
+}
+
+}  // namespace moiety
