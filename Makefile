@@ -1,0 +1,98 @@
+# make            the engine (build/bin/moiety) and the Python package (.venv)
+# make demo       two ranks on the bundled model, with an adapter pushed during generation
+# make test       every test that this machine can run
+# make test-gpu   every GPU test, compute-sanitizer included
+# make bench      the GPU benchmarks, into build/bench.json
+# make lint       clang-format, clang-tidy, ruff and mypy
+# make pack       a build for a GPU host that lacks our libraries
+# make install    the engine, under PREFIX
+# CUDA=0 leaves out the CUDA back end, and CUDA=1 insists on it. docs/development.md has the rest.
+
+BUILD ?= build
+VENV ?= .venv
+PREFIX ?= /usr/local
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+cuda_0 := OFF
+cuda_1 := ON
+cuda_ := AUTO
+ifeq ($(cuda_$(CUDA)),)
+$(error CUDA must be 0 or 1, not "$(CUDA)")
+endif
+cuda = $(cuda_$(CUDA))
+tests = OFF
+
+export MOIETY_BIN := $(abspath $(BUILD))/bin/moiety
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
+
+# configure: with the calling target's `cuda` and `tests`.
+configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) $(CMAKE_FLAGS)
+compile = cmake --build $(BUILD) -j $(JOBS)
+
+.PHONY: all engine with-tests demo test test-gpu bench lint pack install packages clean
+.NOTPARALLEL:
+
+all: engine $(VENV)/.installed
+
+packages:
+	@scripts/install_packages.sh engine
+
+engine: packages
+	$(configure)
+	$(compile) --target moiety
+
+with-tests: tests = ON
+with-tests: packages
+	@scripts/install_packages.sh test
+	$(configure)
+	$(compile)
+
+# With no GPU to run them on, the demo does not wait for CUDA kernels to compile, unless a build already has them.
+ifeq ($(CUDA)$(shell nvidia-smi -L 2>/dev/null | grep GPU)$(wildcard $(BUILD)/CMakeFiles/*/CMakeCUDACompiler.cmake),)
+demo: cuda = OFF
+endif
+demo: all
+	$(VENV)/bin/python -m moiety demo
+
+# An engine without CUDA cannot use the machine's GPU, so its tests must not see one.
+ifeq ($(CUDA),0)
+test: export CUDA_VISIBLE_DEVICES =
+endif
+test: with-tests $(VENV)/.installed-test
+	@scripts/test.sh $(BUILD) $(VENV)/bin/python $(PYTEST_FLAGS)
+
+test-gpu bench pack: cuda = ON
+test-gpu: with-tests $(VENV)/.installed-test
+	@PYTHON=$(abspath $(VENV))/bin/python scripts/test_gpu.sh $(BUILD) $(PYTEST_FLAGS)
+
+bench: engine $(VENV)/.installed-test
+	$(VENV)/bin/python bench/run.py
+
+lint: with-tests $(VENV)/.installed-lint
+	@scripts/install_packages.sh lint
+	@VENV=$(VENV) JOBS=$(JOBS) scripts/lint.sh $(BUILD)
+
+pack: with-tests
+	@scripts/install_packages.sh pack
+	@scripts/pack.sh $(BUILD)
+
+install: engine
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)
+
+$(VENV)/bin/pip: | packages
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing the Python package into $(VENV)"
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
+	@echo "Installing the Python package and its '$*' extra into $(VENV)"
+	@$(VENV)/bin/pip install --disable-pip-version-check --quiet --no-compile --editable '.[$*]'
+	@touch $@
