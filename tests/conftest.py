@@ -36,7 +36,7 @@ def show(request):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not has_gpu():
+        if item.get_closest_marker("gpu") and not has_gpu() and not os.environ.get("MOIETY_REQUIRE_GPU"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 

@@ -1,0 +1,142 @@
+"""Bad checkpoints, configs and layouts end every rank with one message; a bad request fails alone."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from rig.engine import generate, random_requests
+from rig.models import tiny_model
+from rig.oracle import assert_matches
+
+EXPERT = "model.layers.1.block_sparse_moe.experts.7.w2.weight"  # Under expert parallelism, the last rank's alone.
+
+
+@pytest.fixture
+def model(tmp_path):
+    """Mixtral, to damage."""
+    return shutil.copytree(tiny_model("mixtral"), tmp_path / "model")
+
+
+def assert_refused(model, cause, layout="single", *flags):
+    run = generate(model, random_requests(1), layout, *flags, check=False)
+    assert 0 < run.returncode < 128, run.output  # Not a crash.
+    assert sum(cause in line for line in run.output.splitlines()) == 1, run.output
+    assert not run.results
+
+
+def shard_of(model, name):
+    return model / json.loads((model / "model.safetensors.index.json").read_text())["weight_map"][name]
+
+
+def replace_tensors(model, changes):
+    """Rewrites the shard that holds EXPERT, and the index. None removes a tensor."""
+    shard, index = shard_of(model, EXPERT), model / "model.safetensors.index.json"
+    tensors = {name: tensor.clone() for name, tensor in (load_file(shard) | changes).items() if tensor is not None}
+    save_file(tensors, shard)
+    files = json.loads(index.read_text())["weight_map"]
+    files = {name: file for name, file in files.items() if file != shard.name} | dict.fromkeys(tensors, shard.name)
+    index.write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        pytest.param(EXPERT, None, id="missing"),
+        pytest.param(EXPERT, torch.zeros(48, 128), id="transposed"),
+        pytest.param(EXPERT, torch.zeros(128, 48, dtype=torch.int32), id="integers"),
+        pytest.param(EXPERT, torch.full((128, 48), torch.nan), id="nan"),
+        pytest.param(EXPERT.replace(".7.", ".8."), torch.zeros(128, 48), id="one-expert-too-many"),
+        pytest.param("model.layers.0.self_attn.q_proj.bias", torch.zeros(128), id="unknown"),
+    ],
+)
+def test_a_bad_tensor_is_named(model, name, tensor):
+    replace_tensors(model, {name: tensor})
+    assert_refused(model, name, "ep2-alltoall")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda path: path.write_bytes(path.read_bytes()[:-10]), id="truncated"),
+        pytest.param(lambda path: path.write_bytes(b""), id="empty"),
+        pytest.param(lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), id="lfs-pointer"),
+        pytest.param(lambda path: path.unlink(), id="missing"),
+    ],
+)
+def test_a_bad_shard_is_named(model, damage):
+    shard = shard_of(model, EXPERT)
+    damage(shard)
+    assert_refused(model, shard.name, "tp2")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("mixtral", {"model_type": "mamba"}, "mamba"),
+        ("mixtral", {"hidden_act": "gelu"}, "hidden_act"),
+        ("mixtral", {"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}, "longrope"),
+        ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "quant"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("mixtral", {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ("mixtral", {"num_attention_heads": 0}, "num_attention_heads"),
+        ("mixtral", {"hidden_size": "wide"}, "hidden_size"),
+        ("mixtral", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("deepseek_v3", {"topk_group": 5}, "topk_group"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsupported_config_value_is_named(name, changes, cause):
+    assert_refused(tiny_model(name), cause, "single", "--hf-overrides", json.dumps(changes))
+
+
+def test_a_broken_or_missing_config_is_named(model):
+    (model / "config.json").write_text('{"model_type": "mixtral",')
+    assert_refused(model, "config.json")
+    assert_refused(model / "absent", "absent", "tp2")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "cause"),
+    [
+        (3, [], "heads"),
+        (2, ["--tensor-parallel-size", 4], "--tensor-parallel-size"),
+        (2, ["--data-parallel-size", 3], "--data-parallel-size"),
+        (2, ["--max-model-len", 513], "--max-model-len"),
+        (2, ["--no-such-flag"], "--no-such-flag"),
+    ],
+    ids=["heads", "tp", "dp", "context", "flag"],
+)
+def test_a_layout_that_does_not_fit_is_named(ranks, flags, cause):
+    assert_refused(tiny_model("mixtral"), cause, ranks, *flags)
+
+
+def test_bad_requests_fail_alone():
+    model, good = tiny_model("mixtral"), random_requests(4)
+    bad = {
+        "prompt_token_ids": {"prompt_token_ids": "text"},
+        "259": {"prompt_token_ids": [5, 259]},
+        "-1": {"prompt_token_ids": [-1]},
+        "empty": {"prompt_token_ids": []},
+        "512": {"prompt_token_ids": [5] * 513},
+        "nobody": {"adapter": "nobody"},
+        "temperature": {"temperature": -1},
+        "top_p": {"top_p": 1.5},
+        "max_tokens": {"max_tokens": 2**40},
+        "logprobs_mode": {"logprobs_mode": "logits"},
+        "temprature": {"temprature": 0},
+    }
+    lines = [{"id": f"bad {cause}", "prompt_token_ids": [5], **fields} for cause, fields in bad.items()]
+
+    run = generate(model, [*good[:2], "{not json", *lines, *good[2:]], "tp2", check=False)
+
+    errors = {result["id"]: result["error"] for result in run.results if "error" in result}
+    assert run.returncode != 0
+    assert errors.keys() == {3, *(line["id"] for line in lines)}  # A line with no id goes by its number.
+    assert not {cause: errors[f"bad {cause}"] for cause in bad if cause not in errors[f"bad {cause}"]}
+    assert_matches(model, good, [result for result in run.results if "error" not in result])

@@ -1,0 +1,47 @@
+"""Models of released widths, which reach the tuned kernels, against an FP32 oracle on the GPU."""
+
+import gc
+
+import pytest
+import torch
+
+from rig.adapters import random_adapter
+from rig.engine import generate, random_requests
+from rig.families import REAL_WIDTH
+from rig.models import real_width_model
+from rig.oracle import assert_matches, reference
+
+LAYOUTS = ["single", "tp2", "ep4-alltoall", "dp2-tp2-ep-allgather"]
+
+
+def free_gpu_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL_WIDTH)
+def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, show):
+    model = real_width_model(name)
+    adapters = {"policy": random_adapter(model, rank=16, on="cuda")}
+    free_gpu_memory()
+    requests = random_requests(16, adapters=[None, "policy"], lengths=(20, 200), vocabulary=129280)
+    for i, request in enumerate(requests):
+        request["max_tokens"] = 3 * i + 3  # So that decode runs at every batch size down to one.
+    flags = ["--max-model-len", 512, "--max-num-batched-tokens", 1024, "--max-num-seqs", 16]
+
+    runs = {layout: generate(model, requests, layout, *flags, adapters=adapters, device="cuda") for layout in LAYOUTS}
+
+    failures = []
+    for adapter in (None, "policy"):  # One at a time: its FP32 and BF16 models take 25 GB.
+        chosen = [request for request in requests if request.get("adapter") == adapter]
+        for layout, run in runs.items():
+            results = [result for result in run.results if result["id"] in {request["id"] for request in chosen}]
+            label = f"{layout}, {adapter or 'base'}"
+            try:
+                show(f"{label}: {assert_matches(model, chosen, results, adapters=adapters, device='cuda', on='cuda')}")
+            except AssertionError as failure:
+                failures.append(f"{label}: {failure}")
+        reference.cache_clear()
+        free_gpu_memory()
+    assert not failures, "\n".join(failures)

@@ -1,0 +1,181 @@
+"""Both clients against a real engine on the bundled model."""
+
+import asyncio
+import inspect
+import json
+import pickle
+import random
+import time
+
+import grpc
+import numpy as np
+import pytest
+
+import moiety
+from moiety import bundled
+from moiety.bundled import task
+
+ADAPTERS = ["--lora-modules", f"french={bundled.FRENCH_ADAPTER}", f"shout={bundled.SHOUT_ADAPTER}"]
+ENDLESS = dict(ignore_eos=True, max_tokens=500)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    args = ["--device", "cpu", "--enable-expert-parallel", "--enable-eplb", "--max-num-seqs", "32", *ADAPTERS]
+    with moiety.launch(bundled.MODEL, ranks=2, args=args, api_key="reader", admin_key="writer") as client:
+        yield client
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def assert_cancelled(engine, before):
+    wait_until(lambda: engine.status().running + engine.status().waiting == 0)
+    assert engine.status().generated_tokens - before < 8 * 500
+
+
+@pytest.mark.parametrize("style", task.STYLES)
+def test_the_bundled_model_answers_held_out_questions(engine, style):
+    rng = random.Random(0)
+    problems = [task.draw(rng, held_out=True) for _ in range(50)]
+    adapter = None if style == "plain" else style
+    samples = engine.generate([p.question for p in problems], adapter=adapter, temperature=0, max_tokens=32)
+    assert sum(s.text == p.answer(style) for s, p in zip(samples, problems, strict=True)) >= 49
+    assert samples[0].versions == [dict(start=0, end=len(samples[0].token_ids), base=0, adapter=adapter and 0)]
+
+
+def test_samples_come_prompt_by_prompt(engine):
+    samples = engine.generate([np.array([1, 9, 8]), "Sort", (1, 7)], n=2, max_tokens=3, id=["a", "b", "c"])
+    assert [(s.id, s.index) for s in samples] == [(name, index) for name in "abc" for index in (0, 1)]
+    assert [s.text is not None for s in samples[::2]] == [False, True, False]
+    assert pickle.loads(pickle.dumps(samples[0])).to_dict() == json.loads(json.dumps(samples[0].to_dict()))
+    assert engine.generate([]) == []
+
+
+def test_a_stream_grows_into_what_generate_returns(engine):
+    fields = dict(seed=3, max_tokens=40, ignore_eos=True, prompt_logprobs=2, return_routed_experts=True)
+    snapshots = list(engine.stream(["Count from one to twelve."], **fields))
+    [whole] = engine.generate(["Count from one to twelve."], **fields)
+
+    last = snapshots[-1]
+    assert [s.finish_reason for s in snapshots] == [None] * (len(snapshots) - 1) + ["length"]
+    assert all(whole.text.startswith(s.text) and s.versions[-1].end == len(s.token_ids) for s in snapshots)
+    assert (last.token_ids, last.text, last.versions) == (whole.token_ids, whole.text, whole.versions)
+    assert last.prompt_top_token_ids == whole.prompt_top_token_ids
+    assert last.routed_experts.shape == (len(whole.prompt_token_ids) + 39, 2, 3)
+    assert (last.routed_experts == whole.routed_experts).all()
+
+
+def test_closing_a_stream_cancels_its_requests(engine):
+    before = engine.status().generated_tokens
+    stream = engine.stream([[1, 5]] * 8, **ENDLESS)
+    next(stream)
+    stream.close()
+    assert_cancelled(engine, before)
+
+
+def test_pause_holds_requests_and_abort_keeps_their_tokens(engine):
+    stream = engine.stream([[1, 5]] * 8, id="doomed", **ENDLESS)
+    next(stream)
+    engine.pause()
+    try:
+        steps = engine.status().steps
+        time.sleep(0.1)
+        assert (engine.status().paused, engine.status().steps) == (True, steps)
+        assert engine.abort([]) == engine.abort("other") == 0
+        assert engine.abort("doomed") == 8
+    finally:
+        engine.resume()
+    ended = [sample for sample in stream if sample.finish_reason]
+    assert [sample.finish_reason for sample in ended] == ["abort"] * 8
+    assert any(sample.token_ids for sample in ended)
+
+
+def test_sleep_refuses_requests_until_all_is_awake(engine):
+    engine.sleep(1)
+    try:
+        engine.wake_up(["weights"])
+        with pytest.raises(moiety.Error, match="(?i)sleep|wake"):
+            engine.generate([[1]])
+    finally:
+        engine.wake_up()
+    assert engine.generate(["Sort two one six."], temperature=0)[0].text == "Sorted: one two six."
+
+
+def test_rebalance_moves_experts_of_the_skewed_model(engine, tmp_path):
+    engine.generate(["Count from one to twelve."] * 16, temperature=0)
+    before, loads = engine.expert_map(), engine.expert_loads(tmp_path / "loads.csv")
+    assert np.shape(loads) == (2, 16) and (tmp_path / "loads.csv").read_text()
+    moved = engine.rebalance()
+    assert moved == (np.array(before) != engine.expert_map(tmp_path / "map.json")).sum() > 0
+    assert json.loads((tmp_path / "map.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("prompts", "fields", "cause"),
+    [
+        ("one prompt", {}, "list"),
+        ([1, 2, 3], {}, "prompt 0"),
+        ([[1.5]], {}, "prompt 0"),
+        ([[1], [10**6]], {}, "prompt 1"),
+        ([[1]], {"temprature": 0}, "temprature"),
+        ([[1]], {"temperature": "hot"}, "temperature"),
+        ([[1]], {"temperature": float("nan")}, "temperature"),
+        ([[1]], {"seed": [1, 2]}, "seed"),
+        ([[1]], {"n": 0}, "n "),
+        ([[1]], {"adapter": "nobody"}, "nobody"),
+    ],
+)
+def test_a_refusal_names_its_cause(engine, prompts, fields, cause):
+    with pytest.raises(moiety.Error, match=cause) as refusal:
+        engine.generate(prompts, **fields)
+    assert pickle.loads(pickle.dumps(refusal.value)).code == refusal.value.code
+
+
+def test_a_bad_prompt_can_fail_alone(engine):
+    samples = engine.generate([[1], [], [1]], n=2, max_tokens=2, ignore_eos=True, raise_errors=False)
+    assert [len(sample.token_ids) for sample in samples] == [2, 2, 0, 0, 2, 2]
+    assert samples[2].error.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_keys_open_what_they_should(engine):
+    with moiety.Client(engine.address) as stranger, pytest.raises(moiety.Error) as refusal:
+        stranger.status()
+    assert refusal.value.code == grpc.StatusCode.UNAUTHENTICATED
+    with moiety.Client(engine.address, api_key="reader") as reader:
+        assert reader.generate([[1]], max_tokens=1)
+        with pytest.raises(moiety.Error) as refusal:
+            reader.pause()
+    assert refusal.value.code == grpc.StatusCode.PERMISSION_DENIED
+
+
+def test_the_async_client_generates_pushes_and_cancels(engine):
+    async def run():
+        async with moiety.AsyncClient(engine.address, admin_key="writer") as client:
+            version = await client.push_adapter("pushed", bundled.SHOUT_ADAPTER)
+            calls = [client.generate(["Sort two one six."], adapter="pushed", temperature=0) for _ in range(40)]
+            answers = {(sample.text, sample.versions[0].adapter) for [sample] in await asyncio.gather(*calls)}
+            assert answers == {("SORTED: ONE TWO SIX!", version)}
+            assert [s async for s in client.stream([[1]], max_tokens=3, ignore_eos=True)][-1].finish_reason == "length"
+            with pytest.raises(moiety.Error, match="nobody"):
+                await client.generate([[1]], adapter="nobody")
+
+            before = (await client.status()).generated_tokens
+            call = asyncio.create_task(client.generate([[1, 5]] * 8, **ENDLESS))
+            while not (await client.status()).running:
+                assert not call.done()
+            call.cancel()
+            await asyncio.to_thread(assert_cancelled, engine, before)
+
+    asyncio.run(run())
+
+
+def test_the_async_client_has_every_method():
+    def methods(kind):
+        return {name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")}
+
+    assert methods(moiety.AsyncClient) == methods(moiety.Client)

@@ -1,0 +1,16 @@
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_committed_stubs_describe_the_current_protos(tmp_path):
+    """Compares descriptors, not text, which differs between releases of protoc."""
+    subprocess.run([ROOT / "scripts" / "generate_stubs.sh", tmp_path], check=True)
+
+    def descriptors(package):
+        lines = (line for path in sorted(package.glob("moiety/v1/*_pb2.py")) for line in path.read_text().splitlines())
+        return [line for line in lines if "AddSerializedFile" in line]
+
+    assert len(descriptors(tmp_path)) == len(list(ROOT.glob("proto/moiety/v1/*.proto")))
+    assert descriptors(ROOT / "python") == descriptors(tmp_path), "run scripts/generate_stubs.sh"
