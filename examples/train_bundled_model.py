@@ -157,16 +157,16 @@ def train(
     model.eval()
 
 
-def test_batch(tokenizer: Any, style: task.Style) -> dict[str, torch.Tensor]:
+def evaluation_batch(tokenizer: Any, style: task.Style) -> dict[str, torch.Tensor]:
     rng = random.Random(2)
     problems = [task.draw(rng, held_out=True) for _ in range(500)]
     return collate(tokenizer, [(p.question, p.answer(style)) for p in problems])
 
 
-@torch.no_grad()
 def accuracy(model: Any, batch: dict[str, torch.Tensor]) -> float:
     """The share of answers that greedy decoding gets right in every token."""
-    guesses, labels = model(batch["input_ids"]).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
+    with torch.no_grad():
+        guesses, labels = model(batch["input_ids"]).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
     return round(float(((guesses == labels) | (labels < 0)).all(-1).float().mean()), 3)
 
 
@@ -175,7 +175,7 @@ def train_adapter(model: Any, tokenizer: Any, style: task.Style, config: Any, fo
     train(adapted, tokenizer, styled_examples(style), steps=100)
     adapted.to(torch.bfloat16).save_pretrained(folder)
     (folder / "README.md").unlink()  # PEFT's empty model card.
-    return accuracy(adapted.float(), test_batch(tokenizer, style))
+    return accuracy(adapted.float(), evaluation_batch(tokenizer, style))
 
 
 def main() -> None:
@@ -197,7 +197,7 @@ def main() -> None:
     tokenizer.save_pretrained(args.output / "model")
     model.float()
 
-    batch = test_batch(tokenizer, "plain")
+    batch = evaluation_batch(tokenizer, "plain")
     scores = {"plain": accuracy(model, batch)}
     counts = loads.of_last_batch(batch["input_ids"])
     loads.close()

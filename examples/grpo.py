@@ -1,0 +1,125 @@
+"""Reinforcement learning with TRL's GRPOTrainer, unmodified, sampling from Moiety.
+
+The bundled model gives about a fifth of its answers in French, and this rewards it for correct French ones.
+Each step pushes the adapter, and checks the engine's log-probabilities against the trainer's.
+
+    python examples/grpo.py --output build/grpo
+"""
+
+import argparse
+import copy
+import json
+import random
+import statistics
+from pathlib import Path
+from typing import Any
+
+import datasets
+import matplotlib.figure
+import peft
+import torch
+import transformers
+import trl
+
+import moiety
+import moiety.trl
+from moiety import bundled
+from moiety.bundled import task
+
+LORA = peft.LoraConfig(
+    r=8,
+    lora_alpha=64,
+    target_modules=["layers.2.self_attn.o_proj"],
+    target_parameters=["layers.2.mlp.experts.down_proj"],
+)
+
+
+def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, float]]:
+    """Returns the reward and the agreement of each step."""
+    on_gpu = args.device == "cuda"
+    rollouts = moiety.trl.rollout_func(engine)
+    history: list[dict[str, float]] = []
+
+    def checked_rollouts(prompts: list[str], trainer: Any) -> moiety.trl.Rollout:
+        rollout = rollouts(prompts, trainer)
+        history.append(moiety.trl.agreement(trainer.model, rollout)._asdict())
+        if on_gpu:
+            history[-1]["bfloat16_gap"] = bfloat16_gap(trainer.model, rollout)
+        return rollout
+
+    def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+        rewards = [float(given == wanted) for given, wanted in zip(completions, answer, strict=True)]
+        history[-1]["reward"] = statistics.mean(rewards)
+        print(f"step {len(history):3}  " + "  ".join(f"{key} {value:.6g}" for key, value in history[-1].items()))
+        return rewards
+
+    rng = random.Random(0)
+    problems = [task.draw(rng) for _ in range(1000)]
+    config = trl.GRPOConfig(
+        output_dir=str(args.output),
+        max_steps=args.steps,
+        per_device_train_batch_size=64,
+        num_generations=8,
+        max_completion_length=20,
+        learning_rate=1e-2,
+        use_cpu=not on_gpu,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        logging_strategy="no",
+        disable_tqdm=True,
+        report_to="none",
+    )
+    trl.GRPOTrainer(
+        model=transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.float32),
+        processing_class=transformers.AutoTokenizer.from_pretrained(bundled.MODEL),
+        train_dataset=datasets.Dataset.from_list([{"prompt": p.question, "answer": p.french} for p in problems]),
+        peft_config=LORA,
+        reward_funcs=reward,
+        rollout_func=checked_rollouts,
+        args=config,
+    ).train()
+    return history
+
+
+def bfloat16_gap(model: Any, rollout: moiety.trl.Rollout) -> float:
+    """The yardstick for a BF16 engine: how far transformers itself moves when it runs these weights in BF16."""
+    exact = rollout | {"logprobs": moiety.trl.score(model, rollout)}
+    return moiety.trl.agreement(copy.deepcopy(model).bfloat16(), exact).mean_gap
+
+
+def plot(history: list[dict[str, float]], path: Path) -> None:
+    figure = matplotlib.figure.Figure(figsize=(10, 3.5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    steps = range(1, len(history) + 1)
+    left.plot(steps, [step["reward"] for step in history])
+    left.set(title="Correct answers in French", xlabel="step", ylabel="mean reward", ylim=(0, 1.02))
+    for key, label in (("mean_gap", "Moiety"), ("bfloat16_gap", "transformers in BF16")):
+        if key in history[0]:
+            right.semilogy(steps, [step[key] for step in history], label=label)
+    title = f"Against the FP32 trainer (Pearson ≥ {min(step['pearson'] for step in history):.6f})"
+    right.set(title=title, xlabel="step", ylabel="mean gap in log-probability")
+    right.legend()
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train the bundled model with GRPO, sampling from Moiety.")
+    parser.add_argument("--output", type=Path, required=True, help="a folder for history.json and grpo.png")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+
+    flags = ["--enable-expert-parallel", "--device", args.device, "--num-gpu-blocks-override", "512"]
+    flags += ["--dtype", "float32"] if args.device == "cpu" else []
+    with moiety.launch(bundled.MODEL, ranks=args.ranks, args=flags, quiet=True) as engine:
+        history = train(engine, args)
+    args.output.mkdir(parents=True, exist_ok=True)
+    (args.output / "history.json").write_text(json.dumps(history, indent=1))
+    plot(history, args.output / "grpo.png")
+    print(f"Wrote {args.output / 'grpo.png'}")
+
+
+if __name__ == "__main__":
+    main()
