@@ -90,7 +90,20 @@ StatusOr<std::unique_ptr<Communicator>> Connect(World& world, [[maybe_unused]] D
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color, bool ordered) {
+void Communicator::AllToAll(std::span<const View> sends, std::span<const View> receives) {
+  const auto slices = [this](std::span<const View> views) {
+    std::vector<Message> messages;
+    for (int peer = 0; peer < size(); ++peer) {
+      for (const View& view : views)
+        messages.push_back({peer, view.Rows(view.rows / size() * peer, view.rows / size())});
+    }
+    return messages;
+  };
+  Exchange(slices(sends), slices(receives));
+}
+
+StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color,
+                                                         const CommunicatorOptions& options) {
   const std::vector<std::string> colors = world.AllGather(std::to_string(color));
   std::vector<int> members;
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -98,11 +111,17 @@ StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& 
   }
   if (members.size() == 1) return std::make_unique<LoneCommunicator>(backend.device());
   ASSIGN_OR_RETURN(std::unique_ptr<Communicator> connected, Connect(world, backend.device(), members));
-  if (!ordered) return connected;
-  StatusOr<Buffer> terms =
-      backend.device().Allocate(OrderedCommunicator::kBlockBytes * connected->size(), MemoryTag::kScratch);
-  RETURN_IF_ERROR(world.Agree(terms.status()));
-  return std::make_unique<OrderedCommunicator>(std::move(connected), backend, *std::move(terms));
+  if (options.ordered) {
+    StatusOr<Buffer> terms =
+        backend.device().Allocate(OrderedCommunicator::kBlockBytes * connected->size(), MemoryTag::kScratch);
+    RETURN_IF_ERROR(world.Agree(terms.status()));
+    connected = std::make_unique<OrderedCommunicator>(std::move(connected), backend, *std::move(terms));
+  }
+#ifdef MOIETY_HAS_CUDA
+  if (backend.device().is_gpu() && options.peer_memory)
+    return AddPeerMemory(std::move(connected), world, backend.device(), members);
+#endif
+  return connected;
 }
 
 }  // namespace moiety

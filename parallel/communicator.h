@@ -27,12 +27,19 @@ class Communicator : public Reducer {
   virtual void AllGather(std::span<const View> all) = 0;
   // out = the sum over ranks of slice rank() of `all`.
   virtual void ReduceScatter(View all, View out) = 0;
+  // Slice p of each of `sends` becomes slice rank() of the matching one of rank p's `receives`.
+  virtual void AllToAll(std::span<const View> sends, std::span<const View> receives);
   // Messages between two ranks match in order and size. Only the ranks named take part.
   virtual void Exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
 };
 
+struct CommunicatorOptions {
+  bool ordered = false;     // Sums add in rank order.
+  bool peer_memory = true;  // GPUs of one host may bypass NCCL for small collectives.
+};
+
 // Collective. Ranks with one `color` form a communicator, in rank order; every color has equally many.
-// If `ordered`, sums add in rank order.
-StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color, bool ordered);
+StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color,
+                                                         const CommunicatorOptions& options);
 
 }  // namespace moiety

@@ -144,20 +144,32 @@ void TokenExchange::ByAllGather(const ExchangeStep& step, const Tokens& tokens, 
 // Each rank of a group sends its own share of the group's tokens, once to every rank that they visit.
 void TokenExchange::ByAllToAll(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
   const int ranks = topology_.ranks();
-  const int me = topology_.rank;
   const int64_t capacity = CeilDiv(step.most_rows, topology_.tp_size);
   const Range mine = topology_.ShareUnevenly(tokens.x.rows);
   const Tokens packed = outgoing_.Rows(0, ranks * capacity);
   Pack(tokens.Rows(mine.begin, mine.size), ranks, capacity, packed);
-  if (!step.fixed_capacity) {
-    groups_.all->AllGather({&counts_, 1});
-    backend_.device().Copy(counts_, host_counts_);
-    counted_->Record();
-    Await(*counted_, world_);
+  if (step.fixed_capacity) {
+    const Tokens received = incoming_.Rows(0, packed.x.rows);
+    const View results = results_.Rows(0, packed.x.rows);
+    groups_.all->AllToAll(ViewsOf(packed), ViewsOf(received));
+    apply(received, results);
+    groups_.all->AllToAll({&results, 1}, {&packed.x, 1});
+  } else {
+    ExchangeCounted(packed, apply);
   }
-  const auto count = [&](int from, int to) -> int64_t {
-    return step.fixed_capacity ? capacity : host_counts_.as<int32_t>()[from * ranks + to];
-  };
+  if (topology_.tp_size > 1) backend_.device().Zero(out);
+  backend_.SumRows(packed.x, places_.Shaped(mine.size, ranks), out.Rows(mine.begin, mine.size));
+}
+
+void TokenExchange::ExchangeCounted(const Tokens& packed, Apply apply) {
+  const int ranks = topology_.ranks();
+  const int me = topology_.rank;
+  const int64_t capacity = packed.x.rows / ranks;
+  groups_.all->AllGather({&counts_, 1});
+  backend_.device().Copy(counts_, host_counts_);
+  counted_->Record();
+  Await(*counted_, world_);
+  const auto count = [&](int from, int to) { return host_counts_.as<int32_t>()[from * ranks + to]; };
 
   std::vector<Message> sends;
   std::vector<Message> receives;
@@ -178,8 +190,6 @@ void TokenExchange::ByAllToAll(const ExchangeStep& step, const Tokens& tokens, A
   groups_.all->Exchange(sends, receives);
   apply(incoming_.Rows(0, received), results_.Rows(0, received));
   groups_.all->Exchange(answers, returns);
-  if (topology_.tp_size > 1) backend_.device().Zero(out);
-  backend_.SumRows(packed.x, places_.Shaped(mine.size, ranks), out.Rows(mine.begin, mine.size));
 }
 
 }  // namespace moiety

@@ -75,6 +75,8 @@ class TokenExchange {
   void Deliver(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
   void ByAllGather(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
   void ByAllToAll(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
+  // Sends only the packed rows in use. Their results replace them.
+  void ExchangeCounted(const Tokens& packed, Apply apply);
   void Pack(const Tokens& tokens, int ranks, int64_t capacity, const Tokens& packed);
 
   ExchangeOptions options_;

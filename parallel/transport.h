@@ -51,5 +51,8 @@ void AwaitRequests(std::span<MPI_Request> requests, World& world, bool bounded);
 std::unique_ptr<Communicator> MakeMpiCommunicator(World& world, const std::vector<int>& members);
 StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(World& world, Device& device,
                                                              const std::vector<int>& members);
+// Collective over the world. Returns `large` as it is where the members cannot reach each other's GPU memory.
+std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
+                                            const std::vector<int>& members);
 
 }  // namespace moiety

@@ -31,6 +31,7 @@ struct EngineOptions {
   int data_parallel_size = 0;
   bool enable_expert_parallel = false;
   ExchangeChoice expert_exchange = ExchangeChoice::kAuto;
+  bool disable_custom_all_reduce = false;  // NCCL for every collective, with no peer memory.
 
   int max_model_len = 0;
   int max_num_seqs = 256;          // Per data-parallel group.

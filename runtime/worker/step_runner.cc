@@ -65,7 +65,7 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
 
 InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, Flight& flight) {
   Backend& backend = pass_.backend();
-  const auto rotation = static_cast<int32_t>(launched_ % (1 << 30));
+  const auto rotation = static_cast<int32_t>(launched_ % (1 << 30)) + topology_.dp_rank();
   InputLayout layout = PackInputs(plan, padded_rows, pass_.page_table().cols, rotation, flight.inputs);
   backend.device().Copy(flight.inputs.Rows(0, layout.words), pass_.inputs().Rows(0, layout.words));
   if (!plan.pages.empty()) {

@@ -107,8 +107,9 @@ class RankWorker final : public Worker {
 
   Status Connect() {
     const auto connect = [this](int color, Communicator*& place) -> Status {
-      ASSIGN_OR_RETURN(communicators_.emplace_back(),
-                       MakeCommunicator(world_, backend(), color, options_.deterministic));
+      ASSIGN_OR_RETURN(
+          communicators_.emplace_back(),
+          MakeCommunicator(world_, backend(), color, {options_.deterministic, !options_.disable_custom_all_reduce}));
       place = communicators_.back().get();
       return OkStatus();
     };

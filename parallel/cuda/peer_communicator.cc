@@ -1,0 +1,128 @@
+// Small collectives among the GPUs of one host, through each other's memory. The rest go to another communicator.
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/wire.h"
+#include "parallel/cuda/peer_kernel.h"
+#include "parallel/transport.h"
+
+namespace moiety {
+namespace {
+
+Status CudaStatus(cudaError_t result) {
+  if (result == cudaSuccess) return OkStatus();
+  cudaGetLastError();  // Clears it, since running on without peer memory is fine.
+  return absl::UnavailableError(cudaGetErrorString(result));
+}
+
+class PeerCommunicator final : public Communicator {
+ public:
+  PeerCommunicator(World& world, Device& device, std::unique_ptr<Communicator> large, const PeerRound& peers)
+      : world_(world), stream_(static_cast<cudaStream_t>(device.stream())), large_(std::move(large)), peers_(peers) {}
+
+  int rank() const override { return peers_.rank; }
+  int size() const override { return peers_.ranks; }
+
+  void Sum(View values) override {
+    if (!RunSum(values, 0, values)) large_->Sum(values);
+  }
+
+  void ReduceScatter(View all, View out) override {
+    if (!RunSum(all, out.bytes(), out)) large_->ReduceScatter(all, out);
+  }
+
+  void AllGather(std::span<const View> all) override {
+    std::vector<PeerSegment> segments;
+    for (const View& view : all) {
+      const int64_t slice = view.bytes() / size();
+      segments.push_back({view.as<char>() + rank() * slice, 0, view.as<char>(), slice});
+    }
+    if (!Run(segments, PeerResult::kSlices)) large_->AllGather(all);
+  }
+
+  void AllToAll(std::span<const View> sends, std::span<const View> receives) override {
+    std::vector<PeerSegment> segments;
+    for (size_t i = 0; i < sends.size(); ++i) {
+      const int64_t slice = sends[i].bytes() / size();
+      segments.push_back({sends[i].as<char>(), slice, receives[i].as<char>(), slice});
+    }
+    if (!Run(segments, PeerResult::kSlices)) large_->AllToAll(sends, receives);
+  }
+
+  void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    large_->Exchange(sends, receives);
+  }
+
+ private:
+  bool RunSum(View terms, int64_t step, View out) {
+    const PeerSegment segment{terms.as<char>(), step, out.as<char>(), out.bytes()};
+    return Run({&segment, 1}, out.dtype == DType::kF32 ? PeerResult::kSumF32 : PeerResult::kSumBf16);
+  }
+
+  // False if the message does not suit peer memory. Only sizes decide, so every rank agrees.
+  bool Run(std::span<const PeerSegment> segments, PeerResult result) {
+    int64_t bytes = 0;
+    for (const PeerSegment& segment : segments) {
+      if (segment.bytes % 2 != 0) return false;
+      bytes += RoundUp(segment.bytes, kPeerAlignment);
+    }
+    if (bytes == 0 || bytes > kPeerMessageBytes || segments.size() > kMostPeerSegments) return false;
+    PeerRound round = peers_;
+    round.result = result;
+    round.segment_count = static_cast<int>(segments.size());
+    std::ranges::copy(segments, round.segments);
+    if (const Status status = CudaStatus(LaunchPeerRound(round, stream_)); !status.ok()) {
+      world_.Abort(absl::StrCat("rank ", world_.rank(), " cannot launch a collective: ", status.message()));
+    }
+    return true;
+  }
+
+  World& world_;
+  cudaStream_t stream_;
+  std::unique_ptr<Communicator> large_;
+  PeerRound peers_;
+};
+
+// The memory is never freed: that is safe only once every peer has unmapped it, and it is needed until the job ends.
+Status Share(int ranks, char*& memory, cudaIpcMemHandle_t& handle) {
+  RETURN_IF_ERROR(CudaStatus(cudaMalloc(reinterpret_cast<void**>(&memory), PeerMemoryBytes(ranks))));
+  RETURN_IF_ERROR(CudaStatus(cudaMemset(memory, 0, sizeof(PeerSignals))));
+  RETURN_IF_ERROR(CudaStatus(cudaDeviceSynchronize()));
+  return CudaStatus(cudaIpcGetMemHandle(&handle, memory));
+}
+
+Status MapPeers(World& world, const std::vector<int>& members, PeerRound& peers) {
+  cudaIpcMemHandle_t handle{};
+  RETURN_IF_ERROR(world.Agree(Share(peers.ranks, peers.memory[peers.rank], handle)));
+  const std::vector<std::string> handles = world.AllGather(wire::Encode(handle));
+  Status status;
+  for (int peer = 0; peer < peers.ranks && status.ok(); ++peer) {
+    if (peer == peers.rank) continue;
+    status = CudaStatus(cudaIpcOpenMemHandle(reinterpret_cast<void**>(&peers.memory[peer]),
+                                             wire::Decode<cudaIpcMemHandle_t>(handles[members[peer]]),
+                                             cudaIpcMemLazyEnablePeerAccess));
+  }
+  return world.Agree(status);
+}
+
+}  // namespace
+
+std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
+                                            const std::vector<int>& members) {
+  const auto on_this_host = [&world](int rank) {
+    return world.host_leaders()[rank] == world.host_leaders()[world.rank()];
+  };
+  const bool local = large->size() <= kMostPeers && std::ranges::all_of(members, on_this_host);
+  if (std::ranges::count(world.AllGather(local ? "local" : ""), "local") < world.size()) return large;
+
+  // After the host's own deadlines, whose messages say more.
+  const auto deadline = static_cast<uint64_t>(std::min(3 * world.timeout_seconds(), 1e9) * 1e9);
+  PeerRound peers{.rank = large->rank(), .ranks = large->size(), .deadline_nanoseconds = deadline};
+  if (const Status status = MapPeers(world, members, peers); !status.ok()) {
+    LogWarning("the GPUs cannot map each other's memory (", status.message(), "), so small collectives use NCCL too");
+    return large;
+  }
+  return std::make_unique<PeerCommunicator>(world, device, std::move(large), peers);
+}
+
+}  // namespace moiety
