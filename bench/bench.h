@@ -1,0 +1,27 @@
+// `moiety bench`.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/status.h"
+#include "parallel/world.h"
+#include "runtime/engine/options.h"
+
+namespace moiety {
+
+struct BenchOptions {
+  std::string kind = "decode";  // "decode": the whole engine. "experts": one expert layer of the model's shape.
+  std::vector<int> batch_sizes = {1};
+  int input_len = 960;
+  int output_len = 128;
+  // For "decode", each is a run whose requests take turns among these adapters, named with commas between them.
+  // For "experts", each is one of the layer benchmark's adapter modes. Without any there is one run, with no adapter.
+  std::vector<std::string> mixes;
+  std::string output;  // For the figures as JSON; standard output if empty.
+};
+
+// Collective.
+Status RunBench(const BenchOptions& bench, const EngineOptions& options, World& world);
+
+}  // namespace moiety

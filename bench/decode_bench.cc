@@ -1,0 +1,109 @@
+// Starts an engine and measures decode on it.
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <cmath>
+#include <thread>
+
+#include "bench/decode.h"
+#include "bench/kinds.h"
+#include "core/log.h"
+#include "runtime/adapters/registry.h"
+#include "runtime/adapters/store.h"
+#include "runtime/models/describe.h"
+
+namespace moiety {
+namespace {
+
+// What a step must read, if one rank holds the whole model.
+struct Reads {
+  double dense_bytes = 0;
+  double expert_bytes = 0;  // Of one expert in every layer.
+  double token_bytes = 0;   // Of the KV cache.
+  int experts = 0;          // Routed, in a layer.
+};
+
+StatusOr<Reads> CountReads(EngineOptions options, Backend& backend) {
+  options.tensor_parallel_size = options.data_parallel_size = 1;
+  options.expert_map.clear();
+  ASSIGN_OR_RETURN(const ModelDescription model, DescribeModel(options, 0, 1, backend.device().is_gpu()));
+  const std::vector<Parameter>& parameters = model.table->parameters();
+  const bool tied = std::ranges::count(parameters, "lm_head.weight", &Parameter::name) == 0;
+  Reads reads{.token_bytes = static_cast<double>(model.cache_values_per_token * SizeOf(backend.activation_dtype()))};
+  for (const Parameter& parameter : parameters) {
+    if (!tied && parameter.name == "model.embed_tokens.weight") continue;
+    const int64_t bytes = parameter.total_rows() * parameter.total_cols() * SizeOf(parameter.dtype());
+    (parameter.experts > 0 ? reads.expert_bytes : reads.dense_bytes) += static_cast<double>(bytes);
+    reads.experts = std::max(reads.experts, parameter.experts);
+  }
+  return reads;
+}
+
+StatusOr<Json> MeasureRun(Engine& engine, const DecodeWorkload& workload, const Reads& reads, double bandwidth) {
+  ASSIGN_OR_RETURN(const DecodeFigures figures, MeasureDecode(engine, workload));
+  const double bytes =
+      reads.dense_bytes + reads.expert_bytes * figures.distinct_experts + reads.token_bytes * figures.context_tokens;
+  const double missed = std::pow(1 - engine.limits().top_k / std::max(1.0, 1.0 * reads.experts), workload.batch_size);
+  const double tokens_per_second = workload.batch_size / figures.step_seconds;
+  const double of_floor = bytes / bandwidth / figures.step_seconds;
+  LogInfo(absl::StrFormat(
+      "batch %d: %.1f tokens/s, %.3f ms a step, %.3f of the floor; %.1f distinct experts a layer (uniform: %.1f)",
+      workload.batch_size, tokens_per_second, figures.step_seconds * 1e3, of_floor, figures.distinct_experts,
+      reads.experts * (1 - missed)));
+  return Json{{"batch_size", workload.batch_size},
+              {"adapters", workload.adapters},
+              {"step_seconds", figures.step_seconds},
+              {"tokens_per_second", tokens_per_second},
+              {"step_bytes", bytes},
+              {"of_floor", of_floor},
+              {"context_tokens", figures.context_tokens / workload.batch_size},
+              {"distinct_experts", figures.distinct_experts},
+              {"uniform_distinct_experts", reads.experts * (1 - missed)},
+              {"prefill_tokens_per_second", figures.prefill_tokens_per_second},
+              {"mean_logprob_gap", figures.mean_logprob_gap}};
+}
+
+StatusOr<Json> MeasureRuns(const BenchOptions& bench, Engine& engine, const Reads& reads, double bandwidth) {
+  Json runs = Json::array();
+  for (const std::string& mix : bench.mixes.empty() ? std::vector<std::string>{""} : bench.mixes) {
+    for (const int batch_size : bench.batch_sizes) {
+      const DecodeWorkload workload{batch_size, bench.input_len, bench.output_len, absl::StrSplit(mix, ',')};
+      ASSIGN_OR_RETURN(Json run, MeasureRun(engine, workload, reads, bandwidth));
+      runs.push_back(std::move(run));
+    }
+  }
+  return runs;
+}
+
+StatusOr<Json> Lead(const BenchOptions& bench, Worker& worker, AdapterStore& adapters, Json figures) {
+  const std::unique_ptr<Executor> executor = worker.Lead();
+  ASSIGN_OR_RETURN(const Reads reads, CountReads(worker.options(), worker.backend()));
+  Engine engine(worker.limits(), {.enable_prefix_caching = worker.options().enable_prefix_caching}, *executor);
+  ASSIGN_OR_RETURN(const std::unique_ptr<AdapterRegistry> registry, AdapterRegistry::Attach(adapters, engine));
+  StatusOr<Json> runs;
+  std::thread client([&] {
+    runs = MeasureRuns(bench, engine, reads, figures["copy_bytes_per_second"].get<double>());
+    engine.Stop();
+  });
+  engine.Run();
+  client.join();
+  ASSIGN_OR_RETURN(figures["runs"], std::move(runs));
+  return figures;
+}
+
+}  // namespace
+
+StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world) {
+  if (options.enable_eplb) return Invalid("`moiety bench decode` does not balance experts; leave out --enable-eplb");
+  ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker, Worker::Load(options, world));
+  StatusOr<Json> ceilings = world.rank() == 0 ? MeasureCeilings(worker->backend()) : Json();
+  RETURN_IF_ERROR(world.Agree(ceilings.status()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<AdapterStore> adapters, AdapterStore::Create(*worker));
+  RETURN_IF_ERROR(worker->Start());
+  if (world.rank() == 0) return Lead(bench, *worker, *adapters, *std::move(ceilings));
+  worker->Follow();
+  return Json();
+}
+
+}  // namespace moiety

@@ -1,0 +1,15 @@
+// The benchmarks behind `moiety bench`. Each returns its figures on rank 0.
+#pragma once
+
+#include "bench/bench.h"
+#include "core/json.h"
+#include "kernels/backend.h"
+
+namespace moiety {
+
+// {"device": its name, "copy_bytes_per_second": bytes read plus written by a large copy on it}
+StatusOr<Json> MeasureCeilings(Backend& backend);
+
+StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world);
+
+}  // namespace moiety
