@@ -1,0 +1,234 @@
+#include "runtime/server/weights_service.h"
+
+#include <grpcpp/server_context.h>
+
+#include "core/text.h"
+#include "moiety/v1/weights.grpc.pb.h"
+#include "runtime/adapters/registry.h"
+#include "runtime/engine/engine.h"
+#include "runtime/server/access.h"
+#include "runtime/sync/coordinator.h"
+#include "runtime/sync/rank_sync.h"
+
+namespace moiety {
+namespace {
+
+using grpc::ServerContext;
+
+template <typename Work>
+grpc::Status Serve(const Access& access, ServerContext* context, Role role, const Work& work) {
+  const grpc::Status authorized = access.Authorize(*context, role);
+  return authorized.ok() ? ToGrpc(work()) : authorized;
+}
+
+StatusOr<std::vector<TensorSpec>> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors) {
+  if (tensors.size() > kMaxPushedTensors) return Invalid("a push has at most ", kMaxPushedTensors, " tensors");
+  std::vector<TensorSpec> specs;
+  for (const v1::TensorSpec& tensor : tensors) {
+    const std::optional<DType> dtype = ParseDType(tensor.dtype());
+    if (!dtype) return Invalid("tensor ", Quoted(tensor.name()), " has the unknown type ", Quoted(tensor.dtype()));
+    specs.push_back({.name = tensor.name(),
+                     .dtype = *dtype,
+                     .shape = {tensor.shape().begin(), tensor.shape().end()},
+                     .delta = tensor.has_delta(),
+                     .changed = tensor.delta().changed(),
+                     .checksum = tensor.delta().checksum()});
+  }
+  return specs;
+}
+
+StatusOr<RunningPolicy> ReadPolicy(const v1::BeginPushRequest& message) {
+  switch (message.running()) {
+    case v1::RUNNING_POLICY_UNSPECIFIED:
+      return message.has_base() ? RunningPolicy::kKeep : RunningPolicy::kFinish;
+    case v1::RUNNING_POLICY_FINISH:
+      return RunningPolicy::kFinish;
+    case v1::RUNNING_POLICY_KEEP:
+      return RunningPolicy::kKeep;
+    case v1::RUNNING_POLICY_RECOMPUTE:
+      return RunningPolicy::kRecompute;
+    case v1::RUNNING_POLICY_ABORT:
+      return RunningPolicy::kAbort;
+    default:
+      return Invalid("unknown running policy ", static_cast<int>(message.running()));
+  }
+}
+
+StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
+  if (!message.has_base() && !message.has_adapter()) return Invalid("a push needs a target: an adapter or the base");
+  PushRequest request{.target = {.base = message.has_base(),
+                                 .partial = message.base().partial(),
+                                 .in_place = message.base().in_place(),
+                                 .adapter = message.adapter().name(),
+                                 .config = message.adapter().config_json()}};
+  if (message.has_version()) request.version = message.version();
+  if (message.has_if_version()) request.if_version = message.if_version();
+  if (message.idle_timeout_seconds() != 0) request.idle_timeout = message.idle_timeout_seconds();
+  ASSIGN_OR_RETURN(request.running, ReadPolicy(message));
+  return request;
+}
+
+void WriteDeclaration(const Declared& declared, v1::Declaration& message) {
+  message.set_first_tensor(declared.first_tensor);
+  for (const std::string& dtype : declared.stored_dtypes) message.add_stored_dtypes(dtype);
+  for (const HostLayout& layout : declared.hosts) {
+    v1::HostDeclaration& host = *message.add_hosts();
+    host.mutable_offsets()->Add(layout.offsets.begin(), layout.offsets.end());
+    host.mutable_memory()->set_pid(layout.file.pid);
+    host.mutable_memory()->set_fd(layout.file.fd);
+    host.mutable_memory()->set_name(layout.file.name);
+  }
+}
+
+class WeightsService final : public v1::Weights::Service {
+ public:
+  WeightsService(PushCoordinator& pushes, const Access& access)
+      : pushes_(pushes), adapters_(pushes.scene().adapters), access_(access) {}
+
+  grpc::Status BeginPush(ServerContext* context, const v1::BeginPushRequest* message,
+                         v1::BeginPushResponse* response) override {
+    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+      ASSIGN_OR_RETURN(PushRequest request, ReadRequest(*message));
+      ASSIGN_OR_RETURN(std::vector<TensorSpec> specs, ReadSpecs(message->tensors()));
+      ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors(),
+                                                        message->dry_run()));
+      if (message->dry_run()) return OkStatus();
+      response->set_push_id(begun.id);
+      for (const std::string& address : pushes_.addresses()) response->add_hosts()->set_address(address);
+      WriteDeclaration(begun.declared, *response->mutable_declaration());
+      return OkStatus();
+    });
+  }
+
+  grpc::Status DeclareTensors(ServerContext* context, const v1::DeclareTensorsRequest* request,
+                              v1::Declaration* response) override {
+    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+      ASSIGN_OR_RETURN(const Declared declared, pushes_.Declare(request->push_id(), ReadSpecs(request->tensors())));
+      WriteDeclaration(declared, *response);
+      return OkStatus();
+    });
+  }
+
+  grpc::Status FlushPush(ServerContext* context, const v1::FlushPushRequest* request, v1::FlushPushResponse*) override {
+    return Serve(access_, context, Role::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
+  }
+
+  grpc::Status CommitPush(ServerContext* context, const v1::CommitPushRequest* request,
+                          v1::CommitPushResponse* response) override {
+    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+      ASSIGN_OR_RETURN(const Committed committed, pushes_.Commit(request->push_id()));
+      response->set_version(committed.version);
+      response->set_staging_seconds(committed.staging_seconds);
+      response->set_switch_seconds(committed.switch_seconds);
+      return OkStatus();
+    });
+  }
+
+  grpc::Status AbortPush(ServerContext* context, const v1::AbortPushRequest* request, v1::AbortPushResponse*) override {
+    return Serve(access_, context, Role::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
+  }
+
+  grpc::Status Checksums(ServerContext* context, const v1::ChecksumsRequest* request,
+                         v1::ChecksumsResponse* response) override {
+    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+      ASSIGN_OR_RETURN(const WeightChecksums sums,
+                       pushes_.Checksums({request->names().begin(), request->names().end()}));
+      response->set_version(sums.version);
+      for (const WeightChecksums::Tensor& sum : sums.tensors) {
+        v1::TensorChecksum& tensor = *response->add_tensors();
+        tensor.set_name(sum.name);
+        tensor.set_dtype(NameOf(sum.dtype));
+        tensor.mutable_shape()->Add(sum.shape.begin(), sum.shape.end());
+        tensor.set_checksum(sum.checksum);
+      }
+      return OkStatus();
+    });
+  }
+
+  grpc::Status CopyAdapter(ServerContext* context, const v1::CopyAdapterRequest* request,
+                           v1::CopyAdapterResponse* response) override {
+    return BetweenSteps(context, Role::kAdmin, [&](StepContext& step) -> Status {
+      ASSIGN_OR_RETURN(const int64_t version, adapters_.Copy(request->source(), request->destination()));
+      step.AdapterChanged(request->destination(), RunningPolicy::kFinish);
+      response->set_version(version);
+      return OkStatus();
+    });
+  }
+
+  grpc::Status UnloadAdapter(ServerContext* context, const v1::UnloadAdapterRequest* request,
+                             v1::UnloadAdapterResponse*) override {
+    return BetweenSteps(context, Role::kAdmin, [&](StepContext& step) -> Status {
+      RETURN_IF_ERROR(adapters_.Unload(request->name()));
+      step.AdapterChanged(request->name(), RunningPolicy::kFinish);
+      return OkStatus();
+    });
+  }
+
+  grpc::Status PinAdapter(ServerContext* context, const v1::PinAdapterRequest* request,
+                          v1::PinAdapterResponse*) override {
+    return BetweenSteps(context, Role::kAdmin,
+                        [&](StepContext&) { return adapters_.Pin(request->name(), request->pinned()); });
+  }
+
+  grpc::Status ListAdapters(ServerContext* context, const v1::ListAdaptersRequest*,
+                            v1::ListAdaptersResponse* response) override {
+    return BetweenSteps(context, Role::kGenerate, [&](StepContext&) {
+      for (const AdapterListing& listing : adapters_.List()) {
+        v1::LoadedAdapter& adapter = *response->add_adapters();
+        adapter.set_name(listing.name);
+        adapter.set_version(listing.version);
+        adapter.set_pinned(listing.pinned);
+        adapter.set_resident(listing.resident);
+      }
+      return OkStatus();
+    });
+  }
+
+ private:
+  grpc::Status BetweenSteps(ServerContext* context, Role role, const std::function<Status(StepContext&)>& task) {
+    return Serve(access_, context, role, [&] { return pushes_.scene().engine.Call(task); });
+  }
+
+  PushCoordinator& pushes_;
+  AdapterRegistry& adapters_;
+  const Access& access_;
+};
+
+class StagingService final : public v1::Staging::Service {
+ public:
+  StagingService(const RankSync& rank, const Access& access) : rank_(rank), access_(access) {}
+
+  grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::Chunk>* reader, v1::UploadResponse*) override {
+    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+      std::string id;
+      for (v1::Chunk message; reader->Read(&message);) {
+        id = message.push_id();
+        ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
+        Chunk chunk{.checksum = message.checksum(), .written = message.written(), .data = message.data()};
+        for (const v1::Extent& extent : message.extents()) {
+          chunk.extents.push_back({extent.tensor(), extent.offset(), extent.size(), extent.repeats(), extent.stride()});
+        }
+        RETURN_IF_ERROR(inbox->Accept(chunk));
+      }
+      if (!context->IsCancelled()) return OkStatus();
+      ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
+      return inbox->Fail(absl::AbortedError("a sender went away in the middle of an upload"));
+    });
+  }
+
+ private:
+  const RankSync& rank_;
+  const Access& access_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeWeightsService(PushCoordinator& pushes, const Access& access) {
+  return std::make_unique<WeightsService>(pushes, access);
+}
+
+std::unique_ptr<grpc::Service> MakeStagingService(const RankSync& rank, const Access& access) {
+  return std::make_unique<StagingService>(rank, access);
+}
+
+}  // namespace moiety

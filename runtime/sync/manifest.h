@@ -1,0 +1,56 @@
+// What a sender declares about a push before it sends any bytes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/safetensors.h"
+
+namespace moiety {
+
+inline constexpr int64_t kMaxPushedTensors = 1 << 20;
+inline constexpr int64_t kMaxPushedBytes = int64_t{1} << 46;
+
+// In place of an offset: no rank of the host needs the tensor.
+inline constexpr int64_t kNotNeeded = -1;
+
+struct PushTarget {
+  bool base = false;
+  bool partial = false;
+  bool in_place = false;
+  std::string adapter;
+  std::string config;  // The text of adapter_config.json.
+
+  static auto Fields(auto& self) { return std::tie(self.base, self.partial, self.in_place, self.adapter, self.config); }
+};
+
+struct TensorSpec {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  bool delta = false;
+  int64_t changed = 0;    // Of a delta: the elements sent,
+  uint64_t checksum = 0;  // and the checksum of the whole tensor afterwards.
+
+  // These need a spec that CheckSpec has passed.
+  int64_t elements() const;
+  int64_t index_bytes() const { return elements() > (int64_t{1} << 32) ? 8 : 4; }
+  int64_t sent_bytes() const { return delta ? changed * (index_bytes() + SizeOf(dtype)) : elements() * SizeOf(dtype); }
+
+  static auto Fields(auto& self) {
+    return std::tie(self.name, self.dtype, self.shape, self.delta, self.changed, self.checksum);
+  }
+};
+
+// Refuses what is out of bounds whatever the model.
+Status CheckSpec(const TensorSpec& spec);
+
+// A tensor whose bytes have all come, in memory that the caller keeps alive.
+struct Arrival {
+  const TensorSpec* spec = nullptr;
+  const std::byte* data = nullptr;  // Null if this host did not need it.
+};
+
+}  // namespace moiety

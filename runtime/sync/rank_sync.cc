@@ -1,0 +1,242 @@
+#include "runtime/sync/rank_sync.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "core/text.h"
+#include "core/wire.h"
+#include "runtime/adapters/store.h"
+#include "runtime/sync/checksum.h"
+#include "runtime/sync/commands.h"
+#include "runtime/sync/host_memory.h"
+#include "runtime/sync/inbox.h"
+#include "runtime/worker/worker.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kMaxThreads = 8;
+// Most jobs of a small push end within this, which saves them a step's wait each.
+constexpr std::chrono::microseconds kBriefJob{300};
+
+// Half of this rank's share of the cores, so that generation keeps some.
+int StagingThreads(int host_ranks) {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const int share = std::min(cores, static_cast<int>(std::thread::hardware_concurrency()) / host_ranks);
+  return std::clamp(share / 2, 1, kMaxThreads);
+}
+
+template <typename T>
+bool Ready(const std::future<T>& future, std::chrono::microseconds wait = {}) {
+  return future.wait_for(wait) == std::future_status::ready;
+}
+
+template <typename T>
+StatusOr<std::string> Encoded(const StatusOr<T>& value) {
+  if (!value.ok()) return value.status();
+  return wire::Encode(*value);
+}
+
+StatusOr<PushReply> Poll(std::future<StatusOr<std::string>>& job, std::chrono::microseconds wait = {}) {
+  if (!job.valid() || !Ready(job, wait)) return PushReply();
+  ASSIGN_OR_RETURN(std::string reply, job.get());
+  return PushReply(std::move(reply));
+}
+
+}  // namespace
+
+// While a job runs, the main thread touches only `inbox`, `cancelled` and `job`.
+struct RankSync::Push {
+  PushTarget target;
+  std::shared_ptr<Inbox> inbox;   // On a host's leader.
+  std::vector<TensorSpec> specs;  // Declared and not yet staged.
+  std::unique_ptr<BaseStage> base;
+  std::shared_ptr<Adapter> adapter;
+  std::atomic<bool> cancelled = false;
+  std::future<StatusOr<std::string>> job;  // Last, since destroying it waits for the job.
+};
+
+RankSync::RankSync(Worker& worker, AdapterStore& adapters)
+    : worker_(worker),
+      adapters_(adapters),
+      host_(HostNumbers(worker.world().host_leaders())[worker.world().rank()]),
+      threads_(StagingThreads(worker.world().host_size())) {
+  worker.AddCommand(kPushCommand,
+                    [this](const std::string& command) { return Encoded(Handle(wire::Decode<PushCommand>(command))); });
+}
+
+RankSync::~RankSync() {
+  for (const auto& [id, push] : pushes_) push->cancelled = true;
+  for (const auto& [id, push] : pushes_) {
+    if (push->job.valid()) push->job.wait();
+  }
+}
+
+StatusOr<std::shared_ptr<Inbox>> RankSync::FindInbox(const std::string& id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = pushes_.find(id);
+  if (found == pushes_.end() || !found->second->inbox) {
+    return absl::NotFoundError(absl::StrCat("the push ", Quoted(id), " is not open; CommitPush tells how it ended"));
+  }
+  return found->second->inbox;
+}
+
+RankSync::Reply RankSync::Handle(const PushCommand& command) {
+  if (command.step == PushStep::kDrop) return Drop(command.id);
+  if (command.step == PushStep::kOpen) {
+    RETURN_IF_ERROR(Open(command));
+    return PushReply("");
+  }
+  const auto found = pushes_.find(command.id);
+  MOIETY_CHECK(found != pushes_.end(), "a command names a push that is not open");
+  Push& push = *found->second;
+  switch (command.step) {
+    case PushStep::kPoll:
+      return Poll(push.job);
+    case PushStep::kIdle: {
+      if (!push.inbox) return PushReply("");
+      ASSIGN_OR_RETURN(const double seconds, push.inbox->IdleSeconds());
+      return PushReply(wire::Encode(seconds));
+    }
+    case PushStep::kKeep:
+      RETURN_IF_ERROR(adapters_.Keep(wire::Decode<uint64_t>(command.argument), std::move(push.adapter)));
+      return PushReply("");
+    case PushStep::kApply:
+      push.base->Apply();
+      RETURN_IF_ERROR(worker_.backend().device().Synchronize());
+      return PushReply("");
+    default:
+      return Start(push, command);
+  }
+}
+
+Status RankSync::Open(const PushCommand& command) {
+  auto push = std::make_shared<Push>();
+  push->target = wire::Decode<PushTarget>(command.argument);
+  if (worker_.world().host_rank() == 0) push->inbox = std::make_shared<Inbox>();
+  if (push->target.base) {
+    Device& device = worker_.backend().device();
+    // Jobs use live memory beside the queue, where the last move of an expert may still be.
+    const Status synchronized = device.Synchronize();
+    const int64_t spare = device.is_gpu() ? std::max<int64_t>(worker_.SpareBytes(), 0) : 0;
+    RETURN_IF_ERROR(synchronized);
+    push->base = std::make_unique<BaseStage>(worker_.parameters(), device, push->target.in_place, spare);
+  }
+  const std::lock_guard lock(mutex_);
+  pushes_[command.id] = std::move(push);
+  return OkStatus();
+}
+
+RankSync::Reply RankSync::Start(Push& push, const PushCommand& command) {
+  RETURN_IF_ERROR(CatchExhaustion([&] {
+    push.job = std::async(std::launch::async, [this, &push, command]() -> StatusOr<std::string> {
+      std::string reply;
+      RETURN_IF_ERROR(CatchExhaustion([&]() -> Status {
+        ASSIGN_OR_RETURN(reply, RunJob(push, command));
+        return OkStatus();
+      }));
+      return reply;
+    });
+    return OkStatus();
+  }));
+  return Poll(push.job, kBriefJob);
+}
+
+RankSync::Reply RankSync::Drop(const std::string& id) {
+  const auto found = pushes_.find(id);
+  if (found == pushes_.end()) return PushReply("");
+  std::shared_ptr<Push> push = found->second;
+  push->cancelled = true;
+  if (push->inbox) push->inbox->Fail(absl::NotFoundError("the push has ended; CommitPush tells how")).IgnoreError();
+  if (push->job.valid() && !Ready(push->job)) return PushReply();
+  {
+    const std::lock_guard lock(mutex_);
+    pushes_.erase(found);
+  }
+  // Giving memory back takes many steps' time. Without a thread to spare, it happens here.
+  freeing_.remove_if([](const std::future<void>& future) { return Ready(future); });
+  CatchExhaustion([&] {
+    freeing_.push_back(std::async(std::launch::async, [last = std::move(push)]() mutable { last.reset(); }));
+    return OkStatus();
+  }).IgnoreError();
+  return PushReply("");
+}
+
+StatusOr<std::string> RankSync::RunJob(Push& push, const PushCommand& command) {
+  switch (command.step) {
+    case PushStep::kDeclare:
+      return Declare(push, command.argument);
+    case PushStep::kReserve:
+      return push.inbox ? Reserve(push, command.argument) : "";
+    case PushStep::kSeal:
+      return push.inbox ? Encoded(push.inbox->Seal()) : "";
+    case PushStep::kStage:
+      return Stage(push, command.argument);
+    default:
+      return Encoded(ChecksumRegions(worker_.parameters(), worker_.backend().device(),
+                                     wire::Decode<std::vector<MatrixId>>(command.argument),
+                                     {threads_, &push.cancelled}));
+  }
+}
+
+StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument) {
+  const auto order = wire::Decode<DeclareOrder>(argument);
+  // Every rank has mapped the batch before this one by now.
+  if (push.inbox) push.inbox->Release();
+  push.specs.insert(push.specs.end(), order.specs.begin(), order.specs.end());
+  DeclareReply reply;
+  if (push.base) {
+    ASSIGN_OR_RETURN(reply.needs, push.base->Declare(order.specs));
+    if (order.last && !push.target.partial) RETURN_IF_ERROR(push.base->RequireAll());
+    reply.host_bytes = push.base->awaited_host_bytes();
+    return wire::Encode(reply);
+  }
+  reply.needs.needed.assign(order.specs.size(), 1);
+  if (order.last && worker_.world().rank() == 0) {
+    TensorSet manifest;
+    for (const TensorSpec& spec : push.specs) manifest.tensors.push_back({spec.name, spec.dtype, spec.shape});
+    RETURN_IF_ERROR(adapters_.Check(push.target.config, std::move(manifest)));
+  }
+  return wire::Encode(reply);
+}
+
+StatusOr<std::string> RankSync::Reserve(Push& push, const std::string& argument) {
+  const ReserveOrder order = wire::Decode<std::vector<ReserveOrder>>(argument)[host_];
+  const auto specs = std::span(push.specs).last(order.needed.size());
+  int64_t bytes = order.host_bytes;
+  for (size_t i = 0; i < specs.size(); ++i) bytes += order.needed[i] != 0 ? specs[i].sent_bytes() : 0;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [id, open] : pushes_) bytes += open->inbox->awaited_bytes();
+  }
+  RETURN_IF_ERROR(RequireHostBytes(bytes, push.base ? "push in place, or a part at a time" : "unload some adapters"));
+  return Encoded(push.inbox->Reserve(specs, order.needed));
+}
+
+StatusOr<std::string> RankSync::Stage(Push& push, const std::string& argument) {
+  const HostLayout layout = wire::Decode<std::vector<HostLayout>>(argument)[host_];
+  const std::vector<TensorSpec> specs = std::exchange(push.specs, {});
+  MOIETY_CHECK(layout.offsets.size() == specs.size(), "a host and its rank disagree about a push");
+  std::shared_ptr<const std::byte> memory;
+  if (!specs.empty()) {
+    ASSIGN_OR_RETURN(memory, MapSharedFile(layout.file));
+  }
+  std::vector<Arrival> arrivals;
+  arrivals.reserve(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    arrivals.push_back({&specs[i], layout.offsets[i] == kNotNeeded ? nullptr : memory.get() + layout.offsets[i]});
+  }
+  if (push.base) return Encoded(push.base->Stage(arrivals, {threads_, &push.cancelled}));
+
+  TensorSet tensors{.owners = {memory}};
+  for (const auto& [spec, data] : arrivals) tensors.tensors.push_back({spec->name, spec->dtype, spec->shape, data});
+  ASSIGN_OR_RETURN(push.adapter, adapters_.Prepare(push.target.config, std::move(tensors)));
+  return "";
+}
+
+}  // namespace moiety

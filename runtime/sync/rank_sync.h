@@ -1,0 +1,59 @@
+// Every rank's half of weight sync: the open pushes, and the command that drives them.
+#pragma once
+
+#include <future>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "core/status.h"
+
+namespace moiety {
+
+class AdapterStore;
+class Inbox;
+class Worker;
+struct PushCommand;
+
+class RankSync {
+ public:
+  // Before the worker leads or follows; not collective. Destroy it after that ends, and before the store.
+  RankSync(Worker& worker, AdapterStore& adapters);
+  RankSync(const RankSync&) = delete;
+  RankSync& operator=(const RankSync&) = delete;
+  ~RankSync();
+
+  // Any thread of a host's leader.
+  StatusOr<std::shared_ptr<Inbox>> FindInbox(const std::string& id) const;
+
+  Worker& worker() const { return worker_; }
+
+ private:
+  struct Push;
+  using Reply = StatusOr<std::optional<std::string>>;
+
+  // On the main thread.
+  Reply Handle(const PushCommand& command);
+  Status Open(const PushCommand& command);
+  Reply Start(Push& push, const PushCommand& command);
+  Reply Drop(const std::string& id);
+
+  // On a job's thread.
+  StatusOr<std::string> RunJob(Push& push, const PushCommand& command);
+  StatusOr<std::string> Declare(Push& push, const std::string& argument);
+  StatusOr<std::string> Reserve(Push& push, const std::string& argument);
+  StatusOr<std::string> Stage(Push& push, const std::string& argument);
+
+  Worker& worker_;
+  AdapterStore& adapters_;
+  int host_;
+  int threads_;
+  mutable std::mutex mutex_;  // The main thread changes `pushes_` under it, and others read.
+  std::map<std::string, std::shared_ptr<Push>> pushes_;
+  std::list<std::future<void>> freeing_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,52 @@
+// Memory that one process of a host fills and the others map.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <tuple>
+
+#include "core/status.h"
+
+namespace moiety {
+
+struct SharedFileAddress {
+  int32_t pid = 0;
+  int32_t fd = -1;
+  std::string name;  // Unique, so that a reused pid or descriptor is noticed.
+
+  static auto Fields(auto& self) { return std::tie(self.pid, self.fd, self.name); }
+};
+
+// A memfd: /dev/shm is tiny in containers, and leaves files behind after a crash. It is filled by pwrite, which is
+// faster than faulting pages in, and reports a lack of memory as an error where a mapping would raise SIGBUS.
+class SharedFile {
+ public:
+  static StatusOr<std::unique_ptr<SharedFile>> Create();
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+  ~SharedFile();
+
+  const SharedFileAddress& address() const { return address_; }
+
+  // Any thread may call these. Growing takes no memory until bytes are written.
+  Status Grow(int64_t bytes) const;
+  Status Write(int64_t offset, const void* data, int64_t bytes) const;
+  Status Read(int64_t offset, void* data, int64_t bytes) const;
+  // From now on no process can change the contents, so what has been checked stays as it is.
+  Status Seal() const;
+
+ private:
+  explicit SharedFile(SharedFileAddress address) : address_(std::move(address)) {}
+
+  SharedFileAddress address_;
+};
+
+// Maps all of a sealed file of this host, read-only. The mapping may outlive the SharedFile.
+StatusOr<std::shared_ptr<const std::byte>> MapSharedFile(const SharedFileAddress& address);
+
+// 32 hexadecimal digits that cannot be guessed.
+std::string RandomToken();
+
+}  // namespace moiety
