@@ -1,0 +1,213 @@
+#include "tests/kernels/attention_reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "tests/kernels/adapters.h"
+
+namespace moiety::testing {
+namespace {
+
+constexpr float kEps = 0.01F;
+// The deviation of scores: enough for a few positions to stand out even in a long context.
+constexpr double kSharpness = 1.5;
+
+double Dot(const Row& a, const Row& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+// The mean of the first `width` of value(p), weighted by the softmax of scale * dot(query, key(p)), over [first, last].
+template <typename Key, typename Value>
+Row Attend(const Row& query, double scale, int first, int last, int width, const Key& key, const Value& value) {
+  Row sum(width);
+  double total = 0;
+  for (int p = first; p <= last; ++p) {
+    const double weight = std::exp(scale * Dot(query, key(p)));
+    const Row& row = value(p);
+    for (int i = 0; i < width; ++i) sum[i] += weight * row[i];
+    total += weight;
+  }
+  for (double& element : sum) element /= total;
+  return sum;
+}
+
+class GroupedLayer : public AttentionLayer {
+ public:
+  GroupedLayer(Rig& rig, const GroupedCase& c, const std::vector<int>& lengths)
+      : AttentionLayer(rig, lengths, (c.heads + 2 * c.kv_heads) * c.head_dim, c.head_dim, c.pairing),
+        case_(c),
+        scale_(static_cast<float>(kSharpness / std::sqrt(c.head_dim))),
+        q_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
+        k_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
+        known_(inputs().rows() * (c.heads + 2 * c.kv_heads)) {}
+
+  std::string name() const override {
+    return absl::StrCat(case_.heads, " heads, ", case_.kv_heads, " KV heads of ", case_.head_dim,
+                        case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window);
+  }
+  int heads() const override { return case_.heads; }
+  int value_dim() const override { return case_.head_dim; }
+  int cache_width() const override { return 2 * case_.kv_heads * case_.head_dim; }
+  int AdapterOf(int /*sequence*/) const override { return -1; }
+  int64_t ReferenceCost(int position) const override { return (2 * position + 20) * case_.head_dim; }
+
+  void Queue(const AttentionBatch& batch, View inputs, const Tensor& /*adapters*/, View cache, View out) override {
+    rig_.backend().Attention(batch, {inputs, case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(),
+                                     k_norm_.view(), kEps, case_.clip, rope(), scale_, case_.window, cache, out});
+  }
+
+  Row Reference(Token token, int head) override {
+    const int key_head = case_.heads + head / (case_.heads / case_.kv_heads);
+    const auto key = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head); };
+    const auto value = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head + case_.kv_heads); };
+    const int first = case_.window > 0 ? std::max(0, token.position + 1 - case_.window) : 0;
+    return Attend(Head(token, head), scale_, first, token.position, case_.head_dim, key, value);
+  }
+
+ private:
+  // `head` counts through Q, K and V.
+  const Row& Head(Token token, int head) {
+    Row& x = known_[RowOf(token) * (case_.heads + 2 * case_.kv_heads) + head];
+    if (!x.empty()) return x;
+    x = Slice(token, head * case_.head_dim, case_.head_dim);
+    const bool is_value = head >= case_.heads + case_.kv_heads;
+    const double rms = std::sqrt(Dot(x, x) / case_.head_dim + kEps);
+    for (int i = 0; i < case_.head_dim; ++i) {
+      if (case_.norm && !is_value) x[i] *= (head < case_.heads ? q_norm_ : k_norm_).at(0, i) / rms;
+      if (case_.clip > 0) x[i] = std::clamp<double>(x[i], -case_.clip, case_.clip);
+    }
+    if (!is_value) x = Rotated(x, token.position);
+    return x;
+  }
+
+  GroupedCase case_;
+  float scale_;
+  Tensor q_norm_;
+  Tensor k_norm_;
+  std::vector<Row> known_;
+};
+
+// An input row holds the queries, then the latent.
+class LatentLayer : public AttentionLayer {
+ public:
+  LatentLayer(Rig& rig, const LatentCase& c, const std::vector<int>& lengths)
+      : AttentionLayer(rig, lengths, c.heads * (c.nope_dim + c.rope_dim) + c.latent_dim + c.rope_dim, c.rope_dim,
+                       c.pairing),
+        case_(c),
+        q_width_(c.heads * (c.nope_dim + c.rope_dim)),
+        scale_(static_cast<float>(kSharpness / std::sqrt(c.nope_dim + c.rope_dim))),
+        kv_b_(rig.RandomWeight(c.heads * (c.nope_dim + c.value_dim), c.latent_dim)),
+        adapters_(rig, {.ranks = c.ranks}, {c.latent_dim, {static_cast<int>(kv_b_.rows())}}),
+        entries_(inputs().rows()) {}
+
+  std::string name() const override {
+    return absl::StrCat(case_.heads, " heads, latent ", case_.latent_dim, "+", case_.rope_dim, ", ",
+                        Describe({.ranks = case_.ranks}));
+  }
+  int heads() const override { return case_.heads; }
+  int value_dim() const override { return case_.value_dim; }
+  int cache_width() const override { return case_.latent_dim + case_.rope_dim; }
+  int AdapterOf(int sequence) const override { return (sequence + 1) % (adapters_.slots() + 1) - 1; }
+  int64_t ReferenceCost(int position) const override {
+    return (2 * position + case_.nope_dim + case_.value_dim) * cache_width();
+  }
+
+  void Queue(const AttentionBatch& batch, View inputs, const Tensor& adapters, View cache, View out) override {
+    rig_.backend().LatentAttention(
+        batch, {inputs.Cols(0, q_width_), inputs.Cols(q_width_, cache_width()), case_.heads, case_.nope_dim,
+                case_.value_dim, kv_b_.weight(), adapters_.Args(adapters), rope(), scale_, cache, out});
+  }
+
+  // q . (W latent) = (q W) . latent, which spares expanding a key and a value for every position.
+  Row Reference(Token token, int head) override {
+    const int slot = AdapterOf(token.sequence);
+    const int first_row = head * (case_.nope_dim + case_.value_dim);
+    const int begin = head * (case_.nope_dim + case_.rope_dim);
+    const Row nope = Slice(token, begin, case_.nope_dim);
+    Row query(case_.latent_dim);
+    for (int i = 0; i < case_.nope_dim; ++i) {
+      const Row& weight = WeightRow(slot, first_row + i);
+      for (int c = 0; c < case_.latent_dim; ++c) query[c] += nope[i] * weight[c];
+    }
+    const Row rotated = Rotated(Slice(token, begin + case_.nope_dim, case_.rope_dim), token.position);
+    query.insert(query.end(), rotated.begin(), rotated.end());
+
+    const auto entry = [&](int p) -> const Row& { return Entry({token.sequence, p}); };
+    const Row mixed = Attend(query, scale_, 0, token.position, case_.latent_dim, entry, entry);
+    Row out(case_.value_dim);
+    for (int i = 0; i < case_.value_dim; ++i) out[i] = Dot(mixed, WeightRow(slot, first_row + case_.nope_dim + i));
+    return out;
+  }
+
+ private:
+  const Row& WeightRow(int slot, int row) {
+    Row& merged = weight_rows_[{slot, row}];
+    if (merged.empty()) merged = adapters_.MergedRow(kv_b_, slot, row);
+    return merged;
+  }
+
+  const Row& Entry(Token token) {
+    Row& entry = entries_[RowOf(token)];
+    if (!entry.empty()) return entry;
+    entry = Slice(token, q_width_, case_.latent_dim);
+    const Row key = Rotated(Slice(token, q_width_ + case_.latent_dim, case_.rope_dim), token.position);
+    entry.insert(entry.end(), key.begin(), key.end());
+    return entry;
+  }
+
+  LatentCase case_;
+  int q_width_;
+  float scale_;
+  Tensor kv_b_;
+  Adapters adapters_;
+  std::vector<Row> entries_;
+  std::map<std::pair<int, int>, Row> weight_rows_;
+};
+
+}  // namespace
+
+AttentionLayer::AttentionLayer(Rig& rig, std::vector<int> lengths, int input_width, int rope_width, RopePairing pairing)
+    : rig_(rig), lengths_(std::move(lengths)), first_rows_(lengths_.size() + 1), pairing_(pairing) {
+  std::partial_sum(lengths_.begin(), lengths_.end(), first_rows_.begin() + 1);
+  inputs_ = rig.Random(rig.activations(), first_rows_.back(), input_width);
+  rope_table_ = Tensor(rig.device(), DType::kF32, *std::max_element(lengths_.begin(), lengths_.end()), rope_width);
+  for (int position = 0; position < rope_table_.rows(); ++position) {
+    for (int i = 0; i < rope_width / 2; ++i) {
+      const double angle = 2 * rig.Noise();
+      rope_table_.Set(position, i, std::cos(angle));
+      rope_table_.Set(position, rope_width / 2 + i, std::sin(angle));
+    }
+  }
+  rope_table_.Upload();
+}
+
+Row AttentionLayer::Slice(Token token, int begin, int count) const {
+  Row x(count);
+  for (int i = 0; i < count; ++i) x[i] = inputs_.at(RowOf(token), begin + i);
+  return x;
+}
+
+Row AttentionLayer::Rotated(const Row& x, int position) const {
+  const int half = static_cast<int>(x.size() / 2);
+  Row y(x.size());
+  for (int i = 0; i < half; ++i) {
+    const int a = pairing_ == RopePairing::kAdjacent ? 2 * i : i;
+    const int b = pairing_ == RopePairing::kAdjacent ? 2 * i + 1 : half + i;
+    const double cosine = rope_table_.at(position, i);
+    const double sine = rope_table_.at(position, half + i);
+    y[a] = x[a] * cosine - x[b] * sine;
+    y[b] = x[b] * cosine + x[a] * sine;
+  }
+  return y;
+}
+
+std::unique_ptr<AttentionLayer> MakeLayer(Rig& rig, const GroupedCase& c, const std::vector<int>& lengths) {
+  return std::make_unique<GroupedLayer>(rig, c, lengths);
+}
+
+std::unique_ptr<AttentionLayer> MakeLayer(Rig& rig, const LatentCase& c, const std::vector<int>& lengths) {
+  return std::make_unique<LatentLayer>(rig, c, lengths);
+}
+
+}  // namespace moiety::testing

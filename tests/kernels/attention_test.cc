@@ -1,0 +1,312 @@
+// Attention and LatentAttention. A cache's layout is private, so each test fills it by running a history of steps.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <memory>
+
+#include "tests/kernels/attention_reference.h"
+
+namespace moiety::testing {
+namespace {
+
+// The next `rows` positions of a sequence.
+struct Chunk {
+  int sequence = 0;
+  int rows = 0;
+};
+
+struct Step {
+  std::vector<int> decode;  // Sequences; -1 pads.
+  std::vector<Chunk> prefill;
+};
+
+using History = std::vector<Step>;
+
+// Chunks that start and end inside pages, beside decode rows and padding.
+History ShortHistory() {
+  return {{},
+          {.prefill = {{0, 1}, {1, 15}, {2, 16}, {3, 17}}},
+          {.decode = {0, 1, 2, 3}},
+          {.decode = {3, -1, 4, 1}, .prefill = {{0, 70}, {2, 5}}},
+          {.decode = {0}, .prefill = {{5, 131}, {3, 1}, {2, 43}}},
+          {.decode = {5, 4, 3, 2, 1, 0, -1, -1, -1}},
+          {.decode = {-1}}};
+}
+
+History LongHistory(int length) {
+  return {{.prefill = {{0, length / 2 + 3}, {1, 127}}},
+          {.decode = {1}, .prefill = {{0, length / 2}, {2, 256}}},
+          {.decode = {0}},
+          {.decode = {2, 0, 1, -1}, .prefill = {{3, 2}}},
+          {.decode = {1, 3}, .prefill = {{0, 9}}}};
+}
+
+History WideHistory() {
+  History history(3);
+  for (int s = 0; s < 70; ++s) history[0].prefill.push_back({s, 1 + s * 7 % 40});
+  history[1].decode = history[2].decode = Iota(70);
+  return history;
+}
+
+std::vector<int> LengthsOf(const History& history) {
+  std::vector<int> lengths;
+  const auto add = [&](int sequence, int rows) {
+    if (sequence >= std::ssize(lengths)) lengths.resize(sequence + 1);
+    if (sequence >= 0) lengths[sequence] += rows;
+  };
+  for (const Step& step : history) {
+    for (const int sequence : step.decode) add(sequence, 1);
+    for (const Chunk& chunk : step.prefill) add(chunk.sequence, chunk.rows);
+  }
+  return lengths;
+}
+
+// A step on the device.
+struct Batch {
+  std::vector<Token> tokens;
+  std::vector<PrefillSpan> spans;
+  Tensor device_spans, positions, sequences, adapters, inputs, out;
+};
+
+// Runs steps against one poisoned cache, whose pages are handed out in a random order.
+class Player {
+ public:
+  Player(Rig& rig, AttentionLayer& layer, Layout layout)
+      : rig_(rig), layer_(layer), layout_(layout), done_(layer.lengths().size()) {
+    const std::vector<int>& lengths = layer.lengths();
+    const int64_t width = CeilDiv(*std::max_element(lengths.begin(), lengths.end()), kPageSize) + 3;
+    int pages = 1;
+    for (const int length : lengths) pages += static_cast<int>(CeilDiv(length, kPageSize));
+    std::vector<int32_t> free = rig.Shuffled(pages);
+    std::vector<int32_t> table(lengths.size() * width, free[0]);  // Nothing is ever written to that page.
+    for (size_t s = 0; s < lengths.size(); ++s) {
+      for (int p = 0; p * kPageSize < lengths[s]; ++p) table[s * width + p] = free[--pages];
+    }
+    page_table_ = rig.Ints(table, width);
+    cache_ = rig.Poisoned(rig.activations(), std::ssize(free) * kPageSize, layer.cache_width());
+  }
+
+  Batch Prepare(const Step& step) {
+    Batch batch;
+    for (const int s : step.decode) batch.tokens.push_back({s, s < 0 ? 0 : done_[s]++});
+    for (const auto& [s, rows] : step.prefill) {
+      batch.spans.push_back({static_cast<int32_t>(batch.tokens.size()), rows, done_[s]});
+      for (int i = 0; i < rows; ++i) batch.tokens.push_back({s, done_[s]++});
+    }
+    std::vector<int32_t> positions, sequences, adapters, sources;
+    for (const Token& token : batch.tokens) {
+      positions.push_back(token.position);
+      sequences.push_back(token.sequence);
+      adapters.push_back(token.sequence < 0 ? -1 : layer_.AdapterOf(token.sequence));
+      sources.push_back(token.sequence < 0 ? -1 : layer_.RowOf(token));
+    }
+    batch.device_spans = rig_.Structs(batch.spans);
+    batch.positions = rig_.Ints(positions);
+    batch.sequences = rig_.Ints(sequences);
+    batch.adapters = rig_.Ints(adapters);
+    batch.inputs = rig_.Select(layer_.inputs(), sources, layout_);
+    batch.out = rig_.Poisoned(rig_.activations(), std::ssize(sources), layer_.heads() * layer_.value_dim(), layout_);
+    return batch;
+  }
+
+  void Queue(const Batch& batch) {
+    const int decode_rows = batch.spans.empty() ? static_cast<int>(batch.tokens.size()) : batch.spans[0].first_row;
+    layer_.Queue({decode_rows, batch.spans, batch.device_spans.view().as<PrefillSpan>(), batch.positions.ints(),
+                  batch.sequences.ints(), page_table_.view()},
+                 batch.inputs.view(), batch.adapters, cache_.view(), batch.out.view());
+  }
+
+  // Checks every head of every row where that is cheap, and a random sample of them otherwise.
+  void Expect(Batch& batch) {
+    constexpr int64_t kBudget = 12'000'000;
+    int64_t cost = 0;
+    for (const Token& token : batch.tokens) cost += layer_.heads() * layer_.ReferenceCost(token.position);
+    const int dim = layer_.value_dim();
+    ExpectRows("out", batch.out, rig_.Tolerance(12), [&](int64_t r) {
+      if (batch.tokens[r].sequence < 0) return Row(batch.out.cols());
+      Row want(batch.out.cols(), std::numeric_limits<double>::quiet_NaN());
+      for (int head = 0; head < layer_.heads(); ++head) {
+        if (rig_.Below(1 + cost / kBudget) > 0) continue;
+        std::ranges::copy(layer_.Reference(batch.tokens[r], head), want.begin() + head * dim);
+      }
+      return want;
+    });
+    batch.inputs.Download();
+  }
+
+  void ExpectNothingWrittenAroundTheCache() { cache_.Download(); }
+
+ private:
+  Rig& rig_;
+  AttentionLayer& layer_;
+  Layout layout_;
+  std::vector<int> done_;
+  Tensor page_table_;
+  Tensor cache_;
+};
+
+class AttentionTest : public KernelTest {
+ protected:
+  template <typename Case>
+  void Check(const Case& c, const History& history, Layout layout = Layout::kDense) {
+    const auto layer = MakeLayer(*this, c, LengthsOf(history));
+    SCOPED_TRACE(layer->name());
+    Player player(*this, *layer, layout);
+    for (size_t i = 0; i < history.size(); ++i) {
+      SCOPED_TRACE(absl::StrCat("step ", i, ": ", history[i].decode.size(), " decode rows, then ",
+                                history[i].prefill.size(), " spans"));
+      Batch batch = player.Prepare(history[i]);
+      player.Queue(batch);
+      player.Expect(batch);
+    }
+    player.ExpectNothingWrittenAroundTheCache();
+  }
+
+  // The graph is captured while contexts are short, and replayed once they are long.
+  template <typename Case>
+  void CheckGraph(const Case& c) {
+    const History history = {{.decode = {0, 1, -1, 2}},
+                             {.prefill = {{0, 600}, {1, 14}, {3, 40}}},
+                             {.decode = {3, 0, 1, -1}},
+                             {.decode = {1, -1, 2, 0}}};
+    const auto layer = MakeLayer(*this, c, LengthsOf(history));
+    SCOPED_TRACE(layer->name());
+    Player player(*this, *layer, Layout::kDense);
+    Batch batch = player.Prepare(history[0]);
+    const Batch prefill = player.Prepare(history[1]);
+    player.Queue(batch);
+    const auto graph = Require(device().Capture([&] { player.Queue(batch); }));
+    player.Queue(prefill);
+    for (const Step& step : {history[2], history[3]}) {
+      const Batch next = player.Prepare(step);
+      batch.tokens = next.tokens;
+      for (Tensor Batch::*input : {&Batch::positions, &Batch::sequences, &Batch::adapters, &Batch::inputs}) {
+        for (int r = 0; r < 4; ++r) (batch.*input).CopyRow(r, next.*input, r);
+        (batch.*input).Upload();
+      }
+      graph->Launch();
+      player.Expect(batch);
+    }
+  }
+
+  template <typename Case>
+  void CheckCutsDoNotMatter(const Case& c) {
+    const History whole = {{.prefill = {{0, 600}, {1, 40}}}};
+    const History cut = {{.decode = {0}, .prefill = {{1, 17}}},
+                         {.decode = {1, -1}, .prefill = {{0, 70}}},
+                         {.decode = {0, 1}},
+                         {.prefill = {{1, 20}, {0, 457}}},
+                         {.decode = {0}},
+                         {.prefill = {{0, 69}}},
+                         {.decode = {-1, 1, 0}}};
+    const auto layer = MakeLayer(*this, c, LengthsOf(whole));
+    SCOPED_TRACE(layer->name());
+    Player once(*this, *layer, Layout::kDense);
+    Batch want = once.Prepare(whole[0]);
+    once.Queue(want);
+    once.Expect(want);
+    Player player(*this, *layer, Layout::kDense);
+    for (const Step& step : cut) {
+      Batch batch = player.Prepare(step);
+      player.Queue(batch);
+      ExpectRows("out", batch.out, 0, [&](int64_t r) {
+        return batch.tokens[r].sequence < 0 ? Row() : want.out.row(layer->RowOf(batch.tokens[r]));
+      });
+    }
+  }
+};
+
+constexpr GroupedCase kQwen3 = {.heads = 32, .kv_heads = 4, .head_dim = 128, .norm = true};
+constexpr GroupedCase kGranite = {.heads = 16, .kv_heads = 8, .head_dim = 64};
+
+TEST_P(AttentionTest, OddSizes) {
+  Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6}, ShortHistory());
+  Check(GroupedCase{.heads = 3, .kv_heads = 3, .head_dim = 20, .norm = true}, ShortHistory(), Layout::kPadded);
+  Check(GroupedCase{.heads = 5, .kv_heads = 1, .head_dim = 80, .pairing = RopePairing::kAdjacent}, ShortHistory());
+  Check(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 256}, ShortHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 16}, LongHistory(700));
+}
+
+TEST_P(AttentionTest, GroupSizes) {
+  for (const int head_dim : {64, 128}) {
+    for (const int group : {1, 2, 3, 4, 8, 16, 24}) {
+      if (head_dim == 128 && !gpu()) continue;
+      Check(GroupedCase{.heads = 2 * group, .kv_heads = 2, .head_dim = head_dim}, ShortHistory());
+    }
+  }
+}
+
+TEST_P(AttentionTest, ClipAndWindow) {
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 6, .norm = true, .clip = 1, .window = 5}, ShortHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 4, .head_dim = 128, .clip = 1, .window = 1}, ShortHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 1, .head_dim = 128, .window = 21}, ShortHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 150}, LongHistory(700));
+}
+
+TEST_P(AttentionTest, RealSizes) {
+  Check(kQwen3, ShortHistory(), Layout::kPadded);
+  Check(kQwen3, LongHistory(gpu() ? 4200 : 300));
+  Check(kGranite, LongHistory(1100));
+  Check(kGranite, WideHistory());
+}
+
+TEST_P(AttentionTest, GraphFollowsNewLengths) {
+  CheckGraph(GroupedCase{.heads = 8, .kv_heads = 1, .head_dim = 128, .norm = true});
+  CheckGraph(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 6});
+}
+
+TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
+  CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
+  CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100});
+  CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
+}
+
+TEST_P(AttentionTest, UnalignedViews) { Check(kGranite, ShortHistory(), Layout::kUnaligned); }
+
+MOIETY_ON_EACH_BACKEND_AND_FORMAT(AttentionTest);
+
+class LatentAttentionTest : public AttentionTest {};
+
+LatentCase Tiny(const std::vector<int>& ranks = {}) {
+  return {.heads = 3, .nope_dim = 10, .rope_dim = 6, .value_dim = 14, .latent_dim = 20, .ranks = ranks};
+}
+
+LatentCase DeepSeek(int heads, const std::vector<int>& ranks = {}) {
+  return {.heads = heads, .nope_dim = 128, .rope_dim = 64, .value_dim = 128, .latent_dim = 512, .ranks = ranks};
+}
+
+TEST_P(LatentAttentionTest, OddSizes) {
+  Check(Tiny(), ShortHistory(), Layout::kPadded);
+  LatentCase other = {.heads = 4, .nope_dim = 16, .rope_dim = 8, .value_dim = 16, .latent_dim = 32};
+  other.pairing = RopePairing::kHalfSplit;
+  Check(other, LongHistory(700));
+}
+
+TEST_P(LatentAttentionTest, RealSizes) {
+  Check(DeepSeek(gpu() ? 128 : 5), ShortHistory());
+  if (!gpu()) return;
+  Check(DeepSeek(16), LongHistory(2100), Layout::kPadded);
+  Check(DeepSeek(32), WideHistory());
+}
+
+TEST_P(LatentAttentionTest, Adapters) {
+  Check(Tiny({8, 64, 0}), ShortHistory());
+  Check(DeepSeek(gpu() ? 8 : 2, {16, 8}), ShortHistory());
+}
+
+TEST_P(LatentAttentionTest, GraphFollowsNewLengths) {
+  CheckGraph(Tiny({8, 16}));
+  if (gpu()) CheckGraph(DeepSeek(16));
+}
+
+TEST_P(LatentAttentionTest, DeterministicHoweverASequenceIsCut) {
+  CheckCutsDoNotMatter(Tiny({8}));
+  CheckCutsDoNotMatter(DeepSeek(gpu() ? 8 : 2, {8}));
+}
+
+TEST_P(LatentAttentionTest, UnalignedViews) { Check(DeepSeek(2), ShortHistory(), Layout::kUnaligned); }
+
+MOIETY_ON_EACH_BACKEND_AND_FORMAT(LatentAttentionTest);
+
+}  // namespace
+}  // namespace moiety::testing

@@ -1,0 +1,273 @@
+// The expert MLP.
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include "tests/kernels/adapters.h"
+
+namespace moiety::testing {
+namespace {
+
+struct ExpertsCase {
+  int hidden = 0;
+  int width = 0;
+  int experts = 0;
+  int k = 0;
+  int first_slot = 0;  // As many slots again follow the local ones.
+  AdapterSpec gate_up;
+  AdapterSpec down;
+  Layout layout = Layout::kDense;
+  int distinct_rows = 11;
+};
+
+std::string Describe(const ExpertsCase& c) {
+  return absl::StrCat("hidden ", c.hidden, ", width ", c.width, ", ", c.experts, " experts from slot ", c.first_slot,
+                      ", k ", c.k, "; gate_up: ", Describe(c.gate_up), "; down: ", Describe(c.down));
+}
+
+struct Batch {
+  std::vector<int32_t> sources;  // Rows of the problem's distinct inputs; -1 is poison.
+  Tensor x;
+  Tensor slots;
+  Tensor weights;
+  Tensor adapters;
+  Tensor out;
+};
+
+// Batches draw on a few distinct rows, so the reference is cheap and still covers every row.
+class ExpertsProblem {
+ public:
+  ExpertsProblem(Rig& rig, const ExpertsCase& c)
+      : rig_(rig),
+        case_(c),
+        gate_up_(rig.RandomWeight(c.experts * 2 * c.width, c.hidden)),
+        down_(rig.RandomWeight(c.experts * c.hidden, c.width)),
+        distinct_(rig.Random(rig.activations(), c.distinct_rows, c.hidden)),
+        gate_up_adapters_(rig, c.gate_up, {c.hidden, {c.width, c.width}, c.experts}),
+        down_adapters_(rig, c.down, {c.width, {c.hidden}, c.experts}) {}
+
+  // Some routes are -1, some repeat, and low slots are popular. With `one_expert`, every route names the same slot.
+  Batch RandomBatch(int rows, bool one_expert = false) {
+    std::vector<int32_t> sources(rows, -1);
+    std::vector<int32_t> slots;
+    for (int r = 0; r < rows; ++r) {
+      for (int j = 0; j < case_.k; ++j) {
+        const int slot = rig_.Below(rig_.Below(3) == 0 ? (total_slots() + 1) / 2 : total_slots());
+        slots.push_back(one_expert ? case_.first_slot + 1 : r % 13 == 5 || rig_.Below(16) == 0 ? -1 : slot);
+        if (IsLocal(slots.back())) sources[r] = rig_.Below(case_.distinct_rows);
+      }
+    }
+    return {sources,
+            rig_.Select(distinct_, sources, case_.layout),
+            rig_.Ints(slots, case_.k),
+            rig_.Random(DType::kF32, rows, case_.k),
+            rig_.Ints(RandomRowSlots(rig_, rows, std::max(gate_up_adapters_.slots(), down_adapters_.slots()))),
+            rig_.Poisoned(rig_.activations(), rows, case_.hidden, case_.layout)};
+  }
+
+  void Queue(const Batch& batch, int peer = 0, Reducer* reducer = nullptr) {
+    rig_.backend().Experts({.x = batch.x.view(),
+                            .routes = {batch.slots.view(), batch.weights.view()},
+                            .first_slot = case_.first_slot,
+                            .total_slots = total_slots(),
+                            .gate_up = gate_up_.weight(case_.experts),
+                            .down = down_.weight(case_.experts),
+                            .gate_up_lora = gate_up_adapters_.Args(batch.adapters, peer, reducer),
+                            .down_lora = down_adapters_.Args(batch.adapters, peer, reducer),
+                            .out = batch.out.view()});
+  }
+
+  void Expect(Batch& batch) {
+    const bool adapted = gate_up_adapters_.slots() + down_adapters_.slots() > 0;
+    ExpectRows("out", batch.out, rig_.Tolerance(adapted ? 10 : 7), [&](int64_t r) { return Reference(batch, r); });
+  }
+
+  // Moves expert e to local slot places[e], and swaps adapter slots 0 and 1. The reference is then out of date.
+  void Rearrange(const std::vector<int32_t>& places) {
+    for (Tensor* weight : {&gate_up_, &down_}) {
+      const int each = static_cast<int>(weight->rows() / case_.experts);
+      std::vector<int32_t> rows(weight->rows());
+      for (int r = 0; r < weight->rows(); ++r) rows[places[r / each] * each + r % each] = r;
+      *weight = rig_.Select(*weight, rows);
+    }
+    gate_up_adapters_.Rearrange({1, 0}, places);
+    down_adapters_.Rearrange({1, 0}, places);
+  }
+
+ private:
+  int total_slots() const { return case_.experts + 2 * case_.first_slot; }
+  bool IsLocal(int slot) const { return slot >= case_.first_slot && slot < case_.first_slot + case_.experts; }
+
+  const Row& Mlp(int source, int adapter, int expert) {
+    Row& y = known_[{source, adapter, expert}];
+    if (!y.empty()) return y;
+    const int gate_up_slot = gate_up_adapters_.slots() > 0 ? adapter : -1;
+    const Row gate_up = gate_up_adapters_.Project(gate_up_, gate_up_slot, expert, distinct_.row(source));
+    Row hidden(case_.width);
+    for (int i = 0; i < case_.width; ++i)
+      hidden[i] = gate_up[i] / (1 + std::exp(-gate_up[i])) * gate_up[case_.width + i];
+    y = down_adapters_.Project(down_, down_adapters_.slots() > 0 ? adapter : -1, expert, hidden);
+    return y;
+  }
+
+  Row Reference(const Batch& batch, int64_t r) {
+    Row sum(case_.hidden);
+    for (int j = 0; j < case_.k; ++j) {
+      const int slot = static_cast<int>(batch.slots.at(r, j));
+      if (!IsLocal(slot)) continue;
+      const Row& y = Mlp(batch.sources[r], static_cast<int>(batch.adapters.at(r, 0)), slot - case_.first_slot);
+      const double weight = batch.weights.at(r, j);
+      for (int c = 0; c < case_.hidden; ++c) sum[c] += weight * y[c];
+    }
+    return sum;
+  }
+
+  Rig& rig_;
+  ExpertsCase case_;
+  Tensor gate_up_;
+  Tensor down_;
+  Tensor distinct_;
+  Adapters gate_up_adapters_;
+  Adapters down_adapters_;
+  std::map<std::tuple<int, int, int>, Row> known_;
+};
+
+// Positive, as a router's are. Opposite weights on a repeated slot would leave only rounding errors to compare.
+void MakeWeightsPositive(Batch& batch) {
+  for (int64_t r = 0; r < batch.weights.rows(); ++r) {
+    for (int64_t j = 0; j < batch.weights.cols(); ++j) batch.weights.Set(r, j, 0.1 + std::abs(batch.weights.at(r, j)));
+  }
+  batch.weights.Upload();
+}
+
+class ExpertsTest : public KernelTest {
+ protected:
+  void Check(const ExpertsCase& c) {
+    SCOPED_TRACE(Describe(c));
+    ExpertsProblem problem(*this, c);
+    for (const int rows : {0, 1, 2, 7, 8, 9, 33, 64, 300, 1031}) {
+      if (rows > 64 && !gpu() && c.hidden > 100) break;
+      Run(problem, problem.RandomBatch(rows), c.gate_up.sharded || c.down.sharded);
+    }
+    SCOPED_TRACE("every route to one expert");
+    Run(problem, problem.RandomBatch(40, true), c.gate_up.sharded || c.down.sharded);
+  }
+
+  void Run(ExpertsProblem& problem, Batch batch, bool sharded) {
+    MakeWeightsPositive(batch);
+    if (sharded) {
+      PeerReducer reducer(device());
+      reducer.Run([&](int peer) { problem.Queue(batch, peer, &reducer); });
+    } else {
+      problem.Queue(batch);
+    }
+    problem.Expect(batch);
+  }
+};
+
+TEST_P(ExpertsTest, OddSizes) {
+  Check({.hidden = 36, .width = 20, .experts = 5, .k = 2});
+  Check({.hidden = 50, .width = 7, .experts = 3, .k = 3, .first_slot = 3, .layout = Layout::kPadded});
+  Check({.hidden = 72, .width = 136, .experts = 2, .k = 1});
+}
+
+TEST_P(ExpertsTest, ManyExperts) {
+  Check({.hidden = 128, .width = 64, .experts = 128, .k = 8, .distinct_rows = 5});
+  Check({.hidden = 128, .width = 192, .experts = 33, .k = 9, .first_slot = 99, .layout = Layout::kPadded});
+  Check({.hidden = 64, .width = 32, .experts = 288, .k = 9, .distinct_rows = 3});
+}
+
+TEST_P(ExpertsTest, RealSizes) {
+  Check({.hidden = 1024, .width = 512, .experts = 8, .k = 8, .distinct_rows = 3});
+  if (!gpu()) return;
+  Check({.hidden = 2048, .width = 768, .experts = 16, .k = 8, .distinct_rows = 3});
+  Check({.hidden = 7168, .width = 2048, .experts = 2, .k = 2, .first_slot = 1, .distinct_rows = 2});
+}
+
+TEST_P(ExpertsTest, AdaptersOnOddSizes) {
+  const AdapterSpec mixed = {.ranks = {8, 16, 0, 64}};
+  Check({.hidden = 36, .width = 20, .experts = 5, .k = 2, .gate_up = mixed, .down = mixed});
+  Check(
+      {.hidden = 50, .width = 20, .experts = 4, .k = 3, .first_slot = 2, .gate_up = {.ranks = {24, 8}, .bias = true}});
+  Check({.hidden = 50, .width = 12, .experts = 4, .k = 3, .down = {.ranks = {8, 32}, .bias = true}});
+}
+
+TEST_P(ExpertsTest, AdaptersOnRealSizes) {
+  const AdapterSpec mixed = {.ranks = {32, 8, 0, 64}};
+  Check({.hidden = 256, .width = 128, .experts = 16, .k = 4, .first_slot = 4, .gate_up = mixed, .down = mixed});
+  if (!gpu()) return;
+  const AdapterSpec two = {.ranks = {16, 32}};
+  Check({.hidden = 2048, .width = 768, .experts = 8, .k = 8, .gate_up = two, .down = two, .distinct_rows = 2});
+}
+
+TEST_P(ExpertsTest, ShardedAdaptersMeetInTheReducer) {
+  const AdapterSpec sharded = {.ranks = {8, 32, 0}, .sharded = true};
+  Check({.hidden = 36, .width = 20, .experts = 4, .k = 2, .gate_up = sharded, .down = sharded});
+  Check({.hidden = 128, .width = 64, .experts = 4, .k = 2, .first_slot = 1, .down = sharded});
+}
+
+TEST_P(ExpertsTest, GraphFollowsNewRoutes) {
+  const AdapterSpec spec = {.ranks = {16, 8}};
+  ExpertsProblem problem(*this, {.hidden = 256, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec});
+  for (const int rows : {1, 8, 64}) {
+    Batch batch = problem.RandomBatch(rows);
+    MakeWeightsPositive(batch);
+    problem.Queue(batch);
+    const auto graph = Require(device().Capture([&] { problem.Queue(batch); }));
+    for (const bool one_expert : {true, false}) {
+      const Batch next = problem.RandomBatch(rows, one_expert);
+      batch.sources = next.sources;
+      for (Tensor Batch::*input : {&Batch::x, &Batch::slots, &Batch::adapters}) {
+        for (int r = 0; r < rows; ++r) (batch.*input).CopyRow(r, next.*input, r);
+        (batch.*input).Upload();
+      }
+      graph->Launch();
+      problem.Expect(batch);
+    }
+  }
+}
+
+TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
+  const AdapterSpec spec = {.ranks = {16, 8}};
+  for (const ExpertsCase& c :
+       {ExpertsCase{.hidden = 50, .width = 20, .experts = 5, .k = 3, .gate_up = spec, .down = spec},
+        ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4},
+        ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec}}) {
+    SCOPED_TRACE(Describe(c));
+    ExpertsProblem problem(*this, c);
+    Batch whole = problem.RandomBatch(300);
+    MakeWeightsPositive(whole);
+    problem.Queue(whole);
+    problem.Expect(whole);
+
+    const std::vector<int32_t> places = Shuffled(c.experts);
+    problem.Rearrange(places);
+    for (int r = 0; r < 300; ++r) {
+      if (whole.adapters.at(r, 0) >= 0) whole.adapters.Set(r, 0, 1 - whole.adapters.at(r, 0));
+      for (int j = 0; j < c.k; ++j) {
+        if (whole.slots.at(r, j) >= 0) whole.slots.Set(r, j, places[static_cast<int>(whole.slots.at(r, j))]);
+      }
+    }
+    for (const int rows : {1, 2, 8, 9, 33, 130}) {
+      std::vector<int32_t> picked = Shuffled(300);
+      picked.resize(rows);
+      Batch batch = {.x = Select(whole.x, picked),
+                     .slots = Select(whole.slots, picked),
+                     .weights = Select(whole.weights, picked),
+                     .adapters = Select(whole.adapters, picked),
+                     .out = Poisoned(activations(), rows, c.hidden)};
+      problem.Queue(batch);
+      ExpectSameBits("out", batch.out, whole.out, picked);
+    }
+  }
+}
+
+TEST_P(ExpertsTest, UnalignedViews) {
+  Check({.hidden = 128, .width = 64, .experts = 4, .k = 2, .gate_up = {.ranks = {8}}, .layout = Layout::kUnaligned});
+}
+
+MOIETY_ON_EACH_BACKEND_AND_FORMAT(ExpertsTest);
+
+}  // namespace
+}  // namespace moiety::testing

@@ -1,0 +1,257 @@
+// Linear and Embed.
+#include <absl/strings/str_join.h>
+
+#include <map>
+#include <numeric>
+
+#include "tests/kernels/adapters.h"
+
+namespace moiety::testing {
+namespace {
+
+struct LinearCase {
+  int in = 0;
+  std::vector<int> parts;
+  AdapterSpec adapters;
+  bool bias = false;
+  bool f32_out = false;
+  Layout layout = Layout::kDense;
+};
+
+// Batches draw on a few distinct rows, so the reference is cheap and still covers every row.
+class LinearProblem {
+ public:
+  static constexpr int kDistinctRows = 7;
+
+  LinearProblem(Rig& rig, const LinearCase& c)
+      : rig_(rig),
+        case_(c),
+        weight_(rig.RandomWeight(std::accumulate(c.parts.begin(), c.parts.end(), 0), c.in)),
+        bias_(c.bias ? rig.Random(rig.weights(), 1, weight_.rows()) : Tensor()),
+        distinct_(rig.Random(rig.activations(), kDistinctRows, c.in)),
+        adapters_(rig, c.adapters, {c.in, c.parts}) {}
+
+  struct Batch {
+    std::vector<int32_t> sources;  // Rows of `distinct_`.
+    Tensor x;
+    Tensor slots;
+    Tensor out;
+  };
+
+  Adapters& adapters() { return adapters_; }
+
+  Batch MakeBatch(const std::vector<int32_t>& sources, const std::vector<int32_t>& slots) {
+    const DType dtype = case_.f32_out ? DType::kF32 : rig_.activations();
+    return {sources, rig_.Select(distinct_, sources, case_.layout), rig_.Ints(slots),
+            rig_.Poisoned(dtype, std::ssize(sources), weight_.rows(), case_.layout)};
+  }
+
+  Batch RandomBatch(int rows) {
+    std::vector<int32_t> sources(rows);
+    for (int32_t& source : sources) source = rig_.Below(kDistinctRows);
+    return MakeBatch(sources, RandomRowSlots(rig_, rows, adapters_.slots()));
+  }
+
+  void Queue(const Batch& batch, int peer = 0, Reducer* reducer = nullptr) {
+    rig_.backend().Linear({.x = batch.x.view(),
+                           .weight = weight_.weight(),
+                           .bias = bias_.view(),
+                           .lora = adapters_.Args(batch.slots, peer, reducer),
+                           .out = batch.out.view()});
+  }
+
+  void Expect(Batch& batch) {
+    const double plain = case_.f32_out ? 8 * Epsilon(DType::kF32) : rig_.Tolerance(2);
+    ExpectRows("out", batch.out, adapters_.slots() > 0 ? rig_.Tolerance(5) : plain,
+               [&](int64_t r) { return Reference(batch.sources[r], static_cast<int>(batch.slots.at(r, 0))); });
+  }
+
+ private:
+  const Row& Reference(int source, int slot) {
+    Row& y = known_[{source, slot}];
+    if (!y.empty()) return y;
+    y = adapters_.Project(weight_, slot, 0, distinct_.row(source));
+    for (int64_t j = 0; case_.bias && j < std::ssize(y); ++j) y[j] += bias_.at(0, j);
+    return y;
+  }
+
+  Rig& rig_;
+  LinearCase case_;
+  Tensor weight_;
+  Tensor bias_;
+  Tensor distinct_;
+  Adapters adapters_;
+  std::map<std::pair<int, int>, Row> known_;
+};
+
+std::string Describe(const LinearCase& c) {
+  return absl::StrCat("in ", c.in, ", out ", absl::StrJoin(c.parts, "+"), c.bias ? ", bias, " : ", ",
+                      Describe(c.adapters));
+}
+
+class LinearTest : public KernelTest {
+ protected:
+  void Check(const LinearCase& c) {
+    SCOPED_TRACE(Describe(c));
+    LinearProblem problem(*this, c);
+    for (const int rows : {0, 1, 2, 7, 8, 9, 17, 64, 300, 1031}) {
+      if (rows > 64 && !gpu() && c.in > 1000) break;
+      LinearProblem::Batch batch = problem.RandomBatch(rows);
+      if (c.adapters.sharded) {
+        PeerReducer reducer(device());
+        reducer.Run([&](int peer) { problem.Queue(batch, peer, &reducer); });
+      } else {
+        problem.Queue(batch);
+      }
+      problem.Expect(batch);
+    }
+  }
+};
+
+TEST_P(LinearTest, OddSizes) {
+  Check({.in = 36, .parts = {50}});
+  Check({.in = 50, .parts = {20}, .bias = true, .layout = Layout::kPadded});
+  Check({.in = 20, .parts = {101}, .f32_out = true});
+  Check({.in = 577, .parts = {131}, .bias = true});
+}
+
+TEST_P(LinearTest, RealSizes) {
+  Check({.in = 1024, .parts = {2048}, .bias = true, .layout = Layout::kPadded});
+  Check({.in = 7168, .parts = {576}});
+  Check({.in = 2048, .parts = {1027}, .f32_out = true});
+  if (!gpu()) return;
+  Check({.in = 2048, .parts = {5120}});
+  Check({.in = 4096, .parts = {2048}});
+}
+
+TEST_P(LinearTest, AdaptersOnOddSizes) {
+  Check({.in = 36, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16, 0, 64}}, .bias = true});
+  Check({.in = 50, .parts = {20, 20}, .adapters = {.ranks = {24, 8}, .bias = true}, .layout = Layout::kPadded});
+  Check({.in = 20, .parts = {101}, .adapters = {.ranks = {8, kMaxLoraRank}}, .f32_out = true});
+}
+
+TEST_P(LinearTest, AdaptersOnRealSizes) {
+  Check({.in = 1024, .parts = {1024, 512, 512}, .adapters = {.ranks = {32, 8, 0, 64}, .bias = true}});
+  if (gpu()) Check({.in = 4096, .parts = {2048}, .adapters = {.ranks = {16, 32}}});
+}
+
+TEST_P(LinearTest, ShardedAdaptersMeetInTheReducer) {
+  Check({.in = 50, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16, 0}, .sharded = true, .bias = true}});
+  Check({.in = 256, .parts = {256, 256}, .adapters = {.ranks = {32, 64}, .sharded = true}});
+}
+
+TEST_P(LinearTest, ReplacementTakesThePlaceOfTheBase) {
+  Check({.in = 36, .parts = {101}, .adapters = {.ranks = {8, 16, 0}, .replace = true}, .f32_out = true});
+  Check({.in = 256, .parts = {512}, .adapters = {.ranks = {8, 0, 16}, .replace = true}, .bias = true});
+}
+
+TEST_P(LinearTest, GraphFollowsNewRowsAndAdapters) {
+  LinearProblem problem(*this, {.in = 1024, .parts = {256, 128, 128}, .adapters = {.ranks = {16, 8, 32}}});
+  for (const int rows : {1, 8, 40}) {
+    LinearProblem::Batch batch = problem.RandomBatch(rows);
+    problem.Queue(batch);
+    const auto graph = Require(device().Capture([&] { problem.Queue(batch); }));
+    const LinearProblem::Batch next = problem.RandomBatch(rows);
+    batch.sources = next.sources;
+    for (int r = 0; r < rows; ++r) {
+      batch.x.CopyRow(r, next.x, r);
+      batch.slots.Set(r, 0, (r + 2) % 4 - 1);
+    }
+    batch.x.Upload();
+    batch.slots.Upload();
+    graph->Launch();
+    problem.Expect(batch);
+  }
+}
+
+TEST_P(LinearTest, DeterministicWhateverTheBatchAndSlot) {
+  for (const LinearCase& c : {LinearCase{.in = 50, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16}}, .bias = true},
+                              LinearCase{.in = 2048, .parts = {256, 64, 64}, .adapters = {.ranks = {32, 16}}},
+                              LinearCase{.in = 1100, .parts = {515}, .f32_out = true}}) {
+    SCOPED_TRACE(Describe(c));
+    LinearProblem problem(*this, c);
+    LinearProblem::Batch whole = problem.RandomBatch(300);
+    problem.Queue(whole);
+    problem.Expect(whole);
+    if (problem.adapters().slots() > 0) problem.adapters().Rearrange({1, 0}, {0});
+    for (const int rows : {1, 2, 5, 8, 9, 33, 130}) {
+      std::vector<int32_t> picked = Shuffled(300);
+      picked.resize(rows);
+      std::vector<int32_t> sources;
+      std::vector<int32_t> slots;
+      for (const int32_t r : picked) {
+        sources.push_back(whole.sources[r]);
+        slots.push_back(whole.slots.at(r, 0) < 0 ? -1 : 1 - static_cast<int>(whole.slots.at(r, 0)));
+      }
+      LinearProblem::Batch batch = problem.MakeBatch(sources, slots);
+      problem.Queue(batch);
+      ExpectSameBits("out", batch.out, whole.out, picked);
+    }
+  }
+}
+
+TEST_P(LinearTest, UnalignedViews) {
+  Check({.in = 3, .parts = {1}, .layout = Layout::kUnaligned});
+  Check({.in = 256, .parts = {128}, .bias = true, .layout = Layout::kUnaligned});
+  Check({.in = 64, .parts = {64, 32}, .adapters = {.ranks = {8, 16}}, .layout = Layout::kUnaligned});
+}
+
+MOIETY_ON_EACH_BACKEND_AND_FORMAT(LinearTest);
+
+class EmbedTest : public KernelTest {
+ protected:
+  void Check(int hidden, const AdapterSpec& spec, Layout layout) {
+    constexpr int kVocabulary = 37;
+    constexpr int kFirstToken = 11;
+    constexpr float kScale = 1.5;
+    SCOPED_TRACE(Describe(spec));
+    const Tensor table = Random(weights(), kVocabulary, hidden);
+    const Adapters adapters(*this, spec, {.in = kVocabulary, .parts = {hidden}, .embedding = true});
+    for (const int rows : {0, 1, 9, 300}) {
+      std::vector<int32_t> ids(rows, kFirstToken);
+      for (int r = 1; r < rows; ++r) ids[r] = Below(3 * kVocabulary) - 1;
+      const std::vector<int32_t> slots = RandomRowSlots(*this, rows, adapters.slots());
+      const Tensor tokens = Ints(ids);
+      const Tensor row_slots = Ints(slots);
+      Tensor out = Poisoned(activations(), rows, hidden, layout);
+      PeerReducer reducer(device());
+      reducer.Run([&](int peer) {
+        backend().Embed({.tokens = tokens.ints(),
+                         .table = table.weight(),
+                         .first_token = kFirstToken + peer * kVocabulary,
+                         .scale = kScale,
+                         .lora = adapters.Args(row_slots, peer, &reducer),
+                         .out = out.view()});
+      });
+      ExpectRows("out", out, Tolerance(adapters.slots() > 0 ? 4 : 1), [&](int64_t r) {
+        const int token = ids[r] - kFirstToken;
+        Row y = token >= 0 && token < kVocabulary ? adapters.WeightFor(slots[r], table).row(token) : Row(hidden);
+        adapters.AddEmbeddingTerm(slots[r], token, y);
+        for (double& value : y) value *= kScale;
+        return y;
+      });
+    }
+  }
+};
+
+TEST_P(EmbedTest, ReadsItsShareOfTheVocabulary) {
+  Check(50, {}, Layout::kPadded);
+  Check(2048, {}, Layout::kDense);
+}
+
+TEST_P(EmbedTest, Adapters) {
+  Check(36, {.ranks = {8, 64, 0}}, Layout::kDense);
+  Check(1024, {.ranks = {16, 8}, .bias = true}, Layout::kPadded);
+  Check(50, {.ranks = {8, 16, 0}, .replace = true}, Layout::kDense);
+}
+
+TEST_P(EmbedTest, ShardedAdaptersMeetInTheReducer) {
+  Check(50, {.ranks = {8, 24, 0}, .sharded = true}, Layout::kDense);
+}
+
+TEST_P(EmbedTest, UnalignedViews) { Check(64, {.ranks = {8}}, Layout::kUnaligned); }
+
+MOIETY_ON_EACH_BACKEND_AND_FORMAT(EmbedTest);
+
+}  // namespace
+}  // namespace moiety::testing
