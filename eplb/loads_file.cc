@@ -4,6 +4,7 @@
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/files.h"
 #include "core/json.h"
@@ -36,14 +37,23 @@ bool CountsUp(std::span<const std::string> cells, int first) {
   return !cells.empty();
 }
 
-bool NumbersExperts(std::span<const std::string> cells) { return CountsUp(cells, 0) || CountsUp(cells, 1); }
+bool IsNumbering(std::span<const std::string> cells) { return CountsUp(cells, 0) || CountsUp(cells, 1); }
+
+// With no label to say so.
+bool IsSurelyNumbering(std::span<const std::string> cells) {
+  return cells.size() >= (CountsUp(cells, 0) ? 1 : 2) * kShortestNumbering && IsNumbering(cells);
+}
+
+bool NamesLayers(const std::string& heading) {
+  return absl::AsciiStrToLower(heading).find("layer") != std::string::npos;
+}
 
 // Titles and headers: mostly words, or a label followed by the experts' numbers.
 bool IsHeading(const SheetRow& row) {
   const auto words = std::ranges::count_if(row.cells, IsText);
   const auto numbers = std::ranges::count_if(row.cells, LooksNumeric);
   const bool labelled = !LooksNumeric(row.cells[0]);
-  return words > numbers || (labelled && numbers > 1 && NumbersExperts(std::span(row.cells).subspan(1)));
+  return words > numbers || (labelled && numbers > 1 && IsNumbering(std::span(row.cells).subspan(1)));
 }
 
 void DropEmptyFirstColumns(std::vector<SheetRow>& rows) {
@@ -52,38 +62,49 @@ void DropEmptyFirstColumns(std::vector<SheetRow>& rows) {
   }
 }
 
-// Removes the rows above the loads, and returns the last of them if it is as wide as they are.
+// Removes the rows above the loads, and returns the first of them that is at least as wide as they are.
 std::vector<std::string> TakeHeader(std::vector<SheetRow>& rows, std::vector<std::string>& notes) {
   auto first = std::ranges::find_if_not(rows, IsHeading);
-  if (rows.end() - first > 1) {
-    const std::vector<std::string>& cells = first->cells;
-    if ((cells.size() >= kShortestNumbering && CountsUp(cells, 0)) ||
-        (cells.size() >= 2 * kShortestNumbering && CountsUp(cells, 1))) {
-      notes.push_back(absl::StrCat("line ", first++->line, " numbers the experts, and is taken for a header"));
-    }
+  if (rows.end() - first > 1 && IsSurelyNumbering(first->cells)) {
+    notes.push_back(absl::StrCat("line ", first++->line, " numbers the experts, and is taken for a header"));
   }
   std::vector<std::string> header;
-  if (first != rows.begin() && first != rows.end() && first[-1].cells.size() == first->cells.size()) {
-    header = first[-1].cells;
+  for (auto row = rows.begin(); row != first && first != rows.end() && header.empty(); ++row) {
+    if (row->cells.size() >= first->cells.size()) header = row->cells;
   }
   rows.erase(rows.begin(), first);
   return header;
 }
 
+// Columns go by position, so a header that says otherwise is refused.
+Status CheckHeader(const std::vector<std::string>& header, const SheetRow& first) {
+  if (header.size() > first.cells.size()) {
+    return Invalid("line ", first.line, " has no value under ", Quoted(header[first.cells.size()]));
+  }
+  const auto split = [](const std::string& name) {  // "expert 12" is ("expert ", 2, "12").
+    const size_t at = name.find_last_not_of("0123456789") + 1;
+    return std::tuple(name.substr(0, at), name.size() - at, name.substr(at));
+  };
+  for (size_t column = 1; column < header.size(); ++column) {
+    const auto before = split(header[column - 1]);
+    const auto here = split(header[column]);
+    if ((std::get<0>(before) == std::get<0>(here) && here < before) ||
+        absl::AsciiStrToLower(header[column]) == "layer") {
+      return Invalid("the header has ", Quoted(header[column]), " after ", Quoted(header[column - 1]),
+                     "; put the layer's name first, if any, then the experts in order");
+    }
+  }
+  return OkStatus();
+}
+
 bool FirstColumnNamesLayers(const std::vector<SheetRow>& rows, const std::vector<std::string>& header) {
-  if (std::ranges::all_of(rows, [](const SheetRow& row) { return IsText(row.cells[0]); })) {
-    return rows.size() > 1 || rows[0].cells[0].size() > 4;
-  }
-  if (!header.empty()) {
-    const std::string name = absl::AsciiStrToLower(header[0]);
-    const bool numbered = name.find_first_of("0123456789") != std::string::npos;
-    if (name.empty() || name.find("layer") != std::string::npos) return true;
-    if (!numbered && header.size() > 1 && header[1].find_first_of("0123456789") != std::string::npos) return true;
-  }
   std::vector<std::string> column;
   column.reserve(rows.size());
   for (const SheetRow& row : rows) column.push_back(row.cells[0]);
-  return header.empty() && column.size() >= 2 * kShortestNumbering && NumbersExperts(column);
+  if (std::ranges::all_of(column, IsText)) return column.size() > 1 || !header.empty() || NamesLayers(column[0]);
+  if (header.empty()) return IsSurelyNumbering(column);
+  const auto numbered = [](const std::string& name) { return name.find_first_of("0123456789") != std::string::npos; };
+  return header[0].empty() || NamesLayers(header[0]) || (!numbered(header[0]) && numbered(header[1]));
 }
 
 // Leaves only the loads in `rows`, and returns how many columns came before them.
@@ -101,6 +122,7 @@ StatusOr<int> TrimToLoads(std::vector<SheetRow>& rows, std::vector<std::string>&
     return Invalid("line ", row.line, " has ", row.cells.size(), " columns, but line ", rows[0].line, " has ",
                    rows[0].cells.size(), "; every layer needs a load for every expert");
   }
+  RETURN_IF_ERROR(CheckHeader(header, rows[0]));
   const bool labels = rows[0].cells.size() > 1 && FirstColumnNamesLayers(rows, header);
   const bool totals = header.size() > 2 && IsTotal(header.back());
   if (labels) notes.emplace_back("the first column names the layers, and is left out");

@@ -15,12 +15,12 @@ namespace {
 
 class Mover final : public RankBalancer {
  public:
-  Mover(Worker& worker, SlotsChanged slots_changed)
+  Mover(Worker& worker, LayerSwitched layer_switched)
       : worker_(worker),
         device_(worker.backend().device()),
         placement_(worker.parameters().placement()),
         rank_(worker.world().rank()),
-        slots_changed_(std::move(slots_changed)),
+        layer_switched_(std::move(layer_switched)),
         read_(device_.NewEvent()),
         moved_(device_.NewEvent()) {}
 
@@ -101,15 +101,13 @@ class Mover final : public RankBalancer {
   Status Switch(int moe_layer, const std::vector<int32_t>& slots) {
     const ExpertMemory& memory = layers_[moe_layer];
     const int first = rank_ * placement_.slots_per_rank();
-    std::vector<int> changed;
     for (int slot = 0; slot < placement_.slots_per_rank(); ++slot) {
       if (slots[first + slot] == placement_.layers[moe_layer][first + slot]) continue;
-      changed.push_back(slot);
       memory.ForEachRun(slot, {0, memory.expert_bytes()},
                         [&](int64_t offset, View live) { device_.Copy(InBuffer(slot, offset, live.cols), live); });
     }
     worker_.expert_tables().SetLayer(moe_layer, slots);
-    return changed.empty() ? OkStatus() : slots_changed_(moe_layer, changed);
+    return layer_switched_(moe_layer);
   }
 
   void AwaitOrAbort(Event& event, const std::string& what) {
@@ -130,7 +128,7 @@ class Mover final : public RankBalancer {
   Device& device_;
   const Placement& placement_;
   int rank_;
-  SlotsChanged slots_changed_;
+  LayerSwitched layer_switched_;
   std::vector<ExpertMemory> layers_;
   Arena memory_;
   Arena host_memory_;
@@ -143,10 +141,10 @@ class Mover final : public RankBalancer {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, SlotsChanged slots_changed) {
+StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, LayerSwitched layer_switched) {
   if (!worker.options().enable_eplb) return std::make_unique<RankBalancer>();
   if (worker.limits().moe_layers == 0) return Invalid("--enable-eplb balances experts, and this model has none");
-  auto mover = std::make_unique<Mover>(worker, std::move(slots_changed));
+  auto mover = std::make_unique<Mover>(worker, std::move(layer_switched));
   RETURN_IF_ERROR(worker.world().Agree(mover->Allocate()));
   mover->Connect();
   worker.AddCommand(kReadLoadsCommand, [self = mover.get()](const std::string& order) {

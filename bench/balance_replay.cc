@@ -1,0 +1,116 @@
+#include "bench/balance_replay.h"
+
+#include <algorithm>
+
+#include "core/wire.h"
+#include "kernels/arena.h"
+
+namespace moiety {
+namespace {
+
+constexpr char kReplayCommand[] = "bench.replay";
+constexpr int kRepeats = 7;
+
+// The rows that an all-to-all exchange would bring to one rank.
+struct Delivery {
+  int32_t rank = 0;
+  int32_t moe_layer = 0;
+  int32_t routes_per_row = 0;
+  std::vector<int32_t> slots;  // [rows, routes_per_row]
+
+  static auto Fields(auto& self) { return std::tie(self.rank, self.moe_layer, self.routes_per_row, self.slots); }
+};
+
+// The median of several runs.
+StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
+  Backend& backend = worker.backend();
+  Device& device = backend.device();
+  const Placement& placement = worker.parameters().placement();
+  std::vector<Weight> weights;
+  for (const Storage& storage : worker.parameters().storages()) {
+    if (storage.moe_layer == delivery.moe_layer) weights.push_back(storage.weight);
+  }
+  MOIETY_CHECK(weights.size() == 2, "an expert is gate and up, then down");
+  ExpertsArgs args{.first_slot = delivery.rank * placement.slots_per_rank(),
+                   .total_slots = placement.slots,
+                   .gate_up = weights[0],
+                   .down = weights[1]};
+  const int64_t rows = std::ssize(delivery.slots) / delivery.routes_per_row;
+  Arena memory;
+  memory.Plan(args.x, backend.activation_dtype(), rows, args.gate_up.in());
+  memory.Plan(args.out, backend.activation_dtype(), rows, args.gate_up.in());
+  memory.Plan(args.routes.slots, DType::kI32, rows, delivery.routes_per_row);
+  memory.Plan(args.routes.weights, DType::kF32, rows, delivery.routes_per_row);
+  RETURN_IF_ERROR(memory.Allocate(device, MemoryTag::kScratch));
+  backend.FillRandom({.key = 1, .row_step = args.x.cols, .spread = 1}, args.x);
+  backend.FillRandom({.mean = 0.1F}, args.routes.weights);
+  RETURN_IF_ERROR(device.Synchronize());
+  const View slots = View::Dense(delivery.slots.data(), DType::kI32, rows, delivery.routes_per_row);
+  RETURN_IF_ERROR(device.Transfer(slots, args.routes.slots));
+
+  std::vector<std::unique_ptr<Event>> marks;
+  for (int run = 0; run <= kRepeats; ++run) {
+    backend.Experts(args);
+    marks.emplace_back(device.NewEvent())->Record();
+  }
+  RETURN_IF_ERROR(device.Synchronize());
+  std::vector<double> seconds(kRepeats);
+  for (int run = 0; run < kRepeats; ++run) seconds[run] = marks[run + 1]->SecondsSince(*marks[run]);
+  std::ranges::sort(seconds);
+  return seconds[kRepeats / 2];
+}
+
+// Picks replicas as the router does, and adds each rank's routes to `routes`.
+std::vector<Delivery> Deliver(const Worker& worker, const Placement& placement, int layer,
+                              const std::vector<int32_t>& chosen, int mixed_in, std::vector<double>& routes) {
+  const EngineLimits& limits = worker.limits();
+  std::vector<std::vector<int32_t>> replicas(placement.experts);
+  for (int slot = 0; slot < placement.slots; ++slot) replicas[placement.layers[layer][slot]].push_back(slot);
+  std::vector<Delivery> deliveries(placement.ranks);
+  for (int rank = 0; rank < placement.ranks; ++rank) deliveries[rank] = {rank, layer, limits.top_k + mixed_in};
+  for (size_t row = 0; row < chosen.size() / limits.moe_layers / limits.top_k; ++row) {
+    const auto first = chosen.begin() + (row * limits.moe_layers + layer) * limits.top_k;
+    std::vector<int32_t> slots(first, first + limits.top_k);
+    for (int expert = placement.experts - mixed_in; expert < placement.experts; ++expert) slots.push_back(expert);
+    std::vector<bool> visited(placement.ranks);
+    for (int32_t& id : slots) id = replicas[id][row % replicas[id].size()];
+    for (const int32_t slot : slots) {
+      const int rank = slot / placement.slots_per_rank();
+      ++routes[rank];
+      if (!visited[rank]) deliveries[rank].slots.insert(deliveries[rank].slots.end(), slots.begin(), slots.end());
+      visited[rank] = true;
+    }
+  }
+  return deliveries;
+}
+
+}  // namespace
+
+void AddReplayCommand(Worker& worker) {
+  worker.AddCommand(kReplayCommand, [&worker](const std::string& argument) -> StatusOr<std::string> {
+    auto delivery = wire::Decode<Delivery>(argument);
+    if (delivery.rank != worker.world().rank() || delivery.slots.empty()) return wire::Encode(0.0);
+    ASSIGN_OR_RETURN(const double seconds, TimeExperts(worker, std::move(delivery)));
+    return wire::Encode(seconds);
+  });
+}
+
+StatusOr<ReplayFigures> ReplayRoutes(Worker& worker, Executor& executor, const std::vector<int32_t>& chosen,
+                                     int mixed_in) {
+  const Placement& placement = worker.parameters().placement();
+  ReplayFigures figures;
+  for (int layer = 0; layer < std::ssize(placement.layers); ++layer) {
+    std::vector<double> routes(placement.ranks);
+    double slowest = 0;
+    for (const Delivery& delivery : Deliver(worker, placement, layer, chosen, mixed_in, routes)) {
+      ASSIGN_OR_RETURN(const std::vector<std::string> replies, executor.Call(kReplayCommand, wire::Encode(delivery)));
+      slowest = std::max(slowest, wire::Decode<double>(replies[delivery.rank]));
+      figures.mean_routes += routes[delivery.rank] / placement.ranks;
+    }
+    figures.slowest_seconds += slowest;
+    figures.busiest_routes += std::ranges::max(routes);
+  }
+  return figures;
+}
+
+}  // namespace moiety
