@@ -67,9 +67,11 @@ struct GroupResult {
   std::vector<int32_t> top_tokens;  // [scored rows, top_logprobs]
   std::vector<float> top_logprobs;
   std::vector<int32_t> routes;  // If asked for: logical ids, [rows, MoE layers, top_k].
+  double device_seconds = 0;    // How long the step kept the device of the group's first rank busy.
 
   static auto Fields(auto& self) {
-    return std::tie(self.tokens, self.logprobs, self.scores, self.top_tokens, self.top_logprobs, self.routes);
+    return std::tie(self.tokens, self.logprobs, self.scores, self.top_tokens, self.top_logprobs, self.routes,
+                    self.device_seconds);
   }
 };
 

@@ -40,6 +40,7 @@ Status StepRunner::Allocate(const EngineLimits& limits) {
     flight.memory.Plan(flight.seen, DType::kI32, pass_.seen().rows, pass_.seen().cols);
     flight.outputs.Plan(limits, flight.memory);
     RETURN_IF_ERROR(flight.memory.AllocateHost(device));
+    flight.begun = device.NewEvent();
     flight.done = device.NewEvent();
     flight.done->Record();
   }
@@ -91,6 +92,7 @@ void StepRunner::Launch(const StepPlan& plan) {
 
   Flight& flight = flights_[launched_ % kStepsInFlight];
   Await(*flight.done, world_);
+  flight.begun->Record();
   InputLayout layout = Upload(mine, replay ? graphs->first : 0, flight);
   if (replay) {
     std::prev(graphs->second.upper_bound(plan.lora))->second->Launch();
@@ -110,7 +112,9 @@ GroupResult StepRunner::Collect() {
   MOIETY_CHECK(collected_ < launched_ && launched_ - collected_ <= kStepsInFlight);
   const Flight& flight = flights_[collected_++ % kStepsInFlight];
   Await(*flight.done, world_);
-  return flight.outputs.Read(flight.shape);
+  GroupResult result = flight.outputs.Read(flight.shape);
+  result.device_seconds = flight.done->SecondsSince(*flight.begun);
+  return result;
 }
 
 }  // namespace moiety

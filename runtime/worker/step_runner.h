@@ -35,6 +35,7 @@ class StepRunner {
     View seen;
     StepOutputs outputs;
     OutputShape shape;
+    std::unique_ptr<Event> begun;
     std::unique_ptr<Event> done;
   };
 
