@@ -1,0 +1,36 @@
+// Large dense products through cuBLASLt.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <memory>
+
+#include "kernels/cuda/gemm/product.h"
+
+namespace moiety::cuda {
+
+class Blas {
+ public:
+  // Fails the context if the library does not start.
+  explicit Blas(Context& context);
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+  ~Blas();
+
+  // For an aligned dense product without adapters. False, with nothing queued, if the library has no kernel for it.
+  bool Multiply(const Product& product);
+
+ private:
+  struct Plan;
+
+  std::unique_ptr<Plan> MakePlan(const Product& product);
+  bool Check(cublasStatus_t status);
+
+  Context& context_;
+  cublasLtHandle_t handle_ = nullptr;
+  std::map<std::array<int64_t, 7>, std::unique_ptr<Plan>> plans_;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,23 @@
+// The CUDA back end's matrix products: Linear, Route and Experts, with their adapter stages.
+#pragma once
+
+#include <memory>
+
+#include "kernels/backend.h"
+
+namespace moiety::cuda {
+
+class Context;
+
+class Gemm {
+ public:
+  // `context` must outlive the result, and its GPU must be the current one.
+  static StatusOr<std::unique_ptr<Gemm>> Create(Context& context, bool deterministic);
+  virtual ~Gemm() = default;
+
+  virtual void Linear(const LinearArgs& args) = 0;
+  virtual void Route(const RouteArgs& args) = 0;
+  virtual void Experts(const ExpertsArgs& args) = 0;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,132 @@
+// Hopper's asynchronous instructions: barriers in shared memory, tensor copies and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/primitives.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kWarpgroupSize = 128;
+
+// Tiles in shared memory have rows of 64 BF16 values whose 16-byte chunks are swizzled, and start on 1,024 bytes.
+inline constexpr int kTileInputs = 64;
+inline constexpr int kTileRowBytes = 128;
+__device__ __forceinline__ uint32_t Swizzled(int row, int chunk) {
+  return row * kTileRowBytes + (chunk ^ (row & 7)) * 16;
+}
+
+// Barrier 0 is __syncthreads. A number known only at run time would make the block reserve all sixteen.
+template <int kBarrier>
+__device__ __forceinline__ void SyncWarpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupSize) : "memory");
+}
+
+// Orders this thread's ordinary accesses to shared memory with those of wgmma and tensor copies.
+__device__ __forceinline__ void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+class Barrier {
+ public:
+  __device__ void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  __device__ void Arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  // The phase then also waits for `bytes` of tensor copies.
+  __device__ void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Arrives once this thread's CopyAsync16 calls so far have landed.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Only for waits on this block's own threads, which are short: one that is not ends the kernel with an error.
+  __device__ void Wait(uint32_t parity) {
+    for (int tries = 0; !Passed(parity); ++tries) {
+      if (tries == 1 << 24) __trap();
+    }
+  }
+  __device__ uint32_t address() const { return SharedAddress(&state_); }
+
+ private:
+  __device__ bool Passed(uint32_t parity) {
+    uint32_t passed;
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(passed)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return passed != 0;
+  }
+
+  uint64_t state_;
+};
+
+__device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, const int (&at)[5], Barrier& done,
+                                           uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(done.address()), "l"(policy)
+      : "memory");
+}
+
+// Stores the transposes of two 8x8 BF16 matrices, held as Mma's c. Lanes 0 to 15 give the addresses of the new rows.
+__device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+
+// Describes 16 columns of a swizzled tile to wgmma: groups of 8 rows lie 1,024 bytes apart.
+__device__ __forceinline__ uint64_t Describe(uint32_t address) {
+  return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+// Keeps the compiler from moving uses of the sums across the instructions that hand them to wgmma and back.
+template <int kCount>
+__device__ __forceinline__ void Pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+template <int kCount>
+__device__ __forceinline__ void BeginWgmma(float (&sums)[kCount]) {
+  Pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+template <int kCount>
+__device__ __forceinline__ void FinishWgmma(float (&sums)[kCount]) {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  Pin(sums);
+}
+
+// clang-format off
+#define MOIETY_NAMES_8 "%2,%3,%4,%5,%6,%7,%8,%9"
+#define MOIETY_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define MOIETY_NAMES_16 MOIETY_NAMES_8 ",%10,%11,%12,%13,%14,%15,%16,%17"
+#define MOIETY_NAMES_28 MOIETY_NAMES_8 MOIETY_TEN(1) MOIETY_TEN(2)
+#define MOIETY_NAMES_32 MOIETY_NAMES_28 ",%30,%31,%32,%33"
+#define MOIETY_NAMES_58 MOIETY_NAMES_28 MOIETY_TEN(3) MOIETY_TEN(4) MOIETY_TEN(5)
+#define MOIETY_NAMES_64 MOIETY_NAMES_58 ",%60,%61,%62,%63,%64,%65"
+#define MOIETY_NAMES_128 MOIETY_NAMES_58 MOIETY_TEN(6) MOIETY_TEN(7) MOIETY_TEN(8) MOIETY_TEN(9) MOIETY_TEN(10) \
+    MOIETY_TEN(11) MOIETY_TEN(12)
+#define MOIETY_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+    "+f"(d[i + 6]), "+f"(d[i + 7])
+#define MOIETY_SUMS_16(i) MOIETY_SUMS_8(i), MOIETY_SUMS_8(i + 8)
+#define MOIETY_SUMS_32(i) MOIETY_SUMS_16(i), MOIETY_SUMS_16(i + 16)
+#define MOIETY_SUMS_64(i) MOIETY_SUMS_32(i), MOIETY_SUMS_32(i + 32)
+#define MOIETY_SUMS_128(i) MOIETY_SUMS_64(i), MOIETY_SUMS_64(i + 64)
+// The descriptors are listed as outputs so that they are %0 and %1 whatever the count of sums.
+#define MOIETY_WGMMA(n, count)                                                                        \
+  __device__ __forceinline__ void Wgmma(float (&d)[count], uint64_t a, uint64_t b) {                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOIETY_NAMES_##count    \
+                 "}, %0, %1, 1, 1, 1, 0, 0;" : "+l"(a), "+l"(b), MOIETY_SUMS_##count(0));             \
+  }
+// clang-format on
+
+// d [64, n] += a [64, 16] b [n, 16]^T. Warp w holds rows 16w to 16w + 15; d[4j] to d[4j + 3] are Mma's c for
+// columns 8j to 8j + 7.
+MOIETY_WGMMA(16, 8)
+MOIETY_WGMMA(32, 16)
+MOIETY_WGMMA(64, 32)
+MOIETY_WGMMA(128, 64)
+MOIETY_WGMMA(256, 128)
+
+}  // namespace moiety::cuda

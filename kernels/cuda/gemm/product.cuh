@@ -1,0 +1,91 @@
+// Finding a product's rows and adapter records on the device.
+#pragma once
+
+#include "kernels/cuda/gemm/product.h"
+#include "kernels/cuda/launch.cuh"
+
+namespace moiety::cuda {
+
+// After this the lists of `rows` may be read, here and at the start of every later kernel.
+__device__ __forceinline__ void SettleRows(const Rows& rows) {
+  if (!rows.settled) WaitForInputs();
+  LaunchDependents();
+}
+
+__device__ __forceinline__ int TileCount(const Rows& rows) {
+  return rows.tiles != nullptr ? __ldcg(rows.tile_count) : rows.max_tiles;
+}
+
+__device__ __forceinline__ RowTile TileAt(const Rows& rows, int index) {
+  if (rows.tiles == nullptr)
+    return {0, index * rows.tile_rows, min(rows.tile_rows, rows.count - index * rows.tile_rows)};
+  const int4 tile = __ldcg(reinterpret_cast<const int4*>(rows.tiles + index));
+  return {tile.x, tile.y, tile.z};
+}
+
+struct RowOrigin {
+  int route;
+  int token;
+  int x_row;
+};
+
+__device__ __forceinline__ RowOrigin OriginOf(const Product& p, int row) {
+  if (p.rows.routes == nullptr) return {row, row, row};
+  const int route = __ldcg(p.rows.routes + row);
+  const int token = route / p.rows.per_token;
+  return {route, token, p.x_sorted ? row : token};
+}
+
+__device__ __forceinline__ const LoraFactors& FactorsOf(const Product& p, int slot, int expert, int part) {
+  return p.adapters.table[(static_cast<int64_t>(slot) * p.experts + expert) * p.adapters.parts + part];
+}
+
+__device__ __forceinline__ int PartBegin(const Adapters& adapters, int part) {
+  static_assert(kMaxLoraParts == 3);
+  return part == 0 ? adapters.part_begin[0] : part == 1 ? adapters.part_begin[1] : adapters.part_begin[2];
+}
+
+__device__ __forceinline__ int64_t ShrunkOffset(const Adapters& adapters, int route, int part) {
+  return (static_cast<int64_t>(route) * adapters.parts + part) * adapters.max_rank;
+}
+
+__device__ __forceinline__ float SiluTimes(float gate, float up) { return __fdividef(gate, 1.0F + __expf(-gate)) * up; }
+
+__device__ __forceinline__ void StoreOutput(const Product& p, int row, int column, float value) {
+  const int64_t at = row * p.y_stride + column;
+  if (p.y_f32) {
+    static_cast<float*>(p.y)[at] = value;
+  } else {
+    static_cast<Bf16*>(p.y)[at] = ToBf16(value);
+  }
+}
+
+// The whole warp calls, and every lane gets the result.
+__device__ __forceinline__ float WarpDot(const Bf16* a, const Bf16* b, int count) {
+  float sum = 0;
+  for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) sum += ToFloat(a[i]) * ToFloat(b[i]);
+  return WarpSum(sum);
+}
+
+// Asks L2 for `count` values, a multiple of 8 that starts on 16 bytes. `threads` threads call, numbered by `thread`.
+__device__ __forceinline__ void Prefetch(const void* values, int64_t count, int thread, int threads) {
+  constexpr int kPiece = 4096;
+  for (int64_t at = static_cast<int64_t>(thread) * kPiece; at < count; at += threads * kPiece) {
+    const auto bytes = static_cast<uint32_t>((count - at < kPiece ? count - at : kPiece) * sizeof(Bf16));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const Bf16*>(values) + at), "r"(bytes));
+  }
+}
+
+// The L2 policy for data that is read once.
+__device__ __forceinline__ uint64_t EvictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+__device__ __forceinline__ uint64_t EvictNormally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+}  // namespace moiety::cuda

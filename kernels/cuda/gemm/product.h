@@ -1,0 +1,107 @@
+// One matrix product as the kernels of this folder see it, and the functions that launch them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/context.h"
+#include "kernels/cuda/gemm/tune.h"
+#include "kernels/expert_args.h"
+
+namespace moiety::cuda {
+
+// Consecutive rows that share a matrix.
+struct alignas(16) RowTile {
+  int32_t expert = 0;
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
+// The rows of a product: tokens for a dense one, and for experts the routes, sorted by slot on the device.
+struct Rows {
+  int count = 0;      // Tokens, or all their routes, whether or not they stay on this rank.
+  int per_token = 1;  // Route r belongs to token r / per_token.
+  int tile_rows = 0;
+  int max_tiles = 0;
+  const RowTile* tiles = nullptr;  // Null for a dense product, as are the next two.
+  const int32_t* tile_count = nullptr;
+  const int32_t* routes = nullptr;  // Each row's route.
+  // An earlier kernel has waited for the sort before letting its dependents start, so the lists above may be read
+  // before WaitForInputs. A kernel that finds this false must do the same for those after it.
+  bool settled = true;
+};
+
+struct Adapters {
+  const LoraFactors* table = nullptr;
+  const int32_t* token_slots = nullptr;
+  int slots = 0;
+  int parts = 1;
+  int32_t part_begin[kMaxLoraParts] = {};
+  int max_rank = 0;  // A multiple of kLoraRankAlignment.
+  bool replaces = false;
+  const uint16_t* shrunk = nullptr;  // BF16 [routes][parts][max_rank], once Shrink has run.
+};
+
+// y[row] = W[expert] x + bias + the adapter's term; if `gated`, silu of that vector's first half times its second.
+struct Product {
+  Rows rows;
+  const uint16_t* x = nullptr;
+  int64_t x_stride = 0;
+  bool x_sorted = false;  // x has a row for each of the product's rows, rather than for each token.
+  const uint16_t* weight = nullptr;
+  int experts = 1;
+  int in = 0;
+  int out = 0;  // Columns of y.
+  bool gated = false;
+  const uint16_t* bias = nullptr;
+  Adapters adapters;
+  void* y = nullptr;
+  int64_t y_stride = 0;
+  bool y_f32 = false;
+  int32_t* next_work = nullptr;  // A zeroed counter from which blocks draw their work. Without one they take turns.
+};
+
+// Whether every row of a BF16 matrix starts on 16 bytes.
+inline bool RowsAligned(const void* data, int64_t stride) {
+  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && stride % 8 == 0;
+}
+
+// Whether the tensor-core kernels can read the operands. Otherwise only GenericProduct can.
+inline bool Aligned(const Product& p) {
+  return p.in > 0 && RowsAligned(p.x, p.x_stride) && RowsAligned(p.weight, p.in) && (!p.gated || p.out % 8 == 0);
+}
+
+inline constexpr int kMatvecRows = 8;
+inline constexpr int kMatvecRoutes = 32;
+inline constexpr int kSmallTileRows = 16;
+inline constexpr int kMediumTileRows = 64;
+inline constexpr int kLargeTileRows = 256;
+// The most weight bytes worth asking L2 to hold for a kernel that has yet to start.
+inline constexpr int64_t kPrefetchBytes = 28 << 20;
+
+// Any shape, slowly.
+void GenericProduct(Context& context, const Product& product);
+// wgmma. Each output is summed in one order, whatever the tile size and the other rows.
+void TiledProduct(Context& context, const Product& product);
+// Dense, at most kMatvecRows rows, no adapters.
+void Matvec(Context& context, const Product& product);
+// At most kMatvecRows tokens and kMatvecRoutes routes, no adapters, aligned operands.
+void ExpertMatvec(Context& context, const ExpertsArgs& args);
+
+// Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.
+void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& product);
+
+struct SortedRoutes {
+  Rows rows;
+  const int32_t* row_of_route = nullptr;  // -1 for a route that is not on this rank.
+  int32_t* work_counters = nullptr;       // Two, zeroed.
+};
+SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows);
+// args.out = the weighted sum of each token's rows of `y`, which is BF16 in sorted order.
+void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y);
+
+// The router's product and its choice in one kernel. The operands must be aligned.
+void FusedRoute(Context& context, const RouteArgs& args);
+// The choice alone, from args.logits.
+void SelectRoutes(Context& context, const RouteArgs& args);
+
+}  // namespace moiety::cuda

@@ -1,0 +1,213 @@
+// Choosing each token's experts: a warp to a token, working in shared memory.
+#include "kernels/cuda/gemm/skinny.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kFusedThreads = 512;
+constexpr int kSelectWarps = 4;
+
+// Choices are compared as unsigned keys. These three lie below that of every number.
+constexpr uint32_t kTakenKey = 0;
+constexpr uint32_t kClosedKey = 1;
+constexpr uint32_t kNanKey = 2;
+
+__device__ uint32_t KeyOf(float value) {
+  if (isnan(value)) return kNanKey;
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+
+// One warp's shared memory.
+struct Workspace {
+  __host__ __device__ static int Words(const RouteArgs& args) {
+    return 2 * static_cast<int>(args.logits.cols) + args.rule.groups + args.rule.top_k;
+  }
+  __device__ Workspace(const RouteArgs& args, uint32_t* words)
+      : experts(static_cast<int>(args.logits.cols)),
+        scores(reinterpret_cast<float*>(words)),
+        keys(words + experts),
+        group_keys(keys + experts),
+        picks(group_keys + args.rule.groups) {}
+
+  int experts;
+  float* scores;  // The logits at first.
+  uint32_t* keys;
+  uint32_t* group_keys;
+  uint32_t* picks;
+};
+
+__device__ float Choice(const RouteArgs& args, int expert, float score) {
+  return args.bias.data != nullptr ? score + static_cast<const float*>(args.bias.data)[expert] : score;
+}
+
+__device__ void ScoreExperts(const RouteArgs& args, const Workspace& w) {
+  const bool softmax = args.rule.score == RouterScore::kSoftmax;
+  float sum = 0;
+  if (softmax) {
+    float most = -INFINITY;
+    for (int e = Lane(); e < w.experts; e += kWarpSize) most = fmaxf(most, w.scores[e]);
+    most = WarpMax(most);
+    for (int e = Lane(); e < w.experts; e += kWarpSize) sum += w.scores[e] = expf(w.scores[e] - most);
+    sum = WarpSum(sum);
+  }
+  for (int e = Lane(); e < w.experts; e += kWarpSize) {
+    const float score = softmax ? w.scores[e] / sum : 1.0F / (1.0F + expf(-w.scores[e]));
+    w.scores[e] = score;
+    w.keys[e] = KeyOf(Choice(args, e, score));
+  }
+  __syncwarp();
+}
+
+__device__ void CloseGroups(const RouteArgs& args, const Workspace& w) {
+  const int size = w.experts / args.rule.groups;
+  for (int group = Lane(); group < args.rule.groups; group += kWarpSize) {
+    float best = -INFINITY;
+    float second = -INFINITY;
+    for (int e = group * size; e < (group + 1) * size; ++e) {
+      const float choice = Choice(args, e, w.scores[e]);
+      second = fmaxf(second, fminf(best, choice));
+      best = fmaxf(best, choice);
+    }
+    w.group_keys[group] = KeyOf(size > 1 ? best + second : best);
+  }
+  __syncwarp();
+  for (int group = Lane(); group < args.rule.groups; group += kWarpSize) {
+    int better = 0;
+    for (int other = 0; other < args.rule.groups; ++other) {
+      better +=
+          w.group_keys[other] > w.group_keys[group] || (w.group_keys[other] == w.group_keys[group] && other < group);
+    }
+    if (better < args.rule.top_groups) continue;
+    for (int e = group * size; e < (group + 1) * size; ++e) w.keys[e] = kClosedKey;
+  }
+  __syncwarp();
+}
+
+// Fills w.picks and returns the sum of their scores.
+__device__ float PickBest(int top_k, const Workspace& w) {
+  float sum = 0;
+  for (int j = 0; j < top_k; ++j) {
+    uint32_t key = kTakenKey;
+    uint32_t expert = 0;
+#pragma unroll 4
+    for (int e = Lane(); e < w.experts; e += kWarpSize) {
+      if (w.keys[e] <= key) continue;
+      key = w.keys[e];
+      expert = e;
+    }
+    const uint32_t best = __reduce_max_sync(kAllLanes, key);
+    const uint32_t pick = __reduce_min_sync(kAllLanes, key == best ? expert : UINT32_MAX);
+    if (pick % kWarpSize == Lane()) {
+      w.keys[pick] = kTakenKey;
+      w.picks[j] = pick;
+    }
+    sum += w.scores[pick];
+  }
+  __syncwarp();
+  return sum;
+}
+
+// What a row needs besides its logits, read early to hide the latency.
+struct RowFacts {
+  __device__ RowFacts(const RouteArgs& args, int row)
+      : row(row),
+        sequence(args.sequences != nullptr ? args.sequences[row] : 0),
+        rotation(args.replicas.data != nullptr && args.rotation != nullptr ? *args.rotation : 0) {}
+
+  int row;
+  int sequence;
+  uint32_t rotation;
+};
+
+__device__ int SlotOf(const RouteArgs& args, const RowFacts& facts, int expert) {
+  if (args.replicas.data == nullptr) return expert;
+  const int32_t* replicas = static_cast<const int32_t*>(args.replicas.data) + expert * args.replicas.stride;
+  return replicas[1 + (facts.row + facts.rotation) % replicas[0]];
+}
+
+__device__ void Select(const RouteArgs& args, const RowFacts& facts, const Workspace& w) {
+  const RouterRule& rule = args.rule;
+  ScoreExperts(args, w);
+  if (rule.groups > 1) CloseGroups(args, w);
+  const float sum = PickBest(rule.top_k, w);
+  const bool padding = facts.sequence < 0;
+  const int routes = rule.top_k + args.appended;
+  for (int j = Lane(); j < routes; j += kWarpSize) {
+    int expert = w.experts + j - rule.top_k;
+    float weight = 1;
+    if (j < rule.top_k) {
+      expert = static_cast<int>(w.picks[j]);
+      weight = rule.scale * (rule.normalize ? w.scores[expert] / (sum + 1e-20F) : w.scores[expert]);
+      static_cast<int32_t*>(args.chosen.data)[facts.row * args.chosen.stride + j] = padding ? -1 : expert;
+    }
+    const int64_t at = static_cast<int64_t>(facts.row) * routes + j;
+    static_cast<int32_t*>(args.routes.slots.data)[at] = padding ? -1 : SlotOf(args, facts, expert);
+    static_cast<float*>(args.routes.weights.data)[at] = padding ? 0.0F : weight;
+    if (args.loads != nullptr && !padding) atomicAdd(args.loads + expert, 1);
+  }
+}
+
+__global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
+  extern __shared__ uint32_t words[];
+  LaunchDependents();
+  WaitForInputs();
+  const int row = blockIdx.x * kSelectWarps + Warp();
+  if (row >= args.logits.rows) return;
+  const RowFacts facts(args, row);
+  const Workspace w(args, words + Warp() * Workspace::Words(args));
+  const float* logits = static_cast<const float*>(args.logits.data) + row * args.logits.stride;
+  for (int e = Lane(); e < w.experts; e += kWarpSize) w.scores[e] = logits[e];
+  Select(args, facts, w);
+}
+
+// A cluster of 8 blocks has 8 tokens. The blocks share out the experts, send each token's logits to one block's shared
+// memory, and there the choice is made.
+__global__ void __launch_bounds__(kFusedThreads, 2) FusedRouteKernel(const __grid_constant__ RouteArgs args) {
+  extern __shared__ uint32_t words[];
+  __shared__ float4 partial_sums[kFusedThreads];
+  LaunchDependents();
+  const Workspace w(args, words);
+  const int rows = static_cast<int>(args.x.rows);
+  const int hidden = static_cast<int>(args.x.cols);
+  const int rank = blockIdx.x % kSkinnyTokens;
+  const int token = blockIdx.x - rank + Lane() / 4;
+  const auto* weight = static_cast<const Bf16*>(args.weight.values.data);
+  const Bf16* const x[1] = {token < rows ? static_cast<const Bf16*>(args.x.data) + token * args.x.stride : nullptr};
+  if (Lane() == 0) {
+    Prefetch(weight, static_cast<int64_t>(w.experts) * hidden, blockIdx.x * Warps() + Warp(), gridDim.x * Warps());
+  }
+  SyncCluster();  // Every block has started, so its shared memory may be written.
+
+  for (int first = rank * kSkinnyOutputs; first < w.experts; first += kSkinnyTokens * kSkinnyOutputs) {
+    float sums[1][4] = {};
+    MultiplyShare(RowsOf(weight, w.experts, hidden, first, EvictNormally()), x, sums);
+    SumOverWarps(sums[0], partial_sums);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int expert = first + SumOutput(i);
+      if (Warp() == 0 && expert < w.experts) *InBlock(w.scores + expert, SumToken(i)) = sums[0][i];
+    }
+    __syncthreads();
+  }
+  WaitForInputs();
+  const RowFacts facts(args, min(static_cast<int>(blockIdx.x), rows - 1));
+  SyncCluster();
+  if (Warp() == 0 && blockIdx.x < rows) Select(args, facts, w);
+}
+
+}  // namespace
+
+void FusedRoute(Context& context, const RouteArgs& args) {
+  const int bytes = Workspace::Words(args) * static_cast<int>(sizeof(uint32_t));
+  Launch(context, "router", FusedRouteKernel,
+         {Blocks(RoundUp(args.x.rows, kSkinnyTokens)), kFusedThreads, bytes, kSkinnyTokens}, args);
+}
+
+void SelectRoutes(Context& context, const RouteArgs& args) {
+  const int bytes = kSelectWarps * Workspace::Words(args) * static_cast<int>(sizeof(uint32_t));
+  Launch(context, "select routes", SelectKernel,
+         {Blocks(args.logits.rows, kSelectWarps), kSelectWarps * kWarpSize, bytes}, args);
+}
+
+}  // namespace moiety::cuda

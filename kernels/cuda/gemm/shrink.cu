@@ -1,0 +1,171 @@
+// The first adapter stage: shrunk = scale * A x. The second is part of the base product.
+#include <algorithm>
+
+#include "kernels/cuda/gemm/skinny.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Where results go: F32 if they are yet to be summed over ranks.
+struct Shrunk {
+  float* partial;
+  Bf16* whole;
+
+  __device__ void Store(int64_t at, float value) const {
+    if (partial != nullptr) {
+      partial[at] = value;
+    } else {
+      whole[at] = ToBf16(value);
+    }
+  }
+};
+
+// This block's rows, at most `most` of one tile.
+__device__ RowTile BlockRows(const Rows& rows, int most) {
+  const int pieces = (rows.tile_rows + most - 1) / most;
+  const int index = blockIdx.x / pieces;
+  const int skipped = blockIdx.x % pieces * most;
+  const int tiles = TileCount(rows);
+  const RowTile tile = TileAt(rows, index);  // Read beside the count; beyond it, it holds anything.
+  return {tile.expert, tile.first + skipped, index < tiles ? min(most, tile.count - skipped) : 0};
+}
+
+// A hint for L2 while earlier kernels finish. They may still be writing the slots, hence the range check.
+__device__ void PrefetchFactors(const Product& p, int expert, int slot) {
+  constexpr int kMostValues = 1 << 17;
+  const bool leads = __ffs(__match_any_sync(kAllLanes, slot)) - 1 == Lane();
+  if (!leads || slot < 0 || slot >= p.adapters.slots) return;
+  const LoraFactors& f = FactorsOf(p, slot, expert, blockIdx.y);
+  Prefetch(f.a, min(f.a_rows * p.in, kMostValues), Warp(), Warps());
+  if (p.experts == 1) Prefetch(f.b, min(f.b_rows * f.rank, kMostValues), Warp(), Warps());
+}
+
+// Elements [first, first + 16) of one adapter's shrunk vectors, for the rows whose lanes are in `members`.
+template <int kGroups>
+__device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, unsigned members, const RowOrigin& origin,
+                           const Shrunk& shrunk) {
+  __shared__ float4 partial_sums[kGroups][kThreads];
+  const Bf16* x[kGroups];
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    const int row = group * kSkinnyTokens + Lane() / 4;
+    const int x_row = __shfl_sync(kAllLanes, origin.x_row, row);
+    x[group] = (members >> row & 1) != 0 ? p.x + x_row * p.x_stride : nullptr;
+  }
+  float sums[kGroups][4] = {};
+  if (first < f.a_begin + f.a_rows && first + kSkinnyOutputs > f.a_begin) {
+    MultiplyShare(RowsOf(static_cast<const Bf16*>(f.a), f.a_rows, p.in, first - f.a_begin, EvictNormally()), x, sums);
+  }
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    SumOverWarps(sums[group], partial_sums[group]);
+    if (Warp() != 0) continue;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = group * kSkinnyTokens + SumToken(i);
+      const int route = __shfl_sync(kAllLanes, origin.route, row);
+      const int element = first + SumOutput(i);
+      if ((members >> row & 1) == 0 || element >= f.rank) continue;
+      const bool held = element >= f.a_begin && element < f.a_begin + f.a_rows;
+      shrunk.Store(ShrunkOffset(p.adapters, route, blockIdx.y) + element, held ? f.scale * sums[group][i] : 0.0F);
+    }
+  }
+  __syncthreads();
+}
+
+// A block has 8 * kGroups rows, one to a lane, and part blockIdx.y. The blocks along z share out the work: a piece for
+// each adapter among those rows and each 16 of its rank.
+template <int kGroups>
+__global__ void __launch_bounds__(kThreads, kGroups == 1 ? 4 : 2)
+    ShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk, bool prefetch) {
+  SettleRows(p.rows);
+  const RowTile tile = BlockRows(p.rows, kGroups * kSkinnyTokens);
+  const bool has_row = Lane() < tile.count;
+  const RowOrigin origin = has_row ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
+  const int32_t* token_slot = p.adapters.token_slots + origin.token;
+  if (prefetch && blockIdx.z == 0) PrefetchFactors(p, tile.expert, has_row ? __ldcg(token_slot) : -1);
+  WaitForInputs();
+
+  const int lane_slot = has_row ? *token_slot : -1;
+  int piece = 0;
+  for (unsigned left = __ballot_sync(kAllLanes, lane_slot >= 0); left != 0;) {
+    const int slot = __shfl_sync(kAllLanes, lane_slot, __ffs(left) - 1);
+    const unsigned members = __ballot_sync(kAllLanes, lane_slot == slot);
+    left &= ~members;
+    const LoraFactors& f = FactorsOf(p, slot, tile.expert, blockIdx.y);
+    for (int first = 0; first < f.rank; first += kSkinnyOutputs) {
+      if (piece++ % gridDim.z == blockIdx.z) ShrinkRows<kGroups>(p, f, first, members, origin, shrunk);
+    }
+  }
+}
+
+// For unaligned operands: a warp to an element.
+__global__ void __launch_bounds__(kThreads) GenericShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
+  SettleRows(p.rows);
+  WaitForInputs();
+  const RowTile tile = BlockRows(p.rows, 1);
+  if (tile.count <= 0) return;
+  const RowOrigin origin = OriginOf(p, tile.first);
+  const int slot = p.adapters.token_slots[origin.token];
+  if (slot < 0) return;
+  const LoraFactors& f = FactorsOf(p, slot, tile.expert, blockIdx.y);
+  for (int element = Warp(); element < f.rank; element += Warps()) {
+    const int64_t row = element - f.a_begin;
+    float value = 0;
+    if (row >= 0 && row < f.a_rows) {
+      value = f.scale * WarpDot(static_cast<const Bf16*>(f.a) + row * p.in, p.x + origin.x_row * p.x_stride, p.in);
+    }
+    if (Lane() == 0) shrunk.Store(ShrunkOffset(p.adapters, origin.route, blockIdx.y) + element, value);
+  }
+}
+
+__global__ void ZeroKernel(float4* values, int64_t count) {
+  LaunchDependents();
+  WaitForInputs();
+  const int64_t i = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
+  if (i < count) values[i] = {};
+}
+
+__global__ void RoundKernel(const float4* from, uint2* to, int64_t count) {
+  LaunchDependents();
+  WaitForInputs();
+  const int64_t i = static_cast<int64_t>(blockIdx.x) * kThreads + threadIdx.x;
+  if (i >= count) return;
+  const float4 values = from[i];
+  to[i] = {PackBf16(values.x, values.y), PackBf16(values.z, values.w)};
+}
+
+void LaunchShrink(Context& context, const Product& p, const Shrunk& shrunk) {
+  const auto grid = [&](int block_rows) {
+    return dim3(p.rows.max_tiles * Blocks(p.rows.tile_rows, block_rows), p.adapters.parts);
+  };
+  if (!Aligned(p)) return Launch(context, "generic shrink", GenericShrinkKernel, {grid(1), kThreads}, p, shrunk);
+  if (p.rows.count > 256 && p.rows.tile_rows > kSmallTileRows) {
+    return Launch(context, "shrink", ShrinkKernel<4>, {grid(4 * kSkinnyTokens), kThreads}, p, shrunk, false);
+  }
+  dim3 spread = grid(kSkinnyTokens);
+  spread.z = Tune("T_SZ", std::clamp(context.multiprocessors() / std::max<int>(spread.x * spread.y, 1), 1, 4));
+  Launch(context, "shrink", ShrinkKernel<1>, {spread, kThreads}, p, shrunk, Tune("T_SP", 1));
+}
+
+}  // namespace
+
+void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& product) {
+  const int64_t columns = static_cast<int64_t>(product.adapters.parts) * product.adapters.max_rank;
+  const int64_t count = product.rows.count * columns;
+  if (count == 0) return;
+  const Shrunk shrunk = {reduce != nullptr ? scratch.Take<float>(count) : nullptr, scratch.Take<Bf16>(count)};
+  auto* fours = reinterpret_cast<float4*>(shrunk.partial);
+  const LaunchShape by_fours = {Blocks(count / 4, kThreads), kThreads};
+  if (reduce != nullptr) Launch(context, "zero shrunk", ZeroKernel, by_fours, fours, count / 4);
+  LaunchShrink(context, product, shrunk);
+  product.rows.settled = true;
+  product.adapters.shrunk = shrunk.whole;
+  if (reduce == nullptr || !context.ok()) return;
+  reduce->Sum(View::Dense(shrunk.partial, DType::kF32, product.rows.count, columns));
+  Launch(context, "round shrunk", RoundKernel, by_fours, fours, reinterpret_cast<uint2*>(shrunk.whole), count / 4);
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,215 @@
+// Sorting routes by expert slot, and summing the experts' outputs back in route order.
+//
+// The order of one expert's rows may vary from run to run. No result depends on it.
+#include <algorithm>
+
+#include "kernels/cuda/gemm/product.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kSortThreads = 512;
+constexpr int kRoutesPerBlock = 2048;
+constexpr int kMostSortBlocks = 32;
+constexpr int kCombineThreads = 128;
+
+struct Sort {
+  const int32_t* slots;
+  int routes;
+  int per_block;
+  int first_slot;
+  int experts;
+  int tile_rows;
+  int32_t* block_counts;  // [blocks][experts]. Unused if there is one block.
+  RowTile* tiles;
+  int32_t* numbers;  // The count of tiles, then two work counters.
+  int32_t* route_of_row;
+  int32_t* row_of_route;
+};
+
+// Calls visit(route, its local slot or -1) for this thread's share of the block's routes.
+template <typename Visit>
+__device__ void ForEachRoute(const Sort& p, Visit visit) {
+  const int end = min(p.routes, static_cast<int>(blockIdx.x + 1) * p.per_block);
+  for (int route = blockIdx.x * p.per_block + threadIdx.x; route < end; route += kSortThreads) {
+    const int slot = p.slots[route];
+    visit(route, slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1);
+  }
+}
+
+__device__ void CountRoutes(const Sort& p, int* counts) {
+  for (int e = threadIdx.x; e < p.experts; e += kSortThreads) counts[e] = 0;
+  __syncthreads();
+  WaitForInputs();
+  ForEachRoute(p, [&](int, int expert) {
+    if (expert >= 0) atomicAdd(counts + expert, 1);
+  });
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kSortThreads) CountKernel(const __grid_constant__ Sort p) {
+  extern __shared__ int counts[];
+  LaunchDependents();
+  CountRoutes(p, counts);
+  for (int e = threadIdx.x; e < p.experts; e += kSortThreads) p.block_counts[blockIdx.x * p.experts + e] = counts[e];
+}
+
+// The sum of `value` over the threads before this one, plus `total`, which then gains the whole block's.
+__device__ int2 SumBefore(int2 value, int2& total) {
+  __shared__ int2 warp_sums[kSortThreads / kWarpSize];
+  const int lane = threadIdx.x % kWarpSize;
+  int2 sum = value;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int2 other = {__shfl_up_sync(kAllLanes, sum.x, step), __shfl_up_sync(kAllLanes, sum.y, step)};
+    if (lane >= step) sum = {sum.x + other.x, sum.y + other.y};
+  }
+  if (lane == kWarpSize - 1) warp_sums[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  const int2 own = lane < kSortThreads / kWarpSize ? warp_sums[lane] : int2{};
+  const int2 earlier = lane < threadIdx.x / kWarpSize ? own : int2{};
+  const int2 before = {total.x + __reduce_add_sync(kAllLanes, earlier.x) + sum.x - value.x,
+                       total.y + __reduce_add_sync(kAllLanes, earlier.y) + sum.y - value.y};
+  total = {total.x + __reduce_add_sync(kAllLanes, own.x), total.y + __reduce_add_sync(kAllLanes, own.y)};
+  __syncthreads();
+  return before;
+}
+
+__global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constant__ Sort p) {
+  extern __shared__ int next_row[];  // By expert. With one block it first holds the counts.
+  LaunchDependents();
+  if (gridDim.x == 1) CountRoutes(p, next_row);
+  WaitForInputs();
+
+  int2 total = {};  // Rows and tiles.
+  for (int base = 0; base < p.experts; base += kSortThreads) {
+    const int e = base + threadIdx.x;
+    int count = 0;
+    int in_earlier_blocks = 0;
+#pragma unroll 8
+    for (int block = 0; block < (e < p.experts ? gridDim.x : 0); ++block) {
+      if (block == blockIdx.x) in_earlier_blocks = count;
+      count += gridDim.x == 1 ? next_row[e] : p.block_counts[block * p.experts + e];
+    }
+    const int tiles = (count + p.tile_rows - 1) / p.tile_rows;
+    const int2 first = SumBefore({count, tiles}, total);
+    if (e < p.experts) next_row[e] = first.x + in_earlier_blocks;
+    for (int t = blockIdx.x; t < tiles; t += gridDim.x) {
+      const int4 tile = {e, first.x + t * p.tile_rows, min(p.tile_rows, count - t * p.tile_rows), 0};
+      *reinterpret_cast<int4*>(p.tiles + first.y + t) = tile;
+    }
+  }
+  if (blockIdx.x == 0 && threadIdx.x < 3) p.numbers[threadIdx.x] = threadIdx.x == 0 ? total.y : 0;
+  __syncthreads();
+  ForEachRoute(p, [&](int route, int expert) {
+    const int row = expert >= 0 ? atomicAdd(next_row + expert, 1) : -1;
+    p.row_of_route[route] = row;
+    if (row >= 0) p.route_of_row[row] = route;
+  });
+}
+
+struct Combination {
+  const Bf16* y;  // Its rows are aligned, and padded to a multiple of 8.
+  int64_t y_stride;
+  const int32_t* row_of_route;
+  const float* weights;
+  int per_token;
+  int hidden;
+  Bf16* out;
+  int64_t out_stride;
+  bool out_aligned;
+};
+
+// A thread sums 8 columns of token blockIdx.x.
+__global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_constant__ Combination p) {
+  constexpr int kBatch = 8;
+  LaunchDependents();
+  WaitForInputs();
+  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
+  if (column >= p.hidden) return;
+  const int64_t first_route = static_cast<int64_t>(blockIdx.x) * p.per_token;
+  float sums[8] = {};
+  for (int base = 0; base < p.per_token; base += kBatch) {
+    int rows[kBatch];
+    float weights[kBatch];
+    uint4 packed[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) rows[j] = base + j < p.per_token ? p.row_of_route[first_route + base + j] : -1;
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      weights[j] = rows[j] >= 0 ? p.weights[first_route + base + j] : 0.0F;
+      packed[j] = rows[j] >= 0 ? __ldcs(reinterpret_cast<const uint4*>(p.y + rows[j] * p.y_stride + column)) : uint4{};
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      float values[8];
+      Unpack8(packed[j], values);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] += weights[j] * values[i];
+    }
+  }
+  Bf16* out = p.out + blockIdx.x * p.out_stride + column;
+  if (p.out_aligned) {
+    *reinterpret_cast<uint4*>(out) = Pack8(sums);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (column + i < p.hidden) out[i] = ToBf16(sums[i]);
+  }
+}
+
+}  // namespace
+
+SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows) {
+  const int routes = static_cast<int>(args.routes.slots.elements());
+  const int experts = static_cast<int>(args.gate_up.count);
+  const unsigned blocks = std::clamp<unsigned>(Blocks(routes, kRoutesPerBlock), 1, kMostSortBlocks);
+  const int max_tiles = std::min(routes, routes / tile_rows + experts);
+  const Sort p = {
+      .slots = args.routes.slots.as<int32_t>(),
+      .routes = routes,
+      .per_block = static_cast<int>(CeilDiv(routes, blocks)),
+      .first_slot = args.first_slot,
+      .experts = experts,
+      .tile_rows = tile_rows,
+      .block_counts = scratch.Take<int32_t>(static_cast<int64_t>(blocks) * experts),
+      .tiles = scratch.Take<RowTile>(max_tiles),
+      .numbers = scratch.Take<int32_t>(3),
+      .route_of_row = scratch.Take<int32_t>(routes),
+      .row_of_route = scratch.Take<int32_t>(routes),
+  };
+  const LaunchShape shape = {blocks, kSortThreads, experts * static_cast<int>(sizeof(int))};
+  if (blocks > 1) Launch(context, "count routes", CountKernel, shape, p);
+  Launch(context, "place routes", PlaceKernel, shape, p);
+  const Rows rows = {
+      .count = routes,
+      .per_token = static_cast<int>(args.routes.slots.cols),
+      .tile_rows = tile_rows,
+      .max_tiles = max_tiles,
+      .tiles = p.tiles,
+      .tile_count = p.numbers,
+      .routes = p.route_of_row,
+      .settled = false,
+  };
+  return {rows, p.row_of_route, p.numbers + 1};
+}
+
+void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y) {
+  const View& out = args.out;
+  const Combination p = {
+      .y = y.as<Bf16>(),
+      .y_stride = y.stride,
+      .row_of_route = sorted.row_of_route,
+      .weights = args.routes.weights.as<float>(),
+      .per_token = sorted.rows.per_token,
+      .hidden = static_cast<int>(out.cols),
+      .out = out.as<Bf16>(),
+      .out_stride = out.stride,
+      .out_aligned = RowsAligned(out.data, out.stride) && out.cols % 8 == 0,
+  };
+  Launch(context, "combine", CombineKernel,
+         {{Blocks(out.rows), Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,101 @@
+// What the loading and the multiplying warps of the tiled product share: a ring of stages in shared memory.
+//
+// Weights are wgmma's 64-row operand and tokens its narrow one, so a few tokens waste little. A piece of work is one
+// tile of rows times one tile of outputs. Its stages are: the base product; then, if the product has adapters, further
+// inputs (columns of B, against shrunk vectors that are zero for other adapters' rows) and an empty stage.
+#pragma once
+
+#include "kernels/cuda/gemm/hopper.cuh"
+#include "kernels/cuda/gemm/product.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kMostStages = 12;
+
+template <int kWarpgroupCount, int kRowCount, int kTilesPerStage>
+struct TileShape {
+  static constexpr int kWarpgroups = kWarpgroupCount;  // That multiply. One more loads.
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
+  static constexpr int kWeightRows = 64 * kWarpgroups;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kDepth = kTilesPerStage;  // A stage has that many weight tiles, then as many token tiles.
+  static constexpr int kStageInputs = kDepth * kTileInputs;
+  static constexpr int kWeightBytes = kWeightRows * kTileRowBytes;
+  static constexpr int kTokenBytes = kRows * kTileRowBytes;
+  static constexpr int kTokenOffset = kDepth * kWeightBytes;
+  static constexpr int kStageBytes = kDepth * (kWeightBytes + kTokenBytes);
+  static constexpr int kStagingRows = kRows < 128 ? kRows : 128;  // Outputs pass through a tile for each warpgroup.
+  static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
+};
+
+struct Tiling {
+  int stages;
+  int output_tiles;
+  int tile_outputs;
+  int base_stages;  // In a piece of work.
+  bool read_once;   // The weights.
+  bool prefetch;
+  bool y_aligned;
+  bool fence;
+};
+
+// Comes with a stage. A base stage's note names the work, and no rows end the kernel. An adapter stage's has only
+// `count`: its inputs / 16.
+struct Note {
+  int first_row;
+  int count;
+  int first_output;
+};
+
+template <typename Shape>
+struct Control {
+  Barrier full[kMostStages];
+  Barrier empty[kMostStages];
+  Note notes[kMostStages];
+  // The rest is the loading warps' own, and describes the rows of their current work.
+  int next_work;
+  int x_rows[Shape::kRows];  // Complemented where an adapter replaces the weight.
+  int routes[Shape::kRows];
+  int16_t slots[Shape::kRows];
+};
+
+// A thread's place in the ring. Shared memory holds the stages, then the staging tiles, then Control.
+template <typename Shape>
+class Ring {
+ public:
+  __host__ __device__ static constexpr int ControlOffset(int stages) {
+    return stages * Shape::kStageBytes + Shape::kWarpgroups * Shape::kStagingBytes;
+  }
+  static constexpr int Bytes(int stages) { return ControlOffset(stages) + sizeof(Control<Shape>); }
+
+  __device__ Ring(char* shared, int stages)
+      : control(*reinterpret_cast<Control<Shape>*>(shared + ControlOffset(stages))), shared_(shared), stages_(stages) {}
+
+  __device__ char* staging(int warpgroup) const {
+    return shared_ + stages_ * Shape::kStageBytes + warpgroup * Shape::kStagingBytes;
+  }
+  __device__ char* stage() const { return shared_ + index_ * Shape::kStageBytes; }
+  __device__ uint32_t weights() const { return SharedAddress(stage()); }
+  __device__ uint32_t tokens() const { return weights() + Shape::kTokenOffset; }
+  __device__ Note& note() const { return control.notes[index_]; }
+  __device__ Barrier& full() const { return control.full[index_]; }
+  __device__ Barrier& empty() const { return control.empty[index_]; }
+
+  __device__ void WaitUntilFull() const { full().Wait(parity_); }
+  __device__ void WaitUntilEmpty() const { empty().Wait(parity_ ^ 1); }
+  __device__ void Advance() {
+    if (++index_ < stages_) return;
+    index_ = 0;
+    parity_ ^= 1;
+  }
+
+  Control<Shape>& control;
+
+ private:
+  char* shared_;
+  int stages_;
+  int index_ = 0;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace moiety::cuda
