@@ -78,7 +78,7 @@ Adapters::Record Adapters::MakeRecord(int slot, int expert, int part) {
     factors.rank = rank;
     factors.a_begin = peer == 0 && !shape_.embedding ? used - cut : 0;
     factors.a_rows = peer == 0 || shape_.embedding ? cut : used - cut;
-    factors.b_begin = (peer + slot) % 2 == 0 ? out - b_rows : 0;
+    factors.b_begin = slot % 2 == 0 ? out - b_rows : 0;
     factors.b_rows = b_rows;
     factors.scale = 0.5F + 0.125F * static_cast<float>(slot + part);
     record.a[peer] =

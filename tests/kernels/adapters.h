@@ -11,7 +11,7 @@ namespace moiety::testing {
 
 struct AdapterSpec {
   std::vector<int> ranks;  // By slot. 0 leaves a slot unadapted; no slots means no table.
-  bool sharded = false;    // Each of two peers has some rows of A and some of B.
+  bool sharded = false;    // Two peers divide the rows of A, and both have the same half of B.
   bool bias = false;
   bool replace = false;  // Slots 1 and 2 have a replacement.
 };

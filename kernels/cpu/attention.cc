@@ -1,0 +1,162 @@
+#include <algorithm>
+
+#include "kernels/cpu/attend.h"
+#include "kernels/cpu/ops.h"
+#include "kernels/cpu/simd.h"
+
+namespace moiety::cpu {
+namespace {
+
+// `out` may be `x`.
+void Rotate(const Rope& rope, int position, const float* x, float* out) {
+  const int64_t half = rope.table.cols / 2;
+  const float* cosines = RowOf(rope.table, position);
+  const float* sines = cosines + half;
+  const int64_t step = rope.pairing == RopePairing::kAdjacent ? 2 : 1;
+  const int64_t partner = rope.pairing == RopePairing::kAdjacent ? 1 : half;
+  for (int64_t i = 0; i < half; ++i) {
+    const float a = x[i * step];
+    const float b = x[i * step + partner];
+    out[i * step] = a * cosines[i] - b * sines[i];
+    out[i * step + partner] = b * cosines[i] + a * sines[i];
+  }
+}
+
+// Latent attention never expands the cache. It moves each query into the latent space through the key half of kv_b,
+// attends there, and moves the result out through the value half.
+class LatentProjections {
+ public:
+  LatentProjections(const AttentionBatch& batch, const LatentAttentionArgs& args, Range rows)
+      : batch_(batch),
+        args_(args),
+        rows_(rows),
+        dtype_(args.kv_b.values.dtype),
+        segments_(SegmentsOf(args.lora, rows.begin, rows.size)) {}
+
+  // `queries` is [rows, latent + rope width], for one head.
+  void Absorb(int64_t head, const View& queries) const {
+    thread_local Scratch memory;
+    const int64_t width = args_.nope_dim + args_.rope.table.cols;
+    const View q = args_.q.Rows(rows_.begin, rows_.size).Cols(head * width, args_.nope_dim);
+    const View absorbed = queries.Cols(0, args_.kv_b.in());
+    FillZeros(absorbed);
+    AddProduct(q, args_.kv_b.values.Rows(KeyRow(head), args_.nope_dim), absorbed);
+    for (const Segment& segment : segments_) {
+      const LoraFactors& factors = FactorsOf(args_.lora, segment.slot);
+      if (factors.b_rows == 0) continue;
+      const View shrunk = memory.Matrix(segment.rows, factors.rank);
+      FillZeros(shrunk);
+      AddProduct(q.Rows(segment.first, segment.rows), FactorB(factors, dtype_).Rows(KeyRow(head), q.cols), shrunk);
+      ScaleRow(factors.scale, shrunk.elements(), shrunk.as<float>());
+      AddProduct(shrunk.Cols(factors.a_begin, factors.a_rows), FactorA(factors, dtype_, absorbed.cols),
+                 absorbed.Rows(segment.first, segment.rows));
+    }
+    for (int64_t r = 0; r < rows_.size; ++r) {
+      if (batch_.sequences[rows_.begin + r] < 0) continue;
+      Rotate(args_.rope, batch_.positions[rows_.begin + r], RowOf(q, r) + q.cols, RowOf(queries, r) + absorbed.cols);
+    }
+  }
+
+  // `latents` is [rows, latent], for one head.
+  void Release(int64_t head, const View& latents) const {
+    thread_local Scratch packed_memory;
+    thread_local Scratch shrunk_memory;
+    const int64_t first = KeyRow(head) + args_.nope_dim;
+    const View out = args_.out.Rows(rows_.begin, rows_.size).Cols(head * args_.value_dim, args_.value_dim);
+    const std::vector<const float*> packed = PackRows(Threads(1), latents, dtype_, packed_memory);
+    Multiply(packed, args_.kv_b.values.Rows(first, out.cols), false, out);
+    for (const Segment& segment : segments_) {
+      LoraFactors factors = FactorsOf(args_.lora, segment.slot);
+      if (factors.b_rows == 0) continue;
+      factors.b = FactorB(factors, dtype_).Rows(first, out.cols).data;
+      factors.b_rows = args_.value_dim;
+      const View shrunk = shrunk_memory.Matrix(segment.rows, factors.rank);
+      FillZeros(shrunk);
+      Shrink(factors, dtype_, std::span(packed).subspan(segment.first, segment.rows), latents.cols, shrunk);
+      Expand(factors, dtype_, shrunk, out.Rows(segment.first, segment.rows));
+    }
+  }
+
+ private:
+  int64_t KeyRow(int64_t head) const { return head * (args_.nope_dim + args_.value_dim); }
+
+  const AttentionBatch& batch_;
+  const LatentAttentionArgs& args_;
+  Range rows_;
+  DType dtype_;
+  std::vector<Segment> segments_;
+};
+
+void AttendInLatentSpace(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,
+                         const PagedCache& cache, std::span<const Range> tiles) {
+  const Range rows = {tiles.front().begin, tiles.back().end() - tiles.front().begin};
+  const View queries = context.scratch[0].Matrix(rows.size, args.heads * cache.key_dim);
+  const View latents = context.scratch[1].Matrix(rows.size, args.heads * cache.value_dim);
+  const LatentProjections projections(batch, args, rows);
+  context.threads.For(args.heads, rows.size * args.nope_dim * cache.value_dim, [&](int64_t head) {
+    projections.Absorb(head, queries.Cols(head * cache.key_dim, cache.key_dim));
+  });
+  Attend(context.threads, batch, tiles,
+         {.cache = cache,
+          .heads = args.heads,
+          .scale = args.scale,
+          .first_row = rows.begin,
+          .queries = queries,
+          .out = latents});
+  context.threads.For(args.heads, rows.size * args.value_dim * cache.value_dim, [&](int64_t head) {
+    projections.Release(head, latents.Cols(head * cache.value_dim, cache.value_dim));
+  });
+}
+
+}  // namespace
+
+void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
+  const int dim = args.head_dim;
+  const PagedCache cache = {.memory = args.cache, .kv_heads = args.kv_heads, .key_dim = dim, .value_dim = dim};
+  const std::vector<float> q_norm = args.q_norm ? Widened(args.q_norm) : std::vector<float>();
+  const std::vector<float> k_norm = args.k_norm ? Widened(args.k_norm) : std::vector<float>();
+  context.threads.ForRows(args.qkv, [&](int64_t r) {
+    if (batch.sequences[r] < 0) return;
+    const int position = batch.positions[r];
+    float* x = RowOf(args.qkv, r);
+    for (int h = 0; args.q_norm && h < args.heads + args.kv_heads; ++h) {
+      const float mean_square = SumOfSquares(x + h * dim, dim) / static_cast<float>(dim);
+      Normalize(x + h * dim, mean_square, args.eps, h < args.heads ? q_norm : k_norm, x + h * dim);
+    }
+    for (int64_t i = 0; args.clip > 0 && i < args.qkv.cols; ++i) x[i] = std::clamp(x[i], -args.clip, args.clip);
+    for (int h = 0; h < args.heads; ++h) Rotate(args.rope, position, x + h * dim, x + h * dim);
+    const int page = PageOf(batch, r);
+    for (int h = 0; h < args.kv_heads; ++h) {
+      const float* key = x + (args.heads + h) * dim;
+      Rotate(args.rope, position, key, RowOf(cache.Keys(page, h), position % kPageSize));
+      std::copy_n(key + args.kv_heads * dim, dim, RowOf(cache.Values(page, h), position % kPageSize));
+    }
+  });
+  Attend(context.threads, batch, TilesOf(batch, args.heads / args.kv_heads),
+         {.cache = cache,
+          .heads = args.heads,
+          .scale = args.scale,
+          .window = args.window,
+          .queries = args.qkv,
+          .out = args.out});
+}
+
+void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args) {
+  const int latent_dim = static_cast<int>(args.kv_b.in());
+  const PagedCache cache = {args.cache, 1, static_cast<int>(args.latent.cols), latent_dim, /*shared=*/true};
+  context.threads.ForRows(args.latent, [&](int64_t r) {
+    if (batch.sequences[r] < 0) return;
+    float* entry = RowOf(cache.Keys(PageOf(batch, r), 0), batch.positions[r] % kPageSize);
+    std::copy_n(RowOf(args.latent, r), latent_dim, entry);
+    Rotate(args.rope, batch.positions[r], RowOf(args.latent, r) + latent_dim, entry + latent_dim);
+  });
+  // Queries in the latent space are large, so only some tiles have them at a time.
+  constexpr size_t kTilesAtOnce = 48;
+  const std::vector<Range> tiles = TilesOf(batch, args.heads);
+  for (size_t first = 0; first < tiles.size(); first += kTilesAtOnce) {
+    AttendInLatentSpace(context, batch, args, cache,
+                        std::span(tiles).subspan(first, std::min(kTilesAtOnce, tiles.size() - first)));
+  }
+}
+
+}  // namespace moiety::cpu

@@ -1,0 +1,108 @@
+// The CPU back end. It is always deterministic: no sum's order depends on the batch or on the number of threads.
+#include <algorithm>
+
+#include "kernels/cpu/device.h"
+#include "kernels/cpu/ops.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/noise.h"
+
+namespace moiety {
+namespace cpu {
+namespace {
+
+class CpuBackend : public Backend {
+ public:
+  explicit CpuBackend(int threads) : device_(MakeDevice(threads)), context_(threads) {}
+
+  Device& device() override { return *device_; }
+  DType activation_dtype() const override { return DType::kF32; }
+
+  void Embed(const EmbedArgs& args) override { cpu::Embed(context_, args); }
+  void Norm(const NormArgs& args) override { cpu::Norm(context_, args); }
+  void Linear(const LinearArgs& args) override { cpu::Linear(context_, args); }
+  void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
+    cpu::Attention(context_, batch, args);
+  }
+  void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
+    cpu::LatentAttention(context_, batch, args);
+  }
+  void Route(const RouteArgs& args) override { cpu::Route(context_, args); }
+  void Experts(const ExpertsArgs& args) override { cpu::Experts(context_, args); }
+  void Sample(const SampleArgs& args) override { cpu::Sample(context_.threads, args); }
+  void Score(const ScoreArgs& args) override { cpu::Score(context_.threads, args); }
+  void Pack(const PackArgs& args) override { cpu::Pack(args); }
+
+  void SiluMul(View gate_up, View out) override {
+    context_.threads.ForRows(
+        out, [&](int64_t r) { SiluTimes(RowOf(gate_up, r), RowOf(gate_up, r) + out.cols, out.cols, RowOf(out, r)); });
+  }
+
+  void GatherRows(View from, const int32_t* rows, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) {
+      if (rows[r] < 0) return FillZeros(out.Rows(r, 1));
+      device_->Copy(from.Rows(rows[r], 1), out.Rows(r, 1));
+    });
+  }
+
+  void SumRows(View from, View rows, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) {
+      std::fill_n(RowOf(out, r), out.cols, 0.0F);
+      for (const int32_t row : std::span(RowOf<int32_t>(rows, r), rows.cols)) {
+        if (row >= 0) AddScaled(RowOf(from, row), 1, out.cols, RowOf(out, r));
+      }
+    });
+  }
+
+  void SumSlices(View from, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) {
+      device_->Copy(from.Rows(r, 1), out.Rows(r, 1));
+      for (int64_t row = r + out.rows; row < from.rows; row += out.rows)
+        AddScaled(RowOf(from, row), 1, out.cols, RowOf(out, r));
+    });
+  }
+
+  void Add(View x, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) { AddScaled(RowOf(x, r), 1, out.cols, RowOf(out, r)); });
+  }
+
+  void Scale(float factor, View values) override {
+    context_.threads.ForRows(values, [&](int64_t r) { ScaleRow(factor, values.cols, RowOf(values, r)); });
+  }
+
+  void ScatterInts(View updates, int32_t* to) override {
+    for (int64_t i = 0; i < updates.rows; ++i) to[RowOf<int32_t>(updates, i)[0]] = RowOf<int32_t>(updates, i)[1];
+  }
+
+  void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {
+    for (int64_t r = 0; r < tokens.rows; ++r) {
+      int32_t& token = *RowOf<int32_t>(tokens, r);
+      if (token < 0 && sequences[r] >= 0) token = last_tokens[sequences[r]];
+    }
+  }
+
+  void FillRandom(const Fill& fill, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) {
+      for (int64_t c = 0; c < out.cols; ++c) {
+        const float value = fill.mean + fill.spread * UniformNoise(fill.key, fill.first + r * fill.row_step + c);
+        if (out.dtype == DType::kBF16) {
+          RowOf<uint16_t>(out, r)[c] = FloatToBf16(value);
+        } else {
+          RowOf(out, r)[c] = value;
+        }
+      }
+    });
+  }
+
+ private:
+  std::unique_ptr<Device> device_;
+  Context context_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> MakeCpuBackend(const BackendOptions& options) {
+  return std::make_unique<cpu::CpuBackend>(options.threads);
+}
+
+}  // namespace moiety

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <compare>
+
+#include "kernels/cpu/ops.h"
+#include "kernels/cpu/simd.h"
+
+namespace moiety::cpu {
+namespace {
+
+struct LocalRoute {
+  int expert = 0;
+  int adapter = 0;
+  int64_t index = 0;  // row * k + choice, with rows counted from the first of this turn.
+
+  auto operator<=>(const LocalRoute&) const = default;
+};
+
+// The routes that stay here. Every rank that shares these experts finds the same order.
+std::vector<LocalRoute> SortedRoutes(const ExpertsArgs& args, Range rows) {
+  const LoraArgs& lora = args.gate_up_lora ? args.gate_up_lora : args.down_lora;
+  const int64_t k = args.routes.slots.cols;
+  std::vector<LocalRoute> routes;
+  for (int64_t r = rows.begin; r < rows.end(); ++r) {
+    for (int64_t j = 0; j < k; ++j) {
+      const int expert = RowOf<int32_t>(args.routes.slots, r)[j] - args.first_slot;
+      if (expert < 0 || expert >= args.gate_up.count) continue;
+      routes.push_back({expert, lora ? lora.row_slots[r] : -1, (r - rows.begin) * k + j});
+    }
+  }
+  std::sort(routes.begin(), routes.end());
+  return routes;
+}
+
+// Each route's expert applied to its row of `x`.
+View ApplyExperts(Context& context, const ExpertsArgs& args, const View& x, const std::vector<LocalRoute>& routes) {
+  const int64_t count = std::ssize(routes);
+  const int64_t width = args.down.in();
+  const std::vector<const float*> packed = PackRows(context.threads, x, args.gate_up.values.dtype, context.scratch[0]);
+  std::vector<const float*> inputs;
+  inputs.reserve(count);
+  std::vector<Segment> segments;
+  for (const LocalRoute& route : routes) {
+    inputs.push_back(packed[route.index / args.routes.slots.cols]);
+    AppendRow(segments, route.expert, route.adapter);
+  }
+  const View gate_up = context.scratch[1].Matrix(count, 2 * width);
+  context.projector.Project(inputs, segments, args.gate_up, args.gate_up_lora, gate_up);
+
+  const View hidden = context.scratch[0].Matrix(count, PackedSize(width));
+  context.threads.ForRows(gate_up, [&](int64_t i) {
+    float* gate = RowOf(gate_up, i);
+    SiluTimes(gate, gate + width, width, gate);
+    PackRow(gate, width, args.down.values.dtype, RowOf(hidden, i));
+    inputs[i] = RowOf(hidden, i);
+  });
+  const View results = context.scratch[1].Matrix(count, args.out.cols);
+  context.projector.Project(inputs, segments, args.down, args.down_lora, results);
+  return results;
+}
+
+void RunRows(Context& context, const ExpertsArgs& args, Range rows) {
+  const int64_t k = args.routes.slots.cols;
+  const std::vector<LocalRoute> routes = SortedRoutes(args, rows);
+  const View results = ApplyExperts(context, args, args.x.Rows(rows.begin, rows.size), routes);
+  std::vector<const float*> result_of(rows.size * k);
+  for (int64_t i = 0; i < results.rows; ++i) result_of[routes[i].index] = RowOf(results, i);
+  context.threads.For(rows.size, 4 * k * results.cols, [&](int64_t r) {
+    float* out = RowOf(args.out, rows.begin + r);
+    const float* weights = RowOf(args.routes.weights, rows.begin + r);
+    std::fill_n(out, results.cols, 0.0F);
+    for (int64_t j = 0; j < k; ++j) {
+      if (result_of[r * k + j] != nullptr) AddScaled(result_of[r * k + j], weights[j], results.cols, out);
+    }
+  });
+}
+
+}  // namespace
+
+void Experts(Context& context, const ExpertsArgs& args) {
+  for (int64_t first = 0; first < args.x.rows; first += kMostRowsAtOnce) {
+    RunRows(context, args, {first, std::min(kMostRowsAtOnce, args.x.rows - first)});
+  }
+}
+
+}  // namespace moiety::cpu

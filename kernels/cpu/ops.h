@@ -1,0 +1,44 @@
+// The CPU's operations, as kernels/backend.h describes them.
+#pragma once
+
+#include <array>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/projector.h"
+#include "kernels/cpu/work.h"
+
+namespace moiety::cpu {
+
+// What lasts from one operation to the next.
+struct Context {
+  explicit Context(int thread_count) : threads(thread_count), projector(threads) {}
+
+  Threads threads;
+  Projector projector;
+  std::array<Scratch, 2> scratch;  // An operation may use these as it likes.
+};
+
+// Operations on more rows than this take them in turns, which bounds their scratch memory.
+inline constexpr int64_t kMostRowsAtOnce = 1024;
+
+// dense.cc
+void Embed(Context& context, const EmbedArgs& args);
+void Norm(Context& context, const NormArgs& args);
+void Linear(Context& context, const LinearArgs& args);
+
+// attention.cc
+void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
+void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args);
+
+// route.cc
+void Route(Context& context, const RouteArgs& args);
+void Pack(const PackArgs& args);
+
+// experts.cc
+void Experts(Context& context, const ExpertsArgs& args);
+
+// sampling.cc
+void Sample(const Threads& threads, const SampleArgs& args);
+void Score(const Threads& threads, const ScoreArgs& args);
+
+}  // namespace moiety::cpu

@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/cpu/ops.h"
+#include "kernels/cpu/simd.h"
+
+namespace moiety::cpu {
+namespace {
+
+// Indices, with the `count` best of `values` first and ties to the lower. No value is NaN.
+std::vector<int32_t> BestFirst(const std::vector<float>& values, int count) {
+  std::vector<int32_t> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::partial_sort(order.begin(), order.begin() + count, order.end(),
+                    [&](int32_t a, int32_t b) { return values[a] > values[b] || (values[a] == values[b] && a < b); });
+  return order;
+}
+
+std::vector<float> ScoresOf(const float* logits, int64_t experts, RouterScore score) {
+  std::vector<float> scores(experts);
+  if (score == RouterScore::kSoftmax) {
+    ScaleRow(1 / Exponentials(logits, experts, Largest(logits, experts), 1, scores.data()), experts, scores.data());
+  } else {
+    for (int64_t e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  }
+  return scores;
+}
+
+void CloseGroups(const RouterRule& rule, std::vector<float>& choices) {
+  const int64_t size = std::ssize(choices) / rule.groups;
+  std::vector<float> sums(rule.groups);
+  for (int g = 0; g < rule.groups; ++g) {
+    float best = -HUGE_VALF;
+    float second = -HUGE_VALF;
+    for (int64_t e = g * size; e < (g + 1) * size; ++e) {
+      second = std::max(second, std::min(best, choices[e]));
+      best = std::max(best, choices[e]);
+    }
+    sums[g] = size > 1 ? best + second : best;
+  }
+  const std::vector<int32_t> order = BestFirst(sums, rule.top_groups);
+  for (int i = rule.top_groups; i < rule.groups; ++i) std::fill_n(choices.begin() + order[i] * size, size, -HUGE_VALF);
+}
+
+// Writes a row's `chosen` and its first top_k weights.
+void Choose(const RouteArgs& args, int64_t row) {
+  const RouterRule& rule = args.rule;
+  const std::vector<float> scores = ScoresOf(RowOf(args.logits, row), args.logits.cols, rule.score);
+  std::vector<float> choices = scores;
+  if (args.bias) AddScaled(args.bias.as<float>(), 1, args.logits.cols, choices.data());
+  for (float& choice : choices) choice = std::isnan(choice) ? -FLT_MAX : choice;
+  if (rule.groups > 1) CloseGroups(rule, choices);
+
+  const std::vector<int32_t> order = BestFirst(choices, rule.top_k);
+  std::copy_n(order.begin(), rule.top_k, RowOf<int32_t>(args.chosen, row));
+  float sum = 0;
+  for (int j = 0; j < rule.top_k; ++j) sum += scores[order[j]];
+  const float divisor = rule.normalize ? sum + 1e-20F : 1;
+  for (int j = 0; j < rule.top_k; ++j) RowOf(args.routes.weights, row)[j] = scores[order[j]] / divisor * rule.scale;
+}
+
+// Writes a row's slots and its appended weights, and counts its routes.
+void Place(const RouteArgs& args, int64_t row) {
+  const int top_k = args.rule.top_k;
+  for (int j = 0; j < top_k + args.appended; ++j) {
+    int32_t slot = j < top_k ? RowOf<int32_t>(args.chosen, row)[j] : static_cast<int32_t>(args.logits.cols) + j - top_k;
+    if (j >= top_k) RowOf(args.routes.weights, row)[j] = 1;
+    if (args.loads != nullptr) ++args.loads[slot];
+    if (args.replicas) {
+      const int32_t* replicas = RowOf<int32_t>(args.replicas, slot);
+      slot = replicas[1 + (row + (args.rotation != nullptr ? *args.rotation : 0)) % replicas[0]];
+    }
+    RowOf<int32_t>(args.routes.slots, row)[j] = slot;
+  }
+}
+
+}  // namespace
+
+void Route(Context& context, const RouteArgs& args) {
+  if (args.weight) Linear(context, {.x = args.x, .weight = args.weight, .out = args.logits});
+  const auto is_padding = [&](int64_t r) { return args.sequences != nullptr && args.sequences[r] < 0; };
+  context.threads.For(args.chosen.rows, 100 * args.logits.cols, [&](int64_t r) {
+    if (!is_padding(r)) return Choose(args, r);
+    std::fill_n(RowOf<int32_t>(args.chosen, r), args.chosen.cols, -1);
+    std::fill_n(RowOf<int32_t>(args.routes.slots, r), args.routes.slots.cols, -1);
+    std::fill_n(RowOf(args.routes.weights, r), args.routes.weights.cols, 0.0F);
+  });
+  for (int64_t r = 0; r < args.chosen.rows; ++r) {
+    if (!is_padding(r)) Place(args, r);
+  }
+}
+
+void Pack(const PackArgs& args) {
+  const Routes& packed = args.packed_routes;
+  const int64_t k = packed.slots.cols;
+  std::fill_n(args.counts, args.ranks, 0);
+  std::fill_n(packed.slots.as<int32_t>(), packed.slots.elements(), -1);
+  std::fill_n(args.packed_adapters, args.ranks * args.capacity, -1);
+  FillZeros(packed.weights);
+  for (int64_t r = 0; r < args.x.rows; ++r) {
+    const int32_t* slots = RowOf<int32_t>(args.routes.slots, r);
+    auto* places = RowOf<int32_t>(args.places, r);
+    std::fill_n(places, args.ranks, -1);
+    for (int64_t j = 0; j < k; ++j) {
+      const int rank = slots[j] / args.slots_per_rank;
+      if (slots[j] < 0 || places[rank] >= 0) continue;
+      const int32_t place = rank * args.capacity + args.counts[rank]++;
+      places[rank] = place;
+      std::copy_n(RowOf(args.x, r), args.x.cols, RowOf(args.packed_x, place));
+      std::copy_n(slots, k, RowOf<int32_t>(packed.slots, place));
+      std::copy_n(RowOf(args.routes.weights, r), k, RowOf(packed.weights, place));
+      args.packed_adapters[place] = args.adapters != nullptr ? args.adapters[r] : -1;
+    }
+  }
+}
+
+}  // namespace moiety::cpu
