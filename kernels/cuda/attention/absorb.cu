@@ -1,0 +1,243 @@
+// The two products with kv_b that let latent attention work on the compressed cache, each a small matrix for each head.
+#include "kernels/cuda/adapter.cuh"
+#include "kernels/cuda/attention/tiles.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kSide = 64;  // Of a tile, in every direction.
+constexpr int kWarps = kSide / kWarpRows;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kStages = 4;
+constexpr int kSharedBytes = kStages * 2 * kSide * Tile<kSide>::kRowBytes;
+
+// A matrix for each head.
+struct Stack {
+  Bf16* data;
+  int64_t head_stride;
+  int64_t stride;
+  int rows;
+  int cols;
+
+  __device__ Bf16* At(int head, int row, int col) const { return data + head * head_stride + row * stride + col; }
+  __host__ __device__ bool whole() const {
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (head_stride | stride | cols) % kChunk == 0;
+  }
+};
+
+// out = x w for keys, and x w^T for values.
+struct Product {
+  Stack x;
+  Stack w;
+  Stack out;
+  int first_weight_row;  // Of head 0, in kv_b.
+  int head_weight_rows;
+};
+
+// Starts to copy a tile of this block's head, with zeros beyond the matrix.
+__device__ __forceinline__ void CopyTileAsync(Tile<kSide> to, const Stack& from, int first_row, int first_col) {
+  const int chunk = threadIdx.x % to.kRowChunks;
+  const int cols = from.cols - first_col - chunk * kChunk;
+#pragma unroll 1
+  for (int row = threadIdx.x / to.kRowChunks; row < kSide; row += kThreads / to.kRowChunks) {
+    const bool inside = first_row + row < from.rows && cols > 0;
+    const Bf16* source = inside ? from.At(blockIdx.y, first_row + row, first_col + chunk * kChunk) : from.data;
+    if (from.whole()) {
+      CopyAsync16(to.At(row, chunk), source, inside);
+    } else {
+      Chunk values;
+      LoadChunk(source, false, inside ? cols : 0, values);
+      StoreShared(to.At(row, chunk), Pack8(values));
+    }
+  }
+}
+
+__device__ __forceinline__ void StoreResults(const float (&sums)[kSide / 8][4], const Stack& out, int row, int col) {
+#pragma unroll
+  for (int i = 0; i < kSide / 4; ++i) {
+    const int own_row = row + i % 2 * 8;
+    const int own_col = col + i / 2 * 8;
+    if (own_row >= out.rows || own_col >= out.cols) continue;
+    const uint32_t pair = PackBf16(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+    Bf16* to = out.At(blockIdx.y, own_row, own_col);
+    if (out.whole()) {
+      *reinterpret_cast<uint32_t*>(to) = pair;
+    } else {
+      to[0] = static_cast<Bf16>(pair);
+      if (own_col + 1 < out.cols) to[1] = static_cast<Bf16>(pair >> 16);
+    }
+  }
+}
+
+template <bool kKeys>
+__global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
+  extern __shared__ __align__(128) char product_memory[];
+  LaunchDependents();
+  const int first_col = blockIdx.x * kSide;
+  const int first_row = blockIdx.z * kSide;
+  const int warp_row = threadIdx.x / kWarpSize * kWarpRows;
+  const int steps = (product.x.cols + kSide - 1) / kSide;
+  const auto tile_of = [&](int step) {
+    return Tile<kSide>{SharedAddress(product_memory)}.From(step % kStages * 2 * kSide);
+  };
+  const auto fetch_weights = [&](int step) {
+    if (step >= steps) return;
+    CopyTileAsync(tile_of(step).From(kSide), product.w, kKeys ? step * kSide : first_col,
+                  kKeys ? first_col : step * kSide);
+  };
+  const auto fetch_rows = [&](int step) {
+    if (step < steps) CopyTileAsync(tile_of(step), product.x, first_row, step * kSide);
+    CommitCopies();
+  };
+  for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
+  WaitForInputs();
+  for (int step = 0; step < kStages - 1; ++step) fetch_rows(step);
+
+  float sums[kSide / 8][4] = {};
+  for (int step = 0; step < steps; ++step) {
+    WaitForCopies<kStages - 2>();
+    __syncthreads();
+    fetch_weights(step + kStages - 1);
+    fetch_rows(step + kStages - 1);
+    if (first_row + warp_row >= product.x.rows) continue;
+    const Tile<kSide> weights = tile_of(step).From(kSide);
+#pragma unroll
+    for (int k = 0; k < kSide / 16; ++k) {
+      uint32_t left[4];
+      tile_of(step).From(warp_row).LoadLeft(k, left);
+#pragma unroll
+      for (int n = 0; n < kSide / 16; ++n) {
+        uint32_t right[4];
+        kKeys ? weights.From(16 * k).LoadRightByInput(n, right) : weights.From(16 * n).LoadRightByOutput(k, right);
+        Mma(sums[2 * n], left, right[0], right[1]);
+        Mma(sums[2 * n + 1], left, right[2], right[3]);
+      }
+    }
+  }
+  StoreResults(sums, product.out, first_row + warp_row + threadIdx.x % kWarpSize / 4, first_col + threadIdx.x % 4 * 2);
+}
+
+// A warp's row and head, and its adapter. The factors are whole: `a` is [a_rows, latent width].
+struct AdaptedHead {
+  LoraFactors factors;
+  const Bf16* x;
+  Bf16* out;
+  int first_b_row;
+  float* shrunk;
+};
+
+// out += scale * (x b) a
+__device__ __forceinline__ void AdaptKeys(const Product& product, const AdaptedHead& head) {
+  const int lane = threadIdx.x % kWarpSize;
+  const LoraFactors& factors = head.factors;
+  const Bf16* b = static_cast<const Bf16*>(factors.b) + static_cast<int64_t>(head.first_b_row) * factors.rank;
+  for (int first = 0; first < factors.rank; first += kChunk) {
+    Chunk sums = {};
+#pragma unroll 4
+    for (int j = lane; j < product.x.cols; j += kWarpSize) {
+      Chunk values;
+      LoadChunk(b + j * factors.rank + first, true, kChunk, values);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) sums[i] = fmaf(ToFloat(head.x[j]), values[i], sums[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float total = WarpSum(sums[i]);
+      if (lane == 0) head.shrunk[first + i] = factors.scale * total;
+    }
+  }
+  __syncwarp();
+  const int width = product.out.cols;
+  const bool whole = product.out.whole();
+  for (int col = lane * kChunk; col < width; col += kWarpSize * kChunk) {
+    Chunk sums;
+    LoadChunk(head.out + col, whole, width - col, sums);
+#pragma unroll 4
+    for (int j = 0; j < factors.a_rows; ++j) {
+      Chunk values;
+      LoadChunk(static_cast<const Bf16*>(factors.a) + j * width + col, whole, width - col, values);
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) sums[i] = fmaf(head.shrunk[j], values[i], sums[i]);
+    }
+    StoreChunk(head.out + col, whole, width - col, sums);
+  }
+}
+
+// out += scale * b (a x)
+__device__ __forceinline__ void AdaptValues(const Product& product, const AdaptedHead& head) {
+  const int lane = threadIdx.x % kWarpSize;
+  const LoraFactors& factors = head.factors;
+  const int width = product.x.cols;
+  const bool whole = product.x.whole();
+  for (int first = 0; first < factors.rank; first += kChunk) {
+    Chunk sums = {};
+    for (int col = lane * kChunk; col < width; col += kWarpSize * kChunk) {
+      Chunk inputs;
+      LoadChunk(head.x + col, whole, width - col, inputs);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) {
+        if (first + j >= factors.a_rows) break;
+        Chunk values;
+        LoadChunk(static_cast<const Bf16*>(factors.a) + (first + j) * width + col, whole, width - col, values);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) sums[j] = fmaf(inputs[i], values[i], sums[j]);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kChunk; ++j) {
+      const float total = WarpSum(sums[j]);
+      if (lane == 0) head.shrunk[first + j] = factors.scale * total;
+    }
+  }
+  __syncwarp();
+  for (int j = lane; j < product.out.cols; j += kWarpSize) {
+    head.out[j] = ToBf16(ToFloat(head.out[j]) + DotRank(factors.b, head.first_b_row + j, factors.rank, head.shrunk));
+  }
+}
+
+template <bool kKeys>
+__global__ void __launch_bounds__(kThreads) AdapterKernel(Product product, LoraArgs lora, int heads) {
+  __shared__ float shrunk[kWarps][kMaxLoraRank];
+  LaunchDependents();
+  WaitForInputs();
+  const int warp = threadIdx.x / kWarpSize;
+  const int row = blockIdx.x;
+  const int index = blockIdx.y * kWarps + warp;
+  const AdaptedHead head = {FactorsOf(lora, row), product.x.At(index, row, 0), product.out.At(index, row, 0),
+                            product.first_weight_row + index * product.head_weight_rows, shrunk[warp]};
+  if (index >= heads || head.factors.rank == 0) return;
+  kKeys ? AdaptKeys(product, head) : AdaptValues(product, head);
+}
+
+template <bool kKeys>
+void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x, const Stack& out) {
+  const View& weights = args.kv_b.values;
+  const int first_row = kKeys ? 0 : args.nope_dim;
+  const int head_rows = args.nope_dim + args.value_dim;
+  const Stack w = {weights.Rows(first_row, 1).as<Bf16>(), head_rows * weights.stride, weights.stride,
+                   kKeys ? args.nope_dim : args.value_dim, static_cast<int>(weights.cols)};
+  const Product product = {x, w, out, first_row, head_rows};
+  Launch(context, "kv_b", ProductKernel<kKeys>,
+         {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)}, kThreads, kSharedBytes}, product);
+  if (!args.lora) return;
+  Launch(context, "kv_b_adapters", AdapterKernel<kKeys>, {{Blocks(out.rows), Blocks(args.heads, kWarps)}, kThreads},
+         product, args.lora, args.heads);
+}
+
+Stack LatentPart(int rows, const LatentProblem& problem) {
+  return {problem.queries, problem.width, problem.heads * problem.width, rows, problem.value_width};
+}
+
+}  // namespace
+
+void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
+  Multiply<true>(context, args, {args.q.as<Bf16>(), args.q.cols / args.heads, args.q.stride, rows, args.nope_dim},
+                 LatentPart(rows, problem));
+}
+
+void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
+  Multiply<false>(context, args, LatentPart(rows, problem),
+                  {args.out.as<Bf16>(), args.value_dim, args.out.stride, rows, args.value_dim});
+}
+
+}  // namespace moiety::cuda

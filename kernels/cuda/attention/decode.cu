@@ -1,0 +1,315 @@
+// Grouped-query attention for single tokens, in one launch whose grid does not depend on their lengths.
+//
+// A block takes up to 16 query heads of one key head, and one split of the row's pages; each of its warps is a stream
+// (work.cuh). Splits that a row does not need leave at once, and the last of the others to finish joins them all.
+#include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/attention/work.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = kStreams * kWarpSize;
+constexpr int kStages = 2;
+constexpr int kFewestSplitPages = kStreams * kStages;
+constexpr int kUsualSplitPages = 64;
+constexpr int kMostSplits = 32;
+
+struct Plan {
+  int first_row;
+  int tiles;           // Of query heads, for each key head.
+  int filling_splits;  // So many give every multiprocessor work. 0 cuts at fixed positions.
+  Partials partials;
+  int32_t* counters;
+};
+
+// A block's pages.
+class Split {
+ public:
+  __device__ Split(const Plan& plan, int first_position, int position)
+      : first_page_(first_position / kPageSize), last_page_(position / kPageSize), splits_(plan.partials.splits) {
+    segment_ = kFixedSegmentPages;
+    if (plan.filling_splits > 0) {
+      const int pages = last_page_ - first_page_ + 1;
+      const int wanted = min(max(plan.filling_splits, pages / kUsualSplitPages), splits_);
+      segment_ = max((pages + wanted * kStreams - 1) / (wanted * kStreams) * kStreams, kFewestSplitPages);
+    }
+    first_segment_ = first_page_ / segment_;
+    count_ = min(last_page_ / segment_ - first_segment_ + 1, splits_);
+  }
+
+  // Of the splits that have pages.
+  __device__ int count() const { return count_; }
+  __device__ bool idle() const { return static_cast<int>(blockIdx.y) >= count_; }
+  // This block's place in the order of joining, which is that of the segments' numbers modulo the splits.
+  __device__ int place() const { return (blockIdx.y + max(first_segment_ % splits_ + count_ - splits_, 0)) % count_; }
+  __device__ int last_page() const { return last_page_; }
+
+  // This warp's pages, in order. They run on past the last.
+  __device__ int FirstPage() {
+    end_ = (first_segment_ + blockIdx.y + 1) * segment_;
+    const int begin = max(end_ - segment_, first_page_);
+    return InSplit(begin + (threadIdx.x / kWarpSize - begin) % kStreams);
+  }
+  __device__ int PageAfter(int page) { return InSplit(page + kStreams); }
+
+ private:
+  __device__ int InSplit(int page) {
+    if (page < end_) return page;
+    end_ += splits_ * segment_;
+    return page + (splits_ - 1) * segment_;
+  }
+
+  int first_page_;
+  int last_page_;
+  int splits_;
+  int segment_;
+  int first_segment_;
+  int count_;
+  int end_ = 0;
+};
+
+// A block's queries.
+struct Unit {
+  int row;
+  int kv_head;
+  int first_head;
+  int heads;
+
+  __device__ Unit(const AttentionArgs& args, const Plan& plan) {
+    const int group = args.heads / args.kv_heads;
+    const int first_in_group = blockIdx.x % plan.tiles * kWarpRows;
+    row = plan.first_row + blockIdx.x / plan.tiles / args.kv_heads;
+    kv_head = blockIdx.x / plan.tiles % args.kv_heads;
+    first_head = kv_head * group + first_in_group;
+    heads = min(group - first_in_group, kWarpRows);
+  }
+};
+
+template <int kWidth>
+struct alignas(128) Shared {
+  static constexpr int kOutputStride = kWidth + 8;
+  union Stream {
+    Bf16 pages[kStages][2 * kPageSize][kWidth];
+    float output[kWarpRows][kOutputStride];
+  };
+  Stream streams[kStreams];
+  Bf16 queries[kWarpRows][kWidth];
+  Bf16 newest[2][kWidth];  // The row's own key and value.
+  float2 max_and_sum[kStreams][kWarpRows];
+  bool joins;
+};
+
+__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// Brings what the block will read first into L2 while earlier kernels finish. They may yet change these indices, so
+// none is trusted, and each is read again later.
+__device__ __forceinline__ void WarmUp(const Rows& rows, const AttentionArgs& args, const Plan& plan,
+                                       const Unit& unit) {
+  const auto peek = [](const int32_t* at) -> int { return *static_cast<const volatile int32_t*>(at); };
+  const int sequence = peek(rows.sequences + unit.row);
+  const int position = peek(rows.positions + unit.row);
+  if (sequence < 0 || sequence >= rows.page_table.rows || position < 0 || position >= args.rope.table.rows ||
+      position / kPageSize >= rows.page_table.cols) {
+    return;
+  }
+  Split split(plan, WindowStart(position, args.window), position);
+  if (split.idle()) return;
+  if (threadIdx.x == kStages) {
+    PrefetchToL2(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride,
+                 args.head_dim * 4);
+    if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
+    if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
+  }
+  const int lane = threadIdx.x % kWarpSize;
+  if (lane >= kStages) return;
+  int page = split.FirstPage();
+  for (int i = 0; i < lane; ++i) page = split.PageAfter(page);
+  if (page > split.last_page()) return;
+  if (const int id = peek(rows.PagesOf(sequence) + page); id >= 0 && id < args.cache.rows / kPageSize) {
+    PrefetchToL2(KeysOf(args, id, unit.kv_head), 2 * kPageSize * args.head_dim * 2);
+  }
+}
+
+// Fills `queries` and `newest`. One block of the row's key head also appends to the cache, at `page`.
+template <int kWidth>
+__device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Unit& unit, int position, int page,
+                                             Shared<kWidth>& shared) {
+  using Head = HeadChunks<kWidth>;
+  const Tile<kWidth> queries = {SharedAddress(shared.queries)};
+  const bool appends = blockIdx.y == 0 && unit.first_head % (args.heads / args.kv_heads) == 0;
+  for (int i = unit.heads * queries.kRowChunks + threadIdx.x; i < kWarpRows * queries.kRowChunks; i += kThreads) {
+    StoreShared(queries.address + i * 16, uint4{});
+  }
+#pragma unroll 1
+  for (int first = 0; first < unit.heads + 2; first += kThreads / Head::kLanes) {
+    const int index = first + threadIdx.x / Head::kLanes;
+    const int kind = index - unit.heads;  // 0 for the key, 1 for the value.
+    const int kv_index = min(kind, 1) * args.kv_heads + unit.kv_head;
+    const Head head =
+        PrepareHead<kWidth>(args, unit.row, kind < 0 ? unit.first_head + index : args.heads + kv_index, position);
+    if (kind < 0) {
+      StoreShared(queries.At(index, Head::ChunkOf(0)), head.halves[0]);
+      StoreShared(queries.At(index, Head::ChunkOf(1)), head.halves[1]);
+    } else if (kind < 2) {
+      head.Store(shared.newest[kind]);
+      if (appends) head.Store(CacheEntry(args, page, kv_index, position));
+    }
+  }
+}
+
+// The cache's copy of the row's own token may not have been written yet.
+template <int kWidth>
+__device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<kWidth> page, int position) {
+  const int kind = threadIdx.x % kWarpSize / page.kRowChunks;
+  const int chunk = threadIdx.x % page.kRowChunks;
+  if (kind < 2) {
+    StoreShared(page.At(kind * kPageSize + position % kPageSize, chunk),
+                reinterpret_cast<const uint4*>(shared.newest[kind])[chunk]);
+  }
+  __syncwarp();
+}
+
+// Runs this warp's stream, and leaves its output in shared memory.
+template <int kWidth>
+__device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit& unit, Split& split,
+                                          const int32_t* page_ids, int position, Shared<kWidth>& shared) {
+  static_assert(kStages == 2);
+  const int warp = threadIdx.x / kWarpSize;
+  const Tile<kWidth> stages = {SharedAddress(shared.streams[warp].pages)};
+  const auto id_of = [&](int page) { return page <= split.last_page() ? page_ids[page] : 0; };
+  const auto fetch = [&](int page, int id, int stage) {
+    if (page <= split.last_page()) {
+      const Bf16* keys = KeysOf(args, id, unit.kv_head);
+      const int tokens = position - page * kPageSize;
+      CopyPageAsync(stages.From(stage * 2 * kPageSize), keys, tokens);
+      CopyPageAsync(stages.From((stage * 2 + 1) * kPageSize), keys + kPageSize * kWidth, tokens);
+    }
+    CommitCopies();
+  };
+  int page = split.FirstPage();
+  int next = split.PageAfter(page);
+  const int ids[] = {id_of(page), id_of(next), id_of(split.last_page())};
+  fetch(page, ids[0], 0);
+  fetch(next, ids[1], 1);
+
+  PrepareHeads(args, unit, position, ids[2], shared);
+  __syncthreads();
+  uint32_t queries[kWidth / 16][4];
+#pragma unroll
+  for (int step = 0; step < kWidth / 16; ++step)
+    Tile<kWidth>{SharedAddress(shared.queries)}.LoadLeft(step, queries[step]);
+
+  const int first_position = WindowStart(position, args.window);
+  const Visible visible = {{first_position, first_position}, {position, position}};
+  RunningOutput<kWidth> output;
+  for (int stage = 0; page <= split.last_page(); stage ^= 1) {
+    const int later = split.PageAfter(next);
+    const int later_id = id_of(later);
+    const Tile<kWidth> tile = stages.From(stage * 2 * kPageSize);
+    WaitForCopies<1>();
+    __syncwarp();
+    if (page == split.last_page()) InsertNewest(shared, tile, position);
+    AttendPages<1>(queries, tile, page * kPageSize, true, visible, __fmul_rn(args.scale, kLog2E), output);
+    __syncwarp();
+    fetch(later, later_id, stage);
+    page = next;
+    next = later;
+  }
+
+  output.SumLanes();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int head = threadIdx.x % kWarpSize / 4 + 8 * half;
+    if (head >= unit.heads) continue;
+    output.Store(half, shared.streams[warp].output[head]);
+    if (threadIdx.x % 4 == 0) shared.max_and_sum[warp][head] = {output.max[half], output.sum[half]};
+  }
+}
+
+// Whether this is the last of `count` blocks to get here. It then sees what they all wrote before.
+__device__ __forceinline__ bool ArrivesLast(int32_t* counter, int count, bool& shared_flag) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    int before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(count - 1)
+                 : "memory");
+    shared_flag = before == count - 1;
+  }
+  __syncthreads();
+  return shared_flag;
+}
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 3) DecodeKernel(Rows rows, AttentionArgs args, Plan plan) {
+  extern __shared__ __align__(128) char decode_memory[];
+  auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
+  LaunchDependents();
+  const Unit unit(args, plan);
+  WarmUp(rows, args, plan, unit);
+  __syncwarp();
+  WaitForInputs();
+
+  const int sequence = rows.sequences[unit.row];
+  const int position = rows.positions[unit.row];
+  Bf16* out = static_cast<Bf16*>(args.out.data) + unit.row * args.out.stride + unit.first_head * kWidth;
+  const auto for_each_chunk = [&](const auto& visit) {
+    for (int i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += kThreads * kChunk) visit(i / kWidth, i % kWidth);
+  };
+  if (sequence < 0) {
+    if (blockIdx.y == 0) for_each_chunk([&](int head, int col) { PartialChunk().Finish(out + head * kWidth + col); });
+    return;
+  }
+  Split split(plan, WindowStart(position, args.window), position);
+  if (split.idle()) return;
+  RunStream(args, unit, split, rows.PagesOf(sequence), position, shared);
+  __syncthreads();
+
+  const int first_partial = (unit.row - plan.first_row) * args.heads + unit.first_head;
+  for_each_chunk([&](int head, int col) {
+    PartialChunk total;
+#pragma unroll
+    for (int stream = 0; stream < kStreams; ++stream) {
+      PartialChunk part;
+      part.Load(&shared.max_and_sum[stream][head], shared.streams[stream].output[head] + col);
+      total.Add(part);
+    }
+    if (split.count() == 1) return total.Finish(out + head * kWidth + col);
+    StoreChunk(plan.partials.Values(first_partial + head, split.place()) + col, true, kChunk, total.values);
+    if (col == 0) *plan.partials.MaxAndSum(first_partial + head, split.place()) = {total.max, total.sum};
+  });
+  if (split.count() == 1 || !ArrivesLast(plan.counters + blockIdx.x, split.count(), shared.joins)) return;
+  for_each_chunk([&](int head, int col) {
+    plan.partials.Joined(first_partial + head, col, split.count()).Finish(out + head * kWidth + col);
+  });
+}
+
+}  // namespace
+
+void AttendDecodeRows(Context& context, const Rows& rows, const AttentionArgs& args) {
+  const int tiles = CeilDiv(args.heads / args.kv_heads, kWarpRows);
+  const int most_rows = Context::kCounters / (args.kv_heads * tiles);
+  for (int first_row = 0; first_row < rows.decode_rows; first_row += most_rows) {
+    const int count = std::min(rows.decode_rows - first_row, most_rows);
+    const int units = count * args.kv_heads * tiles;
+    // Spare splits share out the rows that are much longer than the rest, but each costs a block that starts and ends.
+    const int64_t useful = std::min<int64_t>(CeilDiv(rows.page_table.cols, kFewestSplitPages), kMostSplits);
+    const int splits =
+        context.deterministic() ? kFixedSplits : std::clamp<int64_t>(16 * context.multiprocessors() / units, 1, useful);
+    Scratch scratch(context);
+    const Plan plan = {first_row, tiles,
+                       context.deterministic() ? 0 : std::max(2 * context.multiprocessors() / units, 1),
+                       Partials(scratch, count * args.heads, splits, args.head_dim), context.counters()};
+    const bool wide = args.head_dim == 128;
+    Launch(
+        context, "attend_decode_rows", wide ? DecodeKernel<128> : DecodeKernel<64>,
+        {{Blocks(units), Blocks(splits)}, kThreads, static_cast<int>(wide ? sizeof(Shared<128>) : sizeof(Shared<64>))},
+        rows, args, plan);
+  }
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,95 @@
+// Norm, clip and rotation of a head that kWidth / 16 neighbouring lanes hold between them.
+#pragma once
+
+#include "kernels/cuda/attention/stages.cuh"
+
+namespace moiety::cuda {
+
+// A lane's chunks of a head: `lane` of the first half, and the same of the second.
+template <int kWidth>
+struct HeadChunks {
+  static constexpr int kLanes = kWidth / (2 * kChunk);
+  uint4 halves[2];
+
+  __device__ static int ChunkOf(int half) { return half * kLanes + threadIdx.x % kLanes; }
+  __device__ void Store(Bf16* head) const {
+    reinterpret_cast<uint4*>(head)[ChunkOf(0)] = halves[0];
+    reinterpret_cast<uint4*>(head)[ChunkOf(1)] = halves[1];
+  }
+};
+
+__device__ __forceinline__ void Rotate(float& x, float& y, float cosine, float sine) {
+  const float rotated = fmaf(x, cosine, -__fmul_rn(y, sine));
+  y = fmaf(y, cosine, __fmul_rn(x, sine));
+  x = rotated;
+}
+
+__device__ __forceinline__ Bf16* HeadOf(const AttentionArgs& args, int row, int head) {
+  return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + head * args.head_dim;
+}
+
+// `head` counts through Q, K and V. The whole warp calls.
+template <int kWidth>
+__device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& args, int row, int head, int position) {
+  using Head = HeadChunks<kWidth>;
+  const bool is_value = head >= args.heads + args.kv_heads;
+  const bool adjacent = args.rope.pairing == RopePairing::kAdjacent;
+  const auto* norm = static_cast<const Bf16*>(head < args.heads ? args.q_norm.data : args.k_norm.data);
+  const float* angles = static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride;
+
+  uint4 packed[2];
+  uint4 weights[2] = {};
+  float4 cosines[2];
+  float4 sines[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    packed[half] = reinterpret_cast<const uint4*>(HeadOf(args, row, head))[Head::ChunkOf(half)];
+    if (norm != nullptr) weights[half] = reinterpret_cast<const uint4*>(norm)[Head::ChunkOf(half)];
+    const int four = adjacent ? Head::ChunkOf(half) : 2 * Head::ChunkOf(0) + half;
+    cosines[half] = reinterpret_cast<const float4*>(angles)[four];
+    sines[half] = reinterpret_cast<const float4*>(angles + kWidth / 2)[four];
+  }
+
+  Chunk values[2];
+  float squares = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Unpack8(packed[half], values[half]);
+#pragma unroll
+    for (const float value : values[half]) squares = fmaf(value, value, squares);
+  }
+  const float factor = rsqrtf(fmaf(WarpSum<Head::kLanes>(squares), 1.0F / kWidth, args.eps));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Chunk scales;
+    Unpack8(weights[half], scales);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      float& value = values[half][i];
+      if (norm != nullptr && !is_value) value = __fmul_rn(__fmul_rn(value, factor), scales[i]);
+      if (args.clip > 0 && fabsf(value) > args.clip) value = copysignf(args.clip, value);
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2 && !is_value; ++half) {
+    const float cosine[4] = {cosines[half].x, cosines[half].y, cosines[half].z, cosines[half].w};
+    const float sine[4] = {sines[half].x, sines[half].y, sines[half].z, sines[half].w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (adjacent) {
+        Rotate(values[half][2 * i], values[half][2 * i + 1], cosine[i], sine[i]);
+      } else {
+        Rotate(values[0][4 * half + i], values[1][4 * half + i], cosine[i], sine[i]);
+      }
+    }
+  }
+  return {{Pack8(values[0]), Pack8(values[1])}};
+}
+
+// Where a position's key or value goes, for a head that counts through K and V.
+__device__ __forceinline__ Bf16* CacheEntry(const AttentionArgs& args, int page, int head, int position) {
+  const int token = head / args.kv_heads * kPageSize + position % kPageSize;
+  return KeysOf(args, page, head % args.kv_heads) + token * args.head_dim;
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,205 @@
+// Attention for any shape, without the tensor cores. Every row is treated alike, which makes it deterministic.
+#include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
+
+// The two elements of a head that turn together.
+__device__ int2 PairOf(const Rope& rope, int pair) {
+  const int pairs = static_cast<int>(rope.table.cols / 2);
+  return rope.pairing == RopePairing::kAdjacent ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + pairs};
+}
+
+__device__ void RotatePair(const Rope& rope, int position, int pair, float& x, float& y) {
+  const float* angles = static_cast<const float*>(rope.table.data) + position * rope.table.stride;
+  Rotate(x, y, angles[pair], angles[rope.table.cols / 2 + pair]);
+}
+
+// A block for each row, and a warp for each head in turn.
+__global__ void AppendKernel(Rows rows, AttentionArgs args) {
+  LaunchDependents();
+  WaitForInputs();
+  const int row = blockIdx.x;
+  const int lane = threadIdx.x % kWarpSize;
+  if (rows.sequences[row] < 0) return;
+  const int position = rows.positions[row];
+  const int page = rows.PagesOf(rows.sequences[row])[position / kPageSize];
+  for (int head = threadIdx.x / kWarpSize; head < args.heads + 2 * args.kv_heads; head += kWarps) {
+    const bool is_value = head >= args.heads + args.kv_heads;
+    const auto* norm = static_cast<const Bf16*>(head < args.heads ? args.q_norm.data : args.k_norm.data);
+    Bf16* from = HeadOf(args, row, head);
+    Bf16* to = head < args.heads ? from : CacheEntry(args, page, head - args.heads, position);
+    float squares = 0;
+    for (int i = lane; i < args.head_dim; i += kWarpSize) squares += ToFloat(from[i]) * ToFloat(from[i]);
+    const float factor = rsqrtf(WarpSum(squares) / args.head_dim + args.eps);
+    const auto read = [&](int i) {
+      const float value = ToFloat(from[i]) * (norm != nullptr && !is_value ? factor * ToFloat(norm[i]) : 1.0F);
+      return args.clip > 0 && fabsf(value) > args.clip ? copysignf(args.clip, value) : value;
+    };
+    for (int pair = lane; pair < args.head_dim / 2; pair += kWarpSize) {
+      const int2 at = PairOf(args.rope, pair);
+      float x = read(at.x);
+      float y = read(at.y);
+      if (!is_value) RotatePair(args.rope, position, pair, x, y);
+      to[at.x] = ToBf16(x);
+      to[at.y] = ToBf16(y);
+    }
+  }
+}
+
+// The rotated key counts as one more head. Each row's first block also copies the latent.
+__global__ void AppendLatentKernel(Rows rows, LatentAttentionArgs args, LatentProblem problem) {
+  LaunchDependents();
+  WaitForInputs();
+  const int64_t row = blockIdx.x;
+  if (rows.sequences[row] < 0) return;
+  const int position = rows.positions[row];
+  const int64_t page = rows.PagesOf(rows.sequences[row])[position / kPageSize];
+  const Bf16* latent = static_cast<const Bf16*>(args.latent.data) + row * args.latent.stride;
+  Bf16* entry = static_cast<Bf16*>(args.cache.data) + (page * kPageSize + position % kPageSize) * problem.width;
+  for (int i = threadIdx.x; i < problem.value_width && blockIdx.y == 0; i += kThreads) entry[i] = latent[i];
+
+  const int rope_width = problem.width - problem.value_width;
+  const int pairs = rope_width / 2;
+  for (int i = blockIdx.y * kThreads + threadIdx.x; i < (args.heads + 1) * pairs; i += gridDim.y * kThreads) {
+    const int head = i / pairs;
+    const Bf16* query =
+        static_cast<const Bf16*>(args.q.data) + row * args.q.stride + head * (args.nope_dim + rope_width);
+    const Bf16* from = head < args.heads ? query + args.nope_dim : latent + problem.value_width;
+    Bf16* to =
+        (head < args.heads ? problem.queries + (row * args.heads + head) * problem.width : entry) + problem.value_width;
+    const int2 at = PairOf(args.rope, i % pairs);
+    float x = ToFloat(from[at.x]);
+    float y = ToFloat(from[at.y]);
+    RotatePair(args.rope, position, i % pairs, x, y);
+    to[at.x] = ToBf16(x);
+    to[at.y] = ToBf16(y);
+  }
+}
+
+// Either kind of attention, by its strides.
+struct Problem {
+  const Bf16* queries;
+  int64_t query_stride;
+  Bf16* out;  // May be the queries.
+  int64_t out_stride;
+  int out_head_stride;
+  const Bf16* cache;
+  int64_t page_stride;
+  int value_offset;  // From a key to its value. A key head's entries take that much again.
+  int group;
+  int width;
+  int value_width;
+  int window;
+  float scale;
+};
+
+// A block for each row and head. Each thread scores one position of a run, and then sums some of the outputs.
+__global__ void AttendKernel(Rows rows, Problem problem) {
+  extern __shared__ float query[];
+  __shared__ float weights[kThreads];
+  __shared__ const Bf16* values[kThreads];
+  __shared__ float warp_maxima[kWarps];
+  LaunchDependents();
+  WaitForInputs();
+  const int row = blockIdx.x;
+  const int head = blockIdx.y;
+  const int sequence = rows.sequences[row];
+  const int end = sequence < 0 ? 0 : rows.positions[row] + 1;
+  float* output = query + problem.width;
+  for (int i = threadIdx.x; i < problem.width; i += kThreads) {
+    query[i] = ToFloat(problem.queries[row * problem.query_stride + head * problem.width + i]);
+  }
+  for (int i = threadIdx.x; i < problem.value_width; i += kThreads) output[i] = 0;
+  __syncthreads();
+
+  float max = kNoScore;
+  float sum = 0;
+  for (int first = WindowStart(end - 1, problem.window); first < end; first += kThreads) {
+    float score = -INFINITY;
+    if (const int position = first + threadIdx.x; position < end) {
+      const Bf16* key = problem.cache + rows.PagesOf(sequence)[position / kPageSize] * problem.page_stride +
+                        head / problem.group * 2 * problem.value_offset + position % kPageSize * problem.width;
+      values[threadIdx.x] = key + problem.value_offset;
+      score = 0;
+      for (int i = 0; i < problem.width; ++i) score += query[i] * ToFloat(key[i]);
+      score *= problem.scale * kLog2E;
+    }
+    const float warp_max = WarpMax(score);
+    if (threadIdx.x % kWarpSize == 0) warp_maxima[threadIdx.x / kWarpSize] = warp_max;
+    __syncthreads();
+    const float before = max;
+    for (const float other : warp_maxima) max = fmaxf(max, other);
+    const float decay = Exp2(before - max);
+    weights[threadIdx.x] = Exp2(score - max);
+    __syncthreads();
+    const int count = min(end - first, kThreads);
+    sum *= decay;
+    for (int j = 0; j < count; ++j) sum += weights[j];
+    for (int i = threadIdx.x; i < problem.value_width; i += kThreads) {
+      float total = output[i] * decay;
+      for (int j = 0; j < count; ++j) total += weights[j] * ToFloat(values[j][i]);
+      output[i] = total;
+    }
+    __syncthreads();
+  }
+  for (int i = threadIdx.x; i < problem.value_width; i += kThreads) {
+    problem.out[row * problem.out_stride + head * problem.out_head_stride + i] = ToBf16(end > 0 ? output[i] / sum : 0);
+  }
+}
+
+void Attend(Context& context, const Rows& rows, int heads, const Problem& problem) {
+  const int shared_bytes = (problem.width + problem.value_width) * sizeof(float);
+  Launch(context, "attend_plainly", AttendKernel, {{Blocks(rows.rows), Blocks(heads)}, kThreads, shared_bytes}, rows,
+         problem);
+}
+
+}  // namespace
+
+void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args) {
+  Launch(context, "append_plainly", AppendKernel, {Blocks(rows.rows), kThreads}, rows, args);
+  Attend(context, rows, args.heads,
+         {.queries = args.qkv.as<Bf16>(),
+          .query_stride = args.qkv.stride,
+          .out = args.out.as<Bf16>(),
+          .out_stride = args.out.stride,
+          .out_head_stride = args.head_dim,
+          .cache = args.cache.as<Bf16>(),
+          .page_stride = kPageSize * args.cache.cols,
+          .value_offset = kPageSize * args.head_dim,
+          .group = args.heads / args.kv_heads,
+          .width = args.head_dim,
+          .value_width = args.head_dim,
+          .window = args.window,
+          .scale = args.scale});
+}
+
+void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
+  constexpr int kHeadsOfBlock = 16;
+  Launch(context, "append_latent", AppendLatentKernel,
+         {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem);
+}
+
+void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem) {
+  const int stride = problem.heads * problem.width;
+  Attend(context, rows, problem.heads,
+         {.queries = problem.queries,
+          .query_stride = stride,
+          .out = problem.queries,
+          .out_stride = stride,
+          .out_head_stride = problem.width,
+          .cache = problem.cache,
+          .page_stride = kPageSize * problem.width,
+          .value_offset = 0,
+          .group = problem.heads,
+          .width = problem.width,
+          .value_width = problem.value_width,
+          .window = 0,
+          .scale = problem.scale});
+}
+
+}  // namespace moiety::cuda

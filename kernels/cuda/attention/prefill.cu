@@ -1,0 +1,228 @@
+// Grouped-query attention for spans. A block takes 128 queries of one key head through their pages, four at a time.
+#include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/attention/work.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kStepPages = 4;
+constexpr int kWarps = 2 * kStepPages;  // Each copies one page's keys or values.
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kQueries = kWarps * kWarpRows;
+constexpr int kStages = 3;
+constexpr int kStageRows = kStepPages * 2 * kPageSize;
+
+// Prepares the queries in place, and the keys and values in the cache.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads) AppendKernel(Rows rows, AttentionArgs args) {
+  LaunchDependents();
+  const int row_heads = args.heads + 2 * args.kv_heads;
+  const int index = blockIdx.x * (kThreads / HeadChunks<kWidth>::kLanes) + threadIdx.x / HeadChunks<kWidth>::kLanes;
+  const int wanted_row = rows.decode_rows + index / row_heads;
+  const int row = min(wanted_row, rows.rows - 1);
+  const int head = index % row_heads;
+  WaitForInputs();
+  const int position = rows.positions[row];
+  const int page = rows.PagesOf(rows.sequences[row])[position / kPageSize];
+  const HeadChunks<kWidth> chunks = PrepareHead<kWidth>(args, row, head, position);
+  if (row != wanted_row) return;
+  chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
+}
+
+// Pages from first to last, in one softmax.
+template <int kWidth>
+class InOrder {
+ public:
+  static constexpr int kPageStep = 1;
+  static constexpr int kSharedBytes = 0;
+
+  __device__ InOrder(int first_page, int last_page, char* /*shared*/)
+      : first_page_(first_page), last_page_(last_page) {}
+
+  __device__ int steps() const { return (last_page_ - first_page_) / kStepPages + 1; }
+  __device__ int FirstPage(int step) const { return first_page_ + step * kStepPages; }
+
+  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages,
+                                         const Visible& visible, float scale) {
+    const int position = FirstPage(step) * kPageSize;
+    const bool masked = position < visible.first[1] || position + kStepPages * kPageSize - 1 > visible.last[0];
+    AttendPages<kStepPages>(queries, pages, position, masked, visible, scale, output_);
+  }
+
+  __device__ __forceinline__ const RunningOutput<kWidth>& Finish() {
+    output_.SumLanes();
+    return output_;
+  }
+
+ private:
+  int first_page_;
+  int last_page_;
+  RunningOutput<kWidth> output_;
+};
+
+// The order of a deterministic decode (work.cuh): split by split, and in each stream by stream.
+template <int kWidth>
+class AsInDecode {
+ public:
+  static constexpr int kPageStep = kStreams;
+  static constexpr int kSharedBytes = kThreads * (sizeof(RunningOutput<kWidth>) + 4);
+
+  __device__ AsInDecode(int first_page, int last_page, char* shared)
+      : first_page_(first_page),
+        last_page_(last_page),
+        stream_steps_((last_page / kRoundPages - first_page / kRoundPages + 1) * kSegmentSteps),
+        // An odd number of words apart, against bank conflicts.
+        total_(*reinterpret_cast<RunningOutput<kWidth>*>(shared + threadIdx.x * (kSharedBytes / kThreads))) {
+    total_ = {};
+  }
+
+  __device__ int steps() const {
+    return min(last_page_ / kFixedSegmentPages + 1, kFixedSplits) * kStreams * stream_steps_;
+  }
+  __device__ int FirstPage(int step) const {
+    const int stream = step / stream_steps_;
+    const int round = first_page_ / kRoundPages + step % stream_steps_ / kSegmentSteps;
+    return round * kRoundPages + stream / kStreams * kFixedSegmentPages + step % kSegmentSteps * kStepPages * kStreams +
+           stream % kStreams;
+  }
+
+  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages,
+                                         const Visible& visible, float scale) {
+    const int first = FirstPage(step);
+#pragma unroll 1
+    for (int i = 0; i < kStepPages; ++i) {
+      if (const int page = first + i * kStreams; page >= first_page_ && page <= last_page_) {
+        AttendPages<1>(queries, pages.From(i * 2 * kPageSize), page * kPageSize, true, visible, scale, stream_);
+      }
+    }
+    if ((step + 1) % stream_steps_ != 0) return;
+    stream_.SumLanes();
+    MoveInto(split_, stream_);
+    if ((step + 1) % (kStreams * stream_steps_) == 0) MoveInto(total_, split_);
+  }
+
+  __device__ const RunningOutput<kWidth>& Finish() const { return total_; }
+
+ private:
+  static constexpr int kRoundPages = kFixedSplits * kFixedSegmentPages;
+  static constexpr int kSegmentSteps = kFixedSegmentPages / (kStreams * kStepPages);
+
+  __device__ __forceinline__ static void MoveInto(RunningOutput<kWidth>& to, RunningOutput<kWidth>& from) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Join join(to.max[half], from.max[half]);
+      to.sum[half] = join(to.sum[half], from.sum[half]);
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) {
+        float& value = to.values[i / 2][2 * half + i % 2];
+        value = join(value, from.values[i / 2][2 * half + i % 2]);
+      }
+    }
+    from = {};
+  }
+
+  int first_page_;
+  int last_page_;
+  int stream_steps_;
+  RunningOutput<kWidth> stream_;
+  RunningOutput<kWidth> split_;
+  RunningOutput<kWidth>& total_;  // There are no registers left for it.
+};
+
+template <int kWidth, typename Order>
+__global__ void __launch_bounds__(kThreads, 1) PrefillKernel(Rows rows, AttentionArgs args) {
+  extern __shared__ __align__(128) char prefill_memory[];
+  LaunchDependents();
+  const int warp = threadIdx.x / kWarpSize;
+  const int group = args.heads / args.kv_heads;
+  const int kv_head = blockIdx.x % args.kv_heads;
+  WaitForInputs();
+  // Later tiles have more to read, so they start first.
+  const QueryTile tile = FindSpanTile(rows, group, kQueries, (gridDim.x - 1 - blockIdx.x) / args.kv_heads);
+  if (tile.count <= 0) return;
+  const int32_t* page_ids = rows.PagesOf(rows.sequences[tile.span.first_row]);
+  const int end = tile.Position(kQueries) + 1;
+  const int first_page = WindowStart(tile.Position(0), args.window) / kPageSize;
+  const Tile<kWidth> stages = {SharedAddress(prefill_memory)};
+  Order order(first_page, (end - 1) / kPageSize, prefill_memory + kStages * kStageRows * stages.kRowBytes);
+
+  struct Source {
+    int id;
+    int tokens;
+  };
+  const auto source_of = [&](int step) -> Source {
+    const int page = order.FirstPage(step) + warp / 2 * Order::kPageStep;
+    if (step >= order.steps() || page < first_page || page * kPageSize >= end) return {0, 0};
+    return {page_ids[page], end - page * kPageSize};
+  };
+  const auto fetch = [&](int step, const Source& source) {
+    if (step < order.steps()) {
+      CopyPageAsync(stages.From(step % kStages * kStageRows + warp * kPageSize),
+                    KeysOf(args, source.id, kv_head) + warp % 2 * kPageSize * kWidth, source.tokens);
+    }
+    CommitCopies();
+  };
+  static_assert(kStages == 3);
+  const Source first_sources[] = {source_of(0), source_of(1)};
+  Source source = source_of(2);
+  fetch(0, first_sources[0]);
+  fetch(1, first_sources[1]);
+
+  const int first_query = warp * kWarpRows + threadIdx.x % kWarpSize / 4;
+  uint32_t queries[kWidth / 16][4];
+  Visible visible;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = first_query + 8 * half;
+    visible.last[half] = tile.Position(query);
+    visible.first[half] = WindowStart(visible.last[half], args.window);
+    const auto* pairs =
+        reinterpret_cast<const uint32_t*>(HeadOf(args, tile.Row(query), kv_head * group + tile.Head(query)));
+#pragma unroll
+    for (int i = 0; i < kWidth / 8; ++i) queries[i / 2][i % 2 * 2 + half] = pairs[i * 4 + threadIdx.x % 4];
+  }
+
+  for (int step = 0; step < order.steps(); ++step) {
+    WaitForCopies<1>();
+    __syncthreads();
+    fetch(step + 2, source);
+    source = source_of(step + 3);
+    if (warp * kWarpRows < tile.count) {
+      order.Attend(step, queries, stages.From(step % kStages * kStageRows), visible, __fmul_rn(args.scale, kLog2E));
+    }
+  }
+
+  const RunningOutput<kWidth>& output = order.Finish();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (const int query = first_query + 8 * half; query < tile.count) {
+      output.Finish(half, static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride +
+                              (kv_head * group + tile.Head(query)) * kWidth);
+    }
+  }
+}
+
+template <int kWidth, template <int> typename Order>
+void LaunchPrefill(Context& context, const Rows& rows, const AttentionArgs& args) {
+  const int64_t blocks = CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads;
+  constexpr int kBytes = kStages * kStageRows * Tile<kWidth>::kRowBytes + Order<kWidth>::kSharedBytes;
+  Launch(context, "attend_spans", PrefillKernel<kWidth, Order<kWidth>>, {Blocks(blocks), kThreads, kBytes}, rows, args);
+}
+
+}  // namespace
+
+void AppendSpans(Context& context, const Rows& rows, const AttentionArgs& args) {
+  const int64_t values = (rows.rows - rows.decode_rows) * args.qkv.cols;
+  Launch(context, "append_spans", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
+         {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args);
+}
+
+void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args) {
+  const bool wide = args.head_dim == 128;
+  const auto launch = context.deterministic() ? (wide ? LaunchPrefill<128, AsInDecode> : LaunchPrefill<64, AsInDecode>)
+                                              : (wide ? LaunchPrefill<128, InOrder> : LaunchPrefill<64, InOrder>);
+  launch(context, rows, args);
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,95 @@
+// The running softmax. Every rounding is spelled out, so that kernels which share these steps share their bits.
+#pragma once
+
+#include "kernels/cuda/chunks.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+// The maximum of no scores. It is finite so that differences of maxima are never NaN.
+inline constexpr float kNoScore = -1e30F;
+
+__device__ __forceinline__ float Exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+// Joins the sums over two sets of positions. An empty set on either side leaves the other's bits as they are.
+class Join {
+ public:
+  // Raises `max` to cover both.
+  __device__ __forceinline__ Join(float& max, float other_max) {
+    const float both = fmaxf(max, other_max);
+    first_ = Exp2(max - both);
+    second_ = Exp2(other_max - both);
+    max = both;
+  }
+  __device__ __forceinline__ float operator()(float first, float second) const {
+    return fmaf(first, first_, __fmul_rn(second, second_));
+  }
+
+ private:
+  float first_;
+  float second_;
+};
+
+// A chunk of one head's output over some of its positions, not yet divided by `sum`.
+struct PartialChunk {
+  float max = kNoScore;
+  float sum = 0;
+  Chunk values = {};
+
+  __device__ __forceinline__ void Load(const float2* max_and_sum, const float* from) {
+    const float2 both = *max_and_sum;
+    max = both.x, sum = both.y;
+    LoadChunk(from, true, kChunk, values);
+  }
+  __device__ __forceinline__ void Add(const PartialChunk& other) {
+    const Join join(max, other.max);
+    sum = join(sum, other.sum);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = join(values[i], other.values[i]);
+  }
+  __device__ __forceinline__ void Finish(Bf16* out) {
+    const float inverse = sum == 0 ? 0.0F : __frcp_rn(sum);
+#pragma unroll
+    for (float& value : values) value = __fmul_rn(value, inverse);
+    StoreChunk(out, true, kChunk, values);
+  }
+};
+
+// The results of blocks that each took a part of a row's positions.
+struct Partials {
+  float2* max_and_sum = nullptr;  // [heads of all rows, splits]
+  float* values = nullptr;        // [heads of all rows, splits, width]
+  int splits = 1;
+  int width = 0;
+
+  Partials(Scratch& scratch, int64_t heads, int splits, int width) : splits(splits), width(width) {
+    if (splits == 1) return;
+    max_and_sum = scratch.Take<float2>(heads * splits);
+    values = scratch.Take<float>(heads * splits * width);
+  }
+
+  __device__ float2* MaxAndSum(int64_t head, int split) const { return max_and_sum + head * splits + split; }
+  __device__ float* Values(int64_t head, int split) const { return values + (head * splits + split) * width; }
+
+  // The first `count` splits, joined in order.
+  __device__ __forceinline__ PartialChunk Joined(int64_t head, int col, int count) const {
+    constexpr int kInFlight = 10;
+    PartialChunk total;
+    for (int first = 0; first < count; first += kInFlight) {
+      PartialChunk parts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < count) parts[i].Load(MaxAndSum(head, first + i), Values(head, first + i) + col);
+      }
+#pragma unroll
+      for (const PartialChunk& part : parts) total.Add(part);
+    }
+    return total;
+  }
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,73 @@
+// The launches that attention is put together from.
+//
+// A page of the grouped-query cache is [kv_heads][K, V][kPageSize][head_dim]; a latent page is [kPageSize][width].
+#pragma once
+
+#include "kernels/attention_args.h"
+#include "kernels/cuda/chunks.cuh"
+
+namespace moiety::cuda {
+
+// An AttentionBatch as kernels see it.
+struct Rows {
+  int decode_rows;
+  int rows;
+  int span_count;
+  const PrefillSpan* spans;
+  const int32_t* positions;
+  const int32_t* sequences;
+  View page_table;
+
+  explicit Rows(const AttentionBatch& batch)
+      : decode_rows(batch.decode_rows),
+        rows(batch.spans.empty() ? decode_rows : batch.spans.back().first_row + batch.spans.back().rows),
+        span_count(static_cast<int>(batch.spans.size())),
+        spans(batch.device_spans),
+        positions(batch.positions),
+        sequences(batch.sequences),
+        page_table(batch.page_table) {}
+
+  __device__ const int32_t* PagesOf(int sequence) const {
+    return static_cast<const int32_t*>(page_table.data) + sequence * page_table.stride;
+  }
+};
+
+// The first position that a row at `position` sees.
+__device__ __forceinline__ int WindowStart(int position, int window) {
+  return window > 0 ? max(position - window + 1, 0) : 0;
+}
+
+// One head's keys in a grouped-query page. Its values follow.
+__device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page, int kv_head) {
+  return static_cast<Bf16*>(args.cache.data) + (page * args.kv_heads + kv_head) * 2 * kPageSize * args.head_dim;
+}
+
+// Grouped-query attention for heads of 64 or 128 in whole chunks. The spans' keys are appended first.
+void AppendSpans(Context& context, const Rows& rows, const AttentionArgs& args);
+void AttendDecodeRows(Context& context, const Rows& rows, const AttentionArgs& args);
+void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args);
+
+// Grouped-query attention for any shape.
+void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args);
+
+// Attention in the latent space. A head's result replaces the start of its query.
+struct LatentProblem {
+  Bf16* queries;  // Dense [rows, heads, width].
+  const Bf16* cache;
+  int heads;
+  int width;        // The latent and the rotated key.
+  int value_width;  // The latent.
+  float scale;
+};
+inline constexpr int kFastLatentWidth = 576;
+inline constexpr int kFastLatentValueWidth = 512;
+void AttendLatent(Context& context, const Rows& rows, const LatentProblem& problem);
+void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem);
+
+// Appends the rows to the cache and writes the rotated part of each query.
+void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem);
+// The two halves of kv_b, adapters included: into the queries' latent part, and from there to `args.out`.
+void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
+void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
+
+}  // namespace moiety::cuda

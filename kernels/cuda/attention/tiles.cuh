@@ -1,0 +1,187 @@
+// BF16 tiles in shared memory, and a warp's share of attention over them.
+#pragma once
+
+#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/attention/stages.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kWarpRows = 16;  // The rows of one matrix instruction.
+
+// Rows of kWidth values, a multiple of 64. Chunks are shuffled within each 128 bytes, against bank conflicts.
+template <int kWidth>
+struct Tile {
+  static constexpr int kRowBytes = kWidth * sizeof(Bf16);
+  static constexpr int kRowChunks = kWidth / kChunk;
+  uint32_t address;
+
+  // `first` is a multiple of 8.
+  __device__ Tile From(int first) const { return {address + first * kRowBytes}; }
+  __device__ uint32_t At(unsigned row, unsigned chunk) const {
+    return address + row * kRowBytes + chunk / 8 * 128 + ((chunk ^ row) % 8) * 16;
+  }
+
+  // Each loads rows [0, 16) and columns [16 * step, 16 * step + 16). As the left operand of Mma:
+  __device__ __forceinline__ void LoadLeft(int step, uint32_t (&fragment)[4]) const {
+    LoadMatrices(fragment, OfLane(lane() % 16, lane() / 16, step));
+  }
+  // As two right operands, where a row is an output:
+  __device__ __forceinline__ void LoadRightByOutput(int step, uint32_t (&fragment)[4]) const {
+    LoadMatrices(fragment, OfLane(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, step));
+  }
+  // As two right operands, where a column is an output:
+  __device__ __forceinline__ void LoadRightByInput(int step, uint32_t (&fragment)[4]) const {
+    LoadMatricesTransposed(fragment, OfLane(lane() % 16, lane() / 16, step));
+  }
+
+ private:
+  __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
+  __device__ uint32_t OfLane(unsigned row, unsigned half, int step) const {
+    return At(row, step % 4 * 2 + half) + step / 4 * 128;
+  }
+};
+
+__device__ __forceinline__ void StoreShared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+__device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
+}
+
+// A warp starts to copy a page's keys or values. Tokens from `tokens` on may hold NaN, and become zeros.
+template <int kWidth>
+__device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from, int tokens) {
+  constexpr int kRowChunks = Tile<kWidth>::kRowChunks;
+  const unsigned lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int i = 0; i < kPageSize * kRowChunks; i += kWarpSize) {
+    const int token = i / kRowChunks + lane / kRowChunks;
+    CopyAsync16(to.At(token, lane % kRowChunks), from + (i + lane) * kChunk, token < tokens);
+  }
+}
+
+// The positions that a thread's two rows see.
+struct Visible {
+  int first[2];
+  int last[2];
+};
+
+// Hides scores of positions that are not visible. `scores` starts at `position`.
+template <int kCount>
+__device__ __forceinline__ void Mask(float (&scores)[kCount][4], int position, const Visible& visible) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int own = position + n * 8 + threadIdx.x % 4 * 2 + i % 2;
+      if (own < visible.first[i / 2] || own > visible.last[i / 2]) scores[n][i] = -INFINITY;
+    }
+  }
+}
+
+template <int kCount>
+__device__ __forceinline__ float RowMax(const float (&scores)[kCount][4], int half) {
+  float max = -INFINITY;
+#pragma unroll
+  for (const auto& four : scores) max = fmaxf(max, fmaxf(four[2 * half], four[2 * half + 1]));
+  return WarpMax<4>(max);
+}
+
+// 16 rows of kWidth outputs, laid out as Mma's results. A thread has rows lane / 4 and 8 more, its two halves.
+template <int kWidth>
+struct RunningOutput {
+  float max[2] = {kNoScore, kNoScore};  // Scaled, in powers of two.
+  float sum[2] = {};                    // Over this thread's columns of the scores, until SumLanes.
+  float values[kWidth / 8][4] = {};
+
+  // Turns scores, whose rows' maxima are `highest`, into weights. Rows that see none of them keep their bits.
+  template <int kCount>
+  __device__ __forceinline__ void Weigh(float (&scores)[kCount][4], const float (&highest)[2], float scale) {
+    float decay[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float raised = fmaxf(max[half], __fmul_rn(highest[half], scale));
+      decay[half] = Exp2(max[half] - raised);
+      max[half] = raised;
+      float added = 0;
+#pragma unroll
+      for (auto& four : scores) {
+        four[2 * half] = Exp2(fmaf(four[2 * half], scale, -raised));
+        four[2 * half + 1] = Exp2(fmaf(four[2 * half + 1], scale, -raised));
+        added += four[2 * half] + four[2 * half + 1];
+      }
+      sum[half] = fmaf(sum[half], decay[half], added);
+    }
+    if (__all_sync(kAllLanes, decay[0] == 1 && decay[1] == 1)) return;
+#pragma unroll
+    for (auto& four : values) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) four[i] = __fmul_rn(four[i], decay[i / 2]);
+    }
+  }
+
+  // Adds weights [16, 16] times the first kWidth columns of `page`.
+  template <int kTileWidth>
+  __device__ __forceinline__ void Accumulate(const uint32_t (&weights)[4], Tile<kTileWidth> page) {
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      uint32_t right[4];
+      page.LoadRightByInput(step, right);
+      Mma(values[2 * step], weights, right[0], right[1]);
+      Mma(values[2 * step + 1], weights, right[2], right[3]);
+    }
+  }
+
+  __device__ __forceinline__ void SumLanes() {
+    sum[0] = WarpSum<4>(sum[0]);
+    sum[1] = WarpSum<4>(sum[1]);
+  }
+
+  // Writes a row as it is, or divided by its sum.
+  __device__ __forceinline__ void Store(int half, float* row) const {
+#pragma unroll
+    for (int n = 0; n < kWidth / 8; ++n) {
+      *reinterpret_cast<float2*>(row + n * 8 + threadIdx.x % 4 * 2) = {values[n][2 * half], values[n][2 * half + 1]};
+    }
+  }
+  __device__ __forceinline__ void Finish(int half, Bf16* row) const {
+    const float inverse = sum[half] == 0 ? 0.0F : __frcp_rn(sum[half]);
+#pragma unroll
+    for (int n = 0; n < kWidth / 8; ++n) {
+      *reinterpret_cast<uint32_t*>(row + n * 8 + threadIdx.x % 4 * 2) =
+          PackBf16(__fmul_rn(values[n][2 * half], inverse), __fmul_rn(values[n][2 * half + 1], inverse));
+    }
+  }
+};
+
+// One softmax step over kPages pages of consecutive positions, each 16 keys and then 16 values.
+template <int kPages, int kWidth>
+__device__ __forceinline__ void AttendPages(const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages, int position,
+                                            bool masked, const Visible& visible, float scale,
+                                            RunningOutput<kWidth>& output) {
+  float scores[2 * kPages][4] = {};
+#pragma unroll
+  for (int step = 0; step < kWidth / 16; ++step) {
+#pragma unroll
+    for (int page = 0; page < kPages; ++page) {
+      uint32_t keys[4];
+      pages.From(page * 2 * kPageSize).LoadRightByOutput(step, keys);
+      Mma(scores[2 * page], queries[step], keys[0], keys[1]);
+      Mma(scores[2 * page + 1], queries[step], keys[2], keys[3]);
+    }
+  }
+  if (masked) Mask(scores, position, visible);
+  output.Weigh(scores, {RowMax(scores, 0), RowMax(scores, 1)}, scale);
+#pragma unroll
+  for (int page = 0; page < kPages; ++page) {
+    const float(&low)[4] = scores[2 * page];
+    const float(&high)[4] = scores[2 * page + 1];
+    output.Accumulate(
+        {PackBf16(low[0], low[1]), PackBf16(low[2], low[3]), PackBf16(high[0], high[1]), PackBf16(high[2], high[3])},
+        pages.From((page * 2 + 1) * kPageSize));
+  }
+}
+
+}  // namespace moiety::cuda

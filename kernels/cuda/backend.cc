@@ -1,0 +1,126 @@
+// The CUDA back end: which GPUs it takes, and the operations behind each call.
+#include "kernels/backend.h"
+
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/gemm/gemm.h"
+#include "kernels/cuda/ops.h"
+#include "kernels/cuda/virtual_memory.h"
+
+namespace moiety {
+namespace cuda {
+namespace {
+
+// Kernels read these as BF16 whatever they hold.
+void CheckBf16(const char* operation, std::initializer_list<View> views) {
+  for (const View& view : views) {
+    MOIETY_CHECK(!view || view.dtype == DType::kBF16, operation, " on a GPU takes BF16, not ", NameOf(view.dtype));
+  }
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options) : context_(options.gpu, options.deterministic) {}
+  ~CudaBackend() override { cudaStreamSynchronize(Bound().stream()); }
+
+  Status Open(const cudaDeviceProp& properties) {
+    RETURN_IF_ERROR(StatusOf(context_));
+    device_ = MakeDevice(context_, properties);
+    ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, context_.deterministic()));
+    return OkStatus();
+  }
+
+  Device& device() override { return *device_; }
+  DType activation_dtype() const override { return DType::kBF16; }
+
+  void Embed(const EmbedArgs& args) override {
+    CheckBf16("Embed", {args.table.values, args.out});
+    cuda::Embed(Bound(), args);
+  }
+  void Norm(const NormArgs& args) override {
+    CheckBf16("Norm", {args.x, args.weight, args.out});
+    cuda::Norm(Bound(), args);
+  }
+  void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
+    CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.cache, args.out});
+    cuda::Attention(Bound(), batch, args);
+  }
+  void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
+    CheckBf16("LatentAttention", {args.q, args.latent, args.kv_b.values, args.cache, args.out});
+    MOIETY_CHECK(!args.lora.replaces && args.lora.reduce == nullptr, "kv_b takes only whole low-rank factors");
+    cuda::LatentAttention(Bound(), batch, args);
+  }
+
+  void Linear(const LinearArgs& args) override { BoundGemm().Linear(args); }
+  void Route(const RouteArgs& args) override { BoundGemm().Route(args); }
+  void Experts(const ExpertsArgs& args) override { BoundGemm().Experts(args); }
+
+  void Sample(const SampleArgs& args) override { cuda::Sample(Bound(), args); }
+  void Score(const ScoreArgs& args) override { cuda::Score(Bound(), args); }
+
+  void SiluMul(View gate_up, View out) override { cuda::SiluMul(Bound(), gate_up, out); }
+  void Pack(const PackArgs& args) override { cuda::Pack(Bound(), args); }
+  void GatherRows(View from, const int32_t* rows, View out) override { cuda::GatherRows(Bound(), from, rows, out); }
+  void SumRows(View from, View rows, View out) override { cuda::SumRows(Bound(), from, rows, out); }
+  void SumSlices(View from, View out) override { cuda::SumSlices(Bound(), from, out); }
+  void Add(View x, View out) override { cuda::Add(Bound(), x, out); }
+  void Scale(float factor, View values) override { cuda::Scale(Bound(), factor, values); }
+  void ScatterInts(View updates, int32_t* to) override { cuda::ScatterInts(Bound(), updates, to); }
+  void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {
+    cuda::ResolveTokens(Bound(), tokens, sequences, last_tokens);
+  }
+  void FillRandom(const Fill& fill, View out) override { cuda::FillRandom(Bound(), fill, out); }
+
+ private:
+  // The thread that feeds the queue need not be the one that made the back end.
+  Context& Bound() {
+    context_.Bind();
+    return context_;
+  }
+  Gemm& BoundGemm() {
+    context_.Bind();
+    return *gemm_;
+  }
+
+  Context context_;
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<Gemm> gemm_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+StatusOr<int> CountGpus() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return absl::FailedPreconditionError("no NVIDIA driver is installed");
+  }
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return absl::FailedPreconditionError(absl::StrCat("the NVIDIA driver is for CUDA ", driver / 1000,
+                                                      ", but this build needs one for CUDA ", CUDART_VERSION / 1000));
+  }
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess || count == 0) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("no GPU is visible: ", cudaGetErrorString(result != cudaSuccess ? result : cudaErrorNoDevice)));
+  }
+  return count;
+}
+
+StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const BackendOptions& options) {
+  ASSIGN_OR_RETURN(const int count, CountGpus());
+  if (options.gpu < 0 || options.gpu >= count) return Invalid("there is no GPU ", options.gpu, "; ", count, " visible");
+  cudaDeviceProp properties = {};
+  RETURN_IF_ERROR(cuda::CudaStatus(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU"));
+  if (properties.major != 9 || properties.minor != 0) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "GPU ", options.gpu, " (", properties.name, ") has compute capability ", properties.major, ".",
+        properties.minor,
+        ", but the CUDA kernels need a Hopper GPU (9.0) such as an H100 or H200; use one, or pass --device cpu"));
+  }
+  auto backend = std::make_unique<cuda::CudaBackend>(options);
+  RETURN_IF_ERROR(backend->Open(properties));
+  return backend;
+}
+
+}  // namespace moiety

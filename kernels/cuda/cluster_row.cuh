@@ -1,0 +1,159 @@
+// A row of logits spread over a cluster of blocks. The cut depends only on the vocabulary, and so does every sum.
+#pragma once
+
+#include <cfloat>
+#include <cstring>
+
+#include "core/view.h"
+#include "kernels/cuda/launch.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kRowBlocks = 8;
+inline constexpr int kRowThreads = 512;
+
+// A number that orders as the floats do.
+__device__ __forceinline__ uint32_t OrderedBits(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 becomes +0.
+  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
+}
+__device__ __forceinline__ float FromOrderedBits(uint32_t bits) {
+  return __uint_as_float((bits >> 31) != 0 ? bits & 0x7fffffffU : ~bits);
+}
+
+struct Candidate {
+  float value = -INFINITY;
+  int32_t token = INT32_MAX;
+
+  __device__ bool Beats(const Candidate& other) const {
+    return value > other.value || (value == other.value && token < other.token);
+  }
+  __device__ void Merge(const Candidate& other) {
+    if (other.Beats(*this)) *this = other;
+  }
+};
+
+// The best candidate, and a sum.
+struct Tally {
+  Candidate best;
+  float sum = 0;
+
+  __device__ void Merge(const Tally& other) {
+    best.Merge(other.best);
+    sum += other.sum;
+  }
+};
+
+// Where the blocks keep their slices: in shared memory, or in `spill` for a vocabulary too large for that.
+struct RowStorage {
+  int slice;
+  float* spill;
+
+  RowStorage(const View& logits, Scratch& scratch) : slice(RoundUp(CeilDiv(logits.cols, kRowBlocks), kWarpSize)) {
+    constexpr int kMostShared = 48 << 10;
+    spill = slice > kMostShared ? scratch.Take<float>(logits.rows * kRowBlocks * slice) : nullptr;
+  }
+  LaunchShape Shape(int64_t rows) const {
+    return {Blocks(rows * kRowBlocks), kRowThreads, spill != nullptr ? 0 : slice * 4, kRowBlocks};
+  }
+};
+
+// Each thread owns every kRowThreads-th token of its block's slice, and touches no other.
+class ClusterRow {
+ public:
+  // Call before WaitForInputs.
+  __device__ ClusterRow(const View& logits, const RowStorage& storage)
+      : logits_(static_cast<const float*>(logits.data) + row() * logits.stride),
+        first_(rank() * storage.slice),
+        count_(min(storage.slice, static_cast<int>(logits.cols) - first_)) {
+    extern __shared__ float shared_slice[];
+    values_ =
+        storage.spill != nullptr ? storage.spill + static_cast<int64_t>(blockIdx.x) * storage.slice : shared_slice;
+    SyncCluster();  // A block's shared memory exists only once it has started.
+  }
+
+  __device__ static int row() { return blockIdx.x / kRowBlocks; }
+  __device__ static int rank() { return blockIdx.x % kRowBlocks; }
+  __device__ static bool leads() { return rank() == 0 && threadIdx.x == 0; }
+  __device__ float logit(int token) const { return logits_[token]; }
+  __device__ float value(int token) const { return values_[token - first_]; }
+  __device__ bool Owns(int token) const {
+    return token >= first_ && token - first_ < count_ && (token - first_) % kRowThreads == threadIdx.x;
+  }
+
+  // Sets each token's value to its logit.
+  __device__ __forceinline__ void Load() {
+    constexpr int kInFlight = 20;
+    for (int base = threadIdx.x; base < count_; base += kInFlight * kRowThreads) {
+      float loaded[kInFlight];
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        const int i = base + j * kRowThreads;
+        loaded[j] = i < count_ ? logits_[first_ + i] : 0.0F;
+      }
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (const int i = base + j * kRowThreads; i < count_) values_[i] = loaded[j];
+      }
+    }
+  }
+
+  // Calls visit(token, value) in rising order.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEach(const Visit& visit) const {
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count_; i += kRowThreads) visit(first_ + i, values_[i]);
+  }
+
+  // Replaces each value by change(token, value).
+  template <typename Change>
+  __device__ __forceinline__ void Update(const Change& change) {
+    ForEach([&](int token, float value) { values_[token - first_] = change(token, value); });
+  }
+
+  // Merges every thread's `value` in a fixed order. All threads of the cluster call, and all get the result.
+  template <typename T>
+  __device__ T Reduce(T value) {
+    constexpr int kWarps = kRowThreads / kWarpSize;
+    __shared__ __align__(16) char of_warps[kWarps * sizeof(T)];
+    __shared__ __align__(16) char of_blocks[2][kRowBlocks * sizeof(T)];  // A fast block may be one round ahead.
+    T* warps = reinterpret_cast<T*>(of_warps);
+    T* blocks = reinterpret_cast<T*>(of_blocks[rounds_++ % 2]);
+    MergeLanes<kWarpSize>(value);
+    if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    if (threadIdx.x < kWarpSize) {
+      value = warps[threadIdx.x % kWarps];
+      MergeLanes<kWarps>(value);
+      if (threadIdx.x < kRowBlocks) *InBlock(blocks + rank(), threadIdx.x) = value;
+    }
+    SyncCluster();
+    value = blocks[0];
+#pragma unroll
+    for (int i = 1; i < kRowBlocks; ++i) value.Merge(blocks[i]);
+    return value;
+  }
+
+ private:
+  template <int kLanes, typename T>
+  __device__ __forceinline__ static void MergeLanes(T& value) {
+#pragma unroll
+    for (int step = kLanes / 2; step > 0; step /= 2) {
+      uint32_t words[sizeof(T) / 4];
+      memcpy(words, &value, sizeof(T));
+#pragma unroll
+      for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, step);
+      T other;
+      memcpy(static_cast<void*>(&other), words, sizeof(T));
+      value.Merge(other);
+    }
+  }
+
+  const float* logits_;
+  float* values_;
+  int first_;
+  int count_;
+  int rounds_ = 0;
+};
+
+}  // namespace moiety::cuda

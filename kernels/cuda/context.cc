@@ -1,0 +1,95 @@
+#include "kernels/cuda/context.h"
+
+#include <unordered_map>
+
+#include "core/view.h"
+#include "kernels/cuda/virtual_memory.h"
+
+namespace moiety::cuda {
+
+void* FindDriverEntry(const char* name) {
+  constexpr unsigned kVersion = 12000;
+  void* entry = nullptr;
+  return cudaGetDriverEntryPointByVersion(name, &entry, kVersion, cudaEnableDefault) == cudaSuccess ? entry : nullptr;
+}
+
+struct Context::Allowances {
+  std::unordered_map<const void*, int> shared_bytes;
+};
+
+Context::Context(int gpu, bool deterministic)
+    : gpu_(gpu), deterministic_(deterministic), allowances_(std::make_unique<Allowances>()) {
+  constexpr size_t kCounterBytes = kCounters * sizeof(int32_t);
+  constexpr const char* kWhat = "starting CUDA";
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  if (!Check(cudaSetDevice(gpu), kWhat) ||
+      !Check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu), kWhat) ||
+      !Check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), kWhat) ||
+      !Check(cudaMalloc(reinterpret_cast<void**>(&counters_), kCounterBytes), kWhat) ||
+      !Check(cudaMemsetAsync(counters_, 0, kCounterBytes, stream_), kWhat) ||
+      !Check(cudaMemGetInfo(&free_bytes, &total_bytes), kWhat)) {
+    return;
+  }
+  auto scratch = VirtualMemory::Reserve(gpu, static_cast<int64_t>(total_bytes));
+  if (scratch.ok()) {
+    scratch_ = *std::move(scratch);
+  } else {
+    Fail(std::string(scratch.status().message()));
+  }
+}
+
+Context::~Context() {
+  if (stream_ == nullptr) return;
+  Bind();
+  cudaStreamSynchronize(stream_);
+  cudaFree(counters_);
+  cudaStreamDestroy(stream_);
+}
+
+std::string Context::error() const {
+  const std::lock_guard lock(error_mutex_);
+  return error_;
+}
+
+void Context::Fail(const std::string& message) {
+  const std::lock_guard lock(error_mutex_);
+  if (ok()) error_ = message;
+  failed_.store(true, std::memory_order_release);
+}
+
+bool Context::Check(cudaError_t result, const char* what) {
+  if (result != cudaSuccess) Fail(std::string(CudaStatus(result, what).message()));
+  return result == cudaSuccess;
+}
+
+void Context::Allow(const void* kernel, int bytes) {
+  const auto [entry, first] = allowances_->shared_bytes.try_emplace(kernel, 0);
+  if (first) {
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+    // Kernels overlap on a multiprocessor only if they divide its memory between L1 and shared alike.
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "preferring shared memory");
+  }
+  if (bytes <= entry->second) return;
+  // The limit belongs to the process, so it goes to the most there is: another context must never lower it.
+  cudaFuncAttributes attributes = {};
+  int most = 0;
+  constexpr const char* kWhat = "raising a kernel's shared memory";
+  Check(cudaFuncGetAttributes(&attributes, kernel), kWhat);
+  Check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_), kWhat);
+  entry->second = most - static_cast<int>(attributes.sharedSizeBytes);
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, entry->second), kWhat);
+}
+
+void* Scratch::TakeBytes(int64_t bytes) {
+  constexpr int64_t kAlignment = 1024;
+  char* start = context_.scratch_->data() + context_.scratch_used_;
+  context_.scratch_used_ += RoundUp(bytes, kAlignment);
+  if (const Status grown = context_.scratch_->Grow(context_.scratch_used_); !grown.ok()) {
+    context_.Fail(absl::StrCat("no room for a step's scratch memory: ", grown.message()));
+  }
+  return start;
+}
+
+}  // namespace moiety::cuda

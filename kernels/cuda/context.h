@@ -1,0 +1,92 @@
+// What every CUDA operation shares: the queue, scratch memory and the first error. Free of abseil, for nvcc's sake.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+
+namespace moiety::cuda {
+
+// A function of the driver API as CUDA 12.0 declares it, or null. The driver is never linked.
+void* FindDriverEntry(const char* name);
+
+// MOIETY_DRIVER_ENTRY(cuMemMap) is that function with its own type. Needs <cuda.h>.
+#define MOIETY_DRIVER_ENTRY(name) reinterpret_cast<decltype(&(name))>(::moiety::cuda::FindDriverEntry(#name))
+
+class VirtualMemory;
+
+class Context {
+ public:
+  static constexpr int kCounters = 1 << 16;
+
+  // Makes `gpu` the calling thread's device. See ok() for whether it worked.
+  Context(int gpu, bool deterministic);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  // Makes this the calling thread's GPU.
+  void Bind() const { cudaSetDevice(gpu_); }
+
+  int gpu() const { return gpu_; }
+  cudaStream_t stream() const { return stream_; }
+  int multiprocessors() const { return multiprocessors_; }
+  bool deterministic() const { return deterministic_; }
+
+  // Device: kCounters numbers that are zero between operations. A kernel that counts in them sets them back.
+  int32_t* counters() const { return counters_; }
+
+  // The first failure sticks. After it nothing may be queued, since scratch memory may be missing.
+  bool ok() const { return !failed_.load(std::memory_order_acquire); }
+  std::string error() const;
+  void Fail(const std::string& message);
+  // Fails unless `result` is success, and returns whether it is.
+  bool Check(cudaError_t result, const char* what);
+
+  // Lets `kernel` have `bytes` of dynamic shared memory, and clusters of up to 16 blocks. Cheap when repeated.
+  void Allow(const void* kernel, int bytes);
+
+ private:
+  friend class Scratch;
+  struct Allowances;
+
+  int gpu_;
+  bool deterministic_;
+  int multiprocessors_ = 0;
+  cudaStream_t stream_ = nullptr;
+  int32_t* counters_ = nullptr;
+  std::unique_ptr<VirtualMemory> scratch_;
+  int64_t scratch_used_ = 0;
+  std::unique_ptr<Allowances> allowances_;
+  std::atomic<bool> failed_ = false;
+  mutable std::mutex error_mutex_;
+  std::string error_;
+};
+
+// Device memory for the work queued during this object's life. Scopes nest. The memory grows in place, so the same
+// calls always get the same addresses, as graphs need.
+class Scratch {
+ public:
+  explicit Scratch(Context& context) : context_(context), mark_(context.scratch_used_) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { context_.scratch_used_ = mark_; }
+
+  // Aligned to 1,024 bytes and holding anything, NaN included. Fails the context if the GPU is full.
+  template <typename T>
+  T* Take(int64_t count) {
+    return static_cast<T*>(TakeBytes(count * static_cast<int64_t>(sizeof(T))));
+  }
+
+ private:
+  void* TakeBytes(int64_t bytes);
+
+  Context& context_;
+  int64_t mark_;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,206 @@
+#include "kernels/cuda/device.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "core/text.h"
+#include "kernels/cuda/arena.h"
+#include "kernels/cuda/transfer.h"
+#include "kernels/cuda/virtual_memory.h"
+
+namespace moiety::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(Context& context) : context_(context) {
+    context_.Bind();
+    context_.Check(cudaEventCreate(&event_), "creating an event");
+  }
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+
+  void Record() override { context_.Check(cudaEventRecord(event_, context_.stream()), "recording an event"); }
+
+  StatusOr<bool> Done() override {
+    const cudaError_t result = cudaEventQuery(event_);
+    if (result != cudaErrorNotReady) context_.Check(result, "running queued work");
+    RETURN_IF_ERROR(StatusOf(context_));
+    return result == cudaSuccess;
+  }
+
+  double SecondsSince(const Event& earlier) const override {
+    float milliseconds = 0;
+    context_.Check(cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).event_, event_),
+                   "timing events");
+    return milliseconds * 1e-3;
+  }
+
+ private:
+  Context& context_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaGraph final : public Graph {
+ public:
+  CudaGraph(Context& context, cudaGraphExec_t graph) : context_(context), graph_(graph) {}
+  ~CudaGraph() override { cudaGraphExecDestroy(graph_); }
+
+  void Launch() override {
+    context_.Bind();
+    if (context_.ok()) context_.Check(cudaGraphLaunch(graph_, context_.stream()), "launching a graph");
+  }
+
+ private:
+  Context& context_;
+  cudaGraphExec_t graph_;
+};
+
+void CheckSameShape(const View& from, const View& to) {
+  MOIETY_CHECK(from.dtype == to.dtype && from.rows == to.rows && from.cols == to.cols, "a copy's sides differ");
+}
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(Context& context, const cudaDeviceProp& properties)
+      : context_(context),
+        name_(properties.name),
+        id_(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
+        weights_(context.gpu(), transfers_),
+        kv_cache_(context.gpu(), transfers_) {}
+
+  bool is_gpu() const override { return true; }
+  std::string name() const override { return name_; }
+  std::string id() const override { return id_; }
+  void* stream() const override { return context_.stream(); }
+
+  MemoryInfo Memory() const override {
+    context_.Bind();
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    context_.Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for the free memory");
+    return {static_cast<int64_t>(free_bytes), static_cast<int64_t>(total_bytes)};
+  }
+
+  StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) override {
+    if (bytes > Memory().total_bytes) {
+      return absl::ResourceExhaustedError(absl::StrCat(BytesText(bytes), " is more than the GPU's whole memory"));
+    }
+    bytes = std::max<int64_t>(bytes, 1);
+    if (tag != MemoryTag::kScratch) {
+      ASSIGN_OR_RETURN(Buffer buffer, ArenaOf(tag).Allocate(bytes));
+      return FreedAfterQueue(std::move(buffer));
+    }
+    void* data = nullptr;
+    const std::string what = absl::StrCat("allocating ", BytesText(bytes), " on the GPU");
+    RETURN_IF_ERROR(CudaStatus(cudaMalloc(&data, bytes), what.c_str()));
+    Buffer buffer = FreedAfterQueue(Buffer(data, cudaFree));
+    RETURN_IF_ERROR(transfers_.Zero(data, bytes));
+    return buffer;
+  }
+
+  StatusOr<Buffer> AllocateHost(int64_t bytes) override {
+    context_.Bind();
+    void* data = nullptr;
+    const std::string what = absl::StrCat("pinning ", BytesText(bytes), " of host memory");
+    RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&data, std::max<int64_t>(bytes, 1)), what.c_str()));
+    std::fill_n(static_cast<char*>(data), bytes, 0);
+    return FreedAfterQueue(Buffer(data, cudaFreeHost));
+  }
+
+  Status Sleep(MemoryTag tag, bool keep) override {
+    RETURN_IF_ERROR(Synchronize());
+    return ArenaOf(tag).Sleep(keep);
+  }
+
+  Status Wake(MemoryTag tag) override {
+    RETURN_IF_ERROR(Synchronize());
+    return ArenaOf(tag).Wake();
+  }
+
+  void Copy(View from, View to) override {
+    CheckSameShape(from, to);
+    if (from.elements() == 0 || !context_.ok()) return;
+    context_.Bind();
+    context_.Check(CopyAsync(from, to, context_.stream()), "queueing a copy");
+  }
+
+  void Zero(View view) override {
+    if (view.elements() == 0 || !context_.ok()) return;
+    context_.Bind();
+    const int64_t size = SizeOf(view.dtype);
+    context_.Check(view.dense() ? cudaMemsetAsync(view.data, 0, view.bytes(), context_.stream())
+                                : cudaMemset2DAsync(view.data, view.stride * size, 0, view.cols * size, view.rows,
+                                                    context_.stream()),
+                   "clearing GPU memory");
+  }
+
+  Status Transfer(View from, View to) override {
+    CheckSameShape(from, to);
+    context_.Bind();
+    return transfers_.Copy(from, to);
+  }
+
+  std::unique_ptr<Event> NewEvent() override { return std::make_unique<CudaEvent>(context_); }
+
+  Status Synchronize() override {
+    context_.Bind();
+    context_.Check(cudaStreamSynchronize(context_.stream()), "running queued work");
+    return StatusOf(context_);
+  }
+
+  StatusOr<std::unique_ptr<Graph>> Capture(const std::function<void()>& work) override {
+    RETURN_IF_ERROR(StatusOf(context_));
+    context_.Bind();
+    constexpr const char* kWhat = "capturing a graph";
+    const std::lock_guard lock(capture_mutex_);
+    // Relaxed, so that neither other threads nor the libraries called by `work` are refused their CUDA calls.
+    RETURN_IF_ERROR(CudaStatus(cudaStreamBeginCapture(context_.stream(), cudaStreamCaptureModeRelaxed), kWhat));
+    work();
+    cudaGraph_t recorded = nullptr;
+    if (!context_.Check(cudaStreamEndCapture(context_.stream(), &recorded), kWhat)) return StatusOf(context_);
+    const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(recorded, cudaGraphDestroy);
+    RETURN_IF_ERROR(StatusOf(context_));
+    cudaGraphExec_t executable = nullptr;
+    RETURN_IF_ERROR(CudaStatus(cudaGraphInstantiate(&executable, recorded, 0), kWhat));
+    std::unique_ptr<Graph> graph = std::make_unique<CudaGraph>(context_, executable);
+    RETURN_IF_ERROR(CudaStatus(cudaGraphUpload(executable, context_.stream()), kWhat));
+    return graph;
+  }
+
+ private:
+  Arena& ArenaOf(MemoryTag tag) {
+    MOIETY_CHECK(tag != MemoryTag::kScratch, "scratch memory does not sleep");
+    return tag == MemoryTag::kWeights ? weights_ : kv_cache_;
+  }
+
+  // Queued work may still use a buffer that its owner drops.
+  Buffer FreedAfterQueue(Buffer buffer) {
+    void* data = buffer.get();
+    return {data, [this, buffer = std::move(buffer)](void* /*data*/) mutable {
+              context_.Bind();
+              const std::lock_guard lock(capture_mutex_);
+              cudaStreamSynchronize(context_.stream());
+              buffer.reset();
+            }};
+  }
+
+  Context& context_;
+  std::string name_;
+  std::string id_;
+  Transfers transfers_;
+  Arena weights_;
+  Arena kv_cache_;
+  std::recursive_mutex capture_mutex_;  // Waiting for a stream ruins its capture.
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeDevice(Context& context, const cudaDeviceProp& properties) {
+  return std::make_unique<CudaDevice>(context, properties);
+}
+
+Status StatusOf(const Context& context) {
+  return context.ok() ? OkStatus() : absl::InternalError(absl::StrCat("GPU ", context.gpu(), ": ", context.error()));
+}
+
+}  // namespace moiety::cuda

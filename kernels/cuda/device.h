@@ -1,0 +1,17 @@
+// A GPU as a Device.
+#pragma once
+
+#include <memory>
+
+#include "kernels/cuda/context.h"
+#include "kernels/device.h"
+
+namespace moiety::cuda {
+
+// `context` must outlive the result.
+std::unique_ptr<Device> MakeDevice(Context& context, const cudaDeviceProp& properties);
+
+// OK, or the context's first failure.
+Status StatusOf(const Context& context);
+
+}  // namespace moiety::cuda

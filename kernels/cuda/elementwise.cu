@@ -1,0 +1,108 @@
+// Operations in which each output depends on the same column of a few rows.
+#include "kernels/cuda/chunks.cuh"
+#include "kernels/cuda/ops.h"
+#include "kernels/noise.h"
+
+namespace moiety::cuda {
+namespace {
+
+// Calls compute(row, col, values) for each chunk of `out`, with `values` zero, and stores the result.
+template <typename Compute>
+__device__ __forceinline__ void ForEachChunk(const Chunked& out, const Compute& compute) {
+  LaunchDependents();
+  const auto [row, col] = PlaceOfThread(out.cols());
+  WaitForInputs();
+  if (row >= out.rows()) return;
+  Chunk values = {};
+  compute(row, col, values);
+  out.Store(row, col, values);
+}
+
+__device__ __forceinline__ void Accumulate(const Chunked& from, int64_t row, int64_t col, Chunk& sums) {
+  Chunk values;
+  from.Load(row, col, values);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) sums[i] += values[i];
+}
+
+__global__ void SiluMulKernel(Chunked gate, Chunked up, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    Chunk gates;
+    gate.Load(row, col, gates);
+    up.Load(row, col, values);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] *= __fdividef(gates[i], 1.0F + __expf(-gates[i]));
+  });
+}
+
+__global__ void AddKernel(Chunked x, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    out.Load(row, col, values);
+    Accumulate(x, row, col, values);
+  });
+}
+
+__global__ void ScaleKernel(float factor, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    out.Load(row, col, values);
+#pragma unroll
+    for (float& value : values) value *= factor;
+  });
+}
+
+__global__ void SumRowsKernel(Chunked from, const int32_t* rows, int count, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    for (int j = 0; j < count; ++j) {
+      if (const int source = rows[row * count + j]; source >= 0) Accumulate(from, source, col, values);
+    }
+  });
+}
+
+__global__ void SumSlicesKernel(Chunked from, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    for (int64_t source = row; source < from.rows(); source += out.rows()) Accumulate(from, source, col, values);
+  });
+}
+
+__global__ void FillRandomKernel(Fill fill, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    const int64_t first = fill.first + row * fill.row_step + col;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = fmaf(fill.spread, UniformNoise(fill.key, first + i), fill.mean);
+  });
+}
+
+// Holds back later kernels until the earlier ones have finished.
+__global__ void FenceKernel() { WaitForInputs(); }
+
+LaunchShape Over(const View& out) { return ThreadPerChunk(out.rows, out.cols); }
+
+}  // namespace
+
+void SiluMul(Context& context, View gate_up, View out) {
+  Launch(context, "silu_mul", SiluMulKernel, Over(out), Chunked(gate_up.Cols(0, out.cols)),
+         Chunked(gate_up.Cols(out.cols, out.cols)), Chunked(out));
+}
+
+void Add(Context& context, View x, View out) { Launch(context, "add", AddKernel, Over(out), Chunked(x), Chunked(out)); }
+
+void Scale(Context& context, float factor, View values) {
+  Launch(context, "scale", ScaleKernel, Over(values), factor, Chunked(values));
+}
+
+void SumRows(Context& context, View from, View rows, View out) {
+  Launch(context, "sum_rows", SumRowsKernel, Over(out), Chunked(from), rows.as<int32_t>(), static_cast<int>(rows.cols),
+         Chunked(out));
+}
+
+void SumSlices(Context& context, View from, View out) {
+  Launch(context, "sum_slices", SumSlicesKernel, Over(out), Chunked(from), Chunked(out));
+}
+
+void FillRandom(Context& context, const Fill& fill, View out) {
+  Launch(context, "fill_random", FillRandomKernel, Over(out), fill, Chunked(out));
+  // This writes weights, which later kernels read without waiting.
+  Launch(context, "fence", FenceKernel, {1, 1});
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,28 @@
+// The operations of kernels/backend.h, but for the matrix products and attention.
+#pragma once
+
+#include "kernels/cuda/context.h"
+#include "kernels/dense_args.h"
+#include "kernels/expert_args.h"
+#include "kernels/sampling_args.h"
+
+namespace moiety::cuda {
+
+void Embed(Context& context, const EmbedArgs& args);
+void Norm(Context& context, const NormArgs& args);
+void Sample(Context& context, const SampleArgs& args);
+void Score(Context& context, const ScoreArgs& args);
+
+void SiluMul(Context& context, View gate_up, View out);
+void Add(Context& context, View x, View out);
+void Scale(Context& context, float factor, View values);
+void SumRows(Context& context, View from, View rows, View out);
+void SumSlices(Context& context, View from, View out);
+void FillRandom(Context& context, const Fill& fill, View out);
+
+void Pack(Context& context, const PackArgs& args);
+void GatherRows(Context& context, View from, const int32_t* rows, View out);
+void ScatterInts(Context& context, View updates, int32_t* to);
+void ResolveTokens(Context& context, View tokens, const int32_t* sequences, const int32_t* last_tokens);
+
+}  // namespace moiety::cuda
