@@ -1,1 +1,1 @@
-moiety_library(bench SOURCES *.cc PUBLIC moiety_adapters)
+moiety_library(bench SOURCES *.cc PUBLIC moiety_balance)

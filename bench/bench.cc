@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "bench/balance_bench.h"
 #include "bench/kinds.h"
 #include "core/files.h"
 #include "core/text.h"
@@ -16,7 +17,9 @@ StatusOr<Json> RunKind(const BenchOptions& bench, const EngineOptions& options, 
     return Invalid("--batch-size, --input-len and --output-len must be positive");
   }
   if (bench.kind == "decode") return BenchDecode(bench, options, world);
-  return Invalid("there is no benchmark ", Quoted(bench.kind), "; choose decode or experts");
+  if (bench.kind == "experts") return BenchExperts(bench, options, world);
+  if (bench.kind == "balance") return BenchBalance(bench, options, world);
+  return Invalid("there is no benchmark ", Quoted(bench.kind), "; choose decode, experts or balance");
 }
 
 Status Report(const BenchOptions& bench, const StatusOr<Json>& figures) {

@@ -11,7 +11,8 @@
 namespace moiety {
 
 struct BenchOptions {
-  std::string kind = "decode";  // "decode": the whole engine. "experts": one expert layer of the model's shape.
+  // "decode": the whole engine. "experts": one expert layer of the model's shape. "balance": a skewed prefill load.
+  std::string kind = "decode";
   std::vector<int> batch_sizes = {1};
   int input_len = 960;
   int output_len = 128;

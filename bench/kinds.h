@@ -11,5 +11,6 @@ namespace moiety {
 StatusOr<Json> MeasureCeilings(Backend& backend);
 
 StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world);
+StatusOr<Json> BenchExperts(const BenchOptions& bench, const EngineOptions& options, World& world);
 
 }  // namespace moiety

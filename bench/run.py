@@ -1,0 +1,168 @@
+"""Measures the ceilings, the PyTorch baseline and Moiety in one run, and writes the figures as JSON."""
+
+import argparse
+import functools
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_baseline
+from rollout import measure_rollout
+from shapes import QWEN, read_shape, write_adapter
+
+from moiety.launcher import engine_command
+
+Figures = dict[str, Any]
+
+LAYER_TOKENS = (1, 64, 8192)
+# Decode runs at a mean context of 1,024 tokens. Few sequences and no adapter slots leave room for the weights.
+DECODE = [
+    "--load-format",
+    "dummy",
+    "--max-model-len",
+    "1152",
+    "--max-num-seqs",
+    "64",
+    "--num-gpu-blocks-override",
+    "4608",
+]
+
+
+class Bench:
+    """Each measurement runs once, when a row first needs it, and is kept in `raw`."""
+
+    def __init__(self) -> None:
+        self.raw: Figures = {}
+
+    def once(self, name: str, measure: Callable[[], Any]) -> Any:
+        if name not in self.raw:
+            print(f"== {name}", file=sys.stderr, flush=True)
+            self.raw[name] = measure()
+            torch.cuda.empty_cache()
+        return self.raw[name]
+
+    def decode(self, batch_size: int) -> Figures:
+        runs = self.once("decode", lambda: _engine("decode", QWEN, *DECODE, "--batch-size", 1, 64))["runs"]
+        return _find(runs, batch_size=batch_size)
+
+    def deterministic(self) -> float:
+        flags = [*DECODE, "--deterministic", "--batch-size", "64"]
+        return self._of_base(self.once("deterministic", lambda: _engine("decode", QWEN, *flags))["runs"][0])
+
+    def adapted(self, *adapters: str) -> float:
+        return self._of_base(_find(self.once("adapters", _decode_with_adapters)["runs"], adapters=list(adapters)))
+
+    def layer(self, shape: str, tokens: int) -> Figures:
+        runs = self.once(f"experts {shape}", lambda: _engine("experts", shape, "--batch-size", *LAYER_TOKENS))["runs"]
+        return _find(runs, batch_size=tokens)
+
+    def layer_vs_torch(self, shape: str, tokens: int) -> float:
+        baseline = functools.partial(torch_baseline.expert_layer_seconds, read_shape(shape), tokens)
+        return float(self.once(f"torch seconds {shape} {tokens}", baseline) / self.layer(shape, tokens)["seconds"])
+
+    def layer_with_adapters(self, mode: str) -> float:
+        flags = ["--batch-size", "64", "--mix", "none", "empty", "zeros"]
+        runs = self.once("early exit", lambda: _engine("experts", QWEN, *flags))["runs"]
+        return float(_find(runs, adapters="none")["seconds"] / _find(runs, adapters=mode)["seconds"])
+
+    def _of_base(self, run: Figures) -> float:
+        return float(run["tokens_per_second"] / self.decode(64)["tokens_per_second"])
+
+
+ROWS: dict[str, Callable[[Bench], float]] = {
+    "decode_b1_of_floor": lambda bench: bench.decode(1)["of_floor"],
+    "decode_b64_of_floor": lambda bench: bench.decode(64)["of_floor"],
+    "moe_t1_vs_torch": lambda bench: bench.layer_vs_torch(QWEN, 1),
+    "moe_t64_of_floor": lambda bench: bench.layer(QWEN, 64)["of_floor"],
+    "moe_t8192_vs_torch": lambda bench: bench.layer_vs_torch(QWEN, 8192),
+    "lora_attention_of_base": lambda bench: bench.adapted("attention"),
+    "lora_experts_of_base": lambda bench: bench.adapted("a"),
+    "lora_four_of_base": lambda bench: bench.adapted(*"abcd"),
+    "deterministic_of_default": Bench.deterministic,
+    "moe_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty"),
+    "moe_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros"),
+    **{
+        f"{shape.split('-')[0]}_t{tokens}_vs_torch": functools.partial(Bench.layer_vs_torch, shape=shape, tokens=tokens)
+        for shape in ("olmoe-1b-7b", "mixtral-8x7b")
+        for tokens in LAYER_TOKENS
+    },
+    "rollout_gpu_idle": lambda bench: bench.once("rollout", lambda: measure_rollout(read_shape(QWEN)))[
+        "gpu_idle_share"
+    ],
+}
+
+
+def _engine(kind: str, shape: str, *flags: object) -> Figures:
+    arguments = ["bench", kind, "--device", "cuda", "--model", read_shape(shape).folder, *flags]
+    command = engine_command([str(argument) for argument in arguments], ranks=1)
+    figures: Figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return figures
+
+
+def _decode_with_adapters() -> Figures:
+    with tempfile.TemporaryDirectory() as scratch:
+        attention = write_adapter(Path(scratch, "attention"), read_shape(QWEN), rank=16, experts=False)
+        full = write_adapter(Path(scratch, "full"), read_shape(QWEN), rank=16, experts=True)
+        torch.cuda.empty_cache()
+        # Each name gets a slot of its own, so one file serves as four adapters.
+        modules = [f"attention={attention}", *(f"{name}={full}" for name in "abcd")]
+        flags = ["--batch-size", "64", "--max-loras", "4", "--mix", "attention", "a", "a,b,c,d"]
+        return _engine("decode", QWEN, *DECODE, *flags, "--lora-modules", *modules)
+
+
+def _find(runs: list[Figures], **wanted: object) -> Figures:
+    return next(run for run in runs if wanted.items() <= run.items())
+
+
+def _commit() -> str | None:
+    """A pack has no repository, so it carries a note."""
+    root = Path(__file__).parent.parent
+    if (root / "COMMIT").exists():
+        return (root / "COMMIT").read_text().strip()
+    found = subprocess.run("git describe --always --dirty", shell=True, cwd=root, capture_output=True, text=True)
+    return found.stdout.strip() or None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(ROWS)}")
+    parser.add_argument("--output", type=Path, default=Path("build/bench.json"))
+    arguments = parser.parse_args()
+    if unknown := [row for row in arguments.rows if row not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU, and PyTorch finds none")
+
+    bench = Bench()
+    bench.once("torch matmul flops per second", torch_baseline.matmul_flops)
+    ratios: dict[str, float] = {}
+    failed: dict[str, str] = {}
+    for row in arguments.rows or ROWS:
+        try:
+            ratios[row] = ROWS[row](bench)
+        except subprocess.CalledProcessError as error:
+            failed[row] = f"the engine ended with status {error.returncode}"
+
+    report = {
+        "commit": _commit(),
+        "gpu": torch.cuda.get_device_name(),
+        "ratios": ratios,
+        "failed": failed,
+        "raw": bench.raw,
+    }
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    arguments.output.write_text(json.dumps(report, indent=2) + "\n")
+    for row, ratio in ratios.items():
+        print(f"{row:28}{ratio:.3f}")
+    for row, reason in failed.items():
+        print(f"{row:28}FAILED: {reason}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

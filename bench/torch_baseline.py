@@ -1,0 +1,62 @@
+"""What PyTorch reaches on the same GPU: its matrix rate, and a whole expert layer in one CUDA graph."""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+from shapes import Shape
+
+ROTATED_BYTES = 400e6  # Read between two uses of one weight: eight times the L2 cache.
+
+
+def _random(*size: int) -> torch.Tensor:
+    return torch.randn(size, device="cuda", dtype=torch.bfloat16) / float(size[-1] ** 0.5)
+
+
+def _median_seconds(work: Callable[[], object]) -> float:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    times = []
+    for _ in range(11):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(float(start.elapsed_time(end)) / 1e3)
+    return statistics.median(times)
+
+
+def matmul_flops() -> float:
+    size = 8192
+    a, b = _random(size, size), _random(size, size)
+    return 2 * size**3 / _median_seconds(lambda: a @ b)
+
+
+def expert_layer_seconds(shape: Shape, tokens: int) -> float:
+    """Router, top-k, sort, gather, two grouped products, SwiGLU and combine, under uniform routing."""
+    hidden, width, top_k = shape.hidden, shape.expert_width, shape.top_k
+    touched = min(shape.experts, tokens * top_k) * 3 * hidden * width * 2
+    layers = [
+        (
+            _random(shape.experts, hidden),
+            _random(shape.experts, 2 * width, hidden),
+            _random(shape.experts, hidden, width),
+        )
+        for _ in range(max(2, round(ROTATED_BYTES / touched)))
+    ]
+    x = _random(tokens, hidden) * hidden**0.5
+    ids = torch.arange(shape.experts, device="cuda")
+
+    def layer(router: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        weights, chosen = (x @ router.T).softmax(-1).topk(top_k)
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, ids, right=True, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // top_k], gate_up.mT, ends).chunk(2, -1)
+        results = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, ends)
+        unsorted = torch.empty_like(results).index_copy_(0, order, results)
+        return torch.bmm(weights[:, None], unsorted.view(tokens, top_k, hidden))
+
+    return _median_seconds(lambda: [layer(*weights) for weights in layers]) / len(layers)
