@@ -78,6 +78,7 @@ Draw ReferenceDraw(const Row& logits, const SampleRow& row, const std::vector<bo
           LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature))[token]};
 }
 
+// Penalties beside a cut are powers of two, so that rounding neither makes nor breaks a tie.
 std::vector<SamplingParams> EveryKindOfParams() {
   return {{},
           {.temperature = 0},
@@ -92,7 +93,7 @@ std::vector<SamplingParams> EveryKindOfParams() {
           {.min_p = 1},
           {.temperature = 1e-4F},
           {.temperature = 0.8F, .repetition_penalty = 1.5F},
-          {.temperature = 2, .top_p = 0.7F, .min_p = 0.01F, .repetition_penalty = 0.8F, .top_k = 20},
+          {.temperature = 2, .top_p = 0.7F, .min_p = 0.01F, .repetition_penalty = 0.5F, .top_k = 20},
           {.temperature = 0.6F, .repetition_penalty = 2, .top_k = 9, .logprobs_mode = LogprobsMode::kTemperature},
           {.temperature = 0.6F, .top_p = 0.5F, .repetition_penalty = 2, .logprobs_mode = LogprobsMode::kRaw}};
 }
