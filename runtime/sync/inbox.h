@@ -11,9 +11,9 @@
 #include <string_view>
 #include <vector>
 
+#include "core/shared_file.h"
 #include "runtime/sync/byte_ledger.h"
 #include "runtime/sync/manifest.h"
-#include "runtime/sync/shared_file.h"
 
 namespace moiety {
 

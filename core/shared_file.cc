@@ -1,4 +1,4 @@
-#include "runtime/sync/shared_file.h"
+#include "core/shared_file.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
