@@ -107,9 +107,9 @@ class LeadBalancer final : public Balancer {
     if (!enabled_) return NotEnabled();
     const auto answer = std::make_shared<std::promise<StatusOr<RebalanceResult>>>();
     auto result = answer->get_future();
-    bool running = engine_.Post([this, answer](StepContext&) { callers_.push_back({answer, experts_moved_}); });
+    engine_.Post([this, answer](StepContext&) { callers_.push_back({answer, experts_moved_}); });
     // An engine that stops runs no more hooks, and refuses tasks.
-    for (; running; running = engine_.Post([](StepContext&) {})) {
+    while (engine_.Post([](StepContext&) {})) {
       if (result.wait_for(std::chrono::milliseconds(100)) == std::future_status::ready) return result.get();
     }
     return Stopped();
