@@ -1,0 +1,60 @@
+// What `moiety inspect` finds, and its two renderings.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/safetensors.h"
+
+namespace moiety {
+
+struct InspectedTensor {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  std::string maps_to;  // Empty if it is refused.
+  std::string use;      // "weight", "skipped", "refused", or an adapter tensor's role.
+  std::string detail;   // Why it is skipped or refused, or an expert layout.
+  int rank = 0;
+  float scale = 0;
+};
+
+struct InspectedAdapter {
+  std::string name;
+  std::string folder;
+  int64_t bytes = 0;
+  std::vector<InspectedTensor> tensors;
+  std::vector<std::string> warnings;
+  std::string error;
+};
+
+struct InspectedRank {
+  int64_t weight_bytes = 0;
+  int64_t adapter_bytes = 0;
+  int64_t kv_bytes_per_token = 0;
+  std::vector<int64_t> packed_bytes;  // Of each adapter, within a slot.
+};
+
+struct Inspection {
+  std::string model_type;
+  int layers = 0;
+  int moe_layers = 0;
+  int experts = 0;
+  int64_t parameters = 0;
+  DType dtype = DType::kBF16;
+  int tensor_parallel_size = 1;
+  int data_parallel_size = 1;
+  bool expert_parallel = false;
+  bool has_checkpoint = false;  // Without one, `tensors` are those that the config calls for.
+  std::vector<InspectedTensor> tensors;
+  std::vector<InspectedAdapter> adapters;
+  int adapter_slots = 0;
+  std::string slots_summary;
+  std::vector<InspectedRank> ranks;
+};
+
+std::string InspectionText(const Inspection& inspection, bool all_tensors);
+std::string InspectionJson(const Inspection& inspection);
+
+}  // namespace moiety

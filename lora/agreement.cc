@@ -1,0 +1,146 @@
+#include "lora/agreement.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace moiety {
+namespace {
+
+// What the model and the tensors have for one entry of a list in the config.
+struct Entry {
+  std::string example;  // A module that it names, which the trainer must have adapted.
+  bool adapted = false;
+};
+
+class Survey {
+ public:
+  explicit Survey(const AdapterConfig& config)
+      : config_(config),
+        modules_(config.target_modules.names().size()),
+        parameters_(config.target_parameters.names().size()) {}
+
+  void AddDense(const std::vector<std::string>& spellings, bool adapted) {
+    for (const std::string& module : spellings) {
+      AddModule(module, adapted, true);
+      AddParameter(module + ".weight", adapted);
+    }
+  }
+
+  void AddExperts(const LoraTarget& target, const LoraPart& part, bool adapted) {
+    // Where experts are fused, old PEFT lets the names of their projections match nothing.
+    for (const std::string& module : part.modules) AddModule(ExpertPath(module, 0), adapted, false);
+    for (const std::string& parameter : target.fused_parameters) AddParameter(parameter, adapted);
+  }
+
+  Status Conclude(std::vector<std::string>& warnings) const {
+    RETURN_IF_ERROR(RequireTensors("target_modules", config_.target_modules, modules_));
+    RETURN_IF_ERROR(RequireTensors("target_parameters", config_.target_parameters, parameters_));
+    if (!first_absent_.empty()) {
+      warnings.push_back(absl::StrCat("its config targets modules that have no tensors, such as ",
+                                      Quoted(first_absent_), "; they are left as in the base model"));
+    }
+    return OkStatus();
+  }
+
+ private:
+  void AddModule(const std::string& module, bool adapted, bool required) {
+    const std::optional<int> entry = config_.target_modules.Find(module);
+    if (entry && adapted) modules_[*entry].adapted = true;
+    if (adapted || config_.all_linear || config_.TargetsModule(module) != Targeted::kYes) return;
+    if (entry && required && modules_[*entry].example.empty()) modules_[*entry].example = module;
+    if (first_absent_.empty()) first_absent_ = module;
+  }
+
+  void AddParameter(const std::string& parameter, bool adapted) {
+    const std::optional<int> entry = config_.target_parameters.Find(parameter);
+    if (!entry) return;
+    parameters_[*entry].adapted |= adapted;
+    if (parameters_[*entry].example.empty()) parameters_[*entry].example = parameter;
+    if (!adapted && first_absent_.empty()) first_absent_ = parameter;
+  }
+
+  static Status RequireTensors(const char* field, const PathSet& list, const std::vector<Entry>& entries) {
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (entries[i].adapted || entries[i].example.empty()) continue;
+      return Invalid("\"", field, "\" lists ", Quoted(list.names()[i]), ", but no tensor adapts ",
+                     Quoted(entries[i].example), " or any other match; send the missing tensors, or remove the entry");
+    }
+    return OkStatus();
+  }
+
+  const AdapterConfig& config_;
+  std::vector<Entry> modules_;
+  std::vector<Entry> parameters_;
+  std::string first_absent_;
+};
+
+Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const LoraPart& part,
+                              const PartFactors& factors) {
+  const bool all = std::ranges::any_of(
+      target.fused_parameters, [&](const std::string& name) { return config.target_parameters.Contains(name); });
+  for (int expert = 0; expert < std::ssize(factors.pairs); ++expert) {
+    if (factors.pairs[expert]) continue;
+    for (const std::string& module : part.modules) {
+      const std::string path = ExpertPath(module, expert);
+      if (!all && config.TargetsModule(path) != Targeted::kYes) continue;
+      return Invalid("no tensor adapts ", Quoted(path), ", though the config targets it and other experts of the ",
+                     "layer have theirs; gather every expert from the trainer's ranks, or list only the adapted ones ",
+                     "in \"target_modules\"");
+    }
+  }
+  return OkStatus();
+}
+
+Status RequireSavedModules(const AdapterConfig& config, const ModelTargets& model, const Adapter& adapter) {
+  for (const std::string& entry : config.modules_to_save) {
+    bool known = false;
+    for (int index = 0; index < model.size(); ++index) {
+      const std::vector<std::string>& modules = model[index].parts[0].modules;
+      const auto named = [&entry](const std::string& module) { return module.ends_with(entry); };
+      if (!model[index].replaceable || std::ranges::none_of(modules, named)) continue;
+      known = true;
+      if (adapter.targets[index].replacement != nullptr) continue;
+      return Invalid("\"modules_to_save\" lists ", Quoted(entry), ", but there is no tensor ",
+                     Quoted(modules.front() + ".weight"), "; send it, or remove the entry");
+    }
+    if (!known) {
+      return Invalid("\"modules_to_save\" lists ", Quoted(entry), ", but an adapter can replace only routers, the ",
+                     "embedding and the head; remove the entry, and push that module as base weights");
+    }
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Site& site, const std::string& module) {
+  const auto allowed = [&config](const std::string& path) {
+    return config.TargetsModule(path) != Targeted::kNo || config.target_parameters.Contains(path + ".weight");
+  };
+  if (allowed(module) || (config.ensure_weight_tying && model.Twin(site.target))) return true;
+  const LoraPart& part = model[site.target].parts[site.part];
+  return site.kind == Site::Kind::kShared ? allowed(part.shared_module) : std::ranges::any_of(part.modules, allowed);
+}
+
+Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter) {
+  RETURN_IF_ERROR(RequireSavedModules(config, model, adapter));
+  Survey survey(config);
+  for (int index = 0; index < model.size(); ++index) {
+    const LoraTarget& target = model[index];
+    for (size_t i = 0; i < target.parts.size(); ++i) {
+      const LoraPart& part = target.parts[i];
+      const PartFactors& factors = adapter.targets[index].parts[i];
+      if (target.moe_layer < 0) {
+        survey.AddDense(part.modules, !factors.pairs.empty());
+        continue;
+      }
+      RETURN_IF_ERROR(RequireTargetedExperts(config, target, part, factors));
+      survey.AddExperts(target, part, !factors.pairs.empty());
+      if (!part.shared_module.empty()) survey.AddDense({part.shared_module}, static_cast<bool>(factors.shared));
+    }
+  }
+  return survey.Conclude(adapter.warnings);
+}
+
+}  // namespace moiety

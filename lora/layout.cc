@@ -1,0 +1,194 @@
+#include "lora/layout.h"
+
+#include <algorithm>
+#include <array>
+
+namespace moiety {
+namespace {
+
+int64_t Padded(int64_t rank) { return RoundUp(rank, kLoraRankAlignment); }
+
+// The shared MLP's factors for its slice that is one logical expert.
+Pair SliceOf(const LoraTarget& target, const LoraPart& part, Pair pair, int slice) {
+  if (target.parts.size() == 2) {
+    const Range outputs = {slice * part.out, part.out};
+    pair.b = pair.b.Rows(outputs);
+    if (pair.bias) pair.bias = pair.bias.Cols(outputs);
+  } else {
+    pair.a = pair.a.Cols({slice * part.in, part.in});
+    if (slice > 0) pair.bias = {};  // The slices' outputs add up.
+  }
+  return pair;
+}
+
+}  // namespace
+
+// Cuts factors for this rank, and hands out addresses one after the other.
+class TargetLayout::Cutter {
+ public:
+  // Without `blocks` it only counts.
+  Cutter(const TargetLayout& layout, uintptr_t address, std::vector<Block>* blocks)
+      : target_(layout.target_),
+        sharding_(layout.sharding_),
+        common_(layout.common_),
+        sharded_(sharding_.Reduces(target_)),
+        next_(address),
+        blocks_(blocks) {}
+
+  uintptr_t next() const { return next_; }
+  const Stored& stored() const { return stored_; }
+
+  void PutA(const LoraPart& part, const Pair& pair, LoraFactors& record) {
+    if (target_.cut == LoraCut::kEmbedding) {
+      record.a = Put(pair.a.Cols(part.cols).Transposed(), Padded(pair.rank()));
+      record.a_rows = static_cast<int32_t>(Padded(pair.rank()));
+      return;
+    }
+    const Range rows = sharded_ && !partial() ? sharding_.topology.ShareUnevenly(pair.rank()) : Range{0, pair.rank()};
+    record.a = Put(pair.a.Rows(rows).Cols(part.cols), part.cols.size);
+    record.a_begin = static_cast<int32_t>(rows.begin);
+    record.a_rows = static_cast<int32_t>(rows.size);
+  }
+
+  void PutB(const LoraPart& part, const Pair& pair, LoraFactors& record) {
+    const Range rows = sharded_ && partial() ? sharding_.topology.ShareUnevenly(part.out) : part.rows;
+    record.b = Put(pair.b.Rows(rows), Padded(pair.rank()));
+    record.b_begin = static_cast<int32_t>(rows.begin - part.rows.begin);
+    record.b_rows = static_cast<int32_t>(rows.size);
+    // Where every rank adds to all the outputs, one of them brings the bias.
+    if (pair.bias && (sharded_ || !partial() || sharding_.topology.tp_rank() == 0)) {
+      record.bias = static_cast<const float*>(Append({pair.bias.Cols(rows), rows.size, DType::kF32, pair.scale}));
+    }
+  }
+
+  LoraFactors PutPair(const LoraPart& part, const Pair& pair) {
+    if (!pair) return {};
+    LoraFactors record = {.rank = static_cast<int32_t>(Padded(pair.rank())), .scale = pair.scale};
+    PutA(part, pair, record);
+    PutB(part, pair, record);
+    return record;
+  }
+
+  const void* PutReplacement(const LoraPart& part, const HostTensor& weight) {
+    const Matrix whole = Matrix::Of(weight);
+    const Matrix mine = whole.Rows(target_.cut == LoraCut::kEmbedding ? part.cols : part.rows);
+    return Put(mine, mine.cols);
+  }
+
+ private:
+  bool partial() const { return target_.cut == LoraCut::kInputs || target_.cut == LoraCut::kEmbedding; }
+
+  const void* Put(const Matrix& matrix, int64_t width) {
+    for (const Stored* list : std::array<const Stored*, 2>{&common_, &stored_}) {
+      const auto found = std::ranges::find(*list, matrix, &Stored::value_type::first);
+      if (found != list->end()) return reinterpret_cast<const void*>(found->second);
+    }
+    stored_.emplace_back(matrix, next_);
+    return Append({matrix, width, sharding_.dtype});
+  }
+
+  const void* Append(const Block& whole) {
+    const uintptr_t address = next_;
+    next_ += RoundUp(whole.bytes(), kBlockAlignment);
+    if (blocks_ != nullptr && whole.bytes() > 0) {
+      const int64_t row_bytes = whole.bytes() / whole.source.rows;
+      const int64_t step = std::max<int64_t>(1, kBlockBytes / row_bytes);
+      for (int64_t row = 0; row < whole.source.rows; row += step) {
+        Block& block = blocks_->emplace_back(whole);
+        block.source = whole.source.Rows({row, std::min(step, whole.source.rows - row)});
+        block.address = address + row * row_bytes;
+      }
+    }
+    return reinterpret_cast<const void*>(address);
+  }
+
+  const LoraTarget& target_;
+  const Sharding& sharding_;
+  const Stored& common_;
+  bool sharded_;
+  uintptr_t next_;
+  std::vector<Block>* blocks_;
+  Stored stored_;
+};
+
+bool Sharding::Reduces(const LoraTarget& target) const {
+  return fully_sharded && topology.tp_size > 1 && target.cut != LoraCut::kNone && target.cut != LoraCut::kLatentUp;
+}
+
+TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factors, const Sharding& sharding,
+                           uintptr_t address)
+    : target_(target), factors_(factors), sharding_(sharding), address_(address) {
+  Cutter cutter(*this, address, &common_blocks_);
+  CutCommon(cutter);
+  common_ = cutter.stored();
+  common_bytes_ = static_cast<int64_t>(cutter.next() - address);
+  if (target.moe_layer < 0) return;
+
+  size_t experts = 0;
+  for (const PartFactors& part : factors.parts) experts = std::max(experts, part.pairs.size());
+  std::array<LoraFactors, kMaxLoraParts> ignored;
+  for (size_t expert = 0; expert < experts; ++expert) {
+    Cutter counter(*this, 0, nullptr);
+    CutExpert(counter, static_cast<int>(expert), ignored);
+    cell_bytes_ = std::max(cell_bytes_, static_cast<int64_t>(counter.next()));
+  }
+}
+
+void TargetLayout::CutCommon(Cutter& cutter) {
+  const size_t parts = target_.parts.size();
+  if (target_.moe_layer < 0) {
+    for (size_t i = 0; i < parts; ++i) {
+      const std::vector<Pair>& pairs = factors_.parts[i].pairs;
+      common_records_.push_back(cutter.PutPair(target_.parts[i], pairs.empty() ? Pair{} : pairs[0]));
+    }
+    if (factors_.replacement != nullptr) {
+      common_records_[0].replacement = cutter.PutReplacement(target_.parts[0], *factors_.replacement);
+    }
+    return;
+  }
+  for (size_t i = 0; i < parts; ++i) {
+    const PartFactors& part = factors_.parts[i];
+    LoraFactors ignored;
+    if (part.one_a) cutter.PutA(target_.parts[i], part.pairs[0], ignored);
+    if (part.one_b) cutter.PutB(target_.parts[i], part.pairs[0], ignored);
+  }
+  // Shared experts have ranks of their own and replicas on most ranks, so they stay out of the cells.
+  for (int slice = 0; slice < target_.shared_experts; ++slice) {
+    for (size_t i = 0; i < parts; ++i) {
+      const Pair& whole = factors_.parts[i].shared;
+      const LoraPart& part = target_.parts[i];
+      common_records_.push_back(cutter.PutPair(part, whole ? SliceOf(target_, part, whole, slice) : Pair{}));
+    }
+  }
+}
+
+void TargetLayout::CutExpert(Cutter& cutter, int expert, std::span<LoraFactors> records) const {
+  for (size_t i = 0; i < target_.parts.size(); ++i) {
+    const std::vector<Pair>& pairs = factors_.parts[i].pairs;
+    records[i] = cutter.PutPair(target_.parts[i], pairs.empty() ? Pair{} : pairs[expert]);
+  }
+}
+
+void TargetLayout::LayOutExpert(int expert_slot, int expert, std::vector<Block>& blocks,
+                                std::span<LoraFactors> records) const {
+  const auto parts = std::ssize(target_.parts);
+  if (expert >= target_.experts) {
+    std::copy_n(common_records_.begin() + (expert - target_.experts) * parts, parts, records.begin());
+    return;
+  }
+  Cutter cutter(*this, address_ + common_bytes_ + expert_slot * cell_bytes_, &blocks);
+  CutExpert(cutter, expert, records);
+}
+
+std::vector<LoraFactors> TargetLayout::LayOut(std::span<const int32_t> experts, std::vector<Block>& blocks) const {
+  blocks.insert(blocks.end(), common_blocks_.begin(), common_blocks_.end());
+  if (target_.moe_layer < 0) return common_records_;
+  const size_t parts = target_.parts.size();
+  std::vector<LoraFactors> records(experts.size() * parts);
+  for (int slot = 0; slot < std::ssize(experts); ++slot) {
+    LayOutExpert(slot, experts[slot], blocks, std::span(records).subspan(slot * parts, parts));
+  }
+  return records;
+}
+
+}  // namespace moiety

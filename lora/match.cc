@@ -1,0 +1,295 @@
+#include "lora/match.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "lora/agreement.h"
+#include "lora/config.h"
+#include "lora/stacks.h"
+#include "lora/tensor_key.h"
+
+namespace moiety {
+namespace {
+
+template <typename... Parts>
+Status Refuse(const HostTensor& tensor, const Parts&... parts) {
+  return Invalid("tensor ", Quoted(tensor.name), " ", parts...);
+}
+
+// The factors of one module.
+struct Group {
+  std::string module;  // As the file has it, without "base_layer".
+  Site site;
+  const HostTensor* a = nullptr;
+  const HostTensor* b = nullptr;
+  const HostTensor* bias = nullptr;
+
+  bool stacked() const { return site.kind >= Site::Kind::kAllExperts; }
+};
+
+class Matcher {
+ public:
+  Matcher(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter, std::vector<TensorUse>* uses)
+      : config_(config), model_(model), adapter_(adapter), uses_(uses), reversed_(config.reversed) {
+    adapter.targets.resize(model.size());
+    for (int index = 0; index < model.size(); ++index) adapter.targets[index].parts.resize(model[index].parts.size());
+  }
+
+  Status Run() {
+    if (adapter_.source.tensors.empty()) return Invalid("it has no tensors");
+    group_of_.reserve(adapter_.source.tensors.size());
+    for (const HostTensor& tensor : adapter_.source.tensors) RETURN_IF_ERROR(Sort(tensor));
+    for (Group& group : groups_) {
+      RETURN_IF_ERROR(CheckComplete(group));
+      if (group.stacked()) RETURN_IF_ERROR(Identify(group));
+    }
+    for (const Group& group : groups_) RETURN_IF_ERROR(group.stacked() ? PlaceStack(group) : PlacePair(group));
+    LinkTiedCopies();
+    return CheckAgreement(config_, model_, adapter_);
+  }
+
+ private:
+  Status Sort(const HostTensor& tensor) {
+    StatusOr<TensorKey> key = ParseTensorKey(tensor.name);
+    if (!key.ok()) return Refuse(tensor, key.status().message());
+    if (!IsPlainFloat(tensor.dtype)) {
+      return Refuse(tensor, "has the type ", NameOf(tensor.dtype), "; save adapters as F32, F16 or BF16");
+    }
+    if (own_name_.empty()) own_name_ = key->adapter;
+    if (!key->adapter.empty() && key->adapter != own_name_) {
+      return Refuse(tensor, "belongs to the adapter ", Quoted(key->adapter), ", and others to ", Quoted(own_name_),
+                    "; send one adapter at a time");
+    }
+    return key->role == TensorKey::Role::kWhole ? AddWhole(tensor, *key) : AddFactor(tensor, *key);
+  }
+
+  Status AddFactor(const HostTensor& tensor, const TensorKey& key) {
+    const auto [found, fresh] = group_of_.try_emplace(key.module, groups_.size());
+    if (fresh) {
+      const std::string_view module = WithoutBaseLayer(key.module);
+      const std::optional<Site> site = model_.Find(module);
+      if (!site) {
+        return Refuse(tensor, "matches no module of the model", model_.Suggest(module),
+                      " (check that the adapter was trained on this model)");
+      }
+      groups_.push_back({std::string(module), *site});
+    }
+    Group& group = groups_[found->second];
+    const LoraTarget& target = model_[group.site.target];
+    if (group.site.kind == Site::Kind::kOneExpert && group.site.expert >= target.experts) {
+      return Refuse(tensor, "is for expert ", group.site.expert, ", but the model has ", target.experts);
+    }
+    if (key.embedding && target.cut != LoraCut::kEmbedding) return Refuse(tensor, "is not on an embedding");
+    const bool is_a = key.role == TensorKey::Role::kA;
+    const HostTensor*& place = is_a ? group.a : key.role == TensorKey::Role::kB ? group.b : group.bias;
+    if (place != nullptr) return Refuse(tensor, "repeats ", Quoted(place->name));
+    place = &tensor;
+    return OkStatus();
+  }
+
+  Status AddWhole(const HostTensor& tensor, const TensorKey& key) {
+    const std::optional<Site> site = model_.Find(key.module);
+    const bool weight = key.leaf == "weight";
+    if (!site || !model_[site->target].replaceable || !(weight || key.leaf == "e_score_correction_bias")) {
+      return Refuse(tensor, "is not a LoRA factor, and an adapter can replace only the weight of a router, the ",
+                    "embedding or the head (modules_to_save); leave it out, or push it as a base weight");
+    }
+    const LoraPart& part = model_[site->target].parts[0];
+    const Shape expected = weight ? Shape{part.out, part.in} : Shape{part.out};
+    const bool embedding = model_[site->target].cut == LoraCut::kEmbedding && weight;
+    if (const Shape stored = embedding ? Shape{part.in, part.out} : expected; tensor.shape != stored) {
+      return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
+                    "; serve the model that the adapter was trained on, resized if its vocabulary was");
+    }
+    const std::string parameter = absl::StrCat(part.modules.front(), ".", key.leaf);
+    if (const auto [first, fresh] = wholes_.try_emplace(parameter, &tensor); !fresh) {
+      return Refuse(tensor, "repeats ", Quoted(first->second->name));
+    }
+    const bool saved = weight && config_.SavesModule(key.module).has_value();
+    if (saved) {
+      adapter_.targets[site->target].replacement = &tensor;
+    } else {
+      adapter_.copies.push_back({&tensor, parameter, weight ? std::vector{site->target} : std::vector<int>{}});
+    }
+    if (uses_ != nullptr) uses_->push_back({&tensor, saved ? "replacement" : "base copy", part.modules.front()});
+    return OkStatus();
+  }
+
+  // In the trainer, a changed copy of a tied weight was both the embedding and the head.
+  void LinkTiedCopies() {
+    for (BaseCopy& copy : adapter_.copies) {
+      const std::optional<int> twin = copy.targets.empty() ? std::nullopt : model_.Twin(copy.targets[0]);
+      if (twin && !wholes_.contains(model_[*twin].parts[0].modules.front() + ".weight")) copy.targets.push_back(*twin);
+    }
+  }
+
+  Status CheckComplete(const Group& group) const {
+    if (group.a == nullptr || group.b == nullptr) {
+      const HostTensor* present = group.a != nullptr ? group.a : group.b != nullptr ? group.b : group.bias;
+      return Refuse(*present, "comes without its ", group.a == nullptr ? "lora_A" : "lora_B", "; send both factors");
+    }
+    const LoraCut cut = model_[group.site.target].cut;
+    const bool takes_bias = !group.stacked() && cut != LoraCut::kEmbedding;
+    if (group.bias == nullptr) {
+      if (!config_.lora_bias || !takes_bias) return OkStatus();
+      return Refuse(*group.b, "comes without its lora_B.bias, though \"lora_bias\" is set; send it, or unset that");
+    }
+    if (!config_.lora_bias) return Refuse(*group.bias, "is a bias, but \"lora_bias\" is not set in the config");
+    if (!takes_bias || cut == LoraCut::kLatentUp) {
+      return Refuse(*group.bias, "is not applied: kv_b_proj, embeddings and stacked experts take no \"lora_bias\"; ",
+                    "train without it, or without this target");
+    }
+    return OkStatus();
+  }
+
+  StackShape ShapeOf(const Site& site) const {
+    const LoraTarget& target = model_[site.target];
+    const LoraPart& part = target.parts[site.part];
+    return {target.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
+  }
+
+  // PEFT's names do not say which projection a stack adapts, nor its orientation, but shapes nearly always do.
+  Status Identify(Group& group) {
+    const Stack stack = {*group.a, *group.b};
+    std::vector<Site> candidates = {group.site};
+    if (group.site.kind == Site::Kind::kContainer) {
+      candidates = {{Site::Kind::kFused, group.site.target}, {Site::Kind::kAllExperts, group.site.down}};
+    }
+    std::string expected;
+    for (const Site& site : candidates) {
+      const StackShape shape = ShapeOf(site);
+      const bool usual = stack.Rank(shape, false).has_value();
+      const bool reversed = stack.Rank(shape, true).has_value();
+      absl::StrAppend(&expected, expected.empty() ? "" : " or ", ShapeText({shape.out, shape.in}));
+      if (!usual && !reversed) continue;
+      if (stack.flat() && usual != reversed) reversed_ = reversed;
+      if (candidates.size() > 1) group.module += site.kind == Site::Kind::kFused ? ".gate_up_proj" : ".down_proj";
+      group.site = site;
+      return OkStatus();
+    }
+    return Refuse(*group.a, ShapeText(group.a->shape), " and its lora_B ", ShapeText(group.b->shape), " do not fit ",
+                  model_[group.site.target].experts, " experts of [out, in] = ", expected,
+                  ": they must be [E * r, in] and [out, E * r], or [E or 1, r, in] and [E or 1, out, r]");
+  }
+
+  StatusOr<float> ScaleOf(const Group& group, int64_t rank) const {
+    Scaling scaling = config_.ScalingOf(group.module);
+    if (config_.target_parameters.given()) {
+      const std::string parameter = group.module + ".weight";
+      if (config_.target_parameters.Contains(parameter)) scaling = config_.ScalingOf(parameter);
+    }
+    if (rank == scaling.rank) return scaling.scale;
+    return Refuse(*group.a, "has rank ", rank, ", but \"r\" and \"rank_pattern\" give ", scaling.rank, " for ",
+                  Quoted(group.module), ", so its scale is unknown; use the config that it was trained with");
+  }
+
+  Status PlacePair(const Group& group) {
+    const Site& site = group.site;
+    const LoraTarget& target = model_[site.target];
+    const LoraPart& part = target.parts[site.part];
+    int64_t out = part.out;
+    int64_t in = part.in;
+    if (site.kind == Site::Kind::kShared) (target.parts.size() == 2 ? out : in) *= target.shared_experts;
+    const int64_t rank = group.a->shape.empty() ? 0 : group.a->shape[0];
+    for (const auto& [tensor, shape] : {std::pair(group.a, Shape{rank, in}), std::pair(group.b, Shape{out, rank}),
+                                        std::pair(group.bias, Shape{out})}) {
+      if (tensor == nullptr || tensor->shape == shape) continue;
+      return Refuse(*tensor, "has the shape ", ShapeText(tensor->shape), ", but rank ", rank, " on this model needs ",
+                    ShapeText(shape), "; check that the adapter was trained on it, and is whole rather than a shard");
+    }
+    ASSIGN_OR_RETURN(const float scale, ScaleOf(group, rank));
+    if (site.kind != Site::Kind::kOneExpert && !IsExpected(config_, model_, site, group.module)) {
+      return Refuse(*group.a, "adapts a module that \"target_modules\" and the fields that narrow it leave out, so ",
+                    "PEFT would ignore it; use the config that it was trained with");
+    }
+
+    PartFactors& factors = adapter_.targets[site.target].parts[site.part];
+    if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.experts, 1));
+    Pair& place = site.kind == Site::Kind::kShared ? factors.shared : factors.pairs[site.expert];
+    if (place) return Repeats(group, place);
+    place = {Matrix::Of(*group.a), Matrix::Of(*group.b), group.bias != nullptr ? Matrix::Of(*group.bias) : Matrix{},
+             scale};
+    if (uses_ != nullptr) {
+      Note(group, site.kind == Site::Kind::kShared ? part.shared_module : ExpertPath(part.modules.front(), site.expert),
+           site.kind == Site::Kind::kOneExpert ? "per expert" : "", place);
+    }
+    return OkStatus();
+  }
+
+  StatusOr<bool> IsReversed(const Group& group) const {
+    const Stack stack = {*group.a, *group.b};
+    const bool usual = stack.Rank(ShapeOf(group.site), false).has_value();
+    if (!usual || !stack.Rank(ShapeOf(group.site), true)) return !usual;
+    if (reversed_) return *reversed_;
+    return Refuse(*group.a, "is on square experts, so its shape does not show which way round PEFT stored it; set ",
+                  "\"peft_version\" in the config to the version that trained it");
+  }
+
+  Status PlaceStack(const Group& group) {
+    const Stack stack = {*group.a, *group.b};
+    ASSIGN_OR_RETURN(const bool reversed, IsReversed(group));
+    const std::vector<Pair> pairs = stack.Split(ShapeOf(group.site), reversed, config_.grouped_by_expert);
+    ASSIGN_OR_RETURN(const float scale, ScaleOf(group, pairs[0].a.rows));
+    const LoraTarget& target = model_[group.site.target];
+    const bool fused = group.site.kind == Site::Kind::kFused;
+    for (int half = 0; half < (fused ? 2 : 1); ++half) {
+      PartFactors& factors = adapter_.targets[group.site.target].parts[group.site.part + half];
+      for (const Pair& other : factors.pairs) {
+        if (other) return Repeats(group, other);
+      }
+      const int64_t out = target.parts[0].out;
+      for (const Pair& pair : pairs) factors.pairs.push_back({pair.a, pair.b.Rows({half * out, out}), {}, scale});
+      factors.one_a = pairs.front().a == pairs.back().a;
+      factors.one_b = pairs.front().b == pairs.back().b;
+      factors.fused = fused;
+    }
+    if (uses_ != nullptr) NoteStack(group, reversed);
+    return OkStatus();
+  }
+
+  static Status Repeats(const Group& group, const Pair& other) {
+    return Refuse(*group.a, "adapts the same weight as ", Quoted(other.a.tensor->name), "; keep one of them");
+  }
+
+  void NoteStack(const Group& group, bool reversed) {
+    const LoraTarget& target = model_[group.site.target];
+    const PartFactors& factors = adapter_.targets[group.site.target].parts[group.site.part];
+    std::string module = target.parts[group.site.part].modules.front();
+    if (factors.fused) module += "+" + target.parts[1].modules.front().substr(module.rfind('.') + 1);
+    std::string layout = factors.one_a || factors.one_b ? "shared-outer" : "stacked";
+    if (group.a->shape.size() == 2) {
+      layout = absl::StrCat("fused", reversed ? ", reversed" : "", config_.grouped_by_expert ? ", B by expert" : "");
+    }
+    Note(group, module, layout, factors.pairs[0]);
+  }
+
+  void Note(const Group& group, const std::string& module, const std::string& layout, const Pair& pair) {
+    for (const auto& [tensor, role] :
+         {std::pair(group.a, "A"), std::pair(group.b, "B"), std::pair(group.bias, "bias")}) {
+      if (tensor != nullptr) uses_->push_back({tensor, role, module, layout, pair.rank(), pair.scale});
+    }
+  }
+
+  const AdapterConfig& config_;
+  const ModelTargets& model_;
+  Adapter& adapter_;
+  std::vector<TensorUse>* uses_;
+  std::optional<bool> reversed_;  // As the other stacks show, or else as the config says.
+  std::string own_name_;
+  std::vector<Group> groups_;
+  StringMap<size_t> group_of_;
+  StringMap<const HostTensor*> wholes_;  // By parameter.
+};
+
+}  // namespace
+
+StatusOr<std::shared_ptr<Adapter>> MatchAdapter(std::string_view config, TensorSet tensors, const ModelTargets& model,
+                                                std::vector<TensorUse>* uses) {
+  ASSIGN_OR_RETURN(const AdapterConfig parsed, ParseAdapterConfig(config));
+  auto adapter = std::make_shared<Adapter>();
+  adapter->source = std::move(tensors);
+  RETURN_IF_ERROR(Matcher(parsed, model, *adapter, uses).Run());
+  return adapter;
+}
+
+}  // namespace moiety

@@ -1,0 +1,62 @@
+// A model's LoRA targets, found by any of the module paths that adapters use for them.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lora/patterns.h"
+#include "lora/target.h"
+
+namespace moiety {
+
+// What a module path names.
+struct Site {
+  enum class Kind {
+    kDense,
+    kShared,      // A projection of the shared MLP, under mix placement.
+    kOneExpert,   // A projection of one routed expert.
+    kAllExperts,  // A projection of every routed expert.
+    kFused,       // Gate and up of every routed expert.
+    kContainer,   // The experts' module: `target` has gate and up, and `down` the rest.
+  };
+  Kind kind = Kind::kDense;
+  int target = 0;
+  int part = 0;
+  int expert = 0;
+  int down = 0;
+};
+
+class ModelTargets {
+ public:
+  // `targets` must outlive this. With `tied`, the embedding and the head are one weight.
+  ModelTargets(const std::deque<LoraTarget>& targets, bool tied);
+
+  int size() const { return static_cast<int>(targets_.size()); }
+  const LoraTarget& operator[](int index) const { return targets_[index]; }
+
+  // The path may have any of the prefixes that outer models add, or none.
+  std::optional<Site> Find(std::string_view path) const;
+  // `; did you mean "x"?`, or "".
+  std::string Suggest(std::string_view path) const;
+
+  bool IsVocabulary(int target) const { return target == embedding_ || target == head_; }
+  // The other use of a tied weight.
+  std::optional<int> Twin(int target) const;
+
+ private:
+  void AddExperts(int index);
+
+  const std::deque<LoraTarget>& targets_;
+  bool tied_;
+  int embedding_ = -1;
+  int head_ = -1;
+  StringMap<Site> sites_;
+};
+
+// `module` with "{e}" filled in.
+std::string ExpertPath(std::string module, int expert);
+
+}  // namespace moiety

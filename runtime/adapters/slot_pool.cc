@@ -1,0 +1,240 @@
+#include "runtime/adapters/slot_pool.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "core/text.h"
+#include "lora/pack.h"
+#include "lora/parallel_for.h"
+
+namespace moiety {
+namespace {
+
+constexpr int64_t kBufferBytes = 4 << 20;
+constexpr int64_t kSlotAlignment = 256;
+constexpr std::chrono::microseconds kEventPoll(100);
+
+View Bytes(void* data, int64_t bytes) { return View::Dense(data, DType::kU8, 1, bytes); }
+View Bytes(uintptr_t address, int64_t bytes) { return Bytes(reinterpret_cast<void*>(address), bytes); }
+
+int64_t RecordBytes(size_t count) { return static_cast<int64_t>(count * sizeof(LoraFactors)); }
+
+Status WaitFor(Event& event) {
+  while (true) {
+    ASSIGN_OR_RETURN(const bool done, event.Done());
+    if (done) return OkStatus();
+    std::this_thread::sleep_for(kEventPoll);
+  }
+}
+
+}  // namespace
+
+SlotPool::SlotPool(std::deque<LoraTarget>& targets, const Placement& placement, const Sharding& sharding,
+                   Device& device)
+    : targets_(targets), placement_(placement), sharding_(sharding), device_(device) {}
+
+SlotPool::~SlotPool() { Wait(); }
+
+StatusOr<std::unique_ptr<SlotPool>> SlotPool::Create(const SlotPlan& plan, std::deque<LoraTarget>& targets,
+                                                     const Placement& placement, const Sharding& sharding,
+                                                     Device& device, int threads) {
+  std::unique_ptr<SlotPool> pool(new SlotPool(targets, placement, sharding, device));
+  if (plan.slots > 0) {
+    RETURN_IF_ERROR(WithContext(pool->Allocate(plan, threads), "no memory for adapter slots (see --max-loras)"));
+  }
+  return pool;
+}
+
+Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
+  slot_stride_ = RoundUp(std::max<int64_t>(plan.slot_bytes, 1), kSlotAlignment);
+  ASSIGN_OR_RETURN(factors_, device_.Allocate(plan.slots * slot_stride_, MemoryTag::kWeights));
+  int64_t records = 1;
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    if (plan.rooms[i].bound()) records += plan.slots * RecordsPerSlot(targets_[i]);
+  }
+  ASSIGN_OR_RETURN(records_, device_.Allocate(RecordBytes(records), MemoryTag::kWeights));
+  buffers_.resize(std::min<int64_t>(threads, CeilDiv(slot_stride_, kBufferBytes)));
+  for (Buffer& buffer : buffers_) {
+    ASSIGN_OR_RETURN(buffer, device_.AllocateHost(std::min(kBufferBytes, slot_stride_)));
+  }
+  slots_.resize(plan.slots);
+  for (Slot& slot : slots_) slot.free = device_.NewEvent();
+  addresses_.assign(plan.slots, std::vector<uintptr_t>(targets_.size()));
+
+  const auto* table = static_cast<const LoraFactors*>(records_.get());
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    const TargetRoom& room = plan.rooms[i];
+    if (!room.bound()) continue;
+    targets_[i].binding = {table, plan.slots, room.max_rank, sharding_.Reduces(targets_[i]), room.replaces};
+    table += plan.slots * RecordsPerSlot(targets_[i]);
+  }
+  return OkStatus();
+}
+
+std::vector<int32_t> SlotPool::LocalExperts(int moe_layer) const {
+  const auto first = placement_.layers[moe_layer].begin() + sharding_.topology.ep_rank() * sharding_.expert_slots;
+  return {first, first + sharding_.expert_slots};
+}
+
+int64_t SlotPool::RecordsPerSlot(const LoraTarget& target) const {
+  return std::ssize(target.parts) * (target.moe_layer >= 0 ? sharding_.expert_slots : 1);
+}
+
+LoraFactors* SlotPool::Records(size_t target, int slot) const {
+  return const_cast<LoraFactors*>(targets_[target].binding.table) + slot * RecordsPerSlot(targets_[target]);
+}
+
+void SlotPool::Load(int slot, std::shared_ptr<const Adapter> adapter) {
+  Slot& state = slots_[slot];
+  MOIETY_CHECK(!state.load.valid(), "adapter slot ", slot, " is being filled already");
+  state.adapter = adapter;
+  state.status = OkStatus();
+  state.experts.clear();
+  for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) state.experts.push_back(LocalExperts(layer));
+  state.free->Record();
+  state.load = std::async(std::launch::async,
+                          [this, slot, adapter = std::move(adapter), experts = state.experts, free = state.free.get()] {
+                            RETURN_IF_ERROR(WaitFor(*free));
+                            return Fill(slot, *adapter, experts);
+                          });
+}
+
+Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::vector<int32_t>>& experts) {
+  const std::lock_guard lock(fill_mutex_);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(factors_.get()) + slot * slot_stride_;
+  uintptr_t address = start;
+  std::vector<Block> blocks;
+  std::vector<std::vector<LoraFactors>> records(targets_.size());
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    const LoraTarget& target = targets_[i];
+    if (target.binding.table == nullptr) continue;
+    const TargetLayout layout(target, adapter.targets[i], sharding_, address);
+    records[i] =
+        layout.LayOut(target.moe_layer >= 0 ? std::span(experts[target.moe_layer]) : std::span<int32_t>(), blocks);
+    addresses_[slot][i] = address;
+    address += layout.bytes();
+  }
+  MOIETY_CHECK(address <= start + slot_stride_, "an adapter is larger than its slot");
+
+  const std::vector<Batch> batches = MakeBatches(blocks, kBufferBytes);
+  const auto threads = static_cast<int>(buffers_.size());
+  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), threads, [&](int thread, int64_t index) {
+    const Batch& batch = batches[index];
+    MOIETY_CHECK(batch.bytes() <= kBufferBytes, "a row of an adapter has ", BytesText(batch.bytes()));
+    Pack(batch, static_cast<std::byte*>(buffers_[thread].get()));
+    return device_.Transfer(Bytes(buffers_[thread].get(), batch.bytes()), Bytes(batch.address(), batch.bytes()));
+  }));
+  return ParallelFor(std::ssize(records), threads, [&](int, int64_t i) {
+    const int64_t bytes = RecordBytes(records[i].size());
+    return bytes == 0 ? OkStatus() : device_.Transfer(Bytes(records[i].data(), bytes), Bytes(Records(i, slot), bytes));
+  });
+}
+
+StatusOr<bool> SlotPool::Poll(int slot) {
+  Slot& state = slots_[slot];
+  if (state.load.valid()) {
+    if (state.load.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return true;
+    state.status = state.load.get();
+    for (int layer = 0; state.status.ok() && layer < std::ssize(state.experts); ++layer) {
+      state.status = Refresh(slot, layer);
+    }
+    if (!state.status.ok()) state.adapter.reset();
+  }
+  if (!state.status.ok()) return state.status;
+  return false;
+}
+
+void SlotPool::Wait() {
+  for (const Slot& slot : slots_) {
+    if (slot.load.valid()) slot.load.wait();
+  }
+}
+
+Status SlotPool::Refill() {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (slots_[slot].adapter == nullptr) continue;
+    Load(slot, slots_[slot].adapter);
+    Wait();
+    RETURN_IF_ERROR(Poll(slot).status());
+  }
+  return OkStatus();
+}
+
+void SlotPool::Forget(const Adapter& adapter) {
+  for (Slot& slot : slots_) {
+    if (slot.adapter.get() == &adapter) slot.adapter.reset();
+  }
+}
+
+Status SlotPool::RefreshExperts(int moe_layer) {
+  for (int slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (!slots_[slot].load.valid()) RETURN_IF_ERROR(Refresh(slot, moe_layer));
+  }
+  return OkStatus();
+}
+
+Status SlotPool::Refresh(int slot, int moe_layer) {
+  Slot& state = slots_[slot];
+  if (state.adapter == nullptr) return OkStatus();
+  const std::vector<int32_t> experts = LocalExperts(moe_layer);
+  if (experts == state.experts[moe_layer]) return OkStatus();
+
+  // Every record of a target is written again, and the factors of the slots that changed.
+  std::vector<Block> blocks;
+  std::vector<Block> unchanged;
+  std::vector<std::pair<LoraFactors*, std::vector<LoraFactors>>> tables;
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    const LoraTarget& target = targets_[i];
+    if (target.moe_layer != moe_layer || !state.adapter->targets[i].adapted()) continue;
+    const TargetLayout layout(target, state.adapter->targets[i], sharding_, addresses_[slot][i]);
+    const std::span records(tables.emplace_back(Records(i, slot), RecordsPerSlot(target)).second);
+    const size_t parts = target.parts.size();
+    for (int local = 0; local < sharding_.expert_slots; ++local) {
+      layout.LayOutExpert(local, experts[local], experts[local] == state.experts[moe_layer][local] ? unchanged : blocks,
+                          records.subspan(local * parts, parts));
+    }
+  }
+  if (tables.empty()) return OkStatus();
+
+  const std::vector<Batch> batches = MakeBatches(blocks, kBlockBytes);
+  std::vector<int64_t> offsets = {0};
+  for (const Batch& batch : batches) offsets.push_back(offsets.back() + RoundUp(batch.bytes(), kBlockAlignment));
+  int64_t bytes = offsets.back();
+  for (const auto& [to, records] : tables) bytes += RecordBytes(records.size());
+  ASSIGN_OR_RETURN(Staging* const staging, IdleStaging(bytes));
+  auto* host = static_cast<std::byte*>(staging->memory.get());
+  const auto threads = static_cast<int>(std::min(std::ssize(buffers_), CeilDiv(bytes, kBlockBytes)));
+  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), threads, [&](int, int64_t index) {
+    Pack(batches[index], host + offsets[index]);
+    return OkStatus();
+  }));
+  for (size_t i = 0; i < batches.size(); ++i) {
+    device_.Copy(Bytes(host + offsets[i], batches[i].bytes()), Bytes(batches[i].address(), batches[i].bytes()));
+  }
+  host += offsets.back();
+  for (const auto& [to, records] : tables) {
+    const int64_t size = RecordBytes(records.size());
+    std::memcpy(host, records.data(), size);
+    device_.Copy(Bytes(host, size), Bytes(to, size));
+    host += size;
+  }
+  staging->used->Record();
+  state.experts[moe_layer] = experts;
+  return OkStatus();
+}
+
+StatusOr<SlotPool::Staging*> SlotPool::IdleStaging(int64_t bytes) {
+  for (Staging& staging : staging_) {
+    if (staging.bytes < bytes) continue;
+    ASSIGN_OR_RETURN(const bool idle, staging.used->Done());
+    if (idle) return &staging;
+  }
+  const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+  ASSIGN_OR_RETURN(Buffer memory, device_.AllocateHost(size));
+  return &staging_.emplace_back(Staging{std::move(memory), size, device_.NewEvent()});
+}
+
+}  // namespace moiety

@@ -1,0 +1,71 @@
+// One rank's adapters: the host cache of every version, and the device slots that some of them are in.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "core/safetensors.h"
+#include "lora/adapter.h"
+#include "lora/layout.h"
+#include "runtime/worker/worker.h"
+
+namespace moiety {
+
+class BaseReader;
+class ModelTargets;
+class SlotPool;
+struct SlotPlan;
+
+// Adds the command "adapter_bytes", whose reply is the bytes reserved for factors on each rank, in decimal.
+// Destroy it before the worker.
+class AdapterStore {
+ public:
+  // Collective, between Worker::Load and Worker::Start, with the same status on every rank. Reads --lora-modules as
+  // the ids from 1 on, reserves the slots and binds the model's targets.
+  static StatusOr<std::unique_ptr<AdapterStore>> Create(Worker& worker);
+  AdapterStore(const AdapterStore&) = delete;
+  AdapterStore& operator=(const AdapterStore&) = delete;
+  ~AdapterStore();
+
+  // Any thread. Whatever can be refused from adapter_config.json's text and the tensors' names, types and shapes.
+  Status Check(const std::string& config, TensorSet manifest) const;
+  // Any thread; it takes a while. Every check. The ranks of a host share the search for NaN, so all must succeed.
+  // The adapter keeps the tensors' owners, and their bytes must not change.
+  StatusOr<std::shared_ptr<Adapter>> Prepare(const std::string& config, TensorSet tensors) const;
+  // Main thread, collective, with the same status on every rank. Caches a prepared adapter under an id from
+  // AdapterRegistry::NewId. If it succeeds, rank 0 must call AdapterRegistry::Adopt.
+  Status Keep(uint64_t id, std::shared_ptr<Adapter> adapter);
+
+  // Main thread, after ExpertTables::SetLayer. Queues every resident adapter's factors for the experts that are new to
+  // this rank's slots.
+  Status RefreshExperts(int moe_layer);
+
+  const EngineOptions& options() const { return worker_.options(); }
+  int slots() const;
+  // Main thread.
+  LoraStages StagesOf(uint64_t id) const;
+
+ private:
+  explicit AdapterStore(Worker& worker);
+
+  Status CheckValues(Adapter& adapter) const;
+  StatusOr<std::shared_ptr<Adapter>> ReadNamed(const NamedAdapter& named);
+  void AgreeOnCopies(Adapter& adapter);
+  Status Start();
+  void AddCommands();
+  std::string ChangeSlots(const std::string& argument);
+
+  Worker& worker_;
+  int threads_;
+  Sharding sharding_;
+  std::unique_ptr<ModelTargets> model_;
+  std::unique_ptr<BaseReader> base_;
+  std::unique_ptr<SlotPlan> plan_;
+  std::unordered_map<uint64_t, std::shared_ptr<const Adapter>> cache_;
+  std::unique_ptr<SlotPool> pool_;
+  std::string last_warning_;  // A trainer would repeat it at every step.
+};
+
+}  // namespace moiety
