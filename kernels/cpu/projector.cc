@@ -105,7 +105,7 @@ void Projector::Project(std::span<const float* const> packed_rows, std::span<con
 
 void Projector::MultiplyBase(std::span<const float* const> packed_rows, std::span<const Segment> segments,
                              const Weight& weight, const LoraArgs& lora, const View& out) const {
-  const int64_t depth = std::max<int64_t>(weight.in(), 1);
+  const int64_t depth = std::clamp<int64_t>(weight.in(), 1, PassDepth(weight.in()));
   std::vector<Product> pieces;
   for (const auto& [rows, matrix] : ProductsOf(segments, weight, lora)) {
     const int64_t height = PieceSize(rows.size, kTaskInputBytes / (depth * SizeOf(DType::kF32)), kTileRows);
@@ -114,7 +114,7 @@ void Projector::MultiplyBase(std::span<const float* const> packed_rows, std::spa
   }
   const int64_t width = PieceSize(out.cols, kTaskWeightBytes / (depth * SizeOf(weight.values.dtype)), kTileCols);
   const int64_t across = CeilDiv(out.cols, width);
-  const int64_t cost = CeilDiv(out.rows, std::ssize(pieces)) * width * depth;
+  const int64_t cost = CeilDiv(out.rows, std::ssize(pieces)) * width * weight.in();
   threads_.For(std::ssize(pieces) * across, cost, [&](int64_t task) {
     const auto& [rows, matrix] = pieces[task / across];
     const int64_t col = task % across * width;

@@ -16,6 +16,11 @@ inline constexpr int kTileCols = 4;
 // The floats that PackRow may write: whole cache lines.
 constexpr int64_t PackedSize(int64_t cols) { return RoundUp(cols, 32); }
 
+// Multiply takes long rows in even passes over this many columns, so that a tile's inputs fit the first-level cache.
+constexpr int64_t PassDepth(int64_t cols) {
+  return cols <= 1024 ? 1024 : PackedSize(CeilDiv(cols, CeilDiv(cols, 1024)));
+}
+
 // Copies `x` into the order in which Multiply reads weights of type `weights`, and pads it with zeros.
 void PackRow(const float* x, int64_t cols, DType weights, float* packed);
 

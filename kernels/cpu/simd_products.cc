@@ -70,18 +70,17 @@ HWY_INLINE void StoreTotals(Vec* sums, float* totals) {
   }
 }
 
-// totals[r * kCols + c] = dot(x[r], w[c]). Meanwhile the memory from `next` on is prefetched, a tile's worth.
+// totals[r * kCols + c] = dot(x[r], w[c]) over `columns`. Meanwhile the weights `ahead` elements on are prefetched.
 template <int kHeight, typename T>
-HWY_INLINE void DotTile(const float* const* x, const T* const* w, int64_t depth, const T* next, float* totals) {
+HWY_INLINE void DotTile(const float* const* x, const T* const* w, Range columns, int64_t ahead, float* totals) {
   Vec sums[kHeight * kCols];
   MOIETY_UNROLL
   for (Vec& sum : sums) sum = hn::Zero(kFloats);
-  int64_t k = 0;
+  const int64_t depth = columns.end();
+  int64_t k = columns.begin;
   for (; k + kStep<T> <= depth; k += kStep<T>) {
     MOIETY_UNROLL
-    for (size_t ahead = 0; ahead < kCols * kStep<T>; ahead += 64 / sizeof(T)) {
-      __builtin_prefetch(next + k * kCols + ahead, 0, 2);
-    }
+    for (int c = 0; c < kCols; ++c) __builtin_prefetch(w[c] + (k + ahead), 0, 2);
     AddStep<kHeight>(x, k, w, k, sums);
   }
   if (k < depth) {
@@ -98,12 +97,22 @@ HWY_INLINE void DotTile(const float* const* x, const T* const* w, int64_t depth,
   StoreTotals<kHeight * kCols>(sums, totals);
 }
 
+HWY_INLINE void PutTotals(const float* totals, int64_t cols, bool accumulate, float* out) {
+  const hn::CappedTag<float, kCols> tag;
+  if (cols == kCols && hn::MaxLanes(tag) == kCols) {
+    const auto values = hn::LoadU(tag, totals);
+    hn::StoreU(accumulate ? hn::Add(values, hn::LoadU(tag, out)) : values, tag, out);
+  } else {
+    for (int64_t c = 0; c < cols; ++c) out[c] = accumulate ? totals[c] + out[c] : totals[c];
+  }
+}
+
 // The rows of `x` stay in the first-level cache while all the weights pass by.
 template <int kHeight, typename T>
-HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& weight, bool accumulate, float* out,
-                               int64_t out_stride) {
+HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& weight, Range columns, bool accumulate,
+                               float* out, int64_t out_stride) {
   if constexpr (kHeight > 1) {
-    if (rows < kHeight) return MultiplyRows<kHeight - 1, T>(x, rows, weight, accumulate, out, out_stride);
+    if (rows < kHeight) return MultiplyRows<kHeight - 1, T>(x, rows, weight, columns, accumulate, out, out_stride);
   }
   for (int64_t j = 0; j < weight.rows; j += kCols) {
     const int64_t cols = std::min<int64_t>(kCols, weight.rows - j);
@@ -111,17 +120,9 @@ HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& 
     MOIETY_UNROLL
     for (int c = 0; c < kCols; ++c) w[c] = weight.as<T>() + (j + (c < cols ? c : 0)) * weight.stride;
     float totals[RoundUp(kHeight * kCols, kLanes)];
-    DotTile<kHeight>(x, w, weight.cols, w[0] + kCols * weight.stride, totals);
-    for (int r = 0; r < kHeight; ++r) {
-      float* to = out + r * out_stride + j;
-      float* from = totals + r * kCols;
-      for (int c = 0; accumulate && c < cols; ++c) from[c] += to[c];
-      if (cols == kCols) {
-        std::memcpy(to, from, kCols * sizeof(float));
-      } else {
-        for (int c = 0; c < cols; ++c) to[c] = from[c];
-      }
-    }
+    DotTile<kHeight>(x, w, columns, kCols * weight.stride, totals);
+    MOIETY_UNROLL
+    for (int r = 0; r < kHeight; ++r) PutTotals(totals + r * kCols, cols, accumulate, out + r * out_stride + j);
   }
 }
 
@@ -182,12 +183,17 @@ void PackRow(const float* x, int64_t cols, DType weights, float* packed) {
 
 void Multiply(std::span<const float* const> packed_rows, const View& weight, bool accumulate, const View& out) {
   const auto multiply = weight.dtype == DType::kBF16 ? MultiplyRows<kRows, uint16_t> : MultiplyRows<kRows, float>;
-  // Tiles of even height: a short one would wait for the weights.
-  int64_t row = 0;
-  for (int64_t tiles = CeilDiv(std::ssize(packed_rows), kRows); tiles > 0; --tiles) {
-    const int64_t rows = CeilDiv(std::ssize(packed_rows) - row, tiles);
-    multiply(&packed_rows[row], rows, weight, accumulate, out.as<float>() + row * out.stride, out.stride);
-    row += rows;
+  const int64_t depth = PassDepth(weight.cols);
+  for (int64_t k = 0; k == 0 || k < weight.cols; k += depth) {
+    const Range columns = {k, std::min(depth, weight.cols - k)};
+    // Tiles of even height: a short one would wait for the weights.
+    int64_t row = 0;
+    for (int64_t tiles = CeilDiv(std::ssize(packed_rows), kRows); tiles > 0; --tiles) {
+      const int64_t rows = CeilDiv(std::ssize(packed_rows) - row, tiles);
+      multiply(&packed_rows[row], rows, weight, columns, accumulate || k > 0, out.as<float>() + row * out.stride,
+               out.stride);
+      row += rows;
+    }
   }
 }
 
