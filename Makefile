@@ -68,7 +68,7 @@ test-gpu: with-tests $(VENV)/.installed-test
 	@PYTHON=$(abspath $(VENV))/bin/python scripts/test_gpu.sh $(BUILD) $(PYTEST_FLAGS)
 
 bench: engine $(VENV)/.installed-test
-	$(VENV)/bin/python bench/run.py
+	$(VENV)/bin/python bench/run.py $(ROWS)
 
 lint: with-tests $(VENV)/.installed-lint
 	@scripts/install_packages.sh lint

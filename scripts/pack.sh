@@ -22,6 +22,7 @@ done
 
 tar -c --exclude=__pycache__ --exclude='*.egg-info' --exclude='*.cc' --exclude='*.h' \
   LICENSE pyproject.toml python scripts bench tests/conftest.py tests/e2e | tar -x -C "$pack"
+{ git describe --always --dirty 2>/dev/null || echo unknown; } >"$pack/COMMIT"
 tar -czf "$build/moiety-pack.tar.gz" -C "$build" --transform 's/^pack/moiety-pack/' pack
 echo "Wrote $build/moiety-pack.tar.gz ($(du -h "$build/moiety-pack.tar.gz" | cut -f1))."
 echo "On the GPU host: tar xf moiety-pack.tar.gz && moiety-pack/scripts/test_gpu.sh moiety-pack"
