@@ -9,6 +9,7 @@
 
 #include "core/status.h"
 #include "runtime/engine/adapter_directory.h"
+#include "runtime/engine/counters.h"
 #include "runtime/engine/executor.h"
 #include "runtime/engine/options.h"
 #include "runtime/engine/request.h"
@@ -19,17 +20,6 @@ namespace moiety {
 struct EngineSettings {
   bool enable_prefix_caching = true;
   int max_queued_requests = 65536;  // Unfinished samples, running ones included.
-};
-
-// Since the start.
-struct EngineCounters {
-  int64_t steps = 0;
-  int64_t prompt_tokens = 0;   // Of every sample that has started.
-  int64_t cached_tokens = 0;   // Those of them that came from the prefix cache.
-  int64_t prefill_chunks = 0;  // Pieces of prefill that did not reach the end of their sequence.
-  int64_t generated_tokens = 0;
-  int64_t preemptions = 0;
-  int64_t finished_samples = 0;
 };
 
 struct EngineStatus {
@@ -100,6 +90,9 @@ class Engine {
 
  private:
   struct State;
+
+  StatusOr<int> AbortIf(const std::function<bool(const Request&)>& chosen);
+
   std::unique_ptr<State> state_;
 };
 

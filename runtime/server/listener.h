@@ -15,10 +15,12 @@ class Service;
 
 namespace moiety {
 
-inline constexpr int kMaxMessageBytes = 256 << 20;  // Received.
+inline constexpr int kMaxMessageBytes = 128 << 20;  // Received.
 
 class Listener {
  public:
+  // What Start would refuse, found without accepting a connection.
+  static Status Check(const ServerOptions& options);
   // The services, synchronous or not, must outlive the listener.
   static StatusOr<std::unique_ptr<Listener>> Start(const ServerOptions& options,
                                                    const std::vector<grpc::Service*>& services);

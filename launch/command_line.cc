@@ -1,0 +1,280 @@
+#include "launch/command_line.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/text.h"
+#include "runtime/balance/flags.h"
+
+namespace moiety {
+namespace {
+
+constexpr double kLargestInt = std::numeric_limits<int>::max();
+
+CLI::Validator Between(double least, double greatest) {
+  const std::string wanted =
+      greatest >= kLargestInt ? absl::StrCat("at least ", least) : absl::StrCat("between ", least, " and ", greatest);
+  const auto check = [=](const std::string& text) {
+    double value = 0;
+    if (!absl::SimpleAtod(text, &value)) return absl::StrCat(Quoted(text), " is not a number");
+    if (value > greatest && greatest >= kLargestInt) return absl::StrCat(text, " is too large");
+    return value >= least && value <= greatest ? "" : absl::StrCat("must be ", wanted, ", not ", text);
+  };
+  return {check, ""};
+}
+
+CLI::Option* AddCount(CLI::App& app, const std::string& flag, int& value, const std::string& help, double least = 1,
+                      double greatest = kLargestInt) {
+  return app.add_option(flag, value, help)->check(Between(least, greatest))->type_name("N");
+}
+
+CLI::Option* AddPath(CLI::App& app, const std::string& flag, std::string& value, const std::string& help,
+                     const std::string& kind = "FILE") {
+  const auto check = [](const std::string& text) { return std::string(text.empty() ? "the path is empty" : ""); };
+  return app.add_option(flag, value, help)->check(CLI::Validator(check, ""))->type_name(kind);
+}
+
+// Stores the choice's position among `names`.
+template <typename Choice>
+void AddChoice(CLI::App& app, const std::string& flag, Choice& value, const std::vector<std::string>& names,
+               const std::string& help) {
+  const std::function<void(const std::string&)> store = [flag, &value, names](const std::string& name) {
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) {
+      throw CLI::ValidationError(
+          flag, absl::StrCat("must be ", absl::StrJoin(names, "|"), ", not ", Quoted(name), DidYouMean(name, names)));
+    }
+    value = static_cast<Choice>(found - names.begin());
+  };
+  app.add_option_function<std::string>(flag, store, help)->type_name(absl::StrJoin(names, "|"));
+}
+
+CLI::Option* AddWords(CLI::App& app, const std::string& flag, std::vector<std::string>& words,
+                      const std::string& help) {
+  return app.add_option(flag, words, help)->take_all();
+}
+
+void AddModelFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Model");
+  AddPath(app, "--model", engine.model, "A Hugging Face model folder", "DIR")->required();
+  app.add_option("--hf-overrides", engine.hf_overrides, "Merged over config.json")->type_name("JSON");
+  AddChoice(app, "--load-format", engine.dummy_weights, {"auto", "dummy"}, "dummy: random weights from config.json");
+  AddChoice(app, "--device", engine.device, {"auto", "cuda", "cpu"}, "auto: a GPU if there is one");
+  AddChoice(app, "--dtype", engine.dtype, {"auto", "bfloat16", "float32"}, "float32 is for exact checks on the CPU");
+  app.add_flag("--deterministic", engine.deterministic, "A request's bits depend on neither batch nor placement");
+  app.add_flag("--enforce-eager", engine.enforce_eager, "Capture no CUDA graphs");
+  AddCount(app, "--threads", engine.threads, "CPU threads of each rank", 1, 4096);
+}
+
+void AddParallelFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Ranks");
+  AddCount(app, "--tensor-parallel-size", engine.tensor_parallel_size, "Default: all ranks", 1, 1 << 15);
+  AddCount(app, "--data-parallel-size", engine.data_parallel_size, "Groups with requests of their own", 1, 1 << 15);
+  app.add_flag("--enable-expert-parallel", engine.enable_expert_parallel, "Spread whole experts over all ranks");
+  AddChoice(app, "--expert-exchange", engine.expert_exchange, {"auto", "allgather", "alltoall"},
+            "How tokens reach their experts");
+  app.add_flag("--disable-custom-all-reduce", engine.disable_custom_all_reduce, "Use NCCL alone, and no peer memory");
+  app.add_option("--rank-timeout", engine.rank_timeout, "A rank silent for this long ends the job (60)")
+      ->check(Between(0.1, 1e6))
+      ->type_name("SECONDS");
+}
+
+void AddSchedulerFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Scheduling");
+  AddCount(app, "--max-model-len", engine.max_model_len, "Prompt and generated tokens of a sample", 2, 1 << 24);
+  AddCount(app, "--max-num-seqs", engine.max_num_seqs, "Running samples of a data-parallel group (256)", 1, 1 << 16);
+  AddCount(app, "--max-num-batched-tokens", engine.max_num_batched_tokens, "Tokens of a group's step", 1, 1 << 19);
+  app.add_option("--gpu-memory-utilization", engine.gpu_memory_utilization, "The share of each GPU to use (0.9)")
+      ->check(Between(0.001, 1))
+      ->type_name("X");
+  AddCount(app, "--num-gpu-blocks-override", engine.num_gpu_blocks_override,
+           "KV pages of 16 tokens for each group, on either device", 1, 1 << 26);
+  app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
+               "Share the pages of equal prefixes (on)");
+}
+
+void AddLoraFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Adapters");
+  const std::function<void(const std::vector<std::string>&)> store = [&engine](const std::vector<std::string>& words) {
+    for (const std::string& word : words) {
+      const size_t equals = word.find('=');
+      if (equals == std::string::npos || equals == 0 || equals + 1 == word.size()) {
+        throw CLI::ValidationError("--lora-modules", absl::StrCat("takes NAME=DIR, not ", Quoted(word)));
+      }
+      engine.lora_modules.push_back({word.substr(0, equals), word.substr(equals + 1)});
+    }
+  };
+  app.add_option_function<std::vector<std::string>>("--lora-modules", store, "PEFT folders to load at start")
+      ->take_all()
+      ->type_name("NAME=DIR");
+  app.add_flag("--fully-sharded-loras", engine.fully_sharded_loras, "Cut both factors across ranks");
+  AddCount(app, "--max-loras", engine.max_loras, "Device slots; 0 for none", 0, 4096);
+  AddCount(app, "--max-lora-rank", engine.max_lora_rank, "The rank that a slot has room for");
+  AddCount(app, "--max-cpu-loras", engine.max_cpu_loras, "Names that the host cache may hold");
+  AddWords(app, "--lora-target-modules", engine.lora_target_modules, "The modules that a slot has room for")
+      ->delimiter(',')
+      ->type_name("NAME");
+}
+
+void AddBalanceFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Balancing");
+  app.add_flag("--enable-eplb", engine.enable_eplb, "Move experts between ranks to follow the load");
+  AddCount(app, "--eplb-step-interval", engine.eplb_step_interval,
+           absl::StrCat("Steps between plans (", kDefaultEplbStepInterval, ")"));
+  AddCount(app, "--eplb-window-size", engine.eplb_window_size,
+           absl::StrCat("Steps of load that a plan sees (", kDefaultEplbWindowSize, ")"));
+  app.add_option("--eplb-move-bytes", engine.eplb_move_bytes,
+                 absl::StrCat("What a rank may move in a step (", kDefaultEplbMoveBytes, ")"))
+      ->check(Between(1, 1e12))
+      ->type_name("N");
+  AddCount(app, "--num-redundant-experts", engine.num_redundant_experts, "Slots for replicas", 0, 1 << 15);
+  AddPath(app, "--expert-map", engine.expert_map, "The placement to start from");
+  app.add_flag("--mix-placement", engine.mix_placement, "Place shared experts like routed ones");
+}
+
+void AddEngineFlags(CLI::App& app, EngineOptions& engine) {
+  AddModelFlags(app, engine);
+  AddParallelFlags(app, engine);
+  AddSchedulerFlags(app, engine);
+  AddLoraFlags(app, engine);
+  AddBalanceFlags(app, engine);
+}
+
+void AddServeFlags(CLI::App& app, ServeOptions& serve) {
+  ServerOptions& server = serve.server;
+  app.add_option("--host", server.host, "The address to listen on (127.0.0.1)")->type_name("HOST");
+  AddCount(app, "--port", server.port, "0 picks a free one (50051)", 0, 65535);
+  AddPath(app, "--ready-file", server.ready_file, "Holds host:port while requests are accepted");
+  AddPath(app, "--api-key-file", server.api_key_file, "The key for generating");
+  AddPath(app, "--admin-key-file", server.admin_key_file, "The key for everything, weights included");
+  app.add_flag("--insecure", server.insecure, "Listen beyond loopback without keys");
+  AddPath(app, "--ssl-certfile", server.ssl_certfile, "Serve TLS with this PEM certificate chain");
+  AddPath(app, "--ssl-keyfile", server.ssl_keyfile, "Its private key");
+  AddPath(app, "--ssl-ca-certs", server.ssl_ca_certs, "Require client certificates that these sign");
+  AddCount(app, "--max-queued-requests", serve.max_queued_requests, "Unfinished samples to accept (65536)");
+}
+
+void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
+  AddPath(app, "--input", generate.input, "Requests, one JSON object a line")->required();
+  AddPath(app, "--output", generate.output, "Results, one JSON object a sample")->required();
+  AddPath(app, "--report", generate.report, "Counts and memory, as JSON");
+  CLI::Option* resume = app.add_flag("--resume", generate.resume, "Keep the output's results, and add the rest");
+  app.add_flag("--overwrite", generate.overwrite, "Replace an existing output")->excludes(resume);
+}
+
+void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
+  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts");
+  app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all()->check(Between(1, 1 << 19));
+  AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
+  AddCount(app, "--output-len", bench.output_len, "Generated tokens");
+  AddWords(app, "--mix", bench.mixes, "A run for each: the adapters that requests take in turn");
+  AddPath(app, "--output", bench.output, "For the figures as JSON; default: standard output");
+}
+
+void AddInspectFlags(CLI::App& app, InspectOptions& inspect) {
+  AddCount(app, "--ranks", inspect.ranks, "The ranks to lay the model out on", 1, 1 << 15);
+  app.add_flag("--json", inspect.json, "Print JSON");
+  app.add_flag("--all-tensors", inspect.all_tensors, "A line for every tensor, rather than for each kind");
+}
+
+void AddPlanFlags(CLI::App& app, PlanOptions& plan) {
+  AddPath(app, "--loads", plan.loads, "CSV with a row per MoE layer, or SGLang's JSON")->required();
+  AddCount(app, "--ranks", plan.ranks, "Ranks to place experts on")->required();
+  AddCount(app, "--slots", plan.slots, "Expert slots of a layer, over all ranks")->required();
+  AddPath(app, "--output", plan.output, "The expert map to write")->required();
+  AddCount(app, "--nodes", plan.nodes, "With --groups: keep each group's experts on one node");
+  AddCount(app, "--groups", plan.groups, "The model's expert groups");
+  AddCount(app, "--num-shared-experts", plan.num_shared_experts, "The last columns of the loads", 0);
+  AddPath(app, "--current", plan.current, "The map to start from, so that few experts move");
+  const std::function<void(const double&)> store = [&plan](const double& target) { plan.target = target; };
+  app.add_option_function<double>("--target", store, "Stop at this busiest rank / mean rank")->type_name("X");
+  AddPath(app, "--heatmap", plan.heatmap, "An SVG of the ranks' loads to write");
+}
+
+void Declare(CLI::App& app, CommandLine& line) {
+  app.option_defaults()->take_last();
+  app.get_formatter()->column_width(44);
+  app.set_version_flag("--version", "moiety " MOIETY_VERSION);
+  const auto add = [&](const char* name, Subcommand command, const char* help) -> CLI::App& {
+    CLI::App& added = *app.add_subcommand(name, help);
+    added.callback([&line, command] { line.command = command; });
+    return added;
+  };
+  CLI::App& serve = add("serve", Subcommand::kServe, "Generate and take weights over gRPC");
+  AddServeFlags(serve, line.serve);
+  AddEngineFlags(serve, line.engine);
+  CLI::App& generate = add("generate", Subcommand::kGenerate, "Run a file of requests");
+  AddGenerateFlags(generate, line.generate);
+  AddEngineFlags(generate, line.engine);
+  CLI::App& inspect = add("inspect", Subcommand::kInspect, "Show a model, its adapters and their memory on each rank");
+  AddInspectFlags(inspect, line.inspect);
+  AddEngineFlags(inspect, line.inspect.engine);
+  AddPlanFlags(add("plan", Subcommand::kPlan, "Make an expert map from loads"), line.plan);
+  CLI::App& bench = add("bench", Subcommand::kBench, "Time the engine or one of its layers");
+  AddBenchFlags(bench, line.bench);
+  AddEngineFlags(bench, line.engine);
+  app.require_subcommand(0, 1);
+}
+
+// vLLM's spellings: underscores for dashes, -tp and -dp.
+std::string Respell(std::string argument) {
+  if (argument == "-tp") return "--tensor-parallel-size";
+  if (argument == "-dp") return "--data-parallel-size";
+  if (argument.starts_with("--")) {
+    std::replace(argument.begin(), std::find(argument.begin(), argument.end(), '='), '_', '-');
+  }
+  return argument;
+}
+
+// Before the parser, which would report a misspelt --model as a missing one.
+Status CheckSpelling(CLI::App& app, const std::vector<std::string>& arguments) {
+  const std::string& first = arguments.front();
+  if (first == "-h" || first == "--help" || first == "--version") return OkStatus();
+  std::vector<std::string> commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+  if (std::count(commands.begin(), commands.end(), first) == 0) {
+    return Invalid("the command must be ", absl::StrJoin(commands, "|"), ", not ", Quoted(first),
+                   DidYouMean(first, commands));
+  }
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : app.get_subcommand(first)->get_options()) {
+    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
+  }
+  for (const std::string& argument : arguments) {
+    const std::string flag = argument.substr(0, argument.find('='));
+    if (!flag.starts_with("--") || std::count(flags.begin(), flags.end(), flag) > 0) continue;
+    const std::string hint = DidYouMean(flag, flags);
+    return Invalid("moiety ", first, " has no flag ", Quoted(flag), hint.empty() ? "; --help lists them" : hint);
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<CommandLine> ParseCommandLine(std::vector<std::string> arguments) {
+  CommandLine line;
+  CLI::App app("Runs mixture-of-experts models with LoRA adapters, alone or under mpirun or srun.", "moiety");
+  Declare(app, line);
+  if (arguments.empty()) return Invalid("name a command\n", app.help());
+  std::transform(arguments.begin(), arguments.end(), arguments.begin(), Respell);
+  RETURN_IF_ERROR(CheckSpelling(app, arguments));
+  std::reverse(arguments.begin(), arguments.end());
+  try {
+    app.parse(arguments);
+  } catch (const CLI::CallForVersion& version) {
+    return CommandLine{.text = absl::StrCat(version.what(), "\n")};
+  } catch (const CLI::CallForHelp&) {
+    return CommandLine{.text = app.help()};
+  } catch (const CLI::Error& error) {
+    return Invalid(error.what());
+  }
+  line.engine.serving = line.command == Subcommand::kServe;
+  return line;
+}
+
+}  // namespace moiety

@@ -1,0 +1,98 @@
+#include "launch/generate.h"
+
+#include <absl/strings/str_format.h>
+
+#include <chrono>
+#include <limits>
+
+#include "core/files.h"
+#include "core/json.h"
+#include "core/log.h"
+#include "launch/batch_job.h"
+#include "launch/rank.h"
+#include "launch/signals.h"
+
+namespace moiety {
+namespace {
+
+struct Files {
+  std::unique_ptr<LineReader> input;
+  std::unique_ptr<ResultFile> output;
+};
+
+Status OpenFiles(const GenerateOptions& generate, Files& files) {
+  ASSIGN_OR_RETURN(files.input, LineReader::Open(generate.input));
+  ASSIGN_OR_RETURN(files.output, ResultFile::Open(generate));
+  return OkStatus();
+}
+
+StatusOr<Json> DescribeRanks(Executor& executor) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> reports, executor.Call("report", ""));
+  ASSIGN_OR_RETURN(const std::vector<std::string> adapter_bytes, executor.Call(kAdapterBytesCommand, ""));
+  Json ranks = Json::array();
+  for (size_t rank = 0; rank < reports.size(); ++rank) {
+    ASSIGN_OR_RETURN(Json report, ParseJson(reports[rank]));
+    ASSIGN_OR_RETURN(report["adapter_bytes"], ParseJson(adapter_bytes[rank]));
+    ranks.push_back(std::move(report));
+  }
+  return ranks;
+}
+
+Status WriteReport(const std::string& path, const Leader& leader, const BatchTotals& totals, double seconds) {
+  const EngineCounters counters = leader.engine->status().counters;
+  ASSIGN_OR_RETURN(const Json ranks, DescribeRanks(*leader.executor));
+  const Json report = {{"ranks", ranks},
+                       {"experts_moved", leader.balancer->experts_moved()},
+                       {"draft_tokens", 0},  // The engine has no drafter.
+                       {"accepted_draft_tokens", 0},
+                       {"seconds", seconds},
+                       {"device_seconds", counters.device_seconds},
+                       {"requests", totals.requests},
+                       {"failed_requests", totals.failed},
+                       {"resumed_requests", totals.resumed},
+                       {"prompt_tokens", counters.prompt_tokens},
+                       {"cached_tokens", counters.cached_tokens},
+                       {"generated_tokens", counters.generated_tokens},
+                       {"steps", counters.steps},
+                       {"prefill_chunks", counters.prefill_chunks},
+                       {"preemptions", counters.preemptions}};
+  return WriteFileAtomically(path, report.dump(2) + "\n");
+}
+
+Status Lead(const GenerateOptions& generate, Rank& rank, Files& files) {
+  ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, std::numeric_limits<int>::max()));
+  BatchJob job(*leader->engine, *files.input, *files.output);
+  const SignalWatch watch([&job](const char* signal) {
+    job.Interrupt(absl::CancelledError(absl::StrCat("stopped by ", signal, "; --resume continues from here")));
+  });
+  const auto start = std::chrono::steady_clock::now();
+  Status status = job.Run();
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (status.ok()) status = leader->balancer->Finish();
+
+  const BatchTotals& totals = job.totals();
+  if (!generate.report.empty()) status.Update(WriteReport(generate.report, *leader, totals, seconds));
+  RETURN_IF_ERROR(status);
+  if (totals.requests == 0) LogWarning(generate.input, " holds no requests");
+  const int64_t tokens = leader->engine->status().counters.generated_tokens;
+  LogInfo(absl::StrFormat("ran %d requests and generated %d tokens in %.2f s", totals.requests - totals.resumed, tokens,
+                          seconds),
+          totals.resumed > 0 ? absl::StrCat("; ", totals.resumed, " more were already in the output") : "");
+  if (totals.failed == 0) return OkStatus();
+  return Invalid(totals.failed, " of ", totals.requests, " requests failed, and have an error in ", generate.output,
+                 "; the first is ", totals.first_error);
+}
+
+}  // namespace
+
+Status RunGenerate(const GenerateOptions& generate, const EngineOptions& options, World& world) {
+  Files files;
+  RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? OpenFiles(generate, files) : OkStatus()));
+  ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
+  RETURN_IF_ERROR(rank.worker->Start());
+  if (world.rank() == 0) return Lead(generate, rank, files);
+  rank.Follow();
+  return OkStatus();
+}
+
+}  // namespace moiety

@@ -1,0 +1,94 @@
+#include "launch/run.h"
+
+#include <absl/strings/str_join.h>
+#include <sysexits.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+
+#include "core/files.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "launch/command_line.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kUsageStatus = 2;
+
+// For commands that start no MPI.
+bool IsFirstRank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
+    if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
+  }
+  return true;
+}
+
+// Ranks exchange raw structs and work out their layout alone, so a difference would go wrong in silence.
+Status CheckRanksAlike(const std::vector<std::string>& arguments, World& world) {
+  if (world.size() == 1) return OkStatus();
+  const std::string my_flags = absl::StrJoin(arguments, " ");
+  const std::string my_build = absl::StrCat(std::hash<std::string>()(ReadFile("/proc/self/exe").value_or("")));
+  const std::vector<std::string> flags = world.AllGather(my_flags);
+  const std::vector<std::string> builds = world.AllGather(my_build);
+  for (int rank = 1; rank < world.size(); ++rank) {
+    if (builds[rank] != builds[0]) {
+      return Invalid("rank ", rank, " runs another build of moiety than rank 0; install the same one on every host");
+    }
+    if (flags[rank] != flags[0]) {
+      const size_t differs = std::ranges::mismatch(flags[rank], flags[0]).in1 - flags[rank].begin();
+      const size_t flag = flags[0].rfind("--", differs);
+      const size_t from = flag == std::string::npos ? 0 : std::min(flag, differs);
+      return Invalid("rank ", rank, " was started with ", Quoted(flags[rank].substr(from)), " where rank 0 has ",
+                     Quoted(flags[0].substr(from)), "; give every rank the same flags");
+    }
+  }
+  return OkStatus();
+}
+
+Status RunAlone(const CommandLine& line) {
+  if (line.command == Subcommand::kPlan) return RunPlan(line.plan);
+  if (line.command == Subcommand::kInspect) return RunInspect(line.inspect, std::cout);
+  std::cout << line.text;
+  return OkStatus();
+}
+
+Status RunOnRanks(const CommandLine& line, World& world) {
+  if (line.command == Subcommand::kBench) return RunBench(line.bench, line.engine, world);
+  if (line.command == Subcommand::kServe) return RunServe(line.serve, line.engine, world);
+  return RunGenerate(line.generate, line.engine, world);
+}
+
+int Report(const Status& status, bool first_rank) {
+  if (status.ok()) return EXIT_SUCCESS;
+  if (first_rank) LogError(status.message());
+  return absl::IsCancelled(status) ? EX_TEMPFAIL : EXIT_FAILURE;
+}
+
+}  // namespace
+
+int Run(const std::vector<std::string>& arguments) {
+  // These come back as errors from the write that caused them.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  const StatusOr<CommandLine> line = ParseCommandLine(arguments);
+  if (line.ok() && !line->needs_ranks()) return IsFirstRank() ? Report(RunAlone(*line), true) : EXIT_SUCCESS;
+
+  // Even for a usage error: were another rank to exit first, the launcher would kill rank 0 before it had spoken.
+  const StatusOr<std::unique_ptr<World>> started =
+      World::Start((line.ok() ? line->engine : EngineOptions()).rank_timeout);
+  if (!started.ok()) return Report(started.status(), true);
+  World& world = **started;
+  Status usage = world.Agree(line.status());
+  if (usage.ok()) usage = CheckRanksAlike(arguments, world);
+  if (!usage.ok()) {
+    Report(usage, world.rank() == 0);
+    return kUsageStatus;
+  }
+  return Report(RunOnRanks(*line, world), world.rank() == 0);
+}
+
+}  // namespace moiety

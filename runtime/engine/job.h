@@ -1,0 +1,72 @@
+// The scheduler's record of a request and its samples.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "runtime/engine/adapter_lease.h"
+#include "runtime/engine/page_pool.h"
+#include "runtime/engine/request.h"
+
+namespace moiety {
+
+struct Job;
+
+// One sample. It waits, runs, may be sent back to wait, and finishes.
+struct Sequence {
+  Job* job = nullptr;
+  SamplingParams sampling;
+  std::vector<int32_t> tokens;  // The prompt, then what has come back from the device.
+  int end = 0;                  // The most tokens it may reach.
+  int pending = 0;              // Tokens sampled by steps in flight.
+  bool started = false;
+  bool finished = false;
+
+  // While it runs.
+  int slot = -1;
+  int planned = 0;  // Positions that are cached, or computed by a launched step.
+  std::vector<int32_t> pages;
+  std::shared_ptr<SlotLease> adapter_slot;
+  int run = 0;  // Counts the times it has lost its pages, so that a step in flight can tell.
+
+  // Its pages before `published` are in the prefix cache, and others wait for those before `promised`.
+  bool publishes = false;
+  int published = 0;
+  int promised = 0;
+  PageKey root;
+  std::vector<PageKey> keys;  // Of its first pages, under `root`.
+
+  int routed = 0;  // Positions whose routes have gone into an output.
+  Output output;   // Not yet delivered.
+
+  bool running() const { return slot >= 0; }
+  int known() const { return static_cast<int>(tokens.size()); }
+};
+
+// The ticket, and the position under it. Jobs are served in this order.
+using JobKey = std::pair<uint64_t, int>;
+
+struct Job {
+  JobKey key;
+  Request request;
+  std::shared_ptr<OutputSink> sink;
+  std::shared_ptr<AdapterLease> adapter;
+
+  int group = -1;
+  std::vector<Sequence> samples;  // Made when it gets a group.
+  int unfinished = 0;
+  bool started = false;
+  int steps_without_slot = 0;
+
+  // The first sample scores the prompt; the others wait for that, and then share its pages.
+  bool scoring = false;
+  std::vector<float> scores;
+  std::vector<int32_t> top_tokens;
+  std::vector<float> top_logprobs;
+
+  int prompt_length() const { return static_cast<int>(request.prompt_token_ids.size()); }
+};
+
+}  // namespace moiety

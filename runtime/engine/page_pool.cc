@@ -1,0 +1,86 @@
+#include "runtime/engine/page_pool.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/status.h"
+#include "kernels/attention_args.h"
+
+namespace moiety {
+namespace {
+
+template <typename Block>
+PageKey KeyOf(const Block& block) {
+  const XXH128_hash_t hash = XXH3_128bits(&block, sizeof(block));
+  return {hash.low64, hash.high64};
+}
+
+}  // namespace
+
+PageKey RootKey(uint64_t base_commit, uint64_t adapter_id, bool with_routes) {
+  return KeyOf(std::array<uint64_t, 3>{base_commit, adapter_id, with_routes});
+}
+
+PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens) {
+  struct {
+    std::array<uint64_t, 2> previous;
+    std::array<int32_t, kPageSize> tokens;
+  } block = {{previous.first, previous.second}, {}};
+  std::copy_n(tokens.begin(), kPageSize, block.tokens.begin());
+  return KeyOf(block);
+}
+
+PagePool::PagePool(int pages) : pages_(pages + 1) {
+  pages_[anchor()].previous = pages_[anchor()].next = anchor();
+  for (int32_t page = pages - 1; page >= 0; --page) LinkAfter(anchor(), page);
+}
+
+int32_t PagePool::Allocate() {
+  MOIETY_CHECK(available_ > 0);
+  const int32_t page = pages_[anchor()].next;
+  Hold(page);
+  if (std::exchange(pages_[page].cached, false)) cache_.erase(pages_[page].key);
+  pages_[page].routes.clear();
+  return page;
+}
+
+void PagePool::Hold(int32_t page) {
+  Page& held = pages_[page];
+  if (held.holders++ > 0) return;
+  pages_[held.previous].next = held.next;
+  pages_[held.next].previous = held.previous;
+  --available_;
+}
+
+void PagePool::Release(int32_t page) {
+  MOIETY_CHECK(held(page));
+  if (--pages_[page].holders == 0) LinkAfter(pages_[page].cached ? pages_[anchor()].previous : anchor(), page);
+}
+
+int32_t PagePool::Find(const PageKey& key) const {
+  const auto found = cache_.find(key);
+  return found == cache_.end() ? kNoPage : found->second;
+}
+
+void PagePool::Publish(int32_t page, const PageKey& key) {
+  if (!cache_.emplace(key, page).second) return;
+  pages_[page].cached = true;
+  pages_[page].key = key;
+}
+
+void PagePool::ClearCache() {
+  for (const auto& [key, page] : cache_) pages_[page].cached = false;
+  cache_.clear();
+}
+
+void PagePool::LinkAfter(int32_t place, int32_t page) {
+  pages_[page].previous = place;
+  pages_[page].next = pages_[place].next;
+  pages_[pages_[place].next].previous = page;
+  pages_[place].next = page;
+  ++available_;
+}
+
+}  // namespace moiety

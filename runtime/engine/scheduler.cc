@@ -1,0 +1,292 @@
+#include "runtime/engine/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/text.h"
+#include "kernels/noise.h"
+
+namespace moiety {
+namespace {
+
+Status NotNumbers(int position) {
+  return absl::InternalError(absl::StrCat("the model's logits after ", position,
+                                          " tokens are NaN or infinite; the weights or the adapter have overflowed"));
+}
+
+bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
+  return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const EngineLimits& limits, bool prefix_caching) : limits_(limits) {
+  std::random_device entropy;
+  seeds_.seed(uint64_t{entropy()} << 32 | entropy());
+  groups_.reserve(limits.groups);
+  for (int group = 0; group < limits.groups; ++group) {
+    groups_.emplace_back(limits, prefix_caching, adapter_slots_, counters_);
+  }
+}
+
+void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sink, const Status& refusal) {
+  const StatusOr<std::shared_ptr<AdapterLease>> adapter = refusal.ok() ? Lease(request.adapter) : refusal;
+  if (!adapter.ok()) {
+    outbox_.push_back({std::move(sink), {.request = key.second, .error = adapter.status(), .last = true}});
+    return;
+  }
+  auto job = std::make_unique<Job>();
+  job->key = key;
+  job->sink = std::move(sink);
+  job->adapter = *adapter;
+  job->unfinished = request.n;
+  job->scoring = request.prompt_logprobs.has_value();
+  job->request = std::move(request);
+  unfinished_samples_ += job->unfinished;
+  jobs_.emplace_hint(jobs_.end(), key, std::move(job));
+}
+
+const StepPlan* Scheduler::Plan(bool admit) {
+  if (admit) AssignGroups();
+  adapter_slots_.BeginStep();
+  Flight flight = {.base_version = base_version_};
+  flight.plan.groups.resize(groups_.size());
+  flight.rows.resize(groups_.size());
+  bool empty = true;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    groups_[group].Plan(admit, flight.plan.groups[group], flight.rows[group]);
+    empty &= flight.rows[group].empty();
+    for (const PlannedRows& rows : flight.rows[group]) {
+      if (rows.adapter_slot) flight.plan.lora = std::max(flight.plan.lora, rows.adapter_slot->version().stages);
+    }
+  }
+  if (!empty) {
+    flights_.push_back(std::move(flight));
+    ++counters_.steps;
+  }
+  for (const auto& [key, error] : adapter_slots_.TakeFailures()) {
+    if (const auto found = jobs_.find(key); found != jobs_.end()) Fail(*found->second, error);
+  }
+  return empty ? nullptr : &flights_.back().plan;
+}
+
+void Scheduler::Reconcile(const StepResult& result) {
+  MOIETY_CHECK(!flights_.empty() && result.groups.size() == groups_.size());
+  const Flight& flight = flights_.front();
+  double seconds = 0;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    seconds = std::max(seconds, result.groups[group].device_seconds);
+    const GroupPlan& plan = flight.plan.groups[group];
+    StepReader reader(plan, result.groups[group], limits_.moe_layers * limits_.top_k);
+    for (size_t i = 0; i < plan.sequences.size(); ++i) {
+      Apply(flight.rows[group][i], plan.sequences[i], reader.Next(plan.sequences[i]), flight.base_version);
+    }
+  }
+  counters_.device_seconds += seconds;
+  flights_.pop_front();
+}
+
+void Scheduler::Cancel(uint64_t ticket) {
+  for (auto next = jobs_.lower_bound({ticket, 0}); next != jobs_.end() && next->first.first == ticket;) {
+    Abort(*(next++)->second);
+  }
+}
+
+int Scheduler::AbortIf(const std::function<bool(const Request&)>& chosen) {
+  const std::vector<Job*> jobs = Select([&chosen](const Job& job) { return chosen(job.request); });
+  for (Job* job : jobs) Abort(*job);
+  return static_cast<int>(jobs.size());
+}
+
+void Scheduler::FailAll(const Status& error) {
+  while (!jobs_.empty()) Fail(*jobs_.begin()->second, error);
+}
+
+void Scheduler::AdapterChanged(const std::string& name, RunningPolicy running) {
+  for (Job* job : Select([&name](const Job& job) { return job.adapter && job.request.adapter == name; })) {
+    if (job->started && running == RunningPolicy::kFinish) continue;
+    const StatusOr<std::shared_ptr<AdapterLease>> current = Lease(name);
+    if (running == RunningPolicy::kAbort && (job->started || !current.ok())) {
+      Abort(*job);
+    } else if (current.ok()) {
+      const bool same_weights = (*current)->version().id == job->adapter->version().id;
+      job->adapter = *current;
+      for (Sequence& sequence : job->samples) sequence.adapter_slot.reset();
+      if (!same_weights) CrossCommit(*job, running);
+    }
+  }
+}
+
+void Scheduler::BaseChanged(int64_t version, RunningPolicy running) {
+  MOIETY_CHECK(running != RunningPolicy::kFinish || drained(), "the old base weights are gone");
+  base_version_ = version;
+  for (GroupScheduler& group : groups_) group.cache().Invalidate();
+  for (Job* job : Select([](const Job& job) { return job.started; })) {
+    if (running == RunningPolicy::kAbort) {
+      Abort(*job);
+    } else {
+      CrossCommit(*job, running);
+    }
+  }
+}
+
+bool Scheduler::drained() const {
+  return flights_.empty() && std::none_of(groups_.begin(), groups_.end(),
+                                          [](const GroupScheduler& group) { return group.has_started_jobs(); });
+}
+
+int Scheduler::running_samples() const {
+  int samples = 0;
+  for (const GroupScheduler& group : groups_) samples += group.running();
+  return samples;
+}
+
+int64_t Scheduler::used_pages() const {
+  int64_t pages = 0;
+  for (const GroupScheduler& group : groups_) pages += group.cache().used_pages();
+  return pages;
+}
+
+StatusOr<std::shared_ptr<AdapterLease>> Scheduler::Lease(const std::string& name) {
+  if (name.empty()) return std::shared_ptr<AdapterLease>();
+  if (adapters_ == nullptr) {
+    return absl::NotFoundError(absl::StrCat("unknown adapter ", Quoted(name), ": the engine has no adapter slots"));
+  }
+  ASSIGN_OR_RETURN(const AdapterVersion version, adapters_->Acquire(name));
+  return std::make_shared<AdapterLease>(*adapters_, version);
+}
+
+void Scheduler::AssignGroups() {
+  for (auto next = jobs_.upper_bound(last_assigned_); next != jobs_.end(); ++next) {
+    const auto least = std::min_element(groups_.begin(), groups_.end(), [](const auto& a, const auto& b) {
+      return std::pair(!a.wants_work(), a.load()) < std::pair(!b.wants_work(), b.load());
+    });
+    if (!least->wants_work()) return;
+    Job& job = *next->second;
+    job.group = static_cast<int>(least - groups_.begin());
+    MakeSamples(job);
+    least->Add(job);
+    last_assigned_ = job.key;
+  }
+}
+
+void Scheduler::MakeSamples(Job& job) {
+  const Request& request = job.request;
+  const uint64_t seed = MixBits(request.seed ? *request.seed : seeds_());
+  job.samples.resize(request.n);
+  for (int index = 0; index < request.n; ++index) {
+    Sequence& sequence = job.samples[index];
+    sequence.job = &job;
+    sequence.sampling = {.seed = RandomBits(seed, index),
+                         .temperature = request.temperature,
+                         .top_p = request.top_p,
+                         .min_p = request.min_p,
+                         .repetition_penalty = request.repetition_penalty,
+                         .top_k = request.top_k < limits_.vocab_size ? std::max(request.top_k, 0) : 0,
+                         .logprobs_mode = request.logprobs_mode};
+    sequence.tokens = request.prompt_token_ids;
+    sequence.end = request.max_tokens ? job.prompt_length() + *request.max_tokens : limits_.max_model_len;
+  }
+}
+
+void Scheduler::Apply(const PlannedRows& rows, const SequenceStep& step, const SequenceResult& result,
+                      int64_t base_version) {
+  Sequence& sequence = *rows.sequence;
+  if (sequence.finished) return;
+  Job& job = *sequence.job;
+  const int end = step.position + step.rows;
+  const auto is_nan = [](float score) { return std::isnan(score); };
+  if ((step.sample && result.token == kNoToken) || std::any_of(result.scores.begin(), result.scores.end(), is_nan)) {
+    Fail(job, NotNumbers(end));
+    return;
+  }
+  const bool routes = job.request.return_routed_experts;
+  if (job.scoring) RecordScores(job, step, result);
+  if (routes) RecordRoutes(sequence, step, result);
+  if (rows.run == sequence.run) {
+    groups_[job.group].cache().Computed(sequence, step.position, end,
+                                        result.routes.first(routes ? result.routes.size() : 0));
+  }
+  if (!step.sample) return;
+
+  Versions versions = {.base = base_version};
+  if (rows.adapter_slot) versions.adapter = rows.adapter_slot->version().version;
+  RecordToken(sequence, result, versions);
+  --sequence.pending;
+  ++counters_.generated_tokens;
+  if (Stops(job.request, result.token)) {
+    Deliver(sequence, FinishReason::kStop);
+  } else if (sequence.known() == sequence.end) {
+    Deliver(sequence, FinishReason::kLength);
+  } else if (job.request.stream) {
+    Deliver(sequence, FinishReason::kNone);
+  }
+  if (job.unfinished == 0) Retire(job);
+}
+
+bool Scheduler::Stops(const Request& request, int32_t token) const {
+  return Contains(request.stop_token_ids, token) || (!request.ignore_eos && Contains(limits_.eos_token_ids, token));
+}
+
+void Scheduler::Deliver(Sequence& sequence, FinishReason reason) {
+  Job& job = *sequence.job;
+  if (reason != FinishReason::kNone) {
+    if (job.group >= 0) groups_[job.group].Remove(sequence);
+    sequence.finished = true;
+    --job.unfinished;
+    --unfinished_samples_;
+    ++counters_.finished_samples;
+  }
+  Output& output = outbox_.emplace_back(Delivery{job.sink, std::exchange(sequence.output, {})}).output;
+  output.request = job.key.second;
+  output.index = static_cast<int>(&sequence - job.samples.data());
+  output.finish_reason = reason;
+  output.last = job.unfinished == 0;
+}
+
+void Scheduler::CrossCommit(Job& job, RunningPolicy running) {
+  for (auto sequence = job.samples.rbegin(); sequence != job.samples.rend(); ++sequence) {
+    if (!sequence->running()) continue;
+    if (running == RunningPolicy::kRecompute) {
+      groups_[job.group].Requeue(*sequence);
+    } else {
+      groups_[job.group].cache().StopPublishing(*sequence);
+    }
+  }
+}
+
+std::vector<Job*> Scheduler::Select(const std::function<bool(const Job&)>& chosen) {
+  std::vector<Job*> jobs;
+  for (auto entry = jobs_.rbegin(); entry != jobs_.rend(); ++entry) {
+    if (chosen(*entry->second)) jobs.push_back(entry->second.get());
+  }
+  return jobs;
+}
+
+void Scheduler::Abort(Job& job) {
+  if (job.samples.empty()) job.samples.assign(job.request.n, Sequence{.job = &job});
+  for (Sequence& sequence : job.samples) {
+    if (sequence.finished) continue;
+    // Without a token, its routes would cover only a part of the prompt.
+    if (sequence.known() == job.prompt_length()) sequence.output.routed_experts.clear();
+    Deliver(sequence, FinishReason::kAbort);
+  }
+  Retire(job);
+}
+
+void Scheduler::Fail(Job& job, const Status& error) {
+  for (Sequence& sequence : job.samples) {
+    if (!std::exchange(sequence.finished, true)) groups_[job.group].Remove(sequence);
+  }
+  unfinished_samples_ -= job.unfinished;
+  outbox_.push_back({job.sink, {.request = job.key.second, .error = error, .last = true}});
+  Retire(job);
+}
+
+void Scheduler::Retire(Job& job) {
+  job.adapter.reset();
+  auto entry = jobs_.extract(job.key);
+  if (!flights_.empty()) flights_.back().retired.push_back(std::move(entry.mapped()));
+}
+
+}  // namespace moiety

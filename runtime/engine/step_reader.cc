@@ -1,0 +1,78 @@
+#include "runtime/engine/step_reader.h"
+
+#include <algorithm>
+
+namespace moiety {
+namespace {
+
+template <typename T>
+std::span<const T> Rows(const std::vector<T>& values, size_t first, size_t rows, size_t width) {
+  MOIETY_CHECK((first + rows) * width <= values.size(), "a step returned less than its plan asked for");
+  return std::span(values).subspan(first * width, rows * width);
+}
+
+}  // namespace
+
+StepReader::StepReader(const GroupPlan& plan, const GroupResult& result, int route_width)
+    : result_(result), top_width_(plan.top_logprobs), route_width_(plan.return_routes ? route_width : 0) {}
+
+SequenceResult StepReader::Next(const SequenceStep& step) {
+  SequenceResult part;
+  if (step.sample) {
+    part.token = Rows(result_.tokens, sampled_, 1, 1)[0];
+    part.logprob = Rows(result_.logprobs, sampled_++, 1, 1)[0];
+  }
+  if (step.scored_rows > 0) {
+    part.scores = Rows(result_.scores, scored_, step.scored_rows, 1);
+    part.top_width = static_cast<int>(top_width_);
+    part.top_tokens = Rows(result_.top_tokens, scored_, step.scored_rows, top_width_);
+    part.top_logprobs = Rows(result_.top_logprobs, scored_, step.scored_rows, top_width_);
+    scored_ += step.scored_rows;
+  }
+  part.routes = Rows(result_.routes, rows_, step.rows, route_width_);
+  rows_ += step.rows;
+  return part;
+}
+
+void RecordScores(Job& job, const SequenceStep& step, const SequenceResult& result) {
+  const size_t width = job.request.prompt_logprobs.value_or(0);
+  const size_t rows = job.prompt_length() - 1;
+  job.scores.resize(rows);
+  job.top_tokens.resize(rows * width);
+  job.top_logprobs.resize(rows * width);
+  for (size_t row = 0; row < result.scores.size(); ++row) {
+    const size_t position = step.position + row;
+    job.scores[position] = result.scores[row];
+    std::copy_n(result.top_tokens.data() + row * result.top_width, width, job.top_tokens.data() + position * width);
+    std::copy_n(result.top_logprobs.data() + row * result.top_width, width, job.top_logprobs.data() + position * width);
+  }
+  if (step.sample) job.scoring = false;
+}
+
+void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceResult& result) {
+  const int end = step.position + step.rows;
+  if (end <= sequence.routed) return;
+  const auto fresh = result.routes.last(result.routes.size() / step.rows * (end - sequence.routed));
+  sequence.output.routed_experts.insert(sequence.output.routed_experts.end(), fresh.begin(), fresh.end());
+  sequence.routed = end;
+}
+
+void RecordToken(Sequence& sequence, const SequenceResult& result, const Versions& versions) {
+  const Job& job = *sequence.job;
+  Output& output = sequence.output;
+  const int number = sequence.known() - job.prompt_length();
+  if (number == 0) {
+    output.prompt_logprobs = job.scores;
+    output.prompt_top_token_ids = job.top_tokens;
+    output.prompt_top_logprobs = job.top_logprobs;
+  }
+  sequence.tokens.push_back(result.token);
+  output.token_ids.push_back(result.token);
+  output.logprobs.push_back(result.logprob);
+  if (output.versions.empty() || output.versions.back().versions != versions) {
+    output.versions.push_back({number, number, versions});
+  }
+  ++output.versions.back().end;
+}
+
+}  // namespace moiety

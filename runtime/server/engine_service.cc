@@ -1,0 +1,176 @@
+#include "runtime/server/engine_service.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "moiety/v1/engine.grpc.pb.h"
+#include "runtime/server/backlog.h"
+#include "runtime/server/messages.h"
+#include "runtime/server/task_thread.h"
+
+namespace moiety {
+namespace {
+
+constexpr int64_t kResponseBytes = 1 << 20;
+constexpr int64_t kMaxBacklogBytes = int64_t{2} << 30;
+
+// One Generate call. The step thread only adds to its backlog; encoding and writing happen elsewhere.
+class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> {
+ public:
+  GenerateStream(Engine& engine, TaskThread& writer) : engine_(engine), writer_(writer) {}
+
+  // The stream owns itself until gRPC is done with it, and the engine shares it while it has outputs to come.
+  static GenerateStream* Start(Engine& engine, TaskThread& writer, const grpc::Status& access,
+                               const v1::GenerateRequest& message) {
+    const auto stream = std::make_shared<GenerateStream>(engine, writer);
+    stream->self_ = stream;
+    stream->open_ = message.prompts_size();
+    const grpc::Status started = access.ok() ? ToGrpc(stream->Submit(message)) : access;
+    if (!started.ok()) stream->ending_ = started;
+    stream->Pump();
+    return stream.get();
+  }
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) End(grpc::Status::CANCELLED);
+    Pump();
+  }
+  void OnCancel() override { End(grpc::Status::CANCELLED); }
+  void OnDone() override { const std::shared_ptr<GenerateStream> last = std::move(self_); }
+
+ private:
+  Status Submit(const v1::GenerateRequest& message) {
+    ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsOf(message, engine_.settings().max_queued_requests));
+    ASSIGN_OR_RETURN(ticket_, engine_.Submit(std::move(requests),
+                                             [self = self_](Output output) { self->Receive(std::move(output)); }));
+    return OkStatus();
+  }
+
+  void Receive(Output output) {
+    std::unique_lock lock(mutex_);
+    if (!ending_.ok()) return;
+    if (output.last) --open_;
+    backlog_.Add(std::move(output));
+    WakePump();
+    if (backlog_.bytes() <= kMaxBacklogBytes || ticket_ == 0) return;
+    lock.unlock();
+    End({grpc::RESOURCE_EXHAUSTED, "the client fell 2 GiB behind in reading its outputs"});
+  }
+
+  void End(const grpc::Status& cause) {
+    const std::lock_guard lock(mutex_);
+    if (!ending_.ok()) return;
+    ending_ = cause;
+    backlog_ = {};
+    if (open_ > 0) engine_.Cancel(ticket_);
+    WakePump();
+  }
+
+  // Under `mutex_`.
+  void WakePump() {
+    if (!std::exchange(pumping_, true)) writer_.Post([this] { Pump(); });
+  }
+
+  // Only the holder of `pumping_` writes or finishes, and it keeps that for good when it finishes. So the call cannot
+  // be done while a pump is queued.
+  void Pump() {
+    std::unique_lock lock(mutex_);
+    const grpc::Status ending = ending_;
+    const std::vector<Output> outputs = backlog_.Take(kResponseBytes);
+    const bool over = !ending.ok() || (open_ == 0 && backlog_.empty());
+    if (outputs.empty() && !over) {
+      pumping_ = false;
+      return;
+    }
+    lock.unlock();
+    if (outputs.empty()) return Finish(ending);
+    response_.Clear();
+    response_.set_moe_layers(engine_.limits().moe_layers);
+    response_.set_top_k(engine_.limits().top_k);
+    for (const Output& output : outputs) Fill(output, *response_.add_outputs());
+    StartWrite(&response_);
+  }
+
+  Engine& engine_;
+  TaskThread& writer_;
+  std::shared_ptr<GenerateStream> self_;
+  std::atomic<uint64_t> ticket_ = 0;
+  v1::GenerateResponse response_;
+
+  std::mutex mutex_;  // Guards the rest.
+  Backlog backlog_;
+  int open_ = 0;  // Requests without their last output.
+  bool pumping_ = true;
+  grpc::Status ending_;
+};
+
+// Generate takes no thread while it waits. The other calls are few, and wait for the step thread.
+class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::Engine::Service> {
+ public:
+  EngineService(Engine& engine, const Access& access, EngineFacts facts)
+      : engine_(engine), access_(access), facts_(std::move(facts)) {}
+
+  grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(grpc::CallbackServerContext* context,
+                                                           const v1::GenerateRequest* request) override {
+    return GenerateStream::Start(engine_, writer_, access_.Authorize(*context, Role::kGenerate), *request);
+  }
+
+  grpc::Status Abort(grpc::ServerContext* context, const v1::AbortRequest* request,
+                     v1::AbortResponse* response) override {
+    return Serve(context, request->all() ? Role::kAdmin : Role::kGenerate, [&] {
+      const StatusOr<int> aborted =
+          request->all() ? engine_.AbortAll() : engine_.Abort({request->ids().begin(), request->ids().end()});
+      response->set_aborted(aborted.value_or(0));
+      return aborted.status();
+    });
+  }
+
+  grpc::Status Pause(grpc::ServerContext* context, const v1::PauseRequest*, v1::PauseResponse*) override {
+    return Serve(context, Role::kAdmin, [&] { return engine_.Pause(); });
+  }
+
+  grpc::Status Resume(grpc::ServerContext* context, const v1::ResumeRequest*, v1::ResumeResponse*) override {
+    return Serve(context, Role::kAdmin, [&] { return engine_.Resume(); });
+  }
+
+  grpc::Status Sleep(grpc::ServerContext* context, const v1::SleepRequest* request, v1::SleepResponse*) override {
+    return Serve(context, Role::kAdmin, [&] { return engine_.Sleep(request->level()); });
+  }
+
+  grpc::Status WakeUp(grpc::ServerContext* context, const v1::WakeUpRequest* request, v1::WakeUpResponse*) override {
+    return Serve(context, Role::kAdmin, [&] {
+      return engine_.WakeUp({request->tags().begin(), request->tags().end()});
+    });
+  }
+
+  grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest*, v1::StatusResponse* response) override {
+    return Serve(context, Role::kGenerate, [&] {
+      response->set_instance_id(access_.instance_id());
+      response->set_engine_version(facts_.version);
+      response->set_model(facts_.model);
+      response->set_device(facts_.device);
+      response->set_ranks(facts_.ranks);
+      Fill(engine_, *response);
+      return OkStatus();
+    });
+  }
+
+ private:
+  grpc::Status Serve(grpc::ServerContext* context, Role role, const std::function<absl::Status()>& handler) const {
+    const grpc::Status access = access_.Authorize(*context, role);
+    return access.ok() ? ToGrpc(handler()) : access;
+  }
+
+  Engine& engine_;
+  const Access& access_;
+  EngineFacts facts_;
+  TaskThread writer_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeEngineService(Engine& engine, const Access& access, EngineFacts facts) {
+  return std::make_unique<EngineService>(engine, access, std::move(facts));
+}
+
+}  // namespace moiety

@@ -1,0 +1,25 @@
+// The moiety.v1.Engine service.
+#pragma once
+
+#include <grpcpp/impl/service_type.h>
+
+#include <memory>
+#include <string>
+
+#include "runtime/engine/engine.h"
+#include "runtime/server/access.h"
+
+namespace moiety {
+
+// What Status says that the engine does not know.
+struct EngineFacts {
+  std::string version;
+  std::string model;
+  std::string device;
+  int ranks = 1;
+};
+
+// It must outlive Engine::Run and its listener.
+std::unique_ptr<grpc::Service> MakeEngineService(Engine& engine, const Access& access, EngineFacts facts);
+
+}  // namespace moiety

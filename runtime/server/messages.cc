@@ -1,0 +1,112 @@
+#include "runtime/server/messages.h"
+
+namespace moiety {
+namespace {
+
+template <typename T>
+void Copy(const std::vector<T>& values, google::protobuf::RepeatedField<T>* field) {
+  field->Add(values.begin(), values.end());
+}
+
+StatusOr<Request> SharedFields(const v1::GenerateRequest& message) {
+  if (message.stop_token_ids_size() > kMaxStopTokens) {
+    return Invalid("stop_token_ids has more than ", kMaxStopTokens, " entries");
+  }
+  if (message.adapter().size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
+  Request request = {.adapter = message.adapter(),
+                     .top_k = message.top_k(),
+                     .min_p = message.min_p(),
+                     .stop_token_ids = {message.stop_token_ids().begin(), message.stop_token_ids().end()},
+                     .ignore_eos = message.ignore_eos(),
+                     .return_routed_experts = message.return_routed_experts(),
+                     .stream = message.stream()};
+  if (message.has_max_tokens()) request.max_tokens = message.max_tokens();
+  if (message.has_temperature()) request.temperature = message.temperature();
+  if (message.has_top_p()) request.top_p = message.top_p();
+  if (message.has_repetition_penalty()) request.repetition_penalty = message.repetition_penalty();
+  if (message.has_seed()) request.seed = message.seed();
+  if (message.has_n()) request.n = message.n();
+  if (message.has_prompt_logprobs()) request.prompt_logprobs = message.prompt_logprobs();
+  if (!message.logprobs_mode().empty()) {
+    ASSIGN_OR_RETURN(request.logprobs_mode, ParseLogprobsMode(message.logprobs_mode()));
+  }
+  return request;
+}
+
+}  // namespace
+
+StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message, int most_prompts) {
+  if (message.prompts_size() > most_prompts) {
+    return absl::ResourceExhaustedError(absl::StrCat(message.prompts_size(), " prompts exceed the queue of ",
+                                                     most_prompts,
+                                                     "; send fewer at a time, or raise --max-queued-requests"));
+  }
+  ASSIGN_OR_RETURN(const Request shared, SharedFields(message));
+  std::vector<Request> requests;
+  requests.reserve(message.prompts_size());
+  for (const v1::Prompt& prompt : message.prompts()) {
+    Request& request = requests.emplace_back(shared);
+    request.id = prompt.id();
+    request.prompt_token_ids.assign(prompt.token_ids().begin(), prompt.token_ids().end());
+    if (prompt.has_seed()) request.seed = prompt.seed();
+  }
+  return requests;
+}
+
+void Fill(const Output& output, v1::Output& message) {
+  message.set_prompt(output.request);
+  if (!output.error.ok()) {
+    message.mutable_error()->set_code(output.error.raw_code());
+    message.mutable_error()->set_message(std::string(output.error.message()));
+    return;
+  }
+  message.set_index(output.index);
+  message.set_finish_reason(NameOf(output.finish_reason));
+  message.set_cached_tokens(output.cached_tokens);
+  Copy(output.token_ids, message.mutable_token_ids());
+  Copy(output.logprobs, message.mutable_logprobs());
+  Copy(output.prompt_logprobs, message.mutable_prompt_logprobs());
+  Copy(output.prompt_top_token_ids, message.mutable_prompt_top_token_ids());
+  Copy(output.prompt_top_logprobs, message.mutable_prompt_top_logprobs());
+  Copy(output.routed_experts, message.mutable_routed_experts());
+  for (const VersionSpan& span : output.versions) {
+    v1::VersionSpan& added = *message.add_versions();
+    added.set_start(span.start);
+    added.set_end(span.end);
+    added.set_base(span.versions.base);
+    if (const std::optional<int64_t> adapter = span.versions.adapter) added.set_adapter(*adapter);
+  }
+}
+
+void Fill(const Engine& engine, v1::StatusResponse& message) {
+  const EngineLimits& limits = engine.limits();
+  message.set_data_parallel_size(limits.groups);
+  message.set_max_model_len(limits.max_model_len);
+  message.set_max_num_seqs(limits.max_num_seqs);
+  message.set_max_num_batched_tokens(limits.max_num_batched_tokens);
+  message.set_max_queued_requests(engine.settings().max_queued_requests);
+  message.set_vocab_size(limits.vocab_size);
+  Copy(limits.eos_token_ids, message.mutable_eos_token_ids());
+  message.set_moe_layers(limits.moe_layers);
+  message.set_top_k(limits.top_k);
+  message.set_total_pages(int64_t{limits.pages} * limits.groups);
+
+  const EngineStatus status = engine.status();
+  message.set_base_version(status.base_version);
+  message.set_paused(status.paused);
+  if (status.weights_asleep) message.add_asleep("weights");
+  if (status.kv_cache_asleep) message.add_asleep("kv_cache");
+  message.set_refusal(status.refusal);
+  message.set_running(status.running);
+  message.set_waiting(status.waiting);
+  message.set_used_pages(status.used_pages);
+  message.set_steps(status.counters.steps);
+  message.set_prompt_tokens(status.counters.prompt_tokens);
+  message.set_cached_tokens(status.counters.cached_tokens);
+  message.set_generated_tokens(status.counters.generated_tokens);
+  message.set_preemptions(status.counters.preemptions);
+  message.set_finished_samples(status.counters.finished_samples);
+  message.set_device_seconds(status.counters.device_seconds);
+}
+
+}  // namespace moiety
