@@ -1,5 +1,6 @@
 #include "core/json.h"
 
+#include <algorithm>
 #include <set>
 #include <vector>
 
@@ -10,6 +11,7 @@ namespace moiety {
 namespace {
 
 constexpr size_t kDeepestNesting = 64;
+constexpr size_t kLongestReason = 300;
 
 // A first pass that builds nothing, so a hostile document is refused before it takes memory or stack.
 class Checker final : public nlohmann::json_sax<Json> {
@@ -33,7 +35,7 @@ class Checker final : public nlohmann::json_sax<Json> {
   bool parse_error(size_t, const std::string&, const Json::exception& error) override {
     std::string message = error.what();  // "[json.exception...] reason; last read: 'raw input'"
     message = message.substr(message.find("] ") + 2);
-    return Fail(Invalid("not valid JSON: ", message.substr(0, message.find("; last read"))));
+    return Fail(Invalid("not valid JSON: ", message.substr(0, std::min(message.find("; last read"), kLongestReason))));
   }
 
  private:
