@@ -25,9 +25,9 @@ bool SlotBroker::Obtain(Sequence& sequence) {
     return true;
   }
   refused_.insert(id);
-  if (claim->state == SlotClaim::State::kNoFreeSlot && ++job.steps_without_slot > kSlotPatience) {
-    if (next_favoured_ == 0 || id == favoured_) next_favoured_ = id;
-  }
+  const bool impatient = claim->state == SlotClaim::State::kNoFreeSlot && ++job.steps_without_slot > kSlotPatience;
+  // The favour lasts through the load, or two adapters could evict each other for ever.
+  if (id == favoured_ || (impatient && next_favoured_ == 0)) next_favoured_ = id;
   return false;
 }
 

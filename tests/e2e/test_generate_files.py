@@ -1,0 +1,210 @@
+"""`moiety generate`: its files, its signals and its command line."""
+
+import codecs
+import gzip
+import json
+import os
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+from rig.engine import random_requests, run_engine
+
+from moiety.bundled import MODEL
+from moiety.launcher import engine_command, engine_environment
+
+FLAGS = ["--model", MODEL, "--device", "cpu", "--deterministic", "--num-gpu-blocks-override", 64, "--max-num-seqs", 4]
+
+
+def as_text(requests):
+    return "".join(json.dumps(request, ensure_ascii=False) + "\n" for request in requests)
+
+
+def rows(path):
+    return sorted(path.read_text().splitlines())
+
+
+def run(folder, *flags, ranks=1, output="out.jsonl"):
+    return run_engine(
+        "generate", *FLAGS, "--input", folder / "in.jsonl", "--output", folder / output, *flags, ranks=ranks
+    )
+
+
+def start(source, output, *flags, ranks=1, **options):
+    arguments = map(str, ["generate", *FLAGS, "--input", source, "--output", output, *flags])
+    command = engine_command(list(arguments), ranks=ranks)
+    return subprocess.Popen(command, env=engine_environment(), stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_for_lines(path, count, pause=0.005):
+    deadline = time.monotonic() + 120
+    while not path.exists() or path.read_bytes().count(b"\n") < count:
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Holds in.jsonl and its results, whole.jsonl."""
+    folder = tmp_path / "odd 'name' é $x"
+    folder.mkdir()
+    (folder / "in.jsonl").write_text(as_text(random_requests(6, n=3)))
+    assert run(folder, output="whole.jsonl")[0] == 0
+    return folder
+
+
+def test_saved_forms_give_the_clean_result(tmp_path):
+    # Long enough that characters and line ends straddle the reader's blocks.
+    requests = [dict(id=f"{i}" + "😀é" * 150, prompt_token_ids=[5, i], max_tokens=1, seed=i) for i in range(120)]
+    text = as_text(requests)
+    crlf = text.replace("\n", "\r\n")
+    forms = [
+        text.encode(),
+        codecs.BOM_UTF8 + crlf.encode(),
+        text.replace("\n", "\r").encode(),
+        ("\n" + text.replace("\n", " \n\t\n\ufeff")).encode(),
+        text.rstrip().encode(),
+        crlf.encode("utf-16"),
+        text.encode("utf-16-le"),
+        codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        text.encode("utf-32"),
+        as_text(request | dict(adapter=None, top_k=-1.0) for request in requests).encode(),
+    ]
+    for number, form in enumerate(forms):
+        (tmp_path / "in.jsonl").write_bytes(form)
+        status, output = run(tmp_path, output=f"{number}.jsonl")
+        assert status == 0, output
+        assert rows(tmp_path / f"{number}.jsonl") == rows(tmp_path / "0.jsonl"), number
+    assert {json.loads(row)["id"] for row in rows(tmp_path / "0.jsonl")} == {request["id"] for request in requests}
+
+
+@pytest.mark.parametrize("content, cause", [(gzip.compress(b"{}"), "compressed"), (b"\xff\xfe{\0}", "UTF-16")])
+def test_an_unreadable_input_is_named(tmp_path, content, cause):
+    (tmp_path / "in.jsonl").write_bytes(content)
+    status, output = run(tmp_path)
+    assert status == 1 and cause in output
+
+
+def test_nothing_is_overwritten_unasked(folder):
+    (folder / "notes").write_text("mine")
+    (folder / "request").write_text('{"id":1,"prompt_token_ids":[1]}')
+    (folder / "link").symlink_to("in.jsonl")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for output, flags, cause in [
+        ("whole.jsonl", [], "--overwrite"),
+        ("link", ["--overwrite"], "is the input"),
+        ("notes", ["--resume"], "not a result"),
+        ("request", ["--resume"], "not a result"),
+        ("new", ["--report", folder / "notes"], "not a report"),
+        ("new", ["--report", folder / "new"], "of its own"),
+        ("new", ["--report", folder / "missing/report"], "cannot write"),
+        ("whole.jsonl", ["--overwrite", "--model", folder / "missing"], "missing"),
+    ]:
+        status, said = run(folder, *flags, output=output)
+        assert status == 1 and cause in said, said
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    for flag in ("--overwrite", "--resume"):
+        assert run(folder, flag, "--report", folder / "report", output="notes")[0] == 0
+        assert rows(folder / "notes") == rows(folder / "whole.jsonl")
+
+
+def test_resume_from_any_byte_loses_and_repeats_nothing(folder):
+    whole = (folder / "whole.jsonl").read_bytes()
+    first = whole.index(b"\n")
+    cuts = [whole[:size] for size in (0, 3, first, first + 1, len(whole) // 2, len(whole) - 1, len(whole))]
+    for cut in [*cuts, whole[: first + 1] + bytes(100)]:
+        (folder / "out.jsonl").write_bytes(cut)
+        status, output = run(folder, "--resume")
+        assert status == 0, output
+        assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
+
+
+def test_resume_remembers_failures_and_refuses_ambiguous_ids(tmp_path):
+    (tmp_path / "in.jsonl").write_text(
+        '{"prompt_token_ids": []}\n{"id": "a", "prompt_token_ids": [1], "max_tokens": 1}\n'
+    )
+    for _ in range(2):
+        status, output = run(tmp_path, "--resume")
+        assert status == 1 and "1 of 2 requests failed" in output and len(rows(tmp_path / "out.jsonl")) == 2
+    (tmp_path / "in.jsonl").write_text('{"id": "a", "prompt_token_ids": [1]}\n' * 2)
+    assert "repeats the id" in run(tmp_path, "--resume")[1]
+
+
+@pytest.mark.parametrize("number, ranks", [(signal.SIGTERM, 1), (signal.SIGKILL, 1), (signal.SIGUSR1, 2)])
+def test_a_signalled_job_resumes(tmp_path, number, ranks):
+    text = as_text(random_requests(24, n=2, lengths=(3, 9)))
+    (tmp_path / "in.jsonl").write_text(text)
+    assert run(tmp_path, ranks=ranks, output="whole.jsonl")[0] == 0
+    os.mkfifo(tmp_path / "pipe")  # Held open, so the job cannot end before the signal.
+    with start(tmp_path / "pipe", tmp_path / "out.jsonl", ranks=ranks) as job, open(tmp_path / "pipe", "w") as pipe:
+        pipe.write(text)
+        pipe.flush()
+        wait_for_lines(tmp_path / "out.jsonl", 3)
+        job.send_signal(signal.SIGSTOP)
+        rival = run(tmp_path, "--resume")
+        job.send_signal(signal.SIGCONT)
+        job.send_signal(number)
+        output = job.communicate(timeout=120)[1]
+    assert "another job is writing" in rival[1]
+    if number != signal.SIGKILL:
+        assert job.returncode == 75 and output.count("--resume continues") == 1, output
+    assert run(tmp_path, "--resume", ranks=ranks)[0] == 0
+    assert rows(tmp_path / "out.jsonl") == rows(tmp_path / "whole.jsonl")
+
+
+def test_a_full_disk_is_an_error_that_resume_recovers_from(folder):
+    status, output = run(folder, output="/dev/full")
+    assert status == 1 and "No space left" in output
+    limit = (folder / "whole.jsonl").stat().st_size // 2
+
+    def set_quota():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    with start(folder / "in.jsonl", folder / "out.jsonl", preexec_fn=set_quota) as job:
+        assert "File too large" in job.communicate(timeout=120)[1] and job.returncode == 1
+    assert run(folder, "--resume")[0] == 0
+    assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
+
+
+def test_ten_times_the_requests_take_no_more_memory(tmp_path):
+    narrow = json.dumps(dict(hidden_size=16, intermediate_size=16, moe_intermediate_size=16, num_hidden_layers=1))
+    flags = ["--max-num-seqs", 64, "--load-format", "dummy", "--hf-overrides", narrow]
+
+    def peak_kilobytes(count):
+        output = tmp_path / f"{count}.jsonl"
+        with start("/dev/stdin", output, *flags, stdin=subprocess.PIPE) as job:
+            job.stdin.write(as_text(dict(id=f"{i:0900}", prompt_token_ids=[5], max_tokens=1) for i in range(count)))
+            job.stdin.flush()
+            wait_for_lines(output, count, pause=0.2)
+            with open(f"/proc/{job.pid}/status") as status:
+                peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+            job.communicate(timeout=120)
+        return peak
+
+    assert peak_kilobytes(20_000) < peak_kilobytes(2000) + 4096  # Their ids alone are 16,000 more.
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        (["generate", "--modle", "x"], 'did you mean "--model"'),
+        (["genrate"], 'did you mean "generate"'),
+        (["serve", "--model", "x", "--dtype", "bfloat6"], 'did you mean "bfloat16"'),
+        (["serve", "--model", "x", "--max_num_seqs=0"], "--max-num-seqs: must be between 1"),
+        (["serve", "--model", "x", "--lora-modules", "folder"], "NAME=DIR"),
+        (["generate", "--model", "x", "--input", "y"], "--output is required"),
+    ],
+)
+def test_a_bad_command_line_is_explained(arguments, cause):
+    status, output = run_engine(*arguments)
+    assert status == 2 and cause in output, output
+
+
+def test_ranks_speak_once_and_must_have_the_same_flags():
+    status, output = run_engine("serve", "--prot", 1, ranks=2)
+    assert status == 2 and output.count('did you mean "--port"') == 1, output
+    second = [":", "-n", 1, engine_command([])[0], "serve", "--model", "x", "--threads", 2]
+    status, output = run_engine("serve", "--model", "x", "--threads", 1, *second, ranks=2)
+    assert status == 2 and output.count('rank 2 was started with "--threads 2"') == 1, output

@@ -1,0 +1,375 @@
+#include <gmock/gmock.h>
+
+#include <ctime>
+#include <random>
+
+#include "runtime/engine/step_loop.h"
+#include "tests/runtime/engine/fake_model.h"
+
+namespace moiety {
+namespace {
+
+using ::testing::HasSubstr;
+
+EngineLimits SmallLimits() {
+  return {.max_model_len = 128,
+          .max_num_seqs = 8,
+          .max_num_batched_tokens = 64,
+          .pages = 64,
+          .vocab_size = 50,
+          .eos_token_ids = {0},
+          .moe_layers = 2,
+          .top_k = 2};
+}
+
+Request Counting(int prompt, int max_tokens, int first = 1) {
+  Request request = {.max_tokens = max_tokens, .seed = 1, .ignore_eos = true};
+  for (int i = 0; i < prompt; ++i) request.prompt_token_ids.push_back((first + i) % 49 + 1);
+  return request;
+}
+
+struct Record {
+  Request request;
+  std::vector<std::vector<Output>> samples;
+  Status error;
+  bool done = false;
+};
+
+template <typename T>
+std::vector<T> Joined(const std::vector<Output>& outputs, std::vector<T> Output::*field) {
+  std::vector<T> all;
+  for (const Output& output : outputs) all.insert(all.end(), (output.*field).begin(), (output.*field).end());
+  return all;
+}
+
+// The step loop on the test's own thread.
+struct Rig {
+  explicit Rig(const EngineLimits& limits, bool prefix_caching = true, int slots = 2)
+      : limits(limits), adapters(slots), model(limits, adapters), loop(limits, prefix_caching, model, [](auto) {}) {
+    loop.scheduler().SetAdapters(adapters);
+  }
+
+  Record& Add(const Request& request) {
+    Record& record = records.emplace_back(Record{request, std::vector<std::vector<Output>>(request.n)});
+    const auto sink = std::make_shared<OutputSink>([&record](Output output) {
+      EXPECT_FALSE(std::exchange(record.done, output.last));
+      record.error = output.error;
+      if (output.error.ok()) record.samples.at(output.index).push_back(std::move(output));
+    });
+    loop.scheduler().Add({records.size(), 0}, request, sink, Validate(request, limits));
+    return record;
+  }
+
+  void Step(int steps = 1) {
+    for (int i = 0; i < steps; ++i) {
+      adapters.Tick();
+      loop.Advance();
+    }
+  }
+
+  void CommitBase(RunningPolicy running) { loop.BaseChanged(++model.base, running); }
+
+  // Runs to the end, and checks every output against what the model gives for that sample alone.
+  void Finish() {
+    for (int i = 0; i < 100'000 && loop.scheduler().unfinished_samples() > 0; ++i) Step();
+    loop.Settle();
+    for (const Record& record : records) {
+      ASSERT_TRUE(record.done);
+      for (int index = 0; index < record.request.n && record.error.ok(); ++index) Check(record, index);
+    }
+    EXPECT_EQ(loop.scheduler().used_pages(), 0);
+    EXPECT_TRUE(adapters.unused());
+    EXPECT_TRUE(loop.drained());
+  }
+
+  void Check(const Record& record, int index) const {
+    const Request& request = record.request;
+    const std::vector<Output>& outputs = record.samples[index];
+    ASSERT_FALSE(outputs.empty());
+    EXPECT_TRUE(request.stream || outputs.size() == 1);
+    std::vector<Versions> versions;
+    for (const VersionSpan& span : Joined(outputs, &Output::versions)) {
+      ASSERT_EQ(span.start, std::ssize(versions));
+      EXPECT_EQ(span.versions.adapter.has_value(), !request.adapter.empty());
+      versions.resize(span.end, span.versions);
+    }
+    const Output expected = Alone(request, index, versions);
+    EXPECT_EQ(Joined(outputs, &Output::token_ids), expected.token_ids);
+    EXPECT_EQ(Joined(outputs, &Output::logprobs), expected.logprobs);
+    EXPECT_EQ(Joined(outputs, &Output::routed_experts), expected.routed_experts);
+    EXPECT_EQ(outputs[0].prompt_logprobs, expected.prompt_logprobs);
+    EXPECT_EQ(Joined(outputs, &Output::prompt_top_token_ids), expected.prompt_top_token_ids);
+    EXPECT_EQ(Joined(outputs, &Output::prompt_top_logprobs), expected.prompt_top_logprobs);
+    EXPECT_EQ(outputs.back().finish_reason, expected.finish_reason);
+  }
+
+  Output Alone(const Request& request, int index, const std::vector<Versions>& versions) const {
+    Output output = {.finish_reason = FinishReason::kAbort};
+    std::vector<int32_t> tokens = request.prompt_token_ids;
+    const size_t prompt = tokens.size();
+    uint64_t context = 0;
+    for (size_t at = 0; !versions.empty() && at + 1 < prompt + versions.size(); ++at) {
+      context = fake::Extend(context, tokens[at]);
+      for (int column = 0; request.return_routed_experts && column < 4; ++column) {
+        output.routed_experts.push_back(fake::Route(context, column));
+      }
+      if (at + 1 < prompt) {
+        if (request.prompt_logprobs) output.prompt_logprobs.push_back(fake::Score(context, tokens[at + 1]));
+        for (int place = 0; place < request.prompt_logprobs.value_or(0); ++place) {
+          output.prompt_top_token_ids.push_back(fake::Route(context, place));
+          output.prompt_top_logprobs.push_back(fake::Score(context, place));
+        }
+        continue;
+      }
+      EXPECT_EQ(output.finish_reason, FinishReason::kAbort) << "a token after the end";
+      const uint64_t weights = fake::WeightsOf(versions[at + 1 - prompt]);
+      const size_t seen = request.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
+      const uint64_t seed = RandomBits(MixBits(request.seed.value_or(0)), index);
+      const int32_t token = fake::Draw(context, weights, seed, seen, limits.vocab_size);
+      tokens.push_back(token);
+      output.token_ids.push_back(token);
+      output.logprobs.push_back(fake::Score(context ^ weights, token));
+      if (std::ssize(output.token_ids) == request.max_tokens.value_or(limits.max_model_len - prompt)) {
+        output.finish_reason = FinishReason::kLength;
+      }
+      if ((token == 0 && !request.ignore_eos) || std::ranges::count(request.stop_token_ids, token) > 0) {
+        output.finish_reason = FinishReason::kStop;
+      }
+    }
+    return output;
+  }
+
+  const EngineCounters& counters() { return loop.scheduler().counters(); }
+
+  EngineLimits limits;
+  fake::Adapters adapters;
+  fake::Model model;
+  StepLoop loop;
+  std::deque<Record> records;
+};
+
+class Dice {
+ public:
+  explicit Dice(int seed) : bits_(seed) {}
+  int Below(int bound) { return static_cast<int>(bits_() % bound); }
+  bool OneIn(int times) { return Below(times) == 0; }
+
+ private:
+  std::mt19937 bits_;
+};
+
+std::string RandomAdapter(Dice& dice) { return {static_cast<char>('a' + dice.Below(3))}; }
+
+// Few beginnings, so that prefixes are shared, and now and then the continuation of an earlier sample.
+Request RandomRequest(Dice& dice, const Rig& rig) {
+  Request request = Counting(1 + dice.Below(70), 1 + dice.Below(40), dice.Below(3));
+  if (dice.OneIn(3)) request.prompt_token_ids[dice.Below(std::ssize(request.prompt_token_ids))] = 7;
+  if (dice.OneIn(2)) request.adapter = RandomAdapter(dice);
+  if (!rig.records.empty() && dice.OneIn(4)) {
+    const Record& earlier = rig.records[dice.Below(std::ssize(rig.records))];
+    request = earlier.request;
+    for (const int32_t token : Joined(earlier.samples[0], &Output::token_ids))
+      request.prompt_token_ids.push_back(token);
+    request.prompt_token_ids.resize(std::min<size_t>(request.prompt_token_ids.size(), 80));
+    return request;
+  }
+  if (dice.OneIn(8)) request.max_tokens.reset();
+  if (dice.OneIn(3)) request.n = 1 + dice.Below(6);
+  if (dice.OneIn(4)) request.prompt_logprobs = dice.Below(4);
+  if (dice.OneIn(4)) request.repetition_penalty = 1.5;
+  if (dice.OneIn(4)) request.stop_token_ids = {3, 4};
+  request.seed = dice.Below(1000);
+  request.ignore_eos = dice.OneIn(2);
+  request.return_routed_experts = dice.OneIn(2);
+  request.stream = dice.OneIn(2);
+  return request;
+}
+
+void Disturb(Dice& dice, Rig& rig) {
+  auto running = static_cast<RunningPolicy>(dice.Below(4));
+  if (running == RunningPolicy::kKeep && !rig.model.mixed_allowed) running = RunningPolicy::kRecompute;
+  const int kind = dice.Below(8);
+  if (kind < 4) {
+    const std::string name = RandomAdapter(dice);
+    rig.adapters.Push(name);
+    if (dice.OneIn(10)) rig.adapters.Break(name);
+    if (dice.OneIn(10)) rig.adapters.Unload(name);
+    rig.loop.AdapterChanged(name, running);
+  } else if (kind == 4) {
+    rig.loop.HoldAdmission(true);
+    for (int i = 0; i < 100'000 && running == RunningPolicy::kFinish && !rig.loop.drained(); ++i) rig.Step();
+    rig.CommitBase(running);
+    rig.loop.HoldAdmission(false);
+  } else if (kind == 5) {
+    ASSERT_TRUE(rig.loop.Sleep(1).ok() && rig.loop.WakeUp({}).ok());
+  } else {
+    rig.loop.scheduler().Cancel(rig.records.size() - dice.Below(8));
+  }
+}
+
+TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
+  EngineCounters total;
+  constexpr int kSeeds = 300;
+  // --gtest_shuffle with --gtest_repeat tries other seeds.
+  const int first = GTEST_FLAG_GET(shuffle) ? kSeeds * ::testing::UnitTest::GetInstance()->random_seed() : 0;
+  for (int seed = first; seed < first + kSeeds && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    EngineLimits limits = SmallLimits();
+    limits.groups = 1 + dice.Below(3);
+    limits.max_num_seqs = 1 + dice.Below(10);
+    limits.max_num_batched_tokens = 1 + dice.Below(dice.OneIn(2) ? 20 : 200);
+    limits.pages = 8 + dice.Below(dice.OneIn(2) ? 6 : 120);
+    Rig rig(limits, !dice.OneIn(5), 1 + dice.Below(3));
+    rig.model.mixed_allowed = dice.OneIn(2);
+    if (dice.OneIn(5)) rig.model.poison = 9;
+    for (const char* name : {"a", "b", "c"}) rig.adapters.Push(name);
+    for (int round = 0; round < 30; ++round) {
+      for (int i = dice.Below(3); i > 0; --i) rig.Add(RandomRequest(dice, rig));
+      rig.Step(dice.Below(20));
+      if (seed % 4 != 0 && dice.OneIn(3)) Disturb(dice, rig);
+    }
+    rig.Finish();
+    total.preemptions += rig.counters().preemptions;
+    total.cached_tokens += rig.counters().cached_tokens;
+    total.prefill_chunks += rig.counters().prefill_chunks;
+  }
+  EXPECT_GT(std::min({total.preemptions, total.cached_tokens, total.prefill_chunks}), 1000);
+}
+
+TEST(SchedulerTest, SamplesAndRepeatedPromptsComputeThePromptOnce) {
+  for (const bool scored : {false, true}) {
+    Rig rig(SmallLimits());
+    Request request = Counting(50, 1);
+    rig.Add(Counting(3, 9, 20));
+    request.n = 4;
+    if (scored) request.prompt_logprobs = 1;
+    rig.Add(request);
+    rig.Add(Counting(50, 1));
+    rig.Finish();
+    EXPECT_EQ(rig.counters().cached_tokens, 4 * 48);
+  }
+}
+
+TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {
+  for (const RunningPolicy running : {RunningPolicy::kFinish, RunningPolicy::kKeep, RunningPolicy::kRecompute}) {
+    EngineLimits limits = SmallLimits();
+    limits.max_num_seqs = 1;
+    Rig rig(limits);
+    rig.model.mixed_allowed = running == RunningPolicy::kKeep;
+    rig.adapters.Push("a");
+    Request request = Counting(20, 30);
+    request.adapter = "a";
+    const Record& started = rig.Add(request);
+    const Record& queued = rig.Add(request);
+    rig.Step(10);
+    const int64_t launched = rig.counters().steps;
+    rig.adapters.Push("a");
+    rig.loop.AdapterChanged("a", running);
+    rig.Finish();
+    const std::vector<VersionSpan>& spans = started.samples[0][0].versions;
+    EXPECT_EQ(spans.front().versions.adapter, 1);
+    EXPECT_EQ(spans.front().end, running == RunningPolicy::kFinish ? 30 : launched);
+    EXPECT_EQ(queued.samples[0][0].versions[0].versions.adapter, 2);
+    EXPECT_EQ(queued.samples[0][0].cached_tokens, running == RunningPolicy::kRecompute ? 16 : 0);
+  }
+}
+
+TEST(SchedulerTest, AnAbortingCommitKeepsTheTokensSoFarAndSparesTheQueue) {
+  EngineLimits limits = SmallLimits();
+  limits.max_num_seqs = 1;
+  Rig rig(limits);
+  const Record& started = rig.Add(Counting(20, 30));
+  const Record& queued = rig.Add(Counting(20, 30));
+  rig.Step(5);
+  rig.CommitBase(RunningPolicy::kAbort);
+  rig.Finish();
+  EXPECT_EQ(started.samples[0][0].token_ids.size(), 4);
+  EXPECT_EQ(queued.samples[0][0].finish_reason, FinishReason::kLength);
+}
+
+TEST(SchedulerTest, AnAdapterIsNotStarvedByResidentOnes) {
+  Rig rig(SmallLimits(), true, 1);
+  rig.adapters.Push("a");
+  rig.adapters.Push("b");
+  Request request = Counting(4, 10);
+  request.adapter = "a";
+  rig.Add(request);
+  Request other = request;
+  other.adapter = "b";
+  const Record& waiting = rig.Add(other);
+  for (int step = 0; step < kSlotPatience + 40; step += 2) {
+    rig.Add(request);
+    rig.Step(2);
+  }
+  EXPECT_TRUE(waiting.done);
+  rig.Finish();
+}
+
+TEST(SchedulerTest, GroupsShareTheWork) {
+  EngineLimits limits = SmallLimits();
+  limits.groups = 4;
+  Rig rig(limits, false);
+  for (int i = 0; i < 96; ++i) rig.Add(Counting(10, 10));
+  rig.Finish();
+  EXPECT_THAT(rig.model.rows_of_group, ::testing::Each(24 * 19));
+}
+
+TEST(SchedulerTest, LogitsThatAreNotNumbersFailTheirRequestAlone) {
+  Rig rig(SmallLimits());
+  rig.model.poison = 4;
+  const Record& bad = rig.Add(Counting(3, 5));
+  const Record& good = rig.Add(Counting(9, 1));
+  rig.Finish();
+  EXPECT_THAT(std::string(bad.error.message()), HasSubstr("NaN"));
+  EXPECT_TRUE(good.error.ok());
+}
+
+TEST(SchedulerTest, BadRequestsNameTheirField) {
+  const std::vector<std::pair<const char*, void (*)(Request&)>> faults = {
+      {"prompt_token_ids is empty", [](Request& r) { r.prompt_token_ids.clear(); }},
+      {"prompt_token_ids[1] is 50", [](Request& r) { r.prompt_token_ids[1] = 50; }},
+      {"prompt_token_ids[0] is -1", [](Request& r) { r.prompt_token_ids[0] = -1; }},
+      {"--max-model-len", [](Request& r) { r.prompt_token_ids.resize(128); }},
+      {"max_tokens", [](Request& r) { r.max_tokens = 0; }},
+      {"max_tokens", [](Request& r) { r.max_tokens = INT32_MAX; }},
+      {"temperature", [](Request& r) { r.temperature = NAN; }},
+      {"top_p", [](Request& r) { r.top_p = 0; }},
+      {"top_k", [](Request& r) { r.top_k = -2; }},
+      {"min_p", [](Request& r) { r.min_p = 2; }},
+      {"repetition_penalty", [](Request& r) { r.repetition_penalty = 0; }},
+      {"n must", [](Request& r) { r.n = 0; }},
+      {"stop_token_ids[0]", [](Request& r) { r.stop_token_ids = {50}; }},
+      {"prompt_logprobs", [](Request& r) { r.prompt_logprobs = 21; }}};
+  for (const auto& [named, spoil] : faults) {
+    Request request = Counting(4, 4);
+    spoil(request);
+    EXPECT_THAT(std::string(Validate(request, SmallLimits()).message()), HasSubstr(named));
+  }
+}
+
+TEST(SchedulerTest, ADecodeStepOf256SequencesIsCheap) {
+  constexpr int kSequences = 256;
+  constexpr int kSteps = 2000;
+  Scheduler scheduler({1, 4096, kSequences, 8192, 1 << 16, 50}, true);
+  const auto sink = std::make_shared<OutputSink>();
+  for (int i = 0; i < kSequences; ++i) {
+    Request request = Counting(2, kSteps + 10);
+    request.prompt_token_ids = {i / 50, i % 50};
+    scheduler.Add({1, i}, request, sink, OkStatus());
+  }
+  const StepResult result = {
+      {{.tokens = std::vector<int32_t>(kSequences, 1), .logprobs = std::vector<float>(kSequences)}}};
+  scheduler.Plan(true);
+  const std::clock_t start = std::clock();
+  for (int step = 0; step < kSteps; ++step) {
+    ASSERT_EQ(scheduler.Plan(true)->groups[0].sequences.size(), kSequences);
+    scheduler.Reconcile(result);
+  }
+  const double microseconds = 1e6 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / kSteps;
+  std::printf("%.1f us of processor time a step\n", microseconds);
+  EXPECT_LT(microseconds, 500);  // Loose, for busy machines.
+}
+
+}  // namespace
+}  // namespace moiety
