@@ -10,12 +10,13 @@ import subprocess
 import time
 
 import pytest
-from rig.engine import random_requests, run_engine
 
 from moiety.bundled import MODEL
 from moiety.launcher import engine_command, engine_environment
+from rig.engine import random_requests, run_engine
 
 FLAGS = ["--model", MODEL, "--device", "cpu", "--deterministic", "--num-gpu-blocks-override", 64, "--max-num-seqs", 4]
+FLAGS += ["--threads", 1]
 
 
 def as_text(requests):

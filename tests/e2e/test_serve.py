@@ -10,11 +10,11 @@ from pathlib import Path
 import grpc
 import pytest
 from google.protobuf import descriptor_pool
-from rig.engine import run_engine, serve
 
 import moiety
 from moiety.bundled import MODEL
 from moiety.v1 import balance_pb2, engine_pb2, engine_pb2_grpc, weights_pb2
+from rig.engine import run_engine, serve
 
 Code = grpc.StatusCode
 PROMPT = list(range(5, 45))
@@ -23,7 +23,7 @@ QUEUE = 1100
 
 @pytest.fixture(scope="module")
 def client():
-    with serve(MODEL, 1, "--deterministic", "--max-queued-requests", QUEUE) as client:
+    with serve(MODEL, 1, "--deterministic", "--threads", 1, "--max-queued-requests", QUEUE) as client:
         yield client
 
 
