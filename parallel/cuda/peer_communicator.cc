@@ -1,5 +1,6 @@
 // Small collectives among the GPUs of one host, through each other's memory. The rest go to another communicator.
 #include <algorithm>
+#include <set>
 
 #include "core/log.h"
 #include "core/wire.h"
@@ -117,7 +118,14 @@ std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large,
 
   // After the host's own deadlines, whose messages say more.
   const auto deadline = static_cast<uint64_t>(std::min(3 * world.timeout_seconds(), 1e9) * 1e9);
-  PeerRound peers{.rank = large->rank(), .ranks = large->size(), .deadline_nanoseconds = deadline};
+  // A waiting block keeps kernels that need a whole multiprocessor off its own. On a shared GPU those may be the very
+  // kernels that it waits for, so a rank there holds just one.
+  const std::vector<std::string> gpus = world.AllGather(device.id());
+  const bool shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  PeerRound peers{.rank = large->rank(),
+                  .ranks = large->size(),
+                  .blocks = shared ? 1 : kMostPeerBlocks,
+                  .deadline_nanoseconds = deadline};
   if (const Status status = MapPeers(world, members, peers); !status.ok()) {
     LogWarning("the GPUs cannot map each other's memory (", status.message(), "), so small collectives use NCCL too");
     return large;

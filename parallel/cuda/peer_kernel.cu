@@ -42,7 +42,7 @@ __device__ void ForEachPiece(const PeerRound& round, Visit visit) {
   for (int index = 0; index < round.segment_count; ++index) {
     const PeerSegment& segment = round.segments[index];
     for (int64_t at = (blockIdx.x * kThreads + threadIdx.x) * kPeerAlignment; at < segment.bytes;
-         at += kPeerBlocks * kThreads * kPeerAlignment) {
+         at += gridDim.x * kThreads * kPeerAlignment) {
       visit(segment, at, start + at);
     }
     start += (segment.bytes + kPeerAlignment - 1) / kPeerAlignment * kPeerAlignment;
@@ -122,8 +122,11 @@ __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ P
 cudaError_t LaunchPeerRound(const PeerRound& round, cudaStream_t stream) {
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = kPeerBlocks, .blockDim = kThreads, .stream = stream, .attrs = &overlap, .numAttrs = 1};
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(round.blocks),
+                                  .blockDim = kThreads,
+                                  .stream = stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = 1};
   return cudaLaunchKernelEx(&config, PeerKernel, round);
 }
 

@@ -66,7 +66,10 @@ void LetRanksShareGpus(const World& world) {
 }  // namespace
 
 StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
-  const int cores = ShareOfCores(world);
+  int cores = ShareOfCores(world);
+  if (const char* text = std::getenv("OMP_NUM_THREADS"); text != nullptr) {
+    if (const int64_t most = std::strtol(text, nullptr, 10); most > 0 && most < cores) cores = static_cast<int>(most);
+  }
   Binding binding{.threads = options.threads > 0 ? options.threads : cores, .sharers = world.host_size()};
   BackendOptions backend{.threads = binding.threads, .deterministic = options.deterministic};
   ASSIGN_OR_RETURN(const int gpus, AgreeOnGpus(options, world));
