@@ -116,6 +116,7 @@ class AsyncClient:
     expert_map = _in_thread(Client.expert_map)
     push_adapter = _in_thread(Client.push_adapter)
     push_weights = _in_thread(Client.push_weights)
+    load_adapter = _in_thread(Client.load_adapter)
     copy_adapter = _in_thread(Client.copy_adapter)
     unload_adapter = _in_thread(Client.unload_adapter)
     pin_adapter = _in_thread(Client.pin_adapter)

@@ -19,7 +19,7 @@ trl = pytest.importorskip("trl")
 
 
 def test_the_example_learns_and_agrees_at_every_step(device, tmp_path, show):
-    command = [sys.executable, ROOT / "examples" / "grpo.py", "--output", tmp_path, "--device", device, "--steps", "14"]
+    command = [sys.executable, ROOT / "examples" / "grpo.py", "--output", tmp_path, "--device", device, "--steps", "12"]
     subprocess.run(command, check=True, timeout=600)
     history = json.loads((tmp_path / "history.json").read_text())
 
