@@ -78,10 +78,6 @@ class LeadBalancer final : public Balancer {
       }
       return !context_.weights_asleep() && (InCycle() || reader_.busy() || !callers_.empty());
     });
-    engine.AddSleepGuard([this](StepContext&, int /*level*/) {
-      if (runner_) runner_->RestartLayer();
-      return OkStatus();
-    });
   }
 
   void Freeze() override {
@@ -146,6 +142,7 @@ class LeadBalancer final : public Balancer {
   Status Tick() {
     const int64_t steps = context_.steps();
     const bool idle = steps == std::exchange(steps_at_last_tick_, steps);
+    // The move buffer sleeps with the weights. If that loses it, they need a push, and so a freeze, before any use.
     if (context_.weights_asleep()) {
       AnswerIf([](const Caller&) { return true; },
                absl::FailedPreconditionError("the weights are asleep; call wake_up before rebalance"));

@@ -26,7 +26,7 @@ struct LoadsSnapshot {
 // Exists in every engine; without --enable-eplb it only reports the map.
 class Balancer {
  public:
-  // On the main thread, before Engine::Run. It adds its own hook and sleep guard, so it must outlive Run.
+  // On the main thread, before Engine::Run. It adds its own hook, so it must outlive Run.
   static StatusOr<std::unique_ptr<Balancer>> Create(Worker& worker, Engine& engine);
   virtual ~Balancer() = default;
 

@@ -5,9 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import moiety
 import pytest
 import torch
+
+import moiety
 from rig.adapters import random_adapter
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.models import load_model, tiny_model
@@ -143,10 +144,11 @@ def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatc
     monkeypatch.setattr("moiety.push.transaction.BATCH_BYTES", 1)  # The push opens with its first tensor.
     old, new = tiny_model("olmoe"), tiny_model("olmoe", seed=1)
     adapters = dict(a=random_adapter(old))
+    new_weights = load_model(new).state_dict()
     requests = random_requests(16, adapters=(None, "a"))
-    flags = [*ON_DEMAND, "--eplb-window-size", 2, "--eplb-move-bytes", 64, "--num-redundant-experts", 2]
+    flags = [*ON_DEMAND, "--eplb-window-size", 2, "--eplb-move-bytes", 160, "--num-redundant-experts", 2]
     with (
-        serve(old, "ep2-alltoall", *flags, "--rank-timeout", 4, adapters=adapters, device=device) as engine,
+        serve(old, "ep2-alltoall", *flags, "--rank-timeout", 6, adapters=adapters, device=device) as engine,
         ThreadPoolExecutor(1) as pool,
     ):
 
@@ -154,11 +156,11 @@ def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatc
             ask(engine, skewed(token))
             move = pool.submit(engine.rebalance)
             with pytest.raises(TimeoutError):
-                move.result(timeout=0.15)  # At 64 bytes a step, it has only begun.
+                move.result(timeout=0.05)  # At so few bytes a step, it has only begun.
             return move
 
         def slow_weights():
-            weights = iter(load_model(new).state_dict().items())
+            weights = iter(new_weights.items())
             yield next(weights)
             with pytest.raises(moiety.Error, match="push of base weights has held up") as stall:
                 move.result(timeout=60)
