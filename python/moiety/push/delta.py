@@ -1,6 +1,8 @@
 """Works out which elements have changed since the last push."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ import numpy as np
 
 from moiety.push.checksum import MODULUS, Bits, hash_elements, hash_run, stored_bits
 from moiety.push.tensors import Box, Bytes, Shape, Shard
+
+_THREADS = min(os.cpu_count() or 1, 8)
 
 
 class Change(NamedTuple):
@@ -44,17 +48,24 @@ class Baseline:
         self.version: int | None = None
         self._copies: dict[str, _Copy] = {}
 
-    def remember(self, shards: list[tuple[Shard, str]]) -> None:
-        """Takes shards with their stored types. One that is not a single run of its tensor is sent whole each time."""
-        for shard, dtype in shards:
-            runs = shard.runs()
-            self._copies.pop(shard.name, None)
-            if dtype and len(runs) == 1 and runs[0].number == 1:
-                bits, first = stored_bits(shard, dtype).copy(), runs[0].offset
-                self._copies[shard.name] = _Copy(dtype, (shard.shape, shard.box), first, bits, hash_run(bits, first))
+    def remember(self, shards: list[Shard], stored_dtypes: list[str]) -> None:
+        """A shard that is not a single run of its tensor is not kept, and so is sent whole each time."""
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._remember, shards, stored_dtypes))
 
-    def advance(self, shard: Shard) -> Delta | None:
-        """Brings the copy up to date and returns the difference, if there is a copy."""
+    def advance(self, shards: list[Shard]) -> list[Delta | None]:
+        """Brings the copies up to date, and returns the difference for each shard that has one."""
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return list(pool.map(self._advance, shards))
+
+    def _remember(self, shard: Shard, dtype: str) -> None:
+        runs = shard.runs()
+        self._copies.pop(shard.name, None)
+        if dtype and len(runs) == 1 and runs[0].number == 1:
+            bits, first = stored_bits(shard, dtype).copy(), runs[0].offset
+            self._copies[shard.name] = _Copy(dtype, (shard.shape, shard.box), first, bits, hash_run(bits, first))
+
+    def _advance(self, shard: Shard) -> Delta | None:
         copy = self._copies.get(shard.name)
         if copy is None or copy.place != (shard.shape, shard.box):
             return None

@@ -33,6 +33,7 @@ class PushReport:
     sent_bytes: int  # Tensor bytes from this process, over all hosts.
     shared_bytes: int  # Those of them that went through shared memory.
     seconds: float
+    upload_seconds: float  # From the start to the last byte's arrival.
     staging_seconds: float  # In the engine, checking and converting while generation went on.
     switch_seconds: float  # In the engine, between two steps.
 
@@ -63,6 +64,7 @@ class Transaction:
             self._send_all(pairs)
             self._group.attempt(self._uploader.wait)
             self._group.gather(None)
+            uploading = time.monotonic() - started
             version, staging, switch = self._group.lead(self._commit)
         except BaseException:
             self._abort()
@@ -70,7 +72,7 @@ class Transaction:
         finally:
             self._uploader.close()
         sent, shared = self._uploader.sent_bytes, self._uploader.shared_bytes
-        return PushReport(version, sent, shared, time.monotonic() - started, staging, switch)
+        return PushReport(version, sent, shared, time.monotonic() - started, uploading, staging, switch)
 
     def _send_all(self, pairs: Pairs) -> None:
         lazy, in_place = not isinstance(pairs, Sized), self._request.base.in_place
@@ -79,7 +81,8 @@ class Transaction:
         limit = BATCH_BYTES if lazy or in_place else FLUSH_BYTES
         items, more = iter(pairs), True
         while more:
-            batch, size, exhausted = self._take(items, limit, lazy)
+            shards, size, exhausted = self._take(items, limit, lazy)
+            batch = self._group.attempt(partial(self._compare, shards)) or []
             self._group.attempt(self._uploader.wait)
             reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
             more = not all(exhausted for _, _, exhausted in reports)
@@ -87,27 +90,26 @@ class Transaction:
             self._send(merged, batch, more)
             self._unflushed_bytes += max(size for _, size, _ in reports)
 
-    def _take(self, items: Iterator[Any], limit: int, lazy: bool) -> tuple[_Batch, int, bool]:
+    def _take(self, items: Iterator[Any], limit: int, lazy: bool) -> tuple[list[Shard], int, bool]:
         """Stops at the same item on every rank, even after an error, since the iterator may run collectives."""
-        batch: _Batch = []
+        shards: list[Shard] = []
         size = 0
         try:
             while size < limit:
                 item = next(items)
                 size += whole_bytes(item[1]) if _is_pair(item) else 0
-                if entry := self._group.attempt(partial(self._prepare, item, lazy)):
-                    batch.append(entry)
+                # An iterator may free or overwrite the tensor as soon as it goes on.
+                if shard := self._group.attempt(partial(_describe_pair, item, snapshot=lazy)):
+                    shards.append(shard)
         except StopIteration:
-            return batch, size, True
+            return shards, size, True
         except Exception as error:
             self._group.fail(error)
-        return batch, size, False
+        return shards, size, False
 
-    def _prepare(self, item: Any, lazy: bool) -> tuple[Shard, Delta | None]:
-        shard = _describe_pair(item)
-        if lazy:  # The iterator may free or overwrite the tensor as soon as it goes on.
-            shard = shard.snapshot()
-        return shard, self._baseline.advance(shard) if self._baseline else None
+    def _compare(self, shards: list[Shard]) -> _Batch:
+        deltas = self._baseline.advance(shards) if self._baseline else [None] * len(shards)
+        return list(zip(shards, deltas, strict=True))
 
     def _dry_run(self, pairs: Pairs) -> None:
         """A wrong name in a late batch must not cost the live weights."""
@@ -124,8 +126,9 @@ class Transaction:
         self._group.attempt(lambda: self._uploader.start(self._push, declared, merged.parts))
         if self._baseline:
             advanced = {shard.name for shard, delta in batch if delta}
-            fresh = [(shard, declared.stored_dtypes[at]) for at, shard in merged.owned if shard.name not in advanced]
-            self._group.attempt(partial(self._baseline.remember, fresh))
+            fresh = {at: shard for at, shard in merged.owned if shard.name not in advanced}
+            dtypes = [declared.stored_dtypes[at] for at in fresh]
+            self._group.attempt(partial(self._baseline.remember, list(fresh.values()), dtypes))
 
     def _declare(self, merged: manifest.Manifest, more: bool) -> bytes:
         """On the first rank, once every upload so far has ended."""
@@ -167,7 +170,8 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2
 
 
-def _describe_pair(item: Any) -> Shard:
+def _describe_pair(item: Any, snapshot: bool = False) -> Shard:
     if not _is_pair(item):
         raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-    return describe(*item)
+    shard = describe(*item)
+    return shard.snapshot() if snapshot else shard

@@ -1,0 +1,80 @@
+"""One of two FSDP2 trainer ranks, for test_push_group.py: RANK RENDEZVOUS_FILE ADDRESS MODEL."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import moiety
+from moiety.push import transaction, upload
+from rig.adapters import random_peft_model
+from rig.models import load_model
+
+NORM = "model.norm.weight"
+
+
+def shard(model, mesh):
+    for module in model.modules():
+        if type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def push_faults(client, state, group):
+    with pytest.raises(moiety.Error, match="group="):
+        client.push_weights(state)
+
+    spoiled = state | {NORM: state[NORM].clone()}
+    if group.rank() == 1:
+        spoiled[NORM].to_local()[0] = float("nan")
+    with pytest.raises(moiety.Error, match="NaN"):
+        client.push_weights(spoiled, group=group)
+
+    def gathered(bad):
+        """Its collectives hang unless both ranks drain it."""
+        yield bad
+        for name, tensor in state.items():
+            yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+    with pytest.raises(moiety.Error, match="unknown tensor"):
+        client.push_weights(gathered(("stray.weight", torch.ones(3))), group=group)
+    with pytest.raises(moiety.Error, match="meta device"):
+        client.push_weights(gathered(("a", torch.ones(3, device=("cpu", "meta")[group.rank()]))), group=group)
+    with pytest.raises(moiety.Error, match="running must be"):
+        client.push_weights(state, running=("keep", "go on")[group.rank()], group=group)
+
+
+def main(rank, rendezvous, address, folder):
+    distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
+    mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
+    transaction.BATCH_BYTES, transaction.FLUSH_BYTES, upload.CHUNK_BYTES = 400_000, 900_000, 7_000
+
+    whole = load_model(folder).state_dict()
+    columns = {name: distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 1)]) for name, tensor in whole.items()}
+    assert client.push_weights(columns, group=group) == 1
+    sums = client.checksums()
+
+    state = shard(load_model(folder), mesh).state_dict()
+    assert state["lm_head.weight"].to_local().shape[0] == (130, 129)[group.rank()]
+    push_faults(client, state, group)
+    halved = {name: tensor.clone() for name, tensor in state.items()}
+    for tensor in halved.values():
+        (tensor.to_local() if hasattr(tensor, "to_local") else tensor).view(-1)[::50] /= 2
+    assert client.push_weights(halved, group=group, delta=True, transport="grpc") == 2
+    dense = client.last_push.sent_bytes
+    assert client.push_weights(iter(state.items()), group=group, delta=True) == 3
+    assert 0 < client.last_push.sent_bytes < 0.08 * dense
+    assert client.checksums() == sums
+
+    adapted = shard(random_peft_model(load_model(folder), ("attention", "experts"), rank=1), mesh)
+    assert any(p.to_local().numel() == 0 for p in adapted.parameters()) == (group.rank() == 1)
+    assert client.push_adapter("policy", adapted, group=group, version=9) == 9
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

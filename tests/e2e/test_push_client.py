@@ -1,0 +1,74 @@
+"""The parts of a push that need no engine."""
+
+import json
+import math
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import xxhash
+
+import moiety
+from moiety.push import checksum, chunks, sources
+from moiety.push.checksum import stored_bits
+from moiety.push.manifest import Part
+from moiety.push.tensors import Box, Shard, describe
+from moiety.v1 import weights_pb2
+
+
+def test_any_block_of_a_tensor_lands_in_its_place():
+    rng = random.Random(0)
+    for _ in range(300):
+        shape = tuple(rng.randint(1, 6) for _ in range(rng.randint(1, 4)))
+        bounds = [sorted(rng.sample(range(size + 1), 2)) if rng.random() < 0.6 else (0, size) for size in shape]
+        block = tuple(slice(*pair) for pair in bounds)
+        expected = np.zeros(shape, np.float32)
+        expected[block] = np.arange(1, math.prod(shape) + 1).reshape(shape)[block]
+        box = Box(tuple(start for start, _ in bounds), expected[block].shape)
+        shard = Shard("w", "F32", shape, box, describe("w", expected[block]).data)
+
+        received, limit = bytearray(expected.nbytes), rng.randint(1, 200)
+        for pieces in chunks.cut([Part(2, shard.runs(4), shard.data)], limit):
+            chunk = weights_pb2.Chunk.FromString(chunks.encode("id", 5, pieces))
+            data = chunk.data
+            assert 0 < len(data) <= limit and chunk.checksum == xxhash.xxh3_64_intdigest(data)
+            for extent in chunk.extents:
+                assert extent.tensor == 7
+                for start in (extent.offset + i * extent.stride for i in range(extent.repeats + 1)):
+                    received[start : start + extent.size], data = data[: extent.size], data[extent.size :]
+            assert not data
+        assert received == expected.tobytes()
+
+
+def test_rounds_to_bfloat16_as_pytorch_does():
+    bits = np.random.default_rng(0).integers(0, 1 << 32, 200_000, np.uint32)
+    bits[::2] = bits[::2] & 0xFFFF0000 | 0x8000  # Ties.
+    values = bits.view(np.float32)[np.isfinite(bits.view(np.float32))]
+    expected = torch.from_numpy(values).bfloat16()
+    assert np.array_equal(stored_bits(describe("w", values), "BF16"), expected.view(torch.uint16).numpy())
+    assert checksum(values, "BF16") == checksum(expected) != checksum(expected.roll(1))
+
+
+def test_damaged_folders_are_refused_by_name(tmp_path):
+    with pytest.raises(moiety.Error, match="not a folder with model.safetensors"):
+        sources.weight_pairs(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other.safetensors"}}))
+    with pytest.raises(moiety.Error, match="in the same folder"):
+        sources.weight_pairs(tmp_path)
+
+    good = safetensors.numpy.save({"a": np.ones((2, 3), np.float32), "b": np.ones(4, np.float16)})
+    for contents in [*(good[:size] for size in range(len(good))), good.replace(b"F16", b"X16"), b"version https://"]:
+        (tmp_path / "model.safetensors").write_bytes(contents)
+        with pytest.raises(moiety.Error, match="cannot read .*model.safetensors"):
+            sources.weight_pairs(tmp_path)
+
+
+def test_needs_no_pytorch():
+    code = (
+        "import sys; sys.modules['torch'] = None; import moiety.push, numpy; moiety.push.checksum(numpy.ones(3), 'F32')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -1,0 +1,257 @@
+"""Every fault gives a clear error, frees its staging, and leaves the old version serving, bit for bit."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import moiety
+from push_tools import BarePush, answers, eventually, rank_processes, read_tensors, staging_files
+from rig.adapters import random_adapter
+from rig.engine import random_requests, serve
+from rig.models import tiny_model
+
+Code = grpc.StatusCode
+REQUESTS = random_requests(2, adapters=[None, "policy"], max_tokens=3)
+NORM = "model.norm.weight"
+LAST_EXPERT = "model.layers.1.mlp.experts.15.down_proj.weight"  # Only the last rank has it.
+
+
+@pytest.fixture(scope="module")
+def running(device):
+    model = tiny_model("olmoe")
+    adapters = {"policy": random_adapter(model)}
+    with serve(model, "ep2-alltoall", "--deterministic", adapters=adapters, device=device) as client:
+        yield client, answers(client, REQUESTS), client.checksums()
+
+
+@pytest.fixture
+def client(running):
+    client, cold, sums = running
+    yield client
+    eventually(lambda: not is_staging(client))
+    assert client.checksums() == sums
+    assert answers(client, REQUESTS) == cold
+    assert [(adapter.name, adapter.version) for adapter in client.list_adapters()] == [("policy", 0)]
+
+
+@pytest.fixture
+def new():
+    return read_tensors(tiny_model("olmoe", seed=1))
+
+
+def is_staging(client):
+    return len(staging_files(client)) > 1  # One holds the adapter from disk.
+
+
+def refused(code, message):
+    return pytest.raises(moiety.Error, match=message, check=lambda error: error.code == code)
+
+
+def spoil(tensor, value):
+    tensor = tensor.double()
+    tensor.view(-1)[-1] = value
+    return tensor
+
+
+BAD_TENSORS = {
+    "unknown": (lambda t: t | {"model.nrom.weight": t[NORM]}, f'unknown tensor.*did you mean "{NORM}"'),
+    "missing": (lambda t: {n: v for n, v in t.items() if n != LAST_EXPERT}, f'missing tensor "{LAST_EXPERT}"'),
+    "twice": (lambda t: [*t.items(), (NORM, t[NORM])], f"{NORM}.* is a duplicate"),
+    "two spellings": (lambda t: t | {"module." + NORM: t[NORM]}, f"{NORM}.* is a duplicate"),
+    "shape": (lambda t: t | {LAST_EXPERT: t[LAST_EXPERT].t()}, r"has the shape \[32, 96\].*\[96, 32\]"),
+    "integers": (lambda t: t | {NORM: t[NORM].int()}, "has the type I32"),
+    "nan": (lambda t: t | {LAST_EXPERT: spoil(t[LAST_EXPERT], float("nan"))}, f"{LAST_EXPERT}.* holds NaN"),
+    "overflow": (lambda t: t | {NORM: spoil(t[NORM], 1e300)}, f"{NORM}.* too large"),
+    "meta": (lambda t: t | {NORM: t[NORM].to("meta")}, "meta device"),
+    "a list": (lambda t: t | {NORM: t[NORM].tolist()}, "is a list"),
+    "no names": (lambda t: list(t.values()), r"\(name, tensor\) pairs"),
+    "nothing": (lambda t: {}, "no tensors"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_TENSORS)
+def test_bad_tensors(client, new, case):
+    change, message = BAD_TENSORS[case]
+    with refused(Code.INVALID_ARGUMENT, message):
+        client.push_weights(change(new))
+
+
+def test_bad_adapters(client):
+    folder = random_adapter(tiny_model("olmoe"), seed=1)
+    tensors, config = read_tensors(folder), json.loads((folder / "adapter_config.json").read_text())
+    last = max(tensors)
+    for sent, settings, message in [
+        (tensors | {last: spoil(tensors[last], float("inf"))}, config, "NaN|infinit"),
+        (tensors | {last.replace("layers.1", "layers.9"): tensors[last]}, config, "layers.9"),
+        (tensors, config | {"r": 4}, "rank"),
+        (tensors, None, "config="),
+    ]:
+        for source in (sent, iter(sent.items())):
+            with pytest.raises(moiety.Error, match=message):
+                client.push_adapter("policy", source, settings)
+    with pytest.raises(moiety.Error, match="--max-lora-rank"):
+        client.push_adapter("policy", random_adapter(tiny_model("olmoe"), rank=40))
+    with pytest.raises(moiety.Error, match="name"):
+        client.push_adapter("", folder)
+    with refused(Code.FAILED_PRECONDITION, 'builds on version 0, but adapter "other" is not loaded'):
+        client.push_adapter("other", folder, if_version=0)
+
+
+def test_a_stale_version_is_refused_and_the_iterator_drained(client, new, monkeypatch):
+    monkeypatch.setattr(moiety.push.transaction, "BATCH_BYTES", 1000)
+    pairs = iter(new.items())
+    with refused(Code.FAILED_PRECONDITION, "builds on version 77777, but the base weights are at version"):
+        client.push_weights(pairs, if_version=77777)
+    assert next(pairs, None) is None
+
+
+def test_an_iterator_that_raises(client, new, monkeypatch):
+    def pairs():
+        yield from list(new.items())[:20]
+        raise KeyError("the trainer's own")
+
+    monkeypatch.setattr(moiety.push.transaction, "BATCH_BYTES", 30_000)
+    with pytest.raises(KeyError):
+        client.push_weights(pairs())
+
+
+def test_a_bad_checksum(client, new):
+    push = BarePush(client, new)
+    chunk = push.chunk(3)
+    chunk.data = chunk.data[:-1] + bytes([chunk.data[-1] ^ 1])
+    with refused(Code.DATA_LOSS, "does not match its checksum"):
+        push.send(push.chunk(0), chunk)
+    eventually(lambda: not is_staging(client))  # Without a word from the sender.
+    with refused(Code.DATA_LOSS, "does not match its checksum"):
+        push.commit()
+
+
+def test_an_overlap_and_a_gap(client, new):
+    push = BarePush(client, {NORM: new[NORM]}, partial=True).send()
+    with refused(Code.INVALID_ARGUMENT, f"bytes 10 to 20 of .{NORM}. overlap"):
+        push.send(push.chunk(0, 10, 20))
+    with refused(Code.INVALID_ARGUMENT, "overlap"):
+        push.commit()
+
+    push = BarePush(client, {NORM: new[NORM]}, partial=True)
+    with refused(Code.FAILED_PRECONDITION, f"bytes 10 to 12 of .{NORM}. never arrived"):
+        push.send(push.chunk(0, 12), push.chunk(0, 0, 10)).commit()
+
+
+def test_bad_deltas(client, device):
+    dtype, size = ("F32", 4) if device == "cpu" else ("BF16", 2)
+
+    def begin(dtype=dtype, changed=2, **fields):
+        spec = dict(name=NORM, dtype=dtype, shape=[96], delta=dict(changed=changed))
+        return BarePush(client, {}, partial=True, specs=[spec], **fields)
+
+    current = client.status().base_version
+    with refused(Code.INVALID_ARGUMENT, "needs if_version"):
+        begin()
+    with refused(Code.INVALID_ARGUMENT, "must have the stored type"):
+        begin("F16", if_version=current)
+    with refused(Code.INVALID_ARGUMENT, "has 96 elements"):
+        begin(changed=97, if_version=current)
+    for indices, message in [([5, 4], "must ascend"), ([5, 96], "stay below 96"), ([4, 5], "does not match")]:
+        push = begin(if_version=current)
+        with pytest.raises(moiety.Error, match=message):
+            push.send(push.chunk(0, data=np.array(indices, "<u4").tobytes() + bytes(2 * size))).commit()
+
+
+TRAINER = """
+import os, signal, sys, time
+import numpy as np
+import moiety
+from moiety.push import chunks, transaction, upload
+
+def die(*_):
+    time.sleep(0.3)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+if sys.argv[2] == "uploading":
+    upload.CHUNK_BYTES, encode, calls = 64, chunks.encode, iter(range(2))
+    chunks.encode = lambda *chunk: die() if next(calls) else encode(*chunk)
+    patience = 3600
+else:
+    transaction.Transaction._commit, patience = die, 1
+pairs = [("model.norm.weight", np.ones(96))]
+moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="grpc", idle_timeout=patience)
+"""
+
+
+@pytest.mark.parametrize(("moment", "logged"), [("uploading", "sender went away"), ("committing", "expired")])
+def test_a_killed_trainer(client, moment, logged):
+    assert subprocess.run([sys.executable, "-c", TRAINER, client.address, moment], timeout=120).returncode == -9
+    eventually(lambda: logged in client.output)
+
+
+def test_only_a_silent_push_expires(client, new):
+    push = BarePush(client, new, idle_timeout_seconds=1.5)
+    for tensor in range(10):
+        push.send(push.chunk(tensor))
+        time.sleep(0.2)
+    assert is_staging(client)
+    eventually(lambda: not is_staging(client))
+    with refused(Code.DEADLINE_EXCEEDED, "expired after 1.5 idle seconds"):
+        push.commit()
+
+
+def test_no_memory_on_one_rank(client, new):
+    push = BarePush(client, new).send()
+    [rank] = [process for process in rank_processes(client) if process.environ()["OMPI_COMM_WORLD_RANK"] == "1"]
+    limits = rank.rlimit(psutil.RLIMIT_AS)
+    rank.rlimit(psutil.RLIMIT_AS, (rank.memory_info().vms + (256 << 10), limits[1]))
+    try:
+        with refused(Code.RESOURCE_EXHAUSTED, "rank 1.*memory"):
+            push.commit()
+    finally:
+        rank.rlimit(psutil.RLIMIT_AS, limits)
+
+
+def test_more_than_the_host_has(client):
+    weights = moiety.v1.weights_pb2_grpc.WeightsStub(client.connection.channel)
+    for shape, code, message in [
+        ([1 << 21, 1 << 21], Code.RESOURCE_EXHAUSTED, "can be spared"),
+        ([1 << 40, 1 << 40], Code.INVALID_ARGUMENT, "huge"),
+        ([-1, 4], Code.INVALID_ARGUMENT, "huge"),
+    ]:
+        tensor = dict(name="huge", dtype="F32", shape=shape)
+        request = moiety.v1.weights_pb2.BeginPushRequest(adapter=dict(name="a"), tensors=[tensor], more_tensors=True)
+        with refused(code, message):
+            client.connection.call(weights.BeginPush, request)
+
+
+def test_of_two_racing_pushes_the_first_to_commit_wins(client, new):
+    old = read_tensors(tiny_model("olmoe"))
+    version = client.status().base_version
+    loser, winner = BarePush(client, new).send(), BarePush(client, old).send()
+    with refused(Code.ABORTED, "in place needs the base weights to itself"):
+        BarePush(client, old, in_place=True)
+    with refused(Code.FAILED_PRECONDITION, "being pushed"):
+        client.sleep(1)
+
+    with ThreadPoolExecutor(4) as pool:  # A commit is safe to repeat, even at the same time.
+        assert list(pool.map(lambda _: winner.commit(), range(4))) == [version + 1] * 4
+    with refused(Code.ABORTED, "another push to the base weights was committed first"):
+        loser.commit()
+    with refused(Code.FAILED_PRECONDITION, "has been committed"):
+        winner.abort()
+    assert client.status().base_version == version + 1
+
+
+def test_an_aborted_push_stays_aborted(client, new):
+    push = BarePush(client, {NORM: torch.zeros_like(new[NORM])}, partial=True).send()
+    push.abort()
+    push.abort()
+    with refused(Code.ABORTED, "was aborted"):
+        push.commit()
+    with refused(Code.NOT_FOUND, "not open"):
+        push.send()

@@ -1,0 +1,57 @@
+"""Pushes from several trainer ranks, and to several hosts."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from push_tools import read_tensors, stored_checksums
+from rig.adapters import random_adapter
+from rig.engine import ask, random_requests, serve
+from rig.models import tiny_model
+from rig.oracle import assert_matches
+
+REQUESTS = random_requests(12, adapters=[None, "policy"])
+
+
+def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
+    new = tiny_model("deepseek_v3", seed=1)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    with serve(tiny_model("deepseek_v3"), "ep2-allgather", device=device) as client:
+        script, arguments = Path(__file__).with_name("push_trainer.py"), [tmp_path / "rendezvous", client.address, new]
+        trainers = [subprocess.Popen([sys.executable, script, rank, *arguments], env=environment) for rank in "01"]
+        try:
+            assert [trainer.wait(300) for trainer in trainers] == [0, 0]
+        finally:
+            for trainer in trainers:
+                trainer.kill()
+        assert client.checksums() == stored_checksums(read_tensors(new), device)
+        adapters = {"policy": random_adapter(new, ("attention", "experts"), rank=1)}
+        assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters, device=device)
+
+
+@pytest.fixture
+def two_hosts(tmp_path, monkeypatch):
+    """Open MPI takes two loopback addresses for hosts of their own, and starts both through a local shell."""
+    shell = tmp_path / "local_shell"
+    shell.write_text(f'#!/bin/sh\nexport TMPDIR={tmp_path}/"$1"\nmkdir -p "$TMPDIR"\nshift\nexec sh -c "$*"\n')
+    shell.chmod(0o755)
+    (tmp_path / "hosts").write_text("127.0.0.2 slots=2\n127.0.0.3 slots=2\n")
+    settings = dict(plm_rsh_agent=shell, orte_default_hostfile=tmp_path / "hosts", pml="ob1", btl="self,tcp")
+    settings |= dict(btl_tcp_if_include="lo", oob_tcp_if_include="lo", rtc="^hwloc")
+    for name, value in settings.items():
+        monkeypatch.setenv(f"OMPI_MCA_{name}", str(value))
+
+
+def test_each_host_gets_only_what_its_ranks_need(two_hosts):
+    new = tiny_model("olmoe", seed=1)
+    tensors, adapters = read_tensors(new), {"policy": random_adapter(new)}
+    with serve(tiny_model("olmoe"), "ep4-alltoall", admin_key="a key for the test") as client:
+        client.push_weights(tensors, transport="grpc")
+        needed = sum(tensor.nbytes * (1 if ".experts." in name else 2) for name, tensor in tensors.items())
+        assert client.last_push.sent_bytes == needed
+        client.push_adapter("policy", adapters["policy"])
+        assert client.checksums() == stored_checksums(tensors, "cpu")
+        assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters)

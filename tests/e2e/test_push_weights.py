@@ -1,0 +1,193 @@
+"""After a push of base weights, the engine is what a cold start from them would be."""
+
+import numpy as np
+import pytest
+import torch
+
+import moiety
+from moiety.push import transaction, upload
+from push_tools import PROBES, answers, read_tensors, stored_checksums
+from rig.engine import ask, random_requests, serve
+from rig.models import load_model, tiny_model
+from rig.oracle import assert_matches
+
+BALANCED = ["--enable-eplb", "--num-redundant-experts", "4"]
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "flags"),
+    [
+        ("llama", "single", []),
+        ("mixtral", "tp4", []),
+        ("olmoe", "dp2-tp2", []),
+        ("granitemoe", "ep2-allgather", []),
+        ("qwen3_moe", "dp2-tp2-ep-alltoall", []),
+        ("deepseek_v3", "dp4-ep", [*BALANCED, "--mix-placement"]),
+    ],
+)
+def test_equals_a_cold_start(device, family, layout, flags):
+    first, second = tiny_model(family), tiny_model(family, seed=1)
+    with serve(first, layout, "--deterministic", *flags, device=device) as client:
+        cold, cold_sums = answers(client), client.checksums()
+        if flags:
+            assert client.rebalance() > 0
+
+        # As a trainer has them: fused experts, FP32, and a tied head a second time.
+        assert client.push_weights(load_model(second).state_dict().items(), transport="grpc") == 1
+        requests = PROBES + random_requests(12 if device == "cuda" else 0, seed=1)
+        samples = ask(client, requests)
+        assert_matches(second, requests, samples, device=device)
+        assert {span.base for sample in samples for span in sample.versions} == {1}
+        if family not in ("qwen3_moe", "granitemoe"):  # The others' files have a tensor per expert.
+            assert client.checksums() == stored_checksums(read_tensors(second), device)
+        if flags:
+            client.rebalance()
+
+        assert client.push_weights(first, transport="shared_memory") == 2
+        assert client.checksums() == cold_sums
+        assert answers(client) == cold
+
+
+@pytest.fixture(scope="module")
+def running(device):
+    with serve(tiny_model("qwen3_moe-released"), "ep2-alltoall", "--deterministic", device=device) as client:
+        yield client, answers(client)
+
+
+@pytest.fixture
+def client(running):
+    """An engine with a tied head, which holds `old` and must hold it again after the test."""
+    client, cold = running
+    yield client
+    client.push_weights(tiny_model("qwen3_moe-released"))
+    assert answers(client) == cold
+
+
+@pytest.fixture
+def old():
+    return read_tensors(tiny_model("qwen3_moe-released"))
+
+
+@pytest.fixture
+def new():
+    return read_tensors(tiny_model("qwen3_moe-released", seed=1))
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr(transaction, "BATCH_BYTES", 300_000)
+    monkeypatch.setattr(transaction, "FLUSH_BYTES", 700_000)
+    monkeypatch.setattr(upload, "CHUNK_BYTES", 10_001)
+    monkeypatch.setattr(upload, "_BYTES_PER_CONNECTION", 50_000)
+
+
+def test_takes_wrapped_names_any_float_type_and_any_strides(client, device, new):
+    forms = [
+        lambda tensor: tensor.double().numpy(),
+        lambda tensor: tensor.float().numpy().astype(">f4") * np.float32(1.001),
+        lambda tensor: tensor.half(),
+        lambda tensor: tensor.t().contiguous().t().to(device),
+        lambda tensor: torch.nn.Parameter(tensor.float() / 3),
+    ]
+    sent = {name: forms[i % len(forms)](tensor) for i, (name, tensor) in enumerate(new.items())}
+
+    def wrap(name):
+        name = name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn").replace("proj.", "proj.base_layer.")
+        return "module._orig_mod.base_model.model." + name.replace(".mlp", "._fsdp_wrapped_module.mlp")
+
+    client.push_weights({wrap(name): tensor for name, tensor in sent.items()})
+    stored = torch.float32 if device == "cpu" else torch.bfloat16
+    rounded = {n: torch.tensor(t.astype("f4")) if isinstance(t, np.ndarray) else t for n, t in sent.items()}
+    assert client.checksums() == stored_checksums({n: t.to(stored) for n, t in rounded.items()}, device)
+    assert client.checksums() == stored_checksums(sent, device)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_takes_an_iterator_that_reuses_its_buffer(client, device, new, small_batches, in_place):
+    def pairs():
+        buffer = torch.empty(max(tensor.numel() for tensor in new.values()))
+        for name, tensor in [(HEAD, new[EMBEDDING]), *reversed(new.items())]:
+            yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    client.push_weights(pairs(), in_place=in_place, transport="grpc")
+    assert client.checksums() == stored_checksums(new, device)
+
+
+def test_tied_weights_must_be_equal_however_far_apart(client, device, old, new, small_batches):
+    embedding = new.pop(EMBEDDING)
+    for pairs in ({EMBEDDING: embedding, HEAD: -embedding}, {EMBEDDING: embedding, **new, HEAD: -embedding}):
+        with pytest.raises(moiety.Error, match="lm_head.weight.*tie_word_embeddings"):
+            client.push_weights(pairs, partial=True)
+    assert client.checksums() == stored_checksums(old, device)
+
+
+def test_a_partial_push_changes_only_what_it_names(client, device, old, new):
+    some = {name: new[name] for name in (NORM, "model.layers.1.mlp.experts.9.down_proj.weight")}
+    assert client.push_weights(some, partial=True, version=700) == 700
+    assert client.checksums() == stored_checksums(old | some, device)
+    assert client.checksums(some) == stored_checksums(some, device)
+    assert client.push_weights(some, partial=True, version=3, if_version=700) == 3
+    assert client.status().base_version == 3
+    with pytest.raises(moiety.Error, match="did you mean"):
+        client.checksums(["model.nrom.weight"])
+
+
+def nudge(tensors, share, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in {tensor.data_ptr(): tensor for tensor in tensors.values()}.values():
+        tensor[torch.rand(tensor.shape, generator=generator) < share] *= 1.05
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_deltas_send_little_and_give_the_same_weights(client, device, small_batches, lazy, show):
+    stored = torch.float32 if device == "cpu" else torch.bfloat16
+    state = load_model(tiny_model("qwen3_moe-released", seed=1), stored).state_dict()
+    client.push_weights(state, delta=True)
+    whole = client.last_push.sent_bytes
+    for step, share in enumerate([0, 0.9, 0.02]):
+        nudge(state, share, step)
+        client.push_weights(iter(state.items()) if lazy else state, delta=True)
+        assert client.last_push.sent_bytes <= {0: 0, 0.9: 1, 0.02: 0.08}[share] * whole
+    show(f"2% of the elements took {client.last_push.sent_bytes / whole:.1%} of the bytes")
+    by_delta = client.checksums(), answers(client)
+    client.push_weights(state)
+    assert (client.checksums(), answers(client)) == by_delta
+
+
+def test_a_delta_on_other_weights_is_refused(client, device, old, new):
+    version = client.push_weights(new, delta=True)
+    with moiety.Client(client.address) as other:
+        other.push_weights(old)
+        with pytest.raises(moiety.Error, match=f"builds on version {version}, but"):
+            client.push_weights(new, delta=True)
+        version = client.push_weights(new, delta=True)  # It starts again from whole tensors.
+
+        other.push_weights({NORM: old[NORM]}, partial=True, version=version)
+        with pytest.raises(moiety.Error, match=f"{NORM}.* does not match its checksum"):
+            client.push_weights(new, delta=True)
+    assert client.checksums() == stored_checksums(new | {NORM: old[NORM]}, device)
+
+
+def test_a_failed_push_in_place_stops_generation_until_a_whole_one(client, device, old, new, small_batches):
+    # What can be known beforehand costs nothing.
+    with pytest.raises(moiety.Error, match="unknown tensor"):
+        client.push_weights(new | {"late.weight": new[NORM]}, in_place=True)
+    assert client.checksums() == stored_checksums(old, device)
+
+    with pytest.raises(moiety.Error, match="NaN.*will not generate"):
+        client.push_weights(new | {NORM: new[NORM] * float("nan")}, in_place=True)
+    with pytest.raises(moiety.Error, match="half written"):
+        answers(client)
+    with pytest.raises(moiety.Error, match="push all of them"):
+        client.push_weights({NORM: new[NORM]}, partial=True)
+
+
+def test_weights_come_back_after_the_deepest_sleep(client, old):
+    client.sleep(2)
+    with pytest.raises(moiety.Error, match="asleep"):
+        client.push_weights(old)
+    client.wake_up(["weights"])
+    client.push_weights(old)
+    client.wake_up(["kv_cache"])
+    assert not client.status().refusal

@@ -1,0 +1,191 @@
+#include <fcntl.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <random>
+#include <thread>
+
+#include "runtime/sync/checksum.h"
+#include "runtime/sync/delta.h"
+#include "runtime/sync/host_memory.h"
+#include "runtime/sync/inbox.h"
+
+namespace moiety {
+namespace {
+
+using ::testing::HasSubstr;
+
+std::string Message(const Status& status) { return std::string(status.message()); }
+
+TensorSpec Bytes(std::string name, int64_t count) { return {std::move(name), DType::kU8, {count}}; }
+
+Chunk Carrying(std::string_view data, std::vector<Extent> extents) {
+  return {.extents = std::move(extents), .checksum = XXH3_64bits(data.data(), data.size()), .data = data};
+}
+
+TEST(ByteLedger, AgreesWithABitmap) {
+  constexpr int64_t kSize = 48;
+  std::mt19937 random(1);
+  for (int round = 0; round < 300; ++round) {
+    ByteLedger ledger;
+    std::vector<int> there(kSize);
+    for (int step = 0; step < 120; ++step) {
+      const auto begin = static_cast<int64_t>(random() % kSize);
+      const int64_t size = std::min<int64_t>(1 + random() % 5, kSize - begin);
+      const bool fresh = std::count(&there[begin], &there[begin] + size, 1) == 0;
+      ASSERT_EQ(ledger.Add({begin, size}), fresh);
+      if (fresh) std::fill_n(&there[begin], size, 1);
+
+      const auto gap = std::ranges::find(there, 0);
+      std::optional<Range> expected;
+      if (gap != there.end()) expected = Range{gap - there.begin(), std::find(gap, there.end(), 1) - gap};
+      ASSERT_EQ(ledger.FirstGap(kSize), expected);
+    }
+  }
+}
+
+TEST(Inbox, AssemblesColumnsFromSeveralThreads) {
+  constexpr int64_t kRows = 50;
+  constexpr int64_t kSenders = 4;
+  Inbox inbox;
+  const std::vector specs{Bytes("elsewhere", 9), Bytes("empty", 0), Bytes("matrix", kRows * kSenders * 3)};
+  ASSERT_TRUE(inbox.Reserve(specs, {0, 1, 1}).ok());
+  {
+    std::vector<std::jthread> senders;
+    senders.reserve(kSenders);
+    for (int sender = 0; sender < kSenders; ++sender) {
+      senders.emplace_back([&inbox, sender] {
+        const std::string data(kRows * 3, static_cast<char>('a' + sender));
+        EXPECT_EQ(inbox.Accept(Carrying(data, {{2, sender * 3, 3, kRows - 1, kSenders * 3}})), OkStatus());
+      });
+    }
+  }
+  EXPECT_EQ(inbox.awaited_bytes(), 0);
+  const HostLayout layout = inbox.Seal().value();
+  const auto memory = MapSharedFile(layout.file).value();
+  inbox.Release();
+  EXPECT_EQ(layout.offsets[0], kNotNeeded);
+  const auto* matrix = reinterpret_cast<const char*>(memory.get()) + layout.offsets[2];
+  for (int64_t row = 0; row < kRows; ++row) EXPECT_EQ(std::string(matrix + row * 12, 12), "aaabbbcccddd");
+  EXPECT_FALSE(MapSharedFile(layout.file).ok());
+}
+
+TEST(Inbox, RefusesBadChunksAndRemembersWhy) {
+  constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
+  const std::vector<std::pair<std::vector<Extent>, const char*>> cases = {
+      {{}, "no extents"},
+      {{{3, 0, 4}}, "not declared"},
+      {{{1, 0, 4}}, "does not need"},
+      {{{0, -1, 4}}, "outside"},
+      {{{0, 13, 4}}, "outside"},
+      {{{0, 0, 0}}, "outside"},
+      {{{0, kHuge, kHuge}}, "outside"},
+      {{{0, 0, 2, kHuge, kHuge}}, "outside"},
+      {{{0, 4, 2, 1, -4}}, "outside"},
+      {{{0, 0, 2, 1, 1}}, "overlap"},
+      {{{0, 0, 2}, {0, 1, 2}}, "overlap"},
+      {{{0, 0, 5}}, "holds 4 bytes instead of 5"},
+      {{{2, 0, 1, kMaxChunkBytes, 2}}, "larger than"},
+  };
+  for (const auto& [extents, cause] : cases) {
+    Inbox inbox;
+    const std::vector specs{Bytes("a", 16), Bytes("b", 16), Bytes("c", int64_t{1} << 33)};
+    ASSERT_TRUE(inbox.Reserve(specs, {1, 0, 1}).ok());
+    EXPECT_THAT(Message(inbox.Accept(Carrying("1234", extents))), HasSubstr(cause));
+    EXPECT_THAT(Message(inbox.Accept(Carrying("1234", {{0, 8, 4}}))), HasSubstr(cause));
+    EXPECT_THAT(Message(inbox.Seal().status()), HasSubstr(cause));
+  }
+}
+
+TEST(Inbox, CountsBytesBeyondFourGibibytes) {
+  constexpr int64_t kFar = int64_t{5} << 30;
+  Inbox inbox;
+  const std::vector specs{Bytes("large", kFar + 4)};
+  ASSERT_TRUE(inbox.Reserve(specs, {1}).ok());
+  EXPECT_EQ(inbox.Accept(Carrying("12345678", {{0, 0, 4, 1, kFar}})), OkStatus());
+  EXPECT_THAT(Message(inbox.Seal().status()), HasSubstr("bytes 4 to 5368709120 of \"large\" never arrived"));
+}
+
+TEST(SharedFile, CannotChangeOnceSealed) {
+  const auto file = SharedFile::Create().value();
+  ASSERT_EQ(file->Grow(4096), OkStatus());
+  const int sender = open(absl::StrCat("/proc/self/fd/", file->address().fd).c_str(), O_RDWR);
+  EXPECT_NE(ftruncate(sender, 0), 0);
+  void* mapping = mmap(nullptr, 4096, PROT_WRITE, MAP_SHARED, sender, 0);
+  EXPECT_THAT(Message(file->Seal()), HasSubstr("mapped for writing"));
+  munmap(mapping, 4096);
+  EXPECT_EQ(file->Seal(), OkStatus());
+  EXPECT_LT(pwrite(sender, "x", 1, 0), 0);
+  close(sender);
+}
+
+TEST(Checksum, IsSplitMixAndAddsUpOverSlices) {
+  uint32_t zero = 0;
+  EXPECT_EQ(Checksum(View::Dense(&zero, DType::kF32, 1, 1), 0, 1), 0xe220a8397b1dcdaf);  // Its first output for seed 0.
+
+  std::vector<uint16_t> values(7 * 10);
+  std::ranges::generate(values, std::mt19937(2));
+  const View all = View::Dense(values.data(), DType::kBF16, 7, 10);
+  const uint64_t whole = Checksum(all, 0, 10);
+  EXPECT_EQ(whole, Checksum(all.Rows(0, 2), 0, 10) + Checksum(all.Rows(2, 5).Cols(0, 3), 20, 10) +
+                       Checksum(all.Rows(2, 5).Cols(3, 7), 23, 10));
+  std::swap(values[5], values[6]);
+  EXPECT_NE(Checksum(all, 0, 10), whole);
+}
+
+TEST(Delta, TakesWideIndicesAndPatchesOnlyItsWindow) {
+  constexpr uint64_t kCols = 1 << 17;
+  constexpr uint64_t kFirst = (kCols - 2) * kCols + 4;  // The window is columns 4 and 5 of the last two rows.
+  const TensorSpec spec{"w", DType::kBF16, {kCols, kCols}, /*delta=*/true, /*changed=*/4};
+  struct {
+    std::array<uint64_t, 4> indices{7, kFirst + 1, kFirst + 2, kFirst + kCols};
+    std::array<uint16_t, 4> values{1, 2, 3, 4};
+  } sent;
+  ASSERT_EQ(spec.sent_bytes(), sizeof(sent));
+  const Delta delta({&spec, reinterpret_cast<const std::byte*>(&sent)});
+  ASSERT_EQ(delta.Check(), OkStatus());
+  std::array<uint16_t, 4> values{};
+  const View window = View::Dense(values.data(), DType::kBF16, 2, 2);
+  EXPECT_FALSE(delta.Touches(window, kCols, kCols));
+  delta.Apply(window, kFirst, kCols);
+  EXPECT_THAT(values, testing::ElementsAre(0, 2, 4, 0));
+
+  sent.values[3] = 0x7fc0;
+  EXPECT_THAT(Message(delta.Check()), HasSubstr("NaN"));
+  sent.indices[2] = sent.indices[1];
+  EXPECT_THAT(Message(delta.Check()), HasSubstr("must ascend"));
+}
+
+TEST(HostMemory, TakesTheTightestLimitAbove) {
+  const std::filesystem::path root = testing::TempDir() + RandomToken() + "/";
+  const auto write = [&](const std::string& path, const char* text) {
+    std::filesystem::create_directories((root / path).parent_path());
+    std::ofstream(root / path) << text;
+  };
+  write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 100 kB\n");
+  EXPECT_EQ(AvailableHostBytes(root), 102400);
+
+  write("proc/self/cgroup", "4:memory:/old\n0::/job/step\n");
+  write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  write("sys/fs/cgroup/job/step/memory.current", "10\n");
+  write("sys/fs/cgroup/job/memory.max", "9000\n");
+  write("sys/fs/cgroup/job/memory.current", "8000\n");
+  write("sys/fs/cgroup/job/memory.stat", "shmem 5000\ninactive_file 200\nactive_file 30\n");
+  EXPECT_EQ(AvailableHostBytes(root), 1230);
+
+  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "500\n");
+  write("sys/fs/cgroup/memory/old/memory.usage_in_bytes", "100\n");
+  EXPECT_EQ(AvailableHostBytes(root), 400);
+  std::filesystem::remove_all(root);
+}
+
+}  // namespace
+}  // namespace moiety
