@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <compare>
+#include <tuple>
 
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/simd.h"
@@ -11,8 +11,6 @@ struct LocalRoute {
   int expert = 0;
   int adapter = 0;
   int64_t index = 0;  // row * k + choice, with rows counted from the first of this turn.
-
-  auto operator<=>(const LocalRoute&) const = default;
 };
 
 // The routes that stay here. Every rank that shares these experts finds the same order.
@@ -27,7 +25,8 @@ std::vector<LocalRoute> SortedRoutes(const ExpertsArgs& args, Range rows) {
       routes.push_back({expert, lora ? lora.row_slots[r] : -1, (r - rows.begin) * k + j});
     }
   }
-  std::sort(routes.begin(), routes.end());
+  std::ranges::sort(routes, {},
+                    [](const LocalRoute& route) { return std::tuple(route.expert, route.adapter, route.index); });
   return routes;
 }
 
