@@ -36,14 +36,13 @@ LORA = peft.LoraConfig(
 
 def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, float]]:
     """Returns the reward and the agreement of each step."""
-    on_gpu = args.device == "cuda"
     rollouts = moiety.trl.rollout_func(engine)
     history: list[dict[str, float]] = []
 
     def checked_rollouts(prompts: list[str], trainer: Any) -> moiety.trl.Rollout:
         rollout = rollouts(prompts, trainer)
         history.append(moiety.trl.agreement(trainer.model, rollout)._asdict())
-        if on_gpu:
+        if args.dtype == "bfloat16":
             history[-1]["bfloat16_gap"] = bfloat16_gap(trainer.model, rollout)
         return rollout
 
@@ -62,7 +61,7 @@ def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, flo
         num_generations=8,
         max_completion_length=20,
         learning_rate=1e-2,
-        use_cpu=not on_gpu,
+        use_cpu=args.device == "cpu",
         bf16=False,
         gradient_checkpointing=False,
         save_strategy="no",
@@ -85,7 +84,10 @@ def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, flo
 def bfloat16_gap(model: Any, rollout: moiety.trl.Rollout) -> float:
     """The yardstick for a BF16 engine: how far transformers itself moves when it runs these weights in BF16."""
     exact = rollout | {"logprobs": moiety.trl.score(model, rollout)}
-    return moiety.trl.agreement(copy.deepcopy(model).bfloat16(), exact).mean_gap
+    base = transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.bfloat16).to(model.device)
+    rounded = peft.get_peft_model(base, copy.deepcopy(LORA), autocast_adapter_dtype=False)
+    peft.set_peft_model_state_dict(rounded, peft.get_peft_model_state_dict(model))
+    return moiety.trl.agreement(rounded, exact).mean_gap
 
 
 def plot(history: list[dict[str, float]], path: Path) -> None:
@@ -100,6 +102,8 @@ def plot(history: list[dict[str, float]], path: Path) -> None:
     title = f"Against the FP32 trainer (Pearson ≥ {min(step['pearson'] for step in history):.6f})"
     right.set(title=title, xlabel="step", ylabel="mean gap in log-probability")
     right.legend()
+    for axes in (left, right):
+        axes.locator_params("x", integer=True)
     figure.savefig(path, dpi=120)
 
 
@@ -109,10 +113,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="the engine's; default: float32 on the CPU")
     args = parser.parse_args()
+    args.dtype = args.dtype or ("float32" if args.device == "cpu" else "bfloat16")
+    transformers.logging.disable_progress_bar()
 
-    flags = ["--enable-expert-parallel", "--device", args.device, "--num-gpu-blocks-override", "512"]
-    flags += ["--dtype", "float32"] if args.device == "cpu" else []
+    flags = ["--enable-expert-parallel", "--device", args.device, "--dtype", args.dtype]
+    flags += ["--num-gpu-blocks-override", "512"]  # Leave the GPU's memory to the trainer.
     with moiety.launch(bundled.MODEL, ranks=args.ranks, args=flags, quiet=True) as engine:
         history = train(engine, args)
     args.output.mkdir(parents=True, exist_ok=True)
