@@ -34,16 +34,19 @@ void CopyRows(const Block& block, std::byte* out) {
 // `Bits` is as wide as the source's elements.
 template <typename Bits>
 void GatherTile(const Block& block, Range rows, Range cols, std::byte* out) {
-  const Matrix& source = block.source;
+  const Matrix source = block.source;  // Copies, since a store through std::byte could alias the originals.
+  const std::byte* const data = source.tensor->data;
+  const int64_t width = block.width;
   const bool converts = source.tensor->dtype != block.dtype;
   const int64_t out_size = converts ? SizeOf(block.dtype) : static_cast<int64_t>(sizeof(Bits));
   const int64_t step = source.col_stride * static_cast<int64_t>(sizeof(Bits));
   for (int64_t row = rows.begin; row < rows.end(); ++row) {
     const int64_t first = source.offset + row * source.row_stride + cols.begin * source.col_stride;
-    const std::byte* in = source.tensor->data + first * sizeof(Bits);
-    std::byte* to = out + (row * block.width + cols.begin) * out_size;
+    const std::byte* in = data + first * sizeof(Bits);
+    std::byte* to = out + (row * width + cols.begin) * out_size;
     std::array<std::byte, kTileCols * sizeof(Bits)> gathered;
     std::byte* dense = converts ? gathered.data() : to;
+#pragma GCC unroll 8
     for (int64_t col = 0; col < cols.size; ++col)
       std::memcpy(dense + col * sizeof(Bits), in + col * step, sizeof(Bits));
     if (converts) Convert(dense, source.tensor->dtype, to, block.dtype, cols.size);

@@ -5,13 +5,14 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
+
 import moiety
-from rig.adapters import random_adapter
+from rig.adapters import load_adapter, random_adapter
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.families import FAMILIES, MOE_FAMILIES, REAL_WIDTH
-from rig.models import tiny_model
-from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_matches
-from safetensors.torch import save_file
+from rig.models import load_model, tiny_model
+from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
 
 SHARDED = "--fully-sharded-loras"
 EXPERT_LAYOUTS = ["ep2-allgather", "ep2-alltoall", "ep4-allgather", "ep4-alltoall"]
@@ -142,7 +143,9 @@ def test_slots_evict_the_least_recently_used_but_no_pinned_adapter(tmp_path):
 def test_a_fully_sharded_slot_holds_a_quarter_of_the_adapter(tmp_path):
     """One layer of Qwen3-30B-A3B, with rank 16 on attention, the router and every expert."""
     model, folder = tmp_path / "model", tmp_path / "adapter"
-    config = REAL_WIDTH["Qwen3-30B-A3B"] | dict(num_hidden_layers=1, vocab_size=512, rms_norm_eps=1e-6)
+    config = REAL_WIDTH["Qwen3-30B-A3B"] | dict(
+        num_hidden_layers=1, vocab_size=512, intermediate_size=6144, rms_norm_eps=1e-6
+    )
     del config["legacy_config"]
     shapes = {"q_proj": (4096, 2048), "k_proj": (512, 2048), "v_proj": (512, 2048), "o_proj": (2048, 4096)}
     shapes = {f"self_attn.{name}": shape for name, shape in shapes.items()} | {"mlp.gate": (128, 2048)}
@@ -173,3 +176,30 @@ def test_a_fully_sharded_slot_holds_a_quarter_of_the_adapter(tmp_path):
 
     assert json.loads(inspected("--json", SHARDED))["adapters"][0]["bytes_per_rank"] == reserved
     assert float(re.search(r"\(([\d.]+)%\)", inspected())[1]) > 70
+
+
+def test_an_adapter_survives_sleep_and_follows_new_base_weights(device):
+    """The file's copies of the embedding and the head equal the first base, so they must not outlive it."""
+    model = tiny_model("granitemoe")
+    folder = random_adapter(model, ("attention", "experts", "embedding", "head"), rank=32)
+    weights = load_model(tiny_model("granitemoe", seed=1)).state_dict()
+    requests = random_requests(4 if device == "cpu" else 24, adapters=["a"], lengths=(20, 30), max_tokens=3)
+
+    def on_new_base(name, dtype):
+        adapted = load_adapter(load_model(model, dtype), folder)
+        for key, tensor in adapted.get_base_model().state_dict().items():
+            if "lora_" not in key:
+                tensor.copy_(weights[key.replace("base_layer.", "")])
+        return adapted
+
+    with serve(model, "tp2", SHARDED, device=device) as client:
+        client.push_adapter("a", folder)
+        client.sleep(1)
+        with pytest.raises(moiety.Error, match=r"base_layer\.weight.*asleep"):
+            client.push_adapter("a", folder)
+        client.wake_up()
+        assert_matches(model, requests, ask(client, requests), adapters={"a": folder}, device=device)
+        client.sleep(2)
+        client.wake_up()
+        client.push_weights(weights.items())
+        assert_agrees(on_new_base, requests, ask(client, requests), device)

@@ -5,12 +5,13 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+
 import moiety
 from rig.adapters import random_adapter, random_peft_model
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
-from safetensors.torch import load_file, save_file
 
 SHARDED = "--fully-sharded-loras"
 CUTS = [("tp4", [SHARDED]), ("tp2", []), ("ep4-alltoall", [SHARDED])]
