@@ -124,6 +124,7 @@ Status ReadField(const std::string& name, const Json& value, Request& request) {
 }
 
 StatusOr<Request> ParseRequest(const std::string& text, std::string& id) {
+  if (text.starts_with('[')) return Invalid("each line must be one JSON object; `jq -c '.[]'` turns a list into lines");
   ASSIGN_OR_RETURN(const Json object, ParseJson(text));
   if (!object.is_object()) return Invalid("each line must be one JSON object, and this is a JSON ", object.type_name());
   if (const auto given = object.find("id"); given != object.end() && !given->is_null()) {
