@@ -10,9 +10,10 @@
 namespace moiety::cuda {
 namespace {
 
-// Up to here our own kernels are faster, since they load weights while earlier kernels finish.
-constexpr int kMostRowsWithoutBlas = 128;
+// Our own kernels load weights while earlier ones finish; the library is faster once the tokens need several tiles.
+constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kMostRowsOfFusedRouter = 128;
+constexpr int kLeastWidthToSpread = 2048;
 
 const uint16_t* Bf16Values(const Weight& weight) {
   MOIETY_CHECK(weight.values.dtype == DType::kBF16, "the GPU cannot read ", NameOf(weight.values.dtype), " weights");
@@ -48,14 +49,14 @@ Product ProductOf(const View& x, const Weight& weight, const LoraArgs& lora, con
   };
 }
 
-// The narrowest tiles that still give each multiprocessor at most one.
+// Narrow tiles spread a small product over more multiprocessors, but each reads the weights from L2 again.
 Rows DenseRows(int count, int outputs, int multiprocessors) {
+  const auto too_narrow = [&](int rows) {
+    const int64_t blocks = CeilDiv(count, rows) * CeilDiv(outputs, TileWeightRows(rows));
+    return rows < count && blocks > (rows == kSmallTileRows ? multiprocessors / 2 : multiprocessors);
+  };
   int tile_rows = kSmallTileRows;
-  while (tile_rows < std::min(count, kLargeTileRows) &&
-         CeilDiv(count, tile_rows) * CeilDiv(outputs, tile_rows > kMediumTileRows ? 128 : 64) > multiprocessors) {
-    tile_rows *= 2;
-  }
-  tile_rows = Tune("T_DROWS", tile_rows);
+  while (tile_rows < kHugeTileRows && too_narrow(tile_rows)) tile_rows *= 2;
   return {.count = count, .tile_rows = tile_rows, .max_tiles = static_cast<int>(CeilDiv(count, tile_rows))};
 }
 
@@ -63,13 +64,14 @@ Rows DenseRows(int count, int outputs, int multiprocessors) {
 int ExpertTileRows(const ExpertsArgs& args) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
   if (each <= kSmallTileRows / 2) return kSmallTileRows;
-  return each <= kMediumTileRows / 2 ? kMediumTileRows : kLargeTileRows;
+  if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
+  return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
 }
 
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
-  return !args.gate_up_lora && !args.down_lora && args.x.rows <= kMatvecRows && routes > 0 &&
-         routes <= Tune("T_MVR", kMatvecRoutes) && args.down.in() > 0 && RowsAligned(args.x.data, args.x.stride) &&
+  return !args.gate_up_lora && !args.down_lora && args.x.rows <= kMatvecRows && routes > 0 && routes <= kMatvecRoutes &&
+         args.down.in() > 0 && RowsAligned(args.x.data, args.x.stride) &&
          RowsAligned(Bf16Values(args.gate_up), args.x.cols) && RowsAligned(Bf16Values(args.down), args.down.in());
 }
 
@@ -81,7 +83,11 @@ View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
 // When deterministic, only kernels whose sums have one order at every batch size run: the tiled and the generic one.
 class CudaGemm final : public Gemm {
  public:
-  CudaGemm(Context& context, bool deterministic) : context_(context), deterministic_(deterministic), blas_(context) {}
+  CudaGemm(Context& context, bool deterministic)
+      : context_(context),
+        deterministic_(deterministic),
+        fuse_route_(!deterministic && CanFuseRoute()),
+        blas_(context) {}
 
   void Linear(const LinearArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
@@ -90,8 +96,8 @@ class CudaGemm final : public Gemm {
     product.rows = DenseRows(rows, product.out, context_.multiprocessors());
     product.bias = args.bias.as<uint16_t>();
     if (!deterministic_ && !args.lora && Aligned(product) && product.out > 0) {
-      if (rows <= Tune("T_MVROWS", kMatvecRows)) return Matvec(context_, product);
-      if (rows > Tune("T_BLAS", kMostRowsWithoutBlas) && blas_.Multiply(product)) return;
+      if (rows <= kMatvecRows) return Matvec(context_, product);
+      if (rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
     }
     Multiply(product, args.lora.reduce);
   }
@@ -99,7 +105,7 @@ class CudaGemm final : public Gemm {
   void Route(const RouteArgs& args) override {
     if (args.logits.rows == 0) return;
     if (args.weight) {
-      if (!deterministic_ && args.x.rows <= Tune("T_FR", kMostRowsOfFusedRouter) &&
+      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter &&
           Aligned(ProductOf(args.x, args.weight, {}, args.logits))) {
         return FusedRoute(context_, args);
       }
@@ -112,21 +118,28 @@ class CudaGemm final : public Gemm {
     if (args.x.rows == 0 || !context_.ok()) return;
     if (!deterministic_ && FitsMatvec(args)) return ExpertMatvec(context_, args);
     Scratch scratch(context_);
-    const SortedRoutes sorted = SortRoutes(context_, scratch, args, Tune("T_EROWS", ExpertTileRows(args)));
+    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args));
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
     const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
 
     Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_lora, activations);
     gate_up.rows = sorted.rows;
     gate_up.gated = true;
-    if (Tune("T_DYN", 1)) gate_up.next_work = sorted.work_counters;
+    if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread) {
+      // Each row is read so often that a copy in sorted order, which tensor maps can reach, pays for itself.
+      Spread(context_, args, sorted, y);
+      gate_up.x = y.as<uint16_t>();
+      gate_up.x_stride = y.stride;
+      gate_up.x_sorted = true;
+    }
+    gate_up.next_work = sorted.work_counters;
     Multiply(gate_up, args.gate_up_lora.reduce);
 
     Product down = ProductOf(activations, args.down, args.down_lora, y);
     down.rows = sorted.rows;
     down.rows.settled = gate_up.out > 0;
     down.x_sorted = true;
-    if (Tune("T_DYN", 1)) down.next_work = sorted.work_counters + 1;
+    down.next_work = sorted.work_counters + 1;
     Multiply(down, args.down_lora.reduce);
     Combine(context_, args, sorted, y);
   }
@@ -145,6 +158,7 @@ class CudaGemm final : public Gemm {
 
   Context& context_;
   bool deterministic_;
+  bool fuse_route_;
   Blas blas_;
 };
 

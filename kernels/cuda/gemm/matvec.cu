@@ -1,39 +1,38 @@
 // Dense and expert products for a few tokens, bound by reading the weights once.
 #include <algorithm>
 
-#include "kernels/cuda/gemm/skinny.cuh"
+#include "kernels/cuda/gemm/stream.cuh"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 256;
 static_assert(kMatvecRows == kSkinnyTokens && kMatvecRoutes == kWarpSize);
 
-__global__ void __launch_bounds__(kMostThreads) MatvecKernel(const __grid_constant__ Product p, bool prefetch) {
-  extern __shared__ float4 partial_sums[];
+__device__ int SpansOf(int inputs) { return (inputs + kSpan - 1) / kSpan; }
+
+__global__ void __launch_bounds__(kMostThreads, 4) MatvecKernel(const __grid_constant__ Product p, Stream stream) {
   LaunchDependents();
   const int first = blockIdx.x * kSkinnyOutputs;
-  if (prefetch && Lane() == 0) {
-    const int64_t rows = min(kSkinnyOutputs, p.out - first);
-    Prefetch(p.weight + static_cast<int64_t>(first) * p.in, rows * p.in, Warp(), Warps());
-  }
-  const Bf16* const x[1] = {Lane() / 4 < p.rows.count ? p.x + Lane() / 4 * p.x_stride : nullptr};
-  float sums[1][4] = {};
-  MultiplyShare(RowsOf(p.weight, p.out, p.in, first, EvictFirst()), x, sums);
-  SumOverWarps(sums[0], partial_sums);
+  const Bf16* weight = p.weight + static_cast<int64_t>(first) * p.in;
+  const auto locate = [&](int i) {
+    const int begin = i * kSpan;
+    return Span{weight + begin, weight + 8 * p.in + begin, p.x + begin, p.in - begin};
+  };
+  float sums[4] = {};
+  stream.Multiply(SpansOf(p.in), p.out - first, locate, sums);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int output = first + SumOutput(i);
     if (output >= p.out || SumToken(i) >= p.rows.count) continue;
-    StoreOutput(p, SumToken(i), output, sums[0][i] + (p.bias != nullptr ? ToFloat(p.bias[output]) : 0.0F));
+    StoreOutput(p, SumToken(i), output, sums[i] + (p.bias != nullptr ? ToFloat(p.bias[output]) : 0.0F));
   }
 }
 
 // An expert's first route leads: it does the work of all routes to that expert, so each weight is read once.
 struct FewRoutes {
   const Bf16* x;
-  int64_t x_stride;
   const int32_t* slots;
   const float* weights;
   int tokens;
@@ -47,7 +46,6 @@ struct FewRoutes {
   Bf16* activations;  // [leading route][token][width], times the token's weight for that expert, or 0 without one.
   Bf16* out;
   int64_t out_stride;
-  int prefetch;
 };
 
 // The local slot of route Lane(), or -1.
@@ -58,12 +56,11 @@ __device__ int LaneExpert(const FewRoutes& p) {
 
 // The bits of `routes` that are `token`'s.
 __device__ unsigned RoutesOfToken(const FewRoutes& p, unsigned routes, int token) {
-  return token < p.tokens ? routes & (kAllLanes >> (kWarpSize - p.per_token) << (token * p.per_token)) : 0;
+  return routes & (kAllLanes >> (kWarpSize - p.per_token) << (token * p.per_token));
 }
 
 // A block makes 8 activations for route blockIdx.y. Gate and up rows are paired so that one lane gets both sums.
-__global__ void __launch_bounds__(kMostThreads) GateUpKernel(const __grid_constant__ FewRoutes p) {
-  extern __shared__ float4 partial_sums[];
+__global__ void __launch_bounds__(kMostThreads, 4) GateUpKernel(const __grid_constant__ FewRoutes p, Stream stream) {
   __shared__ float route_weights[kMatvecRoutes];
   WaitForInputs();
   LaunchDependents();  // After the wait, so that DownKernel may read the routes before its own.
@@ -74,36 +71,28 @@ __global__ void __launch_bounds__(kMostThreads) GateUpKernel(const __grid_consta
   if (expert < 0 || __ffs(routes) - 1 != blockIdx.y) return;
 
   const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
-  const int output = blockIdx.x * 8 + Lane() / 4;
-  const Bf16* gate = p.gate_up + 2 * expert * matrix + static_cast<int64_t>(output) * p.hidden;
-  if ((p.prefetch & 4) && Lane() == 0) {
-    Prefetch(gate, 8 * p.hidden, Warp(), Warps());
-    Prefetch(gate + matrix, 8 * p.hidden, Warp(), Warps());
-  }
-  const Bf16* const x[1] = {RoutesOfToken(p, routes, Lane() / 4) != 0 ? p.x + Lane() / 4 * p.x_stride : nullptr};
-  float sums[1][4] = {};
-  MultiplyShare({gate, gate + matrix, p.hidden, EvictFirst()}, x, sums);
-  if ((p.prefetch & 1) && Lane() == 0) {
-    Prefetch(p.down + expert * matrix + blockIdx.x * 8 * static_cast<int64_t>(p.hidden), 8 * p.hidden, Warp(), Warps());
-  }
+  const Bf16* gate = p.gate_up + 2 * expert * matrix + static_cast<int64_t>(blockIdx.x) * 8 * p.hidden;
+  const auto locate = [&](int i) {
+    const int begin = i * kSpan;
+    return Span{gate + begin, gate + matrix + begin, p.x + begin, p.hidden - begin};
+  };
   if (Warp() == 0) route_weights[Lane()] = lane_weight;
-  SumOverWarps(sums[0], partial_sums);
+  float sums[4] = {};
+  stream.Multiply(SpansOf(p.hidden), kSkinnyOutputs, locate, sums);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (SumToken(i) >= p.tokens) continue;
-    float weight = 0;
+    float value = 0;
     for (unsigned left = RoutesOfToken(p, routes, SumToken(i)); left != 0; left &= left - 1) {
-      weight += route_weights[__ffs(left) - 1];
+      value += route_weights[__ffs(left) - 1] * SiluTimes(sums[i], sums[i + 2]);
     }
-    p.activations[(blockIdx.y * p.tokens + SumToken(i)) * p.width + output] =
-        ToBf16(weight * SiluTimes(sums[0][i], sums[0][i + 2]));
+    p.activations[(blockIdx.y * p.tokens + SumToken(i)) * p.width + blockIdx.x * 8 + SumOutput(i)] = ToBf16(value);
   }
 }
 
 // A block makes 16 outputs: one product whose inputs are the activations of all chosen experts, end to end.
-__global__ void __launch_bounds__(kMostThreads) DownKernel(const __grid_constant__ FewRoutes p) {
-  extern __shared__ float4 partial_sums[];
+__global__ void __launch_bounds__(kMostThreads, 4) DownKernel(const __grid_constant__ FewRoutes p, Stream stream) {
   LaunchDependents();
   const int lane_expert = LaneExpert(p);
   const unsigned below = (1U << Lane()) - 1;
@@ -111,25 +100,16 @@ __global__ void __launch_bounds__(kMostThreads) DownKernel(const __grid_constant
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
   const int first = blockIdx.x * kSkinnyOutputs;
   const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
-  if ((p.prefetch & 2) && leads) {
-    const int64_t rows = min(kSkinnyOutputs, p.hidden - first);
-    Prefetch(p.down + lane_expert * matrix + static_cast<int64_t>(first) * p.width, rows * p.width, Warp(), Warps());
-  }
-
-  const int spans = (p.width + kSpan - 1) / kSpan;
-  float sums[4] = {};
-#pragma unroll 1
-  for (int item = Warp(); item < __popc(leaders) * spans; item += Warps()) {
-    const int route = __ffs(__ballot_sync(kAllLanes, leads && __popc(leaders & below) == item / spans)) - 1;
+  const int spans = SpansOf(p.width);
+  const auto locate = [&](int i) {
+    const int route = __ffs(__ballot_sync(kAllLanes, leads && __popc(leaders & below) == i / spans)) - 1;
     const int expert = __shfl_sync(kAllLanes, lane_expert, route);
-    const int begin = item % spans * kSpan;
-    const WeightSpan span = LoadSpan(RowsOf(p.down + expert * matrix, p.hidden, p.width, first, EvictFirst()), begin);
-    WaitForInputs();
-    const Bf16* x = Lane() / 4 < p.tokens ? p.activations + (route * p.tokens + Lane() / 4) * p.width : nullptr;
-    MultiplySpan(span, x, begin, p.width, sums);
-  }
-  WaitForInputs();
-  SumOverWarps(sums, partial_sums);
+    const int begin = i % spans * kSpan;
+    const Bf16* weight = p.down + expert * matrix + static_cast<int64_t>(first) * p.width + begin;
+    return Span{weight, weight + 8 * p.width, p.activations + route * p.tokens * p.width + begin, p.width - begin};
+  };
+  float sums[4] = {};
+  stream.Multiply(__popc(leaders) * spans, p.hidden - first, locate, sums);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -138,23 +118,25 @@ __global__ void __launch_bounds__(kMostThreads) DownKernel(const __grid_constant
   }
 }
 
-// As many warps to a block as have work, and as leave room for the whole grid at once.
-LaunchShape SkinnyShape(const Context& context, dim3 grid, int64_t spans, const char* tune) {
-  constexpr int kResidentWarps = 32;
+// The rings of a multiprocessor's blocks fill about half of its shared memory, so that the next kernel's fit beside
+// them.
+template <typename Parameters>
+void LaunchStream(Context& context, const char* name, void (*kernel)(Parameters, Stream), dim3 grid, int64_t spans,
+                  const Parameters& parameters, Stream stream) {
+  constexpr int kSlots = 26;
   const int64_t blocks_each = CeilDiv(static_cast<int64_t>(grid.x) * grid.y, context.multiprocessors());
-  int warps = 16;
-  while (warps > 4 && (warps * blocks_each > kResidentWarps || warps >= 2 * spans)) warps /= 2;
-  warps = Tune(tune, warps);
-  return {grid, static_cast<unsigned>(warps * kWarpSize), warps * kWarpSize * static_cast<int>(sizeof(float4))};
+  const int64_t slots = std::min(std::max<int64_t>(kSlots / std::max<int64_t>(blocks_each, 1), 8), spans);
+  const int warps = slots > 8 ? 8 : 4;
+  stream.depth = std::clamp<int>(slots / warps, 1, kMostStreamDepth);
+  const LaunchShape shape = {grid, static_cast<unsigned>(warps * kWarpSize), warps * stream.depth * stream.SlotBytes()};
+  Launch(context, name, kernel, shape, parameters, stream);
 }
 
 }  // namespace
 
-void Matvec(Context& context, const Product& product) {
-  const bool prefetch = static_cast<int64_t>(product.out) * product.in * 2 <= kPrefetchBytes;
-  Launch(context, "matvec", MatvecKernel,
-         SkinnyShape(context, Blocks(product.out, kSkinnyOutputs), CeilDiv(product.in, kSpan), "T_MVW"), product,
-         Tune("T_MVP", prefetch));
+void Matvec(Context& context, const Product& p) {
+  LaunchStream(context, "matvec", MatvecKernel, Blocks(p.out, kSkinnyOutputs), CeilDiv(p.in, kSpan), p,
+               {.tokens = p.rows.count, .weight_stride = p.in, .x_stride = p.x_stride});
 }
 
 void ExpertMatvec(Context& context, const ExpertsArgs& args) {
@@ -164,7 +146,7 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args) {
   Scratch scratch(context);
   const FewRoutes p = {
       .x = args.x.as<Bf16>(),
-      .x_stride = args.x.stride,
+
       .slots = args.routes.slots.as<int32_t>(),
       .weights = args.routes.weights.as<float>(),
       .tokens = static_cast<int>(args.x.rows),
@@ -178,12 +160,11 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args) {
       .activations = scratch.Take<Bf16>(routes * args.x.rows * width),
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,
-      .prefetch = Tune("T_EP", routes * hidden * width * 2 <= kPrefetchBytes ? 1 : 0),
   };
-  Launch(context, "expert gate and up", GateUpKernel,
-         SkinnyShape(context, {Blocks(width, 8), Blocks(routes)}, CeilDiv(hidden, kSpan), "T_GW"), p);
-  Launch(context, "expert down", DownKernel,
-         SkinnyShape(context, Blocks(hidden, kSkinnyOutputs), routes * CeilDiv(width, kSpan), "T_DW"), p);
+  LaunchStream(context, "expert gate and up", GateUpKernel, {Blocks(width, 8), Blocks(routes)}, CeilDiv(hidden, kSpan),
+               p, {.tokens = p.tokens, .weight_stride = hidden, .x_stride = args.x.stride});
+  LaunchStream(context, "expert down", DownKernel, Blocks(hidden, kSkinnyOutputs), routes * CeilDiv(width, kSpan), p,
+               {.tokens = p.tokens, .weight_stride = width, .x_stride = width});
 }
 
 }  // namespace moiety::cuda

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/context.h"
-#include "kernels/cuda/gemm/tune.h"
+
 #include "kernels/expert_args.h"
 
 namespace moiety::cuda {
@@ -74,9 +74,9 @@ inline constexpr int kMatvecRows = 8;
 inline constexpr int kMatvecRoutes = 32;
 inline constexpr int kSmallTileRows = 16;
 inline constexpr int kMediumTileRows = 64;
-inline constexpr int kLargeTileRows = 256;
-// The most weight bytes worth asking L2 to hold for a kernel that has yet to start.
-inline constexpr int64_t kPrefetchBytes = 28 << 20;
+inline constexpr int kLargeTileRows = 128;
+inline constexpr int kHugeTileRows = 256;
+constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows ? 128 : 64; }
 
 // Any shape, slowly.
 void GenericProduct(Context& context, const Product& product);
@@ -96,9 +96,13 @@ struct SortedRoutes {
   int32_t* work_counters = nullptr;       // Two, zeroed.
 };
 SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows);
+// Copies each token of args.x, which must be aligned, to its rows of `sorted_x`.
+void Spread(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& sorted_x);
 // args.out = the weighted sum of each token's rows of `y`, which is BF16 in sorted order.
 void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y);
 
+// FusedRoute needs a cluster of 8 blocks, which a small share of a GPU may not hold.
+bool CanFuseRoute();
 // The router's product and its choice in one kernel. The operands must be aligned.
 void FusedRoute(Context& context, const RouteArgs& args);
 // The choice alone, from args.logits.

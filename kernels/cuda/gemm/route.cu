@@ -21,19 +21,21 @@ __device__ uint32_t KeyOf(float value) {
 // One warp's shared memory.
 struct Workspace {
   __host__ __device__ static int Words(const RouteArgs& args) {
-    return 2 * static_cast<int>(args.logits.cols) + args.rule.groups + args.rule.top_k;
+    return 2 * static_cast<int>(args.logits.cols) + 2 * args.rule.groups + args.rule.top_k;
   }
   __device__ Workspace(const RouteArgs& args, uint32_t* words)
       : experts(static_cast<int>(args.logits.cols)),
         scores(reinterpret_cast<float*>(words)),
         keys(words + experts),
         group_keys(keys + experts),
-        picks(group_keys + args.rule.groups) {}
+        closed(group_keys + args.rule.groups),
+        picks(closed + args.rule.groups) {}
 
   int experts;
   float* scores;  // The logits at first.
   uint32_t* keys;
   uint32_t* group_keys;
+  uint32_t* closed;  // By group.
   uint32_t* picks;
 };
 
@@ -41,20 +43,42 @@ __device__ float Choice(const RouteArgs& args, int expert, float score) {
   return args.bias.data != nullptr ? score + static_cast<const float*>(args.bias.data)[expert] : score;
 }
 
-__device__ void ScoreExperts(const RouteArgs& args, const Workspace& w) {
-  const bool softmax = args.rule.score == RouterScore::kSoftmax;
+// Replaces each score by map(score), and returns the lane's sum of them. One warp alone is bound by latency,
+// so a lane works on several at once. Past the end it repeats a score and drops the result.
+template <typename Map>
+__device__ __forceinline__ float MapScores(const Workspace& w, Map map) {
+  constexpr int kAtOnce = 4;
   float sum = 0;
-  if (softmax) {
-    float most = -INFINITY;
-    for (int e = Lane(); e < w.experts; e += kWarpSize) most = fmaxf(most, w.scores[e]);
-    most = WarpMax(most);
-    for (int e = Lane(); e < w.experts; e += kWarpSize) sum += w.scores[e] = expf(w.scores[e] - most);
-    sum = WarpSum(sum);
+#pragma unroll 1
+  for (int base = Lane(); base < w.experts; base += kAtOnce * kWarpSize) {
+    float values[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      values[i] = w.scores[base + i * kWarpSize < w.experts ? base + i * kWarpSize : base];
+#pragma unroll
+    for (float& value : values) value = map(value);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (base + i * kWarpSize >= w.experts) continue;
+      w.scores[base + i * kWarpSize] = values[i];
+      sum += values[i];
+    }
   }
-  for (int e = Lane(); e < w.experts; e += kWarpSize) {
-    const float score = softmax ? w.scores[e] / sum : 1.0F / (1.0F + expf(-w.scores[e]));
-    w.scores[e] = score;
-    w.keys[e] = KeyOf(Choice(args, e, score));
+  return sum;
+}
+
+__device__ void ScoreExperts(const RouteArgs& args, const Workspace& w) {
+  if (args.rule.score == RouterScore::kSoftmax) {
+    float most = -INFINITY;
+    MapScores(w, [&](float logit) {
+      most = fmaxf(most, logit);
+      return logit;
+    });
+    most = WarpMax(most);
+    const float scale = 1.0F / WarpSum(MapScores(w, [&](float logit) { return expf(logit - most); }));
+    MapScores(w, [&](float value) { return value * scale; });
+  } else {
+    MapScores(w, [](float logit) { return 1.0F / (1.0F + expf(-logit)); });
   }
   __syncwarp();
 }
@@ -78,34 +102,61 @@ __device__ void CloseGroups(const RouteArgs& args, const Workspace& w) {
       better +=
           w.group_keys[other] > w.group_keys[group] || (w.group_keys[other] == w.group_keys[group] && other < group);
     }
-    if (better < args.rule.top_groups) continue;
-    for (int e = group * size; e < (group + 1) * size; ++e) w.keys[e] = kClosedKey;
+    w.closed[group] = better >= args.rule.top_groups;
   }
   __syncwarp();
 }
 
-// Fills w.picks and returns the sum of their scores.
-__device__ float PickBest(int top_k, const Workspace& w) {
-  float sum = 0;
-  for (int j = 0; j < top_k; ++j) {
+__device__ uint32_t KeyUnlessClosed(const RouteArgs& args, const Workspace& w, int expert, float choice) {
+  const bool closed = args.rule.groups > 1 && w.closed[expert / (w.experts / args.rule.groups)] != 0;
+  return closed ? kClosedKey : KeyOf(choice);
+}
+
+// Fills w.picks. A lane holds its first keys in registers, and any others in w.keys.
+__device__ void PickBest(const RouteArgs& args, const Workspace& w) {
+  constexpr int kHeld = 8;
+  float choices[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int e = Lane() + i * kWarpSize < w.experts ? Lane() + i * kWarpSize : 0;
+    choices[i] = Choice(args, e, w.scores[e]);
+  }
+  uint32_t held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int e = Lane() + i * kWarpSize;
+    held[i] = e < w.experts ? KeyUnlessClosed(args, w, e, choices[i]) : kTakenKey;
+  }
+  const int first_other = Lane() + kHeld * kWarpSize;
+#pragma unroll 1
+  for (int e = first_other; e < w.experts; e += kWarpSize) {
+    w.keys[e] = KeyUnlessClosed(args, w, e, Choice(args, e, w.scores[e]));
+  }
+
+#pragma unroll 1
+  for (int j = 0; j < args.rule.top_k; ++j) {
     uint32_t key = kTakenKey;
+#pragma unroll
+    for (const uint32_t candidate : held) key = max(key, candidate);
     uint32_t expert = 0;
-#pragma unroll 4
-    for (int e = Lane(); e < w.experts; e += kWarpSize) {
+#pragma unroll
+    for (int i = kHeld - 1; i >= 0; --i) expert = held[i] == key ? Lane() + i * kWarpSize : expert;
+#pragma unroll 1
+    for (int e = first_other; e < w.experts; e += kWarpSize) {
       if (w.keys[e] <= key) continue;
       key = w.keys[e];
       expert = e;
     }
     const uint32_t best = __reduce_max_sync(kAllLanes, key);
     const uint32_t pick = __reduce_min_sync(kAllLanes, key == best ? expert : UINT32_MAX);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = pick == Lane() + i * kWarpSize ? kTakenKey : held[i];
     if (pick % kWarpSize == Lane()) {
       w.keys[pick] = kTakenKey;
       w.picks[j] = pick;
     }
-    sum += w.scores[pick];
   }
   __syncwarp();
-  return sum;
 }
 
 // What a row needs besides its logits, read early to hide the latency.
@@ -130,9 +181,14 @@ __device__ void Select(const RouteArgs& args, const RowFacts& facts, const Works
   const RouterRule& rule = args.rule;
   ScoreExperts(args, w);
   if (rule.groups > 1) CloseGroups(args, w);
-  const float sum = PickBest(rule.top_k, w);
+  PickBest(args, w);
+  float sum = 0;
+#pragma unroll 1
+  for (int j = Lane(); j < rule.top_k; j += kWarpSize) sum += w.scores[w.picks[j]];
+  sum = WarpSum(sum);
   const bool padding = facts.sequence < 0;
   const int routes = rule.top_k + args.appended;
+#pragma unroll 1
   for (int j = Lane(); j < routes; j += kWarpSize) {
     int expert = w.experts + j - rule.top_k;
     float weight = 1;
@@ -163,7 +219,7 @@ __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
 
 // A cluster of 8 blocks has 8 tokens. The blocks share out the experts, send each token's logits to one block's shared
 // memory, and there the choice is made.
-__global__ void __launch_bounds__(kFusedThreads, 2) FusedRouteKernel(const __grid_constant__ RouteArgs args) {
+__global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteArgs args) {
   extern __shared__ uint32_t words[];
   __shared__ float4 partial_sums[kFusedThreads];
   LaunchDependents();
@@ -174,14 +230,14 @@ __global__ void __launch_bounds__(kFusedThreads, 2) FusedRouteKernel(const __gri
   const int token = blockIdx.x - rank + Lane() / 4;
   const auto* weight = static_cast<const Bf16*>(args.weight.values.data);
   const Bf16* const x[1] = {token < rows ? static_cast<const Bf16*>(args.x.data) + token * args.x.stride : nullptr};
-  if (Lane() == 0) {
+  if (Lane() == 0 && (hidden > Warps() * kSpan || w.experts > kSkinnyTokens * kSkinnyOutputs)) {
     Prefetch(weight, static_cast<int64_t>(w.experts) * hidden, blockIdx.x * Warps() + Warp(), gridDim.x * Warps());
   }
   SyncCluster();  // Every block has started, so its shared memory may be written.
 
   for (int first = rank * kSkinnyOutputs; first < w.experts; first += kSkinnyTokens * kSkinnyOutputs) {
     float sums[1][4] = {};
-    MultiplyShare(RowsOf(weight, w.experts, hidden, first, EvictNormally()), x, sums);
+    MultiplyShare(RowsOf(weight, w.experts, hidden, first), x, sums);
     SumOverWarps(sums[0], partial_sums);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -197,6 +253,16 @@ __global__ void __launch_bounds__(kFusedThreads, 2) FusedRouteKernel(const __gri
 }
 
 }  // namespace
+
+bool CanFuseRoute() {
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {kSkinnyTokens, 1, 1};
+  const cudaLaunchConfig_t config = {
+      .gridDim = kSkinnyTokens, .blockDim = kFusedThreads, .attrs = &cluster, .numAttrs = 1};
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, FusedRouteKernel, &config) != cudaSuccess) cudaGetLastError();
+  return clusters > 0;
+}
 
 void FusedRoute(Context& context, const RouteArgs& args) {
   const int bytes = Workspace::Words(args) * static_cast<int>(sizeof(uint32_t));

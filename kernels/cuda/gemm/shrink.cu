@@ -46,7 +46,7 @@ __device__ void PrefetchFactors(const Product& p, int expert, int slot) {
 template <int kGroups>
 __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, unsigned members, const RowOrigin& origin,
                            const Shrunk& shrunk) {
-  __shared__ float4 partial_sums[kGroups][kThreads];
+  extern __shared__ float4 partial_sums[];
   const Bf16* x[kGroups];
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
@@ -56,11 +56,12 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
   }
   float sums[kGroups][4] = {};
   if (first < f.a_begin + f.a_rows && first + kSkinnyOutputs > f.a_begin) {
-    MultiplyShare(RowsOf(static_cast<const Bf16*>(f.a), f.a_rows, p.in, first - f.a_begin, EvictNormally()), x, sums);
+    MultiplyShare(RowsOf(static_cast<const Bf16*>(f.a), f.a_rows, p.in, first - f.a_begin), x, sums);
   }
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    SumOverWarps(sums[group], partial_sums[group]);
+    if ((members >> group * kSkinnyTokens & 0xff) == 0) continue;
+    SumOverWarps(sums[group], partial_sums + group * blockDim.x);
     if (Warp() != 0) continue;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -78,14 +79,13 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
 // A block has 8 * kGroups rows, one to a lane, and part blockIdx.y. The blocks along z share out the work: a piece for
 // each adapter among those rows and each 16 of its rank.
 template <int kGroups>
-__global__ void __launch_bounds__(kThreads, kGroups == 1 ? 4 : 2)
-    ShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk, bool prefetch) {
+__global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
   SettleRows(p.rows);
   const RowTile tile = BlockRows(p.rows, kGroups * kSkinnyTokens);
   const bool has_row = Lane() < tile.count;
   const RowOrigin origin = has_row ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
   const int32_t* token_slot = p.adapters.token_slots + origin.token;
-  if (prefetch && blockIdx.z == 0) PrefetchFactors(p, tile.expert, has_row ? __ldcg(token_slot) : -1);
+  if (kGroups < 4 && blockIdx.z == 0) PrefetchFactors(p, tile.expert, has_row ? __ldcg(token_slot) : -1);
   WaitForInputs();
 
   const int lane_slot = has_row ? *token_slot : -1;
@@ -137,17 +137,29 @@ __global__ void RoundKernel(const float4* from, uint2* to, int64_t count) {
   to[i] = {PackBf16(values.x, values.y), PackBf16(values.z, values.w)};
 }
 
+dim3 GridOf(const Product& p, int block_rows, int sharers = 1) {
+  return dim3(p.rows.max_tiles * Blocks(p.rows.tile_rows, block_rows), p.adapters.parts, sharers);
+}
+
+// The number of warps sets the order of the sums, so it depends on the weight alone.
+template <int kGroups>
+void LaunchShrinkKernel(Context& context, const Product& p, const Shrunk& shrunk, int sharers) {
+  const int threads = p.rows.tiles == nullptr && p.in > kThreads / kWarpSize * kSpan ? 2 * kThreads : kThreads;
+  const int bytes = kGroups * threads * static_cast<int>(sizeof(float4));
+  Launch(context, "shrink", ShrinkKernel<kGroups>, {GridOf(p, kGroups * kSkinnyTokens, sharers), dim3(threads), bytes},
+         p, shrunk);
+}
+
 void LaunchShrink(Context& context, const Product& p, const Shrunk& shrunk) {
-  const auto grid = [&](int block_rows) {
-    return dim3(p.rows.max_tiles * Blocks(p.rows.tile_rows, block_rows), p.adapters.parts);
-  };
-  if (!Aligned(p)) return Launch(context, "generic shrink", GenericShrinkKernel, {grid(1), kThreads}, p, shrunk);
-  if (p.rows.count > 256 && p.rows.tile_rows > kSmallTileRows) {
-    return Launch(context, "shrink", ShrinkKernel<4>, {grid(4 * kSkinnyTokens), kThreads}, p, shrunk, false);
-  }
-  dim3 spread = grid(kSkinnyTokens);
-  spread.z = Tune("T_SZ", std::clamp(context.multiprocessors() / std::max<int>(spread.x * spread.y, 1), 1, 4));
-  Launch(context, "shrink", ShrinkKernel<1>, {spread, kThreads}, p, shrunk, Tune("T_SP", 1));
+  constexpr int kFewRows = 256;
+  if (!Aligned(p)) return Launch(context, "generic shrink", GenericShrinkKernel, {GridOf(p, 1), kThreads}, p, shrunk);
+  if (p.rows.count > kFewRows && p.rows.tile_rows > kSmallTileRows) return LaunchShrinkKernel<4>(context, p, shrunk, 1);
+  const dim3 grid = GridOf(p, kSkinnyTokens);
+  const int room = context.multiprocessors() / std::max<int>(grid.x * grid.y, 1);
+  const int pieces = p.adapters.slots * static_cast<int>(CeilDiv(p.adapters.max_rank, kSkinnyOutputs));
+  if (p.rows.tiles == nullptr)
+    return LaunchShrinkKernel<1>(context, p, shrunk, std::clamp(pieces, 1, std::clamp(room, 1, 4)));
+  LaunchShrinkKernel<2>(context, p, shrunk, std::clamp(pieces, 1, std::clamp(room, 2, 4)));
 }
 
 }  // namespace

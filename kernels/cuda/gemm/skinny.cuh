@@ -1,4 +1,5 @@
 // Sixteen weight rows times eight tokens, straight from global memory, with the inputs split among a block's warps.
+// For small weights (routers, adapter factors), beside kernels that fill shared memory.
 //
 // Lane l reads 16 bytes at a time from weight rows l / 4 and l / 4 + 8 and from token l / 4. That is not the order in
 // which mma.sync takes its inputs, but both operands are shuffled alike, so the sums are the same.
@@ -22,13 +23,12 @@ struct WeightRows {
   const Bf16* low;
   const Bf16* high;
   int in;
-  uint64_t policy;
 };
 
 // The lane's rows among [first, first + 16) of a dense matrix [rows, in]. `first` may be negative.
-__device__ __forceinline__ WeightRows RowsOf(const Bf16* matrix, int rows, int in, int first, uint64_t policy) {
+__device__ __forceinline__ WeightRows RowsOf(const Bf16* matrix, int rows, int in, int first) {
   const auto row = [&](int r) { return r >= 0 && r < rows ? matrix + static_cast<int64_t>(r) * in : nullptr; };
-  return {row(first + Lane() / 4), row(first + Lane() / 4 + 8), in, policy};
+  return {row(first + Lane() / 4), row(first + Lane() / 4 + 8), in};
 }
 
 struct WeightSpan {
@@ -41,9 +41,9 @@ __device__ __forceinline__ int SpanInput(int begin, int load) { return begin + 3
 __device__ __forceinline__ uint4 LoadWeights(const Bf16* row, int input, const WeightRows& rows) {
   uint4 value = {};
   if (row != nullptr && input < rows.in) {
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(row + input), "l"(rows.policy));
+                 : "l"(row + input));
   }
   return value;
 }
@@ -84,7 +84,10 @@ __device__ __forceinline__ void MultiplyShare(const WeightRows& rows, const Bf16
     const WeightSpan span = LoadSpan(rows, begin);
     WaitForInputs();
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) MultiplySpan(span, x[group], begin, rows.in, sums[group]);
+    for (int group = 0; group < kGroups; ++group) {
+      if (kGroups == 1 || __any_sync(kAllLanes, x[group] != nullptr))
+        MultiplySpan(span, x[group], begin, rows.in, sums[group]);
+    }
   }
   WaitForInputs();
 }

@@ -108,6 +108,21 @@ __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constan
   });
 }
 
+// A thread copies 8 columns of token blockIdx.x. Strides and `chunks` count 16 bytes.
+__global__ void __launch_bounds__(kCombineThreads)
+    SpreadKernel(const uint4* x, int64_t x_stride, const int32_t* row_of_route, int per_token, int chunks,
+                 uint4* sorted_x) {
+  LaunchDependents();
+  WaitForInputs();
+  const int chunk = blockIdx.y * kCombineThreads + threadIdx.x;
+  if (chunk >= chunks) return;
+  const uint4 values = x[blockIdx.x * x_stride + chunk];
+  for (int j = 0; j < per_token; ++j) {
+    const int64_t row = row_of_route[blockIdx.x * per_token + j];
+    if (row >= 0) sorted_x[row * chunks + chunk] = values;
+  }
+}
+
 struct Combination {
   const Bf16* y;  // Its rows are aligned, and padded to a multiple of 8.
   int64_t y_stride;
@@ -193,6 +208,13 @@ SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& a
       .settled = false,
   };
   return {rows, p.row_of_route, p.numbers + 1};
+}
+
+void Spread(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& sorted_x) {
+  const int chunks = static_cast<int>(args.x.cols / 8);
+  Launch(context, "spread", SpreadKernel, {{Blocks(args.x.rows), Blocks(chunks, kCombineThreads)}, kCombineThreads},
+         args.x.as<uint4>(), args.x.stride / 8, sorted.row_of_route, sorted.rows.per_token, chunks,
+         sorted_x.as<uint4>());
 }
 
 void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y) {

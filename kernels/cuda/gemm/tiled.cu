@@ -10,14 +10,16 @@ namespace {
 
 constexpr int kSharedBytes = 228 << 10;  // Of a multiprocessor.
 constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
+constexpr int kSpareBytes = 8 << 10;
 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups == 1 ? 3 : 1)
-    TiledKernel(const __grid_constant__ CUtensorMap map, const __grid_constant__ Product p,
+    TiledKernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Product p,
                 const __grid_constant__ Tiling tiling) {
   extern __shared__ __align__(1024) char shared[];
   const Ring<Shape> ring(shared, tiling.stages);
-  if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+  if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.weight));
+  if (threadIdx.x == 0 && tiling.token_box > 0) asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.tokens));
   if (threadIdx.x < tiling.stages) {
     ring.control.full[threadIdx.x].Init(kFullArrivals);
     ring.control.empty[threadIdx.x].Init(4 * Shape::kWarpgroups);
@@ -27,16 +29,35 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups == 1 ? 3 :
   SettleRows(p.rows);
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupSize, 0);
   if (warpgroup == Shape::kWarpgroups) {
-    Loader<Shape>(map, p, tiling, ring).Run();
+    Loader<Shape>(maps, p, tiling, ring).Run();
   } else {
     Multiplier<Shape>(p, tiling, ring, warpgroup).Run();
   }
 }
 
+bool Encode(Context& context, CUtensorMap& map, const Bf16* data, int axes, const cuuint64_t* sizes,
+            const cuuint64_t* strides, const cuuint32_t* box) {
+  static const auto encode = MOIETY_DRIVER_ENTRY(cuTensorMapEncodeTiled);
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const CUresult result = encode == nullptr
+                              ? CUDA_ERROR_NOT_FOUND
+                              : encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, axes, const_cast<Bf16*>(data), sizes,
+                                       strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) context.Fail("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
+  return result == CUDA_SUCCESS;
+}
+
+bool DescribeTokens(Context& context, const Product& p, unsigned box_rows, CUtensorMap& map) {
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(p.in), static_cast<cuuint64_t>(p.rows.count)};
+  const cuuint64_t strides[] = {p.x_stride * sizeof(Bf16)};
+  const cuuint32_t box[] = {kTileInputs, box_rows};
+  return Encode(context, map, p.x, 2, sizes, strides, box);
+}
+
 // Axes: input, row, gate or up, group of 8 rows, expert. A gated box thus alternates 8 gate rows and their 8 up rows,
 // which wgmma hands to one thread. A plain weight has only inputs, rows and experts.
 bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, CUtensorMap& map) {
-  static const auto encode = MOIETY_DRIVER_ENTRY(cuTensorMapEncodeTiled);
   const cuuint64_t in = p.in;
   const cuuint64_t out = p.out;
   const cuuint64_t row = in * sizeof(Bf16);
@@ -44,56 +65,50 @@ bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, CUten
   const cuuint64_t sizes[] = {in, p.gated ? 8 : out, halves, p.gated ? out / 8 : 1, static_cast<cuuint64_t>(p.experts)};
   const cuuint64_t strides[] = {row, out * row, (p.gated ? 8 : out) * row, halves * out * row};
   const cuuint32_t box[] = {kTileInputs, p.gated ? 8 : box_rows, p.gated ? 2U : 1U, p.gated ? box_rows / 16 : 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const CUresult result =
-      encode == nullptr
-          ? CUDA_ERROR_NOT_FOUND
-          : encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 5, const_cast<Bf16*>(p.weight), sizes, strides, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                   static_cast<CUtensorMapL2promotion>(Tune("T_PROMO", 3)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) context.Fail("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
-  return result == CUDA_SUCCESS;
+  return Encode(context, map, p.weight, 5, sizes, strides, box);
 }
 
 template <typename Shape>
 void LaunchTiled(Context& context, const Product& p) {
-  CUtensorMap map;
-  if (!DescribeWeight(context, p, Shape::kWeightRows, map)) return;
+  static_assert(Shape::kWeightRows == TileWeightRows(Shape::kRows));
   const int tile_outputs = p.gated ? Shape::kWeightRows / 2 : Shape::kWeightRows;
   const int output_tiles = static_cast<int>(CeilDiv(p.out, tile_outputs));
   const int64_t work = static_cast<int64_t>(p.rows.max_tiles) * output_tiles;
+  if (work == 0) return;
   const bool dense = p.rows.tiles == nullptr;
-  const bool one_wave = work <= context.multiprocessors();
-  const int blocks_each = Shape::kWarpgroups == 1 ? Tune("T_BE", one_wave ? 1 : 2) : 1;
-  const int room = kSharedBytes / blocks_each - kReservedBytes - Ring<Shape>::Bytes(0) -
-                   (Shape::kWarpgroups == 1 ? Tune("T_SPARE", 8) << 10 : 0);
+  const bool in_order = (dense || p.x_sorted) && !p.adapters.replaces;
+  // Narrow tiles wait on memory, so two blocks share a multiprocessor and leave room for a small kernel beside them.
+  const bool narrow = Shape::kWarpgroups == 1;
+  const int blocks_each = narrow && work > context.multiprocessors() ? 2 : 1;
+  const int room = kSharedBytes / blocks_each - kReservedBytes - (narrow ? kSpareBytes : 0) - Ring<Shape>::Bytes(0);
+  const int stages = std::min(kMostStages, room / Shape::kStageBytes);
   const Tiling tiling = {
-      .stages = std::min(kMostStages, room / Shape::kStageBytes),
+      .stages = stages,
       .output_tiles = output_tiles,
       .tile_outputs = tile_outputs,
       .base_stages = static_cast<int>(CeilDiv(p.in, Shape::kStageInputs)),
-      .read_once = Tune("T_ONCE", dense ? p.rows.max_tiles == 1 : Shape::kWarpgroups == 1) != 0,
-      .prefetch = dense && one_wave && static_cast<int64_t>(p.out) * p.in * 2 <= kPrefetchBytes && Tune("T_TP", 1),
+      .token_box = in_order ? std::min(p.rows.tile_rows, kMediumTileRows) : 0,
+      .read_once = dense ? p.rows.max_tiles == 1 : Shape::kRows < kHugeTileRows,
       .y_aligned = !p.y_f32 && RowsAligned(p.y, p.y_stride) && p.out % 8 == 0,
-      .fence = Tune("T_FENCE", 1) != 0,
   };
-  const unsigned blocks = Blocks(std::min<int64_t>(work, Tune("T_GRID", blocks_each) * context.multiprocessors()));
-  Launch(context, "tiled product", TiledKernel<Shape>, {blocks, Shape::kThreads, Ring<Shape>::Bytes(tiling.stages)},
-         map, p, tiling);
+  TensorMaps maps = {};
+  if (!DescribeWeight(context, p, Shape::kWeightRows, maps.weight)) return;
+  if (in_order && !DescribeTokens(context, p, tiling.token_box, maps.tokens)) return;
+  const unsigned blocks = Blocks(std::min<int64_t>(work, blocks_each * context.multiprocessors()));
+  Launch(context, "tiled product", TiledKernel<Shape>, {blocks, Shape::kThreads, Ring<Shape>::Bytes(stages)}, maps, p,
+         tiling);
 }
 
 }  // namespace
 
 void TiledProduct(Context& context, const Product& product) {
-  using Large = TileShape<2, kLargeTileRows, 1>;
-  static_assert(Ring<Large>::Bytes(4) <= kSharedBytes - kReservedBytes);
-  if (product.rows.tile_rows <= kSmallTileRows) {
-    LaunchTiled<TileShape<1, kSmallTileRows, 2>>(context, product);
-  } else if (product.rows.tile_rows <= kMediumTileRows) {
-    LaunchTiled<TileShape<1, kMediumTileRows, 2>>(context, product);
-  } else {
-    LaunchTiled<Large>(context, product);
-  }
+  using Huge = TileShape<2, kHugeTileRows, 1>;
+  static_assert(Ring<Huge>::Bytes(4) <= kSharedBytes - kReservedBytes);
+  const int rows = product.rows.tile_rows;
+  if (rows <= kSmallTileRows) return LaunchTiled<TileShape<1, kSmallTileRows, 2>>(context, product);
+  if (rows <= kMediumTileRows) return LaunchTiled<TileShape<1, kMediumTileRows, 2>>(context, product);
+  if (rows <= kLargeTileRows) return LaunchTiled<TileShape<2, kLargeTileRows, 1>>(context, product);
+  LaunchTiled<Huge>(context, product);
 }
 
 }  // namespace moiety::cuda

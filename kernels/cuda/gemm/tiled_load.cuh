@@ -1,5 +1,6 @@
-// The loading warpgroup of the tiled product. Its first thread copies weights by tensor map; all gather tokens and
-// adapter factors, 16 bytes each. A stage is full after an arrival from each thread and one more with the note.
+// The loading warpgroup of the tiled product. Weights, and tokens that lie in order, come by tensor map; other
+// tokens and adapter factors are gathered, 16 bytes to a thread. A stage is full after an arrival from each thread and
+// one more with the note.
 #pragma once
 
 #include "kernels/cuda/gemm/tiled_ring.cuh"
@@ -11,15 +12,16 @@ inline constexpr int kFullArrivals = kWarpgroupSize + 1;
 template <typename Shape>
 class Loader {
  public:
-  __device__ Loader(const CUtensorMap& map, const Product& p, const Tiling& tiling, const Ring<Shape>& ring)
-      : map_(map), p_(p), tiling_(tiling), ring_(ring), control_(ring.control) {}
+  __device__ Loader(const TensorMaps& maps, const Product& p, const Tiling& tiling, const Ring<Shape>& ring)
+      : maps_(maps), p_(p), tiling_(tiling), ring_(ring), control_(ring.control) {}
 
   __device__ void Run() {
-    const int total = TileCount(p_.rows) * tiling_.output_tiles;
+    const int tiles = TileCount(p_.rows);
+    const int total = tiles * tiling_.output_tiles;
     int work = blockIdx.x;
     int ahead = 0;
     if (work < total) {
-      Select(work);
+      Select(work, tiles);
       ahead = LoadWeightsAhead();
     }
     WaitForInputs();
@@ -27,14 +29,19 @@ class Loader {
       int next = work + gridDim.x;
       if (thread_ == 0 && p_.next_work != nullptr) next = gridDim.x + atomicAdd(p_.next_work, 1);
       int slots[kOwnRows];
-      ListRows(slots);
-      LoadBase(ahead);
+      if (tiling_.token_box == 0 || p_.adapters.table != nullptr) ListRows(slots);
+      SyncWarpgroup<kBarrier>();
+      if (tiling_.token_box > 0) {
+        CopyBase(ahead);
+      } else {
+        GatherBase(ahead);
+      }
       ahead = 0;
       if (thread_ == 0) control_.next_work = next;
       if (p_.adapters.table != nullptr) LoadAdapters(slots);
       SyncWarpgroup<kBarrier>();
       work = control_.next_work;
-      if (work < total) Select(work);
+      if (work < total) Select(work, tiles);
     }
     SendEmptyStage();
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -42,6 +49,7 @@ class Loader {
 
  private:
   static constexpr int kBarrier = 1;
+  static constexpr int kBand = 8;
   static constexpr int kOwnRows = (Shape::kRows + kWarpgroupSize - 1) / kWarpgroupSize;
   static constexpr int kRowsAtOnce = kWarpgroupSize / 8;
   static constexpr unsigned kNoSlot = UINT32_MAX;
@@ -54,12 +62,16 @@ class Loader {
     int inputs;
     const Bf16* x;
     int64_t x_stride;
-    bool replaces;  // x has the product's own rows, not one for each route.
+    bool replaces;  // x is indexed by Control::x_starts, not by route.
   };
 
-  __device__ void Select(int work) {
-    tile_ = TileAt(p_.rows, work / tiling_.output_tiles);
-    first_output_ = work % tiling_.output_tiles * tiling_.tile_outputs;
+  // Work goes across a band of row tiles before it moves to the next outputs, so blocks share both operands in L2.
+  __device__ void Select(int work, int tiles) {
+    const int first_tile = work / (kBand * tiling_.output_tiles) * kBand;
+    const int within = work - first_tile * tiling_.output_tiles;
+    const int band = min(kBand, tiles - first_tile);
+    tile_ = TileAt(p_.rows, first_tile + within % band);
+    first_output_ = within / band * tiling_.tile_outputs;
   }
 
   __device__ void CopyWeights(const Ring<Shape>& ring, int step) const {
@@ -69,7 +81,7 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < Shape::kDepth; ++i) {
       const int input = step * Shape::kStageInputs + i * kTileInputs;
-      CopyTensor(ring.weights() + i * Shape::kWeightBytes, map_,
+      CopyTensor(ring.weights() + i * Shape::kWeightBytes, maps_.weight,
                  {input, p_.gated ? 0 : first_output_, 0, p_.gated ? first_output_ / 8 : 0, tile_.expert}, ring.full(),
                  policy);
     }
@@ -80,10 +92,6 @@ class Loader {
     const int steps = min(tiling_.stages, tiling_.base_stages);
     Ring<Shape> ring = ring_;
     for (int step = 0; thread_ == 0 && step < steps; ++step, ring.Advance()) CopyWeights(ring, step);
-    if (tiling_.prefetch && tile_.first == 0 && thread_ % kWarpSize == 0) {
-      const int64_t rows = min(Shape::kWeightRows, p_.out - first_output_);
-      Prefetch(p_.weight + static_cast<int64_t>(first_output_) * p_.in, rows * p_.in, thread_ / kWarpSize, 4);
-    }
     return steps;
   }
 
@@ -94,29 +102,23 @@ class Loader {
       const int row = thread_ + i * kWarpgroupSize;
       slots[i] = -1;
       if (row >= tile_.count) continue;
-      RowOrigin origin = OriginOf(p_, tile_.first + row);
+      const RowOrigin origin = OriginOf(p_, tile_.first + row);
+      int x_start = origin.x_row * static_cast<int>(p_.x_stride / 8);
       if (p_.adapters.table != nullptr) slots[i] = p_.adapters.token_slots[origin.token];
       if (p_.adapters.replaces) {
-        if (slots[i] >= 0 && FactorsOf(p_, slots[i], tile_.expert, 0).replacement != nullptr)
-          origin.x_row = ~origin.x_row;
+        if (slots[i] >= 0 && FactorsOf(p_, slots[i], tile_.expert, 0).replacement != nullptr) x_start = ~x_start;
       }
-      control_.x_rows[row] = origin.x_row;
+      control_.x_starts[row] = x_start;
       control_.routes[row] = origin.route;
     }
-    SyncWarpgroup<kBarrier>();
   }
 
   // Token rows past the tile's count keep whatever they held: they reach only sums that are never stored.
-  __device__ void LoadBase(int ahead) {
+  __device__ void GatherBase(int ahead) {
     constexpr int kCopies = Shape::kRows / kRowsAtOnce;
-    const Bf16* x[kCopies];
-    unsigned zeros = 0;
+    int starts[kCopies];
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int x_row = CopyRow(i) < tile_.count ? control_.x_rows[CopyRow(i)] : 0;
-      if (x_row < 0) zeros |= 1U << i;
-      x[i] = p_.x + max(x_row, 0) * p_.x_stride;
-    }
+    for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < tile_.count ? control_.x_starts[CopyRow(i)] : 0;
 #pragma unroll 1
     for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
@@ -124,15 +126,39 @@ class Loader {
 #pragma unroll
       for (int depth = 0; depth < Shape::kDepth; ++depth) {
         const int input = step * Shape::kStageInputs + depth * kTileInputs + 8 * Chunk();
-        const unsigned skipped = input < p_.in ? zeros : UINT32_MAX;
-        const int offset = input < p_.in ? input : 0;
+        const uint4* x = reinterpret_cast<const uint4*>(p_.x + input);
         const uint32_t to = ring_.tokens() + depth * Shape::kTokenBytes;
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-          if (CopyRow(i) < tile_.count) CopyAsync16(to + CopyOffset(i), x[i] + offset, (skipped >> i & 1) == 0);
+          if (CopyRow(i) < tile_.count) CopyAsync16(to + CopyOffset(i), x + starts[i], input < p_.in && starts[i] >= 0);
         }
       }
       ring_.full().ArriveAfterCopies();
+    }
+  }
+
+  // For tokens that lie in order. The second warp copies them, so that the two kinds of copy are issued side by side.
+  __device__ void CopyBase(int ahead) {
+    const int box = tiling_.token_box;
+    const int rows = (tile_.count + box - 1) / box * box;
+#pragma unroll 1
+    for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
+      ring_.WaitUntilEmpty();
+      if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
+      thread_ == kWarpSize ? CopyTokens(step, rows) : ring_.full().Arrive();
+      __syncwarp();
+    }
+  }
+
+  __device__ void CopyTokens(int step, int rows) const {
+    ring_.full().ArriveExpecting(Shape::kDepth * rows * kTileRowBytes);
+#pragma unroll 1
+    for (int row = 0; row < rows; row += tiling_.token_box) {
+#pragma unroll
+      for (int i = 0; i < Shape::kDepth; ++i) {
+        CopyTensor(ring_.tokens() + i * Shape::kTokenBytes + row * kTileRowBytes, maps_.tokens,
+                   step * Shape::kStageInputs + i * kTileInputs, tile_.first + row, ring_.full());
+      }
     }
   }
 
@@ -142,9 +168,18 @@ class Loader {
       if (thread_ + i * kWarpgroupSize < tile_.count) control_.slots[thread_ + i * kWarpgroupSize] = slots[i];
     }
     SyncWarpgroup<kBarrier>();
-    for (unsigned slot = LowestSlotFrom(0); slot != kNoSlot; slot = LowestSlotFrom(slot + 1)) {
+    // Loads queue behind the weights in flight, so each lane fetches one record and all arrive together.
+    const int parts = p_.adapters.parts;
+    const int lane = thread_ % kWarpSize;
+    for (unsigned next = LowestSlotFrom(0); next != kNoSlot;) {
+      int records = 0;
+      int slot = 0;
+      for (; next != kNoSlot && records + parts <= kWarpSize; next = LowestSlotFrom(next + 1), records += parts) {
+        if (lane >= records) slot = next;
+      }
+      const LoraFactors own = FactorsOf(p_, slot, tile_.expert, lane % parts);
 #pragma unroll 1
-      for (int part = 0; part < p_.adapters.parts; ++part) LoadAdapter(slot, part);
+      for (int i = 0; i < records; ++i) LoadAdapter(From(i, slot), i % parts, own, i);
     }
     SendEmptyStage();
   }
@@ -157,12 +192,26 @@ class Loader {
     return __reduce_min_sync(kAllLanes, lowest);
   }
 
-  __device__ void LoadAdapter(int slot, int part) {
+  template <typename T>
+  __device__ static T From(int lane, T value) {
+    if constexpr (std::is_pointer_v<T>) {
+      return reinterpret_cast<T>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(value), lane));
+    } else {
+      return __shfl_sync(kAllLanes, value, lane);
+    }
+  }
+
+  // The record is `own` of lane `lane`.
+  __device__ void LoadAdapter(int slot, int part, const LoraFactors& own, int lane) {
     const Adapters& adapters = p_.adapters;
-    const LoraFactors f = FactorsOf(p_, slot, tile_.expert, part);
+    const LoraFactors f = {.b = From(lane, own.b),
+                           .bias = From(lane, own.bias),
+                           .replacement = From(lane, own.replacement),
+                           .rank = From(lane, own.rank),
+                           .b_begin = From(lane, own.b_begin),
+                           .b_rows = From(lane, own.b_rows)};
     if (adapters.replaces && f.replacement != nullptr) {
-      Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, p_.gated ? 2 * p_.out : p_.out, p_.in, p_.x,
-                    p_.x_stride, true});
+      Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, p_.gated ? 2 * p_.out : p_.out, p_.in, p_.x, 8, true});
     }
     const int first = PartBegin(adapters, part) + f.b_begin;
     const auto meets = [&](int output) { return output < first + f.b_rows && output + tiling_.tile_outputs > first; };
@@ -186,7 +235,7 @@ class Loader {
           CopyAsync16(ring_.weights() + CopyOffset(i), e.matrix + (valid ? row * e.inputs + input : 0), valid);
         }
         for (int i = 0; CopyRow(i) < tile_.count; ++i) {
-          const int row = e.replaces ? ~control_.x_rows[CopyRow(i)] : control_.routes[CopyRow(i)];
+          const int row = e.replaces ? ~control_.x_starts[CopyRow(i)] : control_.routes[CopyRow(i)];
           const bool valid = input < e.inputs && control_.slots[CopyRow(i)] == slot;
           CopyAsync16(ring_.tokens() + CopyOffset(i), e.x + (valid ? row * e.x_stride + input : 0), valid);
         }
@@ -245,7 +294,7 @@ class Loader {
     return Swizzled(CopyRow(0), Chunk()) + i * kRowsAtOnce * kTileRowBytes;
   }
 
-  const CUtensorMap& map_;
+  const TensorMaps& maps_;
   const Product& p_;
   const Tiling& tiling_;
   Ring<Shape> ring_;

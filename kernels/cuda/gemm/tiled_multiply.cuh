@@ -52,10 +52,6 @@ class Multiplier {
           tokens + (step / 4 * Shape::kTokenBytes + step % 4 * 32) / 16);
   }
 
-  __device__ void Acquire() const {
-    ring_.WaitUntilFull();
-    if (tiling_.fence) FenceAsyncProxy();
-  }
   __device__ void Release() {
     __syncwarp();
     if (lane_ == 0) ring_.empty().Arrive();
@@ -66,7 +62,8 @@ class Multiplier {
   __device__ __forceinline__ void MultiplyBase(float (&sums)[kCount]) {
 #pragma unroll 1
     for (int stage = 0; stage < tiling_.base_stages; ++stage) {
-      Acquire();
+      ring_.WaitUntilFull();
+      if (tiling_.token_box == 0) FenceAsyncProxy();
       BeginWgmma(sums);
 #pragma unroll
       for (int step = 0; step < Shape::kStageInputs / 16; ++step) Multiply(sums, step);
@@ -79,7 +76,8 @@ class Multiplier {
   __device__ __forceinline__ void MultiplyAdapters(float (&sums)[kCount]) {
     int steps = 0;
     do {
-      Acquire();
+      ring_.WaitUntilFull();
+      FenceAsyncProxy();
       steps = Uniform(ring_.note().count);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {

@@ -28,15 +28,19 @@ struct TileShape {
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
 };
 
+struct TensorMaps {
+  CUtensorMap weight;
+  CUtensorMap tokens;
+};
+
 struct Tiling {
   int stages;
   int output_tiles;
   int tile_outputs;
   int base_stages;  // In a piece of work.
+  int token_box;    // Rows in a box of the tokens' tensor map; 0 if the tokens are gathered.
   bool read_once;   // The weights.
-  bool prefetch;
   bool y_aligned;
-  bool fence;
 };
 
 // Comes with a stage. A base stage's note names the work, and no rows end the kernel. An adapter stage's has only
@@ -54,7 +58,7 @@ struct Control {
   Note notes[kMostStages];
   // The rest is the loading warps' own, and describes the rows of their current work.
   int next_work;
-  int x_rows[Shape::kRows];  // Complemented where an adapter replaces the weight.
+  int x_starts[Shape::kRows];  // In units of 16 bytes. Complemented where an adapter replaces the weight.
   int routes[Shape::kRows];
   int16_t slots[Shape::kRows];
 };

@@ -1,0 +1,109 @@
+// Sixteen weight rows times up to eight tokens. Each warp streams its share of the inputs through a ring of its own in
+// shared memory, which keeps far more bytes in flight than registers and L1 can.
+#pragma once
+
+#include "kernels/cuda/gemm/skinny.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kSpanBytes = kSpan * sizeof(Bf16);
+inline constexpr int kMostStreamDepth = 4;
+
+// The operands of one span of inputs, from its first input on.
+struct Span {
+  const Bf16* low;   // Weight rows 0 to 7.
+  const Bf16* high;  // Rows 8 to 15.
+  const Bf16* x;
+  int inputs;  // Those from here to the end of a row. The rest of the span reads as zeros.
+};
+
+struct Stream {
+  int depth;
+  int tokens;
+  int64_t weight_stride;
+  int64_t x_stride;
+
+  __host__ __device__ int SlotBytes() const { return (kSkinnyOutputs + tokens) * kSpanBytes; }
+
+  // Leaves in warp 0 the product over spans locate(0) to locate(spans - 1), which have `rows` weight rows. Only
+  // weights are read before the wait for the kernel's inputs.
+  template <typename Locate>
+  __device__ __forceinline__ void Multiply(int spans, int rows, Locate locate, float (&sums)[4]) const {
+    extern __shared__ float4 rings[];
+    const uint32_t ring = SharedAddress(rings) + Warp() * depth * SlotBytes();
+    const int lap = depth * Warps();
+#pragma unroll 1
+    for (int slot = 0, i = Warp(); slot < depth && i < spans; ++slot, i += Warps()) {
+      CopyWeights(ring + slot * SlotBytes(), locate(i), rows);
+    }
+    WaitForInputs();
+#pragma unroll 1
+    for (int slot = 0, i = Warp(); slot < depth; ++slot, i += Warps()) {
+      if (i < spans) CopyTokens(ring + slot * SlotBytes(), locate(i));
+      CommitCopies();
+    }
+#pragma unroll 1
+    for (int slot = 0, i = Warp(); i < spans; slot = slot + 1 < depth ? slot + 1 : 0, i += Warps()) {
+      WaitForOldest();
+      MultiplySlot(ring + slot * SlotBytes(), sums);
+      if (i + lap < spans) {
+        const Span span = locate(i + lap);
+        CopyWeights(ring + slot * SlotBytes(), span, rows);
+        CopyTokens(ring + slot * SlotBytes(), span);
+      }
+      CommitCopies();
+    }
+    __syncthreads();
+    SumOverWarps(sums, rings);
+  }
+
+ private:
+  // A slot has the 16 weight rows and then the tokens, swizzled for ldmatrix.
+  __device__ static uint32_t Offset(int row, int chunk) { return row * kSpanBytes + (chunk ^ (row & 7)) * 16; }
+
+  __device__ void CopyWeights(uint32_t slot, const Span& span, int rows) const {
+    const int chunk = Lane() % 16;
+#pragma unroll
+    for (int i = 0; i < kSkinnyOutputs; i += 2) {
+      const int row = i + Lane() / 16;
+      CopyAsync16(slot + Offset(row, chunk), (i < 8 ? span.low : span.high) + row % 8 * weight_stride + 8 * chunk,
+                  row < rows && 8 * chunk < span.inputs);
+    }
+  }
+
+  __device__ void CopyTokens(uint32_t slot, const Span& span) const {
+    const int chunk = Lane() % 16;
+#pragma unroll 1
+    for (int token = Lane() / 16; token < tokens; token += 2) {
+      CopyAsync16(slot + Offset(kSkinnyOutputs + token, chunk), span.x + token * x_stride + 8 * chunk,
+                  8 * chunk < span.inputs);
+    }
+  }
+
+  __device__ void WaitForOldest() const {
+    static_assert(kMostStreamDepth == 4);
+    if (depth == 4) WaitForCopies<3>();
+    if (depth == 3) WaitForCopies<2>();
+    if (depth == 2) WaitForCopies<1>();
+    if (depth == 1) WaitForCopies<0>();
+    __syncwarp();
+  }
+
+  // Missing tokens repeat the last.
+  __device__ void MultiplySlot(uint32_t slot, float (&sums)[4]) const {
+    const int token_row = kSkinnyOutputs + min(Lane() % 8, tokens - 1);
+#pragma unroll
+    for (int chunk = 0; chunk < kSpan / 8; chunk += 4) {
+      uint32_t x[4];
+      uint32_t weights[2][4];
+      LoadMatrices(x, slot + Offset(token_row, chunk + Lane() / 8));
+      LoadMatrices(weights[0], slot + Offset(Lane() % 16, chunk + Lane() / 16));
+      LoadMatrices(weights[1], slot + Offset(Lane() % 16, chunk + 2 + Lane() / 16));
+      Mma(sums, weights[0], x[0], x[1]);
+      Mma(sums, weights[1], x[2], x[3]);
+    }
+    __syncwarp();
+  }
+};
+
+}  // namespace moiety::cuda
