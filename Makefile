@@ -49,8 +49,8 @@ with-tests: packages
 	$(configure)
 	$(compile)
 
-# With no GPU to run them on, the demo does not wait for CUDA kernels to compile, unless a build already has them.
-ifeq ($(CUDA)$(shell nvidia-smi -L 2>/dev/null | grep GPU)$(wildcard $(BUILD)/CMakeFiles/*/CMakeCUDACompiler.cmake),)
+# The demo runs on the CPU, so it does not wait for CUDA kernels to compile, unless the build already has them.
+ifeq ($(CUDA)$(wildcard $(BUILD)/CMakeFiles/*/CMakeCUDACompiler.cmake),)
 demo: cuda = OFF
 endif
 demo: all

@@ -95,7 +95,8 @@ class AsyncClient:
         if not generation.request.prompts:
             return
         connection = self._client.connection
-        call = engine_pb2_grpc.EngineStub(self._channel).Generate(generation.request, metadata=connection.metadata())
+        metadata = connection.metadata()
+        call = engine_pb2_grpc.EngineStub(self._channel).Generate(generation.request, metadata=metadata)
         try:
             with connection.errors():
                 async for response in call:

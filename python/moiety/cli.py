@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         if args.command == "demo":
-            demo.run(args.ranks, shlex.split(args.engine_args))
+            demo.run(args.ranks, ["--device", args.device, *shlex.split(args.engine_args)])
         else:
             with _connect(args) as client:
                 args.run(client, args)
@@ -118,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     command = commands.add_parser("demo", help="serve the bundled model and push an adapter during generation")
+    command.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
     _add_launch_flags(command, ranks=2)
 
     command = commands.add_parser("generate", help="continue text prompts")
@@ -152,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_launch_flags(command: argparse.ArgumentParser, *, ranks: int) -> None:
     command.add_argument("--ranks", type=int, default=ranks, help="MPI ranks to start (default: %(default)s)")
-    command.add_argument("--engine-args", default="", metavar="FLAGS", help="as in --engine-args='--device cpu'")
+    command.add_argument("--engine-args", default="", metavar="FLAGS", help="as in --engine-args='--threads 4'")
 
 
 def _add_sampling_flags(command: argparse.ArgumentParser) -> None:

@@ -43,6 +43,7 @@ class Connection:
         self._credentials = credentials
         self._instance: engine_pb2.StatusResponse | None = None
         self._lock = threading.Lock()
+        self._closed = False
         self.channel = self.open_channel()
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
@@ -58,6 +59,8 @@ class Connection:
 
     def instance(self, timeout: float = _FIRST_CONTACT_SECONDS) -> engine_pb2.StatusResponse:
         """The engine's status at first contact, which this makes if there has been none."""
+        if self._closed:
+            raise Error(f"the client of {self.address} is closed", grpc.StatusCode.FAILED_PRECONDITION)
         with self._lock:
             if self._instance is None:
                 with self.errors():
@@ -83,6 +86,7 @@ class Connection:
             raise self._translate(failure) from None
 
     def close(self) -> None:
+        self._closed = True
         self.channel.close()
 
     def _translate(self, failure: Any) -> Error:

@@ -37,7 +37,7 @@ def run(ranks: int, args: Sequence[str]) -> None:
         answers, seconds = _push_during_generation(engine)
         switch = next(i for i, (_, sample) in enumerate(answers) if _version(sample) == 2)
         _show(answers[max(switch - 4, 0) : switch])
-        print(f"  -- version 2, on attention and experts, pushed in {seconds * 1000:.0f} ms while they ask --")
+        print(f"  -- v2 (attention and experts) pushed in {seconds * 1000:.0f} ms; running requests finish on v1 --")
         _show(answers[switch:][:6])
 
     answers += base

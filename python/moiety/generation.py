@@ -2,7 +2,7 @@
 
 import array
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import grpc
@@ -45,11 +45,9 @@ class Generation:
     def __init__(
         self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], "Tokenizer"], *, stream: bool
     ) -> None:
-        if isinstance(prompts, str):
-            raise Error("prompts must be a list; put the text in one")
         if unknown := sorted(fields.keys() - RequestFields.__optional_keys__):
             raise Error(f"unknown request field {unknown[0]!r}; known: {', '.join(RequestFields.__annotations__)}")
-        prompts = list(prompts)
+        prompts = _checked_prompts(prompts)
         values: dict[str, Any] = dict(fields)
         self._raise_errors = values.pop("raise_errors", True)
         self._tokenizers = [tokenizer() if isinstance(prompt, str) else None for prompt in prompts]
@@ -58,7 +56,7 @@ class Generation:
         for name, value in values.items():
             self.request.MergeFrom(_message(engine_pb2.GenerateRequest, name, **{name: value}))
         for i, prompt in enumerate(prompts):
-            tokens = tokenizer().encode(prompt) if isinstance(prompt, str) else _plain(prompt)
+            tokens = tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
             self.request.prompts.add().MergeFrom(_message(engine_pb2.Prompt, f"prompt {i}", token_ids=tokens))
             self.request.prompts[i].MergeFrom(_message(engine_pb2.Prompt, "id or seed", id=ids[i], seed=seeds[i]))
         self._samples: dict[tuple[int, int], Sample] = {}
@@ -132,6 +130,21 @@ class Generation:
             rows = len(self._routes[key]) // max(layers * top_k, 1)
             sample.routed_experts = np.array(self._routes[key], np.int32).reshape(rows, layers, top_k)
         return sample
+
+
+def _checked_prompts(prompts: Any) -> list[Prompt]:
+    """Much that is not a list of prompts can be iterated over, and would run as the wrong ones."""
+    if isinstance(prompts, Mapping):
+        raise Error("prompts must be a list, not a mapping; of a tokenizer's output, pass its input_ids")
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+        raise Error(f"prompts must be a list, not {type(prompts).__name__}; put a single prompt in one")
+    checked = [_plain(prompt) for prompt in prompts]
+    for i, prompt in enumerate(checked):
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+            raise Error(
+                f"prompt {i} has the type {type(prompt).__name__}; prompts is a list of texts or of lists of token ids"
+            )
+    return checked
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from moiety.errors import Error
 from moiety.hub import model_folder
 
 _STOP_SECONDS = 30.0
+_MPIRUN_NOTICE = re.compile(r"^-{70,}\n.*?^-{70,}\n", re.DOTALL | re.MULTILINE)
 
 
 def engine_command(arguments: Sequence[str], *, ranks: int = 1) -> list[str]:
@@ -39,9 +41,10 @@ def engine_command(arguments: Sequence[str], *, ranks: int = 1) -> list[str]:
 
 
 def engine_environment() -> dict[str, str]:
-    """This process's, without its place in any MPI job of its own, and with leave to run as root, as in a container."""
+    """This process's, without its place in a Slurm or MPI job, and with leave to run as root, as in a container."""
     in_job = "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
-    kept = {k: v for k, v in os.environ.items() if not (in_job and k.startswith(("OMPI_", "PMIX_", "PMI_")))}
+    dropped = ("SLURM_", "OMPI_", "PMIX_", "PMI_") if in_job else ("SLURM_",)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", **kept}
 
 
@@ -87,12 +90,19 @@ class _Job:
         while not ready_file.exists():
             if self.process.poll() is not None:
                 self._reader.join(_STOP_SECONDS)
-                message = f"the engine ended with status {self.process.returncode}:\n{''.join(list(self.lines)[-30:])}"
-                raise Error(message.rstrip(), grpc.StatusCode.UNAVAILABLE)
+                message = f"the engine ended with status {self.process.returncode}:\n{self._last_words()}"
+                raise Error(message, grpc.StatusCode.UNAVAILABLE)
             if time.monotonic() > deadline:
                 raise Error(f"the engine was not ready after {timeout:g} s", grpc.StatusCode.DEADLINE_EXCEEDED)
             time.sleep(0.02)
         return ready_file.read_text().strip()
+
+    def _last_words(self) -> str:
+        """After a refusal (status 1 or 2), mpirun's notices only bury the cause. After a crash they hold it."""
+        output = "".join(self.lines)
+        if self.process.returncode in (1, 2):
+            output = _MPIRUN_NOTICE.sub("", output).strip() or output
+        return "\n".join(output.strip().splitlines()[-30:])
 
     def stop(self) -> None:
         if os.getpid() != self._owner:  # A forked child, such as a data loader.

@@ -4,6 +4,7 @@ import datetime
 import functools
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -73,6 +74,8 @@ class Tokenizer:
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
         if not source:
             raise Error(f"{self._folder} has no chat template; send plain text", grpc.StatusCode.NOT_FOUND)
+        # A generation block only marks the assistant's tokens for training.
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
         return _environment().from_string(source)
 
 

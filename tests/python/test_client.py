@@ -119,7 +119,10 @@ def test_rebalance_moves_experts_of_the_skewed_model(engine, tmp_path):
     ("prompts", "fields", "cause"),
     [
         ("one prompt", {}, "list"),
-        ([1, 2, 3], {}, "prompt 0"),
+        ({"input_ids": [[1]]}, {}, "input_ids"),
+        ([1, 2, 3], {}, "prompt 0 has the type int"),
+        ([b"hello"], {}, "bytes"),
+        ([{5: 1}], {}, "dict"),
         ([[1.5]], {}, "prompt 0"),
         ([[1], [10**6]], {}, "prompt 1"),
         ([[1]], {"temprature": 0}, "temprature"),
@@ -140,6 +143,14 @@ def test_a_bad_prompt_can_fail_alone(engine):
     samples = engine.generate([[1], [], [1]], n=2, max_tokens=2, ignore_eos=True, raise_errors=False)
     assert [len(sample.token_ids) for sample in samples] == [2, 2, 0, 0, 2, 2]
     assert samples[2].error.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_a_closed_client_says_so(engine):
+    with moiety.Client(engine.address, api_key="reader") as client:
+        client.status()
+    for call in (client.status, client.list_adapters, lambda: client.generate([[1]])):
+        with pytest.raises(moiety.Error, match="closed"):
+            call()
 
 
 def test_keys_open_what_they_should(engine):

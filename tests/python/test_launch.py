@@ -37,11 +37,17 @@ def assert_gone(processes):
 
 
 def test_a_failed_start_raises_the_engines_message(tmp_path, monkeypatch):
-    with pytest.raises(moiety.Error, match="config.json"):
+    with pytest.raises(moiety.Error, match=r"config\.json.*\Z"):
         moiety.launch(tmp_path, ranks=2, quiet=True)
     monkeypatch.setenv("MOIETY_BIN", str(tmp_path / "absent"))
     with pytest.raises(moiety.Error, match="MOIETY_BIN"):
         moiety.launch(bundled.MODEL)
+
+
+def test_a_trainer_under_srun_can_launch(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    with moiety.launch(bundled.MODEL, args=CPU) as engine:
+        assert engine.status().ranks == 1
 
 
 def test_the_ranks_end_with_a_killed_trainer():

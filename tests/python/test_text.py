@@ -9,7 +9,7 @@ from moiety import bundled
 
 TEMPLATE = """{% for message in messages %}
   {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
-{{ bos_token }}{{ message | tojson }}{{ eos_token }}
+{{ bos_token }} {%- generation %}{{ message | tojson }}{% endgeneration -%} {{ eos_token }}
 {% endfor %}
 {% if add_generation_prompt %}{{ mood }}:{% endif %}"""
 
