@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from moiety import demo
+from moiety import demo, gateway, watch
 from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.errors import Error
 from moiety.generation import RequestFields
@@ -108,6 +108,8 @@ def _push(client: Client, args: argparse.Namespace) -> None:
 
 
 def _status(client: Client, args: argparse.Namespace) -> None:
+    if args.watch is not None:
+        return watch.run(client, args.watch)
     status = client.status()
     values = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields}
     print(json.dumps(values, indent=1, default=list))
@@ -146,8 +148,21 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_push)
 
     command = commands.add_parser("status", help="print the engine's limits, versions and counters as JSON")
+    command.add_argument(
+        "--watch",
+        type=float,
+        nargs="?",
+        const=1.0,
+        metavar="SECONDS",
+        help="keep showing rates and expert load per rank",
+    )
     _add_connection_flags(command, can_launch=False)
     command.set_defaults(run=_status)
+
+    command = commands.add_parser("gateway", help="serve the OpenAI HTTP API")
+    gateway.add_flags(command)
+    _add_connection_flags(command, can_launch=True)
+    command.set_defaults(run=gateway.run)
     return parser
 
 
