@@ -110,7 +110,8 @@ class Generation:
         self._routes[key].extend(output.routed_experts)
         for span in output.versions:
             _append_span(sample.versions, span)
-        if self.request.HasField("prompt_logprobs") and sample.prompt_logprobs is None:
+        scored = len(output.prompt_logprobs) == len(sample.prompt_token_ids) - 1  # Not if it was aborted first.
+        if self.request.HasField("prompt_logprobs") and sample.prompt_logprobs is None and scored:
             sample.prompt_logprobs = [None, *output.prompt_logprobs]
             if width := self.request.prompt_logprobs:
                 sample.prompt_top_token_ids = [None, *_rows(output.prompt_top_token_ids, width)]

@@ -6,6 +6,7 @@ import json
 import pickle
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -93,6 +94,18 @@ def test_pause_holds_requests_and_abort_keeps_their_tokens(engine):
     ended = [sample for sample in stream if sample.finish_reason]
     assert [sample.finish_reason for sample in ended] == ["abort"] * 8
     assert any(sample.token_ids for sample in ended)
+
+
+def test_a_prompt_aborted_before_it_ran_has_no_logprobs(engine):
+    engine.pause()
+    with ThreadPoolExecutor() as pool:
+        try:
+            call = pool.submit(engine.generate, [[1, 5, 6]], prompt_logprobs=1)
+            wait_until(engine.abort)
+        finally:
+            engine.resume()
+    [sample] = call.result()
+    assert (sample.finish_reason, sample.token_ids, sample.prompt_logprobs) == ("abort", [], None)
 
 
 def test_sleep_refuses_requests_until_all_is_awake(engine):
