@@ -1,0 +1,71 @@
+"""The engine's calls, each with the key of the HTTP caller that it is made for."""
+
+from collections.abc import AsyncGenerator, Iterable
+
+from moiety.connection import Connection
+from moiety.gateway.errors import ApiError
+from moiety.generation import Generation
+from moiety.sample import Sample
+from moiety.v1 import engine_pb2, engine_pb2_grpc, weights_pb2, weights_pb2_grpc
+
+_LONGEST_KEY = 1024
+_SECONDS = 60.0
+
+
+class Engine:
+    """One channel for all callers, bound to the instance that `connection` reached. It never sends its key."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.facts = connection.instance()
+        self.errors = connection.errors
+        self.metadata = tuple(entry for entry in connection.metadata() if entry[0] != "authorization")
+        self.channel = connection.open_async_channel()
+        self.stub = engine_pb2_grpc.EngineStub(self.channel)
+        self.weights = weights_pb2_grpc.WeightsStub(self.channel)
+
+
+class Caller:
+    """The engine as the sender of an `Authorization` header may use it. Its calls raise `moiety.Error`."""
+
+    def __init__(self, engine: Engine, authorization: str = "") -> None:
+        self._engine = engine
+        self._metadata = engine.metadata
+        scheme, _, key = authorization.partition(" ")
+        key = key.strip()
+        if authorization and not (
+            scheme.lower() == "bearer" and key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY
+        ):
+            raise ApiError("send the key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
+        if key:
+            self._metadata += (("authorization", f"Bearer {key}"),)
+
+    async def status(self) -> engine_pb2.StatusResponse:
+        with self._engine.errors():
+            call = self._engine.stub.Status(engine_pb2.StatusRequest(), metadata=self._metadata, timeout=_SECONDS)
+            status: engine_pb2.StatusResponse = await call
+        return status
+
+    async def adapters(self) -> dict[str, int]:
+        """Versions by name."""
+        with self._engine.errors():
+            request = weights_pb2.ListAdaptersRequest()
+            answer = await self._engine.weights.ListAdapters(request, metadata=self._metadata, timeout=_SECONDS)
+        return {adapter.name: adapter.version for adapter in answer.adapters}
+
+    async def abort(self, ids: Iterable[str]) -> None:
+        with self._engine.errors():
+            await self._engine.stub.Abort(engine_pb2.AbortRequest(ids=ids), metadata=self._metadata, timeout=_SECONDS)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[list[Sample], None]:
+        """The samples that have grown, each whole so far. Closing the generator frees what is unfinished."""
+        call = self._engine.stub.Generate(generation.request, metadata=self._metadata)
+        try:
+            with self._engine.errors():
+                async for response in call:
+                    if samples := generation.absorb(response):
+                        yield samples
+        finally:
+            call.cancel()
+        generation.check_complete()
+        if not generation.request.stream:
+            yield generation.samples()

@@ -1,0 +1,196 @@
+"""The fields of the two kinds of request. Any other is refused by name, unless its value asks for nothing."""
+
+import difflib
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+import pydantic_core
+from pydantic import Field
+
+from moiety.gateway.errors import ApiError
+
+MAX_CHOICES = 4096
+
+# Fields of OpenAI and vLLM that the engine lacks, with the values that leave them off.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "cache_salt": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "frequency_penalty": (0,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "logit_bias": ({},),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (False, True),  # Without tools it means nothing.
+    "prediction": (),
+    "presence_penalty": (0,),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "store": (False,),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Object(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            if name in cls.model_fields or value in _UNSUPPORTED.get(name, ()):
+                continue
+            if name in _UNSUPPORTED:
+                raise ApiError(f"{name} is not supported; leave it out", param=name, code="unsupported_parameter")
+            name = name[:100]
+            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, cls.model_fields, 1))
+            raise ApiError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
+        return given
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class Request(_Object):
+    """What both kinds share. The engine checks the ranges of its own fields."""
+
+    model: str = Field(min_length=1, max_length=4096)
+    max_tokens: int | None = Field(None, ge=0)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: list[_Stop] = Field([], max_length=64)
+    include_stop_str_in_output: bool = False
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: _Alternatives | None = None
+    logprobs_mode: Literal["processed_logprobs", "temperature_logprobs", "raw_logprobs"] = "processed_logprobs"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_routed_experts: bool = False
+    user: str = ""  # A label for the caller's own use.
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    def _check_alternatives(self, name: str, count: int) -> None:
+        """The engine scores only the token that it chose, which is the best one when it decodes greedily."""
+        if count > (self.temperature == 0 and self.repetition_penalty == 1):
+            message = (
+                f"{name}={count} asks for alternatives to generated tokens, which the engine does not report; "
+                f"{name}=0 gives the log-probability of each generated token"
+            )
+            raise ApiError(message, param=name, code="unsupported_value")
+
+
+class CompletionRequest(Request):
+    prompt: list[Any] = Field(max_length=MAX_CHOICES)  # Each is text or token ids.
+    echo: bool = False
+    logprobs: _Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @pydantic.field_validator("prompt", mode="before")
+    @classmethod
+    def _prompts(cls, prompt: Any) -> Any:
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = prompt if several else [prompt]
+        for each in prompts:
+            if not (isinstance(each, str) or isinstance(each, list) and all(type(token) is int for token in each)):
+                raise ApiError("prompt must be text, a list of token ids, or a list of either", param="prompt")
+        return prompts
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> "CompletionRequest":
+        if self.max_tokens != 0:
+            self._check_alternatives("logprobs", self.logprobs or 0)
+        elif not self.echo:
+            raise ApiError("max_tokens must be at least 1, except with echo", param="max_tokens")
+        return self
+
+
+class Message(_Object):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_call_id: str | None = None
+
+    @pydantic.field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                message = 'each part of a message\'s content must be {"type": "text", "text": ...}'
+                raise ApiError(message, param="messages", code="unsupported_value")
+        return "\n".join(part["text"] for part in content)
+
+    def for_template(self) -> dict[str, str]:
+        """Most templates would drop a message from "developer", which is OpenAI's newer word for "system"."""
+        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
+
+
+class ChatRequest(Request):
+    messages: list[Message] = Field(min_length=1, max_length=16384)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> "ChatRequest":
+        if self.max_tokens and self.max_completion_tokens and self.max_tokens != self.max_completion_tokens:
+            raise ApiError("max_tokens and max_completion_tokens differ; send one of them", param="max_tokens")
+        self.max_tokens = self.max_tokens or self.max_completion_tokens
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
+        self._check_alternatives("top_logprobs", self.top_logprobs)
+        if taken := self.chat_template_kwargs.keys() & {"self", "messages", "add_generation_prompt"}:
+            raise ApiError(f"chat_template_kwargs cannot set {min(taken)}", param="chat_template_kwargs")
+        return self
+
+
+_Kind = TypeVar("_Kind", bound=Request)
+
+
+def parse(kind: type[_Kind], body: bytes) -> _Kind:
+    try:
+        given = pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"the body is not JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise ApiError("the body must be a JSON object")
+    try:
+        return kind.model_validate(given)
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"]))
+        raise ApiError(f"{param}: {first['msg']}", param=param) from None

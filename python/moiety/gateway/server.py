@@ -1,0 +1,99 @@
+"""Starts the gateway, where the access rules allow, and stops it on a signal."""
+
+import argparse
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import signal
+import socket
+import ssl
+from typing import Any
+
+import grpc
+from aiohttp import web
+
+from moiety.client import Client
+from moiety.errors import Error
+from moiety.gateway.engine import Caller, Engine
+from moiety.gateway.routes import Routes
+from moiety.gateway.text import GatewayTokenizer
+
+_GRACE_SECONDS = 2.0  # aiohttp waits twice this long for unfinished requests.
+
+
+async def serve(client: Client, args: argparse.Namespace) -> None:
+    if args.max_body_bytes < 1:
+        raise Error(f"--max-body-bytes must be at least 1, not {args.max_body_bytes}")
+    tls = _tls(args)
+    family, address = _resolve(args.host, args.port)
+    async with contextlib.AsyncExitStack() as stack:
+        engine = Engine(client.connection)
+        stack.push_async_callback(engine.channel.close)
+        if not (ipaddress.ip_address(address[0]).is_loopback or args.insecure or await _needs_key(engine)):
+            raise Error(
+                f"other machines can reach --host {args.host}, and the engine asks for no key; "
+                "start the engine with --api-key-file, or pass --insecure"
+            )
+        name = args.served_model_name or args.model or engine.facts.model
+        if any(adapter.name == name for adapter in client.list_adapters()):
+            raise Error(f"an adapter is called {name!r} too; choose another --served-model-name")
+        routes = Routes(engine, GatewayTokenizer(args.tokenizer or engine.facts.model), name, args.max_body_bytes)
+        runner = web.AppRunner(
+            routes.application(),
+            handler_cancellation=True,  # A client that leaves cancels its handler, and so its call of the engine.
+            shutdown_timeout=_GRACE_SECONDS,
+            access_log=None,
+            logger=_silent_logger(),
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        listener = socket.create_server(address, family=family)
+        site = web.SockSite(runner, listener, ssl_context=tls, backlog=socket.SOMAXCONN)
+        await site.start()
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(f"serving {name!r} at {site.name}/v1", flush=True)
+        await stop.wait()
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """One address, so that the one that is checked is the one that is bound."""
+    if not 0 <= port < 2**16:
+        raise Error(f"--port must be from 0 to 65535, not {port}")
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except socket.gaierror as error:
+        raise Error(f"--host {host!r}: {error.strerror}") from None
+    return family, address
+
+
+def _tls(args: argparse.Namespace) -> ssl.SSLContext | None:
+    if args.ssl_certfile is None:
+        if args.ssl_keyfile is not None:
+            raise Error("--ssl-keyfile needs --ssl-certfile")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
+    except OSError as error:
+        raise Error(f"--ssl-certfile and --ssl-keyfile must name a PEM certificate and its key: {error}") from None
+    return context
+
+
+async def _needs_key(engine: Engine) -> bool:
+    try:
+        await Caller(engine).status()
+    except Error as error:
+        if error.code == grpc.StatusCode.UNAUTHENTICATED:
+            return True
+        raise
+    return False
+
+
+def _silent_logger() -> logging.Logger:
+    """aiohttp's reports of malformed requests quote the line at fault, which may hold a key."""
+    logger = logging.getLogger("moiety.gateway.http")
+    logger.disabled = True
+    return logger
