@@ -4,9 +4,6 @@ find_package(GTest REQUIRED)
 function(moiety_test folder)
   cmake_path(GET folder FILENAME name)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  if(NOT sources) # BOOTSTRAP
-    return() # BOOTSTRAP
-  endif() # BOOTSTRAP
   add_executable(${name}_test ${sources})
   target_compile_options(${name}_test PRIVATE -O1)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
@@ -17,6 +14,7 @@ moiety_test(core moiety_core)
 moiety_test(kernels moiety_kernels)
 moiety_test(eplb moiety_eplb)
 moiety_test(lora moiety_lora)
+moiety_test(runtime/weights moiety_model)
 moiety_test(runtime/engine moiety_engine)
 moiety_test(runtime/adapters moiety_adapters)
 moiety_test(runtime/sync moiety_sync)

@@ -12,6 +12,10 @@ constexpr int kMostExperts = 1024;
 
 ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults) {
   reader.OneOf("hidden_act", {"silu", "swish"});
+  reader.Require(!reader.Has("is_causal") || reader.Flag("is_causal", true), "is_causal",
+                 "only causal attention is supported");
+  reader.Require(reader.Section("per_layer_config").Keys().empty(), "per_layer_config", "it is not supported");
+  reader.OneOf("transformers_weights", {"model.safetensors", "model.safetensors.index.json"});
   ModelConfig config;
   config.hidden = reader.Count("hidden_size");
   config.vocab = reader.Count("vocab_size");

@@ -20,6 +20,7 @@ bool IsCount(const Json& value, int least) {
 }  // namespace
 
 const Json* ConfigReader::Find(const std::string& key) const {
+  asked_.insert(key);
   const auto found = object_.find(key);
   return found == object_.end() || found->is_null() ? nullptr : &*found;
 }

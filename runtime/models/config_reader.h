@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,8 @@ class ConfigReader {
   std::vector<std::string> Texts(const std::string& key);
   ConfigReader Section(const std::string& key);
   std::vector<std::string> Keys() const;
+  // The keys that have been looked up, present or not.
+  std::vector<std::string> Asked() const { return {asked_.begin(), asked_.end()}; }
 
   // The key is absent or has one of these values.
   std::string OneOf(const std::string& key, const std::vector<std::string>& supported);
@@ -46,6 +49,7 @@ class ConfigReader {
   const nlohmann::json& object_;
   Status& status_;
   std::string path_;
+  mutable std::set<std::string> asked_;
 };
 
 }  // namespace moiety

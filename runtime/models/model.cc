@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/json.h"
+#include "core/text.h"
 #include "runtime/models/describe.h"
 #include "runtime/models/families.h"
 
@@ -13,6 +14,7 @@ namespace moiety {
 namespace {
 
 constexpr int kMostRedundantExperts = 4096;
+constexpr int64_t kWidestMatrix = 1 << 17;
 
 ModelConfig ReadFamily(ConfigReader& reader) {
   const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {
@@ -30,6 +32,17 @@ ModelConfig ReadFamily(ConfigReader& reader) {
   if (!families.contains(type)) return {};
   ModelConfig config = families.at(type)(reader);
   config.model_type = type;
+  // Far beyond any real model, and small enough that no count of elements or bytes overflows.
+  const AttentionConfig& attention = config.attention;
+  const int64_t head_width =
+      int64_t{attention.head_dim} + attention.nope_dim + attention.value_dim + config.rope.width();
+  const int64_t widest =
+      std::max({attention.heads * head_width, int64_t{config.moe.width} * std::max(1, config.moe.shared_experts),
+                int64_t{config.hidden}, int64_t{config.mlp_width}, int64_t{attention.latent_dim},
+                int64_t{attention.query_latent_dim}});
+  reader.Require(
+      widest <= kWidestMatrix, "hidden_size",
+      absl::StrCat("the config makes a matrix ", widest, " wide, and at most ", kWidestMatrix, " is supported"));
   return config;
 }
 
@@ -69,10 +82,14 @@ StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
   }
   std::string source = options.model + "/config.json";
   ASSIGN_OR_RETURN(Json json, ReadObject(source));
+  std::vector<std::string> added_keys;
   if (!options.hf_overrides.empty()) {
     const StatusOr<Json> overrides = ParseJson(options.hf_overrides);
     RETURN_IF_ERROR(WithContext(overrides.status(), "--hf-overrides"));
     if (!overrides->is_object()) return Invalid("--hf-overrides must be a JSON object");
+    for (const auto& item : overrides->items()) {
+      if (!json.contains(item.key())) added_keys.push_back(item.key());
+    }
     Override(json, *overrides);
     source += " with --hf-overrides";
   }
@@ -80,6 +97,12 @@ StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
   ConfigReader reader(json, status);
   ModelConfig config = ReadFamily(reader);
   RETURN_IF_ERROR(WithContext(status, source));
+  const std::vector<std::string> known = reader.Asked();
+  for (const std::string& key : added_keys) {
+    if (std::ranges::count(known, key) > 0) continue;
+    return Invalid("--hf-overrides sets ", Quoted(key), ", which means nothing to a ", config.model_type, " model",
+                   DidYouMean(key, known));
+  }
   RETURN_IF_ERROR(AddGenerationStops(options.model, config.eos_token_ids));
   return config;
 }

@@ -78,9 +78,12 @@ RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int 
   ConfigReader parameters = reader.Section("rope_parameters");
   ConfigReader section =
       reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");
-  const std::string type =
-      section.OneOf(section.Has("rope_type") ? "rope_type" : "type", {"default", "linear", "yarn", "llama3"});
+  const std::string type = section.OneOf(section.Either("rope_type", "type"), {"default", "linear", "yarn", "llama3"});
   RefuseUnknownKeys(section);
+  if (parameters.Has("factor") && !reader.Section("rope_scaling").Keys().empty())
+    reader.Either("rope_scaling", "rope_parameters");
+  section.Require(type != "default" || section.Positive("factor", 1) == 1, "factor",
+                  "no rope_type says how to apply it");
   for (ConfigReader* place : {&reader, &section}) {
     place->Require(place->Positive("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "only 1 is supported");
   }

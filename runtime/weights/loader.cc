@@ -123,17 +123,15 @@ Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
   return result;
 }
 
-Status LoadCheckpoint(const ParameterTable& table, const std::string& folder, Device& device, int threads) {
-  ASSIGN_OR_RETURN(const TensorSet checkpoint, OpenShardedSafetensors(folder, "model"));
+Status LoadCheckpoint(const ParameterTable& table, const TensorSet& checkpoint, Device& device, int threads) {
   std::vector<std::string> skipped;
-  const StatusOr<std::vector<Cut>> cuts = PlanCuts(table, checkpoint.tensors, /*whole=*/true, &skipped);
-  if (!cuts.ok()) return WithContext(cuts.status(), folder);
+  ASSIGN_OR_RETURN(const std::vector<Cut> cuts, PlanCuts(table, checkpoint.tensors, /*whole=*/true, &skipped));
   for (const std::string& rule : skipped) LogInfo("skipping ", rule);
 
   int64_t bytes = 0;
-  for (const Cut& cut : *cuts) bytes += cut.region.live.bytes();
+  for (const Cut& cut : cuts) bytes += cut.region.live.bytes();
   ProgressBar bar("Loading weights", bytes, table.topology().rank == 0);
-  return WithContext(WriteCuts(*cuts, device, threads, [&bar](int64_t done) { bar.Advance(done); }), folder);
+  return WriteCuts(cuts, device, threads, [&bar](int64_t done) { bar.Advance(done); });
 }
 
 Status LoadDummy(const ParameterTable& table, Backend& backend) {

@@ -31,7 +31,7 @@ Status ReadCut(const Cut& cut, int64_t first_row, View out);
 Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
                  const std::function<void(int64_t)>& progress);
 
-Status LoadCheckpoint(const ParameterTable& table, const std::string& folder, Device& device, int threads);
+Status LoadCheckpoint(const ParameterTable& table, const TensorSet& checkpoint, Device& device, int threads);
 
 // Random weights, the same under every layout.
 Status LoadDummy(const ParameterTable& table, Backend& backend);

@@ -8,11 +8,10 @@
 
 #include "core/names.h"
 #include "core/text.h"
+#include "kernels/arena.h"
 
 namespace moiety {
 namespace {
-
-constexpr int64_t kAlignment = 256;
 
 // Replaces the number in ".experts.12." with "{e}" and returns it; -1 if there is none.
 int TakeExpert(std::string& name) {
@@ -63,7 +62,7 @@ const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
 
 int64_t ParameterTable::bytes() const {
   int64_t total = 0;
-  for (const Storage& storage : storages_) total += RoundUp(storage.weight.values.bytes(), kAlignment);
+  for (const Storage& storage : storages_) total += RoundUp(storage.weight.values.bytes(), Arena::kAlignment);
   return total;
 }
 
@@ -77,7 +76,7 @@ Status ParameterTable::Allocate(Device& device) {
   auto* next = static_cast<char*>(memory_.get());
   for (Storage& storage : storages_) {
     storage.weight.values.data = next;
-    next += RoundUp(storage.weight.values.bytes(), kAlignment);
+    next += RoundUp(storage.weight.values.bytes(), Arena::kAlignment);
   }
   return OkStatus();
 }

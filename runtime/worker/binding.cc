@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <cstdlib>
+#include <set>
 
 #include "core/files.h"
 #include "core/log.h"
@@ -83,10 +83,9 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
   StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
   RETURN_IF_ERROR(world.Agree(made.status()));
   binding.backend = *std::move(made);
-  std::vector<std::string> ids = world.AllGather(binding.backend->device().id());
+  const std::vector<std::string> ids = world.AllGather(binding.backend->device().id());
   binding.sharers = static_cast<int>(std::ranges::count(ids, ids[world.rank()]));
-  std::ranges::sort(ids);
-  if (const auto distinct = std::ssize(ids) - std::ssize(std::ranges::unique(ids)); distinct < world.size()) {
+  if (const auto distinct = std::ssize(std::set(ids.begin(), ids.end())); distinct < world.size()) {
     LogWarning(world.size(), " ranks share ", distinct, distinct == 1 ? " GPU" : " GPUs",
                ". That suits tests, not speed; without MPS the ranks take turns");
     LetRanksShareGpus(world);

@@ -21,7 +21,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   const ModelConfig& config = model.config;
   if (options.max_model_len < 0 || options.max_model_len > config.max_positions) {
     return Invalid("--max-model-len is ", options.max_model_len, ", but the model's max_position_embeddings is ",
-                   config.max_positions);
+                   config.max_positions, "; with a rope scaling that allows more, raise it through --hf-overrides");
   }
   if (options.max_num_seqs < 1) return Invalid("--max-num-seqs must be positive");
   if (options.max_num_batched_tokens < 0 || options.max_num_batched_tokens > kMostBatchedTokens) {

@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "runtime/weights/fingerprint.h"
 #include "runtime/weights/loader.h"
 #include "runtime/worker/binding.h"
 #include "runtime/worker/cluster.h"
@@ -42,8 +43,9 @@ class RankWorker final : public Worker {
 
   Status Load() {
     RETURN_IF_ERROR(world_.Agree(Declare()));
+    ASSIGN_OR_RETURN(const TensorSet checkpoint, OpenCheckpoint());
     RETURN_IF_ERROR(Connect());
-    RETURN_IF_ERROR(world_.Agree(FillWeights()));
+    RETURN_IF_ERROR(world_.Agree(FillWeights(checkpoint)));
     RETURN_IF_ERROR(
         world_.Agree(WithContext(AllocateStepMemory(), "no memory for a step; lower --max-num-batched-tokens")));
     AddOwnCommands();
@@ -120,10 +122,25 @@ class RankWorker final : public Worker {
     return OkStatus();
   }
 
-  Status FillWeights() {
+  // Collective. Dummy weights have no tensors.
+  StatusOr<TensorSet> OpenCheckpoint() {
+    StatusOr<TensorSet> checkpoint =
+        options_.dummy_weights ? TensorSet{} : OpenShardedSafetensors(options_.model, "model");
+    const StatusOr<std::string> mine = checkpoint.ok() ? Fingerprint(options_.model, *checkpoint) : checkpoint.status();
+    RETURN_IF_ERROR(world_.Agree(mine.status()));
+    const std::vector<std::string> all = world_.AllGather(*mine + wire::Encode(parameters().placement().layers));
+    const auto other = std::ranges::find_if(all, [&all](const std::string& theirs) { return theirs != all.front(); });
+    if (other == all.end()) return checkpoint;
+    return absl::FailedPreconditionError(
+        absl::StrCat("rank ", other - all.begin(), " sees a different checkpoint in ", options_.model,
+                     options_.expert_map.empty() ? "" : ", or a different --expert-map,", " than rank 0 does"));
+  }
+
+  Status FillWeights(const TensorSet& checkpoint) {
     RETURN_IF_ERROR(parameters().Allocate(device()));
     if (options_.dummy_weights) return LoadDummy(parameters(), backend());
-    return LoadCheckpoint(parameters(), options_.model, device(), std::min(binding_.threads, kMostLoadThreads));
+    const int threads = std::min(binding_.threads, kMostLoadThreads);
+    return WithContext(LoadCheckpoint(parameters(), checkpoint, device(), threads), options_.model);
   }
 
   Status AllocateStepMemory() {

@@ -85,6 +85,11 @@ def test_a_bad_shard_is_named(model, damage):
         ("mixtral", {"hidden_size": "wide"}, "hidden_size"),
         ("mixtral", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("mixtral", {"rope_scaling": {"factor": 4.0}}, "rope_scaling.factor"),
+        ("mixtral", {"rope_parameters": {"rope_type": "default", "type": "yarn", "factor": 4.0}}, "other spelling"),
+        ("mixtral", {"num_expert_per_tok": 1}, 'did you mean "num_experts_per_tok"'),
+        ("deepseek_v3", {"num_hidden_layers": 2}, "eh_proj"),  # Its last layer is no draft head, so it is not skipped.
         ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
         ("deepseek_v3", {"n_group": 3}, "n_group"),
         ("deepseek_v3", {"topk_group": 5}, "topk_group"),
@@ -140,3 +145,21 @@ def test_bad_requests_fail_alone():
     assert errors.keys() == {3, *(line["id"] for line in lines)}  # A line with no id goes by its number.
     assert not {cause: errors[f"bad {cause}"] for cause in bad if cause not in errors[f"bad {cause}"]}
     assert_matches(model, good, [result for result in run.results if "error" not in result])
+
+
+def test_a_draft_head_and_stored_frequencies_are_skipped_aloud(tmp_path):
+    original = tiny_model("deepseek_v3")
+    model = shutil.copytree(original, tmp_path / "model")
+    index = json.loads((model / "model.safetensors.index.json").read_text())
+    head = f"model.layers.{json.loads((model / 'config.json').read_text())['num_hidden_layers']}"
+    names = [f"{head}.eh_proj.weight", f"{head}.enorm.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    save_file({name: torch.ones(4) for name in names}, model / "extra.safetensors")
+    index["weight_map"] |= dict.fromkeys(names, "extra.safetensors")
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    requests = random_requests(2)
+
+    run = generate(model, requests)
+
+    assert_matches(original, requests, run.results)
+    assert f"skipping {head}.*" in run.output
+    assert "skipping rotary_emb.inv_freq" in run.output
