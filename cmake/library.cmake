@@ -12,9 +12,6 @@ endif()
 function(moiety_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_SOURCES})
-  if(NOT sources) # BOOTSTRAP
-    set(sources ${PROJECT_SOURCE_DIR}/core/status.cc) # BOOTSTRAP
-  endif() # BOOTSTRAP
   add_library(moiety_${name} STATIC ${sources})
   target_link_libraries(moiety_${name} PUBLIC moiety_options ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()

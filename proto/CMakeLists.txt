@@ -14,8 +14,7 @@ foreach(definition IN LISTS definitions)
   list(APPEND generated ${base}.pb.cc ${base}.grpc.pb.cc)
 endforeach()
 
-add_library(moiety_proto STATIC ${generated} ../core/status.cc) # BOOTSTRAP
-target_include_directories(moiety_proto PRIVATE ..) # BOOTSTRAP
+add_library(moiety_proto STATIC ${generated})
 target_compile_options(moiety_proto PRIVATE -O1)
 target_include_directories(moiety_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(moiety_proto PUBLIC PkgConfig::GRPC protobuf::libprotobuf)
