@@ -11,9 +11,6 @@ tools=${VENV:-.venv}/bin
 "$tools/mypy"
 git ls-files -z '*.h' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run -Werror
 
-# The .cc files that this build compiles, largest first. clang-tidy 14 cannot parse CUDA 13's device code.
-git ls-files '*.cc' | while read -r file; do
-  if grep -qF "\"$PWD/$file\"" "$build/compile_commands.json"; then echo "$file"; fi
-done | xargs ls -S | xargs -P "${JOBS:-$(nproc)}" -n 1 clang-tidy -p "$build" --quiet 2>&1 |
-  { grep -v ' warnings\? generated\.$' || true; }
+# clang-tidy 14 cannot parse CUDA 13's device code; nvcc's warnings cover the .cu files.
+"$tools/python" scripts/tidy.py "$build" --jobs "${JOBS:-$(nproc)}"
 echo "Lint is clean."
