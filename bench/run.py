@@ -6,19 +6,21 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch_baseline
 from rollout import measure_rollout
-from shapes import QWEN, read_shape, write_adapter
+from shapes import CONFIGS, QWEN, read_shape, write_adapter
 
-from moiety.launcher import engine_command
+import moiety
+from moiety.launcher import engine_command, engine_environment
 
 Figures = dict[str, Any]
 
+ROOT = Path(__file__).parents[1]
 LAYER_TOKENS = (1, 64, 8192)
 # Decode runs at a mean context of 1,024 tokens. Few sequences and no adapter slots leave room for the weights.
 DECODE = [
@@ -70,6 +72,11 @@ class Bench:
         runs = self.once("early exit", lambda: _engine("experts", QWEN, *flags))["runs"]
         return float(_find(runs, adapters="none")["seconds"] / _find(runs, adapters=mode)["seconds"])
 
+    def balancing(self) -> float:
+        """The fall in the slowest rank's expert time, as a share of what the loads predict."""
+        run = _find(self.once("balance", _balance_on_quarter_gpus)["runs"], mix_placement=False)
+        return float(run["measured_fall"] / run["predicted_fall"])
+
     def _of_base(self, run: Figures) -> float:
         return float(run["tokens_per_second"] / self.decode(64)["tokens_per_second"])
 
@@ -91,16 +98,19 @@ ROWS: dict[str, Callable[[Bench], float]] = {
         for shape in ("olmoe-1b-7b", "mixtral-8x7b")
         for tokens in LAYER_TOKENS
     },
+    "balancing_of_predicted": Bench.balancing,
     "rollout_gpu_idle": lambda bench: bench.once("rollout", lambda: measure_rollout(read_shape(QWEN)))[
         "gpu_idle_share"
     ],
 }
 
 
-def _engine(kind: str, shape: str, *flags: object) -> Figures:
-    arguments = ["bench", kind, "--device", "cuda", "--model", read_shape(shape).folder, *flags]
-    command = engine_command([str(argument) for argument in arguments], ranks=1)
-    figures: Figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+def _engine(kind: str, shape: str, *flags: object, ranks: int = 1, under: Sequence[str] = ()) -> Figures:
+    arguments = ["bench", kind, "--device", "cuda", "--model", CONFIGS / shape, *flags]
+    command = [*under, *engine_command([str(argument) for argument in arguments], ranks=ranks)]
+    figures: Figures = json.loads(
+        subprocess.run(command, env=engine_environment(), check=True, stdout=subprocess.PIPE).stdout
+    )
     return figures
 
 
@@ -115,16 +125,22 @@ def _decode_with_adapters() -> Figures:
         return _engine("decode", QWEN, *DECODE, *flags, "--lora-modules", *modules)
 
 
+def _balance_on_quarter_gpus() -> Figures:
+    flags = "--load-format dummy --data-parallel-size 4 --num-redundant-experts 4 --max-num-batched-tokens 2048"
+    flags += " --input-len 1024 --max-num-seqs 8 --num-gpu-blocks-override 1024"
+    quarters = ["env", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25", str(ROOT / "scripts" / "with_mps.sh")]
+    return _engine("balance", "balance", *flags.split(), ranks=4, under=quarters)
+
+
 def _find(runs: list[Figures], **wanted: object) -> Figures:
     return next(run for run in runs if wanted.items() <= run.items())
 
 
 def _commit() -> str | None:
     """A pack has no repository, so it carries a note."""
-    root = Path(__file__).parent.parent
-    if (root / "COMMIT").exists():
-        return (root / "COMMIT").read_text().strip()
-    found = subprocess.run("git describe --always --dirty", shell=True, cwd=root, capture_output=True, text=True)
+    if (ROOT / "COMMIT").exists():
+        return (ROOT / "COMMIT").read_text().strip()
+    found = subprocess.run("git describe --always --dirty", shell=True, cwd=ROOT, capture_output=True, text=True)
     return found.stdout.strip() or None
 
 
@@ -145,8 +161,8 @@ def main() -> int:
     for row in arguments.rows or ROWS:
         try:
             ratios[row] = ROWS[row](bench)
-        except subprocess.CalledProcessError as error:
-            failed[row] = f"the engine ended with status {error.returncode}"
+        except (subprocess.CalledProcessError, moiety.Error, RuntimeError) as error:  # The other rows still count.
+            failed[row] = str(error)
 
     report = {
         "commit": _commit(),

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+CONFIGS = Path(__file__).parent / "configs"
 QWEN = "qwen3-30b-a3b"
 
 
@@ -24,7 +25,7 @@ class Shape:
 
 
 def read_shape(name: str) -> Shape:
-    folder = Path(__file__).parent / "configs" / name
+    folder = CONFIGS / name
     config = json.loads((folder / "config.json").read_text())
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim", config["hidden_size"] // heads)
