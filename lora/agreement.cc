@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "lora/tensor_key.h"
 
 namespace moiety {
 namespace {
@@ -75,13 +76,27 @@ class Survey {
   std::string first_absent_;
 };
 
+// A config that names the adapted experts as the file does is read in that spelling alone: what it leaves out under
+// that name may still match under another.
+std::vector<std::string> SpellingsOf(const AdapterConfig& config, const LoraPart& part, const Pair& adapted) {
+  const StatusOr<TensorKey> key = ParseTensorKey(adapted.a.tensor->name);
+  if (!key.ok()) return part.modules;
+  std::string module(WithoutBaseLayer(key->module));
+  if (config.TargetsModule(module) != Targeted::kYes) return part.modules;
+  const size_t leaf = module.rfind('.');
+  const size_t number = module.rfind('.', leaf - 1) + 1;
+  return {module.replace(number, leaf - number, "{e}")};
+}
+
 Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const LoraPart& part,
                               const PartFactors& factors) {
-  const bool all = std::ranges::any_of(
-      target.fused_parameters, [&](const std::string& name) { return config.target_parameters.Contains(name); });
+  const auto adapted = [](const Pair& pair) { return static_cast<bool>(pair); };
+  if (std::ranges::all_of(factors.pairs, adapted)) return OkStatus();
+  const bool all = TargetsAllExperts(config, target);
+  const std::vector<std::string> spellings = SpellingsOf(config, part, *std::ranges::find_if(factors.pairs, adapted));
   for (int expert = 0; expert < std::ssize(factors.pairs); ++expert) {
     if (factors.pairs[expert]) continue;
-    for (const std::string& module : part.modules) {
+    for (const std::string& module : spellings) {
       const std::string path = ExpertPath(module, expert);
       if (!all && config.TargetsModule(path) != Targeted::kYes) continue;
       return Invalid("no tensor adapts ", Quoted(path), ", though the config targets it and other experts of the ",
@@ -113,6 +128,11 @@ Status RequireSavedModules(const AdapterConfig& config, const ModelTargets& mode
 }
 
 }  // namespace
+
+bool TargetsAllExperts(const AdapterConfig& config, const LoraTarget& target) {
+  return std::ranges::any_of(target.fused_parameters,
+                             [&](const std::string& name) { return config.target_parameters.Contains(name); });
+}
 
 bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Site& site, const std::string& module) {
   const auto allowed = [&config](const std::string& path) {

@@ -10,6 +10,9 @@
 
 namespace moiety {
 
+// Whether target_parameters names these routed experts, which then need no entry in target_modules.
+bool TargetsAllExperts(const AdapterConfig& config, const LoraTarget& target);
+
 // False if the config rules out factors on a dense or shared site, which the file calls `module`.
 bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Site& site, const std::string& module);
 

@@ -128,7 +128,8 @@ Status RefuseVariants(const Json& json) {
     return Wrong("peft_type", *type, "\"LORA\", the only method that is served");
   }
   if (const Json* bias = Field(json, "bias"); bias != nullptr && *bias != "none") {
-    return Invalid(Wrong("bias", *bias, "\"none\"").message(), ": trained base biases are not applied; ", kMergeIt);
+    return Invalid(Wrong("bias", *bias, "\"none\"").message(), ": trained base biases are not applied; ", kMergeIt,
+                   ", or, if the model has no biases, set the field to \"none\"");
   }
   for (const auto& [name, value] : json.items()) {
     if (!IsSet(value) || std::ranges::find(kHarmless, name) != kHarmless.end()) continue;

@@ -44,6 +44,7 @@ class Matcher {
       if (group.stacked()) RETURN_IF_ERROR(Identify(group));
     }
     for (const Group& group : groups_) RETURN_IF_ERROR(group.stacked() ? PlaceStack(group) : PlacePair(group));
+    RETURN_IF_ERROR(RefuseUntargetedExperts());
     LinkTiedCopies();
     return CheckAgreement(config_, model_, adapter_);
   }
@@ -198,10 +199,8 @@ class Matcher {
                     ShapeText(shape), "; check that the adapter was trained on it, and is whole rather than a shard");
     }
     ASSIGN_OR_RETURN(const float scale, ScaleOf(group, rank));
-    if (site.kind != Site::Kind::kOneExpert && !IsExpected(config_, model_, site, group.module)) {
-      return Refuse(*group.a, "adapts a module that \"target_modules\" and the fields that narrow it leave out, so ",
-                    "PEFT would ignore it; use the config that it was trained with");
-    }
+    if (site.kind != Site::Kind::kOneExpert && !IsExpected(config_, model_, site, group.module))
+      return Untargeted(group);
 
     PartFactors& factors = adapter_.targets[site.target].parts[site.part];
     if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.experts, 1));
@@ -212,6 +211,24 @@ class Matcher {
     if (uses_ != nullptr) {
       Note(group, site.kind == Site::Kind::kShared ? part.shared_module : ExpertPath(part.modules.front(), site.expert),
            site.kind == Site::Kind::kOneExpert ? "per expert" : "", place);
+    }
+    return OkStatus();
+  }
+
+  // Exporters that split fused experts often keep a config that names no single expert's projection. It speaks for
+  // them only if it excludes one, or targets that projection in some other expert.
+  Status RefuseUntargetedExperts() const {
+    StringMap<bool> targeted;  // By the last segment of the path.
+    std::vector<const Group*> left_out;
+    const auto leaf = [](const Group& group) { return group.module.substr(group.module.rfind('.') + 1); };
+    for (const Group& group : groups_) {
+      if (group.site.kind != Site::Kind::kOneExpert || TargetsAllExperts(config_, model_[group.site.target])) continue;
+      const Targeted answer = config_.TargetsModule(group.module);
+      targeted[leaf(group)] |= answer == Targeted::kYes;
+      if (answer == Targeted::kNo) left_out.push_back(&group);
+    }
+    for (const Group* group : left_out) {
+      if (targeted[leaf(*group)] || config_.exclude_modules.Contains(group->module)) return Untargeted(*group);
     }
     return OkStatus();
   }
@@ -245,6 +262,11 @@ class Matcher {
     }
     if (uses_ != nullptr) NoteStack(group, reversed);
     return OkStatus();
+  }
+
+  static Status Untargeted(const Group& group) {
+    return Refuse(*group.a, "adapts a module that \"target_modules\" and the fields that narrow it leave out, so ",
+                  "PEFT would ignore it; use the config that it was trained with");
   }
 
   static Status Repeats(const Group& group, const Pair& other) {

@@ -199,8 +199,19 @@ def test_an_adapter_on_some_experts_leaves_the_others_alone(tmp_path):
         for name, tensor in restack(tensors, 8, per_expert).items()
         if re.search(r"experts\.[16]\.", name)
     }
-    folder = write(tmp_path / "some", dict(r=2, lora_alpha=4, target_modules=r".*experts\.[16]\.w\d"), some)
-    check(model, {"a": folder}, "ep4-allgather", [], {"a": oracle})
+    leaves = ["w1", "w2", "w3"]
+    selections = {
+        "expression": dict(target_modules=r".*experts\.[16]\.w\d"),
+        "look-ahead": dict(target_modules=r".*experts\.(?![02-57])\d\.w\d"),
+        "paths": dict(target_modules=sorted({re.search(r"model\.layers.*\.w\d", name)[0] for name in some})),
+        "suffixes": dict(target_modules=[f"{expert}.{leaf}" for expert in (1, 6) for leaf in leaves]),
+        "excluded": dict(target_modules=leaves, exclude_modules=r".*block_sparse_moe\.experts\.[02-57]\..*"),
+        "all-but": dict(
+            target_modules="all-linear", exclude_modules=[f"{e}.{leaf}" for e in (0, 2, 3, 4, 5, 7) for leaf in leaves]
+        ),
+    }
+    adapters = {name: write(tmp_path / name, dict(r=2, lora_alpha=4, **how), some) for name, how in selections.items()}
+    check(model, adapters, "ep4-allgather", [], dict.fromkeys(adapters, oracle))
 
 
 def bad_adapters(model):
@@ -241,6 +252,11 @@ def bad_adapters(model):
     yield "target_parameters.*experts", config, without(r"\.experts\.")
     yield "o_proj.lora_A.*without its lora_B", config, without(re.escape(b))
     yield r"experts\.7\.", config, without(r"1\.mlp\.experts\.7\.", restack(tensors, 16, per_expert))
+    split = restack(tensors, 16, per_expert)
+    listed = config | dict(target_modules="all-linear", target_parameters=None)
+    yield r"no tensor adapts.*experts\.7\.", listed, without(r"1\.mlp\.experts\.7\.", split)
+    yield r"experts\.7\..*would ignore", listed | dict(exclude_modules=["7.up_proj"]), split
+    yield r"experts\.7\..*would ignore", listed | dict(target_modules=r".*(self_attn|experts\.([^7]|\d\d))\..*"), split
     yield "expert 16", config, restack(tensors, 16, per_expert) | pair(f"{layer}mlp.experts.16.up_proj", 32, 96)
     yield "same weight", config, tensors | pair(f"{layer}mlp.experts.3.up_proj", 32, 96)
     yield "o_prog.*did you mean.*o_proj", config, tensors | pair(f"{layer}self_attn.o_prog", 96, 96)
