@@ -52,6 +52,7 @@ struct EngineOptions {
   int eplb_step_interval = 0;
   int eplb_window_size = 0;
   int64_t eplb_move_bytes = 0;  // Per rank and step.
+  int eplb_groups = 0;
   int num_redundant_experts = 0;
   std::string expert_map;
   bool mix_placement = false;
