@@ -1,15 +1,18 @@
 #!/usr/bin/env bash
-# Installs the missing system packages of the named groups (engine, test, lint, pack) on Debian or Ubuntu.
+# Installs the missing system packages of the named groups (engine, test, lint, pack, deb, slurm) on Debian or Ubuntu.
 # Elsewhere, or with MOIETY_NO_INSTALL=1, it installs nothing and leaves it to CMake to find the libraries.
 set -euo pipefail
 
 declare -A groups=(
   [engine]="g++ cmake ninja-build ccache pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler
     protobuf-compiler-grpc libabsl-dev libopenmpi-dev openmpi-bin libhwy-dev libcli11-dev nlohmann-json3-dev
-    libspdlog-dev libxxhash-dev libre2-dev python3-venv"
+    libspdlog-dev libxxhash-dev libre2-dev prometheus-cpp-dev python3-venv"
   [test]="libgtest-dev libgmock-dev"
   [lint]="clang-format clang-tidy git"
   [pack]="patchelf"
+  [deb]="dpkg-dev file"
+  # These enable system services, so no make target asks for them.
+  [slurm]="slurmctld slurmd slurm-client munge iproute2"
 )
 
 if [[ -n ${MOIETY_NO_INSTALL:-} ]] || ! command -v apt-get >/dev/null; then

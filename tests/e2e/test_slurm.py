@@ -1,0 +1,160 @@
+"""The scripts of launch/slurm/ on a real two-node Slurm, and mpirun across the same hosts."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import moiety
+from moiety.bundled import FRENCH_ADAPTER, MODEL
+from rig.cluster import ADDRESSES, Cluster, obstacle
+from rig.engine import generate, random_requests, serve
+
+SCRIPTS = Path(__file__).parents[2] / "launch" / "slurm"
+FLAGS = ["--device", "cpu", "--dtype", "float32", "--deterministic", "--num-gpu-blocks-override", 512]
+SPREAD = ["--enable-expert-parallel", "--fully-sharded-loras"]
+PYTHON = ["env", f"PYTHONPATH={Path(moiety.__file__).parents[1]}", sys.executable]
+REQUESTS = random_requests(12, vocabulary=50, lengths=(3, 20))
+# Finds the engine as docs/clusters.md shows, and pushes the adapter once for each transport that it is given.
+TRAINER = """
+import json, os, socket, sys
+from pathlib import Path
+import moiety
+
+run = Path(os.environ["MOIETY_RUN_DIR"])
+keys = {f"{role}_key": (run / f"{role}.key").read_text() for role in ("api", "admin")}
+engine = moiety.Client.from_ready_file(run / "ready", timeout=100, **keys)
+seen = dict(host=socket.gethostname(), engine=engine.address, ranks=engine.status().ranks, logprobs=[], refusals=[])
+for key in (None, keys["api_key"]):
+    try:
+        moiety.Client(engine.address, api_key=key).push_adapter("policy", sys.argv[1])
+    except moiety.Error as error:
+        seen["refusals"].append(error.code.name)
+for transport in sys.argv[2:]:
+    engine.push_adapter(transport, sys.argv[1], transport=transport)
+    [sample] = engine.generate([[5, 9, 2]], adapter=transport, max_tokens=6, temperature=0, ignore_eos=True)
+    seen["logprobs"].append(list(sample.logprobs))
+(run / "seen.json").write_text(json.dumps(seen))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := obstacle():
+        pytest.skip(reason)
+    with Cluster() as cluster:
+        (cluster.folder / "trainer.py").write_text(TRAINER)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def adapted():
+    """The log-probabilities that the trainer must see, from the adapter loaded by one rank."""
+    with serve(MODEL, adapters={"french": FRENCH_ADAPTER}) as client:
+        options = dict(max_tokens=6, temperature=0, ignore_eos=True)
+        base, french = (client.generate([[5, 9, 2]], adapter=name, **options)[0] for name in (None, "french"))
+    assert list(base.logprobs) != pytest.approx(list(french.logprobs), abs=1e-2)
+    return pytest.approx(list(french.logprobs), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return {result["id"]: result["token_ids"] for result in generate(MODEL, REQUESTS).results}
+
+
+class Job:
+    def __init__(self, cluster, script, *arguments, ranks_per_node=1, **variables):
+        self.cluster = cluster
+        shape = ["--nodes=2", f"--ntasks-per-node={ranks_per_node}", "--gpus-per-node=1"]
+        self.id = cluster.run("n1", "sbatch", "--parsable", *shape, SCRIPTS / script, *FLAGS, *arguments, **variables)
+
+    def facts(self):
+        return dict(re.findall(r"(\w+)=(\S*)", self.cluster.run("n1", "scontrol", "show", "job", self.id)))
+
+    def ended(self):
+        return self.facts()["JobState"] in ("COMPLETED", "FAILED", "CANCELLED")
+
+    def wait_until(self, condition):
+        self.cluster.wait_until(lambda: condition() or self.ended())
+        assert condition(), self.cluster.logs()
+
+    def assert_exits_with(self, status):
+        self.cluster.wait_until(self.ended)
+        assert self.facts()["ExitCode"] == f"{status}:0", self.cluster.logs()
+
+    def log(self):
+        return next(self.cluster.folder.glob(f"moiety-*-{self.id}.log")).read_text()
+
+
+def as_lines(requests):
+    return "".join(json.dumps(request) + "\n" for request in requests)
+
+
+def assert_complete(output, uninterrupted):
+    results = [json.loads(line) for line in output.read_text().splitlines()]
+    assert sorted((result["id"], result["token_ids"]) for result in results) == sorted(uninterrupted.items())
+
+
+def test_an_engine_on_two_nodes_takes_a_push_from_the_second(cluster, adapted):
+    job = Job(cluster, "serve.sbatch", "--model", MODEL, *SPREAD, ranks_per_node=2)
+    run = cluster.folder / f"moiety-{job.id}"
+    job.wait_until((run / "ready").exists)
+    cluster.run("n2", *PYTHON, "trainer.py", FRENCH_ADAPTER, "auto", "grpc", MOIETY_RUN_DIR=run)
+    cluster.run("n1", "scancel", "--signal=TERM", job.id)
+    job.assert_exits_with(0)
+
+    seen = json.loads((run / "seen.json").read_text())
+    assert seen["engine"].startswith("n1:") and seen["ranks"] == 4
+    assert seen["refusals"] == ["UNAUTHENTICATED", "PERMISSION_DENIED"]
+    assert seen["logprobs"] == [adapted, adapted]
+    assert not (run / "ready").exists()
+    for key in (run / "api.key", run / "admin.key"):
+        assert key.stat().st_mode & 0o077 == 0 and len(key.read_text()) == 64 and key.read_text() not in job.log()
+
+
+def test_a_trainer_finds_the_engine_beside_it(cluster, adapted):
+    run = cluster.folder / "a run's folder"
+    trainer = [*PYTHON, "trainer.py", FRENCH_ADAPTER, "auto"]
+    Job(cluster, "train.sbatch", "--model", MODEL, "--", *trainer, MOIETY_RUN_DIR=run).assert_exits_with(0)
+    seen = json.loads((run / "seen.json").read_text())
+    assert (seen["host"], seen["engine"][:3], seen["logprobs"]) == ("n2", "n1:", [adapted])
+    assert not (run / "ready").exists()
+
+
+def test_a_trainer_does_not_outlive_its_engine(cluster):
+    job = Job(cluster, "train.sbatch", "--model", "nowhere", "--", "sleep", 1000)
+    job.assert_exits_with(1)
+    assert "nowhere" in job.log() and "before the trainer did" in job.log()
+
+
+def test_a_batch_job_near_its_time_limit_requeues_and_resumes(cluster, uninterrupted):
+    source, whole, output, report = (cluster.folder / name for name in ("in", "whole", "out", "report"))
+    os.mkfifo(source)  # The first run gets five requests and no end of file, so it cannot finish early.
+    with open(source, "r+b", buffering=0) as pipe:
+        pipe.write(as_lines(REQUESTS[:5]).encode())
+        files = ["--model", MODEL, "--input", source, "--output", output, "--report", report]
+        job = Job(cluster, "generate.sbatch", *files, *SPREAD)
+        job.wait_until(lambda: output.exists() and output.read_text().count("\n") == 5)
+        whole.write_text(as_lines(REQUESTS))
+        whole.replace(source)
+        cluster.run("n1", "scancel", "--batch", "--signal=USR1", job.id)
+        job.assert_exits_with(0)
+    assert job.facts()["Restarts"] == "1" and "stopped by SIGUSR1" in job.log()
+    assert json.loads(report.read_text())["resumed_requests"] == 5
+    assert_complete(output, uninterrupted)
+
+
+def test_mpirun_spans_the_hosts(cluster, uninterrupted):
+    agent, source, output = (cluster.folder / name for name in ("agent", "mpirun-in", "mpirun-out"))
+    agent.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(cluster.enter("n2"))} sh -c "$*"\n')  # In place of ssh.
+    agent.chmod(0o755)
+    source.write_text(as_lines(REQUESTS))
+    mpirun = ["mpirun", "--allow-run-as-root", "--mca", "plm_rsh_agent", agent, "--bind-to", "none"]
+    files = ["--model", MODEL, "--input", source, "--output", output]
+    engine = [os.environ["MOIETY_BIN"], "generate", *FLAGS, *files]
+    cluster.run("n1", *mpirun, "-H", ",".join(ADDRESSES.values()), *engine, outside=True)
+    assert_complete(output, uninterrupted)
