@@ -56,7 +56,7 @@ def check(batch: Batch) -> str:
         rest = [file for file in batch.files if file not in clashing]
         print(f"Splitting a batch, which is slower: {errors[0]}", flush=True)
         return check(Batch(batch.flags, rest)) + check(Batch(batch.flags, clashing))
-    return run.stdout + run.stderr if run.returncode else ""
+    return (run.stdout or run.stderr) if run.returncode else ""
 
 
 def main() -> int:
@@ -65,10 +65,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     batches = find_batches(arguments.build)
+    clean = True
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        findings = "".join(pool.map(check, batches))
-    print(findings or f"clang-tidy found nothing in {sum(len(batch.files) for batch in batches)} files.")
-    return 1 if findings else 0
+        for findings in pool.map(check, batches):
+            print(findings, end="", flush=True)
+            clean &= not findings
+    print(f"clang-tidy checked {sum(len(batch.files) for batch in batches)} files.")
+    return 0 if clean else 1
 
 
 if __name__ == "__main__":
