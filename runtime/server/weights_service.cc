@@ -61,6 +61,7 @@ StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
                                  .in_place = message.base().in_place(),
                                  .adapter = message.adapter().name(),
                                  .config = message.adapter().config_json()}};
+  request.read_only = message.dry_run();
   if (message.has_version()) request.version = message.version();
   if (message.has_if_version()) request.if_version = message.if_version();
   if (message.idle_timeout_seconds() != 0) request.idle_timeout = message.idle_timeout_seconds();
@@ -90,8 +91,7 @@ class WeightsService final : public v1::Weights::Service {
     return Serve(access_, context, Role::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(PushRequest request, ReadRequest(*message));
       ASSIGN_OR_RETURN(std::vector<TensorSpec> specs, ReadSpecs(message->tensors()));
-      ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors(),
-                                                        message->dry_run()));
+      ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors()));
       if (message->dry_run()) return OkStatus();
       response->set_push_id(begun.id);
       for (const std::string& address : pushes_.addresses()) response->add_hosts()->set_address(address);

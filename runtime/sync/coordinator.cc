@@ -87,6 +87,7 @@ void PushCoordinator::End(Entry& entry, StatusOr<Committed> outcome) {
   if (const Status failure = entry.push.Close(outcome.status()); !failure.ok()) outcome = failure;
   entry.ended = true;
   entry.outcome = std::move(outcome);
+  if (observer_ && !entry.push.request().read_only) observer_(entry.push.request(), entry.outcome);
   const std::lock_guard lock(mutex_);
   open_.erase(entry.push.id());
   ended_[entry.push.id()] = entry.outcome;
@@ -108,13 +109,12 @@ Status PushCoordinator::WithTurn(Entry& entry, const std::function<Status(Transa
   return entry.outcome.ok() ? AlreadyCommitted() : entry.outcome.status();
 }
 
-StatusOr<Begun> PushCoordinator::Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors,
-                                       bool dry_run) {
+StatusOr<Begun> PushCoordinator::Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Admit(std::move(request)));
   Begun begun;
   RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) -> Status {
     RETURN_IF_ERROR(push.Open());
-    if (dry_run) {
+    if (push.request().read_only) {
       RETURN_IF_ERROR(push.Check(std::move(specs), !more_tensors).status());
       End(*entry, Committed{});
       return OkStatus();
@@ -205,7 +205,7 @@ void PushCoordinator::Watch(const std::stop_token& stop) {
 StatusOr<WeightChecksums> PushCoordinator::ReadChecksums(const std::vector<std::string>& names) {
   ASSIGN_OR_RETURN(const std::vector<MatrixId> matrices, FindMatrices(table_, names));
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry,
-                   Admit({.target = {.base = true, .partial = true}, .version = 0}));
+                   Admit({.target = {.base = true, .partial = true}, .version = 0, .read_only = true}));
   WeightChecksums result;
   std::vector<std::vector<RegionChecksum>> regions;
   RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) -> Status {

@@ -45,9 +45,12 @@ class PushCoordinator {
   void SetAddresses(const std::vector<std::string>& by_rank);
   // One per host, the first empty: a client knows best how it reaches rank 0.
   const std::vector<std::string>& addresses() const { return addresses_; }
+  // Before the first push: hears how each push ends, once, on any thread. Dry runs and checksums are not pushes.
+  using Observer = std::function<void(const PushRequest&, const StatusOr<Committed>&)>;
+  void SetObserver(Observer observer) { observer_ = std::move(observer); }
   const PushScene& scene() const { return scene_; }
 
-  StatusOr<Begun> Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors, bool dry_run);
+  StatusOr<Begun> Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors);
   // If `specs` could not be read, that error ends the push like any other.
   StatusOr<Declared> Declare(const std::string& id, StatusOr<std::vector<TensorSpec>> specs);
   Status Flush(const std::string& id);
@@ -80,6 +83,7 @@ class PushCoordinator {
   const ParameterTable& table_;
   const PushScene scene_;
   std::vector<std::string> addresses_;
+  Observer observer_;
 
   std::mutex mutex_;  // Never held while waiting for the step thread, which takes it too.
   std::condition_variable_any opened_;

@@ -1,5 +1,6 @@
 #include "runtime/sync/rank_sync.h"
 
+#include <malloc.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -161,7 +162,10 @@ RankSync::Reply RankSync::Drop(const std::string& id) {
   // Giving memory back takes many steps' time. Without a thread to spare, it happens here.
   freeing_.remove_if([](const std::future<void>& future) { return Ready(future); });
   CatchExhaustion([&] {
-    freeing_.push_back(std::async(std::launch::async, [last = std::move(push)]() mutable { last.reset(); }));
+    freeing_.push_back(std::async(std::launch::async, [last = std::move(push)]() mutable {
+      last.reset();
+      malloc_trim(0);  // Or each of the allocator's many arenas would come to keep a few chunks' worth.
+    }));
     return OkStatus();
   }).IgnoreError();
   return PushReply("");

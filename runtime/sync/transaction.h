@@ -24,6 +24,7 @@ struct PushRequest {
   std::optional<int64_t> if_version;
   RunningPolicy running = RunningPolicy::kFinish;
   double idle_timeout = 120;
+  bool read_only = false;  // A dry run, or a reading of checksums.
 };
 
 struct Declared {

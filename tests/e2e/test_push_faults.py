@@ -97,6 +97,8 @@ def test_bad_adapters(client):
         for source in (sent, iter(sent.items())):
             with pytest.raises(moiety.Error, match=message):
                 client.push_adapter("policy", source, settings)
+    with pytest.raises(moiety.Error, match="repeats"):
+        client.push_adapter("policy", [*tensors.items(), (last, -tensors[last])], config)
     with pytest.raises(moiety.Error, match="--max-lora-rank"):
         client.push_adapter("policy", random_adapter(tiny_model("olmoe"), rank=40))
     with pytest.raises(moiety.Error, match="name"):

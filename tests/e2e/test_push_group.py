@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 
-from push_tools import read_tensors, stored_checksums
+from moiety.v1 import weights_pb2, weights_pb2_grpc
+from push_tools import rank_processes, read_tensors, stored_checksums
 from rig.adapters import random_adapter
 from rig.engine import ask, random_requests, serve
 from rig.models import tiny_model
@@ -34,9 +36,12 @@ def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
 
 @pytest.fixture
 def two_hosts(tmp_path, monkeypatch):
-    """Open MPI takes two loopback addresses for hosts of their own, and starts both through a local shell."""
+    """Two loopback addresses as hosts, whose ranks start in namespaces with those host names."""
+    if subprocess.run("unshare --uts true", shell=True, capture_output=True).returncode != 0:
+        pytest.skip("needs the right to make a UTS namespace")
     shell = tmp_path / "local_shell"
-    shell.write_text(f'#!/bin/sh\nexport TMPDIR={tmp_path}/"$1"\nmkdir -p "$TMPDIR"\nshift\nexec sh -c "$*"\n')
+    lines = ["#!/bin/sh", "host=$1", "shift", f'export TMPDIR="{tmp_path}/$host"', 'mkdir -p "$TMPDIR"']
+    shell.write_text("\n".join([*lines, 'exec unshare --uts sh -ec "hostname $host; $*"\n']))
     shell.chmod(0o755)
     (tmp_path / "hosts").write_text("127.0.0.2 slots=2\n127.0.0.3 slots=2\n")
     settings = dict(plm_rsh_agent=shell, orte_default_hostfile=tmp_path / "hosts", pml="ob1", btl="self,tcp")
@@ -48,10 +53,20 @@ def two_hosts(tmp_path, monkeypatch):
 def test_each_host_gets_only_what_its_ranks_need(two_hosts):
     new = tiny_model("olmoe", seed=1)
     tensors, adapters = read_tensors(new), {"policy": random_adapter(new)}
-    with serve(tiny_model("olmoe"), "ep4-alltoall", admin_key="a key for the test") as client:
+    with serve(tiny_model("olmoe"), "ep4-alltoall", admin_key="key-for-the-test") as client:
         client.push_weights(tensors, transport="grpc")
         needed = sum(tensor.nbytes * (1 if ".experts." in name else 2) for name, tensor in tensors.items())
         assert client.last_push.sent_bytes == needed
         client.push_adapter("policy", adapters["policy"])
         assert client.checksums() == stored_checksums(tensors, "cpu")
         assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters)
+
+        # The second host wants the key too, and the job stops cleanly with a push open.
+        request = weights_pb2.BeginPushRequest(base={}, more_tensors=True)
+        push = client.connection.call(weights_pb2_grpc.WeightsStub(client.connection.channel).BeginPush, request)
+        with client.connection.open_channel(push.hosts[1].address) as channel, pytest.raises(grpc.RpcError) as refusal:
+            weights_pb2_grpc.StagingStub(channel).Upload(iter([weights_pb2.Chunk(push_id=push.push_id)]))
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        first = next(rank for rank in rank_processes(client) if rank.environ()["OMPI_COMM_WORLD_RANK"] == "0")
+        first.terminate()
+        assert client.process.wait(60) == 0

@@ -7,14 +7,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 
 import moiety
 from push_tools import eventually, rank_processes, read_tensors, staging_files
-from rig.adapters import random_adapter
+from rig.adapters import random_adapter, random_peft_model
 from rig.engine import serve
-from rig.models import tiny_model
+from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, reference
 
 PUSHES = int(os.environ.get("MOIETY_TEST_PUSHES", "60"))
@@ -35,7 +36,8 @@ def adapter(version):
 
 @pytest.fixture(scope="module")
 def client(device):
-    flags = ["--max-loras", "3"]
+    flags = ["--max-loras", "3", "--enable-eplb", "--num-redundant-experts", "2"]
+    flags += ["--eplb-step-interval", "10", "--eplb-window-size", "10"]  # Experts move all the while.
     with serve(base(0), "ep2-alltoall", *flags, adapters={"policy": adapter(0)}, device=device) as client:
         yield client
 
@@ -150,6 +152,16 @@ def test_a_copy_stays_as_it_was(client, device):
         client.generate([PROMPT], adapter="snapshot")
 
 
+def test_takes_a_peft_model_in_a_wrapper(client, device):
+    model = random_peft_model(load_model(base(0)), ("attention", "experts"), seed=1)
+    model.add_adapter("unused", peft.LoraConfig(target_modules=["q_proj"]))
+    assert client.push_adapter("policy", torch.nn.DataParallel(model), version=1001) == 1001
+    samples = client.generate([PROMPT], adapter="policy", max_tokens=100, ignore_eos=True, seed=5)
+    assert_labels_are_true(samples, device, keep=False)
+    with pytest.raises(moiety.Error, match="one of .'default', 'unused'"):
+        client.push_adapter("policy", model, peft_adapter="other")
+
+
 def private_megabytes(client):
     lines = [
         line for rank in rank_processes(client) for line in Path(f"/proc/{rank.pid}/status").read_text().split("\n")
@@ -159,16 +171,18 @@ def private_megabytes(client):
 
 def test_many_pushes_under_continuous_generation(client, device, show):
     """MOIETY_TEST_PUSHES=1000 runs it at full length."""
-    stop, bases = threading.Event(), [read_tensors(base(version)) for version in (0, 1)]
+    stop, maps, bases = threading.Event(), [], [read_tensors(base(version)) for version in (0, 1)]
 
     def generate(name):
         samples = []
         while not stop.is_set():
-            samples += client.generate([PROMPT], adapter=name, max_tokens=8, ignore_eos=True, seed=4)
+            prompt = [50 + len(maps) // 5 % 3] * 35  # The load shifts every few pushes.
+            samples += client.generate([prompt], adapter=name, max_tokens=8, ignore_eos=True, seed=4)
         return samples
 
     def push(count):
         for i in range(count):
+            maps.append(str(client.expert_map()))
             if i % 4 == 3:
                 running = ("finish", "recompute")[i // 4 % 2]
                 client.push_weights(bases[(client.status().base_version + 1) % 2], running=running)
@@ -190,7 +204,9 @@ def test_many_pushes_under_continuous_generation(client, device, show):
 
     crossing = sum(len(sample.versions) > 1 for sample in samples)
     show(f"{PUSHES} pushes, {len(samples)} requests, {crossing} across a commit; {growth:+.1f} MiB in the second half")
-    assert crossing > 0 and all(len(sample.token_ids) == 8 for sample in samples)
+    show(f"the placement changed between pushes {sum(a != b for a, b in itertools.pairwise(maps))} times")
+    assert crossing > 0 and len(set(maps)) > 1
+    assert all(len(sample.token_ids) == 8 for sample in samples)
     assert_labels_are_true(samples, device, keep=False)
     eventually(lambda: len(staging_files(client)) == 1)  # The adapter's last version.
     assert growth < 32

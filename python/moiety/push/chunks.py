@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from moiety.push.manifest import Part
-from moiety.push.tensors import Bytes, Runs, copy_bytes
+from moiety.push.tensors import Runs, copy_bytes
 from moiety.v1 import weights_pb2
 
 _MAX_EXTENTS = 4096
@@ -63,25 +63,25 @@ def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
     message: bytes = _new_bytes(None, total)
     view = _view_memory(message, total, _PYBUF_WRITE)
     view[: len(head)] = head
-    data = np.frombuffer(view[len(head) : end], np.uint8)
+    data = view[len(head) : end]
     _pack(chunk, data)
-    view[end:] = _CHECKSUM_TAG + xxhash.xxh3_64_intdigest(data.data).to_bytes(8, "little")
+    view[end:] = _CHECKSUM_TAG + xxhash.xxh3_64_intdigest(data).to_bytes(8, "little")
     return message
 
 
 def write_shared(push_id: str, first_tensor: int, chunk: list[Piece], file: int, offsets: Sequence[int]) -> bytes:
     """Writes the bytes into the engine's memory, and returns a serialised `Chunk` that says so."""
-    hasher = xxhash.xxh3_64()
-    for tensor, runs, source in chunk:
-        data = (source if isinstance(source, np.ndarray) else source.cpu().numpy()).data
-        hasher.update(data)
-        for number in range(runs.number):
-            left = data[number * runs.size : (number + 1) * runs.size]
-            end = offsets[tensor] + runs.offset + number * runs.stride + runs.size
-            while left:
-                left = left[os.pwrite(file, left, end - len(left)) :]
+    if len(chunk) == 1 and isinstance(chunk[0].data, np.ndarray):
+        data = chunk[0].data.data
+    else:
+        data = np.empty(size_of(chunk), np.uint8).data
+        _pack(chunk, data)
     message = _header(push_id, first_tensor, chunk)
-    message.written, message.checksum = True, hasher.intdigest()
+    message.written, message.checksum = True, xxhash.xxh3_64_intdigest(data)
+    for start, end in _places(chunk, offsets):
+        while start < end:
+            written = os.pwrite(file, data[: end - start], start)
+            data, start = data[written:], start + written
     serialised: bytes = message.SerializeToString()
     return serialised
 
@@ -116,6 +116,19 @@ def _split(all_runs: list[Runs], limit: int) -> Iterator[Runs]:
                     yield Runs(runs.offset + number * runs.stride + start, min(limit, runs.size - start))
 
 
+def _places(chunk: list[Piece], offsets: Sequence[int]) -> list[list[int]]:
+    """The chunk's [start, end] in the engine's memory, with neighbours joined."""
+    places: list[list[int]] = []
+    for tensor, runs, _ in chunk:
+        for number in range(runs.number):
+            start = offsets[tensor] + runs.offset + number * runs.stride
+            if places and places[-1][1] == start:
+                places[-1][1] += runs.size
+            else:
+                places.append([start, start + runs.size])
+    return places
+
+
 def _header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.Chunk:
     message = weights_pb2.Chunk(push_id=push_id)
     for tensor, (offset, size, number, stride), _ in chunk:
@@ -123,7 +136,7 @@ def _header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.
     return message
 
 
-def _pack(chunk: list[Piece], target: Bytes) -> None:
+def _pack(chunk: list[Piece], target: memoryview) -> None:
     start = 0
     for piece in chunk:
         end = start + len(piece.data)

@@ -31,11 +31,23 @@ class Part(NamedTuple):
 class Manifest(NamedTuple):
     specs: list[weights_pb2.TensorSpec]
     parts: list[Part]
-    owned: list[tuple[int, Shard]]  # The shards that fall to this rank, with their tensors.
+    owned: list[tuple[int, Shard]]  # For a baseline: the shards that fall to this rank, with their tensors.
 
 
 def offer(shard: Shard, delta: Delta | None) -> Offer:
     return Offer(shard.name, shard.dtype, shard.shape, shard.box, delta.change if delta else None)
+
+
+def alone(shards: list[Shard]) -> Manifest:
+    """A faster `merge` for one rank without deltas, since an expert adapter has tens of thousands of tensors."""
+    for shard in shards:
+        if shard.box.sizes != shard.shape:
+            _require_whole(offer(shard, None), [shard.box])
+    return Manifest(
+        [weights_pb2.TensorSpec(name=shard.name, dtype=shard.dtype, shape=shard.shape) for shard in shards],
+        [Part(at, [Runs(0, len(shard.data))], shard.data) for at, shard in enumerate(shards) if len(shard.data)],
+        [],
+    )
 
 
 def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:

@@ -1,5 +1,6 @@
 """NumPy arrays, PyTorch tensors and DTensor shards, seen as bytes and a place in a whole tensor."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ _TYPES = {
     "bool": ("BOOL", 1),
 }
 ITEM_SIZES = dict(_TYPES.values())
+_SMALL_COPY_BYTES = 128 << 10
 
 
 class Box(NamedTuple):
@@ -49,7 +51,7 @@ class Runs(NamedTuple):
     stride: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Shard:
     """What this process holds of a tensor, which may be all of it."""
 
@@ -61,6 +63,8 @@ class Shard:
 
     def runs(self, unit: int = 1) -> list[Runs]:
         """Where the elements lie in the whole tensor, with each counted as `unit`."""
+        if self.box.sizes == self.shape and len(self.data):
+            return [Runs(0, math.prod(self.shape) * unit)]
         return list(_runs(self.shape, self.box, unit)) if all(self.box.sizes) else []
 
     def on_host(self) -> Bytes:
@@ -73,7 +77,12 @@ class Shard:
 
 
 def whole(name: str, dtype: str, shape: Shape, data: Any) -> Shard:
-    return Shard(name, dtype, shape, Box((0,) * len(shape), shape), data)
+    return Shard(name, dtype, shape, _all_of(shape), data)
+
+
+@functools.lru_cache(maxsize=1024)
+def _all_of(shape: Shape) -> Box:
+    return Box((0,) * len(shape), shape)
 
 
 def whole_bytes(value: Any) -> int:
@@ -83,12 +92,14 @@ def whole_bytes(value: Any) -> int:
     return int(math.prod(getattr(value, "shape", (0,))) * getattr(getattr(value, "dtype", None), "itemsize", 0))
 
 
-def copy_bytes(source: Any, target: Bytes) -> None:
-    """From part of `Shard.data`, without holding the interpreter's lock."""
-    if isinstance(source, np.ndarray):
-        np.copyto(target, source)
+def copy_bytes(source: Any, target: memoryview) -> None:
+    """From part of `Shard.data`. A large copy lets other threads run; for a small one, changing threads costs more."""
+    if not isinstance(source, np.ndarray):
+        sys.modules["torch"].from_numpy(np.frombuffer(target, np.uint8)).copy_(source)
+    elif len(source) < _SMALL_COPY_BYTES:
+        target[:] = source.data
     else:
-        sys.modules["torch"].from_numpy(target).copy_(source)
+        np.copyto(np.frombuffer(target, np.uint8), source)
 
 
 def describe(name: str, value: Any) -> Shard:
@@ -102,21 +113,27 @@ def describe(name: str, value: Any) -> Shard:
         return _describe_torch(torch, name, value)
     if not isinstance(value, np.ndarray):
         raise Error(f"{name!r} is a {type(value).__name__}, not a NumPy array or a PyTorch tensor")
-    dtype = _type_name(name, value.dtype.name)
+    dtype = _type_name(name, value.dtype)
     data = np.ascontiguousarray(value, value.dtype.newbyteorder("<") if value.dtype.byteorder == ">" else None)
     return whole(name, dtype, value.shape, data.reshape(-1).view(np.uint8))
 
 
-def _type_name(name: str, dtype: str) -> str:
-    if dtype not in _TYPES:
-        raise Error(f"tensor {name!r} has the type {dtype}, which cannot be pushed")
-    return _TYPES[dtype][0]
+def _type_name(name: str, dtype: Any) -> str:
+    plain = _plain_name(dtype)
+    if plain not in _TYPES:
+        raise Error(f"tensor {name!r} has the type {plain}, which cannot be pushed")
+    return _TYPES[plain][0]
+
+
+@functools.cache
+def _plain_name(dtype: Any) -> str:
+    return str(dtype.name if isinstance(dtype, np.dtype) else dtype).removeprefix("torch.")
 
 
 def _describe_torch(torch: Any, name: str, tensor: Any) -> Shard:
-    dtype = _type_name(name, str(tensor.dtype).removeprefix("torch."))
+    dtype = _type_name(name, tensor.dtype)
     shape = tuple(tensor.shape)
-    tensor, box = tensor.detach(), Box((0,) * len(shape), shape)
+    tensor, box = tensor.detach(), _all_of(shape)
     if hasattr(tensor, "device_mesh"):
         tensor, box = _local_shard(name, tensor)
     if tensor.is_meta or tensor.layout != torch.strided:

@@ -62,8 +62,7 @@ class Transaction:
         started = time.monotonic()
         try:
             self._send_all(pairs)
-            self._group.attempt(self._uploader.wait)
-            self._group.gather(None)
+            self._group.gather(self._group.attempt(self._uploader.wait))
             uploading = time.monotonic() - started
             version, staging, switch = self._group.lead(self._commit)
         except BaseException:
@@ -82,13 +81,28 @@ class Transaction:
         items, more = iter(pairs), True
         while more:
             shards, size, exhausted = self._take(items, limit, lazy)
-            batch = self._group.attempt(partial(self._compare, shards)) or []
-            self._group.attempt(self._uploader.wait)
-            reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
-            more = not all(exhausted for _, _, exhausted in reports)
-            merged = manifest.merge([offers for offers, _, _ in reports], self._group.rank, batch)
-            self._send(merged, batch, more)
-            self._unflushed_bytes += max(size for _, size, _ in reports)
+            if self._group.size == 1 and self._baseline is None:
+                self._group.gather(self._group.attempt(self._uploader.wait))
+                more = not exhausted
+                self._send(manifest.alone(shards), more)
+            else:
+                size, more = self._send_merged(shards, size, exhausted)
+            self._unflushed_bytes += size
+
+    def _send_merged(self, shards: list[Shard], size: int, exhausted: bool) -> tuple[int, bool]:
+        """Returns the size of the largest rank's batch, and whether any rank has more."""
+        batch = self._group.attempt(partial(self._compare, shards)) or []
+        self._group.attempt(self._uploader.wait)
+        reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
+        offers, sizes, ends = zip(*reports, strict=True)
+        merged = manifest.merge(list(offers), self._group.rank, batch)
+        self._send(merged, more=not all(ends))
+        if self._baseline:
+            advanced = {shard.name for shard, delta in batch if delta}
+            fresh = {at: shard for at, shard in merged.owned if shard.name not in advanced}
+            dtypes = [self._push.declaration.stored_dtypes[at] for at in fresh]
+            self._group.attempt(partial(self._baseline.remember, list(fresh.values()), dtypes))
+        return max(sizes), not all(ends)
 
     def _take(self, items: Iterator[Any], limit: int, lazy: bool) -> tuple[list[Shard], int, bool]:
         """Stops at the same item on every rank, even after an error, since the iterator may run collectives."""
@@ -120,15 +134,9 @@ class Transaction:
         request.dry_run = True
         self._group.lead(lambda: self._connection.call(self._stub.BeginPush, request).SerializeToString())
 
-    def _send(self, merged: manifest.Manifest, batch: _Batch, more: bool) -> None:
+    def _send(self, merged: manifest.Manifest, more: bool) -> None:
         self._push = weights_pb2.BeginPushResponse.FromString(self._group.lead(lambda: self._declare(merged, more)))
-        declared = self._push.declaration
-        self._group.attempt(lambda: self._uploader.start(self._push, declared, merged.parts))
-        if self._baseline:
-            advanced = {shard.name for shard, delta in batch if delta}
-            fresh = {at: shard for at, shard in merged.owned if shard.name not in advanced}
-            dtypes = [declared.stored_dtypes[at] for at in fresh]
-            self._group.attempt(partial(self._baseline.remember, list(fresh.values()), dtypes))
+        self._group.attempt(lambda: self._uploader.start(self._push, merged.parts))
 
     def _declare(self, merged: manifest.Manifest, more: bool) -> bytes:
         """On the first rank, once every upload so far has ended."""

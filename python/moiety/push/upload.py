@@ -37,8 +37,9 @@ class Uploader:
         self._progress = progress
         self._bar: Any = None
 
-    def start(self, push: weights_pb2.BeginPushResponse, declared: weights_pb2.Declaration, parts: list[Part]) -> None:
+    def start(self, push: weights_pb2.BeginPushResponse, parts: list[Part]) -> None:
         """Returns at once. The batch before must have been waited for."""
+        declared = push.declaration
         for index, (host, layout) in enumerate(zip(push.hosts, declared.hosts, strict=True)):
             offsets = list(layout.offsets)
             wanted = [part for part in parts if offsets[part.tensor] >= 0]
