@@ -5,6 +5,7 @@
 # make bench      the GPU benchmarks, into build/bench.json
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make pack       a build for a GPU host that lacks our libraries
+# make deb        a Debian package of the engine
 # make install    the engine, under PREFIX
 # CUDA=0 leaves out the CUDA back end, and CUDA=1 insists on it. docs/development.md has the rest.
 
@@ -31,7 +32,7 @@ export CCACHE_NOHASHDIR := 1
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all engine with-tests demo test test-gpu bench lint pack install packages clean
+.PHONY: all engine with-tests demo test test-gpu bench lint pack deb install packages clean
 .NOTPARALLEL:
 
 all: engine $(VENV)/.installed
@@ -77,6 +78,10 @@ lint: with-tests $(VENV)/.installed-lint
 pack: with-tests
 	@scripts/install_packages.sh pack
 	@scripts/pack.sh $(BUILD)
+
+deb: engine
+	@scripts/install_packages.sh deb
+	cd $(BUILD) && cpack
 
 install: engine
 	cmake --install $(BUILD) --prefix $(PREFIX)

@@ -1,10 +1,13 @@
 #include "launch/command_line.h"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -28,9 +31,29 @@ CLI::Validator Between(double least, double greatest) {
   return {check, ""};
 }
 
+// Rewrites 010, 1e2 and, as vLLM reads them, 32k (32,000) and 32K (32,768) as plain decimals.
+std::string Decimal(std::string& text) {
+  constexpr std::string_view kSuffixes = "kKmMgG";
+  constexpr std::array<double, 7> kFactors = {1e3, 0x1p10, 1e6, 0x1p20, 1e9, 0x1p30, 1};
+  const size_t suffix = std::min(text.empty() ? kSuffixes.size() : kSuffixes.find(text.back()), kSuffixes.size());
+  double value = 0;
+  if (!absl::SimpleAtod(text.substr(0, text.size() - (suffix < kSuffixes.size() ? 1 : 0)), &value) ||
+      !std::isfinite(value)) {
+    return absl::StrCat(Quoted(text), " is not a number");
+  }
+  value *= kFactors[suffix];
+  if (std::abs(value - std::round(value)) > 1e-6) return absl::StrCat(Quoted(text), " is not a whole number");
+  text = absl::StrFormat("%.0f", value);
+  return "";
+}
+
+CLI::Option* Whole(CLI::Option* option, double least, double greatest) {
+  return option->transform(CLI::Validator(Decimal, ""))->check(Between(least, greatest))->type_name("N");
+}
+
 CLI::Option* AddCount(CLI::App& app, const std::string& flag, int& value, const std::string& help, double least = 1,
                       double greatest = kLargestInt) {
-  return app.add_option(flag, value, help)->check(Between(least, greatest))->type_name("N");
+  return Whole(app.add_option(flag, value, help), least, greatest);
 }
 
 CLI::Option* AddPath(CLI::App& app, const std::string& flag, std::string& value, const std::string& help,
@@ -128,10 +151,10 @@ void AddBalanceFlags(CLI::App& app, EngineOptions& engine) {
            absl::StrCat("Steps between plans (", kDefaultEplbStepInterval, ")"));
   AddCount(app, "--eplb-window-size", engine.eplb_window_size,
            absl::StrCat("Steps of load that a plan sees (", kDefaultEplbWindowSize, ")"));
-  app.add_option("--eplb-move-bytes", engine.eplb_move_bytes,
-                 absl::StrCat("What a rank may move in a step (", kDefaultEplbMoveBytes, ")"))
-      ->check(Between(1, 1e12))
-      ->type_name("N");
+  Whole(app.add_option("--eplb-move-bytes", engine.eplb_move_bytes,
+                       absl::StrCat("What a rank may move in a step (", kDefaultEplbMoveBytes, ")")),
+        1, 1e12);
+  AddCount(app, "--eplb-groups", engine.eplb_groups, "Keep each of this many groups of experts on one host");
   AddCount(app, "--num-redundant-experts", engine.num_redundant_experts, "Slots for replicas", 0, 1 << 15);
   AddPath(app, "--expert-map", engine.expert_map, "The placement to start from");
   app.add_flag("--mix-placement", engine.mix_placement, "Place shared experts like routed ones");
@@ -157,6 +180,9 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve) {
   AddPath(app, "--ssl-keyfile", server.ssl_keyfile, "Its private key");
   AddPath(app, "--ssl-ca-certs", server.ssl_ca_certs, "Require client certificates that these sign");
   AddCount(app, "--max-queued-requests", serve.max_queued_requests, "Unfinished samples to accept (65536)");
+  CLI::Option* metrics =
+      AddCount(app, "--metrics-port", serve.metrics_port, "Serve Prometheus metrics; 0 picks a free one", 0, 65535);
+  app.add_option("--metrics-host", serve.metrics_host, "Their address (127.0.0.1)")->type_name("HOST")->needs(metrics);
 }
 
 void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
@@ -168,8 +194,8 @@ void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
 }
 
 void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
-  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts");
-  app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all()->check(Between(1, 1 << 19));
+  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts|balance");
+  Whole(app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all(), 1, 1 << 19);
   AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
   AddCount(app, "--output-len", bench.output_len, "Generated tokens");
   AddWords(app, "--mix", bench.mixes, "A run for each: the adapters that requests take in turn");

@@ -9,10 +9,12 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <functional>
 #include <random>
 
 #include "core/files.h"
 #include "core/log.h"
+#include "launch/metrics.h"
 #include "launch/rank.h"
 #include "launch/same_file.h"
 #include "launch/signals.h"
@@ -72,6 +74,14 @@ StatusOr<Access> Prepare(const ServerOptions& options, const World& world, const
   return access;
 }
 
+Status CheckMetrics(const ServeOptions& serve, const Access& access) {
+  if (serve.metrics_port < 0) return OkStatus();
+  if (serve.metrics_port > 0 && serve.metrics_port == serve.server.port) {
+    return Invalid("--metrics-port and --port are both ", serve.metrics_port, "; they must differ");
+  }
+  return Metrics::Check(serve.metrics_host, serve.metrics_port, access, serve.server.insecure);
+}
+
 EngineFacts FactsOf(Worker& worker) {
   std::array<char, PATH_MAX> resolved = {};
   const std::string& model = worker.options().model;
@@ -87,8 +97,12 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
   Worker& worker = *rank.worker;
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, serve.max_queued_requests));
   Engine& engine = *leader->engine;
+  Metrics metrics(*leader);
   PushCoordinator pushes(worker, engine, *leader->adapters, *leader->balancer);
-  const auto generation = MakeEngineService(engine, access, FactsOf(worker));
+  pushes.SetObserver([&metrics](const PushRequest& push, const StatusOr<Committed>& outcome) {
+    metrics.NotePush(push.target.base, outcome);
+  });
+  const auto generation = MakeEngineService(engine, access, FactsOf(worker), std::bind_front(&Metrics::Time, &metrics));
   const auto weights = MakeWeightsService(pushes, access);
   const auto balance = MakeBalanceService(*leader->balancer, access);
   ASSIGN_OR_RETURN(const auto listener,
@@ -102,7 +116,9 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
     engine.Stop();
   });
   const std::string& ready = serve.server.ready_file;
-  Status announced = ready.empty() ? OkStatus() : WriteFileAtomically(ready, listener->address() + "\n");
+  Status announced =
+      serve.metrics_port < 0 ? OkStatus() : metrics.Expose(serve.metrics_host, serve.metrics_port, access);
+  if (announced.ok() && !ready.empty()) announced = WriteFileAtomically(ready, listener->address() + "\n");
   if (announced.ok()) {
     LogInfo("serving on ", listener->address());
   } else {
@@ -120,6 +136,7 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   const ServerOptions local = OptionsForHost(serve.server, world);
   const StatusOr<Access> access = Prepare(local, world, AgreeOnInstanceId(world));
   RETURN_IF_ERROR(world.Agree(access.status()));
+  RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? CheckMetrics(serve, *access) : OkStatus()));
   if (world.host_size() < world.size() && IsLoopback(local.host).value_or(false)) {
     LogWarning(
         "every host listens on its own loopback, so a push cannot reach them all; pass --host and keys for that");

@@ -1,6 +1,8 @@
 // `moiety serve`: the engine behind gRPC, until a signal stops it.
 #pragma once
 
+#include <string>
+
 #include "core/status.h"
 #include "parallel/world.h"
 #include "runtime/engine/options.h"
@@ -11,6 +13,8 @@ namespace moiety {
 struct ServeOptions {
   ServerOptions server;
   int max_queued_requests = 65536;
+  std::string metrics_host = "127.0.0.1";
+  int metrics_port = -1;  // 0 picks a free one, and -1 is off.
 };
 
 // Collective.

@@ -90,6 +90,10 @@ grpc::Status Access::Authorize(grpc::ServerContextBase& context, Role role) cons
                        Quoted(*expected))};
 }
 
+bool Access::MayGenerate(const std::string& key) const {
+  return api_key_.empty() || Opens(key, api_key_) || Opens(key, admin_key_);
+}
+
 grpc::Status ToGrpc(const Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message().substr(0, kLongestMessage))};
 }

@@ -27,6 +27,9 @@ class Access {
   // Checks the caller's key, then the instance that it expects.
   grpc::Status Authorize(grpc::ServerContextBase& context, Role role) const;
 
+  // Whether a key, which may be empty, has Role::kGenerate.
+  bool MayGenerate(const std::string& key) const;
+
   const std::string& instance_id() const { return instance_id_; }
 
  private:

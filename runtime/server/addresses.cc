@@ -32,12 +32,13 @@ union Address {
 };
 
 // Never empty.
-StatusOr<std::vector<Address>> Resolve(const std::string& host, int port = 0) {
+StatusOr<std::vector<Address>> Resolve(const std::string& host, int port = 0, const char* flags = "--") {
   const std::string bare = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(bare.c_str(), std::to_string(port).c_str(), &hints, &found); error != 0) {
-    return Invalid("--host ", Quoted(host), " is no name or address (the port goes in --port): ", gai_strerror(error));
+    return Invalid(flags, "host ", Quoted(host), " is no name or address (the port goes in ", flags,
+                   "port): ", gai_strerror(error));
   }
   std::vector<Address> addresses;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
@@ -73,20 +74,21 @@ std::string FirstOutsideAddress() {
 
 }  // namespace
 
-StatusOr<bool> IsLoopback(const std::string& host) {
-  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host));
+StatusOr<bool> IsLoopback(const std::string& host, const char* flags) {
+  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, 0, flags));
   return std::ranges::all_of(addresses, [](const Address& address) { return address.loopback(); });
 }
 
-Status CheckCanListen(const std::string& host, int port) {
-  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, port));
+Status CheckCanListen(const std::string& host, int port, const char* flags) {
+  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, port, flags));
   std::vector<int> errors;
   for (const Address& address : addresses) errors.push_back(TryBind(address));
   // One of a name's addresses will do, but another server on any of them would get some of our clients.
   const bool in_use = std::ranges::count(errors, EADDRINUSE) > 0;
   if (!in_use && std::ranges::count(errors, 0) > 0) return OkStatus();
   return Invalid("cannot listen on ", JoinHostPort(host, port), ": ", std::strerror(in_use ? EADDRINUSE : errors[0]),
-                 in_use ? "; choose another --port, or 0 for a free one" : "; check --host and --port");
+                 in_use ? absl::StrCat("; choose another ", flags, "port, or 0 for a free one")
+                        : absl::StrCat("; check ", flags, "host and ", flags, "port"));
 }
 
 std::string ReachableHost(const std::string& host) {

@@ -20,12 +20,12 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
   GenerateStream(Engine& engine, TaskThread& writer) : engine_(engine), writer_(writer) {}
 
   // The stream owns itself until gRPC is done with it, and the engine shares it while it has outputs to come.
-  static GenerateStream* Start(Engine& engine, TaskThread& writer, const grpc::Status& access,
+  static GenerateStream* Start(Engine& engine, TaskThread& writer, const SinkWrapper& wrap, const grpc::Status& access,
                                const v1::GenerateRequest& message) {
     const auto stream = std::make_shared<GenerateStream>(engine, writer);
     stream->self_ = stream;
     stream->open_ = message.prompts_size();
-    const grpc::Status started = access.ok() ? ToGrpc(stream->Submit(message)) : access;
+    const grpc::Status started = access.ok() ? ToGrpc(stream->Submit(message, wrap)) : access;
     if (!started.ok()) stream->ending_ = started;
     stream->Pump();
     return stream.get();
@@ -39,10 +39,10 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
   void OnDone() override { const std::shared_ptr<GenerateStream> last = std::move(self_); }
 
  private:
-  Status Submit(const v1::GenerateRequest& message) {
+  Status Submit(const v1::GenerateRequest& message, const SinkWrapper& wrap) {
     ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsOf(message, engine_.settings().max_queued_requests));
-    ASSIGN_OR_RETURN(ticket_, engine_.Submit(std::move(requests),
-                                             [self = self_](Output output) { self->Receive(std::move(output)); }));
+    OutputSink sink = wrap(requests, [self = self_](Output output) { self->Receive(std::move(output)); });
+    ASSIGN_OR_RETURN(ticket_, engine_.Submit(std::move(requests), std::move(sink)));
     return OkStatus();
   }
 
@@ -107,12 +107,12 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
 // Generate takes no thread while it waits. The other calls are few, and wait for the step thread.
 class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::Engine::Service> {
  public:
-  EngineService(Engine& engine, const Access& access, EngineFacts facts)
-      : engine_(engine), access_(access), facts_(std::move(facts)) {}
+  EngineService(Engine& engine, const Access& access, EngineFacts facts, SinkWrapper wrap)
+      : engine_(engine), access_(access), facts_(std::move(facts)), wrap_(std::move(wrap)) {}
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(grpc::CallbackServerContext* context,
                                                            const v1::GenerateRequest* request) override {
-    return GenerateStream::Start(engine_, writer_, access_.Authorize(*context, Role::kGenerate), *request);
+    return GenerateStream::Start(engine_, writer_, wrap_, access_.Authorize(*context, Role::kGenerate), *request);
   }
 
   grpc::Status Abort(grpc::ServerContext* context, const v1::AbortRequest* request,
@@ -164,13 +164,15 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   Engine& engine_;
   const Access& access_;
   EngineFacts facts_;
+  SinkWrapper wrap_;
   TaskThread writer_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeEngineService(Engine& engine, const Access& access, EngineFacts facts) {
-  return std::make_unique<EngineService>(engine, access, std::move(facts));
+std::unique_ptr<grpc::Service> MakeEngineService(Engine& engine, const Access& access, EngineFacts facts,
+                                                 SinkWrapper wrap) {
+  return std::make_unique<EngineService>(engine, access, std::move(facts), std::move(wrap));
 }
 
 }  // namespace moiety
