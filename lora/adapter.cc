@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/parallel_for.h"
 #include "core/text.h"
-#include "lora/parallel_for.h"
 
 namespace moiety {
 namespace {
@@ -60,7 +60,7 @@ Status CheckFinite(const Adapter& adapter, int share, int shares, int threads) {
   const std::vector<std::vector<Run>> pieces = Pieces(adapter.source.tensors);
   const int64_t first = std::ssize(pieces) * share / shares;
   const int64_t end = std::ssize(pieces) * (share + 1) / shares;
-  return ParallelFor(end - first, threads, [&](int, int64_t index) {
+  return ParallelFor(end - first, {threads}, [&](int, int64_t index) {
     for (const Run& run : pieces[first + index]) {
       if (IsFinite(run)) continue;
       return Invalid("tensor ", Quoted(run.tensor->name),

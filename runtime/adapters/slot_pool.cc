@@ -6,9 +6,9 @@
 #include <cstring>
 #include <thread>
 
+#include "core/parallel_for.h"
 #include "core/text.h"
 #include "lora/pack.h"
-#include "lora/parallel_for.h"
 
 namespace moiety {
 namespace {
@@ -121,13 +121,13 @@ Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::v
 
   const std::vector<Batch> batches = MakeBatches(blocks, kBufferBytes);
   const auto threads = static_cast<int>(buffers_.size());
-  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), threads, [&](int thread, int64_t index) {
+  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), {threads}, [&](int thread, int64_t index) {
     const Batch& batch = batches[index];
     MOIETY_CHECK(batch.bytes() <= kBufferBytes, "a row of an adapter has ", BytesText(batch.bytes()));
     Pack(batch, static_cast<std::byte*>(buffers_[thread].get()));
     return device_.Transfer(Bytes(buffers_[thread].get(), batch.bytes()), Bytes(batch.address(), batch.bytes()));
   }));
-  return ParallelFor(std::ssize(records), threads, [&](int, int64_t i) {
+  return ParallelFor(std::ssize(records), {threads}, [&](int, int64_t i) {
     const int64_t bytes = RecordBytes(records[i].size());
     return bytes == 0 ? OkStatus() : device_.Transfer(Bytes(records[i].data(), bytes), Bytes(Records(i, slot), bytes));
   });
@@ -207,7 +207,7 @@ Status SlotPool::Refresh(int slot, int moe_layer) {
   ASSIGN_OR_RETURN(Staging* const staging, IdleStaging(bytes));
   auto* host = static_cast<std::byte*>(staging->memory.get());
   const auto threads = static_cast<int>(std::min(std::ssize(buffers_), CeilDiv(bytes, kBlockBytes)));
-  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), threads, [&](int, int64_t index) {
+  RETURN_IF_ERROR(ParallelFor(std::ssize(batches), {threads}, [&](int, int64_t index) {
     Pack(batches[index], host + offsets[index]);
     return OkStatus();
   }));

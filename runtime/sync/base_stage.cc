@@ -174,18 +174,19 @@ StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arr
       dense.push_back({arrival.spec->name, arrival.spec->dtype, arrival.spec->shape, arrival.data});
     }
   }
-  RETURN_IF_ERROR(ParallelFor(deltas.size(), crew, [&](size_t i, Scratch&) { return deltas[i].Check(); }));
+  RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), crew, [&](int, int64_t i) { return deltas[i].Check(); }));
   ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, dense));
   RETURN_IF_ERROR(Place(tasks));
 
+  std::vector<Scratch> scratch(crew.threads);
   for (const bool comparing : {false, true}) {
     std::vector<std::pair<Task*, Range>> blocks;
     for (Task& task : tasks) {
       if ((task.action == Task::Action::kCompare) != comparing) continue;
       for (const Range& rows : RowBlocks(task.target)) blocks.emplace_back(&task, rows);
     }
-    RETURN_IF_ERROR(ParallelFor(blocks.size(), crew, [&](size_t i, Scratch& scratch) {
-      return Run(*blocks[i].first, blocks[i].second, scratch);
+    RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), crew, [&](int thread, int64_t i) {
+      return Run(*blocks[i].first, blocks[i].second, scratch[thread]);
     }));
   }
   std::vector<uint64_t> checksums(arrivals.size());

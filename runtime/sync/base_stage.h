@@ -8,8 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/parallel_for.h"
+#include "runtime/sync/checksum.h"
 #include "runtime/sync/manifest.h"
-#include "runtime/sync/parallel_for.h"
 #include "runtime/weights/loader.h"
 
 namespace moiety {

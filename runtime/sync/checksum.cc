@@ -102,9 +102,10 @@ StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& tabl
       regions.push_back({matrix, region.rows, region.cols, region.primary});
     }
   }
-  RETURN_IF_ERROR(ParallelFor(blocks.size(), crew, [&](size_t i, Scratch& scratch) {
+  std::vector<Scratch> scratch(crew.threads);
+  RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), crew, [&](int thread, int64_t i) {
     const Block& block = blocks[i];
-    const View host = ScratchLike(block.live, scratch);
+    const View host = ScratchLike(block.live, scratch[thread]);
     RETURN_IF_ERROR(device.Transfer(block.live, host));
     std::atomic_ref(regions[block.region].sum) += Checksum(host, block.first, block.row_step);
     return OkStatus();

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "runtime/sync/parallel_for.h"
+#include "core/parallel_for.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {
@@ -16,6 +16,9 @@ uint64_t Checksum(View values, int64_t first, int64_t row_step);
 
 // Cuts a matrix into runs of rows that fit a core's cache.
 std::vector<Range> RowBlocks(View matrix);
+
+// Host memory that belongs to one thread.
+using Scratch = std::vector<std::byte>;
 
 // A dense host matrix of the same shape and type, in `scratch`.
 View ScratchLike(View matrix, Scratch& scratch);

@@ -1,0 +1,50 @@
+#include "core/parallel_for.h"
+
+#include <algorithm>
+#include <mutex>
+#include <new>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace moiety {
+
+Status CatchExhaustion(const std::function<Status()>& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of host memory");
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(absl::StrCat("out of host memory or threads: ", error.what()));
+  }
+}
+
+Status ParallelFor(int64_t count, const Crew& crew, const std::function<Status(int thread, int64_t index)>& work) {
+  std::atomic<int64_t> next = 0;
+  std::mutex mutex;
+  int64_t failed_at = count;
+  Status failure;
+  const auto run = [&](int thread) {
+    for (int64_t index = next++; index < count; index = next++) {
+      const bool cancelled = crew.cancelled != nullptr && *crew.cancelled;
+      Status status =
+          cancelled ? absl::CancelledError("called off") : CatchExhaustion([&] { return work(thread, index); });
+      if (status.ok()) continue;
+      next = count;
+      const std::lock_guard lock(mutex);
+      if (index < failed_at) {
+        failed_at = index;
+        failure = std::move(status);
+      }
+    }
+  };
+  RETURN_IF_ERROR(CatchExhaustion([&] {
+    std::vector<std::jthread> others;
+    for (int thread = 1; thread < std::min<int64_t>(crew.threads, count); ++thread) others.emplace_back(run, thread);
+    run(0);
+    return OkStatus();
+  }));
+  return failure;
+}
+
+}  // namespace moiety
