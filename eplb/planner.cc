@@ -211,6 +211,11 @@ Placement Plan(const Loads& loads, const Placement& current, const PlanSettings&
 
 }  // namespace
 
+int64_t SlotsForGroups(const PlanSettings& settings, const Placement& shape) {
+  const int64_t on_node = CeilDiv(settings.groups, settings.nodes) * GroupsOf(settings, shape.experts).size;
+  return RoundUp(on_node * settings.nodes, shape.ranks);
+}
+
 Status CheckPlanSettings(const PlanSettings& settings, const Placement& shape) {
   if (!(settings.target >= 1)) {
     return Invalid("--target is busiest rank / mean rank, so it is at least 1, not ", settings.target);
@@ -229,10 +234,9 @@ Status CheckPlanSettings(const PlanSettings& settings, const Placement& shape) {
     return Invalid(settings.groups, " groups would leave some of ", settings.nodes,
                    " nodes empty; leave out --nodes to plan over all ranks");
   }
-  const int64_t needed = CeilDiv(settings.groups, settings.nodes) * (routed / settings.groups);
-  if (needed > shape.slots / settings.nodes) {
-    return Invalid(settings.groups, " groups on ", settings.nodes, " nodes put ", needed,
-                   " experts on one node, so --slots must be at least ", RoundUp(needed * settings.nodes, shape.ranks));
+  if (const int64_t slots = SlotsForGroups(settings, shape); slots > shape.slots) {
+    return Invalid(settings.groups, " groups do not divide among ", settings.nodes,
+                   " nodes, so --slots must be at least ", slots);
   }
   return OkStatus();
 }

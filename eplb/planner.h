@@ -22,6 +22,9 @@ struct PlanSettings {
   double sure_gain = 0.05;
 };
 
+// The fewest slots that give every node room for its share of the groups.
+int64_t SlotsForGroups(const PlanSettings& settings, const Placement& shape);
+
 // Refuses nodes and groups that do not fit the placement's shape.
 Status CheckPlanSettings(const PlanSettings& settings, const Placement& shape);
 

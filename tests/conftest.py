@@ -1,8 +1,9 @@
-"""The `device` fixture, the `gpu` marker, and figures that tests want shown."""
+"""The `device` and `two_hosts` fixtures, the `gpu` marker, and figures that tests want shown."""
 
 import ctypes
 import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,22 @@ def device(request):
 def show(request):
     """`show(text)` prints a figure at the end of the run, also from a test that passes."""
     return lambda text: request.node.user_properties.append(("shown", text))
+
+
+@pytest.fixture
+def two_hosts(tmp_path, monkeypatch):
+    """Two loopback addresses as hosts, whose ranks start in namespaces with those host names."""
+    if subprocess.run("unshare --uts true", shell=True, capture_output=True).returncode != 0:
+        pytest.skip("needs the right to make a UTS namespace")
+    shell = tmp_path / "local_shell"
+    lines = ["#!/bin/sh", "host=$1", "shift", f'export TMPDIR="{tmp_path}/$host"', 'mkdir -p "$TMPDIR"']
+    shell.write_text("\n".join([*lines, 'exec unshare --uts sh -ec "hostname $host; $*"\n']))
+    shell.chmod(0o755)
+    (tmp_path / "hosts").write_text("127.0.0.2 slots=2\n127.0.0.3 slots=2\n")
+    settings = dict(plm_rsh_agent=shell, orte_default_hostfile=tmp_path / "hosts", pml="ob1", btl="self,tcp")
+    settings |= dict(btl_tcp_if_include="lo", oob_tcp_if_include="lo", rtc="^hwloc")
+    for name, value in settings.items():
+        monkeypatch.setenv(f"OMPI_MCA_{name}", str(value))
 
 
 def pytest_collection_modifyitems(items):

@@ -10,6 +10,7 @@
 #include "core/log.h"
 #include "eplb/planner.h"
 #include "runtime/balance/flags.h"
+#include "runtime/balance/groups.h"
 #include "runtime/balance/load_reader.h"
 #include "runtime/balance/plan_runner.h"
 
@@ -59,11 +60,12 @@ Status Stopped() { return absl::UnavailableError("the engine is shutting down");
 // A cycle is: read loads, plan on another thread, move. All state belongs to the step thread.
 class LeadBalancer final : public Balancer {
  public:
-  LeadBalancer(Worker& worker, Engine& engine)
+  LeadBalancer(Worker& worker, Engine& engine, const PlanSettings& grouping)
       : worker_(worker),
         engine_(engine),
         context_(engine.context()),
         live_(worker.parameters().placement()),
+        grouping_(grouping),
         enabled_(worker.options().enable_eplb),
         interval_(Given(worker.options().eplb_step_interval, kDefaultEplbStepInterval)),
         step_bytes_(Given(worker.options().eplb_move_bytes, kDefaultEplbMoveBytes)),
@@ -163,7 +165,10 @@ class LeadBalancer final : public Balancer {
     return OkStatus();
   }
 
-  void StartPlan(const PlanSettings& settings) {
+  void StartPlan(PlanSettings settings) {
+    settings.nodes = grouping_.nodes;
+    settings.groups = grouping_.groups;
+    settings.shared_experts = grouping_.shared_experts;
     next_plan_ = reader_.steps_read() + interval_;
     plan_ = std::async(std::launch::async, MakePlan, reader_.window().Sum(), live_, settings);
   }
@@ -218,6 +223,7 @@ class LeadBalancer final : public Balancer {
   Engine& engine_;
   StepContext& context_;
   const Placement& live_;
+  const PlanSettings grouping_;
   const bool enabled_;
   const int64_t interval_;
   const int64_t step_bytes_;
@@ -236,7 +242,8 @@ class LeadBalancer final : public Balancer {
 }  // namespace
 
 StatusOr<std::unique_ptr<Balancer>> Balancer::Create(Worker& worker, Engine& engine) {
-  return std::make_unique<LeadBalancer>(worker, engine);
+  ASSIGN_OR_RETURN(const PlanSettings grouping, GroupSettings(worker));
+  return std::make_unique<LeadBalancer>(worker, engine, grouping);
 }
 
 }  // namespace moiety

@@ -6,9 +6,10 @@ namespace moiety {
 
 Status CheckBalanceFlags(const EngineOptions& options) {
   using Setting = std::tuple<const char*, int64_t>;
-  for (const auto& [flag, value] : {Setting{"--eplb-step-interval", options.eplb_step_interval},
-                                    Setting{"--eplb-window-size", options.eplb_window_size},
-                                    Setting{"--eplb-move-bytes", options.eplb_move_bytes}}) {
+  for (const auto& [flag, value] :
+       {Setting{"--eplb-step-interval", options.eplb_step_interval},
+        Setting{"--eplb-window-size", options.eplb_window_size}, Setting{"--eplb-move-bytes", options.eplb_move_bytes},
+        Setting{"--eplb-groups", options.eplb_groups}}) {
     if (value < 0) return Invalid(flag, " must be positive, not ", value);
     if (value > 0 && !options.enable_eplb) return Invalid(flag, " has no effect without --enable-eplb");
   }

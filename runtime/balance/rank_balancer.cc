@@ -9,6 +9,7 @@
 #include "parallel/wait.h"
 #include "runtime/balance/commands.h"
 #include "runtime/balance/expert_memory.h"
+#include "runtime/balance/groups.h"
 
 namespace moiety {
 namespace {
@@ -144,6 +145,7 @@ class Mover final : public RankBalancer {
 StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, LayerSwitched layer_switched) {
   if (!worker.options().enable_eplb) return std::make_unique<RankBalancer>();
   if (worker.limits().moe_layers == 0) return Invalid("--enable-eplb balances experts, and this model has none");
+  RETURN_IF_ERROR(GroupSettings(worker).status());
   auto mover = std::make_unique<Mover>(worker, std::move(layer_switched));
   RETURN_IF_ERROR(worker.world().Agree(mover->Allocate()));
   mover->Connect();

@@ -140,6 +140,27 @@ def test_an_operator_exports_plans_and_restarts(device, tmp_path):
             engine.rebalance()
 
 
+@pytest.mark.usefixtures("two_hosts")
+def test_groups_of_experts_stay_on_one_host():
+    model = tiny_model("deepseek_v3")  # Four groups of four, and a shared expert.
+    flags = [*ON_DEMAND, "--eplb-groups", 4, "--mix-placement", "--num-redundant-experts", 7]
+
+    def split_groups(slots):
+        """Of each layer, the groups that have experts on both hosts."""
+        return [{e // 4 for e in layer[:12] if e < 16} & {e // 4 for e in layer[12:]} for layer in slots]
+
+    with serve(model, "ep4-alltoall", *flags, "--eplb-window-size", 2, admin_key="key-for-the-test") as engine:
+        assert all(split_groups(engine.expert_map()))
+        for token in (3, 7):
+            ask(engine, skewed(token))
+            loads, before = engine.expert_loads(), engine.expert_map()
+            assert engine.rebalance() > 0
+            assert not any(split_groups(engine.expert_map()))
+        assert imbalance(loads, engine.expert_map(), 4) < imbalance(loads, before, 4)
+        requests = random_requests(8)
+        assert_matches(model, requests, ask(engine, requests))
+
+
 def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatch):
     monkeypatch.setattr("moiety.push.transaction.BATCH_BYTES", 1)  # The push opens with its first tensor.
     old, new = tiny_model("olmoe"), tiny_model("olmoe", seed=1)
@@ -190,6 +211,7 @@ def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatc
         ("olmoe", ["--enable-eplb"], "--enable-eplb needs --enable-expert-parallel"),
         ("olmoe", ["--num-redundant-experts", 2], "--num-redundant-experts needs --enable-expert-parallel"),
         ("olmoe", ["--enable-expert-parallel", "--eplb-step-interval", 5], "no effect without --enable-eplb"),
+        ("olmoe", ["--enable-expert-parallel", "--enable-eplb", "--eplb-groups", 3], "--eplb-groups 3: 16 routed"),
         ("olmoe", ["--enable-expert-parallel", "--mix-placement"], "--mix-placement"),
         ("llama", ["--enable-expert-parallel", "--enable-eplb"], "--enable-eplb"),
     ],

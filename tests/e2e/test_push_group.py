@@ -34,22 +34,6 @@ def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
         assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters, device=device)
 
 
-@pytest.fixture
-def two_hosts(tmp_path, monkeypatch):
-    """Two loopback addresses as hosts, whose ranks start in namespaces with those host names."""
-    if subprocess.run("unshare --uts true", shell=True, capture_output=True).returncode != 0:
-        pytest.skip("needs the right to make a UTS namespace")
-    shell = tmp_path / "local_shell"
-    lines = ["#!/bin/sh", "host=$1", "shift", f'export TMPDIR="{tmp_path}/$host"', 'mkdir -p "$TMPDIR"']
-    shell.write_text("\n".join([*lines, 'exec unshare --uts sh -ec "hostname $host; $*"\n']))
-    shell.chmod(0o755)
-    (tmp_path / "hosts").write_text("127.0.0.2 slots=2\n127.0.0.3 slots=2\n")
-    settings = dict(plm_rsh_agent=shell, orte_default_hostfile=tmp_path / "hosts", pml="ob1", btl="self,tcp")
-    settings |= dict(btl_tcp_if_include="lo", oob_tcp_if_include="lo", rtc="^hwloc")
-    for name, value in settings.items():
-        monkeypatch.setenv(f"OMPI_MCA_{name}", str(value))
-
-
 def test_each_host_gets_only_what_its_ranks_need(two_hosts):
     new = tiny_model("olmoe", seed=1)
     tensors, adapters = read_tensors(new), {"policy": random_adapter(new)}

@@ -1,0 +1,48 @@
+#include "runtime/balance/groups.h"
+
+#include <algorithm>
+
+namespace moiety {
+namespace {
+
+// The planner takes a node for a run of ranks, as long as every other.
+StatusOr<int> CountHosts(const std::vector<int>& leaders) {
+  const auto per_host = std::ranges::count(leaders, 0);
+  bool regular = std::ssize(leaders) % per_host == 0;
+  for (int rank = 0; rank < std::ssize(leaders); ++rank) regular &= leaders[rank] == rank - rank % per_host;
+  if (regular) return static_cast<int>(std::ssize(leaders) / per_host);
+  return Invalid("it needs as many ranks on every host, numbered host by host; start them with mpirun --map-by ",
+                 "ppr:N:node, or srun --ntasks-per-node N --distribution block");
+}
+
+StatusOr<PlanSettings> Derive(Worker& worker) {
+  const Placement& placement = worker.parameters().placement();
+  PlanSettings settings{.groups = worker.options().eplb_groups};
+  ASSIGN_OR_RETURN(settings.nodes, CountHosts(worker.world().host_leaders()));
+  for (const LoraTarget& target : worker.parameters().lora_targets()) {
+    settings.shared_experts = std::max(settings.shared_experts, target.shared_experts);
+  }
+  const int routed = placement.experts - settings.shared_experts;
+  if (routed % settings.groups != 0) return Invalid(routed, " routed experts do not divide into that many groups");
+  if (settings.groups < settings.nodes) {
+    return Invalid("some of the ", settings.nodes, " hosts would have no group; leave the flag out");
+  }
+  if (const int64_t slots = SlotsForGroups(settings, placement); slots > placement.slots) {
+    return Invalid("the groups do not divide among ", settings.nodes, " hosts, so --num-redundant-experts must be at ",
+                   "least ", slots - placement.experts);
+  }
+  RETURN_IF_ERROR(CheckPlanSettings(settings, placement));
+  return settings;
+}
+
+}  // namespace
+
+StatusOr<PlanSettings> GroupSettings(Worker& worker) {
+  const int groups = worker.options().eplb_groups;
+  if (groups <= 1) return PlanSettings{};
+  StatusOr<PlanSettings> settings = Derive(worker);
+  if (!settings.ok()) return WithContext(settings.status(), absl::StrCat("--eplb-groups ", groups));
+  return settings;
+}
+
+}  // namespace moiety
