@@ -151,7 +151,7 @@ def measure_adapter(options: argparse.Namespace) -> Figures:
                     commits.append(time.monotonic())
                 figures[transport] = timings(pushes)
     step = statistics.median(gap for at, gap in gaps if at < start)
-    near_commits = [max(gap for at, gap in gaps if at > end - 4 * step and at - gap < end + step) for end in commits]
+    near_commits = [gap for end in commits for at, gap in gaps if at > end - 4 * step and at - gap < end + step]
     return figures | dict(
         share_of_bare_grpc=figures["grpc"]["upload_gb_per_second"] / figures["bare_grpc_gb_per_second"],
         decode_step_seconds=step,

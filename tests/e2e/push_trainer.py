@@ -46,6 +46,8 @@ def push_faults(client, state, group):
         client.push_weights(gathered(("a", torch.ones(3, device=("cpu", "meta")[group.rank()]))), group=group)
     with pytest.raises(moiety.Error, match="running must be"):
         client.push_weights(state, running=("keep", "go on")[group.rank()], group=group)
+    with pytest.raises(moiety.Error, match="same options"):
+        client.push_weights(state, version=group.rank(), group=group)
 
 
 def main(rank, rendezvous, address, folder):

@@ -6,6 +6,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -38,7 +39,11 @@ def adapter(version):
 def client(device):
     flags = ["--max-loras", "3", "--enable-eplb", "--num-redundant-experts", "2"]
     flags += ["--eplb-step-interval", "10", "--eplb-window-size", "10"]  # Experts move all the while.
-    with serve(base(0), "ep2-alltoall", *flags, adapters={"policy": adapter(0)}, device=device) as client:
+    # With a small KV cache and one arena for malloc, memory is soon warm, and what grows after that is a leak.
+    flags += ["--num-gpu-blocks-override", "64"]
+    with mock.patch.dict(os.environ, MALLOC_ARENA_MAX="1"):
+        client = serve(base(0), "ep2-alltoall", *flags, adapters={"policy": adapter(0)}, device=device)
+    with client:
         yield client
 
 
@@ -209,4 +214,4 @@ def test_many_pushes_under_continuous_generation(client, device, show):
     assert all(len(sample.token_ids) == 8 for sample in samples)
     assert_labels_are_true(samples, device, keep=False)
     eventually(lambda: len(staging_files(client)) == 1)  # The adapter's last version.
-    assert growth < 32
+    assert growth < 8

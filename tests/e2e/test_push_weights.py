@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from tqdm import tqdm
 
 import moiety
 from moiety.push import transaction, upload
@@ -110,7 +111,7 @@ def test_takes_an_iterator_that_reuses_its_buffer(client, device, new, small_bat
         for name, tensor in [(HEAD, new[EMBEDDING]), *reversed(new.items())]:
             yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
-    client.push_weights(pairs(), in_place=in_place, transport="grpc")
+    client.push_weights(tqdm(pairs(), total=len(new) + 1, disable=True), in_place=in_place, transport="grpc")
     assert client.checksums() == stored_checksums(new, device)
 
 

@@ -75,7 +75,7 @@ class WeightsClient:
             request.adapter.config_json = sources.adapter_config(source, config, peft_adapter)
             return sources.adapter_pairs(source, peft_adapter)
 
-        with _drained(source):
+        with _drained(source) as source:
             pairs = ranks.attempt(prepare)
             return self.__push(ranks, request, pairs, Uploader(self.__connection, transport, connections, progress))
 
@@ -125,7 +125,7 @@ class WeightsClient:
             request.base.CopyFrom(weights_pb2.BaseTarget(partial=partial, in_place=in_place))
             return sources.weight_pairs(source)
 
-        with _drained(source):
+        with _drained(source) as source:
             pairs = ranks.attempt(prepare)
             uploader = Uploader(self.__connection, transport, connections, progress)
             pushed = self.__push(ranks, request, pairs, uploader, baseline)
@@ -176,17 +176,24 @@ class WeightsClient:
         uploader: Uploader,
         baseline: Baseline | None = None,
     ) -> int:
-        ranks.gather(None)
+        options = weights_pb2.BeginPushRequest()
+        options.CopyFrom(request)
+        if options.HasField("adapter"):
+            options.adapter.ClearField("config_json")  # It may hold a path that differs from host to host.
+        if len(set(ranks.gather((options.SerializeToString(), baseline is None)))) > 1:
+            raise Error("the ranks of a group must push to the same target with the same options")
         report = Transaction(self.__connection, ranks, uploader, request, baseline).run(() if pairs is None else pairs)
         self.last_push = report
         return report.version
 
 
 @contextlib.contextmanager
-def _drained(source: Any) -> Iterator[None]:
-    """After a refusal, runs an iterator to its end: other ranks may be waiting in its collectives."""
+def _drained(source: Any) -> Iterator[Any]:
+    """After a refusal, runs a lazy source to its end: other ranks may be waiting in its collectives."""
+    if sources.is_lazy(source):
+        source = iter(source)
     try:
-        yield
+        yield source
     except Exception:
         if isinstance(source, Iterator):
             collections.deque(source, maxlen=0)

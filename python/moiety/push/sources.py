@@ -5,7 +5,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,12 @@ from moiety.errors import Error
 from moiety.push.tensors import ITEM_SIZES, Shard, whole
 
 Pairs = Iterable[tuple[str, Any]]
+
+
+def is_lazy(source: Any) -> bool:
+    """Whether it may make its tensors as it goes. Having a length proves nothing: a progress bar has one."""
+    held = isinstance(source, str | list | tuple | Mapping | ItemsView) or hasattr(source, "state_dict")
+    return isinstance(source, Iterable) and not held
 
 
 def weight_pairs(source: Any) -> Pairs:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from moiety.errors import Error
 from moiety.push import manifest
 from moiety.push.delta import Baseline, Delta
 from moiety.push.group import Group
-from moiety.push.sources import Pairs
+from moiety.push.sources import Pairs, is_lazy
 from moiety.push.tensors import Shard, describe, whole_bytes
 from moiety.push.upload import Uploader
 from moiety.v1 import weights_pb2, weights_pb2_grpc
@@ -74,7 +74,7 @@ class Transaction:
         return PushReport(version, sent, shared, time.monotonic() - started, uploading, staging, switch)
 
     def _send_all(self, pairs: Pairs) -> None:
-        lazy, in_place = not isinstance(pairs, Sized), self._request.base.in_place
+        lazy, in_place = is_lazy(pairs), self._request.base.in_place
         if in_place and not lazy:
             self._dry_run(pairs)
         limit = BATCH_BYTES if lazy or in_place else FLUSH_BYTES
