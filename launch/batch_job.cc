@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "core/log.h"
 #include "core/progress.h"
 #include "launch/json_lines.h"
 
@@ -81,16 +82,23 @@ Status BatchJob::Read() {
   RETURN_IF_ERROR(SubmitBatch());
   std::unique_lock lock(mutex_);
   room_.wait(lock, [this] { return open_samples_ == 0 || !cause_.ok(); });
+  const auto strangers = std::ranges::count_if(output_.earlier(), [](const auto& entry) { return !entry.second.met; });
+  if (strangers > 0 && cause_.ok())
+    LogWarning("the output also holds results of ", strangers, " ids that the input lacks");
   return OkStatus();
 }
 
 Status BatchJob::Take(const Line& line) {
-  auto [id, request] = ParseRequestLine(line);
-  const auto entry = std::make_shared<Entry>(Entry{.id = id, .line = line.number, .bytes = line.bytes});
+  auto [id, request, hash] = ParseRequestLine(line);
+  const auto entry = std::make_shared<Entry>(Entry{.id = id, .hash = hash, .line = line.number, .bytes = line.bytes});
   if (const auto found = output_.earlier().find(id); found != output_.earlier().end()) {
     if (std::exchange(found->second.met, true)) {
       return Invalid("cannot resume: line ", line.number, " repeats the id ", id,
                      ", so its results cannot be told from another request's; give each request its own id");
+    }
+    if (!found->second.hash.empty() && found->second.hash != hash) {
+      return Invalid("cannot resume: the output's results with the id ", id, " answer another request than line ",
+                     line.number, "; resume with the same input and unique ids, or choose a new --output");
     }
     entry->earlier = &found->second;
     entry->complete = IsComplete(found->second, request);
@@ -169,7 +177,7 @@ void BatchJob::Format(const Result& result, std::string& lines) {
   if (entry.complete) {
     ++totals_.resumed;
   } else if (failed || !HasSample(entry.earlier, output.index)) {
-    lines += FormatResultLine(entry.id, output, entry.top_logprobs, engine_.limits());
+    lines += FormatResultLine(entry.id, entry.hash, output, entry.top_logprobs, engine_.limits());
   }
 }
 

@@ -38,6 +38,7 @@ class BatchJob {
   // A request between the reader and the writer.
   struct Entry {
     std::string id;
+    std::string hash;
     int64_t line = 0;
     int64_t bytes = 0;
     int64_t samples = 1;

@@ -1,5 +1,9 @@
 #include "launch/json_lines.h"
 
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <xxhash.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -123,6 +127,17 @@ Status ReadField(const std::string& name, const Json& value, Request& request) {
   return read.ok() ? read : Invalid(name, " ", read.message());
 }
 
+// Result files keep it, so a field that is added later may count only where it is not the default.
+std::string HashOf(const Request& request) {
+  const std::string fields = absl::StrFormat(
+      "%s %d %a %a %d %a %a %s %d %s %d %d %d %d %s", absl::StrJoin(request.prompt_token_ids, ","),
+      request.max_tokens.value_or(0), request.temperature, request.top_p, std::max(request.top_k, 0), request.min_p,
+      request.repetition_penalty, request.seed ? absl::StrCat(*request.seed) : "", request.n,
+      absl::StrJoin(request.stop_token_ids, ","), request.ignore_eos, request.prompt_logprobs.value_or(-1),
+      static_cast<int>(request.logprobs_mode), request.return_routed_experts, request.adapter);
+  return absl::StrFormat("%016x", XXH3_64bits(fields.data(), fields.size()));
+}
+
 StatusOr<Request> ParseRequest(const std::string& text, std::string& id) {
   if (text.starts_with('[')) return Invalid("each line must be one JSON object; `jq -c '.[]'` turns a list into lines");
   ASSIGN_OR_RETURN(const Json object, ParseJson(text));
@@ -189,11 +204,12 @@ void AppendVersions(std::string& line, const std::vector<VersionSpan>& spans) {
 RequestLine ParseRequestLine(const Line& line) {
   std::string id = absl::StrCat(line.number);
   StatusOr<Request> request = ParseRequest(line.text, id);
-  return {std::move(id), std::move(request)};
+  std::string hash = request.ok() ? HashOf(*request) : "";
+  return {std::move(id), std::move(request), std::move(hash)};
 }
 
-std::string FormatResultLine(const std::string& id, const Output& output, std::optional<int> top_logprobs,
-                             const EngineLimits& limits) {
+std::string FormatResultLine(const std::string& id, const std::string& hash, const Output& output,
+                             std::optional<int> top_logprobs, const EngineLimits& limits) {
   std::string line = absl::StrCat("{\"id\":", id);
   if (!output.error.ok()) return absl::StrCat(line, ",\"error\":", Dump(std::string(output.error.message())), "}\n");
   absl::StrAppend(&line, ",\"index\":", output.index, ",\"finish_reason\":\"", NameOf(output.finish_reason), "\"");
@@ -208,7 +224,7 @@ std::string FormatResultLine(const std::string& id, const Output& output, std::o
   if (!output.routed_experts.empty()) {
     AppendField(line, "routed_experts", output.routed_experts, {limits.moe_layers, limits.top_k});
   }
-  return line + "}\n";
+  return absl::StrCat(line, ",\"request_hash\":\"", hash, "\"}\n");
 }
 
 StatusOr<ResultKey> ParseResultKey(const std::string& line) {
@@ -219,7 +235,9 @@ StatusOr<ResultKey> ParseResultKey(const std::string& line) {
   if (!object.contains("index") || !Read(object["index"], index).ok() || index < 0 || index >= kMaxSamples) {
     return Invalid("it has neither a valid index nor an error");
   }
-  return ResultKey{Dump(object["id"]), index};
+  ResultKey key{Dump(object["id"]), index};
+  if (object.contains("request_hash")) RETURN_IF_ERROR(Read(object["request_hash"], key.hash));
+  return key;
 }
 
 }  // namespace moiety

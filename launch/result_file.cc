@@ -41,20 +41,30 @@ bool IsHalfWritten(std::string_view tail) {
   return tail.starts_with(kStart) || kStart.starts_with(tail);
 }
 
+// -1 for any other path. Opened by name, a redirected stream would get a second offset, and the log would overwrite
+// results.
+int StandardStream(const std::string& path) {
+  if (path == "-" || path == "/dev/stdout" || path == "/dev/fd/1" || path == "/proc/self/fd/1") return STDOUT_FILENO;
+  return path == "/dev/stderr" || path == "/dev/fd/2" || path == "/proc/self/fd/2" ? STDERR_FILENO : -1;
+}
+
 }  // namespace
 
 StatusOr<std::unique_ptr<ResultFile>> ResultFile::Open(const GenerateOptions& options) {
   const std::string& path = options.output;
   if (SameFile(path, options.input)) return Invalid("--output is the input file, ", path);
   constexpr int kFlags = O_WRONLY | O_APPEND | O_CLOEXEC | O_CREAT;
-  int file = open(path.c_str(), kFlags | O_EXCL, 0666);
-  const bool created = file >= 0;
-  if (!created && errno == EEXIST) file = open(path.c_str(), kFlags, 0666);
+  const int stream = StandardStream(path);
+  int file = stream >= 0 ? fcntl(stream, F_DUPFD_CLOEXEC, 0) : open(path.c_str(), kFlags | O_EXCL, 0666);
+  const bool created = file >= 0 && stream < 0;
+  if (file < 0 && errno == EEXIST) file = open(path.c_str(), kFlags, 0666);
   struct stat facts = {};
   if (file < 0 || fstat(file, &facts) != 0) return ErrnoError("cannot write " + path);
   auto results = std::make_unique<ResultFile>(path, file, created);
   RETURN_IF_ERROR(CheckReport(options));
-  results->regular_ = S_ISREG(facts.st_mode);
+  results->regular_ = stream < 0 && S_ISREG(facts.st_mode);
+  if (!results->regular_ && options.resume)
+    return Invalid("--resume must read ", path, " back, and it is no ordinary file");
   if (!results->regular_) return results;
 
   // Some cluster file systems have no locks.
@@ -108,6 +118,7 @@ Status ResultFile::ReadEarlier() {
     if (const std::optional<int> index = key->index) {
       earlier.samples.resize(std::max<size_t>(earlier.samples.size(), *index + 1));
       earlier.samples[*index] = true;
+      if (earlier.hash.empty()) earlier.hash = key->hash;
     } else {
       earlier.failed = true;
     }
@@ -117,7 +128,7 @@ Status ResultFile::ReadEarlier() {
 
 Status ResultFile::WriteError() const {
   const Status error = ErrnoError("cannot write " + path_);
-  return {error.code(), absl::StrCat(error.message(), "; --resume keeps the results so far")};
+  return {error.code(), absl::StrCat(error.message(), regular_ ? "; --resume keeps the results so far" : "")};
 }
 
 }  // namespace moiety

@@ -17,6 +17,7 @@ namespace moiety {
 // What earlier runs wrote for one id.
 struct EarlierResults {
   std::vector<bool> samples;  // By index.
+  std::string hash;           // Of the request that they answer, if they say.
   bool failed = false;
   bool met = false;  // In this run's input.
 };

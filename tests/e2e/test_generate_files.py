@@ -129,8 +129,45 @@ def test_resume_remembers_failures_and_refuses_ambiguous_ids(tmp_path):
     for _ in range(2):
         status, output = run(tmp_path, "--resume")
         assert status == 1 and "1 of 2 requests failed" in output and len(rows(tmp_path / "out.jsonl")) == 2
-    (tmp_path / "in.jsonl").write_text('{"id": "a", "prompt_token_ids": [1]}\n' * 2)
+    (tmp_path / "in.jsonl").write_text('{"id": "a", "prompt_token_ids": [1], "max_tokens": 1}\n' * 2)
     assert "repeats the id" in run(tmp_path, "--resume")[1]
+
+
+def test_resume_refuses_a_changed_request_but_not_a_respelt_one(folder):
+    before = (folder / "whole.jsonl").read_bytes()
+    requests = random_requests(6, n=3)
+    (folder / "in.jsonl").write_text(
+        as_text(dict(reversed(request.items()), temperature=1.0) for request in requests[1:])
+    )
+    status, output = run(folder, "--resume", output="whole.jsonl")
+    assert status == 0 and "1 ids that the input lacks" in output
+    requests[3]["prompt_token_ids"][0] ^= 1
+    (folder / "in.jsonl").write_text(as_text(requests))
+    status, output = run(folder, "--resume", output="whole.jsonl")
+    assert status == 1 and "another request than line 4" in output
+    assert (folder / "whole.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdout"])
+def test_results_can_share_a_file_with_the_log(folder, name):
+    command = engine_command([*map(str, ["generate", *FLAGS, "--input", "in.jsonl", "--output", name])])
+    with open(folder / "log", "w") as log:
+        print("earlier", file=log, flush=True)
+        for flags, status in (([], 0), (["--resume"], 1)):
+            done = subprocess.run(command + flags, cwd=folder, stdout=log, stderr=log, timeout=120)
+            assert done.returncode == status
+    lines = rows(folder / "log")
+    assert "earlier" in lines and [line for line in lines if line.startswith("{")] == rows(folder / "whole.jsonl")
+
+
+@pytest.mark.parametrize(
+    "count, message",
+    [("099999999", "not 99999999"), ("1e8", "not 100000000"), ("25.6m", "not 25600000"), ("32M", "not 33554432")]
+    + [("2.5", "not a whole number"), ("k", "not a number"), ("nan", "not a number")],
+)
+def test_counts_are_decimal_and_take_suffixes(count, message):
+    status, output = run_engine("inspect", "--model", MODEL, "--max-model-len", count)
+    assert status == 2 and message in output
 
 
 @pytest.mark.parametrize("number, ranks", [(signal.SIGTERM, 1), (signal.SIGKILL, 1), (signal.SIGUSR1, 2)])
