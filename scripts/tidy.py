@@ -46,7 +46,15 @@ def check(batch: Batch) -> str:
         unit.writelines(f'#include "{file}"  // NOLINT(bugprone-suspicious-include)\n' for file in batch.files)
         unit.flush()
         source = unit.name if len(batch.files) > 1 else batch.files[0]
-        command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source), "--", *batch.flags]
+        command = [
+            "clang-tidy",
+            "--quiet",
+            "--extra-arg=-ferror-limit=0",
+            f"--config-file={ROOT / '.clang-tidy'}",
+            str(source),
+            "--",
+            *batch.flags,
+        ]
         run = subprocess.run(command, capture_output=True, text=True)
     if "[clang-diagnostic-error]" in run.stdout and len(batch.files) > 1:
         errors = [line for line in run.stdout.splitlines() if "[clang-diagnostic-error]" in line]

@@ -18,8 +18,8 @@ struct Announcement {
   static auto Fields(auto& self) { return std::tie(self.bytes, self.address); }
 };
 
-Status Fill(const std::vector<HostTensor>& tensors, const std::vector<int64_t>& offsets,
-            std::unique_ptr<SharedFile>& file) {
+Status CopyInto(const std::vector<HostTensor>& tensors, const std::vector<int64_t>& offsets,
+                std::unique_ptr<SharedFile>& file) {
   ASSIGN_OR_RETURN(file, SharedFile::Create());
   RETURN_IF_ERROR(file->Grow(offsets.back()));
   for (size_t i = 0; i < tensors.size(); ++i)
@@ -35,7 +35,7 @@ StatusOr<TensorSet> Snapshot(TensorSet mapped, World& world) {
     offsets.push_back(offsets.back() + RoundUp(tensor.bytes(), kAlignment));
   const int leader = world.host_leaders()[world.rank()];
   std::unique_ptr<SharedFile> file;
-  RETURN_IF_ERROR(world.Agree(world.rank() == leader ? Fill(mapped.tensors, offsets, file) : OkStatus()));
+  RETURN_IF_ERROR(world.Agree(world.rank() == leader ? CopyInto(mapped.tensors, offsets, file) : OkStatus()));
 
   const std::vector<std::string> all =
       world.AllGather(wire::Encode(Announcement{offsets.back(), file ? file->address() : SharedFileAddress{}}));
