@@ -108,7 +108,7 @@ Status BatchJob::Take(const Line& line) {
     entry->samples = std::clamp(request->n, 1, kMaxSamples);
     entry->tokens = std::ssize(request->prompt_token_ids);
     entry->top_logprobs = request->prompt_logprobs;
-    batch_.push_back(*std::move(request));
+    batch_.push_back(std::move(*request));
     batch_entries_.push_back(entry);
   }
   {

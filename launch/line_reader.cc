@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr size_t kBlockBytes = 1 << 16;
+constexpr size_t kInputBlockBytes = 1 << 16;
 constexpr int kPollMilliseconds = 100;
 
 struct Encoding {
@@ -83,7 +83,7 @@ Status LineReader::ReadBlock() {
   taken_ = 0;
   pollfd wanted = {.fd = file_, .events = POLLIN};
   if (poll(&wanted, 1, kPollMilliseconds) <= 0) return OkStatus();
-  std::array<char, kBlockBytes> block;
+  std::array<char, kInputBlockBytes> block;
   const ssize_t got = read(file_, block.data(), block.size());
   if (got < 0) return errno == EINTR || errno == EAGAIN ? OkStatus() : ErrnoError("cannot read " + path_);
   raw_.append(block.data(), got);

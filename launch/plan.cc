@@ -18,16 +18,16 @@
 namespace moiety {
 namespace {
 
-bool SameFile(const std::string& a, const std::string& b) {
+bool SamePath(const std::string& a, const std::string& b) {
   std::error_code unused;
   return !a.empty() && (a == b || std::filesystem::equivalent(a, b, unused));
 }
 
 // The new map may replace the current one.
 Status CheckOutputs(const PlanOptions& options) {
-  if (SameFile(options.output, options.loads)) return Invalid("--output would overwrite the loads");
+  if (SamePath(options.output, options.loads)) return Invalid("--output would overwrite the loads");
   for (const std::string& other : {options.loads, options.current, options.output}) {
-    if (SameFile(options.heatmap, other)) return Invalid("--heatmap would overwrite ", Quoted(other));
+    if (SamePath(options.heatmap, other)) return Invalid("--heatmap would overwrite ", Quoted(other));
   }
   return OkStatus();
 }

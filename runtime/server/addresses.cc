@@ -82,6 +82,7 @@ StatusOr<bool> IsLoopback(const std::string& host, const char* flags) {
 Status CheckCanListen(const std::string& host, int port, const char* flags) {
   ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, port, flags));
   std::vector<int> errors;
+  errors.reserve(addresses.size());
   for (const Address& address : addresses) errors.push_back(TryBind(address));
   // One of a name's addresses will do, but another server on any of them would get some of our clients.
   const bool in_use = std::ranges::count(errors, EADDRINUSE) > 0;
