@@ -1,8 +1,10 @@
 """The client for asyncio."""
 
 import asyncio
+import contextlib
 import functools
 import os
+import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -31,11 +33,38 @@ def _in_thread(
     return call
 
 
+def _push_in_thread(
+    method: Callable[Concatenate[Client, _P], _R],
+) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, _R]]:
+    async def call(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        torch = sys.modules.get("torch")
+        stream = torch.cuda.current_stream() if torch and torch.cuda.is_initialized() else None
+
+        def push() -> _R:
+            if torch is None or stream is None:
+                return method(self._client, *args, **kwargs)
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):  # Each thread has its own.
+                return method(self._client, *args, **kwargs)
+
+        pushing = asyncio.get_running_loop().run_in_executor(None, push)
+        try:
+            return await asyncio.shield(pushing)
+        finally:
+            # The caller may change its tensors as soon as this returns, so a cancellation has to wait.
+            while not pushing.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([pushing])
+
+    functools.update_wrapper(call, method)
+    return call
+
+
 class AsyncClient:
     """`Client` with coroutines, for one event loop.
 
     `generate` and `stream` use no thread, so thousands can wait at once, and cancelling one ends its requests. The
-    other calls run in a thread, and run to their end even if the task is cancelled.
+    other calls run in a thread, and run to their end even if the task is cancelled. A cancelled push also waits
+    for that end, since it reads the caller's tensors until then.
     """
 
     def __init__(
@@ -115,8 +144,8 @@ class AsyncClient:
     rebalance = _in_thread(Client.rebalance)
     expert_loads = _in_thread(Client.expert_loads)
     expert_map = _in_thread(Client.expert_map)
-    push_adapter = _in_thread(Client.push_adapter)
-    push_weights = _in_thread(Client.push_weights)
+    push_adapter = _push_in_thread(Client.push_adapter)
+    push_weights = _push_in_thread(Client.push_weights)
     load_adapter = _in_thread(Client.load_adapter)
     copy_adapter = _in_thread(Client.copy_adapter)
     unload_adapter = _in_thread(Client.unload_adapter)

@@ -136,6 +136,8 @@ class Client(WeightsClient):
     def sleep(self, level: int = 1) -> None:
         """Frees device memory. Level 1 keeps the weights on the host; level 2 drops them, so push all after waking."""
         self.connection.call(self._engine.Sleep, engine_pb2.SleepRequest(level=level))
+        if level == 2:
+            self._forget_pushed_weights()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes back the memory of "weights", "kv_cache" or, by default, both."""

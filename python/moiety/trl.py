@@ -10,6 +10,7 @@ import torch
 
 from moiety.client import Client
 from moiety.errors import Error
+from moiety.push.peft_model import active_adapters
 
 
 class Rollout(TypedDict):
@@ -92,10 +93,17 @@ class _Rollouts:
         group = torch.distributed.group.WORLD if processes > 1 else None
         if adapter is None:
             self._client.push_weights(model, version=step, group=group)
-        elif len(model.active_adapters) == 1:
-            self._client.push_adapter(adapter, model, None, model.active_adapters[0], version=step, group=group)
+        elif len(active := active_adapters(model)) == 1:
+            _check_frozen_base(model)
+            self._client.push_adapter(adapter, model, None, active[0], version=step, group=group)
         else:
-            raise Error(f"a request takes one adapter, but the model has {model.active_adapters} active")
+            raise Error(f"a request takes one adapter, but the model has {active} active")
+
+
+def _check_frozen_base(model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and ".lora_" not in name and ".modules_to_save." not in name:
+            raise Error(f"{name} is trained but is no part of the adapter; freeze it, or list it in modules_to_save")
 
 
 def _check_supported(trainer: Any) -> None:

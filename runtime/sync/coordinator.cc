@@ -101,7 +101,7 @@ void PushCoordinator::End(Entry& entry, StatusOr<Committed> outcome) {
 Status PushCoordinator::WithTurn(Entry& entry, const std::function<Status(Transaction&)>& work) {
   const std::lock_guard turn(entry.turn);
   if (!entry.ended) {
-    const Status status = work(entry.push);
+    Status status = work(entry.push);
     entry.last_call = Clock::now();
     if (status.ok()) return status;
     End(entry, status);

@@ -7,7 +7,7 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kAlignment = 64;
+constexpr int64_t kTensorAlignment = 64;
 constexpr int64_t kMaxStretches = 1 << 24;  // Bounds the memory of the ledgers.
 
 // `runs` are the chunk's places in the file, in the order of its bytes.
@@ -61,7 +61,7 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
     Entry entry{.name = specs[i].name};
     if (needed[i] != 0) {
       entry.bytes = specs[i].sent_bytes();
-      entry.offset = RoundUp(file_bytes_, kAlignment);
+      entry.offset = RoundUp(file_bytes_, kTensorAlignment);
       file_bytes_ = entry.offset + entry.bytes;
       awaited_bytes_ += entry.bytes;
     }

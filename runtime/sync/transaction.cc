@@ -233,7 +233,7 @@ Status Transaction::LoadAdapter() {
 
 Status Transaction::SwitchBase(StepContext& context, int64_t version) {
   damaging_ = true;
-  const Status applied = Send(context, PushStep::kApply).status();
+  Status applied = Send(context, PushStep::kApply).status();
   if (!applied.ok()) {
     context.RefuseGeneration("a push failed on the device; push all weights again");
     return applied;

@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as distributed
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import moiety
 from moiety.push import transaction, upload
@@ -18,9 +19,10 @@ NORM = "model.norm.weight"
 
 
 def shard(model, mesh):
-    for module in model.modules():
-        if type(module).__name__.endswith("DecoderLayer"):
-            fully_shard(module, mesh=mesh)
+    layers = next(module for name, module in model.named_modules() if name.endswith(".layers"))
+    layers[1] = checkpoint_wrapper(layers[1])
+    for layer in layers:
+        fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
@@ -42,8 +44,15 @@ def push_faults(client, state, group):
 
     with pytest.raises(moiety.Error, match="unknown tensor"):
         client.push_weights(gathered(("stray.weight", torch.ones(3))), group=group)
-    with pytest.raises(moiety.Error, match="meta device"):
-        client.push_weights(gathered(("a", torch.ones(3, device=("cpu", "meta")[group.rank()]))), group=group)
+    bad_on_one = ("a", torch.ones(3, device=("cpu", "meta")[group.rank()]))
+    summed = ("b", DTensor.from_local(torch.ones(3), state[NORM].device_mesh, [Partial()]))
+    for source, in_place in [
+        (gathered(bad_on_one), False),
+        ([bad_on_one, summed], False),
+        ([bad_on_one, summed], True),
+    ]:
+        with pytest.raises(moiety.Error, match="meta device"):
+            client.push_weights(source, group=group, in_place=in_place)
     with pytest.raises(moiety.Error, match="running must be"):
         client.push_weights(state, running=("keep", "go on")[group.rank()], group=group)
     with pytest.raises(moiety.Error, match="same options"):

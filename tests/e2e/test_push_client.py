@@ -5,19 +5,23 @@ import math
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
+import peft
 import pytest
 import safetensors.numpy
 import torch
 import xxhash
 
 import moiety
+import moiety.trl
 from moiety.push import checksum, chunks, sources
 from moiety.push.checksum import stored_bits
 from moiety.push.manifest import Part
 from moiety.push.tensors import Box, Shard, describe
 from moiety.v1 import weights_pb2
+from rig.models import load_model, tiny_model
 
 
 def test_any_block_of_a_tensor_lands_in_its_place():
@@ -72,3 +76,15 @@ def test_needs_no_pytorch():
         "import sys; sys.modules['torch'] = None; import moiety.push, numpy; moiety.push.checksum(numpy.ones(3), 'F32')"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_the_trl_helper_refuses_trained_weights_that_it_would_not_push():
+    model, client = load_model(tiny_model("llama")), mock.Mock()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))  # Without a PeftModel around it.
+    moiety.trl.rollout_func(client)._push(model, "policy", 3, 1)
+    client.push_adapter.assert_called_once_with("policy", model, None, "default", version=3, group=None)
+    assert len(sources.adapter_pairs(model, "default")) == 4
+
+    model.model.norm.weight.requires_grad_(True)
+    with pytest.raises(moiety.Error, match="model.norm.weight is trained"):
+        moiety.trl.rollout_func(client)._push(model, "policy", 4, 1)

@@ -11,6 +11,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
 from push_tools import eventually, rank_processes, read_tensors, staging_files
@@ -157,14 +158,22 @@ def test_a_copy_stays_as_it_was(client, device):
         client.generate([PROMPT], adapter="snapshot")
 
 
-def test_takes_a_peft_model_in_a_wrapper(client, device):
+def test_takes_a_peft_model_in_its_wrappers(client, device):
     model = random_peft_model(load_model(base(0)), ("attention", "experts"), seed=1)
     model.add_adapter("unused", peft.LoraConfig(target_modules=["q_proj"]))
+    layers = model.base_model.model.model.layers
+    layers[0], layers[2].self_attn = checkpoint_wrapper(layers[0]), checkpoint_wrapper(layers[2].self_attn)
+    with pytest.warns(match=r"pushing the adapter 'unused', but the model uses \['default'\]"):
+        client.push_adapter("policy", model, peft_adapter="unused")
     assert client.push_adapter("policy", torch.nn.DataParallel(model), version=1001) == 1001
     samples = client.generate([PROMPT], adapter="policy", max_tokens=100, ignore_eos=True, seed=5)
     assert_labels_are_true(samples, device, keep=False)
+
     with pytest.raises(moiety.Error, match="one of .'default', 'unused'"):
         client.push_adapter("policy", model, peft_adapter="other")
+    layers[1].self_attn.q_proj.set_scale("default", 0.5)
+    with pytest.raises(moiety.Error, match="q_proj scales 'default' by 1, but its config gives 2"):
+        client.push_adapter("policy", model)
 
 
 def private_megabytes(client):

@@ -1,5 +1,8 @@
 """After a push of base weights, the engine is what a cold start from them would be."""
 
+import asyncio
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -185,10 +188,25 @@ def test_a_failed_push_in_place_stops_generation_until_a_whole_one(client, devic
 
 
 def test_weights_come_back_after_the_deepest_sleep(client, old):
+    client.push_weights(old, delta=True)
     client.sleep(2)
     with pytest.raises(moiety.Error, match="asleep"):
-        client.push_weights(old)
+        client.checksums()
     client.wake_up(["weights"])
-    client.push_weights(old)
+    client.push_weights(old, delta=True)
     client.wake_up(["kv_cache"])
     assert not client.status().refusal
+
+
+def test_a_cancelled_async_push_has_ended_when_it_returns(client, device, new):
+    def slowly():
+        time.sleep(0.3)
+        yield from new.items()
+
+    async def push():
+        async with moiety.AsyncClient(client.address) as pusher:
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(pusher.push_weights(slowly()), 0.05)
+            assert client.checksums() == stored_checksums(new, device)
+
+    asyncio.run(push())

@@ -168,6 +168,10 @@ class WeightsClient:
         answer = self.__connection.call(self.__stub.Checksums, weights_pb2.ChecksumsRequest(names=wanted))
         return {tensor.name: tensor.checksum for tensor in answer.tensors}
 
+    def _forget_pushed_weights(self) -> None:
+        """The engine has lost them, so no delta can build on them."""
+        self.__baseline = None
+
     def __push(
         self,
         ranks: Group,

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from moiety.errors import Error
+from moiety.push import peft_model
 from moiety.push.tensors import ITEM_SIZES, Shard, whole
 
 Pairs = Iterable[tuple[str, Any]]
@@ -40,11 +41,7 @@ def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
         return _read_folder(Path(source), "adapter_model")
     if not hasattr(source, "state_dict"):
         return weight_pairs(source)
-    model = _peft_model(source, peft_adapter)
-    import peft
-
-    # Left to decide for itself, PEFT asks the Hub about the base model at every call.
-    return weight_pairs(peft.get_peft_model_state_dict(model, adapter_name=peft_adapter, save_embedding_layers=False))
+    return peft_model.adapter_tensors(peft_model.unwrap(source, peft_adapter), peft_adapter).items()
 
 
 def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
@@ -52,7 +49,7 @@ def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
     if config is None and isinstance(source, str | os.PathLike):
         return _read_text(Path(source) / "adapter_config.json")
     if config is None and hasattr(source, "state_dict"):
-        config = _peft_model(source, peft_adapter).peft_config[peft_adapter]
+        config = peft_model.unwrap(source, peft_adapter).peft_config[peft_adapter]
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):
@@ -66,19 +63,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.value
     raise Error(f"the adapter's config holds a {type(value).__name__}, which JSON cannot express")
-
-
-def _peft_model(model: Any, adapter: str) -> Any:
-    """Looks inside DDP and torch.compile."""
-    children = getattr(model, "_modules", {})
-    for wrapped in ("module", "_orig_mod"):
-        if wrapped in children:
-            return _peft_model(children[wrapped], adapter)
-    if not getattr(model, "peft_config", None):
-        raise Error(f"this {type(model).__name__} has no PEFT adapter; use push_weights for base weights")
-    if adapter not in model.peft_config:
-        raise Error(f"the model has no adapter {adapter!r}; set peft_adapter= to one of {sorted(model.peft_config)}")
-    return model
 
 
 def _read_text(path: Path) -> str:

@@ -113,13 +113,23 @@ class Transaction:
                 item = next(items)
                 size += whole_bytes(item[1]) if _is_pair(item) else 0
                 # An iterator may free or overwrite the tensor as soon as it goes on.
-                if shard := self._group.attempt(partial(_describe_pair, item, snapshot=lazy)):
-                    shards.append(shard)
+                shards += self._describe(item, snapshot=lazy)
         except StopIteration:
             return shards, size, True
         except Exception as error:
             self._group.fail(error)
         return shards, size, False
+
+    def _describe(self, item: Any, snapshot: bool = False) -> list[Shard]:
+        """Its shard, or none after a failure. It goes on after earlier ones, since a DTensor may need a collective."""
+        try:
+            if not _is_pair(item):
+                raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
+            shard = describe(*item)
+            return [shard.snapshot() if snapshot else shard]
+        except Exception as error:
+            self._group.fail(error)
+            return []
 
     def _compare(self, shards: list[Shard]) -> _Batch:
         deltas = self._baseline.advance(shards) if self._baseline else [None] * len(shards)
@@ -127,7 +137,7 @@ class Transaction:
 
     def _dry_run(self, pairs: Pairs) -> None:
         """A wrong name in a late batch must not cost the live weights."""
-        batch: _Batch = self._group.attempt(lambda: [(_describe_pair(item), None) for item in pairs]) or []
+        batch: _Batch = [(shard, None) for item in pairs for shard in self._describe(item)]
         offers = self._group.gather([manifest.offer(*entry) for entry in batch])
         request = weights_pb2.BeginPushRequest(tensors=manifest.merge(offers, self._group.rank, batch).specs)
         request.MergeFrom(self._request)
@@ -176,10 +186,3 @@ class Transaction:
 
 def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2
-
-
-def _describe_pair(item: Any, snapshot: bool = False) -> Shard:
-    if not _is_pair(item):
-        raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-    shard = describe(*item)
-    return shard.snapshot() if snapshot else shard

@@ -1,0 +1,69 @@
+"""Reads an adapter out of a PEFT model in memory, and makes sure that it is the one that the model applies."""
+
+import math
+import re
+import warnings
+from typing import Any
+
+from moiety.errors import Error
+
+
+def unwrap(model: Any, adapter: str) -> Any:
+    """Looks inside DDP and torch.compile."""
+    children = getattr(model, "_modules", {})
+    for wrapped in ("module", "_orig_mod"):
+        if wrapped in children:
+            return unwrap(children[wrapped], adapter)
+    if not getattr(model, "peft_config", None):
+        raise Error(f"this {type(model).__name__} has no PEFT adapter; use push_weights for base weights")
+    if adapter not in model.peft_config:
+        raise Error(f"the model has no adapter {adapter!r}; set peft_adapter= to one of {sorted(model.peft_config)}")
+    return model
+
+
+def active_adapters(model: Any) -> list[str]:
+    """A property of PEFT's models, but a method of those that transformers adapts itself."""
+    active = model.active_adapters
+    return list(active() if callable(active) else active)
+
+
+def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
+    import peft
+
+    if adapter not in (active := active_adapters(model)):
+        warnings.warn(f"pushing the adapter {adapter!r}, but the model uses {active}; see peft_adapter=", stacklevel=2)
+    _check_scales(model, adapter)
+    state = _spelled_as_modules(model)
+    # Left to decide about embeddings, PEFT asks the Hub about the base model at every call.
+    tensors: dict[str, Any] = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
+    factor = re.compile(rf"\.lora_\w+\.{re.escape(adapter)}(\.weight|\.bias)?$")
+    held, found = sum(bool(factor.search(name)) for name in state), sum(".lora_" in name for name in tensors)
+    if found < held:
+        raise Error(f"PEFT finds only {found} of the {held} tensors of {adapter!r}; push (name, tensor) pairs instead")
+    return tensors
+
+
+def _spelled_as_modules(model: Any) -> dict[str, Any]:
+    """Activation checkpointing hides from `state_dict` but not from `named_modules`. PEFT drops what differs."""
+    paths = [path.replace("_fsdp_wrapped_module.", "") for path, _ in model.named_modules(remove_duplicate=False)]
+    spelled = {path.replace("._checkpoint_wrapped_module", ""): path for path in paths}
+    state = {}
+    for name, tensor in model.state_dict().items():
+        module, dot, leaf = name.rpartition(".")
+        state[spelled.get(module, module) + dot + leaf] = tensor
+    return state
+
+
+def _check_scales(model: Any, adapter: str) -> None:
+    """The engine takes the scale from the config, which `set_scale` and its like leave as it was."""
+    rslora = getattr(model.peft_config[adapter], "use_rslora", False)
+    for path, layer in model.named_modules():
+        scaling = vars(layer).get("scaling")
+        if not isinstance(scaling, dict) or adapter not in scaling or not hasattr(layer, "lora_alpha"):
+            continue
+        configured = layer.lora_alpha[adapter] / (math.sqrt(layer.r[adapter]) if rslora else layer.r[adapter])
+        if not math.isclose(scaling[adapter], configured, rel_tol=1e-6):
+            raise Error(
+                f"{path} scales {adapter!r} by {scaling[adapter]:g}, but its config gives {configured:g}; "
+                "undo that, or push (name, tensor) pairs with a config that says so"
+            )
