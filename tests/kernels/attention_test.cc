@@ -48,6 +48,15 @@ History WideHistory() {
   return history;
 }
 
+// More decode rows than one launch takes on a GPU, a few of them far longer than the rest.
+History CrowdedHistory() {
+  History history(3);
+  for (int s = 0; s < 600; ++s) history[0].prefill.push_back({s, s % 170 == 5 ? 2100 : 1 + s * 7 % 40});
+  history[1].decode = history[2].decode = Iota(600);
+  history[2].decode[300] = -1;
+  return history;
+}
+
 std::vector<int> LengthsOf(const History& history) {
   std::vector<int> lengths;
   const auto add = [&](int sequence, int rows) {
@@ -189,13 +198,14 @@ class AttentionTest : public KernelTest {
     }
   }
 
+  // `more` positions go into the middle of the longer sequence.
   template <typename Case>
-  void CheckCutsDoNotMatter(const Case& c) {
-    const History whole = {{.prefill = {{0, 600}, {1, 40}}}};
+  void CheckCutsDoNotMatter(const Case& c, int more = 0) {
+    const History whole = {{.prefill = {{0, 600 + more}, {1, 40}}}};
     const History cut = {{.decode = {0}, .prefill = {{1, 17}}},
                          {.decode = {1, -1}, .prefill = {{0, 70}}},
                          {.decode = {0, 1}},
-                         {.prefill = {{1, 20}, {0, 457}}},
+                         {.prefill = {{1, 20}, {0, 457 + more}}},
                          {.decode = {0}},
                          {.prefill = {{0, 69}}},
                          {.decode = {-1, 1, 0}}};
@@ -248,6 +258,7 @@ TEST_P(AttentionTest, RealSizes) {
   Check(kQwen3, LongHistory(gpu() ? 4200 : 300));
   Check(kGranite, LongHistory(1100));
   Check(kGranite, WideHistory());
+  if (gpu()) Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64}, CrowdedHistory());
 }
 
 TEST_P(AttentionTest, GraphFollowsNewLengths) {
@@ -259,6 +270,12 @@ TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
   CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100});
   CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
+}
+
+TEST_P(AttentionTest, DeterministicInLongContexts) {
+  if (!gpu()) GTEST_SKIP() << "only a GPU cuts long contexts into splits";
+  CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 128}, 4300);
+  CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 3000}, 4300);
 }
 
 TEST_P(AttentionTest, UnalignedViews) { Check(kGranite, ShortHistory(), Layout::kUnaligned); }

@@ -207,6 +207,7 @@ TEST_P(SampleTest, MatchesTheReference) {
   Check(68, 1031, false);
   Check(1, 49155, false);
   Check(17, gpu() ? 151936 : 49155, false);
+  if (gpu()) Check(5, 400003, false);  // Too large for shared memory.
 }
 
 TEST_P(SampleTest, CutsKeepTies) {
@@ -320,6 +321,7 @@ TEST_P(ScoreTest, MatchesTheReference) {
   CheckScores(9, 101, 0, false, Layout::kPadded);
   CheckScores(300, 101, 5, false);
   CheckScores(3, 151936, kMaxTopLogprobs, false);
+  if (gpu()) CheckScores(2, 400003, 3, false);
 }
 
 TEST_P(ScoreTest, TiesGoToTheLowerId) {
