@@ -148,7 +148,7 @@ class Inspector {
       found_.adapter_slots = plan.slots;
       found_.slots_summary = plan.summary;
     }
-    const int64_t cache_bytes = model.cache_values_per_token * SizeOf(on_gpu_ ? DType::kBF16 : DType::kF32);
+    const int64_t cache_bytes = model.cache_bytes_per_token;
     InspectedRank& memory = found_.ranks.emplace_back(InspectedRank{model.table->bytes(), plan.bytes(), cache_bytes});
     for (size_t i = 0; i < adapters_.size(); ++i) {
       memory.packed_bytes.push_back(adapters_[i] ? PackedBytes(*adapters_[i], targets, sharding) : 0);

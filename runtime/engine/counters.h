@@ -11,6 +11,8 @@ struct EngineCounters {
   int64_t cached_tokens = 0;   // Those of them that came from the prefix cache.
   int64_t prefill_chunks = 0;  // Pieces of prefill that did not reach the end of their sequence.
   int64_t generated_tokens = 0;
+  int64_t draft_tokens = 0;  // Proposed, and verified.
+  int64_t accepted_draft_tokens = 0;
   int64_t preemptions = 0;
   int64_t finished_samples = 0;
   double device_seconds = 0;  // That steps took on their slowest group.

@@ -39,6 +39,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   int num_gpu_blocks_override = 0;  // KV pages per data-parallel group, on either device.
   bool enable_prefix_caching = true;
+  int num_speculative_tokens = 0;
 
   bool serving = false;  // Adapters and weights may arrive later.
   std::vector<NamedAdapter> lora_modules;
@@ -58,6 +59,13 @@ struct EngineOptions {
   bool mix_placement = false;
 };
 
+// The pages of the caches that have one window and one page size. A page has its place in each of those caches.
+struct PoolShape {
+  int page_tokens = 0;
+  int window = 0;  // In tokens; 0 is none.
+  int pages = 0;   // Per group.
+};
+
 // The same on every rank.
 struct EngineLimits {
   int groups = 1;  // Data-parallel.
@@ -68,7 +76,9 @@ struct EngineLimits {
   int vocab_size = 0;
   std::vector<int32_t> eos_token_ids;
   int moe_layers = 0;
-  int top_k = 0;  // Routed experts per token.
+  int top_k = 0;                      // Routed experts per token.
+  std::vector<PoolShape> more_pools;  // Besides that of `pages`, which has kPageSize tokens and no window.
+  int draft_tokens = 0;               // For each sequence and step.
 };
 
 }  // namespace moiety

@@ -9,11 +9,7 @@
 
 namespace moiety {
 
-class Attention : public Sublayer {
- public:
-  // Cached values for each token, on this rank.
-  virtual int64_t cache_width() const = 0;
-};
+class Attention : public Sublayer {};
 
 std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer);
 std::unique_ptr<Attention> MakeLatentAttention(Builder& builder, const std::string& module, int layer);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "lora/target.h"
+#include "runtime/layers/cache.h"
 #include "runtime/layers/config.h"
 #include "runtime/weights/parameter_table.h"
 
@@ -50,6 +51,13 @@ class Builder {
   const Storage& DeclareNorm(const std::string& module, int64_t size) { return DeclareNorm(module, size, {0, size}); }
   const Storage& DeclareFloatVector(const std::string& name, int64_t size);
 
+  // Returns the cache's place in Step::caches.
+  int DeclareCache(const CacheSpec& spec) {
+    caches_.push_back(spec);
+    return static_cast<int>(caches_.size()) - 1;
+  }
+  const std::vector<CacheSpec>& caches() const { return caches_; }
+
   // Each sublayer says what it takes; scratch() is enough for any.
   void NeedScratch(int64_t activations, int64_t words = 0);
   ScratchNeed scratch() const { return scratch_; }
@@ -66,6 +74,7 @@ class Builder {
   ParameterTable& table_;
   Status status_;
   ScratchNeed scratch_;
+  std::vector<CacheSpec> caches_;
 };
 
 // A matrix that is whole on every rank, one cut by `rows`, and one cut by `cols`.

@@ -65,6 +65,7 @@ View Decoder::Forward(const Step& step, Scratch scratch) const {
     layer.mlp->Forward(step, scratch, normed, update);
   }
   add_and_norm(residual_scale_, *final_norm_);
+  if (step.carry) backend.device().Copy(normed, step.carry);
   return normed;
 }
 
@@ -73,13 +74,6 @@ int64_t Decoder::ScratchBytes(int64_t rows, DType activation_dtype) const {
   const int64_t activations = sublayer_scratch_.activations + 2 * hidden_;
   const int64_t words = sublayer_scratch_.words + hidden_;
   return rows * (activations * SizeOf(activation_dtype) + words * 4) + kMostViews * Arena::kAlignment;
-}
-
-std::vector<int64_t> Decoder::CacheWidths() const {
-  std::vector<int64_t> widths;
-  widths.reserve(layers_.size());
-  for (const Layer& layer : layers_) widths.push_back(layer.attention->cache_width());
-  return widths;
 }
 
 }  // namespace moiety

@@ -19,8 +19,6 @@ class Decoder {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   int64_t ScratchBytes(int64_t rows, DType activation_dtype) const;
-  // Cached values for each token, layer by layer.
-  std::vector<int64_t> CacheWidths() const;
 
  private:
   struct Layer {

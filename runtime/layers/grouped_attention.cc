@@ -9,7 +9,6 @@ class GroupedAttention final : public Attention {
   GroupedAttention(Builder& builder, const std::string& module, int layer)
       : config_(builder.config().attention),
         eps_(builder.config().eps),
-        layer_(layer),
         window_(builder.config().layers[layer].window) {
     const int hidden = builder.config().hidden;
     const int64_t q_size = int64_t{config_.heads} * config_.head_dim;
@@ -29,10 +28,9 @@ class GroupedAttention final : public Attention {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", q_size, q_);
       k_norm_ = &builder.DeclareNorm(module + ".k_norm", kv_size, kv_);
     }
+    cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = window_});
     builder.NeedScratch(2 * q_.size + 2 * kv_.size);
   }
-
-  int64_t cache_width() const override { return 2 * kv_.size; }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
     const View qkv = qkv_.Forward(step, scratch, x);
@@ -42,19 +40,19 @@ class GroupedAttention final : public Attention {
     }
     const bool per_head = config_.qk_norm == QkNorm::kPerHead;
     const View heads = scratch.Take(x.rows, q_.size);
-    step.backend->Attention(step.attention, {.qkv = qkv,
-                                             .heads = static_cast<int>(q_.size / config_.head_dim),
-                                             .kv_heads = static_cast<int>(kv_.size / config_.head_dim),
-                                             .head_dim = config_.head_dim,
-                                             .q_norm = per_head ? q_norm_->weight.values : View{},
-                                             .k_norm = per_head ? k_norm_->weight.values : View{},
-                                             .eps = eps_,
-                                             .clip = config_.clip,
-                                             .rope = step.rope,
-                                             .scale = config_.scale,
-                                             .window = window_,
-                                             .cache = step.caches[layer_],
-                                             .out = heads});
+    step.backend->Attention(step.BatchFor(cache_), {.qkv = qkv,
+                                                    .heads = static_cast<int>(q_.size / config_.head_dim),
+                                                    .kv_heads = static_cast<int>(kv_.size / config_.head_dim),
+                                                    .head_dim = config_.head_dim,
+                                                    .q_norm = per_head ? q_norm_->weight.values : View{},
+                                                    .k_norm = per_head ? k_norm_->weight.values : View{},
+                                                    .eps = eps_,
+                                                    .clip = config_.clip,
+                                                    .rope = step.rope,
+                                                    .scale = config_.scale,
+                                                    .window = window_,
+                                                    .cache = step.caches[cache_].entries,
+                                                    .out = heads});
     output_.Forward(step, heads, out);
     step.group->Sum(out);
   }
@@ -73,8 +71,8 @@ class GroupedAttention final : public Attention {
 
   AttentionConfig config_;
   float eps_;
-  int layer_;
   int window_;
+  int cache_ = 0;
   Range q_;  // This rank's channels.
   Range kv_;
   Linear qkv_;

@@ -7,10 +7,8 @@ namespace {
 
 class LatentAttention final : public Attention {
  public:
-  LatentAttention(Builder& builder, const std::string& module, int layer)
-      : config_(builder.config().attention),
-        layer_(layer),
-        cache_width_(config_.latent_dim + builder.config().rope.width()) {
+  LatentAttention(Builder& builder, const std::string& module, int /*layer*/)
+      : config_(builder.config().attention), cache_width_(config_.latent_dim + builder.config().rope.width()) {
     constexpr LoraStages kStage = LoraStages::kAttention;
     const int hidden = builder.config().hidden;
     const int query_latent = config_.query_latent_dim;
@@ -41,10 +39,9 @@ class LatentAttention final : public Attention {
         Linear(builder, LoraCut::kInputs, kStage,
                {ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value})},
                config_.bias);
+    cache_ = builder.DeclareCache({.width = cache_width_});
     builder.NeedScratch(query_latent + cache_width_ + heads.size * (query_width + value));
   }
-
-  int64_t cache_width() const override { return cache_width_; }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
     const View down = down_.Forward(step, scratch, x);
@@ -63,7 +60,7 @@ class LatentAttention final : public Attention {
                                                    .lora = kv_up_.lora(step, step.adapters),
                                                    .rope = step.rope,
                                                    .scale = config_.scale,
-                                                   .cache = step.caches[layer_],
+                                                   .cache = step.caches[cache_].entries,
                                                    .out = heads});
     output_.Forward(step, heads, out);
     step.group->Sum(out);
@@ -76,8 +73,8 @@ class LatentAttention final : public Attention {
   }
 
   AttentionConfig config_;
-  int layer_;
   int64_t cache_width_;
+  int cache_ = 0;
   int heads_ = 0;  // On this rank.
   Linear down_;
   Linear query_;

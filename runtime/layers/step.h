@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "lora/target.h"
 #include "parallel/token_exchange.h"
+#include "runtime/layers/cache.h"
 #include "runtime/layers/expert_tables.h"
 
 namespace moiety {
@@ -39,15 +40,24 @@ struct Step {
   TokenExchange* exchange = nullptr;
   const ExpertTables* expert_tables = nullptr;
   Rope rope;
-  std::span<const View> caches;  // One per layer.
+  std::span<const CacheView> caches;  // By the numbers that Builder::DeclareCache gave.
 
   View tokens;    // I32 [rows, 1]. There may be no rows.
   View adapters;  // I32 [rows, 1]: adapter slots.
   LoraStages lora = LoraStages::kNone;
+  // Its page table is that of caches with no window and pages of kPageSize tokens. When drafts are verified, several
+  // decode rows hold consecutive positions of one sequence, and padding may lie between them.
   AttentionBatch attention;
   ExchangeStep peers;
   const int32_t* rotation = nullptr;  // See RouteArgs.
   View routes;                        // Out: I32 [rows, MoE layers * top_k].
+  View carry;                         // Out, if the step drafts: the state that a DraftHead reads, dense.
+
+  AttentionBatch BatchFor(int cache) const {
+    AttentionBatch batch = attention;
+    batch.page_table = caches[cache].page_table;
+    return batch;
+  }
 };
 
 // The adapter stage of `target` in this step, if it has one.

@@ -13,7 +13,7 @@ struct ModelDescription {
   std::string model_type;
   int layers = 0;
   DType weight_dtype = DType::kBF16;
-  int64_t cache_values_per_token = 0;     // Over all layers.
+  int64_t cache_bytes_per_token = 0;      // Over all caches without a window.
   std::unique_ptr<ParameterTable> table;  // Not allocated, so its regions have no memory.
 };
 

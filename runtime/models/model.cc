@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
-#include <numeric>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -153,16 +152,21 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
   Builder builder(model.config, model.weight_dtype, *model.table);
   model.decoder = std::make_unique<Decoder>(builder);
   RETURN_IF_ERROR(builder.status());
+  model.caches = builder.caches();
   return model;
 }
 
 StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
   ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu));
-  const std::vector<int64_t> widths = model.decoder->CacheWidths();
+  int64_t cache_bytes = 0;
+  for (const CacheSpec& cache : model.caches) {
+    if (cache.window == 0)
+      cache_bytes += CeilDiv(cache.PageBytes(on_gpu ? DType::kBF16 : DType::kF32), cache.page_tokens());
+  }
   return ModelDescription{.model_type = model.config.model_type,
-                          .layers = static_cast<int>(widths.size()),
+                          .layers = static_cast<int>(model.config.layers.size()),
                           .weight_dtype = model.weight_dtype,
-                          .cache_values_per_token = std::reduce(widths.begin(), widths.end()),
+                          .cache_bytes_per_token = cache_bytes,
                           .table = std::move(model.table)};
 }
 

@@ -5,6 +5,7 @@
 
 #include "runtime/engine/options.h"
 #include "runtime/layers/decoder.h"
+#include "runtime/layers/draft_head.h"
 
 namespace moiety {
 
@@ -13,6 +14,8 @@ struct Model {
   DType weight_dtype = DType::kBF16;
   std::unique_ptr<ParameterTable> table;
   std::unique_ptr<Decoder> decoder;
+  std::unique_ptr<DraftHead> draft_head;  // Only with --num-speculative-tokens.
+  std::vector<CacheSpec> caches;
 
   int moe_layers() const { return static_cast<int>(table->placement().layers.size()); }
 };

@@ -57,7 +57,7 @@ void ParameterTable::AddFusedSpelling(std::vector<int> parameters, const std::st
 }
 
 const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
-  return lora_targets_.emplace_back(std::move(target));
+  return (first_draft_parameter_ < 0 ? lora_targets_ : draft_targets_).emplace_back(std::move(target));
 }
 
 int64_t ParameterTable::bytes() const {

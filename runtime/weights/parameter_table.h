@@ -96,6 +96,9 @@ class ParameterTable {
   void AddFusedSpelling(std::vector<int> parameters, const std::string& name);
   void AddSkipRule(SkipRule rule) { skip_rules_.push_back(std::move(rule)); }
   const LoraTarget& AddLoraTarget(LoraTarget target);
+  // What is declared from now on is the draft head's. No adapter sees its targets.
+  void BeginDraftHead() { first_draft_parameter_ = static_cast<int>(parameters_.size()); }
+  bool InDraftHead(int parameter) const { return first_draft_parameter_ >= 0 && parameter >= first_draft_parameter_; }
 
   Status Allocate(Device& device);
 
@@ -129,6 +132,8 @@ class ParameterTable {
   std::unordered_map<std::string, Spelling> spellings_;
   std::vector<SkipRule> skip_rules_;
   std::deque<LoraTarget> lora_targets_;
+  std::deque<LoraTarget> draft_targets_;
+  int first_draft_parameter_ = -1;
   Buffer memory_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace moiety {
 namespace {
@@ -44,16 +43,19 @@ Status ForwardPass::FillRopeTable() {
 }
 
 int64_t ForwardPass::PageBytes() const {
-  const std::vector<int64_t> widths = parts_.decoder->CacheWidths();
-  return std::reduce(widths.begin(), widths.end()) * kPageSize * SizeOf(backend().activation_dtype());
+  int64_t bytes = 0;
+  for (const CacheSpec& spec : parts_.caches) bytes += spec.PageBytes(backend().activation_dtype());
+  return bytes;
 }
 
 Status ForwardPass::AllocateCache(int64_t pages) {
-  const std::vector<int64_t> widths = parts_.decoder->CacheWidths();
   cache_memory_ = {};
-  caches_.resize(widths.size());
-  for (size_t layer = 0; layer < widths.size(); ++layer) {
-    cache_memory_.Plan(caches_[layer], backend().activation_dtype(), pages * kPageSize, widths[layer]);
+  caches_.assign(parts_.caches.size(), {.page_table = page_table_});
+  for (size_t cache = 0; cache < caches_.size(); ++cache) {
+    const CacheSpec& spec = parts_.caches[cache];
+    MOIETY_CHECK(spec.page_tokens() == kPageSize);
+    cache_memory_.Plan(caches_[cache].entries, spec.dtype.value_or(backend().activation_dtype()),
+                       pages * spec.entries_per_page, spec.width);
   }
   return cache_memory_.Allocate(backend().device(), MemoryTag::kKvCache);
 }

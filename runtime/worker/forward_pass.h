@@ -13,6 +13,7 @@ namespace moiety {
 struct PassParts {
   const ModelConfig* config = nullptr;
   const Decoder* decoder = nullptr;
+  std::span<const CacheSpec> caches;
   Backend* backend = nullptr;
   Communicator* group = nullptr;
   TokenExchange* exchange = nullptr;
@@ -65,7 +66,7 @@ class ForwardPass {
   View logits_;
   StepOutputs outputs_;
   Arena cache_memory_;
-  std::vector<View> caches_;
+  std::vector<CacheView> caches_;
 };
 
 }  // namespace moiety

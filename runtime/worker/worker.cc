@@ -159,8 +159,8 @@ class RankWorker final : public Worker {
                                      .ordered = options_.deterministic};
       ASSIGN_OR_RETURN(exchange_, TokenExchange::Create(exchange, topology(), groups_, world_, backend()));
     }
-    pass_ = std::make_unique<ForwardPass>(
-        PassParts{&model_.config, model_.decoder.get(), &backend(), groups_.tensor, exchange_.get(), &expert_tables_});
+    pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), model_.caches, &backend(),
+                                                    groups_.tensor, exchange_.get(), &expert_tables_});
     RETURN_IF_ERROR(pass_->Allocate(limits_));
     runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
     return runner_->Allocate(limits_);
