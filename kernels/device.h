@@ -22,6 +22,12 @@ struct MemoryInfo {
   int64_t total_bytes = 0;
 };
 
+// Device memory that another process owns. Only Transfer may read it.
+struct ForeignMemory {
+  Buffer mapping;
+  int64_t bytes = 0;
+};
+
 // A point in a device's queue.
 class Event {
  public:
@@ -58,6 +64,8 @@ class Device {
   virtual StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) = 0;
   // Host memory that queued copies use without waiting (pinned, on a GPU). Any thread.
   virtual StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
+  // Maps the allocation that a CUDA IPC handle stands for. The handle may be any bytes. Any thread.
+  virtual StatusOr<ForeignMemory> OpenForeign(const std::string& handle) = 0;
 
   // Gives back the memory of every allocation with `tag`, parking its contents on the host if `keep`.
   // Wake maps it again at the same addresses, restored or zeroed. Both wait for the queue.

@@ -83,6 +83,10 @@ class HostDevice : public Device {
 
   StatusOr<Buffer> AllocateHost(int64_t bytes) override { return Allocate(bytes, MemoryTag::kScratch); }
 
+  StatusOr<ForeignMemory> OpenForeign(const std::string& /*handle*/) override {
+    return absl::FailedPreconditionError("the engine runs on the CPU");
+  }
+
   // Contents that are kept are on the host already.
   Status Sleep(MemoryTag tag, bool keep) override {
     if (keep) return OkStatus();

@@ -1,6 +1,9 @@
 #include "kernels/cuda/device.h"
 
+#include <cuda.h>
+
 #include <algorithm>
+#include <cstring>
 #include <mutex>
 
 #include "core/text.h"
@@ -105,6 +108,28 @@ class CudaDevice final : public Device {
     RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&data, std::max<int64_t>(bytes, 1)), what.c_str()));
     std::fill_n(static_cast<char*>(data), bytes, 0);
     return FreedAfterQueue(Buffer(data, cudaFreeHost));
+  }
+
+  StatusOr<ForeignMemory> OpenForeign(const std::string& handle) override {
+    cudaIpcMemHandle_t parsed = {};
+    if (handle.size() != sizeof(parsed)) return Invalid("it has ", handle.size(), " bytes instead of ", sizeof(parsed));
+    std::memcpy(&parsed, handle.data(), sizeof(parsed));
+    context_.Bind();
+    void* data = nullptr;
+    const Status opened = CudaStatus(cudaIpcOpenMemHandle(&data, parsed, cudaIpcMemLazyEnablePeerAccess), "CUDA says");
+    if (!opened.ok()) return absl::FailedPreconditionError(opened.message());
+    Buffer mapping(data, [this](void* mapped) {
+      context_.Bind();
+      cudaIpcCloseMemHandle(mapped);
+    });
+    static const auto address_range = MOIETY_DRIVER_ENTRY(cuMemGetAddressRange);
+    const auto start = reinterpret_cast<CUdeviceptr>(data);
+    CUdeviceptr base = 0;
+    size_t bytes = 0;
+    if (address_range(&base, &bytes, start) != CUDA_SUCCESS) {
+      return absl::FailedPreconditionError("CUDA does not know the size of its memory");
+    }
+    return ForeignMemory{std::move(mapping), static_cast<int64_t>(base + bytes - start)};
   }
 
   Status Sleep(MemoryTag tag, bool keep) override {
