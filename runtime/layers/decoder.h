@@ -1,10 +1,9 @@
 // The model: a stack of pre-norm layers between an embedding and a head.
 #pragma once
 
-#include <memory>
 #include <vector>
 
-#include "runtime/layers/attention.h"
+#include "runtime/layers/decoder_layer.h"
 #include "runtime/layers/vocabulary.h"
 
 namespace moiety {
@@ -21,19 +20,10 @@ class Decoder {
   int64_t ScratchBytes(int64_t rows, DType activation_dtype) const;
 
  private:
-  struct Layer {
-    const Storage* attention_norm = nullptr;
-    std::unique_ptr<Attention> attention;
-    const Storage* mlp_norm = nullptr;
-    std::unique_ptr<Sublayer> mlp;
-  };
-
-  int hidden_;
-  float eps_;
-  float residual_scale_;
+  ResidualShape shape_;
   Vocabulary vocabulary_;
-  std::vector<Layer> layers_;
-  const Storage* final_norm_ = nullptr;
+  std::vector<DecoderLayer> layers_;
+  Junction before_head_;
   ScratchNeed sublayer_scratch_;
 };
 

@@ -1,0 +1,47 @@
+// The residual state, and the junctions at which sublayers read it and add to it.
+#pragma once
+
+#include <string>
+
+#include "runtime/layers/builder.h"
+#include "runtime/layers/step.h"
+
+namespace moiety {
+
+// A step's rows on their way through a stack of layers. An update is added by the junction after it, together with the
+// norm that the next sublayer needs.
+struct Residual {
+  View state;   // Dense F32 [rows, hidden].
+  View normed;  // The next sublayer's input.
+  View update;  // The last sublayer's output.
+  bool started = false;
+};
+
+class ResidualShape {
+ public:
+  explicit ResidualShape(const ModelConfig& config);
+
+  // Takes the views from `scratch`, and zeroes `state`. The first junction adds `update`, such as the embedding, to it
+  // as it is.
+  Residual Start(const Step& step, Scratch& scratch) const;
+  // For a Residual and, beyond it, what `rest` takes.
+  int64_t ScratchBytes(ScratchNeed rest, int64_t rows, DType activation_dtype) const;
+
+ private:
+  int64_t hidden_;
+};
+
+// Adds `update` to the state, and gives `normed`.
+class Junction {
+ public:
+  Junction(Builder& builder, const std::string& norm);
+
+  void Forward(const Step& step, Residual& residual) const;
+
+ private:
+  float eps_;
+  float update_scale_;
+  const Storage* norm_;
+};
+
+}  // namespace moiety
