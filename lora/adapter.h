@@ -34,6 +34,10 @@ struct Matrix {
   Matrix Cols(Range range) const {
     return {tensor, offset + range.begin * col_stride, rows, range.size, row_stride, col_stride};
   }
+  // Rows `first`, `first` + `step`, and so on.
+  Matrix EveryNthRow(int64_t first, int64_t step) const {
+    return {tensor, offset + first * row_stride, rows / step, cols, row_stride * step, col_stride};
+  }
   Matrix Transposed() const { return {tensor, offset, cols, rows, col_stride, row_stride}; }
 };
 
@@ -53,7 +57,7 @@ struct PartFactors {
   Pair shared;              // The whole shared MLP's, under mix placement.
   bool one_a = false;       // Every routed expert has the same A.
   bool one_b = false;
-  bool fused = false;  // Gate and up are one matrix to the adapter, with one A.
+  bool fused = false;  // The routed experts' gate and up are one matrix to the adapter, with one A.
 };
 
 struct TargetFactors {

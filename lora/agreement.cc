@@ -28,10 +28,18 @@ class Survey {
     }
   }
 
+  // Paths that name all parts of a weight as one module.
+  void AddFused(const std::vector<std::string>& spellings, bool adapted) {
+    for (const std::string& module : spellings) AddModule(module, adapted, true);
+  }
+
   void AddExperts(const LoraTarget& target, const LoraPart& part, bool adapted) {
     // Where experts are fused, old PEFT lets the names of their projections match nothing.
     for (const std::string& module : part.modules) AddModule(ExpertPath(module, 0), adapted, false);
-    for (const std::string& parameter : target.fused_parameters) AddParameter(parameter, adapted);
+    for (const std::string& parameter : target.fused_parameters) {
+      AddParameter(parameter, adapted);
+      if (adapted) AddModule(parameter, true, false);
+    }
   }
 
   Status Conclude(std::vector<std::string>& warnings) const {
@@ -139,8 +147,11 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
     return config.TargetsModule(path) != Targeted::kNo || config.target_parameters.Contains(path + ".weight");
   };
   if (allowed(module) || (config.ensure_weight_tying && model.Twin(site.target))) return true;
-  const LoraPart& part = model[site.target].parts[site.part];
-  return site.kind == Site::Kind::kShared ? allowed(part.shared_module) : std::ranges::any_of(part.modules, allowed);
+  const LoraTarget& target = model[site.target];
+  const auto part_allowed = [&](const LoraPart& part) {
+    return std::ranges::any_of(site.kind == Site::Kind::kShared ? part.shared_modules : part.modules, allowed);
+  };
+  return site.all_parts ? std::ranges::all_of(target.parts, part_allowed) : part_allowed(target.parts[site.part]);
 }
 
 Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter) {
@@ -157,8 +168,11 @@ Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Ad
       }
       RETURN_IF_ERROR(RequireTargetedExperts(config, target, part, factors));
       survey.AddExperts(target, part, !factors.pairs.empty());
-      if (!part.shared_module.empty()) survey.AddDense({part.shared_module}, static_cast<bool>(factors.shared));
+      survey.AddDense(part.shared_modules, static_cast<bool>(factors.shared));
     }
+    const PartFactors& first = adapter.targets[index].parts[0];
+    survey.AddFused(target.fused_modules,
+                    target.moe_layer < 0 ? !first.pairs.empty() : static_cast<bool>(first.shared));
   }
   return survey.Conclude(adapter.warnings);
 }

@@ -187,7 +187,7 @@ Status ReadFusedLayout(const Json& json, const KeyOrder& order, AdapterConfig& c
     std::array<int, 3> numbers = {};
     bool readable = pieces.size() >= numbers.size();
     for (size_t i = 0; readable && i < numbers.size(); ++i) readable = absl::SimpleAtoi(pieces[i], &numbers[i]);
-    if (readable) config.reversed = numbers < std::array{0, 19, 1};
+    if (readable) config.peft_version = numbers;
   }
   for (const std::string& layout : order.b_layouts) {
     if (layout != "rank_major" && layout != "grouped_by_expert") {
@@ -223,6 +223,12 @@ std::optional<int64_t> LayerNumber(std::string_view path, const std::vector<std:
 }
 
 }  // namespace
+
+std::optional<bool> AdapterConfig::Reverses(bool transposed_experts) const {
+  if (!peft_version) return std::nullopt;
+  if (transposed_experts) return *peft_version == std::array{0, 19, 0};
+  return *peft_version < std::array{0, 19, 1};
+}
 
 Scaling AdapterConfig::ScalingOf(std::string_view path) const {
   const double own_rank = rank_pattern.Find(path).value_or(rank);

@@ -1,6 +1,7 @@
 // adapter_config.json, as PEFT writes it.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -35,11 +36,12 @@ struct AdapterConfig {
   std::vector<std::string> layers_pattern;
   std::vector<std::string> modules_to_save;
 
-  // Of fused experts. PEFT before 0.19.1 took their inputs for outputs; nothing is known without a peft_version.
-  std::optional<bool> reversed;
+  std::optional<std::array<int, 3>> peft_version;
   // "lora_B_layout": an expert's columns of a fused B lie together, as old Unsloth trained them.
   bool grouped_by_expert = false;
 
+  // Whether that PEFT took the inputs of fused experts for their outputs. Nothing is known without a version.
+  std::optional<bool> Reverses(bool transposed_experts) const;
   // `path` is a module's, or a parameter's for one in target_parameters.
   Scaling ScalingOf(std::string_view path) const;
   // By target_modules and the fields that narrow it.

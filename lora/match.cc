@@ -30,7 +30,7 @@ struct Group {
 class Matcher {
  public:
   Matcher(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter, std::vector<TensorUse>* uses)
-      : config_(config), model_(model), adapter_(adapter), uses_(uses), reversed_(config.reversed) {
+      : config_(config), model_(model), adapter_(adapter), uses_(uses) {
     adapter.targets.resize(model.size());
     for (int index = 0; index < model.size(); ++index) adapter.targets[index].parts.resize(model[index].parts.size());
   }
@@ -39,6 +39,7 @@ class Matcher {
     if (adapter_.source.tensors.empty()) return Invalid("it has no tensors");
     group_of_.reserve(adapter_.source.tensors.size());
     for (const HostTensor& tensor : adapter_.source.tensors) RETURN_IF_ERROR(Sort(tensor));
+    RETURN_IF_ERROR(ReportSkipped());
     for (Group& group : groups_) {
       RETURN_IF_ERROR(CheckComplete(group));
       if (group.stacked()) RETURN_IF_ERROR(Identify(group));
@@ -52,6 +53,11 @@ class Matcher {
  private:
   Status Sort(const HostTensor& tensor) {
     StatusOr<TensorKey> key = ParseTensorKey(tensor.name);
+    if (key.ok() && !model_.DraftPrefix(key->module + ".").empty()) {
+      skipped_.push_back(&tensor);
+      if (uses_ != nullptr) uses_->push_back({&tensor, "skipped", "the draft head, which is never adapted"});
+      return OkStatus();
+    }
     if (!key.ok()) return Refuse(tensor, key.status().message());
     if (!IsPlainFloat(tensor.dtype)) {
       return Refuse(tensor, "has the type ", NameOf(tensor.dtype), "; save adapters as F32, F16 or BF16");
@@ -62,6 +68,17 @@ class Matcher {
                     "; send one adapter at a time");
     }
     return key->role == TensorKey::Role::kWhole ? AddWhole(tensor, *key) : AddFactor(tensor, *key);
+  }
+
+  Status ReportSkipped() {
+    if (skipped_.empty()) return OkStatus();
+    if (skipped_.size() == adapter_.source.tensors.size()) {
+      return Refuse(*skipped_[0], "and all others are for the draft head, which is never adapted");
+    }
+    adapter_.warnings.push_back(absl::StrCat("skipped ", skipped_.size(), " tensors such as ",
+                                             Quoted(skipped_[0]->name),
+                                             ": the draft head is never adapted, and changes no result"));
+    return OkStatus();
   }
 
   Status AddFactor(const HostTensor& tensor, const TensorKey& key) {
@@ -91,7 +108,8 @@ class Matcher {
   Status AddWhole(const HostTensor& tensor, const TensorKey& key) {
     const std::optional<Site> site = model_.Find(key.module);
     const bool weight = key.leaf == "weight";
-    if (!site || !model_[site->target].replaceable || !(weight || key.leaf == "e_score_correction_bias")) {
+    const bool vector = key.leaf == "bias" || key.leaf == "e_score_correction_bias";
+    if (!site || !model_[site->target].replaceable || !(weight || vector)) {
       return Refuse(tensor, "is not a LoRA factor, and an adapter can replace only the weight of a router, the ",
                     "embedding or the head (modules_to_save); leave it out, or push it as a base weight");
     }
@@ -184,13 +202,21 @@ class Matcher {
                   Quoted(group.module), ", so its scale is unknown; use the config that it was trained with");
   }
 
+  // The whole matrix that a pair of factors adapts in one part.
+  StackShape MatrixOf(const Site& site, int index) const {
+    const LoraTarget& target = model_[site.target];
+    StackShape shape = {1, target.parts[index].out, target.parts[index].in};
+    if (site.kind == Site::Kind::kShared) (target.parts.size() == 2 ? shape.out : shape.in) *= target.shared_experts;
+    return shape;
+  }
+
   Status PlacePair(const Group& group) {
     const Site& site = group.site;
     const LoraTarget& target = model_[site.target];
-    const LoraPart& part = target.parts[site.part];
-    int64_t out = part.out;
-    int64_t in = part.in;
-    if (site.kind == Site::Kind::kShared) (target.parts.size() == 2 ? out : in) *= target.shared_experts;
+    const int parts = site.all_parts ? static_cast<int>(target.parts.size()) : 1;
+    int64_t out = 0;
+    for (int i = 0; i < parts; ++i) out += MatrixOf(site, site.part + i).out;
+    const int64_t in = MatrixOf(site, site.part).in;
     const int64_t rank = group.a->shape.empty() ? 0 : group.a->shape[0];
     for (const auto& [tensor, shape] : {std::pair(group.a, Shape{rank, in}), std::pair(group.b, Shape{out, rank}),
                                         std::pair(group.bias, Shape{out})}) {
@@ -202,17 +228,36 @@ class Matcher {
     if (site.kind != Site::Kind::kOneExpert && !IsExpected(config_, model_, site, group.module))
       return Untargeted(group);
 
-    PartFactors& factors = adapter_.targets[site.target].parts[site.part];
-    if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.experts, 1));
-    Pair& place = site.kind == Site::Kind::kShared ? factors.shared : factors.pairs[site.expert];
-    if (place) return Repeats(group, place);
-    place = {Matrix::Of(*group.a), Matrix::Of(*group.b), group.bias != nullptr ? Matrix::Of(*group.bias) : Matrix{},
-             scale};
+    const Pair whole = {Matrix::Of(*group.a), Matrix::Of(*group.b),
+                        group.bias != nullptr ? Matrix::Of(*group.bias) : Matrix{}, scale};
+    const bool interleaved = site.all_parts && site.kind == Site::Kind::kOneExpert && target.interleaved;
+    Range rows;
+    for (int index = site.part; index < site.part + parts; ++index) {
+      PartFactors& factors = adapter_.targets[site.target].parts[index];
+      if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.experts, 1));
+      Pair& place = site.kind == Site::Kind::kShared ? factors.shared : factors.pairs[site.expert];
+      if (place) return Repeats(group, place);
+      rows = {rows.end(), MatrixOf(site, index).out};
+      const auto own = [&](const Matrix& all) { return interleaved ? all.EveryNthRow(index, parts) : all.Rows(rows); };
+      place = {whole.a, own(whole.b), whole.bias ? own(whole.bias.Transposed()).Transposed() : Matrix{}, scale};
+      factors.fused |= site.all_parts && site.kind == Site::Kind::kOneExpert;
+    }
     if (uses_ != nullptr) {
-      Note(group, site.kind == Site::Kind::kShared ? part.shared_module : ExpertPath(part.modules.front(), site.expert),
-           site.kind == Site::Kind::kOneExpert ? "per expert" : "", place);
+      Note(group, ExpertPath(PathOf(site, parts), site.expert), site.kind == Site::Kind::kOneExpert ? "per expert" : "",
+           whole);
     }
     return OkStatus();
+  }
+
+  // The released path of a site's first part, then "+" and the last segment of each other.
+  std::string PathOf(const Site& site, int parts) const {
+    std::string name;
+    for (int index = site.part; index < site.part + parts; ++index) {
+      const LoraPart& part = model_[site.target].parts[index];
+      const std::string& module = (site.kind == Site::Kind::kShared ? part.shared_modules : part.modules).front();
+      name += name.empty() ? module : "+" + module.substr(module.rfind('.') + 1);
+    }
+    return name;
   }
 
   // Exporters that split fused experts often keep a config that names no single expert's projection. It speaks for
@@ -238,6 +283,7 @@ class Matcher {
     const bool usual = stack.Rank(ShapeOf(group.site), false).has_value();
     if (!usual || !stack.Rank(ShapeOf(group.site), true)) return !usual;
     if (reversed_) return *reversed_;
+    if (const std::optional<bool> known = config_.Reverses(model_[group.site.target].interleaved)) return *known;
     return Refuse(*group.a, "is on square experts, so its shape does not show which way round PEFT stored it; set ",
                   "\"peft_version\" in the config to the version that trained it");
   }
@@ -255,7 +301,10 @@ class Matcher {
         if (other) return Repeats(group, other);
       }
       const int64_t out = target.parts[0].out;
-      for (const Pair& pair : pairs) factors.pairs.push_back({pair.a, pair.b.Rows({half * out, out}), {}, scale});
+      for (const Pair& pair : pairs) {
+        const Matrix b = fused && target.interleaved ? pair.b.EveryNthRow(half, 2) : pair.b.Rows({half * out, out});
+        factors.pairs.push_back({pair.a, b, {}, scale});
+      }
       factors.one_a = pairs.front().a == pairs.back().a;
       factors.one_b = pairs.front().b == pairs.back().b;
       factors.fused = fused;
@@ -274,15 +323,12 @@ class Matcher {
   }
 
   void NoteStack(const Group& group, bool reversed) {
-    const LoraTarget& target = model_[group.site.target];
     const PartFactors& factors = adapter_.targets[group.site.target].parts[group.site.part];
-    std::string module = target.parts[group.site.part].modules.front();
-    if (factors.fused) module += "+" + target.parts[1].modules.front().substr(module.rfind('.') + 1);
     std::string layout = factors.one_a || factors.one_b ? "shared-outer" : "stacked";
     if (group.a->shape.size() == 2) {
       layout = absl::StrCat("fused", reversed ? ", reversed" : "", config_.grouped_by_expert ? ", B by expert" : "");
     }
-    Note(group, module, layout, factors.pairs[0]);
+    Note(group, PathOf(group.site, factors.fused ? 2 : 1), layout, factors.pairs[0]);
   }
 
   void Note(const Group& group, const std::string& module, const std::string& layout, const Pair& pair) {
@@ -296,8 +342,9 @@ class Matcher {
   const ModelTargets& model_;
   Adapter& adapter_;
   std::vector<TensorUse>* uses_;
-  std::optional<bool> reversed_;  // As the other stacks show, or else as the config says.
+  std::optional<bool> reversed_;  // As the stacks that are not square show.
   std::string own_name_;
+  std::vector<const HostTensor*> skipped_;
   std::vector<Group> groups_;
   StringMap<size_t> group_of_;
   StringMap<const HostTensor*> wholes_;  // By parameter.

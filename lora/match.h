@@ -14,15 +14,15 @@ namespace moiety {
 // What became of a tensor.
 struct TensorUse {
   const HostTensor* tensor = nullptr;
-  std::string role;    // "A", "B", "bias", "replacement" or "base copy".
+  std::string role;    // "A", "B", "bias", "replacement", "base copy" or "skipped".
   std::string module;  // As the released model names it; "{e}" stands for every routed expert.
   std::string layout;  // For routed experts.
   int rank = 0;
   float scale = 0;
 };
 
-// Every tensor is used or refused by name. Reads no tensor's bytes, so they may be absent. `config` is the text of
-// adapter_config.json. `uses`, if given, gets an entry for each tensor.
+// Every tensor is used, skipped as the draft head's, or refused by name. Reads no tensor's bytes, so they may be
+// absent. `config` is the text of adapter_config.json. `uses`, if given, gets an entry for each tensor.
 StatusOr<std::shared_ptr<Adapter>> MatchAdapter(std::string_view config, TensorSet tensors, const ModelTargets& model,
                                                 std::vector<TensorUse>* uses = nullptr);
 

@@ -24,9 +24,16 @@ std::string_view Bare(std::string_view path) {
 
 }  // namespace
 
-ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied) : targets_(targets), tied_(tied) {
+ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
+                           const std::vector<std::string>& draft_prefixes)
+    : targets_(targets), tied_(tied) {
+  for (const std::string& prefix : draft_prefixes) draft_prefixes_.emplace_back(Bare(prefix));
   for (int index = 0; index < size(); ++index) {
     const LoraTarget& target = targets_[index];
+    const Site::Kind whole = target.moe_layer >= 0 ? Site::Kind::kShared : Site::Kind::kDense;
+    for (const std::string& module : target.fused_modules) {
+      sites_.emplace(Bare(module), Site{.kind = whole, .target = index, .all_parts = true});
+    }
     if (target.moe_layer >= 0) {
       AddExperts(index);
       continue;
@@ -54,11 +61,15 @@ void ModelTargets::AddExperts(int index) {
         sites_.emplace(absl::StrCat(container, ".{e}.", leaf), one);
         sites_.emplace(absl::StrCat(container, ".", leaf), Site{Site::Kind::kAllExperts, index, part});
       }
+      if (gate_up) {
+        sites_.emplace(container + ".{e}.gate_up_proj", Site{.kind = one.kind, .target = index, .all_parts = true});
+      }
       Site& both = sites_.try_emplace(container, Site{Site::Kind::kContainer}).first->second;
       (gate_up ? both.target : both.down) = index;
     }
-    const std::string& shared = target.parts[part].shared_module;
-    if (!shared.empty()) sites_.emplace(Bare(shared), Site{Site::Kind::kShared, index, part});
+    for (const std::string& shared : target.parts[part].shared_modules) {
+      sites_.emplace(Bare(shared), Site{Site::Kind::kShared, index, part});
+    }
   }
   for (std::string_view parameter : target.fused_parameters) {
     if (parameter.ends_with(".weight")) parameter = parameter.substr(0, parameter.rfind('.'));
@@ -90,6 +101,13 @@ std::string ModelTargets::Suggest(std::string_view path) const {
   for (const auto& [name, site] : sites_) known.push_back(ExpertPath(name, 0));
   std::ranges::sort(known);
   return DidYouMean(Bare(path), known);
+}
+
+std::string_view ModelTargets::DraftPrefix(std::string_view path) const {
+  for (const std::string& prefix : draft_prefixes_) {
+    if (Bare(path).starts_with(prefix)) return prefix;
+  }
+  return {};
 }
 
 std::optional<int> ModelTargets::Twin(int target) const {

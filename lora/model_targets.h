@@ -27,12 +27,14 @@ struct Site {
   int part = 0;
   int expert = 0;
   int down = 0;
+  bool all_parts = false;  // Of a dense weight, the shared MLP or one expert: its parts as one matrix.
 };
 
 class ModelTargets {
  public:
-  // `targets` must outlive this. With `tied`, the embedding and the head are one weight.
-  ModelTargets(const std::deque<LoraTarget>& targets, bool tied);
+  // `targets` must outlive this. With `tied`, the embedding and the head are one weight. `draft_prefixes` start
+  // the paths of the draft head, which is never adapted.
+  ModelTargets(const std::deque<LoraTarget>& targets, bool tied, const std::vector<std::string>& draft_prefixes = {});
 
   int size() const { return static_cast<int>(targets_.size()); }
   const LoraTarget& operator[](int index) const { return targets_[index]; }
@@ -41,6 +43,9 @@ class ModelTargets {
   std::optional<Site> Find(std::string_view path) const;
   // `; did you mean "x"?`, or "".
   std::string Suggest(std::string_view path) const;
+
+  // The prefix of the draft head that the path starts with, or "".
+  std::string_view DraftPrefix(std::string_view path) const;
 
   bool IsVocabulary(int target) const { return target == embedding_ || target == head_; }
   // The other use of a tied weight.
@@ -53,6 +58,7 @@ class ModelTargets {
   bool tied_;
   int embedding_ = -1;
   int head_ = -1;
+  std::vector<std::string> draft_prefixes_ = {"mtp."};
   StringMap<Site> sites_;
 };
 

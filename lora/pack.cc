@@ -95,17 +95,19 @@ void Pack(const Batch& batch, std::byte* out) {
     written = to + block.bytes();
     if (block.source.col_stride != 1) {
       strided.push_back(&block);
-      continue;
-    }
-    CopyRows(block, to);
-    if (block.scale != 1) {
-      for (float& value : std::span(reinterpret_cast<float*>(to), block.width)) value *= block.scale;
+    } else {
+      CopyRows(block, to);
     }
   }
   std::ranges::stable_sort(strided, {}, KindOf);
   for (auto first = strided.begin(), end = first; first != strided.end(); first = end) {
     end = std::find_if(first, strided.end(), [&](const Block* block) { return KindOf(block) != KindOf(*first); });
     GatherTogether({first, end}, batch.address(), out);
+  }
+  for (const Block& block : batch.blocks) {
+    if (block.scale == 1) continue;
+    auto* const bias = reinterpret_cast<float*>(out + (block.address - batch.address()));
+    for (float& value : std::span(bias, block.width)) value *= block.scale;
   }
 }
 

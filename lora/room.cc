@@ -48,7 +48,8 @@ Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTarget
       for (const Pair& pair : own.pairs) {
         RETURN_IF_ERROR(CheckRank(pair, part.modules.front(), room.ranks[i], room.max_rank, own.fused));
       }
-      RETURN_IF_ERROR(CheckRank(own.shared, part.shared_module, room.shared_ranks[i], room.max_rank, false));
+      if (!own.shared) continue;
+      RETURN_IF_ERROR(CheckRank(own.shared, part.shared_modules.front(), room.shared_ranks[i], room.max_rank, false));
     }
     if (factors.replacement == nullptr) continue;
     const std::string& module = model[index].parts[0].modules.front();

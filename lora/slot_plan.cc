@@ -35,8 +35,14 @@ class Selection {
   bool Names(const std::string& module) const {
     return std::ranges::any_of(entries_, [&](const std::string& entry) { return Matches(entry, module); });
   }
-  bool NamesPart(const LoraPart& part) const {
-    return std::ranges::any_of(part.modules, [this](const std::string& module) { return Names(module); });
+  bool NamesAny(const std::vector<std::string>& modules) const {
+    return std::ranges::any_of(modules, [this](const std::string& module) { return Names(module); });
+  }
+  bool NamesPart(const LoraTarget& target, const LoraPart& part) const {
+    return NamesAny(part.modules) || NamesAny(target.moe_layer < 0 ? target.fused_modules : target.fused_parameters);
+  }
+  bool NamesShared(const LoraTarget& target, const LoraPart& part) const {
+    return NamesAny(part.shared_modules) || NamesAny(target.fused_modules);
   }
   bool NamesWhole(const LoraPart& part) const {
     return std::ranges::any_of(entries_, [&](const std::string& entry) {
@@ -51,9 +57,11 @@ class Selection {
     for (int index = 0; index < model.size(); ++index) {
       for (const LoraPart& part : model[index].parts) {
         modules.insert(modules.end(), part.modules.begin(), part.modules.end());
-        if (!part.shared_module.empty()) modules.push_back(part.shared_module);
+        modules.insert(modules.end(), part.shared_modules.begin(), part.shared_modules.end());
         leaves.push_back(modules.back().substr(modules.back().rfind('.') + 1));
       }
+      modules.insert(modules.end(), model[index].fused_modules.begin(), model[index].fused_modules.end());
+      modules.insert(modules.end(), model[index].fused_parameters.begin(), model[index].fused_parameters.end());
     }
     for (const std::string& entry : entries_) {
       if (std::ranges::any_of(modules, [&entry](const std::string& module) { return Matches(entry, module); }))
@@ -222,12 +230,12 @@ class Planner {
     std::array<int, kMaxLoraParts> open = {};
     for (size_t i = 0; i < target.parts.size(); ++i) {
       const LoraPart& part = target.parts[i];
-      if (Chosen(selection_.NamesPart(part), needs.ranks[i] > 0) && (!routed || choice.routed_experts)) {
+      if (Chosen(selection_.NamesPart(target, part), needs.ranks[i] > 0) && (!routed || choice.routed_experts)) {
         open[i] = OpenRank(needs.ranks[i], choice);
         room.ranks[i] = open[i] > 0 ? open[i] : needs.ranks[i];
         if (open[i] > 0) specimen.AddPair(i, open[i], flags_.serving);
       }
-      if (!part.shared_module.empty() && Chosen(selection_.Names(part.shared_module), needs.shared_ranks[i] > 0)) {
+      if (!part.shared_modules.empty() && Chosen(selection_.NamesShared(target, part), needs.shared_ranks[i] > 0)) {
         const int rank = OpenRank(needs.shared_ranks[i], choice);
         room.shared_ranks[i] = rank > 0 ? rank : needs.shared_ranks[i];
         if (rank > 0) specimen.AddShared(i, rank);
@@ -240,7 +248,8 @@ class Planner {
       if (doubled == 2 * open[0]) specimen.Fuse(doubled);
       room.max_rank = std::max(room.max_rank, doubled);
     }
-    if (target.replaceable && Chosen(selection_.NamesPart(target.parts[0]), needs.replaces || needs.max_rank > 0)) {
+    if (target.replaceable &&
+        Chosen(selection_.NamesPart(target, target.parts[0]), needs.replaces || needs.max_rank > 0)) {
       const bool asked = selection_.NamesWhole(target.parts[0]);
       room.replaces = needs.replaces || flags_.serving || asked;
       // The vocabulary's weights are large: unless asked for, they fit where an adapter leaves the room.

@@ -30,8 +30,8 @@ struct LoraPart {
   int64_t in = 0;
   Range rows;  // What this rank holds.
   Range cols;
-  // Under mix placement, the shared MLP's module. Its slice j of the intermediate axis is logical expert `experts` + j.
-  std::string shared_module;
+  // Under mix placement, the shared MLP's paths. Its slice j of the intermediate axis is logical expert `experts` + j.
+  std::vector<std::string> shared_modules;
 };
 
 // Set once by the adapter pool, before graphs are captured. The fields are those of LoraArgs.
@@ -48,6 +48,8 @@ struct LoraTarget {
   LoraStages stage = LoraStages::kAll;  // The first stage that runs it.
   std::vector<LoraPart> parts;
   bool replaceable = false;  // The router, the embedding and the head: an adapter may bring a whole weight.
+  // Paths by which an adapter may name all parts at once, stacked by rows. For routed experts, the shared MLP's.
+  std::vector<std::string> fused_modules;
 
   // Routed experts only. The table then has a record per local expert slot.
   int moe_layer = -1;
@@ -55,6 +57,7 @@ struct LoraTarget {
   int shared_experts = 0;  // Mixed in.
   // Paths of transformers 5's fused parameter, such as "model.layers.3.mlp.experts.gate_up_proj".
   std::vector<std::string> fused_parameters;
+  bool interleaved = false;  // That parameter is [in, out] for each expert, and gate and up take turns in its outputs.
 
   LoraBinding binding;
 };

@@ -83,7 +83,7 @@ int Builder::DeclarePart(const WeightSpec& spec, const LoraPart& part, const Sto
   for (size_t i = 1; i < part.modules.size(); ++i) table_.AddSpelling(index, part.modules[i] + ".weight");
 
   if (target.shared_experts > 0) {
-    parameter.name = part.shared_module + ".weight";
+    parameter.name = part.shared_modules.front() + ".weight";
     parameter.fused_name.clear();
     parameter.experts = 0;
     parameter.slices = target.shared_experts;

@@ -30,6 +30,7 @@ struct AttentionConfig {
   int head_dim = 0;
   QkNorm qk_norm = QkNorm::kNone;
   float clip = 0;
+  bool sinks = false;
 
   // Latent attention, if latent_dim is not 0.
   int latent_dim = 0;
@@ -39,17 +40,26 @@ struct AttentionConfig {
   float latent_eps = 0;
 };
 
+// Chooses the tokens that sparse attention reads.
+struct IndexerConfig {
+  int heads = 0;
+  int head_dim = 0;
+  int top_k = 0;  // 0: attention is dense.
+  RopePairing pairing = RopePairing::kHalfSplit;
+};
+
 // Module paths within a layer. Each list has the released spelling first.
 struct MoeNames {
   std::vector<std::string> router = {"mlp.gate"};
   std::vector<std::string> experts = {"mlp.experts"};
-  std::vector<std::string> gate = {"gate_proj"};
+  std::vector<std::string> gate = {"gate_proj"};  // These three name the shared MLP's projections too.
   std::vector<std::string> up = {"up_proj"};
   std::vector<std::string> down = {"down_proj"};
   // Tensors that hold all experts, besides `experts`.gate_up_proj and `experts`.down_proj.
   std::string stacked_gate_up;
   std::string stacked_down;
   std::string shared = "mlp.shared_experts";
+  std::string correction_bias = "e_score_correction_bias";  // Within the router.
 };
 
 struct MoeConfig {
@@ -57,13 +67,19 @@ struct MoeConfig {
   int width = 0;
   int shared_experts = 0;
   RouterRule rule;
-  bool correction_bias = false;
+  bool correction_bias = false;  // Steers the choice alone.
+  bool router_bias = false;      // Is added to the logits.
+  bool expert_bias = false;
+  bool interleaved = false;  // See LoraTarget.
   MoeNames names;
 };
 
 struct LayerConfig {
   bool moe = false;
   int window = 0;
+  bool hash_routed = false;  // The token id chooses the experts, so there is no correction bias.
+  bool has_indexer = false;  // In the checkpoint.
+  bool selects = false;      // Otherwise a sparse layer reuses the latest selection.
 };
 
 struct ModelConfig {
@@ -80,6 +96,7 @@ struct ModelConfig {
   int draft_layers = 0;  // Stored after the model's own, and not loaded.
   RopeConfig rope;
   AttentionConfig attention;
+  IndexerConfig indexer;
   int mlp_width = 0;
   bool mlp_bias = false;
   MoeConfig moe;

@@ -36,7 +36,7 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
             : builder.Share(config.width, 1, "without --enable-expert-parallel, an expert's intermediate size");
 
   const auto named = [&](LoraPart part, const std::vector<std::string>& leaves) {
-    if (mixed_in_ > 0) part.shared_module = absl::StrCat(prefix, names.shared, ".", leaves.back());
+    if (mixed_in_ > 0) part.shared_modules = {absl::StrCat(prefix, names.shared, ".", leaves.back())};
     part.modules.clear();
     for (const std::string& experts : names.experts) {
       for (const std::string& leaf : leaves) part.modules.push_back(absl::StrCat(prefix, experts, ".{e}.", leaf));

@@ -65,6 +65,7 @@ void RefuseUnknownKeys(ConfigReader& section) {
                                                 "attention_factor",
                                                 "mscale",
                                                 "mscale_all_dim",
+                                                "apply_yarn_scaling",
                                                 "low_freq_factor",
                                                 "high_freq_factor"};
   for (const std::string& key : section.Keys())
@@ -108,7 +109,9 @@ RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int 
   };
   const double mscale = section.NotNegative("mscale", 0);
   const double mscale_all = section.NotNegative("mscale_all_dim", 0);
-  reading.latent_softmax_factor = magnitude(mscale_all) * magnitude(mscale_all);
+  if (section.Flag("apply_yarn_scaling", true)) {
+    reading.latent_softmax_factor = magnitude(mscale_all) * magnitude(mscale_all);
+  }
   if (type == "yarn") {
     ApplyYarn(section, scaling, rope);
     const double derived = mscale > 0 && mscale_all > 0 ? magnitude(mscale) / magnitude(mscale_all) : magnitude(1);

@@ -26,10 +26,10 @@ inline std::deque<LoraTarget> Targets(const Topology& topology, int shared_exper
   };
   const auto experts = [&](LoraCut cut, std::vector<LoraPart> parts, const std::string& fused) {
     for (LoraPart& part : parts) {
-      if (shared_experts > 0) part.shared_module = "model.layers.0.mlp.shared_experts." + part.modules[0];
+      if (shared_experts > 0) part.shared_modules = {"model.layers.0.mlp.shared_experts." + part.modules[0]};
       part.modules = {kExpertsPath + (".{e}." + part.modules[0])};
       if (topology.expert_parallel)
-        part = {part.modules, part.out, part.in, {0, part.out}, {0, part.in}, part.shared_module};
+        part = {part.modules, part.out, part.in, {0, part.out}, {0, part.in}, part.shared_modules};
     }
     return LoraTarget{.cut = topology.expert_parallel ? LoraCut::kNone : cut,
                       .parts = std::move(parts),
