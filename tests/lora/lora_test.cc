@@ -183,14 +183,18 @@ TEST(Config, TheFirstPatternInTheTextWins) {
 }
 
 TEST(Config, VersionsGiveTheOrientation) {
-  const auto reversed = [](const std::string& version) {
-    return ParseAdapterConfig(R"({"r": 1, "lora_alpha": 1, "peft_version": ")" + version + "\"}")->reversed;
+  const auto reversed = [](const std::string& version, bool transposed = false) {
+    const std::string config = R"({"r": 1, "lora_alpha": 1, "peft_version": ")" + version + "\"}";
+    return ParseAdapterConfig(config)->Reverses(transposed);
   };
   EXPECT_EQ(reversed("0.18.0rc0"), true);
   EXPECT_EQ(reversed("0.19.0"), true);
   EXPECT_EQ(reversed("0.19.1"), false);
   EXPECT_EQ(reversed("0.20.1.dev0@abc"), false);
   EXPECT_EQ(reversed("unknown"), std::nullopt);
+  EXPECT_EQ(reversed("0.18.1", true), false);
+  EXPECT_EQ(reversed("0.19.0", true), true);
+  EXPECT_EQ(reversed("0.19.1", true), false);
 }
 
 TEST(Match, OddNamesAndShapesAreRefusedOrUsedButNeverCrash) {
