@@ -38,6 +38,19 @@ struct AttentionConfig {
   int nope_dim = 0;
   int value_dim = 0;
   float latent_eps = 0;
+
+  // Compressed attention, if output_groups is not 0. It has a head_dim and a query_latent_dim too.
+  int output_groups = 0;  // Of heads, each projected to output_rank values.
+  int output_rank = 0;
+};
+
+// Hyper-connections: see MixStreamsArgs.
+struct StreamsConfig {
+  int count = 1;
+  int iterations = 0;  // 0: the residual state is a plain sum.
+  float eps = 0;
+
+  bool mixed() const { return iterations > 0; }
 };
 
 // Chooses the tokens that sparse attention reads.
@@ -80,6 +93,18 @@ struct LayerConfig {
   bool hash_routed = false;  // The token id chooses the experts, so there is no correction bias.
   bool has_indexer = false;  // In the checkpoint.
   bool selects = false;      // Otherwise a sparse layer reuses the latest selection.
+  int compress_ratio = 0;    // The tokens in an entry of compressed attention; 0 leaves only the window.
+};
+
+// Module paths as released: whole ones, and then those within a layer.
+struct DecoderNames {
+  std::string embedding = "model.embed_tokens";
+  std::string layers = "model.layers";
+  std::string final_norm = "model.norm";
+  std::string head = "lm_head";
+  std::string attention_norm = "input_layernorm";
+  std::string attention = "self_attn";
+  std::string mlp_norm = "post_attention_layernorm";
 };
 
 struct ModelConfig {
@@ -94,7 +119,12 @@ struct ModelConfig {
 
   std::vector<LayerConfig> layers;
   int draft_layers = 0;  // Stored after the model's own, and not loaded.
+  // If not empty, the name of a drafter that the checkpoint has in place of a multi-token prediction head.
+  std::string other_drafter;
+  DecoderNames names;
+  StreamsConfig streams;
   RopeConfig rope;
+  RopeConfig compressed_rope;  // For layers with a compress_ratio.
   AttentionConfig attention;
   IndexerConfig indexer;
   int mlp_width = 0;
