@@ -59,6 +59,7 @@ struct IndexerConfig {
   int head_dim = 0;
   int top_k = 0;  // 0: attention is dense.
   RopePairing pairing = RopePairing::kHalfSplit;
+  bool unmarked = false;  // The checkpoint may or may not hold indexers for the layers that need none.
 };
 
 // Module paths within a layer. Each list has the released spelling first.

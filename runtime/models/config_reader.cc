@@ -27,6 +27,12 @@ const Json* ConfigReader::Find(const std::string& key) const {
 
 bool ConfigReader::Has(const std::string& key) const { return Find(key) != nullptr; }
 
+bool ConfigReader::Overridden(const std::string& key) const {
+  const Json* value = Find(key);
+  const Json* stored = Stored().Find(key);
+  return value == nullptr || stored == nullptr ? value != stored : *value != *stored;
+}
+
 bool ConfigReader::IsNull(const std::string& key) const { return object_.contains(key) && !Has(key); }
 
 void ConfigReader::Require(bool holds, const std::string& key, const std::string& rule) {

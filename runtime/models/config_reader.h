@@ -14,9 +14,15 @@ namespace moiety {
 
 class ConfigReader {
  public:
-  // `object` and `status` must outlive the reader. `path` goes before keys in messages.
-  ConfigReader(const nlohmann::json& object, Status& status, std::string path = "")
-      : object_(object), status_(status), path_(std::move(path)) {}
+  // The objects and `status` must outlive the reader. `path` goes before keys in messages. `stored` is `object` before
+  // any overrides.
+  ConfigReader(const nlohmann::json& object, Status& status, std::string path = "",
+               const nlohmann::json* stored = nullptr)
+      : object_(object), stored_(stored != nullptr ? *stored : object), status_(status), path_(std::move(path)) {}
+
+  // Reads what the checkpoint itself says.
+  ConfigReader Stored() const { return {stored_, status_, path_}; }
+  bool Overridden(const std::string& key) const;
 
   // A key whose value is null counts as absent, except for IsNull.
   bool Has(const std::string& key) const;
@@ -47,6 +53,7 @@ class ConfigReader {
   const nlohmann::json* Find(const std::string& key) const;
 
   const nlohmann::json& object_;
+  const nlohmann::json& stored_;
   Status& status_;
   std::string path_;
   mutable std::set<std::string> asked_;

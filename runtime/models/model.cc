@@ -81,6 +81,7 @@ StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
   }
   std::string source = options.model + "/config.json";
   ASSIGN_OR_RETURN(Json json, ReadObject(source));
+  const Json stored = json;
   std::vector<std::string> added_keys;
   if (!options.hf_overrides.empty()) {
     const StatusOr<Json> overrides = ParseJson(options.hf_overrides);
@@ -93,7 +94,7 @@ StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
     source += " with --hf-overrides";
   }
   Status status;
-  ConfigReader reader(json, status);
+  ConfigReader reader(json, status, "", &stored);
   ModelConfig config = ReadFamily(reader);
   RETURN_IF_ERROR(WithContext(status, source));
   const std::vector<std::string> known = reader.Asked();
