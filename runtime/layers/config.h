@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/names.h"
 #include "kernels/attention_args.h"
 #include "kernels/expert_args.h"
 
@@ -117,6 +118,8 @@ struct ModelConfig {
   bool tied_embeddings = false;
   bool stored_in_bf16 = false;
   std::vector<int32_t> eos_token_ids;
+  Renames renames;                              // From other spellings of tensors and modules to the released ones.
+  std::string scale_leaf = "weight_scale_inv";  // The released name of a packed matrix's scales.
 
   std::vector<LayerConfig> layers;
   int draft_layers = 0;  // Stored after the model's own, and not loaded.
