@@ -12,6 +12,10 @@ endfunction()
 
 moiety_test(core moiety_core)
 moiety_test(kernels moiety_kernels)
+moiety_test(parallel moiety_parallel)
+add_test(NAME parallel_on_two_ranks
+  COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 2
+          $<TARGET_FILE:parallel_test> --gtest_filter=TakeSeat.*)
 moiety_test(eplb moiety_eplb)
 moiety_test(lora moiety_lora)
 moiety_test(runtime/weights moiety_model)

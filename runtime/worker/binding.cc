@@ -1,7 +1,5 @@
 #include "runtime/worker/binding.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -9,7 +7,7 @@
 
 #include "core/files.h"
 #include "core/log.h"
-#include "core/wire.h"
+#include "parallel/seating.h"
 
 namespace moiety {
 namespace {
@@ -20,36 +18,19 @@ double CoreQuota() {
   char* rest = nullptr;
   const double quota = std::strtod(limit.c_str(), &rest);
   const double period = std::strtod(rest, nullptr);
-  return quota > 0 && period > 0 ? quota / period : CPU_SETSIZE;
+  return quota > 0 && period > 0 ? quota / period : Cores().size();
 }
 
-// A core that several ranks of the host may run on counts as a fraction for each.
-int ShareOfCores(World& world) {
-  cpu_set_t mine;
-  CPU_ZERO(&mine);
-  sched_getaffinity(0, sizeof(mine), &mine);
-  const std::vector<std::string> all = world.AllGather(wire::Encode(mine));
-  std::vector<int> users(CPU_SETSIZE, 0);
-  for (int rank = 0; rank < world.size(); ++rank) {
-    if (world.host_leaders()[rank] != world.host_leaders()[world.rank()]) continue;
-    const auto theirs = wire::Decode<cpu_set_t>(all[rank]);
-    for (int core = 0; core < CPU_SETSIZE; ++core) users[core] += CPU_ISSET(core, &theirs) ? 1 : 0;
-  }
-  double share = 0;
-  for (int core = 0; core < CPU_SETSIZE; ++core) share += CPU_ISSET(core, &mine) ? 1.0 / users[core] : 0;
-  return std::max(1, static_cast<int>(std::min(share, CoreQuota() / world.host_size()) + 1e-6));
-}
-
-// This rank's GPU count; 0 if all ranks use the CPU.
-StatusOr<int> AgreeOnGpus(const EngineOptions& options, World& world) {
+// This rank's GPUs; none if all ranks use the CPU.
+StatusOr<std::vector<VisibleGpu>> AgreeOnGpus(const EngineOptions& options, World& world) {
   const bool wanted = options.device == DeviceChoice::kCuda ||
                       (options.device == DeviceChoice::kAuto && options.dtype != DTypeChoice::kFloat32);
-  if (!wanted) return 0;
-  StatusOr<int> gpus = CountGpus();
+  if (!wanted) return std::vector<VisibleGpu>();
+  StatusOr<std::vector<VisibleGpu>> gpus = ListGpus();
   const std::vector<std::string> found = world.AllGather(gpus.ok() ? "yes" : "no");
   if (options.device == DeviceChoice::kAuto && std::ranges::count(found, "yes") == 0) {
     LogInfo("running on the CPU: ", gpus.status().message());
-    return 0;
+    return std::vector<VisibleGpu>();
   }
   RETURN_IF_ERROR(world.Agree(WithContext(gpus.status(), "no GPU to run on (--device cpu needs none)")));
   return gpus;
@@ -66,20 +47,20 @@ void LetRanksShareGpus(const World& world) {
 }  // namespace
 
 StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
-  int cores = ShareOfCores(world);
+  ASSIGN_OR_RETURN(const std::vector<VisibleGpu> gpus, AgreeOnGpus(options, world));
+  const Seat seat = TakeSeat(world, gpus);  // First, so that the host memory of the back end is near too.
+  int cores = std::max(1, static_cast<int>(std::min(seat.share, CoreQuota() / world.host_size()) + 1e-6));
   if (const char* text = std::getenv("OMP_NUM_THREADS"); text != nullptr) {
     if (const int64_t most = std::strtol(text, nullptr, 10); most > 0 && most < cores) cores = static_cast<int>(most);
   }
   Binding binding{.threads = options.threads > 0 ? options.threads : cores, .sharers = world.host_size()};
   BackendOptions backend{.threads = binding.threads, .deterministic = options.deterministic};
-  ASSIGN_OR_RETURN(const int gpus, AgreeOnGpus(options, world));
-  if (gpus == 0) {
+  if (gpus.empty()) {
     binding.backend = MakeCpuBackend(backend);
     return binding;
   }
 
-  // A launcher may show each rank all of the host's GPUs or only its own, so they are told apart by their ids.
-  backend.gpu = world.host_rank() % gpus;
+  backend.gpu = seat.gpu;
   StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
   RETURN_IF_ERROR(world.Agree(made.status()));
   binding.backend = *std::move(made);

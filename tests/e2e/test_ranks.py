@@ -1,13 +1,15 @@
 """Ranks that do not match each other, or their launcher."""
 
+import re
 import shutil
 import subprocess
 
+import psutil
 import pytest
 import safetensors.torch
 
 from moiety.launcher import engine_command, engine_environment
-from rig.engine import TIMEOUT
+from rig.engine import TIMEOUT, serve
 from rig.models import tiny_model
 
 
@@ -30,6 +32,27 @@ def test_ranks_that_see_different_checkpoints_end_with_one_message(tmp_path):
 
     assert result.returncode != 0
     assert result.stderr.count("rank 1 sees a different checkpoint") == 1
+
+
+def test_ranks_of_different_builds_end_with_one_message(tmp_path):
+    *launcher, program = engine_command([], ranks=2)
+    other = shutil.copy(program, tmp_path)
+    with open(other, "ab") as file:
+        file.write(b"later")
+    result = run([*launcher, program, "serve", "--model", "x", ":", "-n", "1", other, "serve", "--model", "x"])
+    assert result.returncode != 0 and result.stderr.count("rank 2 runs another build") == 1
+
+
+@pytest.mark.gpu
+def test_ranks_take_the_gpu_that_they_see_and_the_cores_that_they_log():
+    with serve(tiny_model("llama"), 2, device="cuda") as client:
+        seats = re.findall(r"rank (\d) has GPU \d \(([\da-f:.]+)\) and cores (\S+)", client.output)
+        listed = run(["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader"]).stdout.lower()
+        assert len(seats) == 2 and all(bus in listed for _, bus, _ in seats), (client.output, listed)
+        for process in psutil.Process(client.process.pid).children():
+            _, _, cores = seats[int(process.environ()["PMIX_RANK"])]
+            spans = [[int(core) for core in span.split("-")] for span in cores.split(",")]
+            assert process.cpu_affinity() == [core for span in spans for core in range(span[0], span[-1] + 1)]
 
 
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "PMI_SIZE"])
