@@ -1,4 +1,4 @@
-"""The `device` and `two_hosts` fixtures, the `gpu` marker, and figures that tests want shown."""
+"""The `device`, `certificate` and `two_hosts` fixtures, the `gpu` marker, and figures that tests want shown."""
 
 import ctypes
 import functools
@@ -33,6 +33,15 @@ def device(request):
 def show(request):
     """`show(text)` prints a figure at the end of the run, also from a test that passes."""
     return lambda text: request.node.user_properties.append(("shown", text))
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert], check=True)
+    return cert, key
 
 
 @pytest.fixture

@@ -7,16 +7,28 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from moiety import demo, gateway, watch
 from moiety.client import DEFAULT_ADDRESS, Client
-from moiety.errors import Error
+from moiety.errors import Error, did_you_mean
 from moiety.generation import RequestFields
 from moiety.launcher import launch
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Parser(argparse.ArgumentParser):
+    """Names a misspelt flag with the nearest one. With abbreviations, `--api-key KEY` would pass for a path."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.allow_abbrev = False
+        parsed, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            self.error(f"there is no flag {flag}{did_you_mean(flag, self._option_string_actions)}")
+        return parsed, unknown
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,10 +52,16 @@ def _printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def _credentials(args: argparse.Namespace) -> grpc.ChannelCredentials | None:
+    trusted, key, certificate = files = (args.ssl_ca_certs, args.ssl_client_keyfile, args.ssl_client_certfile)
+    if (key or certificate) and not all(files):
+        raise Error("mutual TLS needs all of --ssl-ca-certs, --ssl-client-certfile and --ssl-client-keyfile")
+    return grpc.ssl_channel_credentials(*(path and path.read_bytes() for path in files)) if trusted else None
+
+
 def _connect(args: argparse.Namespace) -> Client:
     api_key, admin_key = (path.read_text() if path else None for path in (args.api_key_file, args.admin_key_file))
-    credentials = grpc.ssl_channel_credentials(args.ssl_ca_certs.read_bytes()) if args.ssl_ca_certs else None
-    options = dict(api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=args.tokenizer)
+    options = dict(api_key=api_key, admin_key=admin_key, credentials=_credentials(args), tokenizer=args.tokenizer)
     if args.model:
         return launch(args.model, ranks=args.ranks, args=shlex.split(args.engine_args), **options)
     if args.ranks != 1 or args.engine_args:
@@ -116,7 +134,7 @@ def _status(client: Client, args: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m moiety", description="Talk to a Moiety engine.")
+    parser = _Parser(prog="python -m moiety", description="Talk to a Moiety engine.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     command = commands.add_parser("demo", help="serve the bundled model and push an adapter during generation")
@@ -193,3 +211,5 @@ def _add_connection_flags(command: argparse.ArgumentParser, *, can_launch: bool)
     command.add_argument("--api-key-file", type=Path, metavar="FILE")
     command.add_argument("--admin-key-file", type=Path, metavar="FILE")
     command.add_argument("--ssl-ca-certs", type=Path, metavar="FILE", help="use TLS, trusting these certificates")
+    command.add_argument("--ssl-client-certfile", type=Path, metavar="FILE", help="for an engine with mutual TLS")
+    command.add_argument("--ssl-client-keyfile", type=Path, metavar="FILE", help="that certificate's private key")

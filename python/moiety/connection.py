@@ -35,7 +35,7 @@ class Connection:
         admin_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        key = (admin_key or api_key or "").strip()
+        key = (admin_key or api_key or "").removeprefix("\ufeff").strip()  # As the engine reads a key file.
         if not (key.isascii() and key.isprintable()):
             raise Error("a key must be printable ASCII on one line")
         self.address = address

@@ -1,5 +1,8 @@
 """What the package raises."""
 
+import difflib
+from collections.abc import Iterable
+
 import grpc
 
 
@@ -17,3 +20,8 @@ class Restarted(Error):
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION) -> None:
         super().__init__(message, code)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message, with the nearest known word; empty if none is near."""
+    return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(word, known, 1))

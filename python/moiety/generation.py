@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 import grpc
 import numpy as np
 
-from moiety.errors import Error
+from moiety.errors import Error, did_you_mean
 from moiety.sample import Sample, VersionSpan
 from moiety.v1 import engine_pb2
 
@@ -46,7 +46,9 @@ class Generation:
         self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], "Tokenizer"], *, stream: bool
     ) -> None:
         if unknown := sorted(fields.keys() - RequestFields.__optional_keys__):
-            raise Error(f"unknown request field {unknown[0]!r}; known: {', '.join(RequestFields.__annotations__)}")
+            known = RequestFields.__annotations__
+            hint = did_you_mean(unknown[0], known) or f"; known: {', '.join(known)}"
+            raise Error(f"unknown request field {unknown[0]!r}{hint}")
         prompts = _checked_prompts(prompts)
         values: dict[str, Any] = dict(fields)
         self._raise_errors = values.pop("raise_errors", True)

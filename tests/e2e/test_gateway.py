@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 import moiety
@@ -339,15 +340,13 @@ def test_every_call_needs_the_callers_own_key(api):
         assert b" 400 " in malformed.recv(100)
 
 
-def test_an_open_engine_stays_on_loopback_and_its_end_is_an_error(reach, tmp_path, capsys):
+def test_an_open_engine_stays_on_loopback_and_its_end_is_an_error(reach, certificate, capsys):
     def refusal(*flags):
         with socket.create_server(("127.0.0.1", 0)) as taken:  # So that no gateway gets to listen beyond loopback.
             assert cli.main(["gateway", "--host", "0.0.0.0", "--port", str(taken.getsockname()[1]), *flags]) == 1
         return capsys.readouterr().err
 
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert], check=True)
+    cert, key = certificate
     tls, trust = ["--ssl-certfile", cert, "--ssl-keyfile", key], ssl.create_default_context(cafile=cert)
     with serve(bundled.MODEL) as first, gateway("--address", first.address, *tls, verify=trust) as api:
         assert "the engine asks for no key" in refusal("--address", first.address)
@@ -371,6 +370,29 @@ def test_an_open_engine_stays_on_loopback_and_its_end_is_an_error(reach, tmp_pat
                     break
                 time.sleep(0.05)
             assert (failure.value.status_code, failure.value.code) == (503, "engine_restarted")
+
+
+def test_mutual_tls_reaches_the_gateways_callers(certificate, capsys):
+    cert, key = certificate
+    served = ["--ssl-certfile", cert, "--ssl-keyfile", key]
+    mutual = grpc.ssl_channel_credentials(cert.read_bytes(), key.read_bytes(), cert.read_bytes())
+    stranger, member = (ssl.create_default_context(cafile=cert) for _ in range(2))
+    member.load_cert_chain(cert, key)
+    with serve(bundled.MODEL, 1, *served, "--ssl-ca-certs", cert, credentials=mutual) as engine:
+        reach = ["--address", engine.address, "--ssl-ca-certs", cert]
+        shown = ["--ssl-client-certfile", cert, "--ssl-client-keyfile", key]
+        for flags, cause in [
+            (shown, "asks its callers for certificates"),
+            (shown[:2], "needs all of"),
+            ([], "unavail"),
+        ]:
+            assert cli.main(["gateway", "--port", "0", *map(str, reach + flags)]) == 1
+            assert cause in capsys.readouterr().err
+        with gateway(*reach, *shown, *served, verify=member) as api:
+            assert api.completions.create(**GREEDY).choices[0].text
+            with openai.DefaultHttpxClient(trust_env=False, verify=stranger) as direct:
+                with pytest.raises(openai.APIConnectionError):
+                    api.with_options(http_client=direct).models.list()
 
 
 def test_a_template_gets_its_variables_and_stays_in_the_sandbox(tmp_path):

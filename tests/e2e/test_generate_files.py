@@ -4,10 +4,12 @@ import codecs
 import gzip
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -33,10 +35,10 @@ def run(folder, *flags, ranks=1, output="out.jsonl"):
     )
 
 
-def start(source, output, *flags, ranks=1, **options):
+def start(source, output, *flags, ranks=1, stderr=subprocess.PIPE, **options):
     arguments = map(str, ["generate", *FLAGS, "--input", source, "--output", output, *flags])
     command = engine_command(list(arguments), ranks=ranks)
-    return subprocess.Popen(command, env=engine_environment(), stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, env=engine_environment(), stderr=stderr, text=True, **options)
 
 
 def wait_for_lines(path, count, pause=0.005):
@@ -206,22 +208,37 @@ def test_a_full_disk_is_an_error_that_resume_recovers_from(folder):
     assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
 
 
+def test_a_terminal_shows_a_progress_bar(tmp_path):
+    (tmp_path / "in.jsonl").write_text(as_text(random_requests(2000, max_tokens=100)))
+    screen, terminal = os.openpty()
+    with start(tmp_path / "in.jsonl", tmp_path / "out.jsonl", stderr=terminal) as job:
+        os.close(terminal)
+        try:
+            shown = b""
+            while not re.search(rb"\rGenerating.* \d+%", shown):
+                shown += os.read(screen, 4096)  # An error once the job has ended.
+        finally:
+            job.kill()
+            os.close(screen)
+
+
 def test_ten_times_the_requests_take_no_more_memory(tmp_path):
     narrow = json.dumps(dict(hidden_size=16, intermediate_size=16, moe_intermediate_size=16, num_hidden_layers=1))
     flags = ["--max-num-seqs", 64, "--load-format", "dummy", "--hf-overrides", narrow]
 
     def peak_kilobytes(count):
-        output = tmp_path / f"{count}.jsonl"
-        with start("/dev/stdin", output, *flags, stdin=subprocess.PIPE) as job:
-            job.stdin.write(as_text(dict(id=f"{i:0900}", prompt_token_ids=[5], max_tokens=1) for i in range(count)))
-            job.stdin.flush()
-            wait_for_lines(output, count, pause=0.2)
-            with open(f"/proc/{job.pid}/status") as status:
-                peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-            job.communicate(timeout=120)
+        source, output = (tmp_path / f"{count}.{name}" for name in ("in", "out"))
+        source.write_text(as_text(dict(id=f"{i:0900}", prompt_token_ids=[5], max_tokens=1) for i in range(count)))
+        peak = 0
+        with start(source, output, *flags) as job:
+            while job.poll() is None:
+                found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+                peak = int(found[1]) if found else peak
+                time.sleep(0.002)
+        assert job.returncode == 0 and len(rows(output)) == count
         return peak
 
-    assert peak_kilobytes(20_000) < peak_kilobytes(2000) + 4096  # Their ids alone are 16,000 more.
+    assert peak_kilobytes(30_000) < peak_kilobytes(3000) + 4096  # Their ids alone are 24,000 more.
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""`moiety serve`: streams, control calls, access and faults."""
+"""`moiety serve`: streams, control calls and faults."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,11 +10,10 @@ from pathlib import Path
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pool
 
 import moiety
 from moiety.bundled import MODEL
-from moiety.v1 import balance_pb2, engine_pb2, engine_pb2_grpc, weights_pb2
+from moiety.v1 import engine_pb2, engine_pb2_grpc
 from rig.engine import run_engine, serve
 
 Code = grpc.StatusCode
@@ -162,29 +162,6 @@ def test_health_and_reflection_answer(client):
     assert b"moiety.v1.Engine" in next(reflect(iter([b"\x3a\x00"]), timeout=30))  # list_services
 
 
-def test_every_rpc_refuses_a_missing_or_wrong_key():
-    pool = descriptor_pool.Default()
-    files = [pool.FindFileByName(module.DESCRIPTOR.name) for module in (engine_pb2, weights_pb2, balance_pb2)]
-    methods = [method for file in files for service in file.services_by_name.values() for method in service.methods]
-    with serve(MODEL, 1, api_key="api-secret", admin_key="admin-secret") as client:
-
-        def code(method, key):
-            rpc = client.connection.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
-            metadata = [] if key is None else [("authorization", f"Bearer {key}")]
-            return code_of(rpc(iter([b""]), metadata=metadata, timeout=30))
-
-        for method in methods:
-            for key in (None, "", "wrong", "admin-secre", "admin-secretadmin-secret"):
-                assert code(method, key) == Code.UNAUTHENTICATED, (method.name, key)
-            assert code(method, "admin-secret") not in (Code.UNAUTHENTICATED, Code.PERMISSION_DENIED), method.name
-        open_to_api_key = {method.name for method in methods if code(method, "api-secret") != Code.PERMISSION_DENIED}
-        assert {"Generate", "Abort", "Status"} <= open_to_api_key
-        assert open_to_api_key <= {"Generate", "Abort", "Status", "ListAdapters", "ExpertLoads", "ExpertMap"}
-        with moiety.Client(client.address, api_key="api-secret") as user, pytest.raises(moiety.Error, match="admin"):
-            user.abort()
-    assert "secret" not in client.output
-
-
 def test_a_bad_server_flag_is_refused_before_the_model_loads(tmp_path):
     key, empty, notes = (tmp_path / name for name in ("key", "empty", "notes"))
     key.write_text("key\n")
@@ -208,19 +185,6 @@ def test_a_bad_server_flag_is_refused_before_the_model_loads(tmp_path):
     assert key.exists() and notes.exists()
 
 
-def test_mutual_tls(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert], check=True)
-    mutual = grpc.ssl_channel_credentials(cert.read_bytes(), key.read_bytes(), cert.read_bytes())
-    flags = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert]
-    with serve(MODEL, 1, *flags, credentials=mutual) as client:
-        assert len(tokens(call(client))) == 4
-        for credentials in (None, grpc.ssl_channel_credentials(cert.read_bytes())):
-            with moiety.Client(client.address, credentials=credentials) as stranger:
-                assert code_of(call(stranger)) == Code.UNAVAILABLE
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_answers_open_calls_and_removes_the_ready_file(ranks, monkeypatch):
     monkeypatch.setenv("OMPI_MCA_odls_base_sigkill_timeout", "1")  # Open MPI's default.
@@ -235,16 +199,22 @@ def test_sigterm_answers_open_calls_and_removes_the_ready_file(ranks, monkeypatc
         assert not ready.exists()
 
 
-@pytest.mark.parametrize("number, busy", [(signal.SIGKILL, True), (signal.SIGSTOP, True), (signal.SIGSTOP, False)])
-def test_a_lost_rank_ends_the_job(number, busy):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("rank, busy", [(1, True), (1, False), (0, False)])
+def test_a_lost_rank_ends_the_job(number, rank, busy):
     with serve(MODEL, 2, "--rank-timeout", 4) as client:
         children = subprocess.check_output(["pgrep", "-P", str(client.process.pid)], text=True).split()
-        [victim] = [int(pid) for pid in children if b"PMIX_RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()]
+        [victim] = [
+            int(pid) for pid in children if b"PMIX_RANK=%d\0" % rank in Path(f"/proc/{pid}/environ").read_bytes()
+        ]
         if not busy:
             client.pause()
         stream = call(client, max_tokens=None, n=512)
         wait_until(lambda: client.status().waiting > 0)
         os.kill(victim, number)
-        assert code_of(stream) == Code.UNAVAILABLE
+        try:  # An idle rank 0 lives to say so itself.
+            assert outputs(stream)[-1].error.code == Code.UNAVAILABLE.value[0]
+        except grpc.RpcError as error:
+            assert error.code() == Code.UNAVAILABLE
         assert client.process.wait(30) != 0
-    assert "rank 1" in client.output
+    assert re.search(rf"rank {rank} (on \S+ has been silent|with PID .* signal 9)", client.output), client.output

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import moiety
-from moiety import bundled
+from moiety import bundled, cli
 from moiety.launcher import engine_command, engine_environment
 
 CPU = ["--device", "cpu"]
@@ -112,6 +112,16 @@ def test_commands_push_generate_chat_and_report():
         assert chat.stdout == "Counting: two three four.\nWell, two plus one is three.\n"
         refused = command("push", bundled.FRENCH_ADAPTER)
         assert refused.returncode == 1 and "--adapter NAME" in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_a_misspelt_flag_or_field_is_named_with_the_nearest(capsys):
+    for arguments, hint in [(["status", "--wacth"], "--watch"), (["chat", "--api-key", "secret"], "--api-key-file")]:
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(arguments)
+        said = capsys.readouterr().err
+        assert f"no flag {arguments[1]}; did you mean {hint}?" in said and "secret" not in said
+    with moiety.launch(bundled.MODEL, args=CPU) as engine, pytest.raises(moiety.Error, match="mean max_tokens"):
+        engine.generate([[1]], max_token=1)
 
 
 def test_the_demo_runs_without_pytorch():

@@ -12,7 +12,7 @@ from moiety.errors import Error
 def add_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--host", default="127.0.0.1", help="to listen on (default: %(default)s)")
     command.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    command.add_argument("--insecure", action="store_true", help="listen beyond loopback though no key is needed")
+    command.add_argument("--insecure", action="store_true", help="let in callers that nothing has identified")
     command.add_argument("--ssl-certfile", type=Path, metavar="FILE", help="serve HTTPS with this certificate")
     command.add_argument("--ssl-keyfile", type=Path, metavar="FILE", help="the certificate's private key")
     command.add_argument("--served-model-name", metavar="NAME", help="default: --model, or the engine's model folder")

@@ -1,12 +1,12 @@
 """The fields of the two kinds of request. Any other is refused by name, unless its value asks for nothing."""
 
-import difflib
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 import pydantic_core
 from pydantic import Field
 
+from moiety.errors import did_you_mean
 from moiety.gateway.errors import ApiError
 
 MAX_CHOICES = 4096
@@ -58,7 +58,7 @@ class _Object(pydantic.BaseModel):
             if name in _UNSUPPORTED:
                 raise ApiError(f"{name} is not supported; leave it out", param=name, code="unsupported_parameter")
             name = name[:100]
-            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, cls.model_fields, 1))
+            hint = did_you_mean(name, cls.model_fields)
             raise ApiError(f"unknown field {name!r}{hint}", param=name, code="unknown_parameter")
         return given
 

@@ -30,7 +30,8 @@ async def serve(client: Client, args: argparse.Namespace) -> None:
     async with contextlib.AsyncExitStack() as stack:
         engine = Engine(client.connection)
         stack.push_async_callback(engine.channel.close)
-        if not (ipaddress.ip_address(address[0]).is_loopback or args.insecure or await _needs_key(engine)):
+        certified = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
+        if not (ipaddress.ip_address(address[0]).is_loopback or args.insecure or certified or await _needs_key(engine)):
             raise Error(
                 f"other machines can reach --host {args.host}, and the engine asks for no key; "
                 "start the engine with --api-key-file, or pass --insecure"
@@ -70,15 +71,25 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
 
 
 def _tls(args: argparse.Namespace) -> ssl.SSLContext | None:
+    """The gateway does not lend its client certificate: with one, it asks its callers for theirs."""
+    mutual = args.ssl_client_certfile is not None and not args.insecure
     if args.ssl_certfile is None:
         if args.ssl_keyfile is not None:
             raise Error("--ssl-keyfile needs --ssl-certfile")
+        if mutual:
+            raise Error(
+                "with --ssl-client-certfile the gateway asks its callers for certificates too; "
+                "pass --ssl-certfile and --ssl-keyfile, or --insecure to let them in without"
+            )
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(args.ssl_certfile, args.ssl_keyfile)
     except OSError as error:
         raise Error(f"--ssl-certfile and --ssl-keyfile must name a PEM certificate and its key: {error}") from None
+    if mutual:
+        context.load_verify_locations(args.ssl_ca_certs)
+        context.verify_mode = ssl.CERT_REQUIRED
     return context
 
 
