@@ -1,8 +1,7 @@
 #include "runtime/engine/group_scheduler.h"
 
 #include <algorithm>
-
-#include "kernels/attention_args.h"
+#include <tuple>
 
 namespace moiety {
 namespace {
@@ -18,9 +17,10 @@ GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, 
                                EngineCounters& counters)
     : max_num_seqs_(limits.max_num_seqs),
       max_num_batched_tokens_(limits.max_num_batched_tokens),
+      draft_tokens_(limits.draft_tokens),
       adapter_slots_(slots),
       counters_(counters),
-      cache_(limits.pages, limits.moe_layers * limits.top_k, prefix_caching) {
+      cache_(limits, prefix_caching) {
   for (int slot = max_num_seqs_ - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
@@ -38,11 +38,13 @@ void GroupScheduler::Add(Job& job) {
 void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows) {
   picks_.clear();
   budget_ = max_num_batched_tokens_;
+  for (Sequence* sequence : running_) cache_.Slide(*sequence);
   if (PickRunning(plan)) PickWaiting(admit, plan);
 
-  const auto before = [](const Pick& a, const Pick& b) {
-    return std::pair(a.rows > 1, AdapterSlotOf(*a.sequence)) < std::pair(b.rows > 1, AdapterSlotOf(*b.sequence));
+  const auto place = [](const Pick& pick) {
+    return std::tuple(!pick.sequence->drafted, pick.rows > 1, AdapterSlotOf(*pick.sequence));
   };
+  const auto before = [&place](const Pick& a, const Pick& b) { return place(a) < place(b); };
   if (!std::is_sorted(picks_.begin(), picks_.end(), before)) std::stable_sort(picks_.begin(), picks_.end(), before);
   plan.sequences.reserve(picks_.size());
   plan.tokens.reserve(max_num_batched_tokens_ - budget_);
@@ -70,17 +72,15 @@ bool GroupScheduler::PickRunning(GroupPlan& plan) {
   const int before = running();
   for (int i = 0; i < running() && budget_ > 0; ++i) {
     Sequence& sequence = *running_[i];
-    if (sequence.known() + sequence.pending == sequence.end) continue;  // Its last token is on its way.
-    if (!adapter_slots_.Obtain(sequence)) continue;
-    if (sequence.planned == std::ssize(sequence.pages) * kPageSize) {
-      while (sequence.running() && !cache_.Grow(sequence)) {
-        Requeue(*running_.back());
-        ++counters_.preemptions;
-      }
-      if (!sequence.running()) break;
-      plan.pages.push_back({sequence.slot, sequence.planned / kPageSize, sequence.pages.back()});
+    if (sequence.known() + sequence.pending >= sequence.end) continue;  // Its last token is on its way.
+    const int least_rows = sequence.drafted ? draft_tokens_ + 1 : 1;
+    if (least_rows > budget_ || !adapter_slots_.Obtain(sequence)) continue;
+    while (sequence.running() && cache_.Reach(sequence) < Needed(sequence, least_rows)) {
+      Requeue(*running_.back());
+      ++counters_.preemptions;
     }
-    Take(sequence);
+    if (!sequence.running()) break;
+    Take(sequence, plan);
   }
   return running() == before;
 }
@@ -98,7 +98,8 @@ void GroupScheduler::PickWaiting(bool admit, GroupPlan& plan) {
       continue;
     }
     const bool needs_scores = job.scoring && &sequence != job.samples.data();
-    const KvCache::Seating seating = needs_scores ? KvCache::Seating::kPrefixComing : cache_.Seat(sequence);
+    const KvCache::Seating seating =
+        needs_scores ? KvCache::Seating::kPrefixComing : cache_.Seat(sequence, Needed(sequence, sequence.known()));
     if (seating == KvCache::Seating::kSeated) {
       next = waiting_.erase(next - 1);
       Start(sequence, plan);
@@ -114,9 +115,6 @@ void GroupScheduler::Start(Sequence& sequence, GroupPlan& plan) {
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();
   running_.push_back(&sequence);
-  for (int index = 0; index < std::ssize(sequence.pages); ++index) {
-    plan.pages.push_back({sequence.slot, index, sequence.pages[index]});
-  }
   if (sequence.sampling.repetition_penalty != 1) plan.seen.push_back({sequence.slot, sequence.tokens});
   if (!std::exchange(sequence.started, true)) {
     sequence.job->started = true;
@@ -124,11 +122,26 @@ void GroupScheduler::Start(Sequence& sequence, GroupPlan& plan) {
     counters_.prompt_tokens += sequence.known();
     counters_.cached_tokens += sequence.planned;
   }
-  Take(sequence);
+  Take(sequence, plan);
 }
 
-void GroupScheduler::Take(Sequence& sequence) {
-  const int rows = std::min(sequence.known() + sequence.pending - sequence.planned, budget_);
+int GroupScheduler::Needed(const Sequence& sequence, int rows) const {
+  int end = sequence.planned + rows;
+  if (end < sequence.known() + sequence.pending) return end;
+  // A step in flight may accept all its drafts, and the head computes a position for each new draft but the first.
+  end += sequence.pending * draft_tokens_ + std::max(draft_tokens_ - 1, 0);
+  return std::min(end, sequence.end - 1);
+}
+
+void GroupScheduler::Take(Sequence& sequence, GroupPlan& plan) {
+  int rows = draft_tokens_ + 1;
+  if (!sequence.drafted) {
+    rows = std::min(sequence.known() + sequence.pending - sequence.planned, budget_);
+    if (const int64_t reach = cache_.Reach(sequence); reach < Needed(sequence, rows)) {
+      rows = static_cast<int>(std::min<int64_t>(rows - 1, reach - sequence.planned));
+    }
+  }
+  cache_.Extend(sequence, Needed(sequence, rows), plan.pages);
   picks_.push_back({&sequence, rows});
   budget_ -= rows;
 }
@@ -142,11 +155,14 @@ void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
                        .position = begin,
                        .rows = pick.rows,
                        .adapter_slot = AdapterSlotOf(sequence),
-                       .sample = end == sequence.known() + sequence.pending,
+                       .sample = end >= sequence.known() + sequence.pending,
+                       .verifies = sequence.drafted,
+                       .limit = sequence.end - 1,
                        .sampling = sequence.sampling};
   const auto tokens = sequence.tokens.begin();
-  if (sequence.pending > 0) {
-    plan.tokens.push_back(kLastSampled);
+  if (!step.sample) step.next_token = tokens[end];
+  if (step.verifies || sequence.pending > 0) {
+    plan.tokens.insert(plan.tokens.end(), pick.rows, kLastSampled);
   } else {
     plan.tokens.insert(plan.tokens.end(), tokens + begin, tokens + end);
   }
@@ -157,7 +173,8 @@ void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
   }
   plan.return_routes |= job.request.return_routed_experts;
   plan.sequences.push_back(step);
-  sequence.planned = end;
+  sequence.planned = step.verifies ? begin + 1 : end;
+  sequence.drafted = step.sample && draft_tokens_ > 0;
   sequence.pending += step.sample ? 1 : 0;
   counters_.prefill_chunks += step.sample ? 0 : 1;
 }
@@ -165,6 +182,7 @@ void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
 void GroupScheduler::Unseat(Sequence& sequence) {
   running_.erase(std::find(running_.begin(), running_.end(), &sequence));
   cache_.Release(sequence);
+  sequence.drafted = false;
   free_slots_.push_back(std::exchange(sequence.slot, -1));
   sequence.adapter_slot.reset();
 }

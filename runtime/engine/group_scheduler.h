@@ -51,12 +51,16 @@ class GroupScheduler {
   bool PickRunning(GroupPlan& plan);
   void PickWaiting(bool admit, GroupPlan& plan);
   void Start(Sequence& sequence, GroupPlan& plan);
-  void Take(Sequence& sequence);
+  // The positions that need pages if the sequence gets `rows`.
+  int Needed(const Sequence& sequence, int rows) const;
+  // As many rows as the budget and the pages allow.
+  void Take(Sequence& sequence, GroupPlan& plan);
   void Emit(const Pick& pick, GroupPlan& plan);
   void Unseat(Sequence& sequence);
 
   int max_num_seqs_;
   int max_num_batched_tokens_;
+  int draft_tokens_;
   SlotBroker& adapter_slots_;
   EngineCounters& counters_;
   KvCache cache_;

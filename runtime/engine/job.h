@@ -14,27 +14,38 @@ namespace moiety {
 
 struct Job;
 
+// A sequence's pages in one pool, by their place in the sequence.
+struct HeldPages {
+  std::vector<int32_t> ids;
+  int first = 0;      // Those before it have left the window, and are no longer held.
+  int announced = 0;  // Those before it are in the ranks' page tables.
+
+  int end() const { return static_cast<int>(ids.size()); }
+};
+
 // One sample. It waits, runs, may be sent back to wait, and finishes.
 struct Sequence {
   Job* job = nullptr;
   SamplingParams sampling;
   std::vector<int32_t> tokens;  // The prompt, then what has come back from the device.
   int end = 0;                  // The most tokens it may reach.
-  int pending = 0;              // Tokens sampled by steps in flight.
+  int pending = 0;  // Steps in flight that sample for it. Each yields a token, and with drafts perhaps more.
   bool started = false;
   bool finished = false;
 
   // While it runs.
   int slot = -1;
-  int planned = 0;  // Positions that are cached, or computed by a launched step.
-  std::vector<int32_t> pages;
+  int planned = 0;               // Positions that are cached, or sure to be computed by a launched step.
+  std::vector<HeldPages> pages;  // By pool.
+  bool drafted = false;          // The device has drafts for it.
   std::shared_ptr<SlotLease> adapter_slot;
   int run = 0;  // Counts the times it has lost its pages, so that a step in flight can tell.
 
-  // Its pages before `published` are in the prefix cache, and others wait for those before `promised`.
+  // Its positions before `published` are in the prefix cache, and others wait for those before `promised`.
   bool publishes = false;
   int published = 0;
   int promised = 0;
+  int shared = 0;  // The cut at which it left an earlier sequence, as others may.
   PageKey root;
   std::vector<PageKey> keys;  // Of its first pages, under `root`.
 

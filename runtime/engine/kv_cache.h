@@ -9,26 +9,32 @@
 
 #include "runtime/engine/job.h"
 #include "runtime/engine/page_pool.h"
+#include "runtime/engine/step_plan.h"
 
 namespace moiety {
 
 // A page may be given away while a step in flight uses it: the device runs steps in order.
 class KvCache {
  public:
-  // `route_width` is MoE layers x top_k.
-  KvCache(int pages, int route_width, bool prefix_caching);
+  KvCache(const EngineLimits& limits, bool prefix_caching);
 
-  int used_pages() const { return pool_.size() - pool_.available(); }
+  // The share in use of the fullest pool, in pages of the first.
+  int64_t used_pages() const;
 
   enum class Seating {
     kSeated,
-    kPrefixComing,  // A running sequence is about to publish its next page.
+    kPrefixComing,  // A running sequence is about to publish more of its prefix.
     kNoRoom,
   };
-  // Gives a waiting sequence the pages for all its tokens, cached ones first, and sets `planned` past those.
-  Seating Seat(Sequence& sequence);
-  // Gives a running sequence one more page, if there is one.
-  bool Grow(Sequence& sequence);
+  // Gives a waiting sequence its cached prefix and sets `planned` past it. It also gets the pages up to position `end`,
+  // except in pools with a window, which only have room for its next rows.
+  Seating Seat(Sequence& sequence, int end);
+  // Takes from a running sequence the pages that its windows have left behind.
+  void Slide(Sequence& sequence);
+  // The positions that a running sequence has pages for, or could get them.
+  int64_t Reach(const Sequence& sequence) const;
+  // Gives it the pages up to `end`, within its reach, and lists those that the ranks do not know of.
+  void Extend(Sequence& sequence, int end, std::vector<PageUpdate>& updates);
   void Release(Sequence& sequence);
 
   // A step has computed the positions [begin, end) of a running sequence. `routes` may be empty.
@@ -38,18 +44,41 @@ class KvCache {
   void Invalidate();
 
  private:
-  const PageKey& KeyOf(Sequence& sequence, int page) const;
-  // Fills `hits_`; false if the page after them is promised.
-  bool FindPrefix(Sequence& sequence);
+  struct Pool {
+    PoolShape shape;
+    PagePool pages;
+    std::vector<int32_t> hits;  // While seating: the cached pages from FirstPage(cut) to the cut.
+
+    // The first page that a row at `position` reads.
+    int FirstPage(int position) const;
+    int PagesFor(int positions) const;
+  };
+  // In tokens.
+  struct Prefix {
+    int cut = 0;
+    int shared = 0;  // The cut, had no window's page been evicted.
+    bool coming = false;
+  };
+
+  int CutBefore(int position) const { return position / cut_tokens_ * cut_tokens_; }
+  // Of the page that ends before position `end`.
+  const PageKey& KeyAt(Sequence& sequence, int end) const;
+  // Also fills each pool's hits.
+  Prefix FindPrefix(Sequence& sequence);
+  // The last cut up to `cut` at which `pool` has what a row reads.
+  int FindHits(Pool& pool, Sequence& sequence, int cut) const;
+  bool HasRoom(const Pool& pool, int cut, int end) const;
   void TakeCachedRoutes(Sequence& sequence);
   void Withdraw(const PageKey& promise);
 
-  PagePool pool_;
+  std::vector<Pool> pools_;
+  int cut_tokens_;
+  int tokens_past_cut_;
+  int lookahead_;  // A draft head's entry depends on the token after it, so a page's key then holds that token too.
   int route_width_;
   bool prefix_caching_;
   uint64_t base_commit_ = 0;
   absl::flat_hash_map<PageKey, int> promises_;  // How many running sequences will publish each.
-  std::vector<int32_t> hits_;
 };
 
 }  // namespace moiety

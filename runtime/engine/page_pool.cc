@@ -26,21 +26,22 @@ PageKey RootKey(uint64_t base_commit, uint64_t adapter_id, bool with_routes) {
 PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens) {
   struct {
     std::array<uint64_t, 2> previous;
-    std::array<int32_t, kPageSize> tokens;
+    std::array<int32_t, kPageSize + 2> tokens;  // An even count leaves no padding to hash.
   } block = {{previous.first, previous.second}, {}};
-  std::copy_n(tokens.begin(), kPageSize, block.tokens.begin());
+  std::copy(tokens.begin(), tokens.end(), block.tokens.begin());
   return KeyOf(block);
 }
 
-PagePool::PagePool(int pages) : pages_(pages + 1) {
-  pages_[anchor()].previous = pages_[anchor()].next = anchor();
-  for (int32_t page = pages - 1; page >= 0; --page) LinkAfter(anchor(), page);
+PagePool::PagePool(int pages) : pages_(pages + 2) {
+  for (const int32_t ring : {anchor(false), anchor(true)}) pages_[ring].previous = pages_[ring].next = ring;
+  for (int32_t page = pages - 1; page >= 0; --page) LinkAfter(anchor(false), page);
 }
 
 int32_t PagePool::Allocate() {
   MOIETY_CHECK(available_ > 0);
-  const int32_t page = pages_[anchor()].next;
+  const int32_t page = pages_[anchor(pages_[anchor(false)].next == anchor(false))].next;
   Hold(page);
+  pages_[page].favoured = false;
   if (std::exchange(pages_[page].cached, false)) cache_.erase(pages_[page].key);
   pages_[page].routes.clear();
   return page;
@@ -56,7 +57,9 @@ void PagePool::Hold(int32_t page) {
 
 void PagePool::Release(int32_t page) {
   MOIETY_CHECK(held(page));
-  if (--pages_[page].holders == 0) LinkAfter(pages_[page].cached ? pages_[anchor()].previous : anchor(), page);
+  Page& released = pages_[page];
+  if (--released.holders > 0) return;
+  LinkAfter(released.cached ? pages_[anchor(released.favoured)].previous : anchor(false), page);
 }
 
 int32_t PagePool::Find(const PageKey& key) const {

@@ -189,32 +189,35 @@ void Scheduler::MakeSamples(Job& job) {
   }
 }
 
-void Scheduler::Apply(const PlannedRows& rows, const SequenceStep& step, const SequenceResult& result,
-                      int64_t base_version) {
+void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, int64_t base_version) {
   Sequence& sequence = *rows.sequence;
   if (sequence.finished) return;
+  if (step.verifies) KeepAccepted(sequence, step, result);
   Job& job = *sequence.job;
   const int end = step.position + step.rows;
   const auto is_nan = [](float score) { return std::isnan(score); };
-  if ((step.sample && result.token == kNoToken) || std::any_of(result.scores.begin(), result.scores.end(), is_nan)) {
+  if ((step.sample && result.tokens.back() == kNoToken) ||
+      std::any_of(result.scores.begin(), result.scores.end(), is_nan)) {
     Fail(job, NotNumbers(end));
     return;
   }
   const bool routes = job.request.return_routed_experts;
   if (job.scoring) RecordScores(job, step, result);
   if (routes) RecordRoutes(sequence, step, result);
+  Versions versions = {.base = base_version};
+  if (rows.adapter_slot) versions.adapter = rows.adapter_slot->version().version;
+  for (size_t i = 0; i < result.tokens.size(); ++i)
+    RecordToken(sequence, result.tokens[i], result.logprobs[i], versions);
   if (rows.run == sequence.run) {
+    if (step.verifies) sequence.planned += step.rows - 1;
     groups_[job.group].cache().Computed(sequence, step.position, end,
                                         result.routes.first(routes ? result.routes.size() : 0));
   }
   if (!step.sample) return;
 
-  Versions versions = {.base = base_version};
-  if (rows.adapter_slot) versions.adapter = rows.adapter_slot->version().version;
-  RecordToken(sequence, result, versions);
   --sequence.pending;
-  ++counters_.generated_tokens;
-  if (Stops(job.request, result.token)) {
+  counters_.generated_tokens += std::ssize(result.tokens);
+  if (Stops(job.request, result.tokens.back())) {
     Deliver(sequence, FinishReason::kStop);
   } else if (sequence.known() == sequence.end) {
     Deliver(sequence, FinishReason::kLength);
@@ -222,6 +225,19 @@ void Scheduler::Apply(const PlannedRows& rows, const SequenceStep& step, const S
     Deliver(sequence, FinishReason::kNone);
   }
   if (job.unfinished == 0) Retire(job);
+}
+
+void Scheduler::KeepAccepted(const Sequence& sequence, SequenceStep& step, SequenceResult& result) {
+  step.position = sequence.known() - 1;
+  const int verified = std::min(step.rows, step.limit - step.position);
+  MOIETY_CHECK(!result.tokens.empty() && std::ssize(result.tokens) <= verified);
+  int kept = 1;
+  while (kept < std::ssize(result.tokens) && !Stops(sequence.job->request, result.tokens[kept - 1])) ++kept;
+  counters_.draft_tokens += verified - 1;
+  counters_.accepted_draft_tokens += kept - 1;
+  result.tokens = result.tokens.first(kept);
+  result.routes = result.routes.first(result.routes.size() / step.rows * kept);
+  step.rows = kept;
 }
 
 bool Scheduler::Stops(const Request& request, int32_t token) const {

@@ -72,7 +72,9 @@ class Scheduler {
   StatusOr<std::shared_ptr<AdapterLease>> Lease(const std::string& name);
   void AssignGroups();
   void MakeSamples(Job& job);
-  void Apply(const PlannedRows& rows, const SequenceStep& step, const SequenceResult& result, int64_t base_version);
+  void Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, int64_t base_version);
+  // Cuts a step that verified drafts, and its result, down to the rows that count.
+  void KeepAccepted(const Sequence& sequence, SequenceStep& step, SequenceResult& result);
   bool Stops(const Request& request, int32_t token) const;
   void Deliver(Sequence& sequence, FinishReason reason);
   void CrossCommit(Job& job, RunningPolicy running);

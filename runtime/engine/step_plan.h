@@ -21,12 +21,18 @@ struct SequenceStep {
   int32_t adapter_slot = -1;
   int32_t scored_rows = 0;  // This many rows from the first are scored against GroupPlan::targets.
   bool sample = false;      // Draw the next token from the last row.
+  // With drafting. The rows of a step that verifies are the last sampled token and its drafts. The device knows where
+  // they start, which is at `position` or later.
+  bool verifies = false;
+  int32_t limit = 0;       // No position from here on is computed.
+  int32_t next_token = 0;  // After the last row, unless it is sampled.
   SamplingParams sampling;
 };
 
 struct PageUpdate {
+  int32_t pool = 0;
   int32_t slot = 0;
-  int32_t index = 0;  // The page holds positions from index * kPageSize.
+  int32_t index = 0;  // The page holds positions from index * the pool's page_tokens.
   int32_t page = 0;
 };
 
@@ -39,10 +45,10 @@ struct SeenTokens {
 };
 
 struct GroupPlan {
-  std::vector<SequenceStep> sequences;  // Those of one row first.
+  std::vector<SequenceStep> sequences;  // Those that verify first, then those of one row.
   std::vector<int32_t> tokens;          // One per row.
   std::vector<int32_t> targets;         // One per scored row: the token that follows it.
-  std::vector<PageUpdate> pages;        // Changes to the page table, no place twice.
+  std::vector<PageUpdate> pages;        // Changes to the page tables, no place twice.
   std::vector<SeenTokens> seen;
   int32_t top_logprobs = 0;  // Alternatives for every scored row.
   bool return_routes = false;
@@ -61,7 +67,8 @@ struct StepPlan {
 };
 
 struct GroupResult {
-  std::vector<int32_t> tokens;  // One per sampling sequence, in order; kNoToken if its logits were not numbers.
+  std::vector<int32_t> tokens;  // Of each sampling sequence, in order; kNoToken if its logits were not numbers.
+  std::vector<int32_t> counts;  // With drafting: how many of them each has. Otherwise each has one.
   std::vector<float> logprobs;
   std::vector<float> scores;        // One per scored row.
   std::vector<int32_t> top_tokens;  // [scored rows, top_logprobs]
@@ -70,8 +77,8 @@ struct GroupResult {
   double device_seconds = 0;    // How long the step kept the device of the group's first rank busy.
 
   static auto Fields(auto& self) {
-    return std::tie(self.tokens, self.logprobs, self.scores, self.top_tokens, self.top_logprobs, self.routes,
-                    self.device_seconds);
+    return std::tie(self.tokens, self.counts, self.logprobs, self.scores, self.top_tokens, self.top_logprobs,
+                    self.routes, self.device_seconds);
   }
 };
 

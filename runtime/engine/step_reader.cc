@@ -19,8 +19,10 @@ StepReader::StepReader(const GroupPlan& plan, const GroupResult& result, int rou
 SequenceResult StepReader::Next(const SequenceStep& step) {
   SequenceResult part;
   if (step.sample) {
-    part.token = Rows(result_.tokens, sampled_, 1, 1)[0];
-    part.logprob = Rows(result_.logprobs, sampled_++, 1, 1)[0];
+    const size_t count = result_.counts.empty() ? 1 : Rows(result_.counts, sampled_++, 1, 1)[0];
+    part.tokens = Rows(result_.tokens, tokens_, count, 1);
+    part.logprobs = Rows(result_.logprobs, tokens_, count, 1);
+    tokens_ += count;
   }
   if (step.scored_rows > 0) {
     part.scores = Rows(result_.scores, scored_, step.scored_rows, 1);
@@ -57,7 +59,7 @@ void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceRe
   sequence.routed = end;
 }
 
-void RecordToken(Sequence& sequence, const SequenceResult& result, const Versions& versions) {
+void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions) {
   const Job& job = *sequence.job;
   Output& output = sequence.output;
   const int number = sequence.known() - job.prompt_length();
@@ -66,9 +68,9 @@ void RecordToken(Sequence& sequence, const SequenceResult& result, const Version
     output.prompt_top_token_ids = job.top_tokens;
     output.prompt_top_logprobs = job.top_logprobs;
   }
-  sequence.tokens.push_back(result.token);
-  output.token_ids.push_back(result.token);
-  output.logprobs.push_back(result.logprob);
+  sequence.tokens.push_back(token);
+  output.token_ids.push_back(token);
+  output.logprobs.push_back(logprob);
   if (output.versions.empty() || output.versions.back().versions != versions) {
     output.versions.push_back({number, number, versions});
   }

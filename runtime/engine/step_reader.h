@@ -10,8 +10,8 @@
 namespace moiety {
 
 struct SequenceResult {
-  int32_t token = kNoToken;  // If the step sampled.
-  float logprob = 0;
+  std::span<const int32_t> tokens;  // If the step sampled.
+  std::span<const float> logprobs;
   std::span<const float> scores;
   int top_width = 0;  // May be more than the request asked for.
   std::span<const int32_t> top_tokens;
@@ -33,11 +33,12 @@ class StepReader {
   size_t rows_ = 0;
   size_t scored_ = 0;
   size_t sampled_ = 0;
+  size_t tokens_ = 0;
 };
 
 // A recomputed row overwrites its score, and adds no route.
 void RecordScores(Job& job, const SequenceStep& step, const SequenceResult& result);
 void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceResult& result);
-void RecordToken(Sequence& sequence, const SequenceResult& result, const Versions& versions);
+void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions);
 
 }  // namespace moiety

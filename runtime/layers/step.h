@@ -40,6 +40,7 @@ struct Step {
   TokenExchange* exchange = nullptr;
   const ExpertTables* expert_tables = nullptr;
   Rope rope;
+  Rope compressed_rope;
   std::span<const CacheView> caches;  // By the numbers that Builder::DeclareCache gave.
 
   View tokens;    // I32 [rows, 1]. There may be no rows.
@@ -51,6 +52,7 @@ struct Step {
   ExchangeStep peers;
   const int32_t* rotation = nullptr;  // See RouteArgs.
   View routes;                        // Out: I32 [rows, MoE layers * top_k].
+  View selection;                     // I32 [rows, the indexer's top_k]. It lasts from layer to layer.
   View carry;                         // Out, if the step drafts: the state that a DraftHead reads, dense.
 
   AttentionBatch BatchFor(int cache) const {

@@ -8,56 +8,39 @@ namespace {
 
 constexpr int64_t kLeastHeadRows = 64;  // Scoring a prompt reads the head once for this many rows, or more.
 
-}  // namespace
-
-Status ForwardPass::Allocate(const EngineLimits& limits) {
-  const DType dtype = backend().activation_dtype();
-  const int64_t head_rows = std::max<int64_t>(limits.max_num_seqs, kLeastHeadRows);
-  memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
-  memory_.Plan(page_table_, DType::kI32, limits.max_num_seqs, PagesPerSequence(limits));
-  memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
-  memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
-  memory_.Plan(rope_table_, DType::kF32, limits.max_model_len, parts_.config->rope.width());
-  memory_.Plan(scratch_, DType::kU8, 1, parts_.decoder->ScratchBytes(limits.max_num_batched_tokens, dtype));
-  memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
-  memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
-  outputs_.Plan(limits, memory_);
-  RETURN_IF_ERROR(memory_.Allocate(backend().device(), MemoryTag::kScratch));
-  return FillRopeTable();
-}
-
-Status ForwardPass::FillRopeTable() {
-  const RopeConfig& rope = parts_.config->rope;
+Status FillRopeTable(const RopeConfig& rope, View on_device, Device& device) {
   const size_t pairs = rope.frequencies.size();
-  std::vector<float> table(rope_table_.elements());
-  for (int64_t position = 0; position < rope_table_.rows; ++position) {
-    float* row = table.data() + position * rope_table_.cols;
+  if (pairs == 0) return OkStatus();
+  std::vector<float> table(on_device.elements());
+  for (int64_t position = 0; position < on_device.rows; ++position) {
+    float* row = table.data() + position * on_device.cols;
     for (size_t pair = 0; pair < pairs; ++pair) {
       const float angle = static_cast<float>(position) * rope.frequencies[pair];  // Rounded to F32, as trainers do.
       row[pair] = rope.magnitude * std::cos(angle);
       row[pairs + pair] = rope.magnitude * std::sin(angle);
     }
   }
-  return backend().device().Transfer(View::Dense(table.data(), DType::kF32, rope_table_.rows, rope_table_.cols),
-                                     rope_table_);
+  return device.Transfer(View::Dense(table.data(), DType::kF32, on_device.rows, on_device.cols), on_device);
 }
 
-int64_t ForwardPass::PageBytes() const {
-  int64_t bytes = 0;
-  for (const CacheSpec& spec : parts_.caches) bytes += spec.PageBytes(backend().activation_dtype());
-  return bytes;
-}
+}  // namespace
 
-Status ForwardPass::AllocateCache(int64_t pages) {
-  cache_memory_ = {};
-  caches_.assign(parts_.caches.size(), {.page_table = page_table_});
-  for (size_t cache = 0; cache < caches_.size(); ++cache) {
-    const CacheSpec& spec = parts_.caches[cache];
-    MOIETY_CHECK(spec.page_tokens() == kPageSize);
-    cache_memory_.Plan(caches_[cache].entries, spec.dtype.value_or(backend().activation_dtype()),
-                       pages * spec.entries_per_page, spec.width);
-  }
-  return cache_memory_.Allocate(backend().device(), MemoryTag::kKvCache);
+Status ForwardPass::Allocate(const EngineLimits& limits) {
+  const DType dtype = backend().activation_dtype();
+  const int64_t head_rows = std::max<int64_t>(limits.max_num_seqs, kLeastHeadRows);
+  memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
+  memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
+  memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
+  memory_.Plan(rope_table_, DType::kF32, limits.max_model_len, parts_.config->rope.width());
+  memory_.Plan(compressed_rope_table_, DType::kF32, limits.max_model_len, parts_.config->compressed_rope.width());
+  memory_.Plan(selection_, DType::kI32, limits.max_num_batched_tokens, parts_.config->indexer.top_k);
+  memory_.Plan(scratch_, DType::kU8, 1, parts_.decoder->ScratchBytes(limits.max_num_batched_tokens, dtype));
+  memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
+  memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
+  outputs_.Plan(limits, memory_);
+  RETURN_IF_ERROR(memory_.Allocate(backend().device(), MemoryTag::kScratch));
+  RETURN_IF_ERROR(FillRopeTable(parts_.config->compressed_rope, compressed_rope_table_, backend().device()));
+  return FillRopeTable(parts_.config->rope, rope_table_, backend().device());
 }
 
 View ForwardPass::Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const {
@@ -75,7 +58,8 @@ void ForwardPass::Run(const PassShape& shape) const {
                   .exchange = parts_.exchange,
                   .expert_tables = parts_.expert_tables,
                   .rope = {rope_table_, parts_.config->rope.pairing},
-                  .caches = caches_,
+                  .compressed_rope = {compressed_rope_table_, parts_.config->compressed_rope.pairing},
+                  .caches = caches().views(),
                   .tokens = inputs(layout.tokens),
                   .adapters = inputs(layout.adapters),
                   .lora = shape.lora,
@@ -84,10 +68,11 @@ void ForwardPass::Run(const PassShape& shape) const {
                                 .device_spans = inputs(layout.device_spans).as<PrefillSpan>(),
                                 .positions = inputs(layout.positions).as<int32_t>(),
                                 .sequences = inputs(layout.sequences).as<int32_t>(),
-                                .page_table = page_table_},
+                                .page_table = caches().TableOf(0)},
                   .peers = shape.peers,
                   .rotation = inputs(layout.rotation).as<int32_t>(),
-                  .routes = outputs_.routes.Rows(0, layout.rows)};
+                  .routes = outputs_.routes.Rows(0, layout.rows),
+                  .selection = selection_.Rows(0, layout.rows)};
   backend().ResolveTokens(step.tokens, step.attention.sequences, last_tokens_.as<int32_t>());
   const View hidden = parts_.decoder->Forward(step, Scratch(scratch_, backend().activation_dtype()));
 

@@ -4,7 +4,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "runtime/worker/step_inputs.h"
+#include "runtime/engine/pool_sizes.h"
 
 namespace moiety {
 namespace {
@@ -14,6 +14,9 @@ constexpr int kCpuBatchedTokens = 2048;
 constexpr int kMostBatchedTokens = 1 << 18;
 constexpr int64_t kMostPages = (int64_t{1} << 30) / kPageSize;  // Kernels count cached tokens in 32 bits.
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
+constexpr int64_t kMostUsefulPages = 1 << 21;  // The scheduler keeps a record of each, even if no cache is in its pool.
+
+int64_t PagesPerSequence(const EngineLimits& limits) { return CeilDiv(limits.max_model_len, kPageSize); }
 
 }  // namespace
 
@@ -46,22 +49,25 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   return limits;
 }
 
-Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes, bool on_gpu,
-                   EngineLimits& limits) {
+Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,
+                   bool on_gpu, EngineLimits& limits) {
   const int64_t one_sequence = PagesPerSequence(limits);
   int64_t pages = options.num_gpu_blocks_override;
   std::string remedy = "raise --num-gpu-blocks-override";
   if (pages < 0 || pages > kMostPages) return Invalid("--num-gpu-blocks-override must be from 1 to ", kMostPages);
+  SetPages(pages > 0 ? pages : one_sequence, limits);
   if (pages == 0) {
     // The host's memory also holds adapters, staged pushes and whatever else runs there.
-    const int64_t cpu_bytes =
-        std::min(spare_bytes / 2, std::max(kCpuCacheBytes, options.max_model_len > 0 ? one_sequence * page_bytes : 0));
-    pages = std::clamp<int64_t>((on_gpu ? spare_bytes : cpu_bytes) / page_bytes, 0, limits.max_num_seqs * one_sequence);
+    const int64_t asked_bytes = options.max_model_len > 0 ? BytesOfPools(limits, page_bytes) : 0;
+    const int64_t cpu_bytes = std::min(spare_bytes / 2, std::max(kCpuCacheBytes, asked_bytes));
+    const int64_t most_pages = std::clamp(kMostUsefulPages, one_sequence, limits.max_num_seqs * one_sequence);
+    FitPages(on_gpu ? spare_bytes : cpu_bytes, page_bytes, most_pages, limits);
+    pages = limits.pages;
     remedy = "raise --gpu-memory-utilization, reserve fewer adapter slots, or use more ranks";
   }
   if (pages < one_sequence) {
     const std::string shortfall =
-        absl::StrCat("the KV cache holds ", pages * kPageSize, " tokens (", BytesText(pages * page_bytes),
+        absl::StrCat("the KV cache holds ", pages * kPageSize, " tokens (", BytesText(BytesOfPools(limits, page_bytes)),
                      "), fewer than one sequence of ", limits.max_model_len);
     if (options.max_model_len > 0 || pages == 0) {
       return absl::ResourceExhaustedError(
@@ -70,7 +76,6 @@ Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, int64_t pa
     limits.max_model_len = static_cast<int>(pages * kPageSize);
     LogWarning(shortfall, ", so --max-model-len is ", limits.max_model_len);
   }
-  limits.pages = static_cast<int>(pages);
   return OkStatus();
 }
 

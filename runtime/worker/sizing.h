@@ -6,11 +6,12 @@
 
 namespace moiety {
 
-// All but `pages`.
+// All but the pools.
 StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu);
 
-// Sets `pages`. If they cannot hold the model's whole context and no length was asked for, it lowers `max_model_len`.
-Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, int64_t page_bytes, bool on_gpu,
-                   EngineLimits& limits);
+// Sizes the pools, whose pages take `page_bytes`. If they cannot hold the model's whole context and no length was asked
+// for, it lowers `max_model_len`.
+Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,
+                   bool on_gpu, EngineLimits& limits);
 
 }  // namespace moiety

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/status.h"
+#include "runtime/engine/pools.h"
 
 namespace moiety {
 namespace {
@@ -50,17 +51,18 @@ InputLayout Measure(const GroupPlan& plan, int64_t padded_rows) {
 
 }  // namespace
 
-int64_t PagesPerSequence(const EngineLimits& limits) { return CeilDiv(limits.max_model_len, kPageSize); }
-
 int64_t MostInputWords(const EngineLimits& limits) {
   InputLayout layout{.rows = limits.max_num_batched_tokens,
                      .sample_rows = limits.max_num_seqs,
                      .scored_rows = limits.max_num_batched_tokens};
-  Place(layout, limits.max_num_seqs, limits.max_num_seqs * PagesPerSequence(limits));
+  int64_t page_updates = 0;
+  for (const PoolShape& pool : PoolsOf(limits)) page_updates += PagesInStep(pool, limits, limits.max_num_seqs);
+  Place(layout, limits.max_num_seqs, page_updates);
   return layout.words;
 }
 
-InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int64_t table_width, int32_t rotation, View words) {
+InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, const CacheMemory& caches, int32_t rotation,
+                       View words) {
   InputLayout layout = Measure(plan, padded_rows);
   MOIETY_CHECK(layout.words <= words.elements(), "a plan exceeds the engine's limits");
   const auto at = [&words](Range range) { return words.as<int32_t>() + range.begin; };
@@ -100,7 +102,7 @@ InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int64_t table
 
   int32_t* update = at(layout.page_updates);
   for (const PageUpdate& page : plan.pages) {
-    *update++ = static_cast<int32_t>(page.slot * table_width + page.index);
+    *update++ = caches.PlaceOf(page);
     *update++ = page.page;
   }
   return layout;

@@ -6,6 +6,7 @@
 #include "kernels/attention_args.h"
 #include "runtime/engine/options.h"
 #include "runtime/engine/step_plan.h"
+#include "runtime/worker/cache_memory.h"
 
 namespace moiety {
 
@@ -33,10 +34,10 @@ struct InputLayout {
   int64_t words = 0;
 };
 
-int64_t PagesPerSequence(const EngineLimits& limits);
 int64_t MostInputWords(const EngineLimits& limits);
 
 // With `padded_rows` (for single-row sequences only) the step has that many rows, and a SampleRow for each.
-InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int64_t table_width, int32_t rotation, View words);
+InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, const CacheMemory& caches, int32_t rotation,
+                       View words);
 
 }  // namespace moiety

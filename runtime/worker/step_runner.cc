@@ -67,11 +67,10 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
 InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, Flight& flight) {
   Backend& backend = pass_.backend();
   const auto rotation = static_cast<int32_t>(launched_ % (1 << 30)) + topology_.dp_rank();
-  InputLayout layout = PackInputs(plan, padded_rows, pass_.page_table().cols, rotation, flight.inputs);
+  InputLayout layout = PackInputs(plan, padded_rows, pass_.caches(), rotation, flight.inputs);
   backend.device().Copy(flight.inputs.Rows(0, layout.words), pass_.inputs().Rows(0, layout.words));
   if (!plan.pages.empty()) {
-    backend.ScatterInts(pass_.inputs(layout.page_updates).Shaped(std::ssize(plan.pages), 2),
-                        pass_.page_table().as<int32_t>());
+    backend.ScatterInts(pass_.inputs(layout.page_updates).Shaped(std::ssize(plan.pages), 2), pass_.caches().tables());
   }
   for (const SeenTokens& seen : plan.seen) {
     const View bits = flight.seen.Rows(seen.slot, 1);

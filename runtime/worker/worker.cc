@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "runtime/engine/pools.h"
 #include "runtime/weights/fingerprint.h"
 #include "runtime/weights/loader.h"
 #include "runtime/worker/binding.h"
@@ -17,7 +18,7 @@ namespace {
 
 constexpr int kMostLoadThreads = 8;
 
-// A step with every row in use and every sequence sampling. The page table is still all zeros, so one page serves.
+// A step with every row in use and every sequence sampling. The page tables are still all zeros, so one page serves.
 StepPlan LargestStep(const EngineLimits& limits) {
   GroupPlan group;
   int rows_left = limits.max_num_batched_tokens;
@@ -55,12 +56,12 @@ class RankWorker final : public Worker {
   Status Start() override {
     const bool on_gpu = device().is_gpu();
     if (on_gpu) RETURN_IF_ERROR(WarmUp());
-    RETURN_IF_ERROR(ChoosePages(options_, SpareBytes(), pass_->PageBytes(), on_gpu, limits_));
-    RETURN_IF_ERROR(world_.Agree(WithContext(pass_->AllocateCache(limits_.pages), "no memory for the KV cache")));
+    RETURN_IF_ERROR(ChoosePages(options_, SpareBytes(), caches_->page_bytes(), on_gpu, limits_));
+    RETURN_IF_ERROR(world_.Agree(WithContext(AllocateCaches(), "no memory for the KV cache")));
     if (on_gpu && !options_.enforce_eager) RETURN_IF_ERROR(runner_->CaptureGraphs(limits_, BoundStages()));
     if (expert_tables_.loads()) device().Zero(expert_tables_.loads());
-    LogInfo("KV cache: ", int64_t{limits_.pages} * kPageSize, " tokens, ",
-            BytesText(limits_.pages * pass_->PageBytes()), " on each rank");
+    LogInfo("KV cache: ", int64_t{limits_.pages} * kPageSize, " tokens, ", BytesText(caches_->bytes()),
+            " on each rank");
     return world_.Agree(device().Synchronize());
   }
 
@@ -159,16 +160,20 @@ class RankWorker final : public Worker {
                                      .ordered = options_.deterministic};
       ASSIGN_OR_RETURN(exchange_, TokenExchange::Create(exchange, topology(), groups_, world_, backend()));
     }
-    pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), model_.caches, &backend(),
+    caches_ = std::make_unique<CacheMemory>(model_.caches, backend().activation_dtype(), limits_);
+    RETURN_IF_ERROR(caches_->AllocateTables(device()));
+    pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), caches_.get(), &backend(),
                                                     groups_.tensor, exchange_.get(), &expert_tables_});
     RETURN_IF_ERROR(pass_->Allocate(limits_));
     runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
     return runner_->Allocate(limits_);
   }
 
+  Status AllocateCaches() { return caches_->Allocate(PoolsOf(limits_), device()); }
+
   // Lets the back end and NCCL take the memory that they need, before the cache takes the rest.
   Status WarmUp() {
-    RETURN_IF_ERROR(world_.Agree(pass_->AllocateCache(1)));
+    RETURN_IF_ERROR(world_.Agree(AllocateCaches()));
     runner_->Launch(LargestStep(limits_));
     if (topology().tp_rank() == 0) runner_->Collect();
     return world_.Agree(device().Synchronize());
@@ -184,8 +189,8 @@ class RankWorker final : public Worker {
 
   void AddOwnCommands() {
     AddCommand("report", [this](const std::string& /*argument*/) {
-      return absl::StrCat(R"({"weight_bytes": )", parameters().bytes(), R"(, "kv_cache_bytes": )",
-                          limits_.pages * pass_->PageBytes(), R"(, "graph_steps": )", runner_->graph_steps(), "}");
+      return absl::StrCat(R"({"weight_bytes": )", parameters().bytes(), R"(, "kv_cache_bytes": )", caches_->bytes(),
+                          R"(, "graph_steps": )", runner_->graph_steps(), "}");
     });
     AddCommand("sleep", [this](const std::string& level) -> StatusOr<std::string> {
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
@@ -209,6 +214,7 @@ class RankWorker final : public Worker {
   Groups groups_;
   ExpertTables expert_tables_;
   std::unique_ptr<TokenExchange> exchange_;
+  std::unique_ptr<CacheMemory> caches_;
   std::unique_ptr<ForwardPass> pass_;
   std::unique_ptr<StepRunner> runner_;
   std::map<std::string, Command> commands_;

@@ -31,7 +31,7 @@ class Worker {
   virtual Status Start() = 0;
 
   virtual const EngineOptions& options() const = 0;
-  // `pages` and `max_model_len` are final after Start.
+  // The pools and `max_model_len` are final after Start.
   virtual const EngineLimits& limits() const = 0;
   virtual World& world() = 0;
   virtual Backend& backend() = 0;

@@ -14,6 +14,7 @@
 #include "kernels/noise.h"
 #include "runtime/engine/adapter_directory.h"
 #include "runtime/engine/executor.h"
+#include "runtime/engine/pools.h"
 #include "runtime/engine/request.h"
 
 namespace moiety::fake {
@@ -89,7 +90,10 @@ class Adapters final : public AdapterDirectory {
 
 class Model final : public Executor {
  public:
-  Model(const EngineLimits& limits, const Adapters& adapters) : limits_(limits), adapters_(adapters) { LoseCache(); }
+  Model(const EngineLimits& limits, const Adapters& adapters)
+      : limits_(limits), pools_(PoolsOf(limits)), adapters_(adapters) {
+    LoseCache();
+  }
 
   int64_t base = 0;
   int32_t poison = kNoToken - 1;  // A token after which the logits are NaN.
@@ -98,8 +102,10 @@ class Model final : public Executor {
   std::vector<int64_t> rows_of_group;
 
   void LoseCache() {
-    groups_.assign(limits_.groups,
-                   {std::vector<Cell>(limits_.pages * kPageSize), std::vector<Slot>(limits_.max_num_seqs)});
+    Group empty = {
+        .slots = std::vector<Slot>(limits_.max_num_seqs, {.pages = std::vector<std::vector<int32_t>>(pools_.size())})};
+    for (const PoolShape& pool : pools_) empty.cells.emplace_back(pool.pages * pool.page_tokens);
+    groups_.assign(limits_.groups, empty);
     rows_of_group.resize(limits_.groups);
   }
 
@@ -131,14 +137,17 @@ class Model final : public Executor {
     uint64_t context = 0;
     uint64_t weights = 0;  // 0 if it saw the work of other weights.
     int32_t token = 0;
+    int32_t next = kNoToken;  // The token that the draft head saw here.
   };
   struct Slot {
-    std::map<int, int32_t> pages;
+    std::vector<std::vector<int32_t>> pages;  // [pool][index]
     std::set<int32_t> seen;
     int32_t last_token = 0;
+    int position = 0;  // Of that token.
+    int good_drafts = 0;
   };
   struct Group {
-    std::vector<Cell> cells;
+    std::vector<std::vector<Cell>> cells;  // [pool][page * page_tokens + token]
     std::vector<Slot> slots;
   };
   struct Flight {
@@ -148,48 +157,113 @@ class Model final : public Executor {
 
   void CheckShape(const GroupPlan& plan) const {
     EXPECT_LE(std::ssize(plan.tokens), limits_.max_num_batched_tokens);
-    EXPECT_TRUE(std::ranges::is_partitioned(plan.sequences, [](const SequenceStep& step) { return step.rows == 1; }));
+    const auto kind = [](const SequenceStep& step) { return std::pair(!step.verifies, step.rows > 1); };
+    EXPECT_TRUE(std::ranges::is_sorted(plan.sequences, {}, kind));
     std::set<int> slots;
     for (const SequenceStep& step : plan.sequences) {
-      EXPECT_TRUE(slots.insert(step.slot).second && step.rows > 0 && step.position + step.rows < limits_.max_model_len);
+      EXPECT_TRUE(slots.insert(step.slot).second && step.rows > 0 && step.limit < limits_.max_model_len);
+      EXPECT_TRUE(step.verifies ? step.rows == limits_.draft_tokens + 1 : step.position + step.rows <= step.limit);
     }
-    std::set<std::pair<int, int>> places;
-    for (const PageUpdate& update : plan.pages) EXPECT_TRUE(places.emplace(update.slot, update.index).second);
+    std::set<std::tuple<int, int, int>> places;
+    for (const PageUpdate& update : plan.pages)
+      EXPECT_TRUE(places.emplace(update.pool, update.slot, update.index).second);
+    int64_t most_updates = 0;
+    for (const PoolShape& pool : pools_) most_updates += PagesInStep(pool, limits_, limits_.max_num_seqs);
+    EXPECT_LE(std::ssize(plan.pages), most_updates);
+  }
+
+  Cell& CellOf(Group& group, const SequenceStep& step, size_t pool, int position) const {
+    const int tokens = pools_[pool].page_tokens;
+    return group.cells[pool].at(group.slots.at(step.slot).pages[pool].at(position / tokens) * tokens +
+                                position % tokens);
+  }
+
+  void Write(Group& group, const SequenceStep& step, int position, const Cell& cell) const {
+    for (size_t pool = 0; pool < pools_.size(); ++pool) CellOf(group, step, pool, position) = cell;
+  }
+
+  // Checks what a row at `end` reads in every pool. Returns the context, and 0 for the weights if they were mixed.
+  Cell Read(Group& group, const SequenceStep& step, int end, uint64_t weights) const {
+    Cell so_far = {.weights = weights};
+    bool intact = true;
+    for (int position = 0; position < end; ++position) {
+      const int32_t token = CellOf(group, step, 0, position).token;
+      so_far.context = Extend(so_far.context, token);
+      intact &= limits_.draft_tokens == 0 || position == 0 || so_far.next == token;
+      so_far.next = CellOf(group, step, 0, position).next;
+      for (size_t pool = 0; pool < pools_.size(); ++pool) {
+        if (pools_[pool].window > 0 && position <= end - pools_[pool].window) continue;
+        const Cell& cell = CellOf(group, step, pool, position);
+        intact &= cell.context == so_far.context && cell.next == so_far.next;
+        if (cell.weights != weights) so_far.weights = 0;
+      }
+    }
+    EXPECT_TRUE(intact) << "a page was overwritten, or belongs to another prefix";
+    return so_far;
   }
 
   GroupResult Run(const GroupPlan& plan, LoraStages stages, Group& group) {
     std::set<int> seated;
     for (const PageUpdate& update : plan.pages) {
-      group.slots.at(update.slot).pages[update.index] = update.page;
-      if (update.index == 0) seated.insert(update.slot);
+      std::vector<int32_t>& table = group.slots.at(update.slot).pages.at(update.pool);
+      table.resize(CeilDiv(limits_.max_model_len, pools_[update.pool].page_tokens));
+      table.at(update.index) = update.page;
+      if (update.pool == 0 && update.index == 0) seated.insert(update.slot);
     }
     for (const SeenTokens& seen : plan.seen) group.slots[seen.slot].seen = {seen.tokens.begin(), seen.tokens.end()};
     GroupResult result;
-    auto token = plan.tokens.begin();
+    std::span<const int32_t> tokens = plan.tokens;
     for (const SequenceStep& step : plan.sequences) {
-      Slot& slot = group.slots.at(step.slot);
-      const auto cell = [&](int position) -> Cell& {
-        return group.cells.at(slot.pages.at(position / kPageSize) * kPageSize + position % kPageSize);
-      };
       const uint64_t weights = WeightsFor(step, stages);
-      uint64_t context = 0;
-      bool pure = true;
-      for (int position = 0; position < step.position; ++position) {
-        context = Extend(context, cell(position).token);
-        pure &= cell(position).weights == weights;
-        EXPECT_EQ(cell(position).context, context) << "a page was overwritten, or belongs to another prefix";
-      }
-      EXPECT_TRUE(pure || (mixed_allowed && !seated.contains(step.slot))) << "a page holds other weights' work";
-      for (int row = 0; row < step.rows; ++row, ++token) {
-        const int32_t input = *token == kLastSampled ? slot.last_token : *token;
-        context = Extend(context, input);
-        cell(step.position + row) = {context, pure ? weights : 0, input};
-        AddRow(plan, context, row < step.scored_rows, result);
-      }
-      if (step.sample) Sample(step, cell(step.position + step.rows - 1), weights, slot, result);
+      const int first = step.verifies ? group.slots.at(step.slot).position : step.position;
+      const Cell before = Read(group, step, std::min(first, step.limit), weights);
+      EXPECT_TRUE(before.weights != 0 || (mixed_allowed && !seated.contains(step.slot))) << "other weights' work";
+      RunRows(plan, step, tokens.first(step.rows), before, weights, group, result);
+      tokens = tokens.subspan(step.rows);
     }
-    EXPECT_TRUE(token == plan.tokens.end() && result.scores.size() == plan.targets.size());
+    // A device writes all rows before any reads, so no sequence may have spoilt another's.
+    for (const SequenceStep& step : plan.sequences) {
+      if (!step.verifies) Read(group, step, step.position, 0);
+    }
+    EXPECT_TRUE(tokens.empty() && result.scores.size() == plan.targets.size());
     return result;
+  }
+
+  // `cell` is what Read gave.
+  void RunRows(const GroupPlan& plan, const SequenceStep& step, std::span<const int32_t> tokens, Cell cell,
+               uint64_t weights, Group& group, GroupResult& result) {
+    Slot& slot = group.slots.at(step.slot);
+    const bool drafting = limits_.draft_tokens > 0;
+    const int first = step.verifies ? slot.position : step.position;
+    EXPECT_GE(first, step.position);
+    const size_t sampled_before = result.tokens.size();
+    bool accepted = true;
+    for (int row = 0; row < step.rows; ++row) {
+      accepted &= first + row < step.limit && (!step.verifies || row <= slot.good_drafts);
+      if (!accepted) {
+        if (first + row < step.limit) Write(group, step, first + row, {});
+        AddRow(plan, 0, false, result);
+        continue;
+      }
+      cell.token = tokens[row] == kLastSampled ? slot.last_token : tokens[row];
+      EXPECT_TRUE(!drafting || first + row == 0 || cell.next == cell.token) << "the head saw another token";
+      cell.context = Extend(cell.context, cell.token);
+      AddRow(plan, cell.context, row < step.scored_rows, result);
+      const bool last = row + 1 == step.rows;
+      const bool samples = step.verifies || (last && step.sample);
+      if (samples) {
+        Sample(step, cell, weights, slot, result);
+        slot.position = first + row + 1;
+        accepted = slot.last_token != kNoToken;
+      }
+      if (drafting) cell.next = samples ? slot.last_token : last ? step.next_token : tokens[row + 1];
+      Write(group, step, first + row, cell);
+    }
+    if (!drafting || !step.sample) return;
+    result.counts.push_back(static_cast<int32_t>(result.tokens.size() - sampled_before));
+    slot.good_drafts = static_cast<int>(RandomBits(1, draws_++) % (limits_.draft_tokens + 2));
+    const int end = std::min(slot.position + limits_.draft_tokens - 1, step.limit);
+    for (int position = slot.position; position < end; ++position) Write(group, step, position, {});
   }
 
   uint64_t WeightsFor(const SequenceStep& step, LoraStages stages) {
@@ -222,6 +296,8 @@ class Model final : public Executor {
   }
 
   EngineLimits limits_;
+  std::vector<PoolShape> pools_;
+  uint64_t draws_ = 0;
   const Adapters& adapters_;
   std::vector<Group> groups_;
   std::deque<Flight> flights_;

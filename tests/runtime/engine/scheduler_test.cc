@@ -3,6 +3,7 @@
 #include <ctime>
 #include <random>
 
+#include "runtime/engine/pool_sizes.h"
 #include "runtime/engine/step_loop.h"
 #include "tests/runtime/engine/fake_model.h"
 
@@ -207,9 +208,20 @@ void Disturb(Dice& dice, Rig& rig) {
   }
 }
 
+// Pools with and without windows, from the least that is allowed to plenty.
+void AddRandomPools(Dice& dice, EngineLimits& limits) {
+  for (int i = dice.Below(4); i > 0; --i) {
+    const int page_tokens = dice.OneIn(3) ? kPageSize << dice.Below(3) : kPageSize;
+    limits.more_pools.push_back({page_tokens, dice.OneIn(5) ? 0 : 1 + dice.Below(dice.OneIn(2) ? 10 : 60)});
+  }
+  for (PoolShape& pool : limits.more_pools) {
+    pool.pages = static_cast<int>(PagesToDecode(pool, limits)) + dice.Below(dice.OneIn(2) ? 4 : 60);
+  }
+}
+
 TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
   EngineCounters total;
-  constexpr int kSeeds = 300;
+  constexpr int kSeeds = 600;
   // --gtest_shuffle with --gtest_repeat tries other seeds.
   const int first = GTEST_FLAG_GET(shuffle) ? kSeeds * ::testing::UnitTest::GetInstance()->random_seed() : 0;
   for (int seed = first; seed < first + kSeeds && !HasFailure(); ++seed) {
@@ -220,6 +232,9 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     limits.max_num_seqs = 1 + dice.Below(10);
     limits.max_num_batched_tokens = 1 + dice.Below(dice.OneIn(2) ? 20 : 200);
     limits.pages = 8 + dice.Below(dice.OneIn(2) ? 6 : 120);
+    limits.draft_tokens = dice.OneIn(2) ? 0 : 1 + dice.Below(dice.OneIn(4) ? 9 : 3);
+    limits.max_num_batched_tokens += limits.draft_tokens;
+    AddRandomPools(dice, limits);
     Rig rig(limits, !dice.OneIn(5), 1 + dice.Below(3));
     rig.model.mixed_allowed = dice.OneIn(2);
     if (dice.OneIn(5)) rig.model.poison = 9;
@@ -233,13 +248,18 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     total.preemptions += rig.counters().preemptions;
     total.cached_tokens += rig.counters().cached_tokens;
     total.prefill_chunks += rig.counters().prefill_chunks;
+    total.accepted_draft_tokens += rig.counters().accepted_draft_tokens;
   }
-  EXPECT_GT(std::min({total.preemptions, total.cached_tokens, total.prefill_chunks}), 1000);
+  EXPECT_GT(std::min({total.accepted_draft_tokens, total.preemptions, total.cached_tokens, total.prefill_chunks}),
+            1000);
 }
 
 TEST(SchedulerTest, SamplesAndRepeatedPromptsComputeThePromptOnce) {
-  for (const bool scored : {false, true}) {
-    Rig rig(SmallLimits());
+  for (const int kind : {0, 1, 2, 3}) {
+    const bool scored = kind % 2 == 1;
+    EngineLimits limits = SmallLimits();
+    if (kind >= 2) limits.more_pools = {{kPageSize, 20, 24}};
+    Rig rig(limits);
     Request request = Counting(50, 1);
     rig.Add(Counting(3, 9, 20));
     request.n = 4;
@@ -249,6 +269,83 @@ TEST(SchedulerTest, SamplesAndRepeatedPromptsComputeThePromptOnce) {
     rig.Finish();
     EXPECT_EQ(rig.counters().cached_tokens, 4 * 48);
   }
+}
+
+EngineLimits WindowedLimits(int window_pages) {
+  EngineLimits limits = SmallLimits();
+  limits.max_model_len = 1024;
+  limits.pages = 1024;
+  limits.more_pools = {{kPageSize, 32, window_pages}};
+  return limits;
+}
+
+TEST(SchedulerTest, ALongSequenceHoldsOnlyItsWindow) {
+  for (const int drafts : {0, 3}) {
+    EngineLimits limits = WindowedLimits(0);
+    limits.draft_tokens = drafts;
+    limits.more_pools[0].pages = static_cast<int>(PagesInStep(limits.more_pools[0], limits, 8));
+    EXPECT_EQ(limits.more_pools[0].pages, 8 * 4 + 4);
+    Rig rig(limits);
+    for (int i = 0; i < 8; ++i) rig.Add(Counting(300, 300, i));
+    rig.Step(60);
+    EXPECT_EQ(rig.loop.scheduler().running_samples(), 8);
+    rig.Finish();
+    EXPECT_EQ(rig.counters().preemptions, 0);
+  }
+}
+
+TEST(SchedulerTest, WindowsThatRequestsComeBackToOutliveOthers) {
+  Rig rig(WindowedLimits(32));
+  const auto cached_after_another = [&rig](const Request& request) {
+    rig.Add(Counting(900, 1, 20 + static_cast<int>(rig.records.size())));  // It passes through the whole pool.
+    rig.Finish();
+    const Record& record = rig.Add(request);
+    rig.Finish();
+    return record.samples[0][0].cached_tokens;
+  };
+  Request request = Counting(200, 100);
+  const Record& first = rig.Add(request);
+  rig.Finish();
+  EXPECT_EQ(cached_after_another(request), 192);
+
+  Request next_turn = request;
+  for (const int32_t token : first.samples[0][0].token_ids) next_turn.prompt_token_ids.push_back(token);
+  EXPECT_EQ(cached_after_another(next_turn), 288);
+
+  // The first request to branch off finds no window there, and leaves one for the next.
+  request.prompt_token_ids[100] = 0;
+  EXPECT_EQ(cached_after_another(request), 0);
+  request.prompt_token_ids[101] = 0;
+  EXPECT_EQ(cached_after_another(request), 96);
+}
+
+TEST(SchedulerTest, PoolsFitTheirMemoryAndHoldOneSequence) {
+  for (int seed = 0; seed < 2000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    EngineLimits limits = {.max_model_len = 2 + dice.Below(100'000),
+                           .max_num_seqs = 1 + dice.Below(300),
+                           .max_num_batched_tokens = 1 + dice.Below(9000),
+                           .draft_tokens = dice.Below(4)};
+    AddRandomPools(dice, limits);
+    std::vector<int64_t> page_bytes;
+    for (const PoolShape& pool : PoolsOf(limits)) page_bytes.push_back(pool.page_tokens * dice.Below(4) * 1000);
+    const int64_t bytes = int64_t{dice.Below(1000)} << dice.Below(24);
+    FitPages(bytes, page_bytes, 1 << 20, limits);
+    EXPECT_LE(BytesOfPools(limits, page_bytes), bytes);
+    limits.max_model_len = std::min(limits.max_model_len, limits.pages * kPageSize);
+    for (const PoolShape& pool : PoolsOf(limits)) EXPECT_GE(pool.pages, PagesToDecode(pool, limits));
+  }
+}
+
+TEST(SchedulerTest, WindowsLeaveMostMemoryToTheOtherLayers) {
+  constexpr int64_t kPageBytes = int64_t{18} * kPageSize * 2048;  // Half the layers of gpt-oss-120b.
+  constexpr int64_t kBytes = int64_t{10} << 30;
+  EngineLimits limits = {.max_model_len = 131072, .max_num_seqs = 64, .max_num_batched_tokens = 8192};
+  limits.more_pools = {{kPageSize, 128}};
+  FitPages(kBytes, {kPageBytes, kPageBytes}, 1 << 20, limits);
+  EXPECT_GE(limits.more_pools[0].pages, PagesInStep(limits.more_pools[0], limits, 64));
+  EXPECT_GT(limits.pages, 1.6 * kBytes / (2 * kPageBytes));
 }
 
 TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {

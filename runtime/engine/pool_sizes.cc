@@ -1,0 +1,77 @@
+#include "runtime/engine/pool_sizes.h"
+
+#include <algorithm>
+
+#include "runtime/engine/pools.h"
+
+namespace moiety {
+namespace {
+
+// Beyond what running sequences need, windows get this share for the prefix cache.
+constexpr int64_t kCachedWindowShare = 8;
+
+// The first pool gets `pages`. A pool with a window gets what `window_pages` of the first pool cover, but no more than
+// all sequences need at once and `spare_tokens`.
+void Share(int64_t pages, int64_t window_pages, int64_t spare_tokens, EngineLimits& limits) {
+  limits.pages = static_cast<int>(pages);
+  for (PoolShape& pool : limits.more_pools) {
+    // Each sequence leaves more of a larger page empty.
+    const int64_t partial = pool.page_tokens > kPageSize ? std::min<int64_t>(limits.max_num_seqs, pages) : 0;
+    const auto covering = [&](int64_t small) {
+      return small * kPageSize / pool.page_tokens + std::min(partial, small);
+    };
+    int64_t count = covering(pages);
+    if (pool.window > 0) {
+      const int64_t enough = PagesInStep(pool, limits, limits.max_num_seqs) + spare_tokens / pool.page_tokens;
+      count = std::min({count, enough, std::max(covering(window_pages), PagesInStep(pool, limits, 1))});
+    }
+    pool.pages = static_cast<int>(count);
+  }
+}
+
+// The largest count up to `most` that fits, or 0.
+template <typename Fits>
+int64_t LargestThat(int64_t most, const Fits& fits) {
+  int64_t least = 0;
+  while (least < most) {
+    const int64_t middle = (least + most + 1) / 2;
+    if (fits(middle)) {
+      least = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return least;
+}
+
+}  // namespace
+
+int64_t BytesOfPools(const EngineLimits& limits, const std::vector<int64_t>& page_bytes) {
+  const std::vector<PoolShape> pools = PoolsOf(limits);
+  int64_t bytes = 0;
+  for (size_t pool = 0; pool < pools.size(); ++pool) bytes += pools[pool].pages * page_bytes[pool];
+  return bytes;
+}
+
+void SetPages(int64_t pages, EngineLimits& limits) {
+  Share(pages, pages, pages * kPageSize / kCachedWindowShare, limits);
+}
+
+void FitPages(int64_t bytes, const std::vector<int64_t>& page_bytes, int64_t most_pages, EngineLimits& limits) {
+  int64_t window_bytes = 1;  // Of a token.
+  for (size_t i = 0; i < limits.more_pools.size(); ++i) {
+    if (limits.more_pools[i].window > 0) window_bytes += page_bytes[i + 1] / limits.more_pools[i].page_tokens;
+  }
+  const int64_t spare_tokens = bytes / kCachedWindowShare / window_bytes;
+  const auto fits = [&](int64_t pages, int64_t window_pages) {
+    Share(pages, window_pages, spare_tokens, limits);
+    return BytesOfPools(limits, page_bytes) <= bytes;
+  };
+  // One whole sequence comes first. Then all pools grow alike, as short sequences need, until the windows have enough.
+  const int64_t one_sequence = CeilDiv(limits.max_model_len, kPageSize);
+  const int64_t alike =
+      LargestThat(most_pages, [&](int64_t pages) { return fits(std::max(pages, one_sequence), pages); });
+  Share(LargestThat(most_pages, [&](int64_t pages) { return fits(pages, alike); }), alike, spare_tokens, limits);
+}
+
+}  // namespace moiety
