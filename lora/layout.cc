@@ -21,6 +21,16 @@ Pair SliceOf(const LoraTarget& target, const LoraPart& part, Pair pair, int slic
   return pair;
 }
 
+std::vector<LoraFactors> ByGroup(LoraFactors whole, int groups, DType dtype) {
+  whole.b_rows /= groups;
+  std::vector<LoraFactors> records(groups, whole);
+  const int64_t bytes = int64_t{whole.b_rows} * whole.rank * SizeOf(dtype);
+  for (int group = 0; group < groups; ++group) {
+    records[group].b = reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(whole.b) + group * bytes);
+  }
+  return records;
+}
+
 }  // namespace
 
 // Cuts factors for this rank, and hands out addresses one after the other.
@@ -144,6 +154,7 @@ void TargetLayout::CutCommon(Cutter& cutter) {
     if (factors_.replacement != nullptr) {
       common_records_[0].replacement = cutter.PutReplacement(target_.parts[0], *factors_.replacement);
     }
+    if (target_.groups > 1) common_records_ = ByGroup(common_records_[0], target_.groups, sharding_.dtype);
     return;
   }
   for (size_t i = 0; i < parts; ++i) {

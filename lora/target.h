@@ -16,7 +16,7 @@ enum class LoraCut {
   kOutputs,    // Column-parallel.
   kInputs,     // Row-parallel: the outputs are partial sums.
   kEmbedding,  // By vocabulary, which is the input; the outputs are partial sums.
-  kLatentUp,   // kv_b_proj: cut by outputs, but its absorbed products need A whole on every rank, and take no bias.
+  kLatentUp,   // Cut by outputs, but applied by heads or groups, which need A whole on every rank and take no bias.
 };
 
 // Which adapter stages a step runs. Each includes those before it.
@@ -50,6 +50,9 @@ struct LoraTarget {
   bool replaceable = false;  // The router, the embedding and the head: an adapter may bring a whole weight.
   // Paths by which an adapter may name all parts at once, stacked by rows. For routed experts, the shared MLP's.
   std::vector<std::string> fused_modules;
+  // This rank's rows of a dense matrix may be several equal groups, each with inputs of its own. The bound table then
+  // is that many tables, one after the other, whose records share A. The cut is kLatentUp.
+  int groups = 1;
 
   // Routed experts only. The table then has a record per local expert slot.
   int moe_layer = -1;

@@ -53,7 +53,7 @@ Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
   ASSIGN_OR_RETURN(factors_, device_.Allocate(plan.slots * slot_stride_, MemoryTag::kWeights));
   int64_t records = 1;
   for (size_t i = 0; i < targets_.size(); ++i) {
-    if (plan.rooms[i].bound()) records += plan.slots * RecordsPerSlot(targets_[i]);
+    if (plan.rooms[i].bound()) records += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].groups;
   }
   ASSIGN_OR_RETURN(records_, device_.Allocate(RecordBytes(records), MemoryTag::kWeights));
   buffers_.resize(std::min<int64_t>(threads, CeilDiv(slot_stride_, kBufferBytes)));
@@ -69,7 +69,7 @@ Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
     const TargetRoom& room = plan.rooms[i];
     if (!room.bound()) continue;
     targets_[i].binding = {table, plan.slots, room.max_rank, sharding_.Reduces(targets_[i]), room.replaces};
-    table += plan.slots * RecordsPerSlot(targets_[i]);
+    table += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].groups;
   }
   return OkStatus();
 }
@@ -128,8 +128,11 @@ Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::v
     return device_.Transfer(Bytes(buffers_[thread].get(), batch.bytes()), Bytes(batch.address(), batch.bytes()));
   }));
   return ParallelFor(std::ssize(records), {threads}, [&](int, int64_t i) {
-    const int64_t bytes = RecordBytes(records[i].size());
-    return bytes == 0 ? OkStatus() : device_.Transfer(Bytes(records[i].data(), bytes), Bytes(Records(i, slot), bytes));
+    if (records[i].empty()) return OkStatus();
+    const int groups = targets_[i].groups;
+    const int64_t bytes = RecordBytes(records[i].size()) / groups;
+    return device_.Transfer(View::Dense(records[i].data(), DType::kU8, groups, bytes),
+                            {Records(i, slot), DType::kU8, groups, bytes, bytes * std::ssize(slots_)});
   });
 }
 

@@ -24,7 +24,7 @@ ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults) {
   config.tied_embeddings = reader.Flag("tie_word_embeddings", false);
   config.stored_in_bf16 = reader.Text(reader.Has("dtype") ? "dtype" : "torch_dtype", "") == "bfloat16";
   config.eos_token_ids = reader.Numbers("eos_token_id");
-  config.mlp_width = reader.Count("intermediate_size");
+  if (defaults.has_dense_mlp) config.mlp_width = reader.Count("intermediate_size");
   config.attention.heads = reader.Count("num_attention_heads");
   const int layers = reader.Count("num_hidden_layers");
   reader.Require(layers <= kMostLayers, "num_hidden_layers", absl::StrCat("at most ", kMostLayers, " are supported"));

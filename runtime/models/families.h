@@ -21,6 +21,7 @@ struct FamilyDefaults {
   double rope_theta = 1e4;
   int head_dim = 0;  // 0: hidden_size / num_attention_heads.
   int kv_heads = 0;  // 0: num_attention_heads.
+  bool has_dense_mlp = true;
 };
 
 // Sizes, norms, and layers without experts; no attention.
@@ -36,5 +37,7 @@ struct RopeReading {
 };
 // From rope_parameters, or from rope_theta and rope_scaling.
 RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions);
+// With the scaling that one section gives.
+RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions);
 
 }  // namespace moiety

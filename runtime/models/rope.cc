@@ -74,25 +74,12 @@ void RefuseUnknownKeys(ConfigReader& section) {
 
 }  // namespace
 
-RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions) {
-  // rope_scaling wins over rope_parameters, as in transformers. The base stays, so that an override can add a scaling.
-  ConfigReader parameters = reader.Section("rope_parameters");
-  ConfigReader section =
-      reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");
+RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions) {
   const std::string type = section.OneOf(section.Either("rope_type", "type"), {"default", "linear", "yarn", "llama3"});
   RefuseUnknownKeys(section);
-  if (parameters.Has("factor") && !reader.Section("rope_scaling").Keys().empty())
-    reader.Either("rope_scaling", "rope_parameters");
   section.Require(type != "default" || section.Positive("factor", 1) == 1, "factor",
                   "no rope_type says how to apply it");
-  for (ConfigReader* place : {&reader, &section}) {
-    place->Require(place->Positive("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "only 1 is supported");
-  }
-  Scaling scaling{.theta = section.Positive(
-                      "rope_theta", parameters.Positive("rope_theta", reader.Positive("rope_theta", default_theta)))};
-  reader.Require(!reader.Has("rope_theta") || reader.Positive("rope_theta") == scaling.theta, "rope_theta",
-                 "the rope parameters hold another value");
-
+  Scaling scaling{.theta = theta};
   RopeReading reading;
   RopeConfig& rope = reading.rope;
   for (int channel = 0; channel < width; channel += 2) {
@@ -122,6 +109,23 @@ RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int 
     for (float& frequency : rope.frequencies) Interpolate(frequency, 1, scaling.factor);
   }
   return reading;
+}
+
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions) {
+  // rope_scaling wins over rope_parameters, as in transformers. The base stays, so that an override can add a scaling.
+  ConfigReader parameters = reader.Section("rope_parameters");
+  ConfigReader section =
+      reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");
+  if (parameters.Has("factor") && !reader.Section("rope_scaling").Keys().empty())
+    reader.Either("rope_scaling", "rope_parameters");
+  for (ConfigReader* place : {&reader, &section}) {
+    place->Require(place->Positive("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "only 1 is supported");
+  }
+  const double theta =
+      section.Positive("rope_theta", parameters.Positive("rope_theta", reader.Positive("rope_theta", default_theta)));
+  reader.Require(!reader.Has("rope_theta") || reader.Positive("rope_theta") == theta, "rope_theta",
+                 "the rope parameters hold another value");
+  return ReadScaledRope(reader, section, width, theta, max_positions);
 }
 
 }  // namespace moiety
