@@ -4,4 +4,4 @@ moiety_library(core SOURCES *.cc
          absl::strings nlohmann_json::nlohmann_json Threads::Threads
   PRIVATE spdlog::spdlog)
 # Every loaded or pushed value passes through these loops, which GCC 12 vectorises only at -O3.
-set_source_files_properties(dtype.cc PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(dtype.cc quantise.cc PROPERTIES COMPILE_OPTIONS -O3)

@@ -29,8 +29,8 @@ class Backend {
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void Norm(const NormArgs& args) = 0;
   virtual void Linear(const LinearArgs& args) = 0;
-  // out [rows, n] = silu(gate) * up, from gate_up [rows, 2n].
-  virtual void SiluMul(View gate_up, View out) = 0;
+  // out [rows, n] = activation(gate, up), from gate_up [rows, 2n].
+  virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
   virtual void Attention(const AttentionBatch& batch, const AttentionArgs& args) = 0;
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
@@ -63,6 +63,11 @@ struct BackendOptions {
   // A row's bits depend on nothing but that row's own inputs: not on the other rows, on their number, on the slot
   // that holds an expert or adapter, nor on how its sequence was cut into steps.
   bool deterministic = false;
+  bool fp8_activations = false;  // See kLeastRowsToQuantise.
+
+  bool QuantisesActivations(int64_t rows) const {
+    return fp8_activations && (deterministic || rows >= kLeastRowsToQuantise);
+  }
 };
 
 std::unique_ptr<Backend> MakeCpuBackend(const BackendOptions& options);

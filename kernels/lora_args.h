@@ -19,7 +19,7 @@ inline constexpr int kMaxLoraRank = 512;
 //   shrunk is summed over ranks, if LoraArgs::reduce is set
 //   y[b_begin + j] += dot(b[j], shrunk) + bias[j]  for j < b_rows
 //
-// `a`, `b` and `replacement` have the base weight's float type, are dense, and start on 16 bytes. Several records
+// `a`, `b` and `replacement` have the base weight's float_type(), are dense, and start on 16 bytes. Several records
 // may point at one factor.
 struct LoraFactors {
   const void* a = nullptr;            // [a_rows, in]. For an embedding it is transposed: [vocabulary rows, rank].
@@ -49,8 +49,9 @@ struct LoraArgs {
   int max_rank = 0;  // No record's rank is greater.
   int parts = 1;     // Matrices that are stacked in the weight, such as Q, K and V.
   std::array<int32_t, kMaxLoraParts + 1> part_begin = {};  // Part p has the outputs [part_begin[p], part_begin[p + 1]).
-  bool replaces = false;                                   // A record may have a replacement. Then parts is 1.
+  bool replaces = false;  // A record may have a replacement. Then parts is 1, and the weight plain.
   Reducer* reduce = nullptr;
+  int matrices = 0;  // The table's experts, if it has more than the weight.
 
   explicit operator bool() const { return table != nullptr; }
 };

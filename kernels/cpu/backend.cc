@@ -1,6 +1,8 @@
 // The CPU back end. It is always deterministic: no sum's order depends on the batch or on the number of threads.
 #include <algorithm>
+#include <cmath>
 
+#include "core/quantise.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/simd.h"
@@ -12,7 +14,7 @@ namespace {
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(int threads) : device_(MakeDevice(threads)), context_(threads) {}
+  explicit CpuBackend(const BackendOptions& options) : device_(MakeDevice(options.threads)), context_(options) {}
 
   Device& device() override { return *device_; }
   DType activation_dtype() const override { return DType::kF32; }
@@ -32,9 +34,10 @@ class CpuBackend : public Backend {
   void Score(const ScoreArgs& args) override { cpu::Score(context_.threads, args); }
   void Pack(const PackArgs& args) override { cpu::Pack(args); }
 
-  void SiluMul(View gate_up, View out) override {
-    context_.threads.ForRows(
-        out, [&](int64_t r) { SiluTimes(RowOf(gate_up, r), RowOf(gate_up, r) + out.cols, out.cols, RowOf(out, r)); });
+  void SiluMul(View gate_up, const Activation& activation, View out) override {
+    context_.threads.ForRows(out, [&](int64_t r) {
+      Activate(activation, RowOf(gate_up, r), RowOf(gate_up, r) + out.cols, out.cols, RowOf(out, r));
+    });
   }
 
   void GatherRows(View from, const int32_t* rows, View out) override {
@@ -86,8 +89,12 @@ class CpuBackend : public Backend {
         const float value = fill.mean + fill.spread * UniformNoise(fill.key, fill.first + r * fill.row_step + c);
         if (out.dtype == DType::kBF16) {
           RowOf<uint16_t>(out, r)[c] = FloatToBf16(value);
-        } else {
+        } else if (out.dtype == DType::kF32) {
           RowOf(out, r)[c] = value;
+        } else if (out.dtype == DType::kI32) {
+          RowOf<int32_t>(out, r)[c] = static_cast<int32_t>(std::floor(value));
+        } else {
+          RowOf<uint8_t>(out, r)[c] = out.dtype == DType::kF8E4M3 ? FloatToE4m3(value) : static_cast<uint8_t>(value);
         }
       }
     });
@@ -102,7 +109,7 @@ class CpuBackend : public Backend {
 }  // namespace cpu
 
 std::unique_ptr<Backend> MakeCpuBackend(const BackendOptions& options) {
-  return std::make_unique<cpu::CpuBackend>(options.threads);
+  return std::make_unique<cpu::CpuBackend>(options);
 }
 
 }  // namespace moiety

@@ -54,11 +54,12 @@ void Norm(Context& context, const NormArgs& args) {
 }
 
 void Linear(Context& context, const LinearArgs& args) {
+  const bool fp8_inputs = context.options.QuantisesActivations(args.x.rows);
   for (int64_t first = 0; first < args.x.rows; first += kMostRowsAtOnce) {
     const int64_t rows = std::min(kMostRowsAtOnce, args.x.rows - first);
     context.projector.Project(
-        PackRows(context.threads, args.x.Rows(first, rows), args.weight.values.dtype, context.scratch[0]),
-        SegmentsOf(args.lora, first, rows), args.weight, args.lora, args.out.Rows(first, rows));
+        PackRows(context.threads, args.x.Rows(first, rows), args.weight.float_type(), context.scratch[0]),
+        SegmentsOf(args.lora, first, rows), args.weight, args.lora, fp8_inputs, args.out.Rows(first, rows));
   }
   if (!args.bias) return;
   const std::vector<float> bias = Widened(args.bias);

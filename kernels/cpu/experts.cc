@@ -30,11 +30,16 @@ std::vector<LocalRoute> SortedRoutes(const ExpertsArgs& args, Range rows) {
   return routes;
 }
 
+void AddBias(const View& biases, int expert, float* y) {
+  if (biases) AddScaled(Widened(biases, expert).data(), 1, biases.cols, y);
+}
+
 // Each route's expert applied to its row of `x`.
 View ApplyExperts(Context& context, const ExpertsArgs& args, const View& x, const std::vector<LocalRoute>& routes) {
   const int64_t count = std::ssize(routes);
   const int64_t width = args.down.in();
-  const std::vector<const float*> packed = PackRows(context.threads, x, args.gate_up.values.dtype, context.scratch[0]);
+  const bool fp8_inputs = context.options.QuantisesActivations(args.x.rows);
+  const std::vector<const float*> packed = PackRows(context.threads, x, args.gate_up.float_type(), context.scratch[0]);
   std::vector<const float*> inputs;
   inputs.reserve(count);
   std::vector<Segment> segments;
@@ -43,17 +48,21 @@ View ApplyExperts(Context& context, const ExpertsArgs& args, const View& x, cons
     AppendRow(segments, route.expert, route.adapter);
   }
   const View gate_up = context.scratch[1].Matrix(count, 2 * width);
-  context.projector.Project(inputs, segments, args.gate_up, args.gate_up_lora, gate_up);
+  context.projector.Project(inputs, segments, args.gate_up, args.gate_up_lora, fp8_inputs, gate_up);
 
   const View hidden = context.scratch[0].Matrix(count, PackedSize(width));
   context.threads.ForRows(gate_up, [&](int64_t i) {
     float* gate = RowOf(gate_up, i);
-    SiluTimes(gate, gate + width, width, gate);
-    PackRow(gate, width, args.down.values.dtype, RowOf(hidden, i));
+    AddBias(args.gate_up_bias, routes[i].expert, gate);
+    Activate(args.activation, gate, gate + width, width, gate);
+    PackRow(gate, width, args.down.float_type(), RowOf(hidden, i));
     inputs[i] = RowOf(hidden, i);
   });
   const View results = context.scratch[1].Matrix(count, args.out.cols);
-  context.projector.Project(inputs, segments, args.down, args.down_lora, results);
+  context.projector.Project(inputs, segments, args.down, args.down_lora, fp8_inputs, results);
+  if (args.down_bias) {
+    context.threads.ForRows(results, [&](int64_t i) { AddBias(args.down_bias, routes[i].expert, RowOf(results, i)); });
+  }
   return results;
 }
 
@@ -66,7 +75,7 @@ void RunRows(Context& context, const ExpertsArgs& args, Range rows) {
   context.threads.For(rows.size, 4 * k * results.cols, [&](int64_t r) {
     float* out = RowOf(args.out, rows.begin + r);
     const float* weights = RowOf(args.routes.weights, rows.begin + r);
-    std::fill_n(out, results.cols, 0.0F);
+    if (!args.accumulate) std::fill_n(out, results.cols, 0.0F);
     for (int64_t j = 0; j < k; ++j) {
       if (result_of[r * k + j] != nullptr) AddScaled(result_of[r * k + j], weights[j], results.cols, out);
     }

@@ -11,8 +11,10 @@ namespace moiety::cpu {
 
 // What lasts from one operation to the next.
 struct Context {
-  explicit Context(int thread_count) : threads(thread_count), projector(threads) {}
+  explicit Context(const BackendOptions& backend_options)
+      : options(backend_options), threads(options.threads), projector(threads) {}
 
+  BackendOptions options;
   Threads threads;
   Projector projector;
   std::array<Scratch, 2> scratch;  // An operation may use these as it likes.

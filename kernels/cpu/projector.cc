@@ -1,7 +1,9 @@
 #include "kernels/cpu/projector.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/quantise.h"
 #include "core/status.h"
 #include "kernels/cpu/simd.h"
 
@@ -16,17 +18,24 @@ constexpr int64_t kAdapterTaskRows = 4 * kTileRows;
 // Rows that are multiplied by one matrix.
 struct Product {
   Range rows;
-  View weight;
+  Weight weight;
+  int64_t first = 0;  // The matrix's first row in `weight`.
 };
 
 // Joins the segments that differ only in their adapters.
 std::vector<Product> ProductsOf(std::span<const Segment> segments, const Weight& weight, const LoraArgs& lora) {
   std::vector<Product> products;
   for (const Segment& segment : segments) {
-    View matrix = weight.values.Rows(segment.expert * weight.out(), weight.out());
+    Product next = {{segment.first}, weight, segment.expert * weight.out()};
     const void* replacement = FactorsOf(lora, segment.slot, weight.count, segment.expert).replacement;
-    if (replacement != nullptr) matrix.data = const_cast<void*>(replacement);
-    if (products.empty() || products.back().weight.data != matrix.data) products.push_back({{segment.first}, matrix});
+    if (replacement != nullptr) {
+      next.weight.values.data = const_cast<void*>(replacement);
+      next.first = 0;
+    }
+    if (products.empty() || products.back().weight.values.data != next.weight.values.data ||
+        products.back().first != next.first) {
+      products.push_back(next);
+    }
     products.back().rows.size += segment.rows;
   }
   return products;
@@ -35,6 +44,19 @@ std::vector<Product> ProductsOf(std::span<const Segment> segments, const Weight&
 // The size of even pieces of `total`: about `most` at the most, and a multiple of `unit`.
 int64_t PieceSize(int64_t total, int64_t most, int64_t unit) {
   return RoundUp(CeilDiv(total, CeilDiv(total, std::max(most, 4 * unit))), unit);
+}
+
+// Rows of `weight` as Multiply takes them. Packed ones are expanded, until this thread's next call, into the order
+// that PackRow gave the inputs.
+View PlainRows(const Weight& weight, int64_t first, int64_t count) {
+  if (!weight.packed()) return weight.values.Rows(first, count);
+  thread_local Scratch scratch;
+  const View rows = scratch.Matrix(count + 1, PackedSize(weight.in()));
+  for (int64_t r = 0; r < count; ++r) {
+    DequantiseRow(weight, first + r, RowOf(rows, count));
+    PackRow(RowOf(rows, count), weight.in(), weight.float_type(), RowOf(rows, r));
+  }
+  return rows.Rows(0, count);
 }
 
 }  // namespace
@@ -58,7 +80,8 @@ const LoraFactors& FactorsOf(const LoraArgs& lora, int slot, int64_t experts, in
   static constexpr LoraFactors kNone;
   if (!lora || slot < 0) return kNone;
   MOIETY_CHECK(slot < lora.slots, "adapter slot ", slot, " of ", lora.slots);
-  const LoraFactors& factors = lora.table[(slot * experts + expert) * lora.parts + part];
+  const LoraFactors& factors =
+      lora.table[(slot * (lora.matrices > 0 ? lora.matrices : experts) + expert) * lora.parts + part];
   MOIETY_CHECK(factors.rank <= lora.max_rank, "adapter rank ", factors.rank, " over ", lora.max_rank);
   return factors;
 }
@@ -97,29 +120,54 @@ void Expand(const LoraFactors& factors, DType dtype, const View& shrunk, const V
 }
 
 void Projector::Project(std::span<const float* const> packed_rows, std::span<const Segment> segments,
-                        const Weight& weight, const LoraArgs& lora, const View& out) {
+                        const Weight& weight, const LoraArgs& lora, bool fp8_inputs, const View& out) {
+  MOIETY_CHECK(!weight.packed() || !lora.replaces, "a packed weight cannot be replaced");
   if (out.rows == 0) return;
-  if (out.cols > 0) MultiplyBase(packed_rows, segments, weight, lora, out);
+  if (fp8_inputs && weight.format() == WeightFormat::kFp8) {
+    MultiplyBase(RoundToFp8(packed_rows, weight.in()), segments, weight, lora, out);
+  } else {
+    MultiplyBase(packed_rows, segments, weight, lora, out);
+  }
   if (lora) AddAdapters(packed_rows, segments, weight, lora, out);
+}
+
+// PackRow moves no value out of its group.
+std::vector<const float*> Projector::RoundToFp8(std::span<const float* const> packed_rows, int64_t in) {
+  const View rounded = rounded_.Matrix(std::ssize(packed_rows), PackedSize(in));
+  std::vector<const float*> rows(rounded.rows);
+  threads_.ForRows(rounded, [&](int64_t r) {
+    const float* x = packed_rows[r];
+    for (int64_t begin = 0; begin < rounded.cols; begin += kFp8Group) {
+      const int64_t end = std::min(rounded.cols, begin + kFp8Group);
+      float range = kLeastActivationRange;
+      for (int64_t c = begin; c < end; ++c) range = std::max(range, std::abs(x[c]));
+      const float scale = range / kLargestE4m3;
+      for (int64_t c = begin; c < end; ++c) RowOf(rounded, r)[c] = scale * E4m3ToFloat(FloatToE4m3(x[c] / scale));
+    }
+    rows[r] = RowOf(rounded, r);
+  });
+  return rows;
 }
 
 void Projector::MultiplyBase(std::span<const float* const> packed_rows, std::span<const Segment> segments,
                              const Weight& weight, const LoraArgs& lora, const View& out) const {
+  if (out.cols == 0) return;
   const int64_t depth = std::clamp<int64_t>(weight.in(), 1, PassDepth(weight.in()));
   std::vector<Product> pieces;
-  for (const auto& [rows, matrix] : ProductsOf(segments, weight, lora)) {
+  for (const auto& [rows, matrix, first] : ProductsOf(segments, weight, lora)) {
     const int64_t height = PieceSize(rows.size, kTaskInputBytes / (depth * SizeOf(DType::kF32)), kTileRows);
     for (int64_t r = rows.begin; r < rows.end(); r += height)
-      pieces.push_back({{r, std::min(height, rows.end() - r)}, matrix});
+      pieces.push_back({{r, std::min(height, rows.end() - r)}, matrix, first});
   }
-  const int64_t width = PieceSize(out.cols, kTaskWeightBytes / (depth * SizeOf(weight.values.dtype)), kTileCols);
+  const int64_t element_bytes = SizeOf(weight.packed() ? DType::kF32 : weight.values.dtype);
+  const int64_t width = PieceSize(out.cols, kTaskWeightBytes / (depth * element_bytes), kTileCols);
   const int64_t across = CeilDiv(out.cols, width);
   const int64_t cost = CeilDiv(out.rows, std::ssize(pieces)) * width * weight.in();
   threads_.For(std::ssize(pieces) * across, cost, [&](int64_t task) {
-    const auto& [rows, matrix] = pieces[task / across];
+    const auto& [rows, matrix, first] = pieces[task / across];
     const int64_t col = task % across * width;
     const int64_t cols = std::min(width, out.cols - col);
-    Multiply(packed_rows.subspan(rows.begin, rows.size), matrix.Rows(col, cols), false,
+    Multiply(packed_rows.subspan(rows.begin, rows.size), PlainRows(matrix, first + col, cols), false,
              out.Rows(rows.begin, rows.size).Cols(col, cols));
   });
 }
@@ -152,7 +200,7 @@ void Projector::AddAdapters(std::span<const float* const> packed_rows, std::span
   const auto run = [&](absl::FunctionRef<void(const Task&)> stage) {
     threads_.For(std::ssize(tasks), cost / (std::ssize(tasks) + 1), [&](int64_t i) { stage(tasks[i]); });
   };
-  const DType dtype = weight.values.dtype;
+  const DType dtype = weight.float_type();
   run([&](const Task& task) { Shrink(*task.factors, dtype, task.x, weight.in(), task.shrunk); });
   if (lora.reduce != nullptr) lora.reduce->Sum(shrunk);
   run([&](const Task& task) { Expand(*task.factors, dtype, task.shrunk, task.out); });

@@ -39,11 +39,13 @@ class Projector {
  public:
   explicit Projector(const Threads& threads) : threads_(threads) {}
 
-  // out[r] = weight[expert] packed_rows[r] + the adapter's terms. The segments cover the rows in order.
+  // out[r] = weight[expert] packed_rows[r] + the adapter's terms. The segments cover the rows in order, and
+  // the rows are packed for weight.float_type(). With `fp8_inputs`, an FP8 weight meets rows that are rounded to FP8.
   void Project(std::span<const float* const> packed_rows, std::span<const Segment> segments, const Weight& weight,
-               const LoraArgs& lora, const View& out);
+               const LoraArgs& lora, bool fp8_inputs, const View& out);
 
  private:
+  std::vector<const float*> RoundToFp8(std::span<const float* const> packed_rows, int64_t in);
   void MultiplyBase(std::span<const float* const> packed_rows, std::span<const Segment> segments, const Weight& weight,
                     const LoraArgs& lora, const View& out) const;
   void AddAdapters(std::span<const float* const> packed_rows, std::span<const Segment> segments, const Weight& weight,
@@ -51,6 +53,7 @@ class Projector {
 
   const Threads& threads_;
   Scratch shrunk_;
+  Scratch rounded_;
 };
 
 }  // namespace moiety::cpu

@@ -22,8 +22,11 @@ std::vector<float> ScoresOf(const float* logits, int64_t experts, RouterScore sc
   std::vector<float> scores(experts);
   if (score == RouterScore::kSoftmax) {
     ScaleRow(1 / Exponentials(logits, experts, Largest(logits, experts), 1, scores.data()), experts, scores.data());
-  } else {
+  } else if (score == RouterScore::kSigmoid) {
     for (int64_t e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
+  } else {
+    for (int64_t e = 0; e < experts; ++e)
+      scores[e] = std::sqrt(std::max(logits[e], 0.0F) + std::log1p(std::exp(-std::abs(logits[e]))));
   }
   return scores;
 }
@@ -38,22 +41,32 @@ void CloseGroups(const RouterRule& rule, std::vector<float>& choices) {
       second = std::max(second, std::min(best, choices[e]));
       best = std::max(best, choices[e]);
     }
-    sums[g] = size > 1 ? best + second : best;
+    sums[g] = size > 1 && rule.group_score == GroupScore::kBestTwo ? best + second : best;
   }
   const std::vector<int32_t> order = BestFirst(sums, rule.top_groups);
   for (int i = rule.top_groups; i < rule.groups; ++i) std::fill_n(choices.begin() + order[i] * size, size, -HUGE_VALF);
 }
 
-// Writes a row's `chosen` and its first top_k weights.
-void Choose(const RouteArgs& args, int64_t row) {
+// The row's experts come first.
+std::vector<int32_t> PickExperts(const RouteArgs& args, int64_t row, std::vector<float> choices) {
   const RouterRule& rule = args.rule;
-  const std::vector<float> scores = ScoresOf(RowOf(args.logits, row), args.logits.cols, rule.score);
-  std::vector<float> choices = scores;
+  if (args.token_experts) {
+    const int32_t* named = RowOf<int32_t>(args.token_experts, args.tokens[row]);
+    return {named, named + rule.top_k};
+  }
   if (args.bias) AddScaled(args.bias.as<float>(), 1, args.logits.cols, choices.data());
   for (float& choice : choices) choice = std::isnan(choice) ? -FLT_MAX : choice;
   if (rule.groups > 1) CloseGroups(rule, choices);
+  return BestFirst(choices, rule.top_k);
+}
 
-  const std::vector<int32_t> order = BestFirst(choices, rule.top_k);
+// Writes a row's `chosen` and its first top_k weights.
+void Choose(const RouteArgs& args, int64_t row) {
+  const RouterRule& rule = args.rule;
+  std::vector<float> logits = Widened(args.logits, row);
+  if (args.logit_bias) AddScaled(Widened(args.logit_bias).data(), 1, args.logits.cols, logits.data());
+  const std::vector<float> scores = ScoresOf(logits.data(), args.logits.cols, rule.score);
+  const std::vector<int32_t> order = PickExperts(args, row, scores);
   std::copy_n(order.begin(), rule.top_k, RowOf<int32_t>(args.chosen, row));
   float sum = 0;
   for (int j = 0; j < rule.top_k; ++j) sum += scores[order[j]];

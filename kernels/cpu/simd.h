@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/view.h"
+#include "kernels/dense_args.h"
 
 namespace moiety::cpu {
 
@@ -36,6 +37,6 @@ float Largest(const float* x, int64_t count);
 float Exponentials(const float* x, int64_t count, float top, float scale, float* out);
 float SumOfSquares(const float* x, int64_t count);
 // `out` may be `gate`.
-void SiluTimes(const float* gate, const float* up, int64_t count, float* out);
+void Activate(const Activation& activation, const float* gate, const float* up, int64_t count, float* out);
 
 }  // namespace moiety::cpu

@@ -23,6 +23,9 @@ HWY_INLINE Vec ExpOfNegative(Vec x) {
   return hn::IfThenZeroElse(hn::Lt(x, least), hn::IfThenElse(hn::IsNaN(x), x, power));
 }
 
+// NaN stays.
+HWY_INLINE Vec AtMost(Vec x, Vec limit) { return hn::IfThenElse(hn::Gt(x, limit), limit, x); }
+
 HWY_INLINE float Total(Vec sums) { return hn::GetLane(hn::SumOfLanes(kFloats, sums)); }
 
 }  // namespace
@@ -57,14 +60,19 @@ float SumOfSquares(const float* x, int64_t count) {
   return Total(sums);
 }
 
-void SiluTimes(const float* gate, const float* up, int64_t count, float* out) {
+void Activate(const Activation& activation, const float* gate, const float* up, int64_t count, float* out) {
   const Vec one = hn::Set(kFloats, 1.0F);
+  const Vec limit = hn::Set(kFloats, activation.limit);
+  const Vec sharpness = hn::Set(kFloats, activation.sharpness);
+  const Vec up_offset = hn::Set(kFloats, activation.up_offset);
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t lanes = std::min(kLanes, count - i);
-    const Vec x = LoadFloats(gate + i, lanes);
+    const Vec g = AtMost(LoadFloats(gate + i, lanes), limit);
+    const Vec u = hn::Neg(AtMost(hn::Neg(AtMost(LoadFloats(up + i, lanes), limit)), limit));
+    const Vec x = hn::Mul(g, sharpness);
     const Vec power = ExpOfNegative(hn::Neg(hn::Abs(x)));
     const Vec sigmoid = hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kFloats)), power, one), hn::Add(one, power));
-    StoreFloats(hn::Mul(hn::Mul(x, sigmoid), LoadFloats(up + i, lanes)), lanes, out + i);
+    StoreFloats(hn::Mul(hn::Mul(g, sigmoid), hn::Add(u, up_offset)), lanes, out + i);
   }
 }
 
@@ -77,7 +85,7 @@ namespace moiety::cpu {
 HWY_EXPORT(Largest);
 HWY_EXPORT(Exponentials);
 HWY_EXPORT(SumOfSquares);
-HWY_EXPORT(SiluTimes);
+HWY_EXPORT(Activate);
 
 float Largest(const float* x, int64_t count) { return HWY_DYNAMIC_DISPATCH(Largest)(x, count); }
 
@@ -87,8 +95,8 @@ float Exponentials(const float* x, int64_t count, float top, float scale, float*
 
 float SumOfSquares(const float* x, int64_t count) { return HWY_DYNAMIC_DISPATCH(SumOfSquares)(x, count); }
 
-void SiluTimes(const float* gate, const float* up, int64_t count, float* out) {
-  HWY_DYNAMIC_DISPATCH(SiluTimes)(gate, up, count, out);
+void Activate(const Activation& activation, const float* gate, const float* up, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(Activate)(activation, gate, up, count, out);
 }
 
 }  // namespace moiety::cpu

@@ -23,10 +23,10 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(const BackendOptions& options) : context_(options.gpu, options.deterministic) {}
   ~CudaBackend() override { cudaStreamSynchronize(Bound().stream()); }
 
-  Status Open(const cudaDeviceProp& properties) {
+  Status Open(const BackendOptions& options, const cudaDeviceProp& properties) {
     RETURN_IF_ERROR(StatusOf(context_));
     device_ = MakeDevice(context_, properties);
-    ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, context_.deterministic()));
+    ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, options));
     return OkStatus();
   }
 
@@ -58,7 +58,9 @@ class CudaBackend final : public Backend {
   void Sample(const SampleArgs& args) override { cuda::Sample(Bound(), args); }
   void Score(const ScoreArgs& args) override { cuda::Score(Bound(), args); }
 
-  void SiluMul(View gate_up, View out) override { cuda::SiluMul(Bound(), gate_up, out); }
+  void SiluMul(View gate_up, const Activation& activation, View out) override {
+    cuda::SiluMul(Bound(), gate_up, activation, out);
+  }
   void Pack(const PackArgs& args) override { cuda::Pack(Bound(), args); }
   void GatherRows(View from, const int32_t* rows, View out) override { cuda::GatherRows(Bound(), from, rows, out); }
   void SumRows(View from, View rows, View out) override { cuda::SumRows(Bound(), from, rows, out); }
@@ -119,7 +121,7 @@ StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const BackendOptions& options
         ", but the CUDA kernels need a Hopper GPU (9.0) such as an H100 or H200; use one, or pass --device cpu"));
   }
   auto backend = std::make_unique<cuda::CudaBackend>(options);
-  RETURN_IF_ERROR(backend->Open(properties));
+  RETURN_IF_ERROR(backend->Open(options, properties));
   return backend;
 }
 

@@ -1,5 +1,7 @@
 // Operations in which each output depends on the same column of a few rows.
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/chunks.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/noise.h"
 
@@ -25,13 +27,13 @@ __device__ __forceinline__ void Accumulate(const Chunked& from, int64_t row, int
   for (int i = 0; i < kChunk; ++i) sums[i] += values[i];
 }
 
-__global__ void SiluMulKernel(Chunked gate, Chunked up, Chunked out) {
+__global__ void SiluMulKernel(Chunked gate, Chunked up, Activation activation, Chunked out) {
   ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
     Chunk gates;
     gate.Load(row, col, gates);
     up.Load(row, col, values);
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] *= __fdividef(gates[i], 1.0F + __expf(-gates[i]));
+    for (int i = 0; i < kChunk; ++i) values[i] = Activate(activation, gates[i], values[i]);
   });
 }
 
@@ -72,6 +74,22 @@ __global__ void FillRandomKernel(Fill fill, Chunked out) {
   });
 }
 
+// For I32 and the types of one byte.
+__global__ void FillCodesKernel(Fill fill, View out) {
+  LaunchDependents();
+  const auto [row, first] = PlaceOfThread(out.cols);
+  WaitForInputs();
+  for (int64_t col = first; row < out.rows && col < out.cols && col < first + kChunk; ++col) {
+    const float value = fmaf(fill.spread, UniformNoise(fill.key, fill.first + row * fill.row_step + col), fill.mean);
+    const int code = out.dtype == DType::kF8E4M3 ? PackE4m3(value, 0) : __float2int_rd(value);
+    if (out.dtype == DType::kI32) {
+      static_cast<int32_t*>(out.data)[row * out.stride + col] = code;
+    } else {
+      static_cast<uint8_t*>(out.data)[row * out.stride + col] = code;
+    }
+  }
+}
+
 // Holds back later kernels until the earlier ones have finished.
 __global__ void FenceKernel() { WaitForInputs(); }
 
@@ -79,9 +97,9 @@ LaunchShape Over(const View& out) { return ThreadPerChunk(out.rows, out.cols); }
 
 }  // namespace
 
-void SiluMul(Context& context, View gate_up, View out) {
+void SiluMul(Context& context, View gate_up, const Activation& activation, View out) {
   Launch(context, "silu_mul", SiluMulKernel, Over(out), Chunked(gate_up.Cols(0, out.cols)),
-         Chunked(gate_up.Cols(out.cols, out.cols)), Chunked(out));
+         Chunked(gate_up.Cols(out.cols, out.cols)), activation, Chunked(out));
 }
 
 void Add(Context& context, View x, View out) { Launch(context, "add", AddKernel, Over(out), Chunked(x), Chunked(out)); }
@@ -100,7 +118,11 @@ void SumSlices(Context& context, View from, View out) {
 }
 
 void FillRandom(Context& context, const Fill& fill, View out) {
-  Launch(context, "fill_random", FillRandomKernel, Over(out), fill, Chunked(out));
+  if (IsPlainFloat(out.dtype)) {
+    Launch(context, "fill_random", FillRandomKernel, Over(out), fill, Chunked(out));
+  } else {
+    Launch(context, "fill_codes", FillCodesKernel, Over(out), fill, out);
+  }
   // This writes weights, which later kernels read without waiting.
   Launch(context, "fence", FenceKernel, {1, 1});
 }

@@ -13,7 +13,7 @@ void Norm(Context& context, const NormArgs& args);
 void Sample(Context& context, const SampleArgs& args);
 void Score(Context& context, const ScoreArgs& args);
 
-void SiluMul(Context& context, View gate_up, View out);
+void SiluMul(Context& context, View gate_up, const Activation& activation, View out);
 void Add(Context& context, View x, View out);
 void Scale(Context& context, float factor, View values);
 void SumRows(Context& context, View from, View rows, View out);

@@ -16,7 +16,7 @@ Mlp::Mlp(Builder& builder, const std::string& module, int64_t width, bool bias) 
 void Mlp::ForwardPartial(const Step& step, Scratch scratch, View x, View out) const {
   const View gate_up = gate_up_.Forward(step, scratch, x);
   const View inner = scratch.Take(x.rows, gate_up.cols / 2);
-  step.backend->SiluMul(gate_up, inner);
+  step.backend->SiluMul(gate_up, {}, inner);
   down_.Forward(step, inner, out);
 }
 

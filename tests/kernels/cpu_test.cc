@@ -58,7 +58,7 @@ class CpuTest : public ::testing::Test, public Rig {
     Tensor out = Poisoned(DType::kF32, 1, count);
     EXPECT_NEAR(cpu::Exponentials(values, count, top, 0.5, out.view().as<float>()) / total, 1, Tolerance(1));
     ExpectRows("exponentials", out, Tolerance(1), [&](int64_t) { return powers; });
-    cpu::SiluTimes(values, values, count, out.view().as<float>());
+    cpu::Activate({}, values, values, count, out.view().as<float>());
     ExpectRows("silu", out, Tolerance(1), [&](int64_t) { return silus; });
     EXPECT_TRUE(std::isnan(cpu::Exponentials(values, count, NAN, 1, out.view().as<float>())));
   }

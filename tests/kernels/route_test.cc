@@ -27,7 +27,7 @@ std::vector<int32_t> Best(const Row& values, int count, bool& close) {
   return order;
 }
 
-Choice Choose(const Row& logits, const Tensor& bias, const RouterRule& rule) {
+Choice Choose(const Row& logits, const Tensor& bias, const RouterRule& rule, const Row& named) {
   const int experts = static_cast<int>(logits.size());
   double total = 0;
   for (const double logit : logits) total += std::exp(logit);
@@ -35,6 +35,7 @@ Choice Choose(const Row& logits, const Tensor& bias, const RouterRule& rule) {
   Row choices(experts);
   for (int e = 0; e < experts; ++e) {
     scores[e] = rule.score == RouterScore::kSoftmax ? std::exp(logits[e]) / total : 1 / (1 + std::exp(-logits[e]));
+    if (rule.score == RouterScore::kSqrtSoftplus) scores[e] = std::sqrt(std::log1p(std::exp(logits[e])));
     choices[e] = scores[e] + (bias.view() ? bias.at(0, e) : 0);
   }
   Choice choice;
@@ -44,14 +45,16 @@ Choice Choose(const Row& logits, const Tensor& bias, const RouterRule& rule) {
     for (int g = 0; g < rule.groups; ++g) {
       Row group(choices.begin() + g * size, choices.begin() + (g + 1) * size);
       std::sort(group.rbegin(), group.rend());
-      sums.push_back(group[0] + group[1]);
+      sums.push_back(rule.group_score == GroupScore::kBest ? group[0] : group[0] + group[1]);
     }
     const std::vector<int32_t> open = Best(sums, rule.top_groups, choice.close);
     for (int e = 0; e < experts; ++e) {
       if (std::find(open.begin(), open.end(), e / size) == open.end()) choices[e] = -HUGE_VAL;
     }
   }
-  for (const int32_t id : Best(choices, rule.top_k, choice.close)) {
+  const std::vector<int32_t> ids =
+      named.empty() ? Best(choices, rule.top_k, choice.close) : std::vector<int32_t>(named.begin(), named.end());
+  for (const int32_t id : ids) {
     choice.ids.push_back(id);
     choice.weights.push_back(scores[id]);
   }
@@ -64,7 +67,9 @@ struct RouteCase {
   int hidden = 0;  // 0 gives the logits, in coarse steps so that many tie.
   int experts = 0;
   RouterRule rule;
+  bool logit_bias = false;
   bool bias = false;
+  bool by_token = false;
   int appended = 0;
   bool placed = false;  // With replicas, padding and loads.
   Layout layout = Layout::kDense;
@@ -89,7 +94,9 @@ struct Routing {
       logits.Set(i / c.experts, i % c.experts, rig.Below(9) - 4);
     logits.Upload();
     if (c.bias) bias = rig.Random(DType::kF32, 1, c.experts, 0.2);
+    if (c.logit_bias) logit_bias = rig.Random(rig.weights(), 1, c.experts);
     if (c.placed) Place(rig, rows, logical);
+    if (c.by_token) NameExperts(rig, rows);
     chosen = rig.Poisoned(DType::kI32, rows, c.rule.top_k);
     slots = rig.Poisoned(DType::kI32, rows, c.rule.top_k + c.appended);
     weights = rig.Poisoned(DType::kF32, rows, c.rule.top_k + c.appended);
@@ -107,21 +114,45 @@ struct Routing {
     loads = rig.Ints(std::vector<int32_t>(logical, kEarlierLoad));
   }
 
+  void NameExperts(Rig& rig, int rows) {
+    constexpr int kVocabulary = 19;
+    std::vector<int32_t> table(static_cast<size_t>(kVocabulary) * c.rule.top_k);
+    for (int32_t& expert : table) expert = rig.Below(c.experts);
+    std::vector<int32_t> ids(rows);
+    for (int r = 0; r < rows; ++r) ids[r] = IsPadding(r) ? kPoison : rig.Below(kVocabulary);
+    token_experts = rig.Ints(table, c.rule.top_k);
+    tokens = rig.Ints(ids);
+  }
+
   RouteArgs Args() const {
-    return {x.view(),        weight.weight(), logits.view(),    bias.view(),
-            c.rule,          c.appended,      sequences.ints(), replicas.view(),
-            rotation.ints(), loads.ints(),    chosen.view(),    {slots.view(), weights.view()}};
+    return {.x = x.view(),
+            .weight = weight.weight(),
+            .logits = logits.view(),
+            .logit_bias = logit_bias.view(),
+            .bias = bias.view(),
+            .rule = c.rule,
+            .token_experts = token_experts.view(),
+            .tokens = tokens.ints(),
+            .appended = c.appended,
+            .sequences = sequences.ints(),
+            .replicas = replicas.view(),
+            .rotation = rotation.ints(),
+            .loads = loads.ints(),
+            .chosen = chosen.view(),
+            .routes = {slots.view(), weights.view()}};
   }
 
   bool IsPadding(int64_t r) const { return c.placed && sequences.at(r, 0) < 0; }
 
   Choice Reference(int64_t r) const {
     if (IsPadding(r)) return {.ids = Row(c.rule.top_k, -1)};
-    if (c.hidden == 0) return Choose(logits.row(r), bias, c.rule);
     const Row input = x.row(r);
-    Row product(c.experts);
-    for (int e = 0; e < c.experts; ++e) product[e] = weight.Dot(e, input.data());
-    return Choose(product, bias, c.rule);
+    Row product = logits.row(r);
+    for (int e = 0; e < c.experts; ++e) {
+      if (c.hidden > 0) product[e] = weight.Dot(e, input.data());
+      if (c.logit_bias) product[e] += logit_bias.at(0, e);
+    }
+    return Choose(product, bias, c.rule, c.by_token ? token_experts.row(static_cast<int>(tokens.at(r, 0))) : Row());
   }
 
   // Slots and loads follow from the ids that were chosen, right or wrong.
@@ -143,7 +174,8 @@ struct Routing {
   }
 
   RouteCase c;
-  Tensor x, weight, logits, bias, sequences, replicas, rotation, loads, chosen, slots, weights;
+  Tensor x, weight, logits, logit_bias, bias, token_experts, tokens, sequences, replicas, rotation, loads, chosen,
+      slots, weights;
 };
 
 class RouteTest : public KernelTest {
@@ -179,6 +211,23 @@ TEST_P(RouteTest, SigmoidWithBiasAndGroups) {
   Check({.hidden = 36, .experts = 12, .rule = small, .bias = true});
   Check({.hidden = 64, .experts = 384, .rule = {.top_k = 8, .score = RouterScore::kSigmoid}, .bias = true});
   Check({.hidden = gpu() ? 7168 : 256, .experts = 256, .rule = kDeepSeekRule, .bias = true});
+}
+
+TEST_P(RouteTest, LogitBias) {
+  Check({.hidden = gpu() ? 2880 : 40, .experts = 128, .rule = {.top_k = 4, .normalize = true}, .logit_bias = true});
+  Check({.experts = 7, .rule = {.top_k = 3, .normalize = true}, .logit_bias = true});
+}
+
+TEST_P(RouteTest, GroupsRankedByTheirBest) {
+  const RouterRule rule = {.top_k = 6, .groups = 8, .top_groups = 3, .scale = 16, .group_score = GroupScore::kBest};
+  Check({.hidden = 64, .experts = 160, .rule = rule});
+}
+
+TEST_P(RouteTest, SqrtSoftplusAndExpertsNamedByTheToken) {
+  const RouterRule rule = {.top_k = 6, .score = RouterScore::kSqrtSoftplus, .normalize = true, .scale = 1.5};
+  Check({.hidden = 64, .experts = 384, .rule = rule, .bias = true});
+  Check({.hidden = 64, .experts = 9, .rule = rule, .by_token = true, .appended = 1, .placed = true});
+  Check({.experts = 256, .rule = rule, .by_token = true});
 }
 
 TEST_P(RouteTest, TiesGoToTheLowerId) {

@@ -123,7 +123,7 @@ class RowsTest : public KernelTest {
       gate_up.Upload();
     }
     Tensor out = Poisoned(activations(), shape.rows, shape.cols, shape.layout);
-    backend().SiluMul(gate_up.view(), out.view());
+    backend().SiluMul(gate_up.view(), {}, out.view());
     ExpectRows("SiluMul", out, Tolerance(2), [&](int64_t r) {
       Row y = gate_up.row(r);
       for (int i = 0; i < shape.cols; ++i) y[i] *= y[shape.cols + i] / (1 + std::exp(-y[i]));

@@ -116,6 +116,8 @@ class CudaGemm final : public Gemm {
 
   void Experts(const ExpertsArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
+    MOIETY_CHECK(!args.gate_up_bias && !args.down_bias && !args.accumulate && args.activation.limit > 1e38F,
+                 "the GPU has no experts with biases, clamps or a second pool");
     if (!deterministic_ && FitsMatvec(args)) return ExpertMatvec(context_, args);
     Scratch scratch(context_);
     const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args));
@@ -164,8 +166,8 @@ class CudaGemm final : public Gemm {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, bool deterministic) {
-  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, deterministic);
+StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const BackendOptions& options) {
+  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, options.deterministic);
   if (!context.ok()) return absl::InternalError(context.error());
   return gemm;
 }

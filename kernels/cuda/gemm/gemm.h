@@ -12,7 +12,7 @@ class Context;
 class Gemm {
  public:
   // `context` must outlive the result, and its GPU must be the current one.
-  static StatusOr<std::unique_ptr<Gemm>> Create(Context& context, bool deterministic);
+  static StatusOr<std::unique_ptr<Gemm>> Create(Context& context, const BackendOptions& options);
   virtual ~Gemm() = default;
 
   virtual void Linear(const LinearArgs& args) = 0;

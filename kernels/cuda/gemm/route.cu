@@ -43,6 +43,10 @@ __device__ float Choice(const RouteArgs& args, int expert, float score) {
   return args.bias.data != nullptr ? score + static_cast<const float*>(args.bias.data)[expert] : score;
 }
 
+__device__ float LogitBias(const RouteArgs& args, int expert) {
+  return args.logit_bias.data != nullptr ? ToFloat(static_cast<const Bf16*>(args.logit_bias.data)[expert]) : 0.0F;
+}
+
 // Replaces each score by map(score), and returns the lane's sum of them. One warp alone is bound by latency,
 // so a lane works on several at once. Past the end it repeats a score and drops the result.
 template <typename Map>
@@ -77,8 +81,10 @@ __device__ void ScoreExperts(const RouteArgs& args, const Workspace& w) {
     most = WarpMax(most);
     const float scale = 1.0F / WarpSum(MapScores(w, [&](float logit) { return expf(logit - most); }));
     MapScores(w, [&](float value) { return value * scale; });
-  } else {
+  } else if (args.rule.score == RouterScore::kSigmoid) {
     MapScores(w, [](float logit) { return 1.0F / (1.0F + expf(-logit)); });
+  } else {
+    MapScores(w, [](float logit) { return sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit)))); });
   }
   __syncwarp();
 }
@@ -93,7 +99,7 @@ __device__ void CloseGroups(const RouteArgs& args, const Workspace& w) {
       second = fmaxf(second, fminf(best, choice));
       best = fmaxf(best, choice);
     }
-    w.group_keys[group] = KeyOf(size > 1 ? best + second : best);
+    w.group_keys[group] = KeyOf(size > 1 && args.rule.group_score == GroupScore::kBestTwo ? best + second : best);
   }
   __syncwarp();
   for (int group = Lane(); group < args.rule.groups; group += kWarpSize) {
@@ -177,11 +183,23 @@ __device__ int SlotOf(const RouteArgs& args, const RowFacts& facts, int expert) 
   return replicas[1 + (facts.row + facts.rotation) % replicas[0]];
 }
 
+// Fills w.picks from the token's row of the table.
+__device__ void PickNamed(const RouteArgs& args, const RowFacts& facts, const Workspace& w) {
+  const int64_t token = facts.sequence < 0 ? 0 : args.tokens[facts.row];
+  const int32_t* named = static_cast<const int32_t*>(args.token_experts.data) + token * args.token_experts.stride;
+  for (int j = Lane(); j < args.rule.top_k; j += kWarpSize) w.picks[j] = named[j];
+  __syncwarp();
+}
+
 __device__ void Select(const RouteArgs& args, const RowFacts& facts, const Workspace& w) {
   const RouterRule& rule = args.rule;
   ScoreExperts(args, w);
-  if (rule.groups > 1) CloseGroups(args, w);
-  PickBest(args, w);
+  if (args.token_experts.data != nullptr) {
+    PickNamed(args, facts, w);
+  } else {
+    if (rule.groups > 1) CloseGroups(args, w);
+    PickBest(args, w);
+  }
   float sum = 0;
 #pragma unroll 1
   for (int j = Lane(); j < rule.top_k; j += kWarpSize) sum += w.scores[w.picks[j]];
@@ -213,7 +231,7 @@ __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
   const RowFacts facts(args, row);
   const Workspace w(args, words + Warp() * Workspace::Words(args));
   const float* logits = static_cast<const float*>(args.logits.data) + row * args.logits.stride;
-  for (int e = Lane(); e < w.experts; e += kWarpSize) w.scores[e] = logits[e];
+  for (int e = Lane(); e < w.experts; e += kWarpSize) w.scores[e] = logits[e] + LogitBias(args, e);
   Select(args, facts, w);
 }
 
@@ -237,6 +255,10 @@ __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteAr
 
   for (int first = rank * kSkinnyOutputs; first < w.experts; first += kSkinnyTokens * kSkinnyOutputs) {
     float sums[1][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (Warp() == 0 && first + SumOutput(i) < w.experts) sums[0][i] = LogitBias(args, first + SumOutput(i));
+    }
     MultiplyShare(RowsOf(weight, w.experts, hidden, first), x, sums);
     SumOverWarps(sums[0], partial_sums);
 #pragma unroll

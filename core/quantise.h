@@ -1,0 +1,32 @@
+// Converting to and from the packed weight formats, in host memory.
+#pragma once
+
+#include <cstdint>
+
+#include "core/weight.h"
+
+namespace moiety {
+
+inline constexpr float kLargestE4m3 = 448;
+
+float E4m3ToFloat(uint8_t code);
+// Rounds to nearest, ties to even, and saturates. NaN stays NaN.
+uint8_t FloatToE4m3(float value);
+float E2m1ToFloat(uint8_t code);
+// 2^(byte - 127), or NaN for 255.
+float E8m0ToFloat(uint8_t byte);
+
+// Row `row` of a weight of any format, counted over all its matrices, as weight.in() floats.
+void DequantiseRow(const Weight& weight, int64_t row, float* out);
+
+// Fills the codes and scales of `to` from finite plain floats [to.values.rows, to.in()], which need not be aligned.
+// Each block of to.scale_rows rows and one group of inputs gets the least scale that clips nothing; a power of two for
+// MXFP4, or if `power_of_two`. So what a packed weight expands to is packed again without loss.
+void Quantise(const View& from, const Weight& to, bool power_of_two = false);
+
+// False if any of `count` F8_E4M3 codes is NaN.
+bool AllCodesFinite(const void* codes, int64_t count);
+// False if any of `count` F32 or F8_E8M0 scales is NaN or beyond kLargestScale. `scales` need not be aligned.
+bool AllScalesUsable(const void* scales, DType dtype, int64_t count);
+
+}  // namespace moiety

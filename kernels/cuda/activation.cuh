@@ -1,0 +1,20 @@
+// The gated activation of an MLP.
+#pragma once
+
+#include "kernels/dense_args.h"
+
+namespace moiety::cuda {
+
+// NaN stays.
+__device__ __forceinline__ float AtMost(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+__device__ __forceinline__ float Activate(const Activation& activation, float gate, float up) {
+  const float g = AtMost(gate, activation.limit);
+  const float u = -AtMost(-AtMost(up, activation.limit), activation.limit);
+  return __fdividef(g, 1.0F + __expf(-activation.sharpness * g)) * (u + activation.up_offset);
+}
+
+}  // namespace moiety::cuda

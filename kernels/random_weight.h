@@ -1,0 +1,26 @@
+// Random weights of any format.
+#pragma once
+
+#include <cmath>
+
+#include "core/quantise.h"
+#include "kernels/backend.h"
+
+namespace moiety {
+
+// Backend::FillRandom for a weight. A packed one has mean 0 and about the deviation that `fill.spread` gives.
+// `fill.first` and `fill.row_step` count inputs in every format.
+inline void FillRandomWeight(Backend& backend, Fill fill, const Weight& weight) {
+  if (weight.format() == WeightFormat::kFp8) {
+    backend.FillRandom({.mean = fill.spread / kLargestE4m3}, weight.scales);
+    fill = {fill.key, fill.first, fill.row_step, 0, kLargestE4m3};
+  } else if (weight.format() == WeightFormat::kMxfp4) {
+    constexpr float kSpreadOfCodes = 5.07F;  // The uniform distribution with the deviation of random E2M1 codes.
+    const float exponent = std::round(std::log2(std::fmax(fill.spread / kSpreadOfCodes, 0x1p-126F)));
+    backend.FillRandom({.mean = 127 + exponent}, weight.scales);
+    fill = {fill.key, fill.first / 2, fill.row_step / 2, 128, 128};
+  }
+  backend.FillRandom(fill, weight.values);
+}
+
+}  // namespace moiety
