@@ -23,6 +23,7 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   DTypeChoice dtype = DTypeChoice::kAuto;
   bool deterministic = false;
+  bool fp8_activations = false;
   bool enforce_eager = false;  // No CUDA graphs.
   int threads = 0;             // Per rank, on the CPU.
   double rank_timeout = 60;
