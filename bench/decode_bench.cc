@@ -30,7 +30,7 @@ StatusOr<Reads> CountReads(EngineOptions options, Backend& backend) {
   ASSIGN_OR_RETURN(const ModelDescription model, DescribeModel(options, 0, 1, backend.device().is_gpu()));
   const std::vector<Parameter>& parameters = model.table->parameters();
   const bool tied = std::ranges::count(parameters, "lm_head.weight", &Parameter::name) == 0;
-  Reads reads{.token_bytes = static_cast<double>(model.cache_values_per_token * SizeOf(backend.activation_dtype()))};
+  Reads reads{.token_bytes = static_cast<double>(model.cache_bytes_per_token)};
   for (const Parameter& parameter : parameters) {
     if (!tied && parameter.name == "model.embed_tokens.weight") continue;
     const int64_t bytes = parameter.total_rows() * parameter.total_cols() * SizeOf(parameter.dtype());
