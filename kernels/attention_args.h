@@ -20,6 +20,10 @@ struct PrefillSpan {
 
 // The rows of a step: `decode_rows` single tokens, then the spans in order. A row attends to the positions of its
 // sequence up to its own. Decode launches depend on nothing else that the host knows, so a graph can replay them.
+//
+// Kernels read the device arrays, and what earlier steps have cached, while the kernels before them still run. So only
+// copies, ScatterInts and kernels that end with FinishBeforeDependents may write these arrays, and one of those
+// must come between two calls that use the same cache.
 struct AttentionBatch {
   int32_t decode_rows = 0;
   std::span<const PrefillSpan> spans;         // Host.
@@ -27,6 +31,8 @@ struct AttentionBatch {
   const int32_t* positions = nullptr;         // Device: [rows].
   const int32_t* sequences = nullptr;  // Device: [rows], a row of page_table. -1 pads a decode row: its output is 0.
   View page_table;                     // I32 [sequences, pages of the longest context].
+  // Several decode rows may hold positions of one sequence. Each then sees the entries of those before it.
+  bool rows_share_sequences = false;
 };
 
 enum class RopePairing { kHalfSplit, kAdjacent };
@@ -51,9 +57,13 @@ struct AttentionArgs {
   float clip = 0;  // If positive, Q, K and V are clamped to [-clip, clip].
   Rope rope;
   float scale = 0;
-  int window = 0;  // If positive, a row sees only this many positions, its own among them.
-  View cache;      // Width 2 * kv_heads * head_dim.
-  View out;        // [rows, heads * head_dim]
+  // If positive, a row sees only this many positions, its own among them. Pages that lie wholly before the window of
+  // a sequence's first row in the step are not read, nor are their entries in the page table.
+  int window = 0;
+  View cache;  // Width 2 * kv_heads * head_dim.
+  View out;    // [rows, heads * head_dim]
+  // F32 [1, heads]: for each head one more score, which is not scaled and has no value. Optional.
+  View sinks;
 };
 
 // Latent attention over a compressed cache: rotate, append, attend, and project through kv_b.
@@ -63,12 +73,14 @@ struct LatentAttentionArgs {
   int heads = 0;
   int nope_dim = 0;
   int value_dim = 0;
-  Weight kv_b;    // [heads * (nope_dim + value_dim), latent width], each head [key | value].
+  Weight kv_b;    // [heads * (nope_dim + value_dim), latent width], each head [key | value]. Plain or block FP8.
   LoraArgs lora;  // On kv_b: one part, whole factors, no bias, no reducer.
   Rope rope;
   float scale = 0;
   View cache;  // As wide as `latent`.
   View out;    // [rows, heads * value_dim]
+  // I32 [rows, top-k], as SelectArgs leaves it: the only positions that each row attends to. Optional.
+  View selection;
 };
 
 }  // namespace moiety

@@ -11,6 +11,7 @@
 #include "kernels/expert_args.h"
 #include "kernels/lora_args.h"
 #include "kernels/sampling_args.h"
+#include "kernels/sparse_args.h"
 
 namespace moiety {
 
@@ -33,6 +34,9 @@ class Backend {
   virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
   virtual void Attention(const AttentionBatch& batch, const AttentionArgs& args) = 0;
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;
+  virtual void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) = 0;
+  virtual void Select(const AttentionBatch& batch, const SelectArgs& args) = 0;
+  virtual void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Experts(const ExpertsArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "kernels/cpu/simd.h"
 
@@ -35,7 +36,7 @@ class TileAttention {
     for (int64_t q = 0; q < queries; ++q) {
       const Range visible = Visible(q / heads_.size);
       float* row = RowOf(scores, q) + (visible.begin - origin_);
-      totals[q] = Exponentials(row, visible.size, Largest(row, visible.size), args_.scale, row);
+      totals[q] = Weigh(args_, heads_.begin + q % heads_.size, row, visible.size);
     }
     SumValues(scores, sums);
     for (int64_t q = 0; q < queries; ++q) {
@@ -112,6 +113,26 @@ View PagedCache::Keys(int page, int kv_head) const {
 View PagedCache::Values(int page, int kv_head) const {
   const View keys = Keys(page, kv_head);
   return shared ? keys.Cols(0, value_dim) : View::Dense(RowOf(keys, kPageSize), DType::kF32, kPageSize, value_dim);
+}
+
+void Rotate(const Rope& rope, int position, const float* x, float* out) {
+  const int64_t half = rope.table.cols / 2;
+  const float* cosines = RowOf(rope.table, position);
+  const float* sines = cosines + half;
+  const int64_t step = rope.pairing == RopePairing::kAdjacent ? 2 : 1;
+  const int64_t partner = rope.pairing == RopePairing::kAdjacent ? 1 : half;
+  for (int64_t i = 0; i < half; ++i) {
+    const float a = x[i * step];
+    const float b = x[i * step + partner];
+    out[i * step] = a * cosines[i] - b * sines[i];
+    out[i * step + partner] = b * cosines[i] + a * sines[i];
+  }
+}
+
+float Weigh(const AttendArgs& args, int64_t head, float* scores, int64_t count) {
+  const float top = Largest(scores, count);
+  const float sum = Exponentials(scores, count, top, args.scale, scores);
+  return args.sinks ? sum + std::exp(args.sinks.as<float>()[head] - top * args.scale) : sum;
 }
 
 int PageOf(const AttentionBatch& batch, int64_t row) {

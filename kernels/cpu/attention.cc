@@ -1,26 +1,12 @@
 #include <algorithm>
 
+#include "core/quantise.h"
 #include "kernels/cpu/attend.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/simd.h"
 
 namespace moiety::cpu {
 namespace {
-
-// `out` may be `x`.
-void Rotate(const Rope& rope, int position, const float* x, float* out) {
-  const int64_t half = rope.table.cols / 2;
-  const float* cosines = RowOf(rope.table, position);
-  const float* sines = cosines + half;
-  const int64_t step = rope.pairing == RopePairing::kAdjacent ? 2 : 1;
-  const int64_t partner = rope.pairing == RopePairing::kAdjacent ? 1 : half;
-  for (int64_t i = 0; i < half; ++i) {
-    const float a = x[i * step];
-    const float b = x[i * step + partner];
-    out[i * step] = a * cosines[i] - b * sines[i];
-    out[i * step + partner] = b * cosines[i] + a * sines[i];
-  }
-}
 
 // Latent attention never expands the cache. It moves each query into the latent space through the key half of kv_b,
 // attends there, and moves the result out through the value half.
@@ -30,7 +16,7 @@ class LatentProjections {
       : batch_(batch),
         args_(args),
         rows_(rows),
-        dtype_(args.kv_b.values.dtype),
+        dtype_(args.kv_b.float_type()),
         segments_(SegmentsOf(args.lora, rows.begin, rows.size)) {}
 
   // `queries` is [rows, latent + rope width], for one head.
@@ -40,7 +26,7 @@ class LatentProjections {
     const View q = args_.q.Rows(rows_.begin, rows_.size).Cols(head * width, args_.nope_dim);
     const View absorbed = queries.Cols(0, args_.kv_b.in());
     FillZeros(absorbed);
-    AddProduct(q, args_.kv_b.values.Rows(KeyRow(head), args_.nope_dim), absorbed);
+    AddProduct(q, WeightRows(KeyRow(head), args_.nope_dim), absorbed);
     for (const Segment& segment : segments_) {
       const LoraFactors& factors = FactorsOf(args_.lora, segment.slot);
       if (factors.b_rows == 0) continue;
@@ -63,8 +49,10 @@ class LatentProjections {
     thread_local Scratch shrunk_memory;
     const int64_t first = KeyRow(head) + args_.nope_dim;
     const View out = args_.out.Rows(rows_.begin, rows_.size).Cols(head * args_.value_dim, args_.value_dim);
-    const std::vector<const float*> packed = PackRows(Threads(1), latents, dtype_, packed_memory);
-    Multiply(packed, args_.kv_b.values.Rows(first, out.cols), false, out);
+    const View weights = WeightRows(first, out.cols);
+    std::vector<const float*> packed = PackRows(Threads(1), latents, weights.dtype, packed_memory);
+    Multiply(packed, weights, false, out);
+    if (weights.dtype != dtype_ && args_.lora) packed = PackRows(Threads(1), latents, dtype_, packed_memory);
     for (const Segment& segment : segments_) {
       LoraFactors factors = FactorsOf(args_.lora, segment.slot);
       if (factors.b_rows == 0) continue;
@@ -79,6 +67,15 @@ class LatentProjections {
 
  private:
   int64_t KeyRow(int64_t head) const { return head * (args_.nope_dim + args_.value_dim); }
+
+  // Rows of kv_b as floats. Those of a packed weight last until this thread's next call.
+  View WeightRows(int64_t first, int64_t count) const {
+    if (!args_.kv_b.packed()) return args_.kv_b.values.Rows(first, count);
+    thread_local Scratch memory;
+    const View rows = memory.Matrix(count, args_.kv_b.in());
+    for (int64_t r = 0; r < count; ++r) DequantiseRow(args_.kv_b, first + r, RowOf(rows, r));
+    return rows;
+  }
 
   const AttentionBatch& batch_;
   const LatentAttentionArgs& args_;
@@ -96,13 +93,17 @@ void AttendInLatentSpace(Context& context, const AttentionBatch& batch, const La
   context.threads.For(args.heads, rows.size * args.nope_dim * cache.value_dim, [&](int64_t head) {
     projections.Absorb(head, queries.Cols(head * cache.key_dim, cache.key_dim));
   });
-  Attend(context.threads, batch, tiles,
-         {.cache = cache,
-          .heads = args.heads,
-          .scale = args.scale,
-          .first_row = rows.begin,
-          .queries = queries,
-          .out = latents});
+  const AttendArgs attend = {.cache = cache,
+                             .heads = args.heads,
+                             .scale = args.scale,
+                             .first_row = rows.begin,
+                             .queries = queries,
+                             .out = latents};
+  if (args.selection) {
+    AttendWithin(context.threads, batch, ReachOf(batch, args), attend);
+  } else {
+    Attend(context.threads, batch, tiles, attend);
+  }
   context.threads.For(args.heads, rows.size * args.value_dim * cache.value_dim, [&](int64_t head) {
     projections.Release(head, latents.Cols(head * cache.value_dim, cache.value_dim));
   });
@@ -136,6 +137,7 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
          {.cache = cache,
           .heads = args.heads,
           .scale = args.scale,
+          .sinks = args.sinks,
           .window = args.window,
           .queries = args.qkv,
           .out = args.out});

@@ -28,6 +28,13 @@ class CpuBackend : public Backend {
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
     cpu::LatentAttention(context_, batch, args);
   }
+  void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) override {
+    cpu::AppendIndexKeys(context_, batch, args);
+  }
+  void Select(const AttentionBatch& batch, const SelectArgs& args) override { cpu::Select(context_, batch, args); }
+  void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
+    cpu::GatheredAttention(context_, batch, args);
+  }
   void Route(const RouteArgs& args) override { cpu::Route(context_, args); }
   void Experts(const ExpertsArgs& args) override { cpu::Experts(context_, args); }
   void Sample(const SampleArgs& args) override { cpu::Sample(context_.threads, args); }

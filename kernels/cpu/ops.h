@@ -32,6 +32,11 @@ void Linear(Context& context, const LinearArgs& args);
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args);
 
+// attend_sparse.cc
+void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexKeysArgs& args);
+void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args);
+void GatheredAttention(Context& context, const AttentionBatch& batch, const GatheredAttentionArgs& args);
+
 // route.cc
 void Route(Context& context, const RouteArgs& args);
 void Pack(const PackArgs& args);

@@ -46,9 +46,22 @@ class CudaBackend final : public Backend {
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
-    CheckBf16("LatentAttention", {args.q, args.latent, args.kv_b.values, args.cache, args.out});
+    CheckBf16("LatentAttention", {args.q, args.latent, args.cache, args.out});
+    if (args.kv_b.format() != WeightFormat::kFp8) CheckBf16("LatentAttention", {args.kv_b.values});
     MOIETY_CHECK(!args.lora.replaces && args.lora.reduce == nullptr, "kv_b takes only whole low-rank factors");
     cuda::LatentAttention(Bound(), batch, args);
+  }
+  void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) override {
+    CheckBf16("AppendIndexKeys", {args.keys, args.queries, args.norm_weight, args.cache.entries});
+    cuda::AppendIndexKeys(Bound(), batch, args);
+  }
+  void Select(const AttentionBatch& batch, const SelectArgs& args) override {
+    CheckBf16("Select", {args.queries, args.keys.entries});
+    cuda::Select(Bound(), batch, args);
+  }
+  void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
+    CheckBf16("GatheredAttention", {args.queries, args.recent.entries, args.past.entries, args.out});
+    cuda::GatheredAttention(Bound(), batch, args);
   }
 
   void Linear(const LinearArgs& args) override { BoundGemm().Linear(args); }

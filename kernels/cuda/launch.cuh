@@ -3,6 +3,7 @@
 // Every kernel calls LaunchDependents() early, and every block calls WaitForInputs(). Before its wait a block writes
 // nothing and reads only weights and adapter factors: any number of earlier kernels may still be running. Activations
 // are read through plain pointers, never __restrict__ or __ldg, since the compiler may hoist such loads over the wait.
+// Attention also reads its batch's indices and old cache entries early; see FinishBeforeDependents.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -18,6 +19,10 @@ __device__ __forceinline__ void LaunchDependents() { asm volatile("griddepcontro
 
 // Returns once all earlier kernels have finished and their writes are visible.
 __device__ __forceinline__ void WaitForInputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Ends a kernel that writes what later ones read before their wait. It must not call LaunchDependents(), so that they
+// start only once all its blocks have waited, written and come here.
+__device__ __forceinline__ void FinishBeforeDependents() { __threadfence(); }
 
 struct LaunchShape {
   dim3 grid;

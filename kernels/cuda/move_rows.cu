@@ -96,10 +96,10 @@ __global__ void __launch_bounds__(kPlaceThreads) PlaceRowsKernel(PackArgs args) 
 }
 
 __global__ void ScatterIntsKernel(const int32_t* updates, int64_t count, int32_t* to) {
-  LaunchDependents();
   WaitForInputs();
   const int64_t i = static_cast<int64_t>(blockIdx.x) * kIndexThreads + threadIdx.x;
   if (i < count) to[updates[2 * i]] = updates[2 * i + 1];
+  FinishBeforeDependents();
 }
 
 __global__ void ResolveTokensKernel(View tokens, const int32_t* sequences, const int32_t* last_tokens) {

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <utility>
 
+#include "core/quantise.h"
 #include "tests/kernels/adapters.h"
 
 namespace moiety::testing {
@@ -17,20 +19,35 @@ constexpr double kSharpness = 1.5;
 
 double Dot(const Row& a, const Row& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
 
-// The mean of the first `width` of value(p), weighted by the softmax of scale * dot(query, key(p)), over [first, last].
-template <typename Key, typename Value>
-Row Attend(const Row& query, double scale, int first, int last, int width, const Key& key, const Value& value) {
-  Row sum(width);
-  double total = 0;
-  for (int p = first; p <= last; ++p) {
-    const double weight = std::exp(scale * Dot(query, key(p)));
-    const Row& row = value(p);
-    for (int i = 0; i < width; ++i) sum[i] += weight * row[i];
-    total += weight;
+// Random codes, with scales that differ from block to block.
+class Fp8Matrix {
+ public:
+  Fp8Matrix(Rig& rig, int rows, int cols, int scale_rows)
+      : codes_(RoundUp(int64_t{rows} * cols, sizeof(int32_t))),
+        scales_(rig.device(), DType::kF32, CeilDiv(rows, scale_rows), CeilDiv(cols, kFp8Group)) {
+    for (uint8_t& code : codes_) code = FloatToE4m3(static_cast<float>(16 * rig.Noise()));
+    device_codes_ = rig.Structs(codes_);
+    for (int64_t i = 0; i < scales_.view().elements(); ++i) {
+      scales_.Set(i / scales_.cols(), i % scales_.cols(), (1 + 0.5 * rig.Noise()) / 16 / std::sqrt(cols));
+    }
+    scales_.Upload();
+    weight_ = {.values = View::Dense(device_codes_.view().data, DType::kF8E4M3, rows, cols),
+               .scales = scales_.view(),
+               .scale_rows = scale_rows,
+               .factor_type = rig.weights()};
   }
-  for (double& element : sum) element /= total;
-  return sum;
-}
+
+  const Weight& weight() const { return weight_; }
+  double at(int row, int col) const {
+    return E4m3ToFloat(codes_[row * weight_.in() + col]) * scales_.at(row / weight_.scale_rows, col / kFp8Group);
+  }
+
+ private:
+  std::vector<uint8_t> codes_;
+  Tensor device_codes_;
+  Tensor scales_;
+  Weight weight_;
+};
 
 class GroupedLayer : public AttentionLayer {
  public:
@@ -40,11 +57,13 @@ class GroupedLayer : public AttentionLayer {
         scale_(static_cast<float>(kSharpness / std::sqrt(c.head_dim))),
         q_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
         k_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
+        sinks_(c.sinks ? RandomSinks(rig, c.heads) : Tensor()),
         known_(inputs().rows() * (c.heads + 2 * c.kv_heads)) {}
 
   std::string name() const override {
     return absl::StrCat(case_.heads, " heads, ", case_.kv_heads, " KV heads of ", case_.head_dim,
-                        case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window);
+                        case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window,
+                        case_.sinks ? ", sinks" : "");
   }
   int heads() const override { return case_.heads; }
   int value_dim() const override { return case_.head_dim; }
@@ -52,9 +71,12 @@ class GroupedLayer : public AttentionLayer {
   int AdapterOf(int /*sequence*/) const override { return -1; }
   int64_t ReferenceCost(int position) const override { return (2 * position + 20) * case_.head_dim; }
 
-  void Queue(const AttentionBatch& batch, View inputs, const Tensor& /*adapters*/, View cache, View out) override {
-    rig_.backend().Attention(batch, {inputs, case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(),
-                                     k_norm_.view(), kEps, case_.clip, rope(), scale_, case_.window, cache, out});
+  int window() const override { return case_.window; }
+
+  void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) override {
+    rig_.backend().Attention(
+        batch, {step.inputs.view(), case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(), k_norm_.view(), kEps,
+                case_.clip, rope(), scale_, case_.window, cache, step.out.view(), sinks_.view()});
   }
 
   Row Reference(Token token, int head) override {
@@ -62,7 +84,8 @@ class GroupedLayer : public AttentionLayer {
     const auto key = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head); };
     const auto value = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head + case_.kv_heads); };
     const int first = case_.window > 0 ? std::max(0, token.position + 1 - case_.window) : 0;
-    return Attend(Head(token, head), scale_, first, token.position, case_.head_dim, key, value);
+    return SoftmaxMean(Head(token, head), scale_, case_.sinks ? sinks_.at(0, head) : -HUGE_VAL,
+                       Iota(token.position + 1 - first, first), case_.head_dim, key, value);
   }
 
  private:
@@ -85,6 +108,7 @@ class GroupedLayer : public AttentionLayer {
   float scale_;
   Tensor q_norm_;
   Tensor k_norm_;
+  Tensor sinks_;
   std::vector<Row> known_;
 };
 
@@ -99,11 +123,14 @@ class LatentLayer : public AttentionLayer {
         scale_(static_cast<float>(kSharpness / std::sqrt(c.nope_dim + c.rope_dim))),
         kv_b_(rig.RandomWeight(c.heads * (c.nope_dim + c.value_dim), c.latent_dim)),
         adapters_(rig, {.ranks = c.ranks}, {c.latent_dim, {static_cast<int>(kv_b_.rows())}}),
-        entries_(inputs().rows()) {}
+        entries_(inputs().rows()),
+        selections_(inputs().rows()) {
+    if (c.scale_rows > 0) fp8_.emplace(rig, kv_b_.rows(), c.latent_dim, c.scale_rows);
+  }
 
   std::string name() const override {
     return absl::StrCat(case_.heads, " heads, latent ", case_.latent_dim, "+", case_.rope_dim, ", ",
-                        Describe({.ranks = case_.ranks}));
+                        Describe({.ranks = case_.ranks}), ", top-k ", case_.top_k, fp8_ ? ", FP8" : "");
   }
   int heads() const override { return case_.heads; }
   int value_dim() const override { return case_.value_dim; }
@@ -113,10 +140,19 @@ class LatentLayer : public AttentionLayer {
     return (2 * position + case_.nope_dim + case_.value_dim) * cache_width();
   }
 
-  void Queue(const AttentionBatch& batch, View inputs, const Tensor& adapters, View cache, View out) override {
+  std::vector<int32_t> SelectionOf(Token token) override {
+    if (token.sequence < 0 || case_.top_k == 0) return std::vector<int32_t>(case_.top_k, -1);
+    std::vector<int32_t>& selection = selections_[RowOf(token)];
+    if (selection.empty()) selection = RandomSelection(rig_, token.position + 1, case_.top_k);
+    return selection;
+  }
+
+  void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) override {
+    const View inputs = step.inputs.view();
     rig_.backend().LatentAttention(
         batch, {inputs.Cols(0, q_width_), inputs.Cols(q_width_, cache_width()), case_.heads, case_.nope_dim,
-                case_.value_dim, kv_b_.weight(), adapters_.Args(adapters), rope(), scale_, cache, out});
+                case_.value_dim, fp8_ ? fp8_->weight() : kv_b_.weight(), adapters_.Args(step.adapters), rope(), scale_,
+                cache, step.out.view(), step.selection.view()});
   }
 
   // q . (W latent) = (q W) . latent, which spares expanding a key and a value for every position.
@@ -134,7 +170,9 @@ class LatentLayer : public AttentionLayer {
     query.insert(query.end(), rotated.begin(), rotated.end());
 
     const auto entry = [&](int p) -> const Row& { return Entry({token.sequence, p}); };
-    const Row mixed = Attend(query, scale_, 0, token.position, case_.latent_dim, entry, entry);
+    std::vector<int32_t> positions = case_.top_k > 0 ? SelectionOf(token) : Iota(token.position + 1);
+    std::erase(positions, -1);
+    const Row mixed = SoftmaxMean(query, scale_, -HUGE_VAL, positions, case_.latent_dim, entry, entry);
     Row out(case_.value_dim);
     for (int i = 0; i < case_.value_dim; ++i) out[i] = Dot(mixed, WeightRow(slot, first_row + case_.nope_dim + i));
     return out;
@@ -143,7 +181,9 @@ class LatentLayer : public AttentionLayer {
  private:
   const Row& WeightRow(int slot, int row) {
     Row& merged = weight_rows_[{slot, row}];
-    if (merged.empty()) merged = adapters_.MergedRow(kv_b_, slot, row);
+    if (!merged.empty()) return merged;
+    merged = adapters_.MergedRow(kv_b_, slot, row);
+    for (int c = 0; fp8_ && c < case_.latent_dim; ++c) merged[c] += fp8_->at(row, c) - kv_b_.at(row, c);
     return merged;
   }
 
@@ -160,12 +200,29 @@ class LatentLayer : public AttentionLayer {
   int q_width_;
   float scale_;
   Tensor kv_b_;
+  std::optional<Fp8Matrix> fp8_;  // Stands in for kv_b_.
   Adapters adapters_;
   std::vector<Row> entries_;
+  std::vector<std::vector<int32_t>> selections_;
   std::map<std::pair<int, int>, Row> weight_rows_;
 };
 
 }  // namespace
+
+Tensor RandomSinks(Rig& rig, int heads) {
+  Tensor sinks(rig.device(), DType::kF32, 1, heads);
+  for (int head = 0; head < heads; ++head) sinks.Set(0, head, 4 + 3 * rig.Noise());
+  sinks.Upload();
+  return sinks;
+}
+
+std::vector<int32_t> RandomSelection(Rig& rig, int visible, int top_k) {
+  std::vector<int32_t> selection = rig.Shuffled(visible);
+  selection.resize(std::min(visible, top_k));
+  std::ranges::sort(selection);
+  selection.resize(top_k, -1);
+  return selection;
+}
 
 AttentionLayer::AttentionLayer(Rig& rig, std::vector<int> lengths, int input_width, int rope_width, RopePairing pairing)
     : rig_(rig), lengths_(std::move(lengths)), first_rows_(lengths_.size() + 1), pairing_(pairing) {

@@ -1,7 +1,9 @@
 // Random attention layers with inputs for whole sequences, and what they should compute.
 #pragma once
 
+#include <cmath>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -22,6 +24,7 @@ struct GroupedCase {
   float clip = 0;
   int window = 0;
   RopePairing pairing = RopePairing::kHalfSplit;
+  bool sinks = false;
 };
 
 struct LatentCase {
@@ -32,7 +35,39 @@ struct LatentCase {
   int latent_dim = 0;
   std::vector<int> ranks;  // Of the adapters on kv_b.
   RopePairing pairing = RopePairing::kAdjacent;
+  int top_k = 0;       // If positive, each token attends to so many positions, chosen at random.
+  int scale_rows = 0;  // If positive, kv_b is FP8.
 };
+
+// A step's rows on the device.
+struct LayerStep {
+  Tensor adapters;
+  Tensor inputs;
+  Tensor selection;
+  Tensor out;
+};
+
+// The mean of the first `width` of value(p), weighted by the softmax of scale * dot(query, key(p)) and the sink.
+template <typename Key, typename Value>
+Row SoftmaxMean(const Row& query, double scale, double sink, const std::vector<int32_t>& positions, int64_t width,
+                const Key& key, const Value& value) {
+  Row sum(width);
+  if (positions.empty()) return sum;
+  double total = std::exp(sink);
+  for (const int p : positions) {
+    const double weight = std::exp(scale * std::inner_product(query.begin(), query.end(), key(p).begin(), 0.0));
+    const Row& row = value(p);
+    for (int i = 0; i < width; ++i) sum[i] += weight * row[i];
+    total += weight;
+  }
+  for (double& element : sum) element /= total;
+  return sum;
+}
+
+// From negligible to outweighing hundreds of positions.
+Tensor RandomSinks(Rig& rig, int heads);
+// A row of a selection: min(visible, top_k) random entries in rising order, then -1.
+std::vector<int32_t> RandomSelection(Rig& rig, int visible, int top_k);
 
 class AttentionLayer {
  public:
@@ -48,7 +83,10 @@ class AttentionLayer {
   virtual int value_dim() const = 0;
   virtual int cache_width() const = 0;
   virtual int AdapterOf(int sequence) const = 0;
-  virtual void Queue(const AttentionBatch& batch, View inputs, const Tensor& adapters, View cache, View out) = 0;
+  virtual int window() const { return 0; }
+  // Empty unless attention is sparse.
+  virtual std::vector<int32_t> SelectionOf(Token /*token*/) { return {}; }
+  virtual void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) = 0;
   virtual Row Reference(Token token, int head) = 0;
   // Multiplications in one call of Reference.
   virtual int64_t ReferenceCost(int position) const = 0;

@@ -70,11 +70,19 @@ std::vector<int> LengthsOf(const History& history) {
   return lengths;
 }
 
+// As when drafts are verified: decode rows at consecutive positions, some across the end of a page.
+History DraftHistory() {
+  return {{.prefill = {{0, 14}, {1, 158}, {2, 3}}},
+          {.decode = {0, 0, 0, 0, 1, 1, 1, -1, 3, 3}},
+          {.decode = {1, 1, -1, -1, 0, 0, 0}, .prefill = {{2, 20}}}};
+}
+
 // A step on the device.
-struct Batch {
+struct Batch : LayerStep {
   std::vector<Token> tokens;
   std::vector<PrefillSpan> spans;
-  Tensor device_spans, positions, sequences, adapters, inputs, out;
+  Tensor device_spans, positions, sequences;
+  bool rows_share_sequences = false;
 };
 
 // Runs steps against one poisoned cache, whose pages are handed out in a random order.
@@ -97,18 +105,23 @@ class Player {
 
   Batch Prepare(const Step& step) {
     Batch batch;
-    for (const int s : step.decode) batch.tokens.push_back({s, s < 0 ? 0 : done_[s]++});
+    for (const int s : step.decode) {
+      batch.tokens.push_back({s, s < 0 ? 0 : done_[s]++});
+      batch.rows_share_sequences |= s >= 0 && std::ranges::count(step.decode, s) > 1;
+    }
     for (const auto& [s, rows] : step.prefill) {
       batch.spans.push_back({static_cast<int32_t>(batch.tokens.size()), rows, done_[s]});
       for (int i = 0; i < rows; ++i) batch.tokens.push_back({s, done_[s]++});
     }
-    std::vector<int32_t> positions, sequences, adapters, sources;
+    std::vector<int32_t> positions, sequences, adapters, sources, selection;
     for (const Token& token : batch.tokens) {
       positions.push_back(token.position);
       sequences.push_back(token.sequence);
       adapters.push_back(token.sequence < 0 ? -1 : layer_.AdapterOf(token.sequence));
       sources.push_back(token.sequence < 0 ? -1 : layer_.RowOf(token));
+      std::ranges::copy(layer_.SelectionOf(token), std::back_inserter(selection));
     }
+    if (!selection.empty()) batch.selection = rig_.Ints(selection, std::ssize(selection) / std::ssize(sources));
     batch.device_spans = rig_.Structs(batch.spans);
     batch.positions = rig_.Ints(positions);
     batch.sequences = rig_.Ints(sequences);
@@ -121,8 +134,18 @@ class Player {
   void Queue(const Batch& batch) {
     const int decode_rows = batch.spans.empty() ? static_cast<int>(batch.tokens.size()) : batch.spans[0].first_row;
     layer_.Queue({decode_rows, batch.spans, batch.device_spans.view().as<PrefillSpan>(), batch.positions.ints(),
-                  batch.sequences.ints(), page_table_.view()},
-                 batch.inputs.view(), batch.adapters, cache_.view(), batch.out.view());
+                  batch.sequences.ints(), page_table_.view(), batch.rows_share_sequences},
+                 batch, cache_.view());
+  }
+
+  // Makes the entries of pages that the next step's windows have left point far outside the cache.
+  void FreePagesBeforeTheWindow() {
+    if (layer_.window() == 0) return;
+    for (int s = 0; s < std::ssize(done_); ++s) {
+      for (int page = 0; (page + 1) * kPageSize <= done_[s] + 1 - layer_.window(); ++page)
+        page_table_.Set(s, page, kPoison);
+    }
+    page_table_.Upload();
   }
 
   // Checks every head of every row where that is cheap, and a random sample of them otherwise.
@@ -164,6 +187,7 @@ class AttentionTest : public KernelTest {
     for (size_t i = 0; i < history.size(); ++i) {
       SCOPED_TRACE(absl::StrCat("step ", i, ": ", history[i].decode.size(), " decode rows, then ",
                                 history[i].prefill.size(), " spans"));
+      player.FreePagesBeforeTheWindow();
       Batch batch = player.Prepare(history[i]);
       player.Queue(batch);
       player.Expect(batch);
@@ -189,7 +213,9 @@ class AttentionTest : public KernelTest {
     for (const Step& step : {history[2], history[3]}) {
       const Batch next = player.Prepare(step);
       batch.tokens = next.tokens;
-      for (Tensor Batch::*input : {&Batch::positions, &Batch::sequences, &Batch::adapters, &Batch::inputs}) {
+      for (const auto input : std::initializer_list<Tensor Batch::*>{
+               &Batch::positions, &Batch::sequences, &Batch::adapters, &Batch::inputs, &Batch::selection}) {
+        if (!(batch.*input).view()) continue;
         for (int r = 0; r < 4; ++r) (batch.*input).CopyRow(r, next.*input, r);
         (batch.*input).Upload();
       }
@@ -204,8 +230,8 @@ class AttentionTest : public KernelTest {
     const History whole = {{.prefill = {{0, 600 + more}, {1, 40}}}};
     const History cut = {{.decode = {0}, .prefill = {{1, 17}}},
                          {.decode = {1, -1}, .prefill = {{0, 70}}},
-                         {.decode = {0, 1}},
-                         {.prefill = {{1, 20}, {0, 457 + more}}},
+                         {.decode = {0, 0, 0, 1}},
+                         {.prefill = {{1, 20}, {0, 455 + more}}},
                          {.decode = {0}},
                          {.prefill = {{0, 69}}},
                          {.decode = {-1, 1, 0}}};
@@ -217,6 +243,7 @@ class AttentionTest : public KernelTest {
     once.Expect(want);
     Player player(*this, *layer, Layout::kDense);
     for (const Step& step : cut) {
+      player.FreePagesBeforeTheWindow();
       Batch batch = player.Prepare(step);
       player.Queue(batch);
       ExpectRows("out", batch.out, 0, [&](int64_t r) {
@@ -253,6 +280,18 @@ TEST_P(AttentionTest, ClipAndWindow) {
   Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 150}, LongHistory(700));
 }
 
+TEST_P(AttentionTest, Sinks) {
+  Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6, .window = 5, .sinks = true}, ShortHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 128, .sinks = true}, LongHistory(700));
+  Check(GroupedCase{.heads = 64, .kv_heads = 8, .head_dim = 64, .window = 128, .sinks = true}, LongHistory(300));
+}
+
+TEST_P(AttentionTest, DecodeRowsOfOneSequence) {
+  Check(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true}, DraftHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 20}, DraftHistory());
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 6}, DraftHistory());
+}
+
 TEST_P(AttentionTest, RealSizes) {
   Check(kQwen3, ShortHistory(), Layout::kPadded);
   Check(kQwen3, LongHistory(gpu() ? 4200 : 300));
@@ -268,14 +307,14 @@ TEST_P(AttentionTest, GraphFollowsNewLengths) {
 
 TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
   CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
-  CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100});
+  CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100, .sinks = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
 }
 
 TEST_P(AttentionTest, DeterministicInLongContexts) {
   if (!gpu()) GTEST_SKIP() << "only a GPU cuts long contexts into splits";
   CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 128}, 4300);
-  CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 3000}, 4300);
+  CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 3000, .sinks = true}, 4300);
 }
 
 TEST_P(AttentionTest, UnalignedViews) { Check(kGranite, ShortHistory(), Layout::kUnaligned); }
@@ -290,6 +329,11 @@ LatentCase Tiny(const std::vector<int>& ranks = {}) {
 
 LatentCase DeepSeek(int heads, const std::vector<int>& ranks = {}) {
   return {.heads = heads, .nope_dim = 128, .rope_dim = 64, .value_dim = 128, .latent_dim = 512, .ranks = ranks};
+}
+
+LatentCase Sparse(LatentCase c, int top_k) {
+  c.top_k = top_k;
+  return c;
 }
 
 TEST_P(LatentAttentionTest, OddSizes) {
@@ -311,13 +355,41 @@ TEST_P(LatentAttentionTest, Adapters) {
   Check(DeepSeek(gpu() ? 8 : 2, {16, 8}), ShortHistory());
 }
 
+TEST_P(LatentAttentionTest, Fp8Weights) {
+  LatentCase tiny = Tiny({8});
+  tiny.scale_rows = 16;
+  Check(tiny, ShortHistory());
+  // GLM's heads straddle blocks.
+  Check(LatentCase{.heads = 3,
+                   .nope_dim = 192,
+                   .rope_dim = 64,
+                   .value_dim = 256,
+                   .latent_dim = 512,
+                   .ranks = {8},
+                   .scale_rows = 128},
+        ShortHistory());
+}
+
+TEST_P(LatentAttentionTest, ReadsOnlyItsSelection) {
+  Check(Sparse(Tiny({8}), 11), ShortHistory());
+  Check(Sparse(DeepSeek(gpu() ? 72 : 2), 70), ShortHistory());
+  if (gpu()) Check(Sparse(DeepSeek(16), 300), LongHistory(700));
+}
+
+TEST_P(LatentAttentionTest, DecodeRowsOfOneSequence) {
+  Check(Tiny(), DraftHistory());
+  Check(Sparse(DeepSeek(2), 20), DraftHistory());
+}
+
 TEST_P(LatentAttentionTest, GraphFollowsNewLengths) {
+  CheckGraph(Sparse(gpu() ? DeepSeek(4) : Tiny(), 100));
   CheckGraph(Tiny({8, 16}));
   if (gpu()) CheckGraph(DeepSeek(16));
 }
 
 TEST_P(LatentAttentionTest, DeterministicHoweverASequenceIsCut) {
   CheckCutsDoNotMatter(Tiny({8}));
+  CheckCutsDoNotMatter(Sparse(gpu() ? DeepSeek(4) : Tiny(), 100));
   CheckCutsDoNotMatter(DeepSeek(gpu() ? 8 : 2, {8}));
 }
 

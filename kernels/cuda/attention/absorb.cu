@@ -1,6 +1,7 @@
 // The two products with kv_b that let latent attention work on the compressed cache, each a small matrix for each head.
 #include "kernels/cuda/adapter.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -28,10 +29,11 @@ struct Stack {
 // out = x w for keys, and x w^T for values.
 struct Product {
   Stack x;
-  Stack w;
+  Stack w;  // If kv_b is packed, only its sizes count.
   Stack out;
   int first_weight_row;  // Of head 0, in kv_b.
   int head_weight_rows;
+  Weight kv_b;
 };
 
 // Starts to copy a tile of this block's head, with zeros beyond the matrix.
@@ -49,6 +51,44 @@ __device__ __forceinline__ void CopyTileAsync(Tile<kSide> to, const Stack& from,
       LoadChunk(source, false, inside ? cols : 0, values);
       StoreShared(to.At(row, chunk), Pack8(values));
     }
+  }
+}
+
+// The same for a tile of an FP8 kv_b, which is expanded on the way. A head may begin anywhere in a block of scales.
+__device__ __forceinline__ void ExpandTile(Tile<kSide> to, const Product& product, int first_row, int first_col) {
+  constexpr int kPassRows = kThreads / Tile<kSide>::kRowChunks;
+  const Weight& kv_b = product.kv_b;
+  const int chunk = threadIdx.x % to.kRowChunks;
+  const int col = first_col + chunk * kChunk;
+  const bool whole =
+      (reinterpret_cast<uintptr_t>(kv_b.values.data) | kv_b.values.stride | kv_b.values.cols) % kChunk == 0;
+  uint64_t codes[kSide / kPassRows] = {};
+  float scales[kSide / kPassRows] = {};
+#pragma unroll
+  for (int pass = 0; pass < kSide / kPassRows; ++pass) {
+    const int in_head = first_row + pass * kPassRows + threadIdx.x / to.kRowChunks;
+    if (in_head >= product.w.rows || col >= product.w.cols) continue;
+    const int row = product.first_weight_row + blockIdx.y * product.head_weight_rows + in_head;
+    const uint8_t* from = static_cast<const uint8_t*>(kv_b.values.data) + row * kv_b.values.stride + col;
+    scales[pass] =
+        static_cast<const float*>(kv_b.scales.data)[row / kv_b.scale_rows * kv_b.scales.stride + col / kFp8Group];
+    if (whole) {
+      codes[pass] = *reinterpret_cast<const uint64_t*>(from);
+      continue;
+    }
+#pragma unroll 1
+    for (int i = 0; i < min(kChunk, product.w.cols - col); ++i) codes[pass] |= uint64_t{from[i]} << 8 * i;
+  }
+#pragma unroll
+  for (int pass = 0; pass < kSide / kPassRows; ++pass) {
+    Chunk values;
+#pragma unroll
+    for (int i = 0; i < kChunk; i += 2) {
+      const float2 pair = E4m3ToFloats(static_cast<uint16_t>(codes[pass] >> 8 * i));
+      values[i] = pair.x * scales[pass];
+      values[i + 1] = pair.y * scales[pass];
+    }
+    StoreShared(to.At(pass * kPassRows + threadIdx.x / to.kRowChunks, chunk), Pack8(values));
   }
 }
 
@@ -82,13 +122,16 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
   };
   const auto fetch_weights = [&](int step) {
     if (step >= steps) return;
-    CopyTileAsync(tile_of(step).From(kSide), product.w, kKeys ? step * kSide : first_col,
-                  kKeys ? first_col : step * kSide);
+    const int row = kKeys ? step * kSide : first_col;
+    const int col = kKeys ? first_col : step * kSide;
+    if (product.kv_b.packed()) return ExpandTile(tile_of(step).From(kSide), product, row, col);
+    CopyTileAsync(tile_of(step).From(kSide), product.w, row, col);
   };
   const auto fetch_rows = [&](int step) {
     if (step < steps) CopyTileAsync(tile_of(step), product.x, first_row, step * kSide);
     CommitCopies();
   };
+#pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
   WaitForInputs();
   for (int step = 0; step < kStages - 1; ++step) fetch_rows(step);
@@ -216,7 +259,7 @@ void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x,
   const int head_rows = args.nope_dim + args.value_dim;
   const Stack w = {weights.Rows(first_row, 1).as<Bf16>(), head_rows * weights.stride, weights.stride,
                    kKeys ? args.nope_dim : args.value_dim, static_cast<int>(weights.cols)};
-  const Product product = {x, w, out, first_row, head_rows};
+  const Product product = {x, w, out, first_row, head_rows, args.kv_b};
   Launch(context, "kv_b", ProductKernel<kKeys>,
          {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)}, kThreads, kSharedBytes}, product);
   if (!args.lora) return;

@@ -2,6 +2,16 @@
 #include "kernels/cuda/attention/stages.cuh"
 
 namespace moiety::cuda {
+namespace {
+
+void AttendSharedKeys(Context& context, const Rows& rows, const LatentProblem& problem, bool whole_chunks) {
+  const bool fast = whole_chunks && HasWholeChunks(problem.reach.recent.entries) &&
+                    HasWholeChunks(problem.reach.past.entries) && problem.value_width == kFastLatentValueWidth &&
+                    (problem.width == kFastLatentWidth || problem.width == kFastLatentValueWidth);
+  (fast ? AttendLatent : AttendLatentPlainly)(context, rows, problem);
+}
+
+}  // namespace
 
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
   const Rows rows(batch);
@@ -10,7 +20,7 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
     fast = fast && HasWholeChunks(view);
   }
   if (!fast) return AttendPlainly(context, rows, args);
-  AppendSpans(context, rows, args);
+  AppendAhead(context, rows, args);
   AttendDecodeRows(context, rows, args);
   AttendSpans(context, rows, args);
 }
@@ -19,20 +29,37 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
   const Rows rows(batch);
   if (rows.rows == 0) return;
   Scratch scratch(context);
-  const LatentProblem problem = {.queries = scratch.Take<Bf16>(args.latent.cols * args.heads * rows.rows),
-                                 .cache = args.cache.as<Bf16>(),
+  const int64_t stride = args.latent.cols * args.heads;
+  Bf16* queries = scratch.Take<Bf16>(stride * rows.rows);
+  const LatentProblem problem = {.queries = queries,
+                                 .query_stride = stride,
+                                 .out = queries,
+                                 .out_stride = stride,
+                                 .reach = ReachOf(batch, args),
                                  .heads = args.heads,
                                  .width = static_cast<int>(args.latent.cols),
                                  .value_width = static_cast<int>(args.kv_b.in()),
                                  .scale = args.scale};
   AppendLatent(context, rows, args, problem);
   AbsorbKeys(context, rows.rows, args, problem);
-  if (problem.width == kFastLatentWidth && problem.value_width == kFastLatentValueWidth && HasWholeChunks(args.cache)) {
-    AttendLatent(context, rows, problem);
-  } else {
-    AttendLatentPlainly(context, rows, problem);
-  }
+  AttendSharedKeys(context, rows, problem, true);
   ProjectValues(context, rows.rows, args, problem);
+}
+
+void GatheredAttention(Context& context, const AttentionBatch& batch, const GatheredAttentionArgs& args) {
+  const int width = static_cast<int>(args.queries.cols / args.heads);
+  AttendSharedKeys(context, Rows(batch),
+                   {.queries = args.queries.as<Bf16>(),
+                    .query_stride = args.queries.stride,
+                    .out = args.out.as<Bf16>(),
+                    .out_stride = args.out.stride,
+                    .reach = ReachOf(args),
+                    .sinks = args.sinks,
+                    .heads = args.heads,
+                    .width = width,
+                    .value_width = width,
+                    .scale = args.scale},
+                   HasWholeChunks(args.queries) && HasWholeChunks(args.out));
 }
 
 }  // namespace moiety::cuda

@@ -2,6 +2,7 @@
 //
 // A block takes up to 16 query heads of one key head, and one split of the row's pages; each of its warps is a stream
 // (work.cuh). Splits that a row does not need leave at once, and the last of the others to finish joins them all.
+// A block's first pages load while the kernels before it still run (AttentionBatch says why they may).
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
@@ -97,6 +98,7 @@ struct alignas(128) Shared {
   Bf16 queries[kWarpRows][kWidth];
   Bf16 newest[2][kWidth];  // The row's own key and value.
   float2 max_and_sum[kStreams][kWarpRows];
+  float sinks[kWarpRows];
   bool joins;
 };
 
@@ -104,33 +106,18 @@ __device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-// Brings what the block will read first into L2 while earlier kernels finish. They may yet change these indices, so
-// none is trusted, and each is read again later.
-__device__ __forceinline__ void WarmUp(const Rows& rows, const AttentionArgs& args, const Plan& plan,
-                                       const Unit& unit) {
-  const auto peek = [](const int32_t* at) -> int { return *static_cast<const volatile int32_t*>(at); };
-  const int sequence = peek(rows.sequences + unit.row);
-  const int position = peek(rows.positions + unit.row);
-  if (sequence < 0 || sequence >= rows.page_table.rows || position < 0 || position >= args.rope.table.rows ||
-      position / kPageSize >= rows.page_table.cols) {
-    return;
-  }
-  Split split(plan, WindowStart(position, args.window), position);
-  if (split.idle()) return;
-  if (threadIdx.x == kStages) {
-    PrefetchToL2(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride,
-                 args.head_dim * 4);
-    if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
-    if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
-  }
-  const int lane = threadIdx.x % kWarpSize;
-  if (lane >= kStages) return;
-  int page = split.FirstPage();
-  for (int i = 0; i < lane; ++i) page = split.PageAfter(page);
-  if (page > split.last_page()) return;
-  if (const int id = peek(rows.PagesOf(sequence) + page); id >= 0 && id < args.cache.rows / kPageSize) {
-    PrefetchToL2(KeysOf(args, id, unit.kv_head), 2 * kPageSize * args.head_dim * 2);
-  }
+// Brings the constants that the block needs into L2.
+__device__ __forceinline__ void PrefetchConstants(const AttentionArgs& args, int position) {
+  PrefetchToL2(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride, args.head_dim * 4);
+  if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
+  if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
+}
+
+// Reads an index of the batch from L2, since L1 may be out of date until WaitForInputs.
+__device__ __forceinline__ int ReadIndex(const int32_t* at) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
 }
 
 // Fills `queries` and `newest`. One block of the row's key head also appends to the cache, at `page`.
@@ -179,7 +166,7 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   static_assert(kStages == 2);
   const int warp = threadIdx.x / kWarpSize;
   const Tile<kWidth> stages = {SharedAddress(shared.streams[warp].pages)};
-  const auto id_of = [&](int page) { return page <= split.last_page() ? page_ids[page] : 0; };
+  const auto id_of = [&](int page) { return page <= split.last_page() ? ReadIndex(page_ids + page) : 0; };
   const auto fetch = [&](int page, int id, int stage) {
     if (page <= split.last_page()) {
       const Bf16* keys = KeysOf(args, id, unit.kv_head);
@@ -195,6 +182,7 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   fetch(page, ids[0], 0);
   fetch(next, ids[1], 1);
 
+  WaitForInputs();
   PrepareHeads(args, unit, position, ids[2], shared);
   __syncthreads();
   uint32_t queries[kWidth / 16][4];
@@ -250,22 +238,24 @@ __global__ void __launch_bounds__(kThreads, 3) DecodeKernel(Rows rows, Attention
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
   LaunchDependents();
   const Unit unit(args, plan);
-  WarmUp(rows, args, plan, unit);
-  __syncwarp();
-  WaitForInputs();
-
-  const int sequence = rows.sequences[unit.row];
-  const int position = rows.positions[unit.row];
+  if (rows.share_sequences || rows.span_count > 0) WaitForInputs();  // For the keys that were appended ahead.
+  const int sequence = ReadIndex(rows.sequences + unit.row);
+  const int position = ReadIndex(rows.positions + unit.row);
   Bf16* out = static_cast<Bf16*>(args.out.data) + unit.row * args.out.stride + unit.first_head * kWidth;
   const auto for_each_chunk = [&](const auto& visit) {
     for (int i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += kThreads * kChunk) visit(i / kWidth, i % kWidth);
   };
+  // A unit's first block always waits, so the others need not.
   if (sequence < 0) {
-    if (blockIdx.y == 0) for_each_chunk([&](int head, int col) { PartialChunk().Finish(out + head * kWidth + col); });
-    return;
+    if (blockIdx.y > 0) return;
+    WaitForInputs();
+    return for_each_chunk([&](int head, int col) { PartialChunk().Finish(0, out + head * kWidth + col); });
   }
   Split split(plan, WindowStart(position, args.window), position);
   if (split.idle()) return;
+  if (threadIdx.x == 0) PrefetchConstants(args, position);
+  if (threadIdx.x < unit.heads) shared.sinks[threadIdx.x] = SinkOf(args.sinks, unit.first_head + threadIdx.x);
+  __syncwarp();
   RunStream(args, unit, split, rows.PagesOf(sequence), position, shared);
   __syncthreads();
 
@@ -278,13 +268,14 @@ __global__ void __launch_bounds__(kThreads, 3) DecodeKernel(Rows rows, Attention
       part.Load(&shared.max_and_sum[stream][head], shared.streams[stream].output[head] + col);
       total.Add(part);
     }
-    if (split.count() == 1) return total.Finish(out + head * kWidth + col);
+    if (split.count() == 1) return total.Finish(shared.sinks[head], out + head * kWidth + col);
     StoreChunk(plan.partials.Values(first_partial + head, split.place()) + col, true, kChunk, total.values);
     if (col == 0) *plan.partials.MaxAndSum(first_partial + head, split.place()) = {total.max, total.sum};
   });
   if (split.count() == 1 || !ArrivesLast(plan.counters + blockIdx.x, split.count(), shared.joins)) return;
   for_each_chunk([&](int head, int col) {
-    plan.partials.Joined(first_partial + head, col, split.count()).Finish(out + head * kWidth + col);
+    plan.partials.Joined(first_partial + head, col, split.count())
+        .Finish(shared.sinks[head], out + head * kWidth + col);
   });
 }
 

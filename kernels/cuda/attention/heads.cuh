@@ -24,6 +24,17 @@ __device__ __forceinline__ void Rotate(float& x, float& y, float cosine, float s
   x = rotated;
 }
 
+// The two elements of a head that turn together.
+__device__ __forceinline__ int2 PairOf(const Rope& rope, int pair) {
+  const int pairs = static_cast<int>(rope.table.cols / 2);
+  return rope.pairing == RopePairing::kAdjacent ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + pairs};
+}
+
+__device__ __forceinline__ void RotatePair(const Rope& rope, int position, int pair, float& x, float& y) {
+  const float* angles = static_cast<const float*>(rope.table.data) + position * rope.table.stride;
+  Rotate(x, y, angles[pair], angles[rope.table.cols / 2 + pair]);
+}
+
 __device__ __forceinline__ Bf16* HeadOf(const AttentionArgs& args, int row, int head) {
   return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + head * args.head_dim;
 }

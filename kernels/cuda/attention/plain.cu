@@ -8,17 +8,6 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// The two elements of a head that turn together.
-__device__ int2 PairOf(const Rope& rope, int pair) {
-  const int pairs = static_cast<int>(rope.table.cols / 2);
-  return rope.pairing == RopePairing::kAdjacent ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + pairs};
-}
-
-__device__ void RotatePair(const Rope& rope, int position, int pair, float& x, float& y) {
-  const float* angles = static_cast<const float*>(rope.table.data) + position * rope.table.stride;
-  Rotate(x, y, angles[pair], angles[rope.table.cols / 2 + pair]);
-}
-
 // A block for each row, and a warp for each head in turn.
 __global__ void AppendKernel(Rows rows, AttentionArgs args) {
   LaunchDependents();
@@ -96,6 +85,9 @@ struct Problem {
   int value_width;
   int window;
   float scale;
+  View sinks;
+  bool gathers;  // Keys are the entries of `reach`, not those of `cache`.
+  Reach reach;
 };
 
 // A block for each row and head. Each thread scores one position of a run, and then sums some of the outputs.
@@ -109,7 +101,8 @@ __global__ void AttendKernel(Rows rows, Problem problem) {
   const int row = blockIdx.x;
   const int head = blockIdx.y;
   const int sequence = rows.sequences[row];
-  const int end = sequence < 0 ? 0 : rows.positions[row] + 1;
+  const int position = rows.positions[row];
+  const int end = sequence < 0 ? 0 : problem.gathers ? problem.reach.Count(position) : position + 1;
   float* output = query + problem.width;
   for (int i = threadIdx.x; i < problem.width; i += kThreads) {
     query[i] = ToFloat(problem.queries[row * problem.query_stride + head * problem.width + i]);
@@ -121,9 +114,11 @@ __global__ void AttendKernel(Rows rows, Problem problem) {
   float sum = 0;
   for (int first = WindowStart(end - 1, problem.window); first < end; first += kThreads) {
     float score = -INFINITY;
-    if (const int position = first + threadIdx.x; position < end) {
-      const Bf16* key = problem.cache + rows.PagesOf(sequence)[position / kPageSize] * problem.page_stride +
-                        head / problem.group * 2 * problem.value_offset + position % kPageSize * problem.width;
+    if (const int at = first + threadIdx.x; at < end) {
+      const Bf16* key = problem.gathers
+                            ? problem.reach.Entry<Bf16>(row, sequence, position, at)
+                            : problem.cache + rows.PagesOf(sequence)[at / kPageSize] * problem.page_stride +
+                                  head / problem.group * 2 * problem.value_offset + at % kPageSize * problem.width;
       values[threadIdx.x] = key + problem.value_offset;
       score = 0;
       for (int i = 0; i < problem.width; ++i) score += query[i] * ToFloat(key[i]);
@@ -147,8 +142,9 @@ __global__ void AttendKernel(Rows rows, Problem problem) {
     }
     __syncthreads();
   }
+  const float normaliser = Normaliser(max, sum, SinkOf(problem.sinks, head));
   for (int i = threadIdx.x; i < problem.value_width; i += kThreads) {
-    problem.out[row * problem.out_stride + head * problem.out_head_stride + i] = ToBf16(end > 0 ? output[i] / sum : 0);
+    problem.out[row * problem.out_stride + head * problem.out_head_stride + i] = ToBf16(output[i] * normaliser);
   }
 }
 
@@ -175,7 +171,8 @@ void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args
           .width = args.head_dim,
           .value_width = args.head_dim,
           .window = args.window,
-          .scale = args.scale});
+          .scale = args.scale,
+          .sinks = args.sinks});
 }
 
 void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
@@ -185,21 +182,18 @@ void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs&
 }
 
 void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem) {
-  const int stride = problem.heads * problem.width;
   Attend(context, rows, problem.heads,
          {.queries = problem.queries,
-          .query_stride = stride,
-          .out = problem.queries,
-          .out_stride = stride,
+          .query_stride = problem.query_stride,
+          .out = problem.out,
+          .out_stride = problem.out_stride,
           .out_head_stride = problem.width,
-          .cache = problem.cache,
-          .page_stride = kPageSize * problem.width,
-          .value_offset = 0,
-          .group = problem.heads,
           .width = problem.width,
           .value_width = problem.value_width,
-          .window = 0,
-          .scale = problem.scale});
+          .scale = problem.scale,
+          .sinks = problem.sinks,
+          .gathers = true,
+          .reach = problem.reach});
 }
 
 }  // namespace moiety::cuda

@@ -13,20 +13,21 @@ constexpr int kQueries = kWarps * kWarpRows;
 constexpr int kStages = 3;
 constexpr int kStageRows = kStepPages * 2 * kPageSize;
 
-// Prepares the queries in place, and the keys and values in the cache.
+// From `first_row` on, prepares the keys and values in the cache, and the spans' queries in place.
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads) AppendKernel(Rows rows, AttentionArgs args) {
+__global__ void __launch_bounds__(kThreads) AppendKernel(Rows rows, AttentionArgs args, int first_row) {
   LaunchDependents();
   const int row_heads = args.heads + 2 * args.kv_heads;
   const int index = blockIdx.x * (kThreads / HeadChunks<kWidth>::kLanes) + threadIdx.x / HeadChunks<kWidth>::kLanes;
-  const int wanted_row = rows.decode_rows + index / row_heads;
+  const int wanted_row = first_row + index / row_heads;
   const int row = min(wanted_row, rows.rows - 1);
   const int head = index % row_heads;
   WaitForInputs();
-  const int position = rows.positions[row];
-  const int page = rows.PagesOf(rows.sequences[row])[position / kPageSize];
+  const int sequence = rows.sequences[row];
+  const int position = sequence < 0 ? 0 : rows.positions[row];
+  const int page = sequence < 0 ? 0 : rows.PagesOf(sequence)[position / kPageSize];
   const HeadChunks<kWidth> chunks = PrepareHead<kWidth>(args, row, head, position);
-  if (row != wanted_row) return;
+  if (row != wanted_row || sequence < 0 || (head < args.heads && row < rows.decode_rows)) return;
   chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
 }
 
@@ -197,8 +198,9 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(Rows rows, Attentio
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (const int query = first_query + 8 * half; query < tile.count) {
-      output.Finish(half, static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride +
-                              (kv_head * group + tile.Head(query)) * kWidth);
+      const int head = kv_head * group + tile.Head(query);
+      output.Finish(half, SinkOf(args.sinks, head),
+                    static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride + head * kWidth);
     }
   }
 }
@@ -212,10 +214,11 @@ void LaunchPrefill(Context& context, const Rows& rows, const AttentionArgs& args
 
 }  // namespace
 
-void AppendSpans(Context& context, const Rows& rows, const AttentionArgs& args) {
-  const int64_t values = (rows.rows - rows.decode_rows) * args.qkv.cols;
-  Launch(context, "append_spans", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
-         {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args);
+void AppendAhead(Context& context, const Rows& rows, const AttentionArgs& args) {
+  const int first_row = rows.share_sequences ? 0 : rows.decode_rows;
+  const int64_t values = (rows.rows - first_row) * args.qkv.cols;
+  Launch(context, "append_ahead", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
+         {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
 }
 
 void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args) {

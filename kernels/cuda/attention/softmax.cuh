@@ -34,6 +34,16 @@ class Join {
   float second_;
 };
 
+// A head's sink, in powers of two.
+__device__ __forceinline__ float SinkOf(const View& sinks, int head) {
+  return sinks.data == nullptr ? -INFINITY : __fmul_rn(static_cast<const float*>(sinks.data)[head], kLog2E);
+}
+
+// What a head's output is multiplied by once all its positions are in. This is the one place where a sink counts.
+__device__ __forceinline__ float Normaliser(float max, float sum, float sink) {
+  return sum == 0 ? 0.0F : __frcp_rn(__fadd_rn(sum, Exp2(__fsub_rn(sink, max))));
+}
+
 // A chunk of one head's output over some of its positions, not yet divided by `sum`.
 struct PartialChunk {
   float max = kNoScore;
@@ -51,8 +61,8 @@ struct PartialChunk {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[i] = join(values[i], other.values[i]);
   }
-  __device__ __forceinline__ void Finish(Bf16* out) {
-    const float inverse = sum == 0 ? 0.0F : __frcp_rn(sum);
+  __device__ __forceinline__ void Finish(float sink, Bf16* out) {
+    const float inverse = Normaliser(max, sum, sink);
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, inverse);
     StoreChunk(out, true, kChunk, values);

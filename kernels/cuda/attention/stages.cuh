@@ -3,8 +3,8 @@
 // A page of the grouped-query cache is [kv_heads][K, V][kPageSize][head_dim]; a latent page is [kPageSize][width].
 #pragma once
 
-#include "kernels/attention_args.h"
 #include "kernels/cuda/chunks.cuh"
+#include "kernels/reach.h"
 
 namespace moiety::cuda {
 
@@ -17,6 +17,7 @@ struct Rows {
   const int32_t* positions;
   const int32_t* sequences;
   View page_table;
+  bool share_sequences;
 
   explicit Rows(const AttentionBatch& batch)
       : decode_rows(batch.decode_rows),
@@ -25,7 +26,8 @@ struct Rows {
         spans(batch.device_spans),
         positions(batch.positions),
         sequences(batch.sequences),
-        page_table(batch.page_table) {}
+        page_table(batch.page_table),
+        share_sequences(batch.rows_share_sequences) {}
 
   __device__ const int32_t* PagesOf(int sequence) const {
     return static_cast<const int32_t*>(page_table.data) + sequence * page_table.stride;
@@ -42,25 +44,31 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
   return static_cast<Bf16*>(args.cache.data) + (page * args.kv_heads + kv_head) * 2 * kPageSize * args.head_dim;
 }
 
-// Grouped-query attention for heads of 64 or 128 in whole chunks. The spans' keys are appended first.
-void AppendSpans(Context& context, const Rows& rows, const AttentionArgs& args);
+// Grouped-query attention for heads of 64 or 128 in whole chunks. Decode rows append their own keys,
+// which is enough unless they share sequences; all others are appended first.
+void AppendAhead(Context& context, const Rows& rows, const AttentionArgs& args);
 void AttendDecodeRows(Context& context, const Rows& rows, const AttentionArgs& args);
 void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args);
 
 // Grouped-query attention for any shape.
 void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args);
 
-// Attention in the latent space. A head's result replaces the start of its query.
+// Attention in which all heads share their keys, and a value is the start of its key.
 struct LatentProblem {
-  Bf16* queries;  // Dense [rows, heads, width].
-  const Bf16* cache;
+  Bf16* queries;  // A row's heads are `width` apart, here and in `out`.
+  int64_t query_stride;
+  Bf16* out;  // May be the queries.
+  int64_t out_stride;
+  Reach reach;
+  View sinks;
   int heads;
-  int width;        // The latent and the rotated key.
-  int value_width;  // The latent.
+  int width;
+  int value_width;
   float scale;
 };
 inline constexpr int kFastLatentWidth = 576;
 inline constexpr int kFastLatentValueWidth = 512;
+// For those widths, or for keys that are no wider than such values; all in whole chunks.
 void AttendLatent(Context& context, const Rows& rows, const LatentProblem& problem);
 void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem);
 

@@ -146,8 +146,8 @@ struct RunningOutput {
       *reinterpret_cast<float2*>(row + n * 8 + threadIdx.x % 4 * 2) = {values[n][2 * half], values[n][2 * half + 1]};
     }
   }
-  __device__ __forceinline__ void Finish(int half, Bf16* row) const {
-    const float inverse = sum[half] == 0 ? 0.0F : __frcp_rn(sum[half]);
+  __device__ __forceinline__ void Finish(int half, float sink, Bf16* row) const {
+    const float inverse = Normaliser(max[half], sum[half], sink);
 #pragma unroll
     for (int n = 0; n < kWidth / 8; ++n) {
       *reinterpret_cast<uint32_t*>(row + n * 8 + threadIdx.x % 4 * 2) =
