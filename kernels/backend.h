@@ -6,12 +6,14 @@
 
 #include "core/weight.h"
 #include "kernels/attention_args.h"
+#include "kernels/compress_args.h"
 #include "kernels/dense_args.h"
 #include "kernels/device.h"
 #include "kernels/expert_args.h"
 #include "kernels/lora_args.h"
 #include "kernels/sampling_args.h"
 #include "kernels/sparse_args.h"
+#include "kernels/stream_args.h"
 
 namespace moiety {
 
@@ -29,6 +31,7 @@ class Backend {
 
   virtual void Embed(const EmbedArgs& args) = 0;
   virtual void Norm(const NormArgs& args) = 0;
+  virtual void MixStreams(const MixStreamsArgs& args) = 0;
   virtual void Linear(const LinearArgs& args) = 0;
   // out [rows, n] = activation(gate, up), from gate_up [rows, 2n].
   virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
@@ -37,6 +40,8 @@ class Backend {
   virtual void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) = 0;
   virtual void Select(const AttentionBatch& batch, const SelectArgs& args) = 0;
   virtual void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) = 0;
+  virtual void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) = 0;
+  virtual void Compress(const AttentionBatch& batch, const CompressArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Experts(const ExpertsArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;

@@ -35,6 +35,13 @@ class CpuBackend : public Backend {
   void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
     cpu::GatheredAttention(context_, batch, args);
   }
+  void MixStreams(const MixStreamsArgs& args) override { cpu::MixStreams(context_, args); }
+  void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) override {
+    cpu::RotateHeads(context_, batch, args);
+  }
+  void Compress(const AttentionBatch& batch, const CompressArgs& args) override {
+    cpu::Compress(context_, batch, args);
+  }
   void Route(const RouteArgs& args) override { cpu::Route(context_, args); }
   void Experts(const ExpertsArgs& args) override { cpu::Experts(context_, args); }
   void Sample(const SampleArgs& args) override { cpu::Sample(context_.threads, args); }

@@ -37,6 +37,13 @@ void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexK
 void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args);
 void GatheredAttention(Context& context, const AttentionBatch& batch, const GatheredAttentionArgs& args);
 
+// streams.cc
+void MixStreams(Context& context, const MixStreamsArgs& args);
+
+// compress.cc
+void RotateHeads(Context& context, const AttentionBatch& batch, const RotateHeadsArgs& args);
+void Compress(Context& context, const AttentionBatch& batch, const CompressArgs& args);
+
 // route.cc
 void Route(Context& context, const RouteArgs& args);
 void Pack(const PackArgs& args);

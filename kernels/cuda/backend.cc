@@ -41,6 +41,18 @@ class CudaBackend final : public Backend {
     CheckBf16("Norm", {args.x, args.weight, args.out});
     cuda::Norm(Bound(), args);
   }
+  void MixStreams(const MixStreamsArgs& args) override {
+    CheckBf16("MixStreams", {args.update, args.weight, args.out});
+    cuda::MixStreams(Bound(), args);
+  }
+  void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) override {
+    CheckBf16("RotateHeads", {args.x, args.weight, args.cache.entries});
+    cuda::RotateHeads(Bound(), batch, args);
+  }
+  void Compress(const AttentionBatch& batch, const CompressArgs& args) override {
+    CheckBf16("Compress", {args.x, args.weight, args.recent.entries, args.pooled.entries});
+    cuda::Compress(Bound(), batch, args);
+  }
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.cache, args.out});
     cuda::Attention(Bound(), batch, args);

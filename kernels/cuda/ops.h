@@ -6,10 +6,20 @@
 #include "kernels/expert_args.h"
 #include "kernels/sampling_args.h"
 
+namespace moiety {
+struct AttentionBatch;
+struct CompressArgs;
+struct MixStreamsArgs;
+struct RotateHeadsArgs;
+}  // namespace moiety
+
 namespace moiety::cuda {
 
 void Embed(Context& context, const EmbedArgs& args);
 void Norm(Context& context, const NormArgs& args);
+void MixStreams(Context& context, const MixStreamsArgs& args);
+void RotateHeads(Context& context, const AttentionBatch& batch, const RotateHeadsArgs& args);
+void Compress(Context& context, const AttentionBatch& batch, const CompressArgs& args);
 void Sample(Context& context, const SampleArgs& args);
 void Score(Context& context, const ScoreArgs& args);
 
