@@ -10,9 +10,9 @@ target_compile_definitions(moiety_launch PRIVATE MOIETY_VERSION="${PROJECT_VERSI
 # Slow to optimise, and run once.
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
 
-add_executable(moiety main/main.cc)
-target_link_libraries(moiety PRIVATE moiety_launch)
-target_link_options(moiety PRIVATE LINKER:--as-needed)
+add_executable(moiety main/main.cc main/thread_stacks.cc)
+target_link_libraries(moiety PRIVATE moiety_launch ${CMAKE_DL_LIBS})
+target_link_options(moiety PRIVATE LINKER:--as-needed LINKER:--export-dynamic-symbol=pthread_attr_setstacksize)
 # CUDA, NCCL and libraries from conda or modules lie where the loader does not look.
 set_target_properties(moiety PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS moiety)

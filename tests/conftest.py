@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,8 @@ pytest.register_assert_rewrite("rig")
 os.environ.setdefault("MOIETY_BIN", str(Path(__file__).parents[1] / "build" / "bin" / "moiety"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Ranks and pytest's workers already fill the cores.
 os.environ.setdefault("OMPI_MCA_odls_base_sigkill_timeout", "0")  # Else mpirun waits two seconds after each failure.
+# A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
