@@ -38,6 +38,15 @@ Status CheckLayer(const Slots& slots, const PlacementShape& shape) {
     return Invalid("it has ", slots.size(), " slots, not ", shape.slots,
                    "; plan again with that many, or change --num-redundant-experts (--slots of moiety plan)");
   }
+  const int per_rank = shape.slots / shape.ranks;
+  const int first_pooled = shape.experts - shape.pooled();
+  for (int slot = 0; slot < shape.slots; ++slot) {
+    const int in_pool = slot % per_rank - (per_rank - shape.pooled());
+    if (in_pool < 0 ? slots[slot] < first_pooled : slots[slot] == first_pooled + in_pool) continue;
+    return Invalid("slot ", slot, " holds expert ", slots[slot], ", but the shared experts are stored in another ",
+                   "format than the routed ones, so they take the last ", shape.pooled(),
+                   " slots of every rank, in order; plan with --shared-pool");
+  }
   std::vector<bool> held(shape.experts);
   for (const int32_t expert : slots) held[expert] = true;
   const auto lost = std::find(held.begin(), held.end(), false) - held.begin();
@@ -115,7 +124,7 @@ StatusOr<Placement> ParseExpertMap(std::string_view text, const PlacementShape& 
                    json.contains("logical_count") ? "; these are loads, which moiety plan turns into a map" : "");
   }
   ASSIGN_OR_RETURN(const std::vector<bool> moe, MoeRows(*rows, ascend == nullptr, shape));
-  Placement placement{.experts = shape.experts, .slots = shape.slots, .ranks = shape.ranks};
+  Placement placement{.experts = shape.experts, .slots = shape.slots, .ranks = shape.ranks, .pooled = shape.pooled()};
   for (size_t row = 0; row < moe.size(); ++row) {
     if (!moe[row]) continue;
     const Json& layer = (*rows)[row];

@@ -54,6 +54,10 @@ Status CheckShape(const PlacementShape& shape) {
   if (shape.slots < shape.experts) {
     return Invalid(shape.slots, " slots cannot hold ", shape.experts, " experts; each needs at least one");
   }
+  if (shape.slots - int64_t{shape.pooled()} * shape.ranks < shape.experts - shape.pooled()) {
+    return Invalid(shape.slots, " slots cannot hold ", shape.experts - shape.pooled(), " routed experts, and ",
+                   shape.pooled(), " shared ones on each of ", shape.ranks, " ranks");
+  }
   if (shape.slots % shape.ranks != 0) {
     return Invalid(shape.slots, " slots do not divide among ", shape.ranks, " ranks; the next number that does is ",
                    (shape.slots / shape.ranks + 1) * int64_t{shape.ranks});
@@ -61,13 +65,42 @@ Status CheckShape(const PlacementShape& shape) {
   return OkStatus();
 }
 
+Placement WithoutPool(const Placement& placement) {
+  const int pooled = placement.pooled;
+  const int per_rank = placement.slots_per_rank();
+  Placement routed{placement.experts - pooled, placement.slots - pooled * placement.ranks, placement.ranks};
+  for (const std::vector<int32_t>& layer : placement.layers) {
+    std::vector<int32_t>& slots = routed.layers.emplace_back();
+    for (int slot = 0; slot < placement.slots; ++slot) {
+      if (slot % per_rank < per_rank - pooled) slots.push_back(layer[slot]);
+    }
+  }
+  return routed;
+}
+
+Placement WithPool(const Placement& routed, int pooled) {
+  Placement placement{routed.experts + pooled, routed.slots + pooled * routed.ranks, routed.ranks, {}, pooled};
+  for (const std::vector<int32_t>& layer : routed.layers) {
+    std::vector<int32_t>& slots = placement.layers.emplace_back();
+    for (int slot = 0; slot < routed.slots; ++slot) {
+      slots.push_back(layer[slot]);
+      if ((slot + 1) % routed.slots_per_rank() != 0) continue;
+      for (int shared = 0; shared < pooled; ++shared) slots.push_back(routed.experts + shared);
+    }
+  }
+  return placement;
+}
+
 StatusOr<Placement> InitialPlacement(const PlacementShape& shape, const std::string& expert_map) {
   RETURN_IF_ERROR(CheckShape(shape));
   const auto layers = std::count(shape.moe_layers.begin(), shape.moe_layers.end(), true);
   if (!expert_map.empty()) return ReadExpertMap(expert_map, shape);
-  Placement placement{.experts = shape.experts, .slots = shape.slots, .ranks = shape.ranks};
-  if (layers > 0) placement.layers.assign(layers, LayerInOrder(shape));
-  return placement;
+  const int pooled = shape.pooled();
+  const PlacementShape rest{shape.experts - pooled, shape.shared_experts - pooled, shape.slots - pooled * shape.ranks,
+                            shape.ranks};
+  Placement placement{.experts = rest.experts, .slots = rest.slots, .ranks = rest.ranks};
+  if (layers > 0) placement.layers.assign(layers, LayerInOrder(rest));
+  return WithPool(placement, pooled);
 }
 
 }  // namespace moiety

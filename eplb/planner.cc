@@ -185,7 +185,7 @@ void Lower(std::deque<LayerPlan>& layers, double target) {
   });
 }
 
-Placement Plan(const Loads& loads, const Placement& current, const PlanSettings& settings, bool keep_current) {
+Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSettings& settings, bool keep_current) {
   MOIETY_CHECK(loads.size() == current.layers.size(), "loads and placement differ in layers");
   const bool hierarchical = IsHierarchical(settings);
   const Groups groups = GroupsOf(settings, current.experts);
@@ -209,11 +209,19 @@ Placement Plan(const Loads& loads, const Placement& current, const PlanSettings&
   return plan;
 }
 
+// A pool of shared experts puts the same load on every rank, so only the rest is planned.
+Placement Plan(Loads loads, const Placement& current, PlanSettings settings, bool keep_current) {
+  if (current.pooled == 0) return PlanOnePool(loads, current, settings, keep_current);
+  for (std::vector<double>& layer : loads) layer.resize(current.experts - current.pooled);
+  settings.shared_experts = 0;
+  return WithPool(PlanOnePool(loads, WithoutPool(current), settings, keep_current), current.pooled);
+}
+
 }  // namespace
 
 int64_t SlotsForGroups(const PlanSettings& settings, const Placement& shape) {
   const int64_t on_node = CeilDiv(settings.groups, settings.nodes) * GroupsOf(settings, shape.experts).size;
-  return RoundUp(on_node * settings.nodes, shape.ranks);
+  return RoundUp(on_node * settings.nodes, shape.ranks) + int64_t{shape.pooled} * shape.ranks;
 }
 
 Status CheckPlanSettings(const PlanSettings& settings, const Placement& shape) {

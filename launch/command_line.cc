@@ -217,6 +217,7 @@ void AddPlanFlags(CLI::App& app, PlanOptions& plan) {
   AddCount(app, "--nodes", plan.nodes, "With --groups: keep each group's experts on one node");
   AddCount(app, "--groups", plan.groups, "The model's expert groups");
   AddCount(app, "--num-shared-experts", plan.num_shared_experts, "The last columns of the loads", 0);
+  app.add_flag("--shared-pool", plan.shared_pool, "Shared experts have another format: every rank keeps them all");
   AddPath(app, "--current", plan.current, "The map to start from, so that few experts move");
   const std::function<void(const double&)> store = [&plan](const double& target) { plan.target = target; };
   app.add_option_function<double>("--target", store, "Stop at this busiest rank / mean rank")->type_name("X");

@@ -10,6 +10,7 @@
 #include "lora/match.h"
 #include "runtime/adapters/settings.h"
 #include "runtime/models/describe.h"
+#include "runtime/weights/formats.h"
 
 namespace moiety {
 namespace {
@@ -35,6 +36,7 @@ class Inspector {
   Status Run() {
     if (ranks_ < 1 || ranks_ > kMostRanks) return Invalid("--ranks must be from 1 to ", kMostRanks, ", not ", ranks_);
     RETURN_IF_ERROR(CheckNamedAdapters(options_));
+    OpenCheckpoint();
     ASSIGN_OR_RETURN(const ModelDescription first, Describe(0));
     Summarize(first);
     ReadCheckpoint(*first.table);
@@ -50,7 +52,17 @@ class Inspector {
 
  private:
   StatusOr<ModelDescription> Describe(int rank) const {
-    return DescribeModel(options_, rank, static_cast<int>(ranks_), on_gpu_);
+    return DescribeModel(options_, rank, static_cast<int>(ranks_), on_gpu_,
+                         found_.has_checkpoint ? &checkpoint_ : nullptr);
+  }
+
+  void OpenCheckpoint() {
+    const auto exists = [this](const char* file) { return access((options_.model + file).c_str(), F_OK) == 0; };
+    if (options_.dummy_weights || !(exists("/model.safetensors") || exists("/model.safetensors.index.json"))) return;
+    StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options_.model, "model");
+    refusal_.Update(checkpoint.status());
+    found_.has_checkpoint = checkpoint.ok();
+    if (checkpoint.ok()) checkpoint_ = *std::move(checkpoint);
   }
 
   void Summarize(const ModelDescription& model) {
@@ -64,7 +76,11 @@ class Inspector {
     found_.expert_parallel = table.topology().expert_parallel;
     for (const Parameter& parameter : table.parameters()) {
       found_.experts = std::max(found_.experts, parameter.experts);
-      found_.parameters += parameter.total_rows() * parameter.total_cols() * std::max(parameter.experts, 1);
+      if (parameter.role == Role::kScales) continue;
+      const int64_t count = parameter.total_rows() * parameter.total_cols() * std::max(parameter.experts, 1) *
+                            (parameter.format() == WeightFormat::kMxfp4 ? 2 : 1);
+      found_.parameters += count;
+      if (parameter.role == Role::kCodes) found_.packed_parameters[NameOf(parameter.format())] += count;
     }
   }
 
@@ -78,18 +94,10 @@ class Inspector {
   }
 
   void ReadCheckpoint(const ParameterTable& table) {
-    const auto exists = [this](const char* file) { return access((options_.model + file).c_str(), F_OK) == 0; };
-    if (options_.dummy_weights || !(exists("/model.safetensors") || exists("/model.safetensors.index.json"))) {
-      return ListParameters(table);
-    }
-    const StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options_.model, "model");
-    refusal_.Update(checkpoint.status());
-    if (!checkpoint.ok()) return ListParameters(table);
-
-    found_.has_checkpoint = true;
+    if (!found_.has_checkpoint) return ListParameters(table);
     Coverage coverage(table);
-    for (const HostTensor& tensor : checkpoint->tensors) {
-      const StatusOr<Resolution> resolved = table.Resolve(tensor.name, tensor.dtype, tensor.shape);
+    for (const HostTensor& tensor : checkpoint_.tensors) {
+      const StatusOr<Resolution> resolved = table.ResolveStored(tensor);
       const Status status = resolved.ok() ? coverage.Add(tensor.name, *resolved) : resolved.status();
       refusal_.Update(status);
       InspectedTensor& item = found_.tensors.emplace_back(InspectedTensor{tensor.name, tensor.dtype, tensor.shape});
@@ -160,6 +168,7 @@ class Inspector {
   EngineOptions options_;
   int64_t ranks_;
   bool on_gpu_;
+  TensorSet checkpoint_;
   Inspection found_;
   std::vector<std::shared_ptr<Adapter>> adapters_;  // Null for one that does not match.
   Status refusal_;

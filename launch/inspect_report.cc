@@ -97,7 +97,9 @@ std::string InspectionText(const Inspection& inspection, bool all_tensors) {
   std::string text = absl::StrCat("Model: ", inspection.model_type, ", ", inspection.layers, " layers");
   if (inspection.moe_layers > 0)
     absl::StrAppend(&text, " (", inspection.moe_layers, " with ", inspection.experts, " experts)");
-  absl::StrAppend(&text, ", ", inspection.parameters, " parameters, kept as ", NameOf(inspection.dtype), "\n",
+  absl::StrAppend(&text, ", ", inspection.parameters, " parameters, kept as ", NameOf(inspection.dtype));
+  for (const auto& [format, count] : inspection.packed_parameters) absl::StrAppend(&text, "; ", count, " as ", format);
+  absl::StrAppend(&text, "\n",
                   inspection.has_checkpoint ? "" : "There are no weights to read; the config calls for these.\n",
                   TensorTable(inspection.tensors, all_tensors));
   for (const InspectedAdapter& adapter : inspection.adapters) {
@@ -119,6 +121,7 @@ std::string InspectionJson(const Inspection& inspection) {
                {"moe_layers", inspection.moe_layers},
                {"experts", inspection.experts},
                {"parameters", inspection.parameters},
+               {"packed_parameters", inspection.packed_parameters},
                {"dtype", NameOf(inspection.dtype)},
                {"tensor_parallel_size", inspection.tensor_parallel_size},
                {"data_parallel_size", inspection.data_parallel_size},

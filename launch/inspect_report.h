@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,7 @@ struct Inspection {
   int moe_layers = 0;
   int experts = 0;
   int64_t parameters = 0;
+  std::map<std::string, int64_t> packed_parameters;  // By format. The others have `dtype`.
   DType dtype = DType::kBF16;
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;

@@ -62,7 +62,9 @@ Status RunPlan(const PlanOptions& options) {
                              .shared_experts = options.num_shared_experts,
                              .slots = options.slots,
                              .ranks = options.ranks,
-                             .moe_layers = file.moe_layers};
+                             .moe_layers = file.moe_layers,
+                             .shared_pool = options.shared_pool};
+  if (shape.shared_pool && shape.shared_experts == 0) return Invalid("--shared-pool needs --num-shared-experts");
   if (shape.shared_experts < 0 || shape.shared_experts >= shape.experts) {
     return Invalid("--num-shared-experts must be from 0 to ", shape.experts - 1, ", not ", shape.shared_experts);
   }

@@ -15,6 +15,7 @@ struct PlanOptions {
   int nodes = 1;
   int groups = 1;
   int num_shared_experts = 0;  // The last columns of the loads; they belong to no group.
+  bool shared_pool = false;
   std::string current;
   std::optional<double> target;
   std::string output;

@@ -21,7 +21,9 @@ bool TiesEmbeddings(const ParameterTable& table) {
 
 }  // namespace
 
-ModelTargets TargetsOf(const ParameterTable& table) { return {table.lora_targets(), TiesEmbeddings(table)}; }
+ModelTargets TargetsOf(const ParameterTable& table) {
+  return {table.lora_targets(), TiesEmbeddings(table), table.draft_prefixes()};
+}
 
 Sharding ShardingOf(const EngineOptions& options, const ParameterTable& table, DType weight_dtype) {
   return {table.topology(), options.fully_sharded_loras, weight_dtype, table.placement().slots_per_rank()};

@@ -10,16 +10,19 @@
 
 namespace moiety {
 
-// An expert's bytes are its matrix in each of the layer's storages, one after the other. So whatever a model declares
-// per slot moves with it.
+// An expert's bytes are its values and scales in each of the layer's storages, one after the other. So whatever a model
+// declares per slot moves with it. A pool of shared experts never changes, and is left out.
 class ExpertMemory {
  public:
   ExpertMemory(const ParameterTable& table, int moe_layer) {
     for (const Storage& storage : table.storages()) {
-      if (storage.moe_layer != moe_layer) continue;
+      if (storage.moe_layer != moe_layer || storage.first_slot > 0) continue;
       const Weight& weight = storage.weight;
-      parts_.push_back(View::Dense(weight.values.data, DType::kU8, weight.count, weight.values.bytes() / weight.count));
-      expert_bytes_ += parts_.back().cols;
+      for (const View& part : {weight.values, weight.scales}) {
+        if (part.elements() == 0) continue;
+        parts_.push_back(View::Dense(part.data, DType::kU8, weight.count, part.bytes() / weight.count));
+        expert_bytes_ += parts_.back().cols;
+      }
     }
   }
 

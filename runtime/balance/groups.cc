@@ -29,7 +29,7 @@ StatusOr<PlanSettings> Derive(Worker& worker) {
   }
   if (const int64_t slots = SlotsForGroups(settings, placement); slots > placement.slots) {
     return Invalid("the groups do not divide among ", settings.nodes, " hosts, so --num-redundant-experts must be at ",
-                   "least ", slots - placement.experts);
+                   "least ", slots - placement.experts - placement.pooled * (placement.ranks - 1));
   }
   RETURN_IF_ERROR(CheckPlanSettings(settings, placement));
   return settings;

@@ -1,12 +1,38 @@
 #include "runtime/layers/builder.h"
 
 #include <algorithm>
-#include <cmath>
+
+#include "runtime/weights/formats.h"
 
 namespace moiety {
 namespace {
 
 constexpr float kDummyVectorSpread = 0.01F;
+constexpr int64_t kNarrowestShare = 32;
+
+// Share `index` of `count`, of `size` values in units of `unit`. The first shares are the larger ones.
+Range UnevenShare(int64_t size, int64_t unit, int64_t index, int64_t count) {
+  const int64_t units = CeilDiv(size, unit);
+  const auto edge = [&](int64_t i) { return std::min(size, (units / count * i + std::min(i, units % count)) * unit); };
+  return {edge(index), edge(index + 1) - edge(index)};
+}
+
+// Whole blocks; or if there are more ranks than blocks, a part of one. It is empty if there are too many.
+Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
+  const int64_t blocks = CeilDiv(width, block);
+  if (blocks >= ranks) return UnevenShare(width, block, rank, ranks);
+  // A partial last block may have room for fewer ranks than the others.
+  const int64_t last_size = width - (blocks - 1) * block;
+  const int64_t last_ranks = blocks == 1 ? ranks : std::min(ranks / blocks, CeilDiv(last_size, kNarrowestShare));
+  for (int64_t i = 0;; ++i) {
+    const Range holders =
+        i + 1 == blocks ? Range{ranks - last_ranks, last_ranks} : UnevenShare(ranks - last_ranks, 1, i, blocks - 1);
+    if (rank >= holders.end()) continue;
+    const Range part =
+        UnevenShare(std::min(block, width - i * block), kNarrowestShare, rank - holders.begin, holders.size);
+    return {i * block + part.begin, part.size};
+  }
+}
 
 }  // namespace
 
@@ -36,80 +62,77 @@ Range Builder::ShareOrRepeat(int64_t count, int64_t width, const std::string& wh
   return Scaled(topology().ShareOrRepeat(count, what), width);
 }
 
+Range Builder::ShareOfWidth(int64_t width, bool routed, const std::string& what) {
+  const bool with_shared = routed && table_.placement().experts > config_.moe.experts;
+  const int block = std::max(formats_.Group(routed), with_shared ? formats_.Group(/*routed=*/false) : 1);
+  if (block == 1) return Share(width, 1, what);
+  const int ranks = topology().tp_size;
+  if (CeilDiv(width, kNarrowestShare) < ranks) {
+    return Scaled(Invalid(what, " (", width, ") is too small for ", ranks, " tensor-parallel ranks: packed weights ",
+                          "are cut in runs of ", kNarrowestShare, "; lower --tensor-parallel-size"),
+                  block);
+  }
+  return ShareOfBlocks(width, block, topology().tp_rank(), ranks);
+}
+
 bool Builder::FirstHolder(int64_t share, int64_t total) const {
-  const int64_t holders = std::max<int64_t>(1, share * topology().tp_size / total);
+  const int64_t held = share * topology().tp_size;
+  const int64_t holders = held % total == 0 ? held / total : 1;  // Uneven shares are never repeated.
   return topology().dp_rank() == 0 && topology().tp_rank() % holders == 0;
 }
 
-int Builder::DeclareVector(const std::string& name, int64_t size, Range share, const Storage& storage, int64_t at,
-                           float mean) {
-  return table_.Add({.name = name,
-                     .shape = {size},
-                     .rows = {0, 1},
-                     .cols = share,
-                     .primary = FirstHolder(share.size, size),
-                     .storage = &storage,
-                     .storage_col = at,
-                     .mean = mean,
-                     .spread = kDummyVectorSpread});
+Parameter Builder::Vector(const std::string& name, int64_t size, Range share, const Storage& storage) const {
+  return {.name = name,
+          .shape = {size},
+          .rows = {0, 1},
+          .cols = share,
+          .primary = FirstHolder(share.size, size),
+          .storage = &storage,
+          .spread = kDummyVectorSpread};
+}
+
+Parameter Builder::WholeMatrix(const std::string& name, DType dtype, int64_t rows, int64_t cols) {
+  return {.name = name,
+          .shape = {rows, cols},
+          .rows = {0, rows},
+          .cols = {0, cols},
+          .primary = topology().rank == 0,
+          .storage = &table_.AddStorage(dtype, rows, cols)};
 }
 
 const Storage& Builder::DeclareNorm(const std::string& module, int64_t size, Range share) {
   const Storage& storage = table_.AddStorage(dtype_, 1, share.size);
-  DeclareVector(module + ".weight", size, share, storage, 0, 1);
+  Parameter parameter = Vector(module + ".weight", size, share, storage);
+  parameter.mean = 1;
+  table_.Add(std::move(parameter));
   return storage;
 }
 
-const Storage& Builder::DeclareFloatVector(const std::string& name, int64_t size) {
-  const Storage& storage = table_.AddStorage(DType::kF32, 1, size);
-  DeclareVector(name, size, {0, size}, storage, 0, 0);
+const Storage& Builder::DeclareBias(const std::string& name, int64_t size) {
+  const Storage& storage = table_.AddStorage(dtype_, 1, size);
+  table_.Add(Vector(name, size, {0, size}, storage));
   return storage;
 }
 
-int Builder::DeclarePart(const WeightSpec& spec, const LoraPart& part, const Storage& storage, int64_t at) {
-  const LoraTarget& target = spec.target;
-  const bool spread_over_all = target.moe_layer >= 0 && topology().expert_parallel;
-  Parameter parameter{.name = part.modules.front() + ".weight",
-                      .fused_name = target.fused_parameters.empty() ? "" : target.fused_parameters.front(),
-                      .shape = {part.out, part.in},
-                      .experts = target.experts,
-                      .rows = part.rows,
-                      .cols = part.cols,
-                      .primary = spread_over_all || FirstHolder(part.rows.size * part.cols.size, part.out * part.in),
-                      .storage = &storage,
-                      .storage_row = at,
-                      .spread = spec.dummy_gain * std::sqrt(3.0F / static_cast<float>(part.in))};
-  const int index = table_.Add(parameter);
-  for (size_t i = 1; i < part.modules.size(); ++i) table_.AddSpelling(index, part.modules[i] + ".weight");
-
-  if (target.shared_experts > 0) {
-    parameter.name = part.shared_modules.front() + ".weight";
-    parameter.fused_name.clear();
-    parameter.experts = 0;
-    parameter.slices = target.shared_experts;
-    parameter.first_expert = target.experts;
-    parameter.sliced_by_rows = target.parts.size() > 1;  // Gate and up; the intermediate axis is down's columns.
-    parameter.shape[parameter.sliced_by_rows ? 0 : 1] *= parameter.slices;
-    table_.Add(std::move(parameter));
-  }
-  return index;
+const Storage& Builder::DeclareFloatVector(const std::string& name, int64_t size, Range share) {
+  const Storage& storage = table_.AddStorage(DType::kF32, 1, share.size);
+  table_.Add(Vector(name, size, share, storage));
+  return storage;
 }
 
-DeclaredWeight Builder::DeclareWeight(WeightSpec spec) {
-  const std::vector<LoraPart>& parts = spec.target.parts;
-  int64_t rows = 0;
-  for (const LoraPart& part : parts) rows += part.rows.size;
-  DeclaredWeight declared{.weight = &table_.AddStorage(dtype_, rows, parts.front().cols.size, spec.target.moe_layer),
-                          .bias = spec.bias ? &table_.AddStorage(dtype_, 1, rows) : nullptr};
-  int64_t at = 0;
-  for (const LoraPart& part : parts) {
-    declared.parameters.push_back(DeclarePart(spec, part, *declared.weight, at));
-    if (spec.bias) DeclareVector(part.modules.front() + ".bias", part.out, part.rows, *declared.bias, at, 0);
-    at += part.rows.size;
-  }
-  for (const std::string& name : spec.target.fused_parameters) table_.AddFusedSpelling(declared.parameters, name);
-  declared.target = &table_.AddLoraTarget(std::move(spec.target));
-  return declared;
+const Storage& Builder::DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, float dummy_spread) {
+  Parameter parameter = WholeMatrix(name, DType::kF32, rows, cols);
+  parameter.spread = dummy_spread;
+  table_.Add(parameter);
+  return *parameter.storage;
+}
+
+const Storage& Builder::DeclareIndexTable(const std::string& name, int64_t rows, int64_t cols, int limit) {
+  Parameter parameter = WholeMatrix(name, DType::kI32, rows, cols);
+  parameter.role = Role::kIndices;
+  parameter.limit = limit;
+  table_.Add(parameter);
+  return *parameter.storage;
 }
 
 void Builder::NeedScratch(int64_t activations, int64_t words) {

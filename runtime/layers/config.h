@@ -86,6 +86,7 @@ struct MoeConfig {
   bool router_bias = false;      // Is added to the logits.
   bool expert_bias = false;
   bool interleaved = false;  // See LoraTarget.
+  Activation activation;     // Of routed and shared experts.
   MoeNames names;
 };
 

@@ -20,17 +20,15 @@ class Linear {
 
   explicit operator bool() const { return declared_.weight != nullptr; }
   const Weight& weight() const { return declared_.weight->weight; }
+  View bias() const { return declared_.bias != nullptr ? declared_.bias->weight.values : View{}; }
+  const Storage* pool() const { return declared_.pool; }
   LoraArgs lora(const Step& step, View adapters) const { return LoraFor(*declared_.target, step, adapters); }
 
   // If the weight is cut by inputs, `out` is a partial sum, and the group's first rank adds the bias.
   void Forward(const Step& step, View x, View out) const {
-    const bool biased =
-        declared_.bias != nullptr && (declared_.target->cut != LoraCut::kInputs || step.group->rank() == 0);
-    step.backend->Linear({.x = x,
-                          .weight = weight(),
-                          .bias = biased ? declared_.bias->weight.values : View{},
-                          .lora = lora(step, step.adapters),
-                          .out = out});
+    const bool biased = declared_.target->cut != LoraCut::kInputs || step.group->rank() == 0;
+    step.backend->Linear(
+        {.x = x, .weight = weight(), .bias = biased ? bias() : View{}, .lora = lora(step, step.adapters), .out = out});
   }
 
   View Forward(const Step& step, Scratch& scratch, View x) const {

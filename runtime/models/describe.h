@@ -1,4 +1,4 @@
-// What a model holds on one rank, worked out from its config alone.
+// What a model holds on one rank, worked out from its config and at most its checkpoint's headers.
 #pragma once
 
 #include <memory>
@@ -17,7 +17,8 @@ struct ModelDescription {
   std::unique_ptr<ParameterTable> table;  // Not allocated, so its regions have no memory.
 };
 
-// Needs no device and no MPI. `on_gpu` decides what "--dtype auto" means.
-StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu);
+// Needs no device and no MPI. The arguments are those of DeclareModel.
+StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
+                                         const TensorSet* checkpoint = nullptr);
 
 }  // namespace moiety

@@ -8,6 +8,8 @@
 #include "core/text.h"
 #include "runtime/models/describe.h"
 #include "runtime/models/families.h"
+#include "runtime/models/quantisation.h"
+#include "runtime/weights/loader.h"
 
 namespace moiety {
 namespace {
@@ -25,9 +27,6 @@ ModelConfig ReadFamily(ConfigReader& reader) {
   for (const auto& family : families) names.push_back(family.first);
   reader.Require(reader.Has("model_type"), "model_type", "it must name the model's family");
   const std::string type = reader.OneOf("model_type", names);
-  ConfigReader quantization = reader.Section("quantization_config");
-  quantization.Require(!reader.Has("quantization_config"), "quant_method",
-                       "only unquantised checkpoints are supported");
   if (!families.contains(type)) return {};
   ModelConfig config = families.at(type)(reader);
   config.model_type = type;
@@ -74,7 +73,8 @@ Status AddGenerationStops(const std::string& folder, std::vector<int32_t>& eos_t
   return WithContext(status, path);
 }
 
-StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
+StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options, Quantisation& quantisation) {
+  RETURN_IF_ERROR(RefuseForeignFiles(options.model));
   if (std::error_code ignored; !std::filesystem::is_directory(options.model, ignored)) {
     return absl::NotFoundError(
         absl::StrCat("--model ", options.model, " is not a folder; fetch a hub model first with `hf download`"));
@@ -95,6 +95,7 @@ StatusOr<ModelConfig> ReadModelConfig(const EngineOptions& options) {
   }
   Status status;
   ConfigReader reader(json, status, "", &stored);
+  quantisation = ReadQuantisation(reader);
   ModelConfig config = ReadFamily(reader);
   RETURN_IF_ERROR(WithContext(status, source));
   const std::vector<std::string> known = reader.Asked();
@@ -114,7 +115,8 @@ StatusOr<DType> ChooseDType(DTypeChoice choice, const ModelConfig& config, bool 
   return bf16 ? DType::kBF16 : DType::kF32;
 }
 
-StatusOr<Placement> PlaceExperts(const EngineOptions& options, const ModelConfig& config, const Topology& topology) {
+StatusOr<Placement> PlaceExperts(const EngineOptions& options, const ModelConfig& config, const Topology& topology,
+                                 bool shared_pool) {
   const bool has_experts = std::ranges::any_of(config.layers, &LayerConfig::moe);
   if (options.mix_placement && (!has_experts || config.moe.shared_experts == 0)) {
     return Invalid("--mix-placement needs a model with shared experts, and this ", config.model_type, " has none");
@@ -130,35 +132,68 @@ StatusOr<Placement> PlaceExperts(const EngineOptions& options, const ModelConfig
   if (!has_experts) return Placement{};
 
   PlacementShape shape{.shared_experts = options.mix_placement ? config.moe.shared_experts : 0,
-                       .ranks = topology.ep_size()};
+                       .ranks = topology.ep_size(),
+                       .shared_pool = shared_pool};
   shape.experts = config.moe.experts + shape.shared_experts;
-  shape.slots = static_cast<int>(RoundUp(shape.experts + options.num_redundant_experts, shape.ranks));
+  shape.slots = static_cast<int>(RoundUp(shape.experts - shape.pooled() + options.num_redundant_experts, shape.ranks)) +
+                shape.pooled() * shape.ranks;
   for (const LayerConfig& layer : config.layers) shape.moe_layers.push_back(layer.moe);
   return InitialPlacement(shape, options.expert_map);
 }
 
+// Fills in the model's table and layers. Returns whether its shared experts need a pool that `placement` lacks.
+StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, const Formats& formats, Model& model) {
+  model.table = std::make_unique<ParameterTable>(topology, model.config.renames);
+  model.table->placement() = std::move(placement);
+  Builder builder(model.config, model.weight_dtype, formats, *model.table);
+  model.decoder = std::make_unique<Decoder>(builder);
+  RETURN_IF_ERROR(builder.status());
+  model.caches = builder.caches();
+  return builder.needs_pool();
+}
+
 }  // namespace
 
-StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
+StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
+                             const TensorSet* checkpoint) {
   ASSIGN_OR_RETURN(const Topology topology, Topology::Make(rank, ranks, options.tensor_parallel_size,
                                                            options.data_parallel_size, options.enable_expert_parallel));
   if (options.expert_exchange != ExchangeChoice::kAuto && !topology.expert_parallel) {
     return Invalid("--expert-exchange needs --enable-expert-parallel");
   }
   Model model;
-  ASSIGN_OR_RETURN(model.config, ReadModelConfig(options));
+  Quantisation quantisation;
+  ASSIGN_OR_RETURN(model.config, ReadModelConfig(options, quantisation));
   ASSIGN_OR_RETURN(model.weight_dtype, ChooseDType(options.dtype, model.config, on_gpu));
-  model.table = std::make_unique<ParameterTable>(topology);
-  ASSIGN_OR_RETURN(model.table->placement(), PlaceExperts(options, model.config, topology));
-  Builder builder(model.config, model.weight_dtype, *model.table);
-  model.decoder = std::make_unique<Decoder>(builder);
-  RETURN_IF_ERROR(builder.status());
-  model.caches = builder.caches();
+  ASSIGN_OR_RETURN(const Formats formats, Formats::Make(std::move(quantisation), checkpoint, model.config.renames));
+  const auto declare = [&](const EngineOptions& flags, bool shared_pool) -> StatusOr<bool> {
+    ASSIGN_OR_RETURN(Placement placement, PlaceExperts(flags, model.config, topology, shared_pool));
+    return DeclareLayers(topology, std::move(placement), formats, model);
+  };
+  // Only the layers know their formats. A map is read once its shape is known.
+  bool shared_pool = false;
+  if (options.mix_placement) {
+    EngineOptions trial = options;
+    trial.expert_map.clear();
+    ASSIGN_OR_RETURN(shared_pool, declare(trial, false));
+  }
+  RETURN_IF_ERROR(declare(options, shared_pool).status());
   return model;
 }
 
-StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
-  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu));
+StatusOr<Model> OpenModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
+  if (options.dummy_weights) return DeclareModel(options, rank, ranks, on_gpu);
+  StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options.model, "model");
+  // A fault in the config explains more than missing files do.
+  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu, checkpoint.ok() ? &*checkpoint : nullptr));
+  ASSIGN_OR_RETURN(model.checkpoint, std::move(checkpoint));
+  RETURN_IF_ERROR(WithContext(CheckCheckpoint(*model.table, model.checkpoint), options.model));
+  return model;
+}
+
+StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
+                                         const TensorSet* checkpoint) {
+  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu, checkpoint));
   int64_t cache_bytes = 0;
   for (const CacheSpec& cache : model.caches) {
     if (cache.window == 0)

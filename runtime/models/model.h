@@ -16,11 +16,17 @@ struct Model {
   std::unique_ptr<Decoder> decoder;
   std::unique_ptr<DraftHead> draft_head;  // Only with --num-speculative-tokens.
   std::vector<CacheSpec> caches;
+  TensorSet checkpoint;  // From OpenModel, for the loader to take.
 
   int moe_layers() const { return static_cast<int>(table->placement().layers.size()); }
 };
 
-// `on_gpu` decides what "--dtype auto" means.
-StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu);
+// `on_gpu` decides what "--dtype auto" means. The types in `checkpoint` decide the weights' formats; without one, the
+// config does.
+StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
+                             const TensorSet* checkpoint = nullptr);
+
+// The same with the folder's checkpoint, unless weights are dummy. It must fit the model.
+StatusOr<Model> OpenModel(const EngineOptions& options, int rank, int ranks, bool on_gpu);
 
 }  // namespace moiety

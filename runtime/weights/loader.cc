@@ -10,7 +10,6 @@
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/text.h"
-#include "kernels/noise.h"
 
 namespace moiety {
 namespace {
@@ -66,30 +65,14 @@ StatusOr<std::vector<Cut>> PlanCuts(const ParameterTable& table, const std::vect
         return Invalid("tensors ", Quoted(twin.name), " and ", Quoted(tensor.name),
                        " differ, but tie_word_embeddings says that they are one");
       }
+      const Parameter* codes = parameter.role == Role::kScales ? &table.parameters()[parameter.partner] : &parameter;
       for (const Region& region : table.Regions(piece.parameter, piece.expert)) {
-        cuts.push_back({&tensor, piece, parameter.total_cols(), region});
+        cuts.push_back({&tensor, piece, piece.row_step, region, &parameter, piece.quantise ? codes : nullptr});
       }
     }
   }
   if (whole) RETURN_IF_ERROR(coverage.RequireAll());
   return cuts;
-}
-
-Status ReadCut(const Cut& cut, int64_t first_row, View out) {
-  const HostTensor& tensor = *cut.tensor;
-  const bool contiguous = out.dense() && out.cols == cut.piece_cols;
-  const int64_t run = contiguous ? out.elements() : out.cols;
-  for (int64_t row = 0; row < (contiguous ? 1 : out.rows); ++row) {
-    const int64_t source =
-        cut.piece.offset + (cut.region.rows.begin + first_row + row) * cut.piece_cols + cut.region.cols.begin;
-    void* destination = out.Rows(row, 1).data;
-    Convert(tensor.data + source * SizeOf(tensor.dtype), tensor.dtype, destination, out.dtype, run);
-    if (!AllFinite(destination, out.dtype, run)) {
-      return Invalid("tensor ", Quoted(tensor.name), " holds NaN, infinity or a value too large for ",
-                     NameOf(out.dtype));
-    }
-  }
-  return OkStatus();
 }
 
 Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
@@ -123,6 +106,15 @@ Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,
   return result;
 }
 
+Status CheckCheckpoint(const ParameterTable& table, const TensorSet& checkpoint) {
+  Coverage coverage(table);
+  for (const HostTensor& tensor : checkpoint.tensors) {
+    ASSIGN_OR_RETURN(const Resolution resolution, table.ResolveStored(tensor));
+    RETURN_IF_ERROR(coverage.Add(tensor.name, resolution));
+  }
+  return coverage.RequireAll();
+}
+
 Status LoadCheckpoint(const ParameterTable& table, const TensorSet& checkpoint, Device& device, int threads) {
   std::vector<std::string> skipped;
   ASSIGN_OR_RETURN(const std::vector<Cut> cuts, PlanCuts(table, checkpoint.tensors, /*whole=*/true, &skipped));
@@ -132,25 +124,6 @@ Status LoadCheckpoint(const ParameterTable& table, const TensorSet& checkpoint, 
   for (const Cut& cut : cuts) bytes += cut.region.live.bytes();
   ProgressBar bar("Loading weights", bytes, table.topology().rank == 0);
   return WriteCuts(cuts, device, threads, [&bar](int64_t done) { bar.Advance(done); });
-}
-
-Status LoadDummy(const ParameterTable& table, Backend& backend) {
-  for (int index = 0; index < std::ssize(table.parameters()); ++index) {
-    const Parameter& parameter = table.parameters()[index];
-    uint64_t key = 0;
-    for (const char letter : parameter.name) key = RandomBits(key, static_cast<unsigned char>(letter));
-    for (int expert = 0; expert < std::max(parameter.experts, 1); ++expert) {
-      for (const Region& region : table.Regions(index, expert)) {
-        backend.FillRandom({.key = RandomBits(key, expert),
-                            .first = region.rows.begin * parameter.total_cols() + region.cols.begin,
-                            .row_step = parameter.total_cols(),
-                            .mean = parameter.mean,
-                            .spread = parameter.spread},
-                           region.live);
-      }
-    }
-  }
-  return backend.device().Synchronize();
 }
 
 }  // namespace moiety

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/names.h"
 #include "core/safetensors.h"
 #include "core/weight.h"
 #include "eplb/placement.h"
@@ -22,6 +23,14 @@ namespace moiety {
 struct Storage {
   Weight weight;  // Its data is null until the table is allocated.
   int moe_layer = -1;
+  int first_slot = 0;  // Local. Not 0 for a pool of shared experts.
+};
+
+enum class Role : uint8_t {
+  kFloats,
+  kCodes,    // Of a packed matrix. MXFP4 has two in an element.
+  kScales,   // Of a packed matrix. Its regions follow from those of its codes.
+  kIndices,  // Whole numbers below Parameter::limit.
 };
 
 // One tensor of the checkpoint, or one per routed expert. A vector counts as a matrix of one row.
@@ -43,19 +52,36 @@ struct Parameter {
   // Dummy weights are uniform in mean +- spread.
   float mean = 0;
   float spread = 0;
+  Role role = Role::kFloats;
+  int partner = -1;           // The scales of these codes, or the codes of these scales.
+  bool power_of_two = false;  // The scales that the engine chooses when it quantises this matrix.
+  int limit = 0;
 
-  DType dtype() const { return storage->weight.values.dtype; }
+  WeightFormat format() const { return storage->weight.format(); }
+  // As stored.
+  DType dtype() const { return (role == Role::kScales ? storage->weight.scales : storage->weight.values).dtype; }
   int64_t total_rows() const { return shape.size() == 2 ? shape[0] : 1; }
   int64_t total_cols() const { return shape.back(); }
   // With "{e}" filled in.
   std::string NameOf(int expert) const;
 };
 
-// One whole matrix within an incoming tensor.
+// How a tensor holds some parameters for all experts.
+enum class Stacking : uint8_t {
+  kByRows,       // [experts, rows of one parameter after the other's, cols]
+  kInterleaved,  // The parameters take turns row by row; vectors, as [experts, elements], element by element.
+  kInGroups,     // Interleaved MXFP4 codes, [experts, rows, groups, 16].
+  kTransposed,   // Interleaved floats, [experts, cols, rows].
+};
+
+// One whole matrix within an incoming tensor. Its element (r, c) has the index offset + r * row_step + c * col_step.
 struct Piece {
   int parameter = 0;
   int expert = 0;
-  int64_t offset = 0;  // In elements.
+  int64_t offset = 0;
+  int64_t row_step = 0;
+  int64_t col_step = 1;
+  bool quantise = false;  // The parameter is codes or scales, and the matrix holds the floats to make them from.
 };
 
 // Names that start with `prefix` and end with `suffix` are not used.
@@ -84,31 +110,43 @@ struct Region {
 
 class ParameterTable {
  public:
-  explicit ParameterTable(const Topology& topology) : topology_(topology) {}
+  explicit ParameterTable(const Topology& topology, Renames renames = {})
+      : topology_(topology), renames_(std::move(renames)) {}
   ParameterTable(const ParameterTable&) = delete;
   ParameterTable& operator=(const ParameterTable&) = delete;
 
   // Declaring. References stay valid for the table's life.
-  const Storage& AddStorage(DType dtype, int64_t rows, int64_t cols, int moe_layer = -1);
+  const Storage& AddStorage(const Storage& storage) { return storages_.emplace_back(storage); }
+  const Storage& AddStorage(DType dtype, int64_t rows, int64_t cols) {
+    return AddStorage({{View::Dense(nullptr, dtype, rows, cols)}});
+  }
   int Add(Parameter parameter);
+  int AddScales(int codes, std::string name, std::string fused_name);
   void AddSpelling(int parameter, const std::string& name, bool tied = false);
-  // A tensor [experts, rows of all `parameters`, cols] that holds them for every expert.
-  void AddFusedSpelling(std::vector<int> parameters, const std::string& name);
+  void AddAlias(const std::string& declared, const std::string& name);
+  void AddFusedSpelling(std::vector<int> parameters, const std::string& name, Stacking stacking = Stacking::kByRows);
   void AddSkipRule(SkipRule rule) { skip_rules_.push_back(std::move(rule)); }
+  // Its names gain the spellings that the renames give them.
   const LoraTarget& AddLoraTarget(LoraTarget target);
+  // Adapter tensors under it are skipped.
+  void AddDraftPrefix(const std::string& prefix);
   // What is declared from now on is the draft head's. No adapter sees its targets.
   void BeginDraftHead() { first_draft_parameter_ = static_cast<int>(parameters_.size()); }
   bool InDraftHead(int parameter) const { return first_draft_parameter_ >= 0 && parameter >= first_draft_parameter_; }
 
   Status Allocate(Device& device);
 
-  // Takes any declared spelling, with trainers' wrappers in it. Refuses an unknown name, a wrong shape or a type that
-  // is not a plain float, by name. Any thread.
+  // Takes any declared spelling, with trainers' wrappers in it. Refuses an unknown name, a wrong shape or a wrong type,
+  // by name. Floats for a packed matrix stand for its codes and its scales. Any thread.
   StatusOr<Resolution> Resolve(const std::string& name, DType dtype, const Shape& shape) const;
+  // The same for a checkpoint's tensor, which is never quantised.
+  StatusOr<Resolution> ResolveStored(const HostTensor& tensor) const;
   // Every copy on this rank under the current placement; none if the expert is elsewhere.
   std::vector<Region> Regions(int parameter, int expert) const;
 
   const Topology& topology() const { return topology_; }
+  const Renames& renames() const { return renames_; }
+  const std::vector<std::string>& draft_prefixes() const { return draft_prefixes_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::deque<Storage>& storages() const { return storages_; }
   std::deque<LoraTarget>& lora_targets() { return lora_targets_; }
@@ -122,10 +160,16 @@ class ParameterTable {
   struct Spelling {
     std::vector<int> parameters;
     bool fused = false;
+    Stacking stacking = Stacking::kByRows;
     bool tied = false;
   };
 
+  void Register(const std::string& name, Spelling spelling);
+  StatusOr<Resolution> SkipOrRefuse(const std::string& name, const std::string& released, int expert) const;
+
   Topology topology_;
+  Renames renames_;
+  std::vector<std::string> draft_prefixes_;
   Placement placement_;
   std::deque<Storage> storages_;
   std::vector<Parameter> parameters_;
@@ -143,6 +187,8 @@ class Coverage {
   explicit Coverage(const ParameterTable& table);
 
   Status Add(const std::string& name, const Resolution& resolution);
+  // Refuses codes without their scales, and scales without their codes.
+  Status RequirePairs() const;
   Status RequireAll() const;
 
  private:

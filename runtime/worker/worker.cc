@@ -44,7 +44,7 @@ class RankWorker final : public Worker {
 
   Status Load() {
     RETURN_IF_ERROR(world_.Agree(Declare()));
-    ASSIGN_OR_RETURN(const TensorSet checkpoint, OpenCheckpoint());
+    ASSIGN_OR_RETURN(const TensorSet checkpoint, TakeCheckpoint());
     RETURN_IF_ERROR(Connect());
     RETURN_IF_ERROR(world_.Agree(FillWeights(checkpoint)));
     RETURN_IF_ERROR(
@@ -101,7 +101,7 @@ class RankWorker final : public Worker {
   const Topology& topology() const { return model_.table->topology(); }
 
   Status Declare() {
-    ASSIGN_OR_RETURN(model_, DeclareModel(options_, world_.rank(), world_.size(), device().is_gpu()));
+    ASSIGN_OR_RETURN(model_, OpenModel(options_, world_.rank(), world_.size(), device().is_gpu()));
     ASSIGN_OR_RETURN(limits_, ChooseLimits(options_, model_, device().is_gpu()));
     if (options_.enable_expert_parallel && limits_.moe_layers == 0)
       LogWarning("--enable-expert-parallel has no effect on a model without experts");
@@ -124,10 +124,9 @@ class RankWorker final : public Worker {
   }
 
   // Collective. Dummy weights have no tensors.
-  StatusOr<TensorSet> OpenCheckpoint() {
-    StatusOr<TensorSet> checkpoint =
-        options_.dummy_weights ? TensorSet{} : OpenShardedSafetensors(options_.model, "model");
-    const StatusOr<std::string> mine = checkpoint.ok() ? Fingerprint(options_.model, *checkpoint) : checkpoint.status();
+  StatusOr<TensorSet> TakeCheckpoint() {
+    TensorSet checkpoint = std::move(model_.checkpoint);
+    const StatusOr<std::string> mine = Fingerprint(options_.model, checkpoint);
     RETURN_IF_ERROR(world_.Agree(mine.status()));
     const std::vector<std::string> all = world_.AllGather(*mine + wire::Encode(parameters().placement().layers));
     const auto other = std::ranges::find_if(all, [&all](const std::string& theirs) { return theirs != all.front(); });

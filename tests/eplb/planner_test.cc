@@ -280,5 +280,27 @@ TEST(LoadWindowTest, CoversTheLatestStepsAndLittleMore) {
   EXPECT_EQ(window.Sum()[0][0], 0);
 }
 
+TEST(Planner, APoolOfSharedExpertsStaysWhileTheRoutedOnesAreBalanced) {
+  Random random(3);
+  for (int round = 0; round < 50; ++round) {
+    const int ranks = Between(random, 1, 6);
+    const int shared = Between(random, 1, 3);
+    const int routed = ranks * Between(random, 2, 5);
+    const int slots = routed + ranks * Between(random, 0, 1);
+    const Placement pooled =
+        InitialPlacement({routed + shared, shared, slots + ranks * shared, ranks, {true}, /*shared_pool=*/true}, "")
+            .value();
+    Loads loads = {RandomLayerLoads(routed, random)};
+    const Placement alone = ImprovePlacement(loads, InOrder(1, routed, slots, ranks), {});
+    loads[0].resize(routed + shared, 1e6);
+    const Placement plan = ImprovePlacement(loads, pooled, {.shared_experts = shared});
+    EXPECT_EQ(WithoutPool(plan).layers, alone.layers);
+    for (int slot = 0; slot < ranks * shared; ++slot) {
+      EXPECT_EQ(plan.layers[0][(slot / shared + 1) * plan.slots_per_rank() - shared + slot % shared],
+                routed + slot % shared);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace moiety

@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "core/text.h"
+#include "runtime/weights/parameter_table.h"
+
+namespace moiety {
+namespace {
+
+std::string NamesFor(const Parameter& parameter, int expert) {
+  std::string text = Quoted(parameter.NameOf(expert));
+  if (!parameter.fused_name.empty()) absl::StrAppend(&text, " (or all experts as ", Quoted(parameter.fused_name), ")");
+  return text;
+}
+
+}  // namespace
+
+Coverage::Coverage(const ParameterTable& table) : table_(table) {
+  for (const Parameter& parameter : table.parameters()) seen_.emplace_back(std::max(parameter.experts, 1), 0);
+}
+
+Status Coverage::Add(const std::string& name, const Resolution& resolution) {
+  if (!resolution.witness.empty()) {
+    needed_witnesses_.emplace(resolution.witness, name);
+    if (ReleasedName(name, table_.renames()) == resolution.witness) witnesses_.insert(resolution.witness);
+  }
+  const uint8_t mark = resolution.tied ? kTiedName : kOwnName;
+  for (const Piece& piece : resolution.pieces) {
+    uint8_t& seen = seen_[piece.parameter][piece.expert];
+    if ((seen & mark) != 0) {
+      return Invalid("tensor ", Quoted(name),
+                     " is a duplicate: ", table_.parameters()[piece.parameter].NameOf(piece.expert),
+                     " was given already");
+    }
+    seen |= mark;
+  }
+  return OkStatus();
+}
+
+Status Coverage::RequirePairs() const {
+  for (size_t index = 0; index < seen_.size(); ++index) {
+    const Parameter& parameter = table_.parameters()[index];
+    for (int expert = 0; parameter.partner >= 0 && expert < std::ssize(seen_[index]); ++expert) {
+      if (seen_[index][expert] == 0 || seen_[parameter.partner][expert] != 0) continue;
+      return Invalid(
+          "missing tensor ", NamesFor(table_.parameters()[parameter.partner], expert), ": ",
+          parameter.role == Role::kCodes ? "a packed weight needs its scales" : "scales need their packed weight");
+    }
+  }
+  return OkStatus();
+}
+
+Status Coverage::RequireAll() const {
+  RETURN_IF_ERROR(RequirePairs());
+  for (const auto& [witness, name] : needed_witnesses_) {
+    if (witnesses_.contains(witness)) continue;
+    return Invalid("unknown tensor ", Quoted(name), ": the model's config has no place for it, and without ",
+                   Quoted(witness), " no rule skips it");
+  }
+  std::string first;
+  int64_t missing = 0;
+  for (size_t index = 0; index < seen_.size(); ++index) {
+    for (size_t expert = 0; expert < seen_[index].size(); ++expert) {
+      if (seen_[index][expert] != 0 || missing++ > 0) continue;
+      first = NamesFor(table_.parameters()[index], static_cast<int>(expert));
+    }
+  }
+  if (missing == 0) return OkStatus();
+  return Invalid("missing tensor ", first, missing > 1 ? absl::StrCat(", and ", missing - 1, " more") : "");
+}
+
+}  // namespace moiety

@@ -1,0 +1,116 @@
+#include "runtime/weights/formats.h"
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace moiety {
+namespace {
+
+struct ForeignMark {
+  const char* text;
+  const char* quantisation;
+};
+
+constexpr ForeignMark kForeignMarks[] = {{".qweight", "GPTQ or AWQ"},
+                                         {".qzeros", "GPTQ or AWQ"},
+                                         {".g_idx", "GPTQ"},
+                                         {".weight_scale_2", "NVFP4"},
+                                         {".weight_global_scale", "NVFP4"},
+                                         {".weight_packed", "compressed-tensors"},
+                                         {".input_scale", "static FP8 or NVFP4"},
+                                         {".absmax", "bitsandbytes"},
+                                         {".quant_state", "bitsandbytes"},
+                                         {".SCB", "bitsandbytes"},
+                                         {".W_q", "HQQ"},
+                                         {".trellis", "EXL3"},
+                                         {".biases", "MLX"}};
+
+bool HasSegments(const std::string& path, const std::string& pattern) {
+  const std::vector<std::string> segments = absl::StrSplit(path, '.');
+  const std::vector<std::string> wanted = absl::StrSplit(pattern, '.');
+  const auto same = [](const std::string& have, const std::string& want) { return have == want || want == "*"; };
+  return std::search(segments.begin(), segments.end(), wanted.begin(), wanted.end(), same) != segments.end();
+}
+
+}  // namespace
+
+const char* NameOf(WeightFormat format) {
+  if (format == WeightFormat::kPlain) return "not quantised";
+  return format == WeightFormat::kFp8 ? "FP8" : "MXFP4";
+}
+
+WeightFormat FormatOfType(DType dtype) {
+  if (dtype == DType::kF8E4M3) return WeightFormat::kFp8;
+  return dtype == DType::kU8 || dtype == DType::kI8 ? WeightFormat::kMxfp4 : WeightFormat::kPlain;
+}
+
+Status RefuseForeignTensor(const std::string& name) {
+  for (const ForeignMark& mark : kForeignMarks) {
+    if (!absl::StrContains(name, mark.text)) continue;
+    return Invalid("tensor ", Quoted(name), " belongs to ", mark.quantisation, " quantisation; ",
+                   kSupportedQuantisation);
+  }
+  return OkStatus();
+}
+
+StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint, Renames renames) {
+  Formats formats;
+  formats.config_ = std::move(config);
+  formats.renames_ = std::move(renames);
+  for (std::string& pattern : formats.config_.excluded) pattern = Renamed(pattern, formats.renames_);
+  if (checkpoint == nullptr) {
+    formats.Note(formats.config_.dense, /*routed=*/false);
+    formats.Note(formats.config_.experts, /*routed=*/true);
+    return formats;
+  }
+  for (const HostTensor& tensor : checkpoint->tensors) {
+    std::string name = tensor.name;
+    if (TakeExpert(name) > 0) continue;
+    RETURN_IF_ERROR(RefuseForeignTensor(tensor.name));
+    name = ReleasedName(name, formats.renames_);
+    const bool routed = absl::StrContains(name, ".experts.");
+    const WeightFormat format = FormatOfType(tensor.dtype);
+    if (routed || format == WeightFormat::kFp8) formats.Note(format, routed);
+    // MXFP4's scales are always such, and say nothing of FP8's.
+    if (tensor.dtype == DType::kF8E8M0 && !routed) formats.config_.power_of_two_scales = true;
+    formats.types_.emplace(std::move(name), tensor.dtype);
+  }
+  return formats;
+}
+
+void Formats::Note(WeightFormat format, bool routed) {
+  int& group = routed ? routed_group_ : dense_group_;
+  if (format != WeightFormat::kPlain) group = std::max(group, GroupSize(format));
+}
+
+std::optional<WeightFormat> Formats::Stored(const std::string& name) const {
+  const auto found = types_.find(Renamed(name, renames_));
+  return found == types_.end() ? std::nullopt : std::optional(FormatOfType(found->second));
+}
+
+bool Formats::Excluded(const std::string& module) const {
+  return std::ranges::any_of(config_.excluded,
+                             [&](const std::string& pattern) { return HasSegments(module, pattern); });
+}
+
+WeightFormat Formats::Of(const std::vector<std::string>& modules, const std::vector<std::string>& fused,
+                         bool routed) const {
+  for (const std::string& module : modules) {
+    if (const auto format = Stored(module + ".weight")) return *format;
+  }
+  for (const std::string& name : fused) {
+    if (const auto format = Stored(name)) return *format;
+    if (Stored(name + "_blocks")) return WeightFormat::kMxfp4;
+  }
+  const std::string module = absl::StrReplaceAll(Renamed(modules.front(), renames_), {{"{e}", "0"}});
+  // A matrix that a checkpoint lacks is refused later, by name.
+  if (Group(routed) == 1 || Excluded(module)) return WeightFormat::kPlain;
+  return routed ? config_.experts : config_.dense;
+}
+
+}  // namespace moiety
