@@ -1,16 +1,21 @@
 """Measures pushes into an engine on the Qwen3-30B-A3B shape with random weights. Needs $MOIETY_BIN.
 
-Usage: python bench/push.py [--only adapter|base] [--output FILE]. --help lists sizes that a small machine can lower.
+Usage: python bench/push.py [FIGURE...] [--output FILE]. --help lists the figures, and sizes that a small machine can
+lower. Each figure is printed as a line of JSON as soon as it is measured, and one that fails leaves the others alone.
 """
 
 import argparse
 import contextlib
+import dataclasses
+import functools
 import json
 import math
 import multiprocessing
 import statistics
+import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,15 +25,19 @@ import numpy as np
 
 import moiety
 from moiety.push import PushReport
+from moiety.push.client import Transport
 from moiety.push.tensors import Shard, whole
 from moiety.push.upload import CHUNK_BYTES
-from moiety.v1 import weights_pb2, weights_pb2_grpc
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
-HIDDEN, INTERMEDIATE, RANK, CONNECTIONS = 2048, 768, 16, 4
-PROCESSES = multiprocessing.get_context("spawn")
+HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
+SIDES = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
+RANK, CONNECTIONS = 16, 4
+COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the memory of an earlier version.
+PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so it imports PyTorch late.
 
 Figures = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
 
 
 def sink(ports: Any) -> None:
@@ -86,34 +95,77 @@ def decode(address: str, started: Any, stop: Any, results: Any) -> None:
 def decoding(client: moiety.Client) -> Iterator[list[tuple[float, float]]]:
     """Keeps a request running. Afterwards the list holds (time, seconds since the token before) for each token."""
     started, stop, results = PROCESSES.Event(), PROCESSES.Event(), PROCESSES.Queue()
-    PROCESSES.Process(target=decode, args=(client.address, started, stop, results), daemon=True).start()
-    if not started.wait(120):
-        raise TimeoutError("the engine does not generate")
-    gaps: list[tuple[float, float]] = []
-    yield gaps
-    time.sleep(0.1)
-    stop.set()
-    gaps += results.get(timeout=120)
+    decoder = PROCESSES.Process(target=decode, args=(client.address, started, stop, results), daemon=True)
+    decoder.start()
+    try:
+        while not started.wait(0.05):
+            if not decoder.is_alive():
+                raise RuntimeError("the engine does not generate")
+        gaps: list[tuple[float, float]] = []
+        yield gaps
+        time.sleep(0.1)
+        stop.set()
+        gaps += results.get(timeout=30)
+    finally:
+        decoder.kill()
 
 
-def engine(options: argparse.Namespace, layers: int, *flags: str) -> moiety.Client:
-    sizes = dict(num_hidden_layers=layers, num_experts=options.experts, vocab_size=options.vocabulary)
-    model = ["--load-format", "dummy", "--hf-overrides", json.dumps(sizes), "--device", options.device]
-    limits = ["--dtype", "bfloat16", "--max-num-seqs", "4", "--max-model-len", "2048"]
-    return moiety.launch(MODEL, args=[*model, *limits, *flags], quiet=True)
+def adapter_shapes(layers: int, experts: int, fused: bool) -> tuple[Shapes, Figures]:
+    """With a tensor for each expert and projection, or as PEFT holds them for transformers 5. Also the config."""
+    shapes: Shapes = {}
+    config = dict(peft_type="LORA", r=RANK, lora_alpha=RANK)
+    if fused:
+        rank, modules = experts * RANK, {".base_layer": (2 * INTERMEDIATE, HIDDEN), "": SIDES["down"]}
+        config |= dict(target_modules=[], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
+    else:
+        rank, modules = RANK, {f".{e}.{side}_proj": sizes for e in range(experts) for side, sizes in SIDES.items()}
+        config |= dict(target_modules=[f"{side}_proj" for side in SIDES])
+    for layer in range(layers):
+        for module, (outputs, inputs) in modules.items():
+            path = f"base_model.model.model.layers.{layer}.mlp.experts{module}"
+            shapes |= {f"{path}.lora_A.weight": (rank, inputs), f"{path}.lora_B.weight": (outputs, rank)}
+    return shapes, config
 
 
-def random_tensors(shapes: dict[str, tuple[int, ...]]) -> dict[str, Shard]:
-    """Small BF16 values. Each tensor has memory of its own, so that no cache flatters the push."""
+def random_factors(shapes: Shapes, device: str) -> dict[str, Any]:
+    """PyTorch tensors as a trainer has them, each with an allocation of its own."""
+    import torch
+
+    most = max(map(math.prod, shapes.values()))
+    pattern = (torch.randn(most) / 100).to(device, torch.bfloat16)
+    kinds = {shape: pattern[: math.prod(shape)].view(shape) for shape in set(shapes.values())}
+    return {name: kinds[shape].clone() for name, shape in shapes.items()}
+
+
+def base_shapes(layers: int, experts: int, vocabulary: int) -> Shapes:
+    shapes: Shapes = {"model.norm.weight": (HIDDEN,)}
+    shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = (vocabulary, HIDDEN)
+    attention: Shapes = dict(q_proj=(QUERIES, HIDDEN), k_proj=(KEYS, HIDDEN), v_proj=(KEYS, HIDDEN))
+    attention |= dict(o_proj=(HIDDEN, QUERIES), q_norm=(HEAD,), k_norm=(HEAD,))
+    modules: Shapes = {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
+    modules |= {f"self_attn.{module}": shape for module, shape in attention.items()} | {"mlp.gate": (experts, HIDDEN)}
+    modules |= {f"mlp.experts.{e}.{side}_proj": shape for e in range(experts) for side, shape in SIDES.items()}
+    return shapes | {f"model.layers.{i}.{m}.weight": shape for i in range(layers) for m, shape in modules.items()}
+
+
+def random_weights(shapes: Shapes, separate: bool) -> dict[str, Shard]:
+    """Small BF16 values. Unless `separate`, the tensors overlap, so that 16 GB take no time to make."""
     pattern = np.random.default_rng(0).integers(0, 1 << 16, 1 << 22, np.uint16) & 0x807F | 0x3B80
+    values = np.resize(pattern, max(map(math.prod, shapes.values()))).view(np.uint8)
+    data = {name: values[: 2 * math.prod(shape)] for name, shape in shapes.items()}
+    return {name: whole(name, "BF16", shapes[name], data[name].copy() if separate else data[name]) for name in shapes}
 
-    def fill(name: str) -> Shard:
-        count = math.prod(shapes[name])
-        bits = pattern[:count].copy() if count <= len(pattern) else np.resize(pattern, count)
-        return whole(name, "BF16", shapes[name], bits.view(np.uint8))
 
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(shapes, pool.map(fill, shapes), strict=True))
+def pinned_copy_rate() -> float:
+    import torch
+
+    host = torch.empty(1 << 29, dtype=torch.uint8, pin_memory=True)
+    device = host.cuda()
+    start = time.monotonic()
+    for _ in range(8):
+        device.copy_(host, non_blocking=True)
+    torch.cuda.synchronize()
+    return 8 * len(host) / (time.monotonic() - start)
 
 
 def report(client: moiety.Client) -> PushReport:
@@ -122,103 +174,147 @@ def report(client: moiety.Client) -> PushReport:
 
 
 def timings(pushes: list[PushReport]) -> Figures:
-    fields = ("seconds", "upload_seconds", "staging_seconds", "switch_seconds")
+    fields = [field.name for field in dataclasses.fields(PushReport) if field.name.endswith("seconds")]
     figures = {field: statistics.median(getattr(push, field) for push in pushes) for field in fields}
-    return figures | {"upload_gb_per_second": pushes[0].sent_bytes / figures["upload_seconds"] / 1e9}
+    size = pushes[0].sent_bytes
+    return dict(bytes=size, **figures, upload_gb_per_second=size / figures["upload_seconds"] / 1e9)
 
 
-def measure_adapter(options: argparse.Namespace) -> Figures:
-    sides = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
-    shapes: dict[str, tuple[int, ...]] = {}
-    for layer, expert in np.ndindex(options.layers, options.experts):
-        for side, (outputs, inputs) in sides.items():
-            module = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{side}_proj"
-            shapes |= {f"{module}.lora_A.weight": (RANK, inputs), f"{module}.lora_B.weight": (outputs, RANK)}
-    tensors = random_tensors(shapes)
-    config = dict(peft_type="LORA", r=RANK, lora_alpha=RANK, target_modules=[f"{side}_proj" for side in sides])
-    size = sum(len(tensor.data) for tensor in tensors.values())
-    figures: Figures = dict(bytes=size, tensors=len(tensors), bare_grpc_gb_per_second=bare_stream_rate(size) / 1e9)
+class Bench:
+    """Keeps one engine at a time, for as long as the figures that follow can use it."""
 
-    with engine(options, options.layers, "--max-loras", "2", "--max-lora-rank", str(RANK)) as client:
-        commits = []
-        with decoding(client) as gaps:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._client: moiety.Client | None = None
+        self._flags: list[str] = []
+        self._unshared_pushes: dict[bool, int] = {}  # Into this engine, by whether the adapter is fused.
+
+    def close(self) -> None:
+        if self._client is not None:
+            client, self._client = self._client, None
+            client.close()
+
+    def adapter(self, transport: Transport, fused: bool = False, busy: bool = True) -> Figures:
+        """The medians of `--repeats` pushes, with a request decoding all the while if `busy`."""
+        options = self._options
+        if transport == "cuda_ipc" and options.device != "cuda":
+            raise RuntimeError("CUDA IPC needs --device cuda")
+        client = self._engine(options.layers, "--max-loras", "2", "--max-lora-rank", str(RANK))
+        shapes, config = adapter_shapes(options.layers, options.experts, fused)
+        tensors = random_factors(shapes, "cuda" if transport == "cuda_ipc" else "cpu")
+
+        def push() -> tuple[PushReport, float]:
+            client.push_adapter("policy", tensors, config, transport=transport, connections=CONNECTIONS, progress=False)
+            return report(client), time.monotonic()
+
+        cold = 0 if transport == "shared_memory" else COLD_PUSHES - self._unshared_pushes.get(fused, 0)
+        figures: Figures = dict(tensors=len(tensors), cold_seconds=[push()[0].seconds for _ in range(cold)])
+        self._unshared_pushes[fused] = self._unshared_pushes.get(fused, 0) + cold
+        with decoding(client) if busy else contextlib.nullcontext([]) as gaps:
             start = time.monotonic()
-            for transport in ("grpc", "shared_memory"):
-                pushes = []
-                for _ in range(options.repeats):
-                    client.push_adapter("policy", tensors, config, transport=transport, connections=CONNECTIONS)
-                    pushes.append(report(client))
-                    commits.append(time.monotonic())
-                figures[transport] = timings(pushes)
-    step = statistics.median(gap for at, gap in gaps if at < start)
-    near_commits = [gap for end in commits for at, gap in gaps if at > end - 4 * step and at - gap < end + step]
-    return figures | dict(
-        share_of_bare_grpc=figures["grpc"]["upload_gb_per_second"] / figures["bare_grpc_gb_per_second"],
-        decode_step_seconds=step,
-        longest_step_at_a_commit_seconds=max(near_commits),
-        longest_step_while_pushing_seconds=max(gap for at, gap in gaps if at > start),
-    )
+            pushes, ends = zip(*(push() for _ in range(options.repeats)), strict=True)
+        figures |= timings(list(pushes)) | dict(each_seconds=[each.seconds for each in pushes])
+        if busy:
+            step = statistics.median(gap for at, gap in gaps if at < start)
+            # A push returns a few steps after its switch.
+            near = [gap for end in ends for at, gap in gaps if at > end - 6 * step and at - gap < end + step]
+            figures |= dict(decode_step_seconds=step, commit_delay_in_steps=max(near) / step - 1)
+            figures |= dict(longest_step_while_pushing_seconds=max(gap for at, gap in gaps if at > start))
+        return figures
 
+    def grpc(self) -> Figures:
+        figures = self.adapter("grpc")
+        bare = bare_stream_rate(figures["bytes"])
+        shares = dict(upload_of_bare=figures["upload_gb_per_second"] * 1e9 / bare)
+        shares["whole_push_of_bare"] = figures["bytes"] / figures["seconds"] / bare
+        return figures | dict(bare_gb_per_second=bare / 1e9) | shares
 
-def pinned_copy_rate() -> float:
-    import torch
-
-    host = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
-    device = host.cuda()
-    start = time.monotonic()
-    for _ in range(4):
-        device.copy_(host, non_blocking=True)
-    torch.cuda.synchronize()
-    return 4 * len(host) / (time.monotonic() - start)
-
-
-def measure_delta(client: moiety.Client, tensors: dict[str, Shard]) -> Figures:
-    client.push_weights(tensors, partial=True, delta=True)
-    dense, rng = report(client), np.random.default_rng(1)
-    for tensor in tensors.values():
-        bits = tensor.data.view(np.uint16)
-        bits[rng.choice(len(bits), len(bits) // 50, replace=False, shuffle=False)] ^= 1
-    client.push_weights(tensors, partial=True, delta=True)
-    share = report(client).sent_bytes / dense.sent_bytes
-    return dict(dense_bytes=dense.sent_bytes, share_of_bytes=share, seconds=report(client).seconds)
-
-
-def measure_base(options: argparse.Namespace) -> Figures:
-    # On a GPU the KV cache takes all spare device memory, so the push is staged on the host.
-    with engine(options, options.base_layers, "--max-loras", "0") as client:
-        stub = weights_pb2_grpc.WeightsStub(client.connection.channel)
-        listing = client.connection.call(stub.Checksums, weights_pb2.ChecksumsRequest())
-        tensors = random_tensors({tensor.name: tuple(tensor.shape) for tensor in listing.tensors})
+    def base(self) -> Figures:
+        options = self._options
+        rate = pinned_copy_rate() if options.device == "cuda" else None
+        client = self._base_engine()
+        tensors = random_weights(base_shapes(options.base_layers, options.experts, options.vocabulary), separate=False)
         with decoding(client) as gaps:
-            client.push_weights(tensors, transport="grpc", connections=CONNECTIONS)
+            client.push_weights(tensors, transport="shared_memory", progress=False)
         push, pause = report(client), max(gap for _, gap in gaps)
-        figures = dict(bytes=push.sent_bytes, **timings([push]), longest_step_seconds=pause)
-        figures["delta"] = measure_delta(client, {n: t for n, t in tensors.items() if ".layers.0." in n})
-    if options.device == "cuda":
-        rate = pinned_copy_rate()
-        figures |= dict(pinned_copy_gb_per_second=rate / 1e9, pause_over_copy_time=pause / (push.sent_bytes / rate))
-    return figures
+        figures = timings([push]) | dict(pause_seconds=pause)
+        if rate:
+            if push.switch_seconds < 0.5 * push.sent_bytes / rate:
+                raise RuntimeError(f"the switch was too quick to have come from host staging: {figures}")
+            figures |= dict(pinned_copy_gb_per_second=rate / 1e9, pause_over_copy_time=pause * rate / push.sent_bytes)
+        return figures
+
+    def delta(self) -> Figures:
+        """On one layer with at most 16 of its experts."""
+        client = self._base_engine()
+        shapes = base_shapes(1, min(self._options.experts, 16), 0)
+        tensors = random_weights({n: s for n, s in shapes.items() if "_proj" in n}, separate=True)
+        client.push_weights(tensors, partial=True, delta=True, progress=False)
+        dense, rng = report(client), np.random.default_rng(1)
+        for tensor in tensors.values():
+            bits = tensor.data.view(np.uint16)
+            bits[rng.choice(len(bits), len(bits) // 50, replace=False, shuffle=False)] ^= 1
+        client.push_weights(tensors, partial=True, delta=True, progress=False)
+        share = report(client).sent_bytes / dense.sent_bytes
+        return dict(dense_bytes=dense.sent_bytes, share_of_bytes=share, seconds=report(client).seconds)
+
+    def _base_engine(self) -> moiety.Client:
+        """It may take no more of a GPU than its weights do, so that a push is staged on the host."""
+        tight = ["--gpu-memory-utilization", "0.01"] if self._options.device == "cuda" else []
+        return self._engine(self._options.base_layers, "--max-loras", "0", *tight)
+
+    def _engine(self, layers: int, *more: str) -> moiety.Client:
+        options = self._options
+        sizes = dict(num_hidden_layers=layers, num_experts=options.experts, vocab_size=options.vocabulary)
+        flags = ["--load-format", "dummy", "--hf-overrides", json.dumps(sizes), "--device", options.device]
+        flags += ["--dtype", "bfloat16", "--max-num-seqs", "4", "--max-model-len", "2048"]
+        flags += ["--num-gpu-blocks-override", "512", *more]
+        if self._client is None or flags != self._flags:
+            self.close()
+            self._client, self._flags, self._unshared_pushes = moiety.launch(MODEL, args=flags, quiet=True), flags, {}
+        return self._client
 
 
-def main() -> None:
-    measurements = {"adapter": measure_adapter, "base": measure_base}
+FIGURES: dict[str, Callable[[Bench], Figures]] = {
+    "cuda_ipc": functools.partial(Bench.adapter, transport="cuda_ipc"),
+    "cuda_ipc_idle": functools.partial(Bench.adapter, transport="cuda_ipc", busy=False),
+    "grpc": Bench.grpc,
+    "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
+    "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),
+    "delta": Bench.delta,
+    "base": Bench.base,
+}
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description="Measures pushes on the Qwen3-30B-A3B shape with random weights.")
-    parser.add_argument("--only", choices=list(measurements))
+    parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--layers", type=int, default=48, help="for the adapter")
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--repeats", type=int, default=3, help="adapter pushes per transport; medians are reported")
+    parser.add_argument("--repeats", type=int, default=3, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()
-    figures = {}
-    for name in [options.only] if options.only else measurements:
-        figures[name] = measurements[name](options)
-        print(json.dumps({name: figures[name]}, indent=1), flush=True)
-    if options.output:
-        options.output.write_text(json.dumps(figures, indent=1) + "\n")
+    if unknown := [name for name in options.figures if name not in FIGURES]:
+        parser.error(f"there is no figure {unknown[0]!r}; choose from {', '.join(FIGURES)}")
+
+    results: dict[str, Figures] = {}
+    with contextlib.closing(Bench(options)) as bench:
+        for name in options.figures or FIGURES:
+            start = time.monotonic()
+            try:
+                results[name] = FIGURES[name](bench)
+            except Exception as error:
+                traceback.print_exc()
+                results[name] = dict(failed=repr(error))
+                bench.close()  # The next figure gets a sound engine.
+            print(json.dumps({name: results[name], "took_seconds": round(time.monotonic() - start, 1)}), flush=True)
+            if options.output:
+                options.output.write_text(json.dumps(results, indent=1) + "\n")
+    return int(any("failed" in figures for figures in results.values()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -10,7 +10,7 @@ import torch
 
 from moiety.client import Client
 from moiety.errors import Error
-from moiety.push.peft_model import active_adapters
+from moiety.push.peft_model import active_adapters, trained_base_weight
 
 
 class Rollout(TypedDict):
@@ -101,9 +101,8 @@ class _Rollouts:
 
 
 def _check_frozen_base(model: Any) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and ".lora_" not in name and ".modules_to_save." not in name:
-            raise Error(f"{name} is trained but is no part of the adapter; freeze it, or list it in modules_to_save")
+    if name := trained_base_weight(model):
+        raise Error(f"{name} is trained but is no part of the adapter; freeze it, or list it in modules_to_save")
 
 
 def _check_supported(trainer: Any) -> None:

@@ -10,6 +10,7 @@
 #include "lora/match.h"
 #include "runtime/adapters/base_reader.h"
 #include "runtime/adapters/commands.h"
+#include "runtime/adapters/match_cache.h"
 #include "runtime/adapters/settings.h"
 #include "runtime/adapters/slot_pool.h"
 #include "runtime/adapters/snapshot.h"
@@ -30,7 +31,8 @@ AdapterStore::AdapterStore(Worker& worker)
       threads_(ThreadsFor(worker.world())),
       sharding_(ShardingOf(worker.options(), worker.parameters(), worker.weight_dtype())),
       model_(std::make_unique<ModelTargets>(TargetsOf(worker.parameters()))),
-      base_(std::make_unique<BaseReader>(worker.parameters(), worker.backend().device())) {}
+      base_(std::make_unique<BaseReader>(worker.parameters(), worker.backend().device())),
+      matches_(std::make_unique<MatchCache>()) {}
 
 AdapterStore::~AdapterStore() = default;
 
@@ -102,14 +104,20 @@ void AdapterStore::AgreeOnCopies(Adapter& adapter) {
   ApplyCopies(adapter);
 }
 
+StatusOr<std::shared_ptr<Adapter>> AdapterStore::Match(const std::string& config, TensorSet tensors) const {
+  if (std::shared_ptr<Adapter> known = matches_->Find(config, tensors)) return known;
+  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(tensors), *model_));
+  RETURN_IF_ERROR(CheckRoom(*plan_, *adapter, *model_, sharding_));
+  matches_->Remember(config, *adapter);
+  return adapter;
+}
+
 Status AdapterStore::Check(const std::string& config, TensorSet manifest) const {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(manifest), *model_));
-  return CheckRoom(*plan_, *adapter, *model_, sharding_);
+  return Match(config, std::move(manifest)).status();
 }
 
 StatusOr<std::shared_ptr<Adapter>> AdapterStore::Prepare(const std::string& config, TensorSet tensors) const {
-  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(tensors), *model_));
-  RETURN_IF_ERROR(CheckRoom(*plan_, *adapter, *model_, sharding_));
+  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, Match(config, std::move(tensors)));
   RETURN_IF_ERROR(CheckValues(*adapter));
   return adapter;
 }

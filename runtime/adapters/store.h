@@ -14,6 +14,7 @@
 namespace moiety {
 
 class BaseReader;
+class MatchCache;
 class ModelTargets;
 class SlotPool;
 struct SlotPlan;
@@ -50,6 +51,7 @@ class AdapterStore {
  private:
   explicit AdapterStore(Worker& worker);
 
+  StatusOr<std::shared_ptr<Adapter>> Match(const std::string& config, TensorSet tensors) const;
   Status CheckValues(Adapter& adapter) const;
   StatusOr<std::shared_ptr<Adapter>> ReadNamed(const NamedAdapter& named);
   void AgreeOnCopies(Adapter& adapter);
@@ -62,6 +64,7 @@ class AdapterStore {
   Sharding sharding_;
   std::unique_ptr<ModelTargets> model_;
   std::unique_ptr<BaseReader> base_;
+  std::unique_ptr<MatchCache> matches_;
   std::unique_ptr<SlotPlan> plan_;
   std::unordered_map<uint64_t, std::shared_ptr<const Adapter>> cache_;
   std::unique_ptr<SlotPool> pool_;

@@ -9,6 +9,7 @@
 #include "runtime/server/access.h"
 #include "runtime/sync/coordinator.h"
 #include "runtime/sync/rank_sync.h"
+#include "runtime/worker/worker.h"
 
 namespace moiety {
 namespace {
@@ -22,17 +23,26 @@ grpc::Status Serve(const Access& access, ServerContext* context, Role role, cons
 }
 
 StatusOr<std::vector<TensorSpec>> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors) {
-  if (tensors.size() > kMaxPushedTensors) return Invalid("a push has at most ", kMaxPushedTensors, " tensors");
+  int64_t count = tensors.size();
+  for (const v1::TensorSpec& tensor : tensors) count += tensor.more_names_size();
+  if (count > kMaxPushedTensors) return Invalid("a push has at most ", kMaxPushedTensors, " tensors");
   std::vector<TensorSpec> specs;
+  specs.reserve(count);
   for (const v1::TensorSpec& tensor : tensors) {
     const std::optional<DType> dtype = ParseDType(tensor.dtype());
     if (!dtype) return Invalid("tensor ", Quoted(tensor.name()), " has the unknown type ", Quoted(tensor.dtype()));
-    specs.push_back({.name = tensor.name(),
-                     .dtype = *dtype,
-                     .shape = {tensor.shape().begin(), tensor.shape().end()},
-                     .delta = tensor.has_delta(),
-                     .changed = tensor.delta().changed(),
-                     .checksum = tensor.delta().checksum()});
+    TensorSpec spec{.name = tensor.name(),
+                    .dtype = *dtype,
+                    .shape = {tensor.shape().begin(), tensor.shape().end()},
+                    .delta = tensor.has_delta(),
+                    .changed = tensor.delta().changed(),
+                    .checksum = tensor.delta().checksum()};
+    if (tensor.more_names_size() > 0) RETURN_IF_ERROR(CheckSpec(spec));  // Before its shape is multiplied.
+    specs.push_back(spec);
+    for (const std::string& name : tensor.more_names()) {
+      spec.name = name;
+      specs.push_back(spec);
+    }
   }
   return specs;
 }
@@ -59,6 +69,7 @@ StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
   PushRequest request{.target = {.base = message.has_base(),
                                  .partial = message.base().partial(),
                                  .in_place = message.base().in_place(),
+                                 .unshared = message.unshared(),
                                  .adapter = message.adapter().name(),
                                  .config = message.adapter().config_json()}};
   request.read_only = message.dry_run();
@@ -194,6 +205,39 @@ class WeightsService final : public v1::Weights::Service {
   const Access& access_;
 };
 
+// The sender's device memory that one stream has mapped.
+class HandedMemory {
+ public:
+  explicit HandedMemory(const RankSync& rank) : rank_(rank) {}
+
+  StatusOr<Handover> Open(const v1::DeviceMemory& message) {
+    Device& device = rank_.worker().backend().device();
+    if (!memory_.mapping || handle_ != message.cuda_ipc_handle()) {
+      memory_ = {};
+      handle_ = message.cuda_ipc_handle();
+      StatusOr<ForeignMemory> opened = device.OpenForeign(handle_);
+      if (!opened.ok()) {
+        return Status(opened.status().code(),
+                      absl::StrCat("cannot open the CUDA IPC handle: ", opened.status().message(),
+                                   "; it must come from a living process of this host, on a GPU that the host's first "
+                                   "rank uses or can reach as a peer. Other transports need none of this"));
+      }
+      memory_ = *std::move(opened);
+    }
+    const int64_t offset = message.offset();
+    if (offset < 0 || offset > memory_.bytes) {
+      return Invalid("the offset ", offset, " lies outside the ", memory_.bytes, " bytes of GPU memory handed over");
+    }
+    return Handover{&device, static_cast<char*>(memory_.mapping.get()) + offset, memory_.bytes - offset,
+                    rank_.handover_threads()};
+  }
+
+ private:
+  const RankSync& rank_;
+  std::string handle_;
+  ForeignMemory memory_;
+};
+
 class StagingService final : public v1::Staging::Service {
  public:
   StagingService(const RankSync& rank, const Access& access) : rank_(rank), access_(access) {}
@@ -201,12 +245,19 @@ class StagingService final : public v1::Staging::Service {
   grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::Chunk>* reader, v1::UploadResponse*) override {
     return Serve(access_, context, Role::kAdmin, [&]() -> Status {
       std::string id;
+      HandedMemory handed(rank_);
       for (v1::Chunk message; reader->Read(&message);) {
         id = message.push_id();
         ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
         Chunk chunk{.checksum = message.checksum(), .written = message.written(), .data = message.data()};
         for (const v1::Extent& extent : message.extents()) {
-          chunk.extents.push_back({extent.tensor(), extent.offset(), extent.size(), extent.repeats(), extent.stride()});
+          chunk.extents.push_back({extent.tensor(), extent.offset(), extent.size(), extent.repeats(), extent.stride(),
+                                   extent.whole_tensors()});
+        }
+        if (message.has_device()) {
+          const StatusOr<Handover> handover = handed.Open(message.device());
+          if (!handover.ok()) return inbox->Fail(handover.status());
+          chunk.handover = *handover;
         }
         RETURN_IF_ERROR(inbox->Accept(chunk));
       }

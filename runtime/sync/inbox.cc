@@ -1,44 +1,15 @@
 #include "runtime/sync/inbox.h"
 
-#include <xxhash.h>
+#include <algorithm>
 
 #include "core/text.h"
+#include "runtime/sync/staging_pool.h"
 
 namespace moiety {
 namespace {
 
 constexpr int64_t kTensorAlignment = 64;
 constexpr int64_t kMaxStretches = 1 << 24;  // Bounds the memory of the ledgers.
-
-// `runs` are the chunk's places in the file, in the order of its bytes.
-Status Store(const Chunk& chunk, const std::vector<Range>& runs, const SharedFile& file, const std::string& tensor) {
-  int64_t bytes = 0;
-  for (const Range& run : runs) bytes += run.size;
-  const int64_t expected = chunk.written ? 0 : bytes;
-  if (std::ssize(chunk.data) != expected) {
-    return Invalid("a chunk of ", Quoted(tensor), " holds ", chunk.data.size(), " bytes instead of ", expected);
-  }
-  std::string_view data = chunk.data;
-  if (chunk.written) {
-    thread_local std::string copy;
-    copy.resize(bytes);
-    int64_t done = 0;
-    for (const Range& run : runs) {
-      RETURN_IF_ERROR(file.Read(run.begin, copy.data() + done, run.size));
-      done += run.size;
-    }
-    data = copy;
-  }
-  if (XXH3_64bits(data.data(), data.size()) != chunk.checksum) {
-    return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
-  }
-  if (chunk.written) return OkStatus();
-  for (const Range& run : runs) {
-    RETURN_IF_ERROR(file.Write(run.begin, data.data(), run.size));
-    data.remove_prefix(run.size);
-  }
-  return OkStatus();
-}
 
 bool Fits(const Extent& extent, int64_t bytes) {
   if (extent.offset < 0 || extent.size <= 0 || extent.repeats < 0 || extent.offset > bytes) return false;
@@ -49,14 +20,28 @@ bool Fits(const Extent& extent, int64_t bytes) {
 
 }  // namespace
 
-StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed) {
+int64_t Inbox::RoomFor(std::span<const TensorSpec> specs) {
+  int64_t bytes = 0;
+  for (const TensorSpec& spec : specs) bytes = RoundUp(bytes, kTensorAlignment) + spec.sent_bytes();
+  return bytes;
+}
+
+HostLayout Inbox::EmptyLayout() const {
+  if (memory_.segment) return {.file = memory_.segment->address(), .segment = true};
+  return {.file = memory_.file ? memory_.file->address() : SharedFileAddress{}};
+}
+
+StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed,
+                                    std::shared_ptr<Segment> segment) {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(failure_);
   last_use_ = std::chrono::steady_clock::now();
-  if (!file_) {
-    ASSIGN_OR_RETURN(file_, SharedFile::Create());
+  if (memory_.segment) return Remember(Invalid("tensors are declared after a BeginPush without more_tensors"));
+  memory_.segment = std::move(segment);
+  if (!memory_.segment && !memory_.file) {
+    ASSIGN_OR_RETURN(memory_.file, SharedFile::Create());
   }
-  HostLayout layout{.file = file_->address()};
+  HostLayout layout = EmptyLayout();
   for (size_t i = 0; i < specs.size(); ++i) {
     Entry entry{.name = specs[i].name};
     if (needed[i] != 0) {
@@ -68,42 +53,56 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
     layout.offsets.push_back(entry.offset);
     entries_.push_back(std::move(entry));
   }
-  RETURN_IF_ERROR(Remember(file_->Grow(file_bytes_)));
+  if (memory_.file) RETURN_IF_ERROR(Remember(memory_.file->Grow(file_bytes_)));
   return layout;
 }
 
 Status Inbox::Accept(const Chunk& chunk) {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(failure_);
-  if (chunk.extents.empty()) return Remember(Invalid("a chunk has no extents"));
   std::vector<Range> runs;
-  int64_t room = kMaxChunkBytes;
-  for (const Extent& extent : chunk.extents) RETURN_IF_ERROR(Remember(Claim(extent, room, runs)));
+  RETURN_IF_ERROR(Remember(Claim(chunk, runs)));
   const std::string first_name = entries_[chunk.extents.front().tensor - first_tensor_].name;
-  const std::shared_ptr<SharedFile> file = file_;
+  const StagingMemory memory = memory_;
   ++writers_;
 
   lock.unlock();
-  const Status stored = Store(chunk, runs, *file, first_name);
+  const Status stored = StoreChunk(chunk, runs, memory, first_name);
   lock.lock();
 
   --writers_;
-  awaited_bytes_ -= kMaxChunkBytes - room;
+  for (const Range& run : runs) awaited_bytes_ -= run.size;
   last_use_ = std::chrono::steady_clock::now();
   return Remember(stored);
 }
 
-Status Inbox::Claim(const Extent& extent, int64_t& room, std::vector<Range>& runs) {
+Status Inbox::Claim(const Chunk& chunk, std::vector<Range>& runs) {
+  if (chunk.extents.empty()) return Invalid("a chunk has no extents");
+  int64_t room = chunk.handover ? chunk.handover->bytes : kMaxChunkBytes;
+  for (Extent extent : chunk.extents) {
+    for (int64_t left = std::max<int64_t>(extent.whole_tensors, 1); left > 0; --left, ++extent.tensor) {
+      RETURN_IF_ERROR(ClaimExtent(chunk, extent, room, runs));
+    }
+  }
+  return OkStatus();
+}
+
+Status Inbox::ClaimExtent(const Chunk& chunk, Extent extent, int64_t& room, std::vector<Range>& runs) {
   const int64_t index = extent.tensor - first_tensor_;
   if (index < 0) return Invalid("a chunk names tensor ", extent.tensor, ", which has been flushed or committed");
   if (index >= std::ssize(entries_)) return Invalid("a chunk names tensor ", extent.tensor, ", which is not declared");
   Entry& entry = entries_[index];
   if (entry.offset == kNotNeeded) return Invalid("this host does not need ", Quoted(entry.name), "; do not send it");
+  if (extent.whole_tensors > 0) extent = {.size = entry.bytes};
   if (!Fits(extent, entry.bytes)) {
     return Invalid("a chunk reaches outside the ", entry.bytes, " bytes of ", Quoted(entry.name), ": offset ",
                    extent.offset, ", size ", extent.size, ", repeats ", extent.repeats, ", stride ", extent.stride);
   }
-  if (extent.repeats >= room / extent.size) return Invalid("a chunk is larger than ", BytesText(kMaxChunkBytes));
+  if (extent.repeats >= room / extent.size) {
+    if (chunk.handover)
+      return Invalid("a chunk of ", Quoted(entry.name), " reaches outside the GPU memory handed over");
+    return Invalid("a chunk is larger than ", BytesText(kMaxChunkBytes));
+  }
   for (int64_t i = 0; i <= extent.repeats; ++i) {
     const Range run{extent.offset + i * extent.stride, extent.size};
     stretches_ -= entry.ledger.stretches();
@@ -139,14 +138,14 @@ Status Inbox::CheckComplete() const {
 StatusOr<HostLayout> Inbox::Seal() {
   std::unique_lock lock(mutex_);
   RETURN_IF_ERROR(Remember(CheckComplete()));
-  HostLayout layout;
-  if (!file_) return layout;
-  layout.file = file_->address();
+  HostLayout layout = EmptyLayout();
   for (const Entry& entry : entries_) layout.offsets.push_back(entry.offset);
   first_tensor_ += std::ssize(entries_);
   entries_.clear();
   file_bytes_ = stretches_ = 0;
-  const std::shared_ptr<SharedFile> file = sealed_ = std::move(file_);
+  const std::shared_ptr<SharedFile> file = std::exchange(memory_, {}).file;
+  if (!file) return layout;
+  sealed_ = file;
   lock.unlock();
 
   if (const Status sealed = file->Seal(); !sealed.ok()) return Fail(sealed);

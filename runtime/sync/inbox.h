@@ -8,47 +8,33 @@
 #include <mutex>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "core/shared_file.h"
 #include "runtime/sync/byte_ledger.h"
+#include "runtime/sync/chunk.h"
 #include "runtime/sync/manifest.h"
 
 namespace moiety {
-
-inline constexpr int64_t kMaxChunkBytes = 16 << 20;
-
-// `size` bytes of a tensor from `offset`, and `repeats` more such runs, each `stride` after the one before.
-struct Extent {
-  int64_t tensor = 0;
-  int64_t offset = 0;
-  int64_t size = 0;
-  int64_t repeats = 0;
-  int64_t stride = 0;
-};
-
-struct Chunk {
-  std::vector<Extent> extents;
-  uint64_t checksum = 0;
-  bool written = false;  // The sender has put the bytes into the shared file itself.
-  std::string_view data;
-};
 
 // Where tensors lie on one host.
 struct HostLayout {
   SharedFileAddress file;
   std::vector<int64_t> offsets;  // One per tensor, or kNotNeeded.
+  bool segment = false;          // The file is a Segment's.
 
-  static auto Fields(auto& self) { return std::tie(self.file, self.offsets); }
+  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment); }
 };
 
 // Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Any thread may call. The first error
 // sticks, and every later call repeats it.
 class Inbox {
  public:
-  // Makes room for the next tensors, where `needed`.
-  StatusOr<HostLayout> Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed);
+  // What a batch of these tensors takes.
+  static int64_t RoomFor(std::span<const TensorSpec> specs);
+
+  // Makes room for the next tensors, where `needed`. With a `segment` of their size, they are the whole batch.
+  StatusOr<HostLayout> Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed,
+                               std::shared_ptr<Segment> segment = nullptr);
   Status Accept(const Chunk& chunk);
   // Ends the batch, refusing a gap. The file stays open until the next Release.
   StatusOr<HostLayout> Seal();
@@ -71,12 +57,14 @@ class Inbox {
 
   // These need the lock.
   Status Remember(const Status& status);
-  Status Claim(const Extent& extent, int64_t& room, std::vector<Range>& runs);
+  HostLayout EmptyLayout() const;
+  Status Claim(const Chunk& chunk, std::vector<Range>& runs);
+  Status ClaimExtent(const Chunk& chunk, Extent extent, int64_t& room, std::vector<Range>& runs);
   Status CheckComplete() const;
 
   mutable std::mutex mutex_;
   Status failure_;
-  std::shared_ptr<SharedFile> file_;
+  StagingMemory memory_;
   std::shared_ptr<SharedFile> sealed_;
   std::deque<Entry> entries_;  // Of this batch.
   int64_t first_tensor_ = 0;

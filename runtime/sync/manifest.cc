@@ -17,18 +17,19 @@ int64_t TensorSpec::elements() const {
 }
 
 Status CheckSpec(const TensorSpec& spec) {
-  const std::string tensor = "tensor " + Quoted(spec.name);
+  const auto tensor = [&spec] { return "tensor " + Quoted(spec.name); };
   if (spec.name.empty() || spec.name.size() > kMaxNameBytes) {
-    return Invalid(tensor, ": a name must have 1 to ", kMaxNameBytes, " bytes");
+    return Invalid(tensor(), ": a name must have 1 to ", kMaxNameBytes, " bytes");
   }
-  if (spec.shape.size() > kMaxDimensions) return Invalid(tensor, " has more than ", kMaxDimensions, " dimensions");
+  if (spec.shape.size() > kMaxDimensions) return Invalid(tensor(), " has more than ", kMaxDimensions, " dimensions");
   const StatusOr<int64_t> bytes = ByteSize(spec.dtype, spec.shape);
-  if (!bytes.ok()) return WithContext(bytes.status(), tensor);
+  if (!bytes.ok()) return WithContext(bytes.status(), tensor());
   if (*bytes > kMaxPushedBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(tensor, " has ", BytesText(*bytes), ", more than any host holds"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat(tensor(), " has ", BytesText(*bytes), ", more than any host holds"));
   }
   if (spec.delta && (spec.changed < 0 || spec.changed > spec.elements())) {
-    return Invalid(tensor, " has ", spec.elements(), " elements, but its delta changes ", spec.changed);
+    return Invalid(tensor(), " has ", spec.elements(), " elements, but its delta changes ", spec.changed);
   }
   return OkStatus();
 }

@@ -20,10 +20,13 @@ struct PushTarget {
   bool base = false;
   bool partial = false;
   bool in_place = false;
+  bool unshared = false;  // No sender writes to shared memory.
   std::string adapter;
   std::string config;  // The text of adapter_config.json.
 
-  static auto Fields(auto& self) { return std::tie(self.base, self.partial, self.in_place, self.adapter, self.config); }
+  static auto Fields(auto& self) {
+    return std::tie(self.base, self.partial, self.in_place, self.unshared, self.adapter, self.config);
+  }
 };
 
 struct TensorSpec {

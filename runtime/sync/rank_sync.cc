@@ -15,20 +15,25 @@
 #include "runtime/sync/commands.h"
 #include "runtime/sync/host_memory.h"
 #include "runtime/sync/inbox.h"
+#include "runtime/sync/staging_pool.h"
 #include "runtime/worker/worker.h"
 
 namespace moiety {
 namespace {
 
 constexpr int kMaxThreads = 8;
+constexpr int kMaxHandoverThreads = 12;  // Enough to fill a PCIe link.
 // Most jobs of a small push end within this, which saves them a step's wait each.
 constexpr std::chrono::microseconds kBriefJob{300};
 
+int AllowedCores() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
+
 // Half of this rank's share of the cores, so that generation keeps some.
 int StagingThreads(int host_ranks) {
-  cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-  const int share = std::min(cores, static_cast<int>(std::thread::hardware_concurrency()) / host_ranks);
+  const int share = std::min(AllowedCores(), static_cast<int>(std::thread::hardware_concurrency()) / host_ranks);
   return std::clamp(share / 2, 1, kMaxThreads);
 }
 
@@ -56,6 +61,8 @@ struct RankSync::Push {
   PushTarget target;
   std::shared_ptr<Inbox> inbox;   // On a host's leader.
   std::vector<TensorSpec> specs;  // Declared and not yet staged.
+  bool declared_at_once = false;
+  std::shared_ptr<Segment> segment;
   std::unique_ptr<BaseStage> base;
   std::shared_ptr<Adapter> adapter;
   std::atomic<bool> cancelled = false;
@@ -66,7 +73,9 @@ RankSync::RankSync(Worker& worker, AdapterStore& adapters)
     : worker_(worker),
       adapters_(adapters),
       host_(HostNumbers(worker.world().host_leaders())[worker.world().rank()]),
-      threads_(StagingThreads(worker.world().host_size())) {
+      threads_(StagingThreads(worker.world().host_size())),
+      handover_threads_(std::clamp(AllowedCores() * 3 / 4, 1, kMaxHandoverThreads)),
+      pool_(std::make_unique<StagingPool>()) {
   worker.AddCommand(kPushCommand,
                     [this](const std::string& command) { return Encoded(Handle(wire::Decode<PushCommand>(command))); });
 }
@@ -106,6 +115,7 @@ RankSync::Reply RankSync::Handle(const PushCommand& command) {
     }
     case PushStep::kKeep:
       RETURN_IF_ERROR(adapters_.Keep(wire::Decode<uint64_t>(command.argument), std::move(push.adapter)));
+      if (push.segment) std::exchange(push.segment, nullptr)->SetWarm();
       return PushReply("");
     case PushStep::kApply:
       push.base->Apply();
@@ -189,20 +199,23 @@ StatusOr<std::string> RankSync::RunJob(Push& push, const PushCommand& command) {
 }
 
 StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument) {
-  const auto order = wire::Decode<DeclareOrder>(argument);
+  auto order = wire::Decode<DeclareOrder>(argument);
   // Every rank has mapped the batch before this one by now.
   if (push.inbox) push.inbox->Release();
-  push.specs.insert(push.specs.end(), order.specs.begin(), order.specs.end());
+  push.declared_at_once = order.last && push.specs.empty();
+  std::ranges::move(order.specs, std::back_inserter(push.specs));
+  const auto specs = std::span(push.specs).last(order.specs.size());
   DeclareReply reply;
   if (push.base) {
-    ASSIGN_OR_RETURN(reply.needs, push.base->Declare(order.specs));
+    ASSIGN_OR_RETURN(reply.needs, push.base->Declare(specs));
     if (order.last && !push.target.partial) RETURN_IF_ERROR(push.base->RequireAll());
     reply.host_bytes = push.base->awaited_host_bytes();
     return wire::Encode(reply);
   }
-  reply.needs.needed.assign(order.specs.size(), 1);
+  reply.needs.needed.assign(specs.size(), 1);
   if (order.last && worker_.world().rank() == 0) {
     TensorSet manifest;
+    manifest.tensors.reserve(push.specs.size());
     for (const TensorSpec& spec : push.specs) manifest.tensors.push_back({spec.name, spec.dtype, spec.shape});
     RETURN_IF_ERROR(adapters_.Check(push.target.config, std::move(manifest)));
   }
@@ -212,6 +225,10 @@ StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument)
 StatusOr<std::string> RankSync::Reserve(Push& push, const std::string& argument) {
   const ReserveOrder order = wire::Decode<std::vector<ReserveOrder>>(argument)[host_];
   const auto specs = std::span(push.specs).last(order.needed.size());
+  const bool reusable = !push.base && push.target.unshared && push.declared_at_once;
+  if (reusable) push.segment = pool_->TakeSpare(Inbox::RoomFor(specs));
+  if (push.segment) return Encoded(push.inbox->Reserve(specs, order.needed, push.segment));
+
   int64_t bytes = order.host_bytes;
   for (size_t i = 0; i < specs.size(); ++i) bytes += order.needed[i] != 0 ? specs[i].sent_bytes() : 0;
   {
@@ -219,16 +236,25 @@ StatusOr<std::string> RankSync::Reserve(Push& push, const std::string& argument)
     for (const auto& [id, open] : pushes_) bytes += open->inbox->awaited_bytes();
   }
   RETURN_IF_ERROR(RequireHostBytes(bytes, push.base ? "push in place, or a part at a time" : "unload some adapters"));
-  return Encoded(push.inbox->Reserve(specs, order.needed));
+  if (reusable) {
+    ASSIGN_OR_RETURN(push.segment, pool_->Create(Inbox::RoomFor(specs)));
+  }
+  return Encoded(push.inbox->Reserve(specs, order.needed, push.segment));
+}
+
+StatusOr<std::shared_ptr<const std::byte>> RankSync::Map(Push& push, const HostLayout& layout) {
+  if (!layout.segment) return MapSharedFile(layout.file);
+  ASSIGN_OR_RETURN(push.segment, pool_->Open(layout.file));
+  return std::shared_ptr<const std::byte>(push.segment, push.segment->data());
 }
 
 StatusOr<std::string> RankSync::Stage(Push& push, const std::string& argument) {
   const HostLayout layout = wire::Decode<std::vector<HostLayout>>(argument)[host_];
-  const std::vector<TensorSpec> specs = std::exchange(push.specs, {});
+  std::vector<TensorSpec> specs = std::exchange(push.specs, {});
   MOIETY_CHECK(layout.offsets.size() == specs.size(), "a host and its rank disagree about a push");
   std::shared_ptr<const std::byte> memory;
   if (!specs.empty()) {
-    ASSIGN_OR_RETURN(memory, MapSharedFile(layout.file));
+    ASSIGN_OR_RETURN(memory, Map(push, layout));
   }
   std::vector<Arrival> arrivals;
   arrivals.reserve(specs.size());
@@ -238,7 +264,10 @@ StatusOr<std::string> RankSync::Stage(Push& push, const std::string& argument) {
   if (push.base) return Encoded(push.base->Stage(arrivals, {threads_, &push.cancelled}));
 
   TensorSet tensors{.owners = {memory}};
-  for (const auto& [spec, data] : arrivals) tensors.tensors.push_back({spec->name, spec->dtype, spec->shape, data});
+  tensors.tensors.reserve(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    tensors.tensors.push_back({std::move(specs[i].name), specs[i].dtype, std::move(specs[i].shape), arrivals[i].data});
+  }
   ASSIGN_OR_RETURN(push.adapter, adapters_.Prepare(push.target.config, std::move(tensors)));
   return "";
 }

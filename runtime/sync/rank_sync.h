@@ -1,6 +1,7 @@
 // Every rank's half of weight sync: the open pushes, and the command that drives them.
 #pragma once
 
+#include <cstddef>
 #include <future>
 #include <list>
 #include <map>
@@ -15,7 +16,9 @@ namespace moiety {
 
 class AdapterStore;
 class Inbox;
+class StagingPool;
 class Worker;
+struct HostLayout;
 struct PushCommand;
 
 class RankSync {
@@ -30,6 +33,8 @@ class RankSync {
   StatusOr<std::shared_ptr<Inbox>> FindInbox(const std::string& id) const;
 
   Worker& worker() const { return worker_; }
+  // For copying what a sender hands over, which the leader does for its whole host.
+  int handover_threads() const { return handover_threads_; }
 
  private:
   struct Push;
@@ -45,12 +50,15 @@ class RankSync {
   StatusOr<std::string> RunJob(Push& push, const PushCommand& command);
   StatusOr<std::string> Declare(Push& push, const std::string& argument);
   StatusOr<std::string> Reserve(Push& push, const std::string& argument);
+  StatusOr<std::shared_ptr<const std::byte>> Map(Push& push, const HostLayout& layout);
   StatusOr<std::string> Stage(Push& push, const std::string& argument);
 
   Worker& worker_;
   AdapterStore& adapters_;
   int host_;
   int threads_;
+  int handover_threads_;
+  std::unique_ptr<StagingPool> pool_;
   mutable std::mutex mutex_;  // The main thread changes `pushes_` under it, and others read.
   std::map<std::string, std::shared_ptr<Push>> pushes_;
   std::list<std::future<void>> freeing_;

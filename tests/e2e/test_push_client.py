@@ -88,3 +88,5 @@ def test_the_trl_helper_refuses_trained_weights_that_it_would_not_push():
     model.model.norm.weight.requires_grad_(True)
     with pytest.raises(moiety.Error, match="model.norm.weight is trained"):
         moiety.trl.rollout_func(client)._push(model, "policy", 4, 1)
+    with pytest.warns(match="model.norm.weight is trained"):
+        sources.adapter_pairs(model, "default")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from moiety.push.bundles import Bundle
 from moiety.push.manifest import Part
 from moiety.push.tensors import Runs, copy_bytes
 from moiety.v1 import weights_pb2
@@ -37,14 +38,12 @@ def cut(parts: Iterable[Part], chunk_bytes: int) -> Iterator[list[Piece]]:
     chunk: list[Piece] = []
     size = 0
     for part in parts:
-        start = 0
-        for runs in _split(part.runs, chunk_bytes):
-            length = runs.size * runs.number
-            if size + length > chunk_bytes or len(chunk) == _MAX_EXTENTS:
+        for piece in _pieces(part, chunk_bytes):
+            length = len(piece.data)
+            if chunk and (size + length > chunk_bytes or len(chunk) == _MAX_EXTENTS):
                 yield chunk
                 chunk, size = [], 0
-            chunk.append(Piece(part.tensor, runs, part.data[start : start + length]))
-            start += length
+            chunk.append(piece)
             size += length
     if chunk:
         yield chunk
@@ -54,10 +53,21 @@ def size_of(chunk: list[Piece]) -> int:
     return sum(piece.runs.size * piece.runs.number for piece in chunk)
 
 
+def header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.Chunk:
+    message = weights_pb2.Chunk(push_id=push_id)
+    for tensor, (offset, size, number, stride), data in chunk:
+        tensor += first_tensor
+        if isinstance(data, Bundle):
+            message.extents.add(tensor=tensor, whole_tensors=number)
+        else:
+            message.extents.add(tensor=tensor, offset=offset, size=size, repeats=number - 1, stride=stride)
+    return message
+
+
 def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
     """A serialised `Chunk` that holds its bytes."""
     size = size_of(chunk)
-    head = _header(push_id, first_tensor, chunk).SerializeToString() + _DATA_TAG + _varint(size)
+    head = header(push_id, first_tensor, chunk).SerializeToString() + _DATA_TAG + _varint(size)
     end = len(head) + size
     total = end + len(_CHECKSUM_TAG) + 8
     message: bytes = _new_bytes(None, total)
@@ -76,7 +86,7 @@ def write_shared(push_id: str, first_tensor: int, chunk: list[Piece], file: int,
     else:
         data = np.empty(size_of(chunk), np.uint8).data
         _pack(chunk, data)
-    message = _header(push_id, first_tensor, chunk)
+    message = header(push_id, first_tensor, chunk)
     message.written, message.checksum = True, xxhash.xxh3_64_intdigest(data)
     for start, end in _places(chunk, offsets):
         while start < end:
@@ -86,20 +96,41 @@ def write_shared(push_id: str, first_tensor: int, chunk: list[Piece], file: int,
     return serialised
 
 
+def is_local(memory: weights_pb2.SharedMemory) -> bool:
+    """Whether its owner runs on this host, in this PID namespace, and lets this process see its memory."""
+    try:
+        return os.readlink(f"/proc/{memory.pid}/fd/{memory.fd}").startswith(f"/memfd:{memory.name}")
+    except OSError:
+        return False
+
+
 def open_shared(memory: weights_pb2.SharedMemory) -> int | None:
     """A descriptor of the engine's staging memory, if this process is on its host and may open it."""
-    path, expected = f"/proc/{memory.pid}/fd/{memory.fd}", f"/memfd:{memory.name}"
+    if not is_local(memory):
+        return None
     try:
-        if not os.readlink(path).startswith(expected):
-            return None
-        file = os.open(path, os.O_WRONLY)
+        file = os.open(f"/proc/{memory.pid}/fd/{memory.fd}", os.O_WRONLY)
     except OSError:
         return None
     # The engine may have closed it and used the number again in between.
-    if os.readlink(f"/proc/self/fd/{file}").startswith(expected):
+    if os.readlink(f"/proc/self/fd/{file}").startswith(f"/memfd:{memory.name}"):
         return file
     os.close(file)
     return None
+
+
+def _pieces(part: Part, limit: int) -> Iterator[Piece]:
+    if isinstance(part.data, Bundle):
+        step = max(limit // part.data.each, 1)
+        for first in range(0, len(part.data.members), step):
+            some = part.data.some(first, step)
+            yield Piece(part.tensor + first, Runs(0, some.each, len(some.members)), some)
+        return
+    start = 0
+    for runs in _split(part.runs, limit):
+        end = start + runs.size * runs.number
+        yield Piece(part.tensor, runs, part.data[start:end])
+        start = end
 
 
 def _split(all_runs: list[Runs], limit: int) -> Iterator[Runs]:
@@ -119,9 +150,12 @@ def _split(all_runs: list[Runs], limit: int) -> Iterator[Runs]:
 def _places(chunk: list[Piece], offsets: Sequence[int]) -> list[list[int]]:
     """The chunk's [start, end] in the engine's memory, with neighbours joined."""
     places: list[list[int]] = []
-    for tensor, runs, _ in chunk:
+    for tensor, runs, data in chunk:
         for number in range(runs.number):
-            start = offsets[tensor] + runs.offset + number * runs.stride
+            if isinstance(data, Bundle):
+                start = offsets[tensor + number]
+            else:
+                start = offsets[tensor] + runs.offset + number * runs.stride
             if places and places[-1][1] == start:
                 places[-1][1] += runs.size
             else:
@@ -129,18 +163,14 @@ def _places(chunk: list[Piece], offsets: Sequence[int]) -> list[list[int]]:
     return places
 
 
-def _header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.Chunk:
-    message = weights_pb2.Chunk(push_id=push_id)
-    for tensor, (offset, size, number, stride), _ in chunk:
-        message.extents.add(tensor=first_tensor + tensor, offset=offset, size=size, repeats=number - 1, stride=stride)
-    return message
-
-
 def _pack(chunk: list[Piece], target: memoryview) -> None:
     start = 0
     for piece in chunk:
         end = start + len(piece.data)
-        copy_bytes(piece.data, target[start:end])
+        if isinstance(piece.data, Bundle):
+            piece.data.copy_to(target[start:end])
+        else:
+            copy_bytes(piece.data, target[start:end])
         start = end
 
 

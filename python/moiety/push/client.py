@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.push import sources
+from moiety.push import handover, sources
 from moiety.push.delta import Baseline
 from moiety.push.group import Group
 from moiety.push.transaction import PushReport, Transaction
-from moiety.push.upload import TRANSPORTS, Uploader
+from moiety.push.upload import TRANSPORTS, UNSHARED, Uploader
 from moiety.v1 import weights_pb2, weights_pb2_grpc
 
 Running = Literal["finish", "keep", "recompute", "abort"]
-Transport = Literal["auto", "grpc", "shared_memory"]
+Transport = Literal["auto", "grpc", "shared_memory", "cuda_ipc"]
 
 _POLICIES = {
     None: weights_pb2.RUNNING_POLICY_UNSPECIFIED,
@@ -70,7 +70,7 @@ class WeightsClient:
 
         def prepare() -> sources.Pairs:
             _configure(request, version, if_version, running, idle_timeout)
-            _check_transport(transport, connections)
+            _set_transport(request, transport, connections)
             request.adapter.name = _text(name)
             request.adapter.config_json = sources.adapter_config(source, config, peft_adapter)
             return sources.adapter_pairs(source, peft_adapter)
@@ -107,7 +107,8 @@ class WeightsClient:
             delta: Keep a host copy of the weights, and from the second such push on send only what has changed.
             in_place: Pause and overwrite the live weights, where staging cannot fit. After a failure the engine
                 refuses to generate until a whole push succeeds.
-            transport: "auto" uses shared memory for an engine on this host, and gRPC for any other.
+            transport: "auto" uses shared memory for an engine on this host, and gRPC for any other. "cuda_ipc"
+                hands tensors on a GPU to an engine on this host, through up to 2 GiB of that GPU's free memory.
             connections: The most per engine host.
             idle_timeout: The engine gives the push up after this many silent seconds; by default 120.
             progress: Whether to show a bar; by default on a terminal, after a second.
@@ -121,7 +122,7 @@ class WeightsClient:
                 raise Error("a delta is verified before anything changes, so it cannot be pushed in place")
             builds_on = baseline.version if baseline and if_version is None else if_version
             _configure(request, version, builds_on, running, idle_timeout)
-            _check_transport(transport, connections)
+            _set_transport(request, transport, connections)
             request.base.CopyFrom(weights_pb2.BaseTarget(partial=partial, in_place=in_place))
             return sources.weight_pairs(source)
 
@@ -225,8 +226,11 @@ def _configure(
             raise Error(f"{field} must be a 64-bit integer, not {value!r}") from None
 
 
-def _check_transport(transport: Any, connections: Any) -> None:
+def _set_transport(request: weights_pb2.BeginPushRequest, transport: Any, connections: Any) -> None:
     if transport not in TRANSPORTS:
         raise Error(f"transport must be one of {TRANSPORTS}, not {transport!r}")
     if not isinstance(connections, int) or not 1 <= connections <= _MAX_CONNECTIONS:
         raise Error(f"connections must be from 1 to {_MAX_CONNECTIONS}, not {connections!r}")
+    if transport == "cuda_ipc":
+        handover.require_cuda()
+    request.unshared = transport in UNSHARED

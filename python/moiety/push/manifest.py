@@ -1,9 +1,11 @@
 """Merges what each trainer rank holds into one list of tensors, and says which bytes this rank sends."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from moiety.errors import Error
+from moiety.push import bundles
 from moiety.push.checksum import MODULUS
 from moiety.push.delta import Change, Delta, index_size
 from moiety.push.tensors import ITEM_SIZES, Box, Runs, Shape, Shard
@@ -21,7 +23,7 @@ class Offer(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Flat bytes, and where they go in what the engine receives for a tensor."""
+    """Flat bytes, and where they go in what the engine receives for a tensor; or a `Bundle` that starts with it."""
 
     tensor: int  # Within the manifest.
     runs: list[Runs]
@@ -39,7 +41,7 @@ def offer(shard: Shard, delta: Delta | None) -> Offer:
 
 
 def alone(shards: list[Shard]) -> Manifest:
-    """A faster `merge` for one rank without deltas, since an expert adapter has tens of thousands of tensors."""
+    """A faster `merge` for one rank without deltas."""
     for shard in shards:
         if shard.box.sizes != shard.shape:
             _require_whole(offer(shard, None), [shard.box])
@@ -48,6 +50,18 @@ def alone(shards: list[Shard]) -> Manifest:
         [Part(at, [Runs(0, len(shard.data))], shard.data) for at, shard in enumerate(shards) if len(shard.data)],
         [],
     )
+
+
+def bundled(pairs: Iterable[Any]) -> Manifest:
+    """Faster still, for tensors that every host needs."""
+    kinds, rest = bundles.sort(pairs)
+    manifest, tensor = alone(rest), len(rest)
+    for names, like, bundle in kinds:
+        spec = weights_pb2.TensorSpec(name=names[0], dtype=like.dtype, shape=like.shape, more_names=names[1:])
+        manifest.specs.append(spec)
+        manifest.parts.append(Part(tensor, [], bundle))
+        tensor += len(names)
+    return manifest
 
 
 def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:

@@ -27,11 +27,19 @@ def active_adapters(model: Any) -> list[str]:
     return list(active() if callable(active) else active)
 
 
+def trained_base_weight(model: Any) -> str | None:
+    """The name of a weight that the optimiser may change, but that a push of the adapter leaves out."""
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    return next((name for name in trained if ".lora_" not in name and ".modules_to_save." not in name), None)
+
+
 def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
     import peft
 
     if adapter not in (active := active_adapters(model)):
         warnings.warn(f"pushing the adapter {adapter!r}, but the model uses {active}; see peft_adapter=", stacklevel=2)
+    if name := trained_base_weight(model):
+        warnings.warn(f"{name} is trained but is no part of the adapter; send it with push_weights", stacklevel=2)
     _check_scales(model, adapter)
     state = _spelled_as_modules(model)
     # Left to decide about embeddings, PEFT asks the Hub about the base model at every call.

@@ -67,13 +67,19 @@ class Shard:
             return [Runs(0, math.prod(self.shape) * unit)]
         return list(_runs(self.shape, self.box, unit)) if all(self.box.sizes) else []
 
+    @property
+    def is_on_host(self) -> bool:
+        return isinstance(self.data, np.ndarray)
+
     def on_host(self) -> Bytes:
-        data: Bytes = self.data if isinstance(self.data, np.ndarray) else self.data.cpu().numpy()
+        data: Bytes = self.data if self.is_on_host else self.data.cpu().numpy()
         return data
 
-    def snapshot(self) -> "Shard":
+    def snapshot(self, to_host: bool) -> "Shard":
         """A copy that later changes to the trainer's tensor leave alone."""
-        return replace(self, data=self.data.copy() if isinstance(self.data, np.ndarray) else self.on_host())
+        if self.is_on_host:
+            return replace(self, data=self.data.copy())
+        return replace(self, data=self.on_host() if to_host else _finished(self.data.clone()))
 
 
 def whole(name: str, dtype: str, shape: Shape, data: Any) -> Shard:
@@ -100,6 +106,16 @@ def copy_bytes(source: Any, target: memoryview) -> None:
         target[:] = source.data
     else:
         np.copyto(np.frombuffer(target, np.uint8), source)
+
+
+def is_pair(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2
+
+
+def describe_pair(item: Any) -> Shard:
+    if not is_pair(item):
+        raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
+    return describe(*item)
 
 
 def describe(name: str, value: Any) -> Shard:
@@ -141,11 +157,13 @@ def _describe_torch(torch: Any, name: str, tensor: Any) -> Shard:
     if tensor.numel() == 0:
         return Shard(name, dtype, shape, box, np.empty(0, np.uint8))
     data = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    if data.is_cpu:
-        return Shard(name, dtype, shape, box, data.numpy())
-    # Other threads will read it, on other streams.
-    torch.get_device_module(data.device).current_stream(data.device).synchronize()
-    return Shard(name, dtype, shape, box, data)
+    return Shard(name, dtype, shape, box, data.numpy() if data.is_cpu else _finished(data))
+
+
+def _finished(data: Any) -> Any:
+    """Other threads will read this accelerator's tensor, on other streams."""
+    sys.modules["torch"].get_device_module(data.device).current_stream(data.device).synchronize()
+    return data
 
 
 def _local_shard(name: str, tensor: Any) -> tuple[Any, Box]:

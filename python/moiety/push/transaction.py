@@ -15,7 +15,7 @@ from moiety.push import manifest
 from moiety.push.delta import Baseline, Delta
 from moiety.push.group import Group
 from moiety.push.sources import Pairs, is_lazy
-from moiety.push.tensors import Shard, describe, whole_bytes
+from moiety.push.tensors import Shard, describe_pair, is_pair, whole_bytes
 from moiety.push.upload import Uploader
 from moiety.v1 import weights_pb2, weights_pb2_grpc
 
@@ -32,6 +32,7 @@ class PushReport:
     version: int
     sent_bytes: int  # Tensor bytes from this process, over all hosts.
     shared_bytes: int  # Those of them that went through shared memory.
+    handed_bytes: int  # Those of them that were handed over by CUDA IPC.
     seconds: float
     upload_seconds: float  # From the start to the last byte's arrival.
     staging_seconds: float  # In the engine, checking and converting while generation went on.
@@ -70,11 +71,14 @@ class Transaction:
             raise
         finally:
             self._uploader.close()
-        sent, shared = self._uploader.sent_bytes, self._uploader.shared_bytes
-        return PushReport(version, sent, shared, time.monotonic() - started, uploading, staging, switch)
+        sizes = self._uploader.sent_bytes, self._uploader.shared_bytes, self._uploader.handed_bytes
+        return PushReport(version, *sizes, time.monotonic() - started, uploading, staging, switch)
 
     def _send_all(self, pairs: Pairs) -> None:
         lazy, in_place = is_lazy(pairs), self._request.base.in_place
+        if self._group.size == 1 and not lazy and self._request.HasField("adapter"):
+            self._send(manifest.bundled(pairs), more=False)
+            return
         if in_place and not lazy:
             self._dry_run(pairs)
         limit = BATCH_BYTES if lazy or in_place else FLUSH_BYTES
@@ -111,7 +115,7 @@ class Transaction:
         try:
             while size < limit:
                 item = next(items)
-                size += whole_bytes(item[1]) if _is_pair(item) else 0
+                size += whole_bytes(item[1]) if is_pair(item) else 0
                 # An iterator may free or overwrite the tensor as soon as it goes on.
                 shards += self._describe(item, snapshot=lazy)
         except StopIteration:
@@ -123,10 +127,8 @@ class Transaction:
     def _describe(self, item: Any, snapshot: bool = False) -> list[Shard]:
         """Its shard, or none after a failure. It goes on after earlier ones, since a DTensor may need a collective."""
         try:
-            if not _is_pair(item):
-                raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-            shard = describe(*item)
-            return [shard.snapshot() if snapshot else shard]
+            shard = describe_pair(item)
+            return [shard.snapshot(to_host=self._uploader.transport != "cuda_ipc") if snapshot else shard]
         except Exception as error:
             self._group.fail(error)
             return []
@@ -182,7 +184,3 @@ class Transaction:
             with contextlib.suppress(Error):  # Then the push expires, and the first error is the one that matters.
                 request = weights_pb2.AbortPushRequest(push_id=self._push.push_id)
                 self._connection.call(self._stub.AbortPush, request, _ABORT_SECONDS)
-
-
-def _is_pair(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2

@@ -1,5 +1,7 @@
 """Streams one batch of tensors at a time to every host, over several connections each."""
 
+import collections
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +13,12 @@ from tqdm import tqdm
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.push import chunks
+from moiety.push import chunks, handover
 from moiety.push.manifest import Part
 from moiety.v1 import weights_pb2
 
-TRANSPORTS = ("auto", "grpc", "shared_memory")
+TRANSPORTS = ("auto", "grpc", "shared_memory", "cuda_ipc")
+UNSHARED = ("grpc", "cuda_ipc")
 CHUNK_BYTES = 2 << 20
 _BYTES_PER_CONNECTION = 8 << 20  # Less than this is not worth another.
 _UPLOAD = "/moiety.v1.Staging/Upload"
@@ -25,10 +28,11 @@ class Uploader:
     def __init__(self, connection: Connection, transport: str, connections: int, progress: bool | None) -> None:
         self.sent_bytes = 0
         self.shared_bytes = 0
+        self.handed_bytes = 0
+        self.transport = transport
         self._connection = connection
-        self._transport = transport
         self._connections = connections
-        self._channels: dict[tuple[int, int], grpc.Channel] = {}
+        self._channels: dict[tuple[str, int], grpc.Channel] = {}
         self._threads: list[threading.Thread] = []
         self._files: list[int] = []
         self._lock = threading.Lock()
@@ -40,21 +44,27 @@ class Uploader:
     def start(self, push: weights_pb2.BeginPushResponse, parts: list[Part]) -> None:
         """Returns at once. The batch before must have been waited for."""
         declared = push.declaration
+        hands_over = [self.transport == "cuda_ipc" and chunks.is_local(layout.memory) for layout in declared.hosts]
+        if self.transport == "cuda_ipc" and not any(hands_over):
+            raise Error("CUDA IPC needs the engine on this host, under this user and in this PID namespace")
         for index, (host, layout) in enumerate(zip(push.hosts, declared.hosts, strict=True)):
             offsets = list(layout.offsets)
-            wanted = [part for part in parts if offsets[part.tensor] >= 0]
-            size = sum(len(part.data) for part in wanted)
-            if size == 0:
-                continue
-            encode = self._encoder(push.push_id, declared.first_tensor, layout.memory, offsets, size)
-            self._expect(size)
-            queue = chunks.cut(wanted, CHUNK_BYTES)
-            for number in range(min(self._connections, -(-size // _BYTES_PER_CONNECTION))):
-                if (index, number) not in self._channels:
-                    self._channels[index, number] = self._connection.open_channel(host.address or None)
-                stream = (self._channels[index, number], self._messages(queue, encode), host.address)
-                self._threads.append(threading.Thread(target=self._send, args=stream, daemon=True))
-                self._threads[-1].start()
+            by_gpu: dict[int | None, list[Part]] = collections.defaultdict(list)
+            for part in parts:
+                if offsets[part.tensor] >= 0 and len(part.data):
+                    by_gpu[handover.gpu_of(part.data) if hands_over[index] else None].append(part)
+            for gpu, wanted in by_gpu.items():
+                size = sum(len(part.data) for part in wanted)
+                self._expect(size)
+                if gpu is not None:
+                    self.handed_bytes += size
+                    channel = self._channel(host.address, 0)
+                    self._spawn(partial(self._hand_over, channel, push, gpu, wanted, size), host.address)
+                    continue
+                encode = self._encoder(push.push_id, declared.first_tensor, layout.memory, offsets, size)
+                queue = chunks.cut(wanted, CHUNK_BYTES)
+                for number in range(min(self._connections, -(-size // _BYTES_PER_CONNECTION))):
+                    self._spawn(partial(self._send, self._channel(host.address, number), queue, encode), host.address)
 
     def wait(self) -> None:
         while self._threads:
@@ -74,12 +84,17 @@ class Uploader:
         if self._bar is not None:
             self._bar.close()
 
+    def _channel(self, address: str, number: int) -> grpc.Channel:
+        if (address, number) not in self._channels:
+            self._channels[address, number] = self._connection.open_channel(address or None)
+        return self._channels[address, number]
+
     def _encoder(
         self, push_id: str, first_tensor: int, memory: weights_pb2.SharedMemory, offsets: Sequence[int], size: int
     ) -> Callable[[list[chunks.Piece]], bytes]:
-        file = None if self._transport == "grpc" else chunks.open_shared(memory)
+        file = None if self.transport in UNSHARED else chunks.open_shared(memory)
         if file is None:
-            if self._transport == "shared_memory":
+            if self.transport == "shared_memory":
                 raise Error("shared memory needs the engine on this host, under this user and in this PID namespace")
             return partial(chunks.encode, push_id, first_tensor)
         self._files.append(file)
@@ -134,10 +149,28 @@ class Uploader:
         except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
             self._failure = self._failure or error
 
-    def _send(self, channel: grpc.Channel, messages: Iterator[bytes], address: str) -> None:
-        try:
-            self._connection.call(channel.stream_unary(_UPLOAD), messages)
-        except Exception as error:
-            if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
-                error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
-            self._failure = self._failure or error
+    def _send(
+        self, channel: grpc.Channel, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
+    ) -> None:
+        self._connection.call(channel.stream_unary(_UPLOAD), self._messages(queue, encode))
+
+    def _hand_over(
+        self, channel: grpc.Channel, push: weights_pb2.BeginPushResponse, gpu: int, parts: list[Part], size: int
+    ) -> None:
+        with contextlib.closing(handover.Window(gpu, size)) as window:
+            encode = partial(window.encode, push.push_id, push.declaration.first_tensor)
+            for load in window.loads(list(chunks.cut(parts, window.chunk_bytes))):
+                self._send(channel, iter(load), encode)
+                window.rewind()
+
+    def _spawn(self, work: Callable[[], None], address: str) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
+                    error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
+                self._failure = self._failure or error
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()

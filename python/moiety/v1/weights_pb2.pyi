@@ -38,7 +38,7 @@ class BaseTarget(_message.Message):
     def __init__(self, partial: bool = ..., in_place: bool = ...) -> None: ...
 
 class BeginPushRequest(_message.Message):
-    __slots__ = ["adapter", "base", "dry_run", "idle_timeout_seconds", "if_version", "more_tensors", "running", "tensors", "version"]
+    __slots__ = ["adapter", "base", "dry_run", "idle_timeout_seconds", "if_version", "more_tensors", "running", "tensors", "unshared", "version"]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class BeginPushRequest(_message.Message):
     MORE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    UNSHARED_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     adapter: AdapterTarget
     base: BaseTarget
@@ -56,8 +57,9 @@ class BeginPushRequest(_message.Message):
     more_tensors: bool
     running: RunningPolicy
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    unshared: bool
     version: int
-    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ...) -> None: ...
+    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ..., unshared: bool = ...) -> None: ...
 
 class BeginPushResponse(_message.Message):
     __slots__ = ["declaration", "hosts", "push_id"]
@@ -84,18 +86,20 @@ class ChecksumsResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[TensorChecksum, _Mapping]]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ["checksum", "data", "extents", "push_id", "written"]
+    __slots__ = ["checksum", "data", "device", "extents", "push_id", "written"]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
     PUSH_ID_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     checksum: int
     data: bytes
+    device: DeviceMemory
     extents: _containers.RepeatedCompositeFieldContainer[Extent]
     push_id: str
     written: bool
-    def __init__(self, push_id: _Optional[str] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., checksum: _Optional[int] = ..., written: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, push_id: _Optional[str] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., checksum: _Optional[int] = ..., written: bool = ..., data: _Optional[bytes] = ..., device: _Optional[_Union[DeviceMemory, _Mapping]] = ...) -> None: ...
 
 class CommitPushRequest(_message.Message):
     __slots__ = ["push_id"]
@@ -145,19 +149,29 @@ class DeclareTensorsRequest(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     def __init__(self, push_id: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
+class DeviceMemory(_message.Message):
+    __slots__ = ["cuda_ipc_handle", "offset"]
+    CUDA_IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    cuda_ipc_handle: bytes
+    offset: int
+    def __init__(self, cuda_ipc_handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
 class Extent(_message.Message):
-    __slots__ = ["offset", "repeats", "size", "stride", "tensor"]
+    __slots__ = ["offset", "repeats", "size", "stride", "tensor", "whole_tensors"]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     REPEATS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     STRIDE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     offset: int
     repeats: int
     size: int
     stride: int
     tensor: int
-    def __init__(self, tensor: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., repeats: _Optional[int] = ..., stride: _Optional[int] = ...) -> None: ...
+    whole_tensors: int
+    def __init__(self, tensor: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., repeats: _Optional[int] = ..., stride: _Optional[int] = ..., whole_tensors: _Optional[int] = ...) -> None: ...
 
 class FlushPushRequest(_message.Message):
     __slots__ = ["push_id"]
@@ -248,16 +262,18 @@ class TensorDelta(_message.Message):
     def __init__(self, changed: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ["delta", "dtype", "name", "shape"]
+    __slots__ = ["delta", "dtype", "more_names", "name", "shape"]
     DELTA_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MORE_NAMES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     delta: TensorDelta
     dtype: str
+    more_names: _containers.RepeatedScalarFieldContainer[str]
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., delta: _Optional[_Union[TensorDelta, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., delta: _Optional[_Union[TensorDelta, _Mapping]] = ..., more_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class UnloadAdapterRequest(_message.Message):
     __slots__ = ["name"]

@@ -13,10 +13,12 @@
 #include <random>
 #include <thread>
 
+#include "kernels/cpu/device.h"
 #include "runtime/sync/checksum.h"
 #include "runtime/sync/delta.h"
 #include "runtime/sync/host_memory.h"
 #include "runtime/sync/inbox.h"
+#include "runtime/sync/staging_pool.h"
 
 namespace moiety {
 namespace {
@@ -92,6 +94,7 @@ TEST(Inbox, RefusesBadChunksAndRemembersWhy) {
       {{{0, 4, 2, 1, -4}}, "outside"},
       {{{0, 0, 2, 1, 1}}, "overlap"},
       {{{0, 0, 2}, {0, 1, 2}}, "overlap"},
+      {{{.tensor = 0, .whole_tensors = 2}}, "does not need"},
       {{{0, 0, 5}}, "holds 4 bytes instead of 5"},
       {{{2, 0, 1, kMaxChunkBytes, 2}}, "larger than"},
   };
@@ -112,6 +115,60 @@ TEST(Inbox, CountsBytesBeyondFourGibibytes) {
   ASSERT_TRUE(inbox.Reserve(specs, {1}).ok());
   EXPECT_EQ(inbox.Accept(Carrying("12345678", {{0, 0, 4, 1, kFar}})), OkStatus());
   EXPECT_THAT(Message(inbox.Seal().status()), HasSubstr("bytes 4 to 5368709120 of \"large\" never arrived"));
+}
+
+TEST(Inbox, TakesOverAnyTensorsIntoAFileOrASegment) {
+  const std::unique_ptr<Device> device = cpu::MakeDevice(1);
+  std::mt19937 random(3);
+  for (int round = 0; round < 8; ++round) {
+    std::vector<TensorSpec> specs = {Bytes("large", (9 << 20) + random() % 100)};
+    for (int i = 0; i < 200; ++i) specs.push_back(Bytes("small", (1 + random() % 500) * (round % 4 < 2 ? 64 : 1)));
+    std::ranges::shuffle(specs, random);
+    std::vector<uint32_t> source(Inbox::RoomFor(specs) / 4 + 1);
+    std::ranges::generate(source, random);
+
+    Inbox inbox;
+    const auto segment = round % 2 == 0 ? nullptr : Segment::Create(Inbox::RoomFor(specs)).value();
+    ASSERT_TRUE(inbox.Reserve(specs, std::vector<uint8_t>(specs.size(), 1), segment).ok());
+    const Handover handover{device.get(), source.data(), std::ssize(source) * 4, /*threads=*/3};
+    ASSERT_EQ(inbox.Accept({.extents = {{.whole_tensors = std::ssize(specs)}}, .handover = handover}), OkStatus());
+    const HostLayout layout = inbox.Seal().value();
+    const auto memory = MapSharedFile(layout.file).value();
+    const auto* next = reinterpret_cast<const char*>(source.data());
+    for (size_t i = 0; i < specs.size(); next += specs[i++].sent_bytes()) {
+      ASSERT_EQ(std::memcmp(memory.get() + layout.offsets[i], next, specs[i].sent_bytes()), 0) << round << " " << i;
+    }
+  }
+}
+
+TEST(Inbox, KeepsChunksWithinTheirMemory) {
+  const std::vector specs{Bytes("a", 16), Bytes("b", 16)};
+  const std::vector<Extent> both = {{.whole_tensors = 2}};
+  const std::vector<std::pair<Chunk, const char*>> cases = {
+      {{.extents = both, .handover = Handover{.bytes = 31}}, "\"b\" reaches outside the GPU memory"},
+      {{.extents = both, .written = true}, "unshared"},
+  };
+  for (const auto& [chunk, cause] : cases) {
+    Inbox inbox;
+    ASSERT_TRUE(inbox.Reserve(specs, {1, 1}, Segment::Create(Inbox::RoomFor(specs)).value()).ok());
+    EXPECT_THAT(Message(inbox.Accept(chunk)), HasSubstr(cause));
+  }
+  Inbox inbox;
+  ASSERT_TRUE(inbox.Reserve(specs, {1, 1}, Segment::Create(Inbox::RoomFor(specs)).value()).ok());
+  EXPECT_THAT(Message(inbox.Reserve(specs, {1, 1}).status()), HasSubstr("without more_tensors"));
+}
+
+TEST(StagingPool, ReusesOnlyWhatNobodyHolds) {
+  constexpr int64_t kBytes = 8 << 20;
+  StagingPool pool;
+  std::shared_ptr<Segment> segment = pool.Create(kBytes).value();
+  segment->SetWarm();
+  const SharedFileAddress address = segment->address();
+  EXPECT_LT(pwrite(address.fd, "x", 1, 0), 0);
+  EXPECT_EQ(pool.TakeSpare(kBytes), nullptr);
+  segment.reset();
+  EXPECT_EQ(pool.TakeSpare(kBytes - 64), nullptr);
+  EXPECT_EQ(pool.TakeSpare(kBytes)->address().name, address.name);
 }
 
 TEST(SharedFile, CannotChangeOnceSealed) {

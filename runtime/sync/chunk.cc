@@ -1,0 +1,101 @@
+#include "runtime/sync/chunk.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/parallel_for.h"
+#include "core/text.h"
+#include "kernels/device.h"
+#include "runtime/sync/staging_pool.h"
+
+namespace moiety {
+namespace {
+
+constexpr int64_t kDownloadBytes = 4 << 20;
+
+Status Scatter(const char* data, const std::vector<Range>& runs, const StagingMemory& memory) {
+  for (const Range& run : runs) {
+    if (memory.segment) {
+      ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(run.begin, run.size));
+      std::memcpy(to, data, run.size);
+    } else {
+      RETURN_IF_ERROR(memory.file->Write(run.begin, data, run.size));
+    }
+    data += run.size;
+  }
+  return OkStatus();
+}
+
+// One copy from the device.
+struct Download {
+  Range source;
+  std::vector<Range> runs;
+};
+
+std::vector<Download> PlanDownloads(const std::vector<Range>& runs) {
+  std::vector<Download> downloads;
+  int64_t at = 0;
+  for (const Range& run : runs) {
+    for (int64_t done = 0; done < run.size; done += kDownloadBytes) {
+      const int64_t size = std::min(kDownloadBytes, run.size - done);
+      if (downloads.empty() || downloads.back().source.size + size > kDownloadBytes) downloads.push_back({{at, 0}});
+      downloads.back().source.size += size;
+      downloads.back().runs.push_back({run.begin + done, size});
+      at += size;
+    }
+  }
+  return downloads;
+}
+
+Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const StagingMemory& memory) {
+  const std::vector<Download> downloads = PlanDownloads(runs);
+  std::vector<std::vector<char>> buffers(handover.threads);
+  return ParallelFor(std::ssize(downloads), {handover.threads}, [&](int thread, int64_t index) -> Status {
+    const auto& [source, places] = downloads[index];
+    const View from = View::Dense(static_cast<char*>(handover.data) + source.begin, DType::kU8, 1, source.size);
+    if (memory.segment && places.size() == 1) {
+      ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(places[0].begin, source.size));
+      return handover.device->Transfer(from, View::Dense(to, DType::kU8, 1, source.size));
+    }
+    std::vector<char>& buffer = buffers[thread];
+    buffer.resize(std::max<size_t>(buffer.size(), source.size));
+    RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(buffer.data(), DType::kU8, 1, source.size)));
+    return Scatter(buffer.data(), places, memory);
+  });
+}
+
+}  // namespace
+
+Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory,
+                  const std::string& tensor) {
+  int64_t bytes = 0;
+  for (const Range& run : runs) bytes += run.size;
+  const int64_t expected = chunk.written || chunk.handover ? 0 : bytes;
+  if (std::ssize(chunk.data) != expected) {
+    return Invalid("a chunk of ", Quoted(tensor), " holds ", chunk.data.size(), " bytes instead of ", expected);
+  }
+  if (chunk.written && (chunk.handover || !memory.file)) {
+    return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but the push is unshared");
+  }
+  if (chunk.handover) return TakeOver(*chunk.handover, runs, memory);
+
+  std::string_view data = chunk.data;
+  if (chunk.written) {
+    thread_local std::string copy;
+    copy.resize(bytes);
+    int64_t done = 0;
+    for (const Range& run : runs) {
+      RETURN_IF_ERROR(memory.file->Read(run.begin, copy.data() + done, run.size));
+      done += run.size;
+    }
+    data = copy;
+  }
+  if (XXH3_64bits(data.data(), data.size()) != chunk.checksum) {
+    return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
+  }
+  return chunk.written ? OkStatus() : Scatter(data.data(), runs, memory);
+}
+
+}  // namespace moiety

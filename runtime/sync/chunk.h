@@ -1,0 +1,57 @@
+// What a sender delivers at a time, and copying it into staging memory.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/shared_file.h"
+#include "core/view.h"
+
+namespace moiety {
+
+class Device;
+class Segment;
+
+inline constexpr int64_t kMaxChunkBytes = 16 << 20;
+
+// `size` bytes of a tensor from `offset`, and `repeats` more such runs, each `stride` after the one before.
+struct Extent {
+  int64_t tensor = 0;
+  int64_t offset = 0;
+  int64_t size = 0;
+  int64_t repeats = 0;
+  int64_t stride = 0;
+  int64_t whole_tensors = 0;  // If not 0, it is all of so many tensors instead.
+};
+
+// The sender's device memory, from a chunk's first byte to the end of the allocation.
+struct Handover {
+  Device* device = nullptr;
+  void* data = nullptr;
+  int64_t bytes = 0;
+  int threads = 1;
+};
+
+struct Chunk {
+  std::vector<Extent> extents;
+  uint64_t checksum = 0;
+  bool written = false;  // The sender has put the bytes into the shared file itself.
+  std::string_view data;
+  std::optional<Handover> handover;  // In place of `data` and `checksum`.
+};
+
+// Where a batch is staged: one of the two.
+struct StagingMemory {
+  std::shared_ptr<SharedFile> file;
+  std::shared_ptr<Segment> segment;
+};
+
+// `runs` are the chunk's places in `memory`, in the order of its bytes. `tensor` names it in errors.
+Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory,
+                  const std::string& tensor);
+
+}  // namespace moiety

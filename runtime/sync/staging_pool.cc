@@ -1,0 +1,117 @@
+#include "runtime/sync/staging_pool.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "core/text.h"
+
+namespace moiety {
+namespace {
+
+constexpr int64_t kLeastSegmentBytes = 4 << 20;
+constexpr int64_t kUnmapPieceBytes = 32 << 20;  // Unmapping holds up every page fault of the process.
+constexpr size_t kMostSegments = 16;
+constexpr int kMostSpares = 2;
+constexpr std::chrono::minutes kSpareLife{10};
+constexpr std::chrono::milliseconds kSweepPeriod{500};
+
+}  // namespace
+
+StatusOr<std::shared_ptr<Segment>> Segment::Create(int64_t bytes) {
+  auto segment = std::make_shared<Segment>();
+  ASSIGN_OR_RETURN(segment->file_, SharedFile::Create());
+  RETURN_IF_ERROR(segment->file_->Grow(bytes));
+  segment->address_ = segment->file_->address();
+  segment->bytes_ = bytes;
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->address_.fd, 0);
+  if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot map ", BytesText(bytes), " of staging memory"));
+  segment->data_.reset(static_cast<std::byte*>(data), [bytes](std::byte* start) {
+    for (int64_t done = 0; done < bytes; done += kUnmapPieceBytes) {
+      munmap(start + done, std::min(kUnmapPieceBytes, bytes - done));
+    }
+  });
+  // From now on this mapping is the only way to write. Linux knows the seal since 5.1.
+  if (fcntl(segment->address_.fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0 && errno != EINVAL) {
+    return ErrnoError("cannot seal staging memory");
+  }
+  return segment;
+}
+
+StatusOr<std::shared_ptr<Segment>> Segment::Open(const SharedFileAddress& address) {
+  auto segment = std::make_shared<Segment>();
+  segment->address_ = address;
+  ASSIGN_OR_RETURN(segment->data_, MapSharedFile(address));
+  return segment;
+}
+
+StatusOr<std::byte*> Segment::Writable(int64_t offset, int64_t bytes) {
+  MOIETY_CHECK(offset >= 0 && offset + bytes <= bytes_, "a write lies outside its segment");
+  auto* start = const_cast<std::byte*>(data()) + offset;
+  if (warm_) return start;
+  // One call in place of a fault for each page, and an error in place of SIGBUS. Linux knows it since 5.14.
+  const int64_t before = offset % sysconf(_SC_PAGESIZE);
+  if (madvise(start - before, before + bytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return start;
+  return absl::ResourceExhaustedError("the host has no memory left for staging");
+}
+
+StagingPool::StagingPool() : sweeper_([this](const std::stop_token& stop) { Sweep(stop); }) {}
+
+std::shared_ptr<Segment> StagingPool::TakeSpare(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  for (Held& held : held_) {
+    if (!held.spare() || !held.segment->warm() || held.segment->bytes() != bytes) continue;
+    held.last_used = std::chrono::steady_clock::now();
+    return held.segment;
+  }
+  return nullptr;
+}
+
+StatusOr<std::shared_ptr<Segment>> StagingPool::Create(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (bytes < kLeastSegmentBytes || held_.size() >= kMostSegments) return nullptr;
+  ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment, Segment::Create(bytes));
+  held_.push_back({segment});
+  added_.notify_one();
+  return segment;
+}
+
+StatusOr<std::shared_ptr<Segment>> StagingPool::Open(const SharedFileAddress& address) {
+  const std::lock_guard lock(mutex_);
+  for (Held& held : held_) {
+    if (held.segment->address().name != address.name) continue;
+    held.last_used = std::chrono::steady_clock::now();
+    return held.segment;
+  }
+  ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment, Segment::Open(address));
+  held_.push_back({segment});
+  added_.notify_one();
+  return segment;
+}
+
+void StagingPool::Sweep(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  while (added_.wait(lock, stop, [this] { return !held_.empty(); }) && !stop.stop_requested()) {
+    added_.wait_for(lock, stop, kSweepPeriod, [] { return false; });
+    const auto now = std::chrono::steady_clock::now();
+    std::ranges::stable_sort(held_, std::greater(), &Held::last_used);
+    std::vector<std::shared_ptr<Segment>> unwanted;
+    int spares = 0;
+    for (Held& held : held_) {
+      if (!held.spare()) {
+        held.last_used = now;
+      } else if (!held.segment->warm() || now - held.last_used > kSpareLife || ++spares > kMostSpares) {
+        unwanted.push_back(std::move(held.segment));
+      }
+    }
+    std::erase_if(held_, [](const Held& held) { return held.segment == nullptr; });
+    lock.unlock();
+    unwanted.clear();
+    lock.lock();
+  }
+}
+
+}  // namespace moiety

@@ -1,0 +1,194 @@
+"""Pushes by CUDA IPC, and adapters staged in the memory of earlier versions."""
+
+import asyncio
+import json
+
+import grpc
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+import moiety
+from moiety.push import handover, transaction
+from moiety.v1 import weights_pb2
+from push_tools import BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
+from rig.adapters import random_adapter
+from rig.engine import ask, random_requests, serve
+from rig.models import tiny_model
+from rig.oracle import assert_matches
+
+NORM = "model.norm.weight"
+REQUESTS = random_requests(12, adapters=["policy"], max_tokens=4)
+on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+
+
+class HostMemory:
+    def __init__(self, gpu):
+        self.bytes = None
+
+    def free_bytes(self):
+        return 1 << 30
+
+    def allocate(self, size):
+        self.bytes = np.zeros(size, np.uint8)
+        return b"a handle"
+
+    def write(self, offset, data):
+        self.bytes[offset : offset + len(data)] = np.asarray(data)
+
+    def wait(self):
+        pass
+
+    def free(self):
+        self.bytes = None
+
+
+@pytest.fixture(autouse=True)
+def small_window(device, monkeypatch):
+    """Without a GPU, host memory stands in for the window, and what a chunk points to is sent as its data."""
+    monkeypatch.setattr(handover, "_MOST_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
+    if device == "cuda":
+        return
+    encode = handover.Window.encode
+
+    def relay(window, push_id, first_tensor, chunk):
+        message = weights_pb2.Chunk.FromString(encode(window, push_id, first_tensor, chunk))
+        size = sum(len(piece.data) for piece in chunk)
+        message.data = window._memory.bytes[message.device.offset :][:size].tobytes()
+        message.checksum = xxhash.xxh3_64_intdigest(message.data)
+        message.ClearField("device")
+        return message.SerializeToString()
+
+    monkeypatch.setattr(handover.Window, "encode", relay)
+    monkeypatch.setattr(handover, "_DeviceMemory", HostMemory)
+    monkeypatch.setattr(handover, "gpu_of", lambda data: 0)
+    monkeypatch.setattr(handover, "require_cuda", lambda: None)
+
+
+@pytest.fixture(scope="module")
+def client(device):
+    flags = ["--deterministic", "--max-loras", "2", "--max-lora-rank", "64", "--enable-eplb"]
+    with serve(tiny_model("olmoe"), "ep2-alltoall", *flags, "--num-redundant-experts", "4", device=device) as client:
+        yield client
+
+
+def large_adapter(seed, device):
+    """Its folder, its tensors as FP64 so that they are worth a segment, and its config."""
+    folder = random_adapter(tiny_model("olmoe"), rank=64, seed=seed)
+    tensors = {name: torch.nn.Parameter(t.to(device, torch.float64)) for name, t in read_tensors(folder).items()}
+    return folder, tensors, json.loads((folder / "adapter_config.json").read_text())
+
+
+@torch.no_grad()
+def hand_over(client, name, seed, device):
+    _, tensors, config = large_adapter(seed, device)
+    client.push_adapter(name, tensors, config, transport="cuda_ipc")
+    assert client.last_push.handed_bytes == client.last_push.sent_bytes > 4 << 20
+    for tensor in tensors.values():
+        tensor.fill_(float("nan"))
+
+
+def test_adapters_outlive_their_tensors_evictions_and_moves(client, device):
+    expected = []
+    for seed in (0, 1):
+        client.push_adapter("policy", large_adapter(seed, "cpu")[0], transport="shared_memory")
+        expected.append(answers(client, REQUESTS))
+    assert expected[0] != expected[1]
+
+    seen = set()
+    for seed in (0, 1, 1, 0, 0):  # Each segment gets other values than it had.
+        hand_over(client, "policy", seed, device)
+        assert answers(client, REQUESTS) == expected[seed]
+        seen |= staging_files(client)
+    assert len(seen) <= 3  # Two segments, and what came through shared memory may have lingered.
+
+    for name in "ab":
+        hand_over(client, name, 1, device)
+        client.generate([[1, 2, 3]], adapter=name, max_tokens=1)
+    assert [each.name for each in client.list_adapters() if each.resident] == ["a", "b"]
+    assert answers(client, REQUESTS) == expected[0]
+    assert client.rebalance() > 0
+    assert answers(client, REQUESTS) == expected[0]
+    adapters = {"policy": large_adapter(0, "cpu")[0]}
+    assert_matches(tiny_model("olmoe"), REQUESTS, ask(client, REQUESTS), adapters=adapters, device=device)
+
+    for name in ("a", "b", "policy"):
+        client.unload_adapter(name)
+    eventually(lambda: 2 <= len(staging_files(client)) <= 3)  # The ranks keep two each, and may differ on which.
+
+
+def test_a_refused_adapter_leaves_the_old_one(client, device):
+    for _ in range(2):
+        hand_over(client, "policy", 0, device)
+    before = answers(client, REQUESTS)
+    _, tensors, config = large_adapter(1, device)
+    last = max(tensors)
+    spoiled = tensors[last].detach().clone()
+    spoiled[-1, -1] = float("nan")
+    for sent, settings, message in [
+        (tensors | {last: spoiled}, config, "holds NaN"),
+        (tensors | {last: tensors[last][1:]}, config, "has the shape"),
+        (tensors, config | {"r": 32}, "has rank 64"),  # The same tensors as were matched before.
+    ]:
+        with pytest.raises(moiety.Error, match=message):
+            client.push_adapter("policy", sent, settings, transport="cuda_ipc")
+    assert answers(client, REQUESTS) == before
+
+
+def test_base_weights(client, device, monkeypatch):
+    monkeypatch.setattr(transaction, "BATCH_BYTES", 300_000)
+    old, new = (read_tensors(tiny_model("olmoe", seed=seed)) for seed in (0, 1))
+    cold = answers(client)
+
+    def pairs():
+        buffer = torch.empty(max(tensor.numel() for tensor in new.values()), device=device)
+        for name, tensor in new.items():
+            yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    client.push_weights(pairs(), transport="cuda_ipc")
+    assert client.last_push.handed_bytes == client.last_push.sent_bytes
+    assert client.checksums() == stored_checksums(new, device)
+    client.push_weights({n: t if n == NORM else t.to(device) for n, t in old.items()}, transport="cuda_ipc")
+    assert answers(client) == cold
+
+
+def test_an_unusable_handle(client, device):
+    sums = client.checksums()
+    for handle in (b"short", bytes(64)):
+        push = BarePush(client, {NORM: torch.zeros(96)}, partial=True)
+        chunk = weights_pb2.Chunk(push_id=push.id, extents=[dict(whole_tensors=1)], device=dict(cuda_ipc_handle=handle))
+        with pytest.raises(moiety.Error, match="cannot open the CUDA IPC handle"):
+            push.send(chunk)
+        with pytest.raises(moiety.Error, match="cannot open the CUDA IPC handle"):
+            push.commit()
+    assert client.checksums() == sums
+
+
+@on_the_gpu
+def test_a_chunk_outside_the_memory(client, device):
+    memory = handover._DeviceMemory(torch.ones(1, device="cuda").get_device())
+    handle = memory.allocate(2 << 20)
+    for offset in (-1, (2 << 20) - 8, 1 << 40):
+        push = BarePush(client, {NORM: torch.zeros(96)}, partial=True)
+        place = dict(cuda_ipc_handle=handle, offset=offset)
+        with pytest.raises(moiety.Error, match="outside", check=lambda e: e.code == grpc.StatusCode.INVALID_ARGUMENT):
+            push.send(weights_pb2.Chunk(push_id=push.id, extents=[dict(whole_tensors=1)], device=place))
+    memory.free()
+
+
+@on_the_gpu
+@pytest.mark.parametrize("transport", ["grpc", "cuda_ipc"])
+def test_an_async_push_waits_for_the_callers_stream(client, device, transport):
+    old, value = read_tensors(tiny_model("olmoe"))[NORM], torch.zeros(96, device="cuda")
+    torch.cuda.synchronize()
+
+    async def push():
+        async with moiety.AsyncClient(client.address) as pusher:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(500_000_000)
+                await pusher.push_weights({NORM: value.fill_(2)}, partial=True, transport=transport)
+
+    asyncio.run(push())
+    assert client.checksums([NORM]) == stored_checksums({NORM: torch.full((96,), 2.0)}, device)
+    client.push_weights({NORM: old}, partial=True)
