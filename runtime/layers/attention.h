@@ -13,5 +13,7 @@ class Attention : public Sublayer {};
 
 std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer);
 std::unique_ptr<Attention> MakeLatentAttention(Builder& builder, const std::string& module, int layer);
+std::unique_ptr<Attention> MakeCompressedAttention(Builder& builder, const std::string& module,
+                                                   const LayerConfig& layer);
 
 }  // namespace moiety

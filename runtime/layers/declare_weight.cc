@@ -22,13 +22,14 @@ int64_t RowsBefore(const LoraTarget& target, size_t part) {
   return rows;
 }
 
-// The most rows that can share stored FP8 scales: every share, part, slice and expert begins at a multiple.
+// The most rows that can share stored FP8 scales: every share, part, slice, group and expert begins at a multiple.
 int SharingRows(const LoraTarget& target) {
   int64_t rows = kFp8Group;
   for (size_t i = 0; i < target.parts.size(); ++i) {
     rows = std::gcd(rows, std::gcd(target.parts[i].rows.begin, RowsBefore(target, i)));
     if (target.shared_experts > 1) rows = std::gcd(rows, target.parts[i].out);
   }
+  if (target.groups > 1) rows = std::gcd(rows, target.parts.front().rows.size / target.groups);
   if (target.moe_layer >= 0) rows = std::gcd(rows, RowsBefore(target, target.parts.size()));
   return static_cast<int>(rows);
 }

@@ -6,9 +6,12 @@
 namespace moiety {
 namespace {
 
-std::unique_ptr<Attention> MakeAttention(Builder& builder, const std::string& prefix, int index) {
+std::unique_ptr<Attention> MakeAttention(Builder& builder, const std::string& prefix, const LayerConfig& layer,
+                                         int index) {
+  const std::string module = prefix + builder.config().names.attention;
+  if (builder.config().attention.output_groups > 0) return MakeCompressedAttention(builder, module, layer);
   const auto make = builder.config().attention.latent_dim > 0 ? MakeLatentAttention : MakeGroupedAttention;
-  return make(builder, prefix + "self_attn", index);
+  return make(builder, module, index);
 }
 
 std::unique_ptr<Sublayer> MakeMlp(Builder& builder, const std::string& prefix, const LayerConfig& layer,
@@ -21,9 +24,10 @@ std::unique_ptr<Sublayer> MakeMlp(Builder& builder, const std::string& prefix, c
 
 DecoderLayer::DecoderLayer(Builder& builder, const std::string& prefix, const LayerConfig& layer, int index,
                            int moe_layer)
-    : before_attention_(builder, prefix + "input_layernorm"),
-      attention_(MakeAttention(builder, prefix, index)),
-      before_mlp_(builder, prefix + "post_attention_layernorm"),
+    : before_attention_(builder, prefix + builder.config().names.attention_norm, prefix + "hc_attn",
+                        Junction::Before::kSublayer),
+      attention_(MakeAttention(builder, prefix, layer, index)),
+      before_mlp_(builder, prefix + builder.config().names.mlp_norm, prefix + "hc_ffn", Junction::Before::kSublayer),
       mlp_(MakeMlp(builder, prefix, layer, moe_layer)) {}
 
 void DecoderLayer::Forward(const Step& step, Scratch scratch, Residual& residual) const {

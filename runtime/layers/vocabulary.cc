@@ -17,13 +17,14 @@ Vocabulary::Vocabulary(Builder& builder)
       logit_scale_(builder.config().logit_scale) {
   const int hidden = builder.config().hidden;
   const bool tied = builder.config().tied_embeddings;
+  const DecoderNames& names = builder.config().names;
   ParameterTable& table = builder.table();
   const Range mine = topology_.ShareUnevenly(vocab_);
   // Uneven shares are fine, but an empty one is not.
   if (CeilDiv(vocab_, topology_.tp_size) * (topology_.tp_size - 1) >= vocab_) builder.Share(vocab_, 1, "vocab_size");
 
   embedding_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
-  Parameter parameter{.name = "model.embed_tokens.weight",
+  Parameter parameter{.name = names.embedding + ".weight",
                       .shape = {vocab_, hidden},
                       .rows = mine,
                       .cols = {0, hidden},
@@ -33,19 +34,18 @@ Vocabulary::Vocabulary(Builder& builder)
   const int embedding = table.Add(parameter);
   if (tied) {
     head_ = embedding_;
-    table.AddSpelling(embedding, "lm_head.weight", /*tied=*/true);
+    table.AddSpelling(embedding, names.head + ".weight", /*tied=*/true);
   } else {
     head_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
-    parameter.name = "lm_head.weight";
+    parameter.name = names.head + ".weight";
     parameter.storage = head_;
     parameter.spread = std::sqrt(3.0F / static_cast<float>(hidden));
     table.Add(std::move(parameter));
   }
-  embedding_target_ = &table.AddLoraTarget({.cut = LoraCut::kEmbedding,
-                                            .parts = {ColsPart("model.embed_tokens", hidden, vocab_, mine)},
-                                            .replaceable = true});
+  embedding_target_ = &table.AddLoraTarget(
+      {.cut = LoraCut::kEmbedding, .parts = {ColsPart(names.embedding, hidden, vocab_, mine)}, .replaceable = true});
   head_target_ = &table.AddLoraTarget(
-      {.cut = LoraCut::kOutputs, .parts = {RowsPart("lm_head", vocab_, hidden, mine)}, .replaceable = true});
+      {.cut = LoraCut::kOutputs, .parts = {RowsPart(names.head, vocab_, hidden, mine)}, .replaceable = true});
 }
 
 void Vocabulary::Embed(const Step& step, View out) const {
