@@ -17,6 +17,8 @@
 
 namespace moiety {
 
+struct DraftArgs;  // kernels/draft_args.h
+
 // Calls queue work on the device and never wait for it. Unless an argument says otherwise, a view has the activation
 // type, vectors (norm weights, biases) have the weights' float type, any view may be strided, and any size works,
 // zero rows included. Sums are kept in F32, and equal inputs give equal bits. Scratch memory grows in place to fit the
@@ -46,6 +48,7 @@ class Backend {
   virtual void Experts(const ExpertsArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void Score(const ScoreArgs& args) = 0;
+  virtual void Draft(const DraftArgs& args) = 0;
 
   virtual void Pack(const PackArgs& args) = 0;
   // out[r] = from[rows[r]], or zeros where rows[r] < 0. Any type of 2 or 4 bytes.

@@ -43,8 +43,8 @@ Status WriteReport(const std::string& path, const Leader& leader, const BatchTot
   ASSIGN_OR_RETURN(const Json ranks, DescribeRanks(*leader.executor));
   const Json report = {{"ranks", ranks},
                        {"experts_moved", leader.balancer->experts_moved()},
-                       {"draft_tokens", 0},  // The engine has no drafter.
-                       {"accepted_draft_tokens", 0},
+                       {"draft_tokens", counters.draft_tokens},
+                       {"accepted_draft_tokens", counters.accepted_draft_tokens},
                        {"seconds", seconds},
                        {"device_seconds", counters.device_seconds},
                        {"requests", totals.requests},

@@ -66,6 +66,8 @@ void AddEngine(Families& out, const Engine& engine) {
   AddCounter(out, "prompt_tokens_total", "Of every sample that has started", counters.prompt_tokens);
   AddCounter(out, "prompt_tokens_cached_total", "Prompt tokens from the prefix cache", counters.cached_tokens);
   AddCounter(out, "generation_tokens_total", "Tokens generated", counters.generated_tokens);
+  AddCounter(out, "spec_decode_num_draft_tokens_total", "Drafts that were verified", counters.draft_tokens);
+  AddCounter(out, "spec_decode_num_accepted_tokens_total", "Drafts that were accepted", counters.accepted_draft_tokens);
   AddCounter(out, "finished_samples_total", "Samples that have ended", counters.finished_samples);
   AddCounter(out, "num_preemptions_total", "Samples that gave up their pages", counters.preemptions);
   AddCounter(out, "steps_total", "Forward passes", counters.steps);

@@ -128,16 +128,16 @@ void TokenExchange::Pack(const Tokens& tokens, int ranks, int64_t capacity, cons
 void TokenExchange::ByAllGather(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
   const int64_t capacity = step.most_rows;
   const Tokens all = incoming_.Rows(0, capacity * topology_.dp_size);
-  // Packing for one destination copies the rows as they are, and marks the rest as unused.
+  // Packing for one destination copies the rows that are not padding, and marks the rest as unused.
   Pack(tokens, 1, capacity, all.Rows(capacity * topology_.dp_rank(), capacity));
   groups_.data->AllGather(ViewsOf(all));
   const View results = results_.Rows(0, all.x.rows);
   apply(all, results);
-  if (out.rows == capacity) {
+  if (out.rows == capacity && !options_.padding_anywhere) {
     groups_.data->ReduceScatter(results, out);
   } else {
     groups_.data->ReduceScatter(results, outgoing_.x.Rows(0, capacity));
-    backend_.device().Copy(outgoing_.x.Rows(0, out.rows), out);
+    backend_.GatherRows(outgoing_.x, places_.as<int32_t>(), out);
   }
 }
 

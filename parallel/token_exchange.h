@@ -44,6 +44,7 @@ struct ExchangeOptions {
   int slots_per_rank = 0;
   // Each route's result comes back alone and the owner adds them in order, so that the placement changes no bit.
   bool ordered = false;
+  bool padding_anywhere = false;  // Otherwise rows without routes come last.
 };
 
 // The communicators of a rank.
@@ -61,7 +62,7 @@ class TokenExchange {
   static StatusOr<std::unique_ptr<TokenExchange>> Create(const ExchangeOptions& options, const Topology& topology,
                                                          const Groups& groups, World& world, Backend& backend);
 
-  // `tokens` are the same on every rank of a group, padding last. `out` becomes their experts' output plus the sum of
+  // `tokens` are the same on every rank of a group. `out` becomes their experts' output plus the sum of
   // `partial` (optional) over the group, which spares that sum its own collective.
   void Run(const ExchangeStep& step, const Tokens& tokens, Apply apply, View partial, View out);
 

@@ -6,6 +6,7 @@
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/draft_args.h"
 #include "kernels/noise.h"
 
 namespace moiety {
@@ -88,6 +89,10 @@ class CpuBackend : public Backend {
 
   void ScatterInts(View updates, int32_t* to) override {
     for (int64_t i = 0; i < updates.rows; ++i) to[RowOf<int32_t>(updates, i)[0]] = RowOf<int32_t>(updates, i)[1];
+  }
+
+  void Draft(const DraftArgs& args) override {
+    for (int i = 0; i < args.count; ++i) DraftOne(args, i);
   }
 
   void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {

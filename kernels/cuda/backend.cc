@@ -93,6 +93,7 @@ class CudaBackend final : public Backend {
   void Add(View x, View out) override { cuda::Add(Bound(), x, out); }
   void Scale(float factor, View values) override { cuda::Scale(Bound(), factor, values); }
   void ScatterInts(View updates, int32_t* to) override { cuda::ScatterInts(Bound(), updates, to); }
+  void Draft(const DraftArgs& args) override { cuda::Draft(Bound(), args); }
   void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {
     cuda::ResolveTokens(Bound(), tokens, sequences, last_tokens);
   }

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/context.h"
 #include "kernels/dense_args.h"
+#include "kernels/draft_args.h"
 #include "kernels/expert_args.h"
 #include "kernels/sampling_args.h"
 
@@ -22,6 +23,7 @@ void RotateHeads(Context& context, const AttentionBatch& batch, const RotateHead
 void Compress(Context& context, const AttentionBatch& batch, const CompressArgs& args);
 void Sample(Context& context, const SampleArgs& args);
 void Score(Context& context, const ScoreArgs& args);
+void Draft(Context& context, const DraftArgs& args);
 
 void SiluMul(Context& context, View gate_up, const Activation& activation, View out);
 void Add(Context& context, View x, View out);

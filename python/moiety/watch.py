@@ -57,6 +57,9 @@ def _engine_lines(
         f"generated  {counter('generated_tokens')} tokens",
         f"KV cache   {status.used_pages:,} of {status.total_pages:,} pages, {status.preemptions:,} preemptions",
     ]
+    if status.draft_tokens:
+        accepted = status.accepted_draft_tokens / status.draft_tokens
+        lines.append(f"drafts     {counter('draft_tokens')} tokens, {accepted:.0%} accepted")
     return [line if line.isprintable() else ascii(line)[1:-1] for line in lines]  # A path must not steer the terminal.
 
 

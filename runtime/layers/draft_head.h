@@ -1,9 +1,15 @@
 // A multi-token prediction head: from a token's final state and the token after it, it predicts the one after that.
 #pragma once
 
+#include <memory>
+#include <string>
+
 #include "runtime/layers/step.h"
 
 namespace moiety {
+
+class Builder;
+class Vocabulary;
 
 class DraftHead {
  public:
@@ -18,5 +24,9 @@ class DraftHead {
   // a deeper draft. Returns the input of the model's head, [rows, hidden], within `scratch`.
   virtual View Forward(const Step& step, Scratch scratch) const = 0;
 };
+
+// The head of DeepSeek-V3, V3.2 and GLM: one more layer, under `prefix`. `moe_layer` is -1 if it has no experts.
+std::unique_ptr<DraftHead> MakeLayerDraftHead(Builder& builder, const Vocabulary& vocabulary, const std::string& prefix,
+                                              int moe_layer);
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 // A model as one rank sees it: read from its folder's config and declared, with no device.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "runtime/engine/options.h"
@@ -18,7 +19,10 @@ struct Model {
   std::vector<CacheSpec> caches;
   TensorSet checkpoint;  // From OpenModel, for the loader to take.
 
-  int moe_layers() const { return static_cast<int>(table->placement().layers.size()); }
+  // Without the draft head's.
+  int moe_layers() const {
+    return std::max(static_cast<int>(table->placement().layers.size()) - (draft_head ? 1 : 0), 0);
+  }
 };
 
 // `on_gpu` decides what "--dtype auto" means. The types in `checkpoint` decide the weights' formats; without one, the

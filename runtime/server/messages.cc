@@ -104,6 +104,8 @@ void Fill(const Engine& engine, v1::StatusResponse& message) {
   message.set_prompt_tokens(status.counters.prompt_tokens);
   message.set_cached_tokens(status.counters.cached_tokens);
   message.set_generated_tokens(status.counters.generated_tokens);
+  message.set_draft_tokens(status.counters.draft_tokens);
+  message.set_accepted_draft_tokens(status.counters.accepted_draft_tokens);
   message.set_preemptions(status.counters.preemptions);
   message.set_finished_samples(status.counters.finished_samples);
   message.set_device_seconds(status.counters.device_seconds);

@@ -58,7 +58,11 @@ Status Coverage::RequireAll() const {
   }
   std::string first;
   int64_t missing = 0;
-  for (size_t index = 0; index < seen_.size(); ++index) {
+  const auto unseen = [this](int index) { return std::ranges::count(seen_[index], 0) == std::ssize(seen_[index]); };
+  int end = static_cast<int>(seen_.size());
+  while (table_.InDraftHead(end - 1) && unseen(end - 1)) --end;
+  const size_t required = table_.InDraftHead(end - 1) ? seen_.size() : end;
+  for (size_t index = 0; index < required; ++index) {
     for (size_t expert = 0; expert < seen_[index].size(); ++expert) {
       if (seen_[index][expert] != 0 || missing++ > 0) continue;
       first = NamesFor(table_.parameters()[index], static_cast<int>(expert));

@@ -105,6 +105,12 @@ int64_t ParameterTable::bytes() const {
   return total;
 }
 
+void ParameterTable::BeginDraftHead(const std::string& prefix) {
+  first_draft_parameter_ = static_cast<int>(parameters_.size());
+  std::erase_if(skip_rules_,
+                [&](const SkipRule& rule) { return rule.suffix.empty() && prefix.starts_with(rule.prefix); });
+}
+
 Status ParameterTable::Allocate(Device& device) {
   StatusOr<Buffer> memory = device.Allocate(bytes(), MemoryTag::kWeights);
   if (!memory.ok()) {

@@ -130,8 +130,8 @@ class ParameterTable {
   const LoraTarget& AddLoraTarget(LoraTarget target);
   // Adapter tensors under it are skipped.
   void AddDraftPrefix(const std::string& prefix);
-  // What is declared from now on is the draft head's. No adapter sees its targets.
-  void BeginDraftHead() { first_draft_parameter_ = static_cast<int>(parameters_.size()); }
+  // What is declared from now on is the draft head's. No adapter sees its targets, and `prefix` is no longer skipped.
+  void BeginDraftHead(const std::string& prefix);
   bool InDraftHead(int parameter) const { return first_draft_parameter_ >= 0 && parameter >= first_draft_parameter_; }
 
   Status Allocate(Device& device);
@@ -189,6 +189,7 @@ class Coverage {
   Status Add(const std::string& name, const Resolution& resolution);
   // Refuses codes without their scales, and scales without their codes.
   Status RequirePairs() const;
+  // The draft head may be missing, but only as a whole.
   Status RequireAll() const;
 
  private:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/worker/drafter.h"
+
 namespace moiety {
 namespace {
 
@@ -25,30 +27,51 @@ Status FillRopeTable(const RopeConfig& rope, View on_device, Device& device) {
 
 }  // namespace
 
+ForwardPass::ForwardPass(const PassParts& parts) : parts_(parts) {
+  if (parts.draft_head != nullptr) drafter_ = std::make_unique<Drafter>(*this, *parts.draft_head);
+}
+
+ForwardPass::~ForwardPass() = default;
+
 Status ForwardPass::Allocate(const EngineLimits& limits) {
   const DType dtype = backend().activation_dtype();
-  const int64_t head_rows = std::max<int64_t>(limits.max_num_seqs, kLeastHeadRows);
+  const int64_t head_rows = std::max(int64_t{limits.max_num_seqs} * (limits.draft_tokens + 1), kLeastHeadRows);
+  const int64_t rows = limits.max_num_batched_tokens;
+  const int64_t draft_scratch = drafter_ ? parts_.draft_head->ScratchBytes(rows, dtype) : 0;
   memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
   memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
   memory_.Plan(rope_table_, DType::kF32, limits.max_model_len, parts_.config->rope.width());
   memory_.Plan(compressed_rope_table_, DType::kF32, limits.max_model_len, parts_.config->compressed_rope.width());
-  memory_.Plan(selection_, DType::kI32, limits.max_num_batched_tokens, parts_.config->indexer.top_k);
-  memory_.Plan(scratch_, DType::kU8, 1, parts_.decoder->ScratchBytes(limits.max_num_batched_tokens, dtype));
+  memory_.Plan(selection_, DType::kI32, rows, parts_.config->indexer.top_k);
+  memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
   memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
   memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
   outputs_.Plan(limits, memory_);
+  if (drafter_) drafter_->Plan(limits, memory_);
   RETURN_IF_ERROR(memory_.Allocate(backend().device(), MemoryTag::kScratch));
   RETURN_IF_ERROR(FillRopeTable(parts_.config->compressed_rope, compressed_rope_table_, backend().device()));
   return FillRopeTable(parts_.config->rope, rope_table_, backend().device());
 }
 
 View ForwardPass::Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const {
-  const Vocabulary& vocabulary = parts_.decoder->vocabulary();
-  if (layout.sample_rows == layout.rows && first == 0) return vocabulary.Logits(step, hidden, step.adapters, logits_);
+  if (layout.sampling == layout.rows && first == 0) return LogitsOf(step, hidden, step.adapters);
   const View chosen = head_input_.Rows(0, count);
   backend().GatherRows(hidden, inputs(layout.head_rows).Rows(first, count).as<int32_t>(), chosen);
-  return vocabulary.Logits(step, chosen, inputs(layout.head_adapters).Rows(first, count), logits_);
+  return LogitsOf(step, chosen, inputs(layout.head_adapters).Rows(first, count));
+}
+
+View ForwardPass::LogitsOf(const Step& step, View hidden, View adapters) const {
+  return parts_.decoder->vocabulary().Logits(step, hidden, adapters, logits_);
+}
+
+void ForwardPass::Sample(const InputLayout& layout, View logits, int round) const {
+  backend().Sample({.logits = logits,
+                    .rows = inputs(layout.samples).as<SampleRow>(),
+                    .seen = seen_,
+                    .last_tokens = last_tokens_.as<int32_t>(),
+                    .tokens = outputs_.tokens(round),
+                    .logprobs = outputs_.logprobs(round)});
 }
 
 void ForwardPass::Run(const PassShape& shape) const {
@@ -68,21 +91,27 @@ void ForwardPass::Run(const PassShape& shape) const {
                                 .device_spans = inputs(layout.device_spans).as<PrefillSpan>(),
                                 .positions = inputs(layout.positions).as<int32_t>(),
                                 .sequences = inputs(layout.sequences).as<int32_t>(),
-                                .page_table = caches().TableOf(0)},
+                                .page_table = caches().TableOf(0),
+                                .rows_share_sequences = drafter_ != nullptr},
                   .peers = shape.peers,
                   .rotation = inputs(layout.rotation).as<int32_t>(),
                   .routes = outputs_.routes.Rows(0, layout.rows),
-                  .selection = selection_.Rows(0, layout.rows)};
-  backend().ResolveTokens(step.tokens, step.attention.sequences, last_tokens_.as<int32_t>());
-  const View hidden = parts_.decoder->Forward(step, Scratch(scratch_, backend().activation_dtype()));
+                  .selection = selection_.Rows(0, layout.rows),
+                  .carry = drafter_ ? drafter_->carry().Rows(0, layout.rows) : View{}};
+  if (drafter_) {
+    drafter_->LayOut(layout);
+  } else {
+    backend().ResolveTokens(step.tokens, step.attention.sequences, last_tokens_.as<int32_t>());
+  }
+  const View hidden = parts_.decoder->Forward(step, scratch());
 
   if (layout.sample_rows > 0) {
-    backend().Sample({.logits = Logits(step, layout, hidden, 0, layout.sample_rows),
-                      .rows = inputs(layout.samples).as<SampleRow>(),
-                      .seen = seen_,
-                      .last_tokens = last_tokens_.as<int32_t>(),
-                      .tokens = outputs_.tokens(),
-                      .logprobs = outputs_.logprobs()});
+    const View logits = Logits(step, layout, hidden, 0, layout.sample_rows);
+    if (drafter_) {
+      drafter_->Verify(layout, logits);
+    } else {
+      Sample(layout, logits, 0);
+    }
   }
   for (int64_t first = 0; first < layout.scored_rows; first += head_input_.rows) {
     const int64_t count = std::min(head_input_.rows, layout.scored_rows - first);
@@ -93,6 +122,7 @@ void ForwardPass::Run(const PassShape& shape) const {
                      .top_tokens = top(outputs_.top_tokens),
                      .top_logprobs = top(outputs_.top_logprobs)});
   }
+  if (drafter_) drafter_->Propose(step, shape);
 }
 
 }  // namespace moiety

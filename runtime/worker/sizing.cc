@@ -35,14 +35,18 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   }
   const int usual_tokens = on_gpu ? kGpuBatchedTokens : kCpuBatchedTokens;
   const int tokens = options.max_num_batched_tokens > 0 ? options.max_num_batched_tokens : usual_tokens;
-  EngineLimits limits{.groups = model.table->topology().dp_size,
-                      .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
-                      .max_num_seqs = std::min(options.max_num_seqs, tokens),  // Each takes a row of every step.
-                      .max_num_batched_tokens = tokens,
-                      .vocab_size = config.vocab,
-                      .eos_token_ids = config.eos_token_ids,
-                      .moe_layers = model.moe_layers(),
-                      .top_k = model.moe_layers() > 0 ? config.moe.rule.top_k : 0};
+  const int drafts = options.num_speculative_tokens;
+  if (tokens <= drafts) return Invalid("--max-num-batched-tokens must be more than --num-speculative-tokens");
+  EngineLimits limits{
+      .groups = model.table->topology().dp_size,
+      .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
+      .max_num_seqs = std::min(options.max_num_seqs, tokens / (drafts + 1)),  // Each has rows in every step.
+      .max_num_batched_tokens = tokens,
+      .vocab_size = config.vocab,
+      .eos_token_ids = config.eos_token_ids,
+      .moe_layers = model.moe_layers(),
+      .top_k = model.moe_layers() > 0 ? config.moe.rule.top_k : 0,
+      .draft_tokens = drafts};
   if (limits.max_num_seqs * PagesPerSequence(limits) > kMostPages) {
     return Invalid("--max-num-seqs x --max-model-len must be at most ", kMostPages * kPageSize);
   }

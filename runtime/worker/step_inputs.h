@@ -10,12 +10,14 @@
 
 namespace moiety {
 
-// Places within the packed words. Those down to `samples` depend on the row count alone if every row may sample, which
-// is what lets a graph replay.
+// Places within the packed words. In a padded step all but the page updates follow from the row count alone, which is
+// what lets a graph replay.
 struct InputLayout {
   int64_t rows = 0;
   int64_t decode_rows = 0;
-  int64_t sample_rows = 0;
+  int64_t sampling = 0;     // Sequences.
+  int64_t verifying = 0;    // The first of those.
+  int64_t sample_rows = 0;  // A row of each sampling sequence, then the second of each that verifies, and so on.
   int64_t scored_rows = 0;
   std::vector<PrefillSpan> spans;
 
@@ -24,7 +26,9 @@ struct InputLayout {
   Range positions;
   Range sequences;
   Range adapters;
-  Range samples;  // SampleRows.
+  Range samples;      // SampleRows.
+  Range next_tokens;  // These two only with drafting.
+  Range draft_sequences;
   Range device_spans;
   // The rows that need logits, the sampling ones and then the scored ones, and their adapters.
   Range head_rows;
@@ -36,8 +40,8 @@ struct InputLayout {
 
 int64_t MostInputWords(const EngineLimits& limits);
 
-// With `padded_rows` (for single-row sequences only) the step has that many rows, and a SampleRow for each.
-InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, const CacheMemory& caches, int32_t rotation,
-                       View words);
+// With `padded_rows` (if every sequence has `drafts` + 1 rows) the step has that many, and every sequence a SampleRow.
+InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int drafts, const CacheMemory& caches,
+                       int32_t rotation, View words);
 
 }  // namespace moiety

@@ -12,7 +12,7 @@ std::vector<T> FirstValues(const View& view, int64_t count) {
 
 void StepOutputs::Plan(const EngineLimits& limits, Arena& arena) {
   const int64_t rows = limits.max_num_batched_tokens;
-  arena.Plan(samples, DType::kI32, 2, limits.max_num_seqs);
+  arena.Plan(samples, DType::kI32, 3 + 2 * limits.draft_tokens, limits.max_num_seqs);
   arena.Plan(scores, DType::kF32, rows, 1);
   arena.Plan(top_tokens, DType::kI32, rows, kMaxTopLogprobs);
   arena.Plan(top_logprobs, DType::kF32, rows, kMaxTopLogprobs);
@@ -36,8 +36,11 @@ GroupResult StepOutputs::Read(const OutputShape& shape) const {
                      .top_logprobs = FirstValues<float>(top_logprobs, shape.scored_rows * shape.top_logprobs),
                      .routes = FirstValues<int32_t>(routes, shape.route_rows * routes.cols)};
   for (const int32_t place : shape.sampled) {
-    result.tokens.push_back(tokens()[place]);
-    result.logprobs.push_back(logprobs()[place]);
+    const int count = shape.counted ? result.counts.emplace_back(counts()[place]) : 1;
+    for (int round = 0; round < count; ++round) {
+      result.tokens.push_back(tokens(round)[place]);
+      result.logprobs.push_back(logprobs(round)[place]);
+    }
   }
   return result;
 }

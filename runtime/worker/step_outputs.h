@@ -15,18 +15,22 @@ struct OutputShape {
   int64_t scored_rows = 0;
   int64_t top_logprobs = 0;
   int64_t route_rows = 0;
+  bool counted = false;
 };
 
 struct StepOutputs {
-  View samples;  // [2, sequences]: tokens, then log-probabilities, together so that one copy takes both.
+  // A column for each sampling sequence, all in one matrix for one copy: how many rounds it sampled (only with
+  // drafting), and then each round's token and log-probability.
+  View samples;
   View scores;
   View top_tokens;
   View top_logprobs;
   View routes;
 
   void Plan(const EngineLimits& limits, Arena& arena);
-  int32_t* tokens() const { return samples.as<int32_t>(); }
-  float* logprobs() const { return samples.Rows(1, 1).as<float>(); }
+  int32_t* counts() const { return samples.as<int32_t>(); }
+  int32_t* tokens(int round) const { return samples.Rows(1 + 2 * round, 1).as<int32_t>(); }
+  float* logprobs(int round) const { return samples.Rows(2 + 2 * round, 1).as<float>(); }
 
   // Queues copies of the filled parts.
   void CopyTo(const StepOutputs& host, const OutputShape& shape, Device& device) const;

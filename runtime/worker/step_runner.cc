@@ -19,12 +19,16 @@ std::vector<int64_t> GraphSizes(int64_t most) {
   return sizes;
 }
 
-bool IsDecode(const GroupPlan& plan) { return plan.tokens.size() == plan.sequences.size() && plan.targets.empty(); }
+bool IsDecode(const GroupPlan& plan, int drafts) {
+  if (drafts > 0) return std::ranges::all_of(plan.sequences, &SequenceStep::verifies);
+  return plan.tokens.size() == plan.sequences.size() && plan.targets.empty();
+}
 
-OutputShape ShapeOf(const GroupPlan& plan, bool padded) {
+OutputShape ShapeOf(const GroupPlan& plan, bool padded, int drafts) {
   OutputShape shape{.scored_rows = std::ssize(plan.targets),
                     .top_logprobs = plan.top_logprobs,
-                    .route_rows = plan.return_routes ? std::ssize(plan.tokens) : 0};
+                    .route_rows = plan.return_routes ? std::ssize(plan.tokens) : 0,
+                    .counted = drafts > 0};
   for (size_t row = 0; row < plan.sequences.size(); ++row) {
     if (plan.sequences[row].sample) shape.sampled.push_back(static_cast<int32_t>(padded ? row : shape.sampled.size()));
   }
@@ -35,6 +39,7 @@ OutputShape ShapeOf(const GroupPlan& plan, bool padded) {
 
 Status StepRunner::Allocate(const EngineLimits& limits) {
   Device& device = pass_.backend().device();
+  drafts_ = limits.draft_tokens;
   for (Flight& flight : flights_) {
     flight.memory.Plan(flight.inputs, DType::kI32, pass_.inputs().rows, 1);
     flight.memory.Plan(flight.seen, DType::kI32, pass_.seen().rows, pass_.seen().cols);
@@ -49,9 +54,13 @@ Status StepRunner::Allocate(const EngineLimits& limits) {
 
 Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<LoraStages>& stages) {
   Flight& flight = flights_.front();
-  for (const int64_t rows : GraphSizes(limits.max_num_seqs)) {
+  for (const int64_t sequences : GraphSizes(limits.max_num_seqs)) {
+    const int64_t rows = sequences * (drafts_ + 1);
     for (const LoraStages lora : stages) {
-      const PassShape shape{.layout = Upload({}, rows, flight), .lora = lora, .peers = {rows, /*fixed_capacity=*/true}};
+      const PassShape shape{.layout = Upload({}, rows, flight),
+                            .lora = lora,
+                            .peers = {rows, /*fixed_capacity=*/true},
+                            .most_sampling = sequences};
       pass_.Run(shape);
       flight.done->Record();
       Await(*flight.done, world_);
@@ -67,7 +76,7 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
 InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, Flight& flight) {
   Backend& backend = pass_.backend();
   const auto rotation = static_cast<int32_t>(launched_ % (1 << 30)) + topology_.dp_rank();
-  InputLayout layout = PackInputs(plan, padded_rows, pass_.caches(), rotation, flight.inputs);
+  InputLayout layout = PackInputs(plan, padded_rows, drafts_, pass_.caches(), rotation, flight.inputs);
   backend.device().Copy(flight.inputs.Rows(0, layout.words), pass_.inputs().Rows(0, layout.words));
   if (!plan.pages.empty()) {
     backend.ScatterInts(pass_.inputs(layout.page_updates).Shaped(std::ssize(plan.pages), 2), pass_.caches().tables());
@@ -83,8 +92,13 @@ InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, Fligh
 
 void StepRunner::Launch(const StepPlan& plan) {
   const GroupPlan& mine = plan.groups[topology_.dp_rank()];
-  ExchangeStep peers{.fixed_capacity = std::ranges::all_of(plan.groups, IsDecode)};
-  for (const GroupPlan& group : plan.groups) peers.most_rows = std::max(peers.most_rows, std::ssize(group.tokens));
+  ExchangeStep peers{.fixed_capacity = true};
+  int64_t most_sampling = 0;
+  for (const GroupPlan& group : plan.groups) {
+    peers.fixed_capacity &= IsDecode(group, drafts_);
+    peers.most_rows = std::max(peers.most_rows, std::ssize(group.tokens));
+    most_sampling = std::max(most_sampling, std::ranges::count(group.sequences, true, &SequenceStep::sample));
+  }
   // This follows from the plan alone, so every rank picks the same graph.
   const auto graphs = peers.fixed_capacity ? graphs_.lower_bound(peers.most_rows) : graphs_.end();
   const bool replay = graphs != graphs_.end();
@@ -97,10 +111,10 @@ void StepRunner::Launch(const StepPlan& plan) {
     std::prev(graphs->second.upper_bound(plan.lora))->second->Launch();
     ++graph_steps_;
   } else {
-    pass_.Run({std::move(layout), plan.lora, peers, mine.top_logprobs});
+    pass_.Run({std::move(layout), plan.lora, peers, most_sampling, mine.top_logprobs});
   }
   if (topology_.tp_rank() == 0) {
-    flight.shape = ShapeOf(mine, replay);
+    flight.shape = ShapeOf(mine, replay, drafts_);
     pass_.outputs().CopyTo(flight.outputs, flight.shape, pass_.backend().device());
   }
   flight.done->Record();

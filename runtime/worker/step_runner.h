@@ -46,6 +46,7 @@ class StepRunner {
   World& world_;
   std::array<Flight, kStepsInFlight> flights_;
   std::map<int64_t, std::map<LoraStages, std::unique_ptr<Graph>>> graphs_;  // By rows.
+  int drafts_ = 0;
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   int64_t graph_steps_ = 0;

@@ -11,6 +11,7 @@
 #include "runtime/weights/loader.h"
 #include "runtime/worker/binding.h"
 #include "runtime/worker/cluster.h"
+#include "runtime/worker/parked_head.h"
 #include "runtime/worker/sizing.h"
 
 namespace moiety {
@@ -24,7 +25,7 @@ StepPlan LargestStep(const EngineLimits& limits) {
   int rows_left = limits.max_num_batched_tokens;
   for (int slot = 0; slot < limits.max_num_seqs; ++slot) {
     const int rows = std::min(limits.max_model_len, rows_left - (limits.max_num_seqs - 1 - slot));
-    group.sequences.push_back({.slot = slot, .rows = rows, .sample = true});
+    group.sequences.push_back({.slot = slot, .rows = rows, .sample = true, .limit = limits.max_model_len});
     rows_left -= rows;
   }
   std::ranges::reverse(group.sequences);
@@ -156,13 +157,15 @@ class RankWorker final : public Worker {
                                      .hidden = model_.config.hidden,
                                      .routes_per_row = limits_.top_k + placement.experts - model_.config.moe.experts,
                                      .slots_per_rank = placement.slots_per_rank(),
-                                     .ordered = options_.deterministic};
+                                     .ordered = options_.deterministic,
+                                     .padding_anywhere = limits_.draft_tokens > 0};
       ASSIGN_OR_RETURN(exchange_, TokenExchange::Create(exchange, topology(), groups_, world_, backend()));
     }
     caches_ = std::make_unique<CacheMemory>(model_.caches, backend().activation_dtype(), limits_);
     RETURN_IF_ERROR(caches_->AllocateTables(device()));
-    pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), caches_.get(), &backend(),
-                                                    groups_.tensor, exchange_.get(), &expert_tables_});
+    pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), model_.draft_head.get(),
+                                                    caches_.get(), &backend(), groups_.tensor, exchange_.get(),
+                                                    &expert_tables_});
     RETURN_IF_ERROR(pass_->Allocate(limits_));
     runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
     return runner_->Allocate(limits_);
@@ -192,12 +195,14 @@ class RankWorker final : public Worker {
                           R"(, "graph_steps": )", runner_->graph_steps(), "}");
     });
     AddCommand("sleep", [this](const std::string& level) -> StatusOr<std::string> {
+      if (level == "2") RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kWeights, /*keep=*/level == "1"));
       return "";
     });
     AddCommand("wake", [this](const std::string& tag) -> StatusOr<std::string> {
       RETURN_IF_ERROR(device().Wake(tag == "weights" ? MemoryTag::kWeights : MemoryTag::kKvCache));
+      if (tag == "weights") RETURN_IF_ERROR(parked_head_.Restore(device()));
       return "";
     });
   }
@@ -216,6 +221,7 @@ class RankWorker final : public Worker {
   std::unique_ptr<CacheMemory> caches_;
   std::unique_ptr<ForwardPass> pass_;
   std::unique_ptr<StepRunner> runner_;
+  ParkedHead parked_head_;
   std::map<std::string, Command> commands_;
 };
 

@@ -142,13 +142,15 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ["asleep", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting"]
+    __slots__ = ["accepted_draft_tokens", "asleep", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting"]
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
     BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DATA_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_VERSION_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -172,12 +174,14 @@ class StatusResponse(_message.Message):
     USED_PAGES_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    accepted_draft_tokens: int
     asleep: _containers.RepeatedScalarFieldContainer[str]
     base_version: int
     cached_tokens: int
     data_parallel_size: int
     device: str
     device_seconds: float
+    draft_tokens: int
     engine_version: str
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     finished_samples: int
@@ -201,7 +205,7 @@ class StatusResponse(_message.Message):
     used_pages: int
     vocab_size: int
     waiting: int
-    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
     __slots__ = ["adapter", "base", "end", "start"]

@@ -1,0 +1,21 @@
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ops.h"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kDraftThreads = 64;
+
+__global__ void DraftKernel(DraftArgs args) {
+  WaitForInputs();
+  if (const int i = blockIdx.x * kDraftThreads + threadIdx.x; i < args.count) DraftOne(args, i);
+  FinishBeforeDependents();
+}
+
+}  // namespace
+
+void Draft(Context& context, const DraftArgs& args) {
+  Launch(context, "draft", DraftKernel, {Blocks(args.count, kDraftThreads), kDraftThreads}, args);
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,94 @@
+#include "runtime/worker/drafter.h"
+
+namespace moiety {
+
+void Drafter::Plan(const EngineLimits& limits, Arena& arena) {
+  const DType dtype = pass_.backend().activation_dtype();
+  const int64_t sequences = limits.max_num_seqs;
+  const int64_t rows = limits.max_num_batched_tokens;
+  drafts_ = limits.draft_tokens;
+  arena.Plan(state_, DType::kI32, sequences, drafts_ + 2);
+  arena.Plan(carry_, head_.carry_dtype(dtype), rows, head_.carry_width());
+  arena.Plan(routes_, DType::kI32, rows, int64_t{limits.moe_layers + 1} * limits.top_k);
+  for (View* view : {&last_rows_, &deeper_tokens_, &deeper_positions_, &deeper_sequences_}) {
+    arena.Plan(*view, DType::kI32, sequences, 1);
+  }
+  arena.Plan(draft_samples_, DType::kU8, sequences, sizeof(SampleRow));
+  arena.Plan(draft_logprobs_, DType::kF32, sequences, 1);
+  arena.Plan(seen_, DType::kI32, sequences, pass_.seen().cols);
+  arena.Plan(hidden_, dtype, sequences, pass_.config().hidden);
+  arena.Plan(deeper_carry_, carry_.dtype, sequences, carry_.cols);
+}
+
+DraftArgs Drafter::ArgsFor(const InputLayout& layout, DraftPhase phase, int round) const {
+  const auto ints = [this](Range range) { return pass_.inputs(range).as<int32_t>(); };
+  const bool accepts = phase == DraftPhase::kAccept;
+  return {.phase = phase,
+          .round = round,
+          .count = static_cast<int32_t>(accepts && round > 0 ? layout.verifying : layout.sampling),
+          .drafts = drafts_,
+          .sequences = pass_.inputs(layout.draft_sequences).as<DraftSequence>(),
+          .state = state_.as<int32_t>(),
+          .step = {ints(layout.tokens), ints(layout.positions), ints(layout.sequences)},
+          .next_tokens = ints(layout.next_tokens),
+          .samples = pass_.inputs(layout.samples).as<SampleRow>(),
+          .sampled = pass_.outputs().tokens(round),
+          .counts = pass_.outputs().counts(),
+          .last_rows = last_rows_.as<int32_t>(),
+          .draft_samples = draft_samples_.as<SampleRow>(),
+          .deeper = {deeper_tokens_.as<int32_t>(), deeper_positions_.as<int32_t>(), deeper_sequences_.as<int32_t>()}};
+}
+
+void Drafter::LayOut(const InputLayout& layout) const {
+  pass_.backend().Draft(ArgsFor(layout, DraftPhase::kLayOut, 0));
+}
+
+// A row at a time, since the repetition penalty of each depends on the token before.
+void Drafter::Verify(const InputLayout& layout, View logits) const {
+  for (int round = 0, first = 0; first < logits.rows; ++round) {
+    const DraftArgs args = ArgsFor(layout, DraftPhase::kAccept, round);
+    pass_.Sample(layout, logits.Rows(first, args.count), round);
+    pass_.backend().Draft(args);
+    first += args.count;
+  }
+}
+
+void Drafter::Propose(Step step, const PassShape& shape) const {
+  Backend& backend = pass_.backend();
+  const InputLayout& layout = shape.layout;
+  const int64_t count = layout.sampling;
+  step.tokens = pass_.inputs(layout.next_tokens);
+  step.lora = LoraStages::kNone;
+  step.routes = routes_.Rows(0, layout.rows);
+  const View all_hidden = head_.Forward(step, pass_.scratch());
+  if (shape.most_sampling == 0) return;
+
+  View hidden = hidden_.Rows(0, count);
+  backend.GatherRows(all_hidden, last_rows_.as<int32_t>(), hidden);
+  backend.GatherRows(pass_.seen(), deeper_sequences_.as<int32_t>(), seen_.Rows(0, count));
+  if (drafts_ > 1) backend.GatherRows(step.carry, last_rows_.as<int32_t>(), deeper_carry_.Rows(0, count));
+
+  step.tokens = deeper_tokens_.Rows(0, count);
+  step.adapters = step.adapters.Rows(0, count);
+  step.attention = {.decode_rows = static_cast<int32_t>(count),
+                    .positions = deeper_positions_.as<int32_t>(),
+                    .sequences = deeper_sequences_.as<int32_t>(),
+                    .page_table = step.attention.page_table};
+  step.peers.most_rows = shape.most_sampling;
+  step.routes = routes_.Rows(0, count);
+  step.selection = step.selection.Rows(0, count);
+  step.carry = deeper_carry_.Rows(0, count);
+  for (int round = 0; round < drafts_; ++round) {
+    if (round > 0) hidden = head_.Forward(step, pass_.scratch());  // Other groups may need this one's experts.
+    if (count == 0) continue;
+    backend.Sample({.logits = pass_.LogitsOf(step, hidden, step.adapters),
+                    .rows = draft_samples_.as<SampleRow>(),
+                    .seen = seen_,
+                    .last_tokens = deeper_tokens_.as<int32_t>(),
+                    .tokens = deeper_tokens_.as<int32_t>(),
+                    .logprobs = draft_logprobs_.as<float>()});
+    backend.Draft(ArgsFor(layout, DraftPhase::kPropose, round));
+  }
+}
+
+}  // namespace moiety
