@@ -130,10 +130,11 @@ void Adapters::Expand(const Record& record, const Row& shrunk, double* y) {
   }
 }
 
-Row Adapters::Project(const Tensor& base, int slot, int expert, const Row& x) const {
+Row Adapters::Project(const Tensor& base, int slot, int expert, const Row& x, const Row& base_x) const {
   const Tensor& weight = WeightFor(slot, base);
   Row y(part_begin_[shape_.parts.size()]);
-  for (int64_t j = 0; j < std::ssize(y); ++j) y[j] = weight.Dot(expert * std::ssize(y) + j, x.data());
+  for (int64_t j = 0; j < std::ssize(y); ++j)
+    y[j] = weight.Dot(expert * std::ssize(y) + j, (base_x.empty() ? x : base_x).data());
   for (int part = 0; slot >= 0 && part < std::ssize(shape_.parts); ++part) {
     const Record& record = RecordOf(slot, expert, part);
     Row shrunk(record.factors[0].rank);

@@ -55,7 +55,8 @@ class Adapters {
 
   // The references give what peer 0 computes.
   const Tensor& WeightFor(int slot, const Tensor& base) const;
-  Row Project(const Tensor& base, int slot, int expert, const Row& x) const;
+  // The base weight meets `base_x`, if that is given.
+  Row Project(const Tensor& base, int slot, int expert, const Row& x, const Row& base_x = {}) const;
   void AddEmbeddingTerm(int slot, int token, Row& y) const;
   // A row of base + scale * B A, for one part with whole factors.
   Row MergedRow(const Tensor& base, int slot, int row) const;

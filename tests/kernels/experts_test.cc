@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "tests/kernels/adapters.h"
+#include "tests/kernels/weights.h"
 
 namespace moiety::testing {
 namespace {
@@ -19,11 +20,20 @@ struct ExpertsCase {
   AdapterSpec down;
   Layout layout = Layout::kDense;
   int distinct_rows = 11;
+  Packing packing;
+  bool biases = false;
+  Activation activation;
+  bool accumulate = false;
 };
+
+// Limits that inputs of variance 1 often pass.
+constexpr Activation kClampedWithOffset = {1.25, 1.702F, 1};
+constexpr Activation kClamped = {0.75};
 
 std::string Describe(const ExpertsCase& c) {
   return absl::StrCat("hidden ", c.hidden, ", width ", c.width, ", ", c.experts, " experts from slot ", c.first_slot,
-                      ", k ", c.k, "; gate_up: ", Describe(c.gate_up), "; down: ", Describe(c.down));
+                      ", k ", c.k, "; gate_up: ", Describe(c.gate_up), "; down: ", Describe(c.down), "; ",
+                      Describe(c.packing));
 }
 
 struct Batch {
@@ -41,8 +51,10 @@ class ExpertsProblem {
   ExpertsProblem(Rig& rig, const ExpertsCase& c)
       : rig_(rig),
         case_(c),
-        gate_up_(rig.RandomWeight(c.experts * 2 * c.width, c.hidden)),
-        down_(rig.RandomWeight(c.experts * c.hidden, c.width)),
+        gate_up_(rig, c.packing, c.experts, 2 * c.width, c.hidden),
+        down_(rig, c.packing, c.experts, c.hidden, c.width),
+        gate_up_bias_(c.biases ? rig.Random(rig.weights(), c.experts, 2 * c.width, 0.5, c.layout) : Tensor()),
+        down_bias_(c.biases ? rig.Random(rig.weights(), c.experts, c.hidden, 0.5, c.layout) : Tensor()),
         distinct_(rig.Random(rig.activations(), c.distinct_rows, c.hidden)),
         gate_up_adapters_(rig, c.gate_up, {c.hidden, {c.width, c.width}, c.experts}),
         down_adapters_(rig, c.down, {c.width, {c.hidden}, c.experts}) {}
@@ -63,7 +75,8 @@ class ExpertsProblem {
             rig_.Ints(slots, case_.k),
             rig_.Random(DType::kF32, rows, case_.k),
             rig_.Ints(RandomRowSlots(rig_, rows, std::max(gate_up_adapters_.slots(), down_adapters_.slots()))),
-            rig_.Poisoned(rig_.activations(), rows, case_.hidden, case_.layout)};
+            case_.accumulate ? rig_.Select(distinct_, std::vector<int32_t>(rows), case_.layout)
+                             : rig_.Poisoned(rig_.activations(), rows, case_.hidden, case_.layout)};
   }
 
   void Queue(const Batch& batch, int peer = 0, Reducer* reducer = nullptr) {
@@ -71,26 +84,32 @@ class ExpertsProblem {
                             .routes = {batch.slots.view(), batch.weights.view()},
                             .first_slot = case_.first_slot,
                             .total_slots = total_slots(),
-                            .gate_up = gate_up_.weight(case_.experts),
-                            .down = down_.weight(case_.experts),
+                            .gate_up = gate_up_.weight(),
+                            .down = down_.weight(),
+                            .gate_up_bias = gate_up_bias_.view(),
+                            .down_bias = down_bias_.view(),
+                            .activation = case_.activation,
                             .gate_up_lora = gate_up_adapters_.Args(batch.adapters, peer, reducer),
                             .down_lora = down_adapters_.Args(batch.adapters, peer, reducer),
-                            .out = batch.out.view()});
+                            .out = batch.out.view(),
+                            .accumulate = case_.accumulate});
   }
 
   void Expect(Batch& batch) {
     const bool adapted = gate_up_adapters_.slots() + down_adapters_.slots() > 0;
-    ExpectRows("out", batch.out, rig_.Tolerance(adapted ? 10 : 7), [&](int64_t r) { return Reference(batch, r); });
+    const bool fp8 = case_.packing.format == WeightFormat::kFp8;
+    const bool rounded = fp8 && rig_.options().QuantisesActivations(batch.out.rows());
+    // A GPU rounds both FP8 weights to BF16. Or, with FP8 activations, its small errors in the inputs of `down` move a
+    // few of them by a whole step of FP8.
+    const int extra = rounded ? 24 : fp8 ? 4 : 0;
+    ExpectRows("out", batch.out, rig_.Tolerance((adapted ? 10 : 7) + extra),
+               [&](int64_t r) { return Reference(batch, r, rounded); });
   }
 
   // Moves expert e to local slot places[e], and swaps adapter slots 0 and 1. The reference is then out of date.
   void Rearrange(const std::vector<int32_t>& places) {
-    for (Tensor* weight : {&gate_up_, &down_}) {
-      const int each = static_cast<int>(weight->rows() / case_.experts);
-      std::vector<int32_t> rows(weight->rows());
-      for (int r = 0; r < weight->rows(); ++r) rows[places[r / each] * each + r % each] = r;
-      *weight = rig_.Select(*weight, rows);
-    }
+    gate_up_.Rearrange(places);
+    down_.Rearrange(places);
     gate_up_adapters_.Rearrange({1, 0}, places);
     down_adapters_.Rearrange({1, 0}, places);
   }
@@ -99,24 +118,30 @@ class ExpertsProblem {
   int total_slots() const { return case_.experts + 2 * case_.first_slot; }
   bool IsLocal(int slot) const { return slot >= case_.first_slot && slot < case_.first_slot + case_.experts; }
 
-  const Row& Mlp(int source, int adapter, int expert) {
-    Row& y = known_[{source, adapter, expert}];
+  const Row& Mlp(int source, int adapter, int expert, bool rounded) {
+    Row& y = known_[{source, adapter, expert, rounded}];
     if (!y.empty()) return y;
     const int gate_up_slot = gate_up_adapters_.slots() > 0 ? adapter : -1;
-    const Row gate_up = gate_up_adapters_.Project(gate_up_, gate_up_slot, expert, distinct_.row(source));
+    const Row x = distinct_.row(source);
+    Row gate_up = gate_up_adapters_.Project(gate_up_.plain(), gate_up_slot, expert, x, rounded ? RoundedToFp8(x) : x);
+    for (int i = 0; case_.biases && i < 2 * case_.width; ++i) gate_up[i] += gate_up_bias_.at(expert, i);
     Row hidden(case_.width);
-    for (int i = 0; i < case_.width; ++i)
-      hidden[i] = gate_up[i] / (1 + std::exp(-gate_up[i])) * gate_up[case_.width + i];
-    y = down_adapters_.Project(down_, down_adapters_.slots() > 0 ? adapter : -1, expert, hidden);
+    for (int i = 0; i < case_.width; ++i) {
+      hidden[i] = Activated(case_.activation, gate_up[i], gate_up[case_.width + i]);
+      if (rounded && rig_.gpu()) hidden[i] = Bf16ToFloat(FloatToBf16(static_cast<float>(hidden[i])));
+    }
+    y = down_adapters_.Project(down_.plain(), down_adapters_.slots() > 0 ? adapter : -1, expert, hidden,
+                               rounded ? RoundedToFp8(hidden) : hidden);
+    for (int c = 0; case_.biases && c < case_.hidden; ++c) y[c] += down_bias_.at(expert, c);
     return y;
   }
 
-  Row Reference(const Batch& batch, int64_t r) {
-    Row sum(case_.hidden);
+  Row Reference(const Batch& batch, int64_t r, bool rounded) {
+    Row sum = case_.accumulate ? distinct_.row(0) : Row(case_.hidden);
     for (int j = 0; j < case_.k; ++j) {
       const int slot = static_cast<int>(batch.slots.at(r, j));
       if (!IsLocal(slot)) continue;
-      const Row& y = Mlp(batch.sources[r], static_cast<int>(batch.adapters.at(r, 0)), slot - case_.first_slot);
+      const Row& y = Mlp(batch.sources[r], static_cast<int>(batch.adapters.at(r, 0)), slot - case_.first_slot, rounded);
       const double weight = batch.weights.at(r, j);
       for (int c = 0; c < case_.hidden; ++c) sum[c] += weight * y[c];
     }
@@ -125,12 +150,14 @@ class ExpertsProblem {
 
   Rig& rig_;
   ExpertsCase case_;
-  Tensor gate_up_;
-  Tensor down_;
+  RandomMatrices gate_up_;
+  RandomMatrices down_;
+  Tensor gate_up_bias_;
+  Tensor down_bias_;
   Tensor distinct_;
   Adapters gate_up_adapters_;
   Adapters down_adapters_;
-  std::map<std::tuple<int, int, int>, Row> known_;
+  std::map<std::tuple<int, int, int, bool>, Row> known_;
 };
 
 // Positive, as a router's are. Opposite weights on a repeated slot would leave only rounding errors to compare.
@@ -207,6 +234,85 @@ TEST_P(ExpertsTest, ShardedAdaptersMeetInTheReducer) {
   Check({.hidden = 128, .width = 64, .experts = 4, .k = 2, .first_slot = 1, .down = sharded});
 }
 
+TEST_P(ExpertsTest, BiasesClampsAndASecondPool) {
+  Check({.hidden = 36, .width = 20, .experts = 5, .k = 2, .biases = true, .activation = kClampedWithOffset});
+  Check({.hidden = 72,
+         .width = 136,
+         .experts = 3,
+         .k = 2,
+         .first_slot = 1,
+         .layout = Layout::kPadded,
+         .biases = true,
+         .activation = kClampedWithOffset});
+  Check({.hidden = 128, .width = 64, .experts = 4, .k = 2, .activation = kClamped});
+  Check({.hidden = 72, .width = 64, .experts = 2, .k = 3, .first_slot = 2, .accumulate = true});
+}
+
+TEST_P(ExpertsTest, PackedFp8) {
+  Check({.hidden = 150, .width = 20, .experts = 3, .k = 2, .packing = {WeightFormat::kFp8, 2}});
+  Check({.hidden = 320,
+         .width = 192,
+         .experts = 5,
+         .k = 2,
+         .first_slot = 2,
+         .packing = {WeightFormat::kFp8, 64},
+         .activation = kClamped});
+  Check({.hidden = 80, .width = 48, .experts = 64, .k = 6, .distinct_rows = 3, .packing = {WeightFormat::kFp8, 16}});
+  if (!gpu()) return;
+  Check({.hidden = 7168, .width = 512, .experts = 3, .k = 2, .distinct_rows = 2, .packing = {WeightFormat::kFp8, 128}});
+}
+
+TEST_P(ExpertsTest, PackedMxfp4) {
+  ExpertsCase c = {.hidden = 96,
+                   .width = 32,
+                   .experts = 64,
+                   .k = 4,
+                   .distinct_rows = 3,
+                   .packing = {WeightFormat::kMxfp4},
+                   .biases = true,
+                   .activation = kClampedWithOffset};
+  Check(c);
+  std::tie(c.hidden, c.width, c.experts, c.first_slot, c.layout) = std::tuple(352, 160, 5, 2, Layout::kPadded);
+  Check(c);
+  std::tie(c.hidden, c.width, c.layout) = std::tuple(64, 32, Layout::kUnaligned);
+  Check(c);
+  if (!gpu()) return;
+  std::tie(c.hidden, c.width, c.experts, c.first_slot, c.layout) = std::tuple(2880, 736, 8, 0, Layout::kDense);
+  Check(c);
+}
+
+TEST_P(ExpertsTest, AdaptersOnPackedWeights) {
+  const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}};
+  for (const Packing packing : {Packing{WeightFormat::kFp8, 32}, Packing{WeightFormat::kMxfp4}}) {
+    Check({.hidden = 288,
+           .width = 96,
+           .experts = 6,
+           .k = 3,
+           .gate_up = mixed,
+           .down = mixed,
+           .distinct_rows = 3,
+           .packing = packing,
+           .biases = true});
+  }
+}
+
+TEST_P(ExpertsTest, Fp8Activations) {
+  ExpertsCase c = {.hidden = 272,
+                   .width = 144,
+                   .experts = 5,
+                   .k = 2,
+                   .first_slot = 2,
+                   .distinct_rows = 3,
+                   .packing = {WeightFormat::kFp8, 16}};
+  for (const AdapterSpec& spec : {AdapterSpec{}, AdapterSpec{.ranks = {16}}}) {
+    c.gate_up = c.down = spec;
+    SCOPED_TRACE(Describe(c));
+    ExpertsProblem problem(*this, c);
+    for (const int rows : {kLeastRowsToQuantise - 1, kLeastRowsToQuantise, 1031})
+      Run(problem, problem.RandomBatch(rows), false);
+  }
+}
+
 TEST_P(ExpertsTest, GraphFollowsNewRoutes) {
   const AdapterSpec spec = {.ranks = {16, 8}};
   ExpertsProblem problem(*this, {.hidden = 256, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec});
@@ -233,6 +339,8 @@ TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
   for (const ExpertsCase& c :
        {ExpertsCase{.hidden = 50, .width = 20, .experts = 5, .k = 3, .gate_up = spec, .down = spec},
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4},
+        ExpertsCase{.hidden = 352, .width = 96, .experts = 8, .k = 4, .down = spec, .packing = {WeightFormat::kMxfp4}},
+        ExpertsCase{.hidden = 272, .width = 144, .experts = 8, .k = 4, .packing = {WeightFormat::kFp8, 16}},
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec}}) {
     SCOPED_TRACE(Describe(c));
     ExpertsProblem problem(*this, c);

@@ -14,11 +14,11 @@ constexpr uint64_t kSeed = 20;
 
 }  // namespace
 
-void Rig::Open(const Variant& variant, bool deterministic) {
+void Rig::Open(const Variant& variant, bool deterministic, bool fp8_activations) {
   variant_ = variant;
   // An odd number of threads cuts work unevenly.
-  const BackendOptions options = {.threads = 3, .deterministic = deterministic};
-  backend_ = variant.gpu ? Require(MakeCudaBackend(options)) : MakeCpuBackend(options);
+  options_ = {.threads = 3, .deterministic = deterministic, .fp8_activations = fp8_activations};
+  backend_ = variant.gpu ? Require(MakeCudaBackend(options_)) : MakeCpuBackend(options_);
 }
 
 int Rig::Below(int64_t bound) { return static_cast<int>(RandomBits(kSeed, draws_++) % bound); }
@@ -86,7 +86,8 @@ void KernelTest::SetUp() {
     if (!gpus.ok()) GTEST_SKIP() << gpus.status().message();
   }
   const std::string_view name = ::testing::UnitTest::GetInstance()->current_test_info()->name();
-  Open(GetParam(), name.find("Deterministic") != std::string_view::npos);
+  Open(GetParam(), name.find("Deterministic") != std::string_view::npos,
+       name.find("Fp8Activations") != std::string_view::npos);
 }
 
 std::vector<int32_t> Iota(int count, int first) {

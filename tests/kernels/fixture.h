@@ -20,12 +20,13 @@ struct Variant {
 // Makes inputs for one back end. Every tensor that it returns is already on the device.
 class Rig {
  public:
-  void Open(const Variant& variant, bool deterministic);
+  void Open(const Variant& variant, bool deterministic, bool fp8_activations = false);
 
   Backend& backend() { return *backend_; }
   Device& device() { return backend_->device(); }
   DType activations() const { return backend_->activation_dtype(); }
   DType weights() const { return variant_.weights; }
+  const BackendOptions& options() const { return options_; }
   bool gpu() const { return variant_.gpu; }
   // What `roundings` errors of the activation type add up to at the worst.
   double Tolerance(double roundings) const { return roundings * Epsilon(activations()); }
@@ -56,11 +57,12 @@ class Rig {
 
  private:
   Variant variant_;
+  BackendOptions options_;
   std::unique_ptr<Backend> backend_;
   uint64_t draws_ = 0;
 };
 
-// A test whose name holds "Deterministic" gets a back end with BackendOptions::deterministic.
+// A test whose name holds "Deterministic" or "Fp8Activations" gets a back end with that option.
 class KernelTest : public ::testing::TestWithParam<Variant>, public Rig {
  protected:
   void SetUp() override;

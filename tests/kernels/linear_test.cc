@@ -3,8 +3,10 @@
 
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "tests/kernels/adapters.h"
+#include "tests/kernels/weights.h"
 
 namespace moiety::testing {
 namespace {
@@ -16,7 +18,11 @@ struct LinearCase {
   bool bias = false;
   bool f32_out = false;
   Layout layout = Layout::kDense;
+  Packing packing;
+  double gain = 1;
 };
+
+constexpr Packing kFp8Blocks = {WeightFormat::kFp8, 128};
 
 // Batches draw on a few distinct rows, so the reference is cheap and still covers every row.
 class LinearProblem {
@@ -26,8 +32,8 @@ class LinearProblem {
   LinearProblem(Rig& rig, const LinearCase& c)
       : rig_(rig),
         case_(c),
-        weight_(rig.RandomWeight(std::accumulate(c.parts.begin(), c.parts.end(), 0), c.in)),
-        bias_(c.bias ? rig.Random(rig.weights(), 1, weight_.rows()) : Tensor()),
+        weight_(rig, c.packing, 1, std::accumulate(c.parts.begin(), c.parts.end(), 0), c.in, c.gain),
+        bias_(c.bias ? rig.Random(rig.weights(), 1, weight_.plain().rows()) : Tensor()),
         distinct_(rig.Random(rig.activations(), kDistinctRows, c.in)),
         adapters_(rig, c.adapters, {c.in, c.parts}) {}
 
@@ -43,7 +49,7 @@ class LinearProblem {
   Batch MakeBatch(const std::vector<int32_t>& sources, const std::vector<int32_t>& slots) {
     const DType dtype = case_.f32_out ? DType::kF32 : rig_.activations();
     return {sources, rig_.Select(distinct_, sources, case_.layout), rig_.Ints(slots),
-            rig_.Poisoned(dtype, std::ssize(sources), weight_.rows(), case_.layout)};
+            rig_.Poisoned(dtype, std::ssize(sources), weight_.plain().rows(), case_.layout)};
   }
 
   Batch RandomBatch(int rows) {
@@ -61,32 +67,37 @@ class LinearProblem {
   }
 
   void Expect(Batch& batch) {
+    const bool fp8 = case_.packing.format == WeightFormat::kFp8;
     const double plain = case_.f32_out ? 8 * Epsilon(DType::kF32) : rig_.Tolerance(2);
-    ExpectRows("out", batch.out, adapters_.slots() > 0 ? rig_.Tolerance(5) : plain,
-               [&](int64_t r) { return Reference(batch.sources[r], static_cast<int>(batch.slots.at(r, 0))); });
+    // A GPU rounds each FP8 weight, times its scale, to BF16.
+    const double tolerance = (adapters_.slots() > 0 ? rig_.Tolerance(5) : plain) + rig_.Tolerance(fp8 ? 3 : 0);
+    const bool rounded = fp8 && rig_.options().QuantisesActivations(batch.out.rows());
+    ExpectRows("out", batch.out, tolerance,
+               [&](int64_t r) { return Reference(batch.sources[r], static_cast<int>(batch.slots.at(r, 0)), rounded); });
   }
 
  private:
-  const Row& Reference(int source, int slot) {
-    Row& y = known_[{source, slot}];
+  const Row& Reference(int source, int slot, bool rounded) {
+    Row& y = known_[{source, slot, rounded}];
     if (!y.empty()) return y;
-    y = adapters_.Project(weight_, slot, 0, distinct_.row(source));
+    const Row x = distinct_.row(source);
+    y = adapters_.Project(weight_.plain(), slot, 0, x, rounded ? RoundedToFp8(x) : x);
     for (int64_t j = 0; case_.bias && j < std::ssize(y); ++j) y[j] += bias_.at(0, j);
     return y;
   }
 
   Rig& rig_;
   LinearCase case_;
-  Tensor weight_;
+  RandomMatrices weight_;
   Tensor bias_;
   Tensor distinct_;
   Adapters adapters_;
-  std::map<std::pair<int, int>, Row> known_;
+  std::map<std::tuple<int, int, bool>, Row> known_;
 };
 
 std::string Describe(const LinearCase& c) {
   return absl::StrCat("in ", c.in, ", out ", absl::StrJoin(c.parts, "+"), c.bias ? ", bias, " : ", ",
-                      Describe(c.adapters));
+                      Describe(c.adapters), ", ", Describe(c.packing));
 }
 
 class LinearTest : public KernelTest {
@@ -104,6 +115,28 @@ class LinearTest : public KernelTest {
         problem.Queue(batch);
       }
       problem.Expect(batch);
+    }
+  }
+
+  void CheckSameBits(const LinearCase& c) {
+    SCOPED_TRACE(Describe(c));
+    LinearProblem problem(*this, c);
+    LinearProblem::Batch whole = problem.RandomBatch(300);
+    problem.Queue(whole);
+    problem.Expect(whole);
+    if (problem.adapters().slots() > 0) problem.adapters().Rearrange({1, 0}, {0});
+    for (const int rows : {1, 2, 5, 8, 9, 33, 130}) {
+      std::vector<int32_t> picked = Shuffled(300);
+      picked.resize(rows);
+      std::vector<int32_t> sources;
+      std::vector<int32_t> slots;
+      for (const int32_t r : picked) {
+        sources.push_back(whole.sources[r]);
+        slots.push_back(whole.slots.at(r, 0) < 0 ? -1 : 1 - static_cast<int>(whole.slots.at(r, 0)));
+      }
+      LinearProblem::Batch batch = problem.MakeBatch(sources, slots);
+      problem.Queue(batch);
+      ExpectSameBits("out", batch.out, whole.out, picked);
     }
   }
 };
@@ -145,6 +178,42 @@ TEST_P(LinearTest, ReplacementTakesThePlaceOfTheBase) {
   Check({.in = 256, .parts = {512}, .adapters = {.ranks = {8, 0, 16}, .replace = true}, .bias = true});
 }
 
+TEST_P(LinearTest, PackedWeights) {
+  Check({.in = 50, .parts = {131}, .bias = true, .packing = kFp8Blocks});
+  Check({.in = 336, .parts = {200}, .bias = true, .layout = Layout::kPadded, .packing = {WeightFormat::kFp8, 1}});
+  Check({.in = 1168, .parts = {576}, .f32_out = true, .packing = kFp8Blocks});
+  Check({.in = 352, .parts = {200}, .bias = true, .packing = {WeightFormat::kMxfp4}});
+  Check({.in = 96, .parts = {33}, .layout = Layout::kUnaligned, .packing = {WeightFormat::kMxfp4}});
+  if (!gpu()) return;
+  Check({.in = 7168, .parts = {2112}, .packing = {WeightFormat::kFp8, 64}});
+  Check({.in = 1440, .parts = {2880}, .f32_out = true, .packing = {WeightFormat::kMxfp4}});
+}
+
+TEST_P(LinearTest, PackedWeightsWithExtremeScales) {
+  for (const double gain : {0x1p-40, 0x1p35}) {
+    Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kFp8, 8}, .gain = gain});
+    Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kMxfp4}, .gain = gain});
+  }
+}
+
+TEST_P(LinearTest, AdaptersOnPackedWeights) {
+  const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}, .bias = true};
+  Check({.in = 400, .parts = {384, 64, 64}, .adapters = mixed, .packing = {WeightFormat::kFp8, 64}});
+  Check({.in = 150, .parts = {20, 20}, .adapters = mixed, .packing = {WeightFormat::kFp8, 4}});
+  Check({.in = 288, .parts = {256}, .adapters = {.ranks = {16}, .sharded = true}, .packing = {WeightFormat::kMxfp4}});
+}
+
+TEST_P(LinearTest, Fp8ActivationsReachOnlyFp8Weights) {
+  Check({.in = 656, .parts = {200}, .bias = true, .layout = Layout::kPadded, .packing = kFp8Blocks});
+  Check({.in = 400, .parts = {128, 64}, .adapters = {.ranks = {16, 8}}, .packing = {WeightFormat::kFp8, 64}});
+  Check({.in = 150, .parts = {20}, .packing = kFp8Blocks});
+  Check({.in = 128, .parts = {64}});
+}
+
+TEST_P(LinearTest, DeterministicFp8ActivationsAtEveryBatchSize) {
+  CheckSameBits({.in = 656, .parts = {200}, .adapters = {.ranks = {16, 8}}, .packing = kFp8Blocks});
+}
+
 TEST_P(LinearTest, GraphFollowsNewRowsAndAdapters) {
   LinearProblem problem(*this, {.in = 1024, .parts = {256, 128, 128}, .adapters = {.ranks = {16, 8, 32}}});
   for (const int rows : {1, 8, 40}) {
@@ -165,29 +234,10 @@ TEST_P(LinearTest, GraphFollowsNewRowsAndAdapters) {
 }
 
 TEST_P(LinearTest, DeterministicWhateverTheBatchAndSlot) {
-  for (const LinearCase& c : {LinearCase{.in = 50, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16}}, .bias = true},
-                              LinearCase{.in = 2048, .parts = {256, 64, 64}, .adapters = {.ranks = {32, 16}}},
-                              LinearCase{.in = 1100, .parts = {515}, .f32_out = true}}) {
-    SCOPED_TRACE(Describe(c));
-    LinearProblem problem(*this, c);
-    LinearProblem::Batch whole = problem.RandomBatch(300);
-    problem.Queue(whole);
-    problem.Expect(whole);
-    if (problem.adapters().slots() > 0) problem.adapters().Rearrange({1, 0}, {0});
-    for (const int rows : {1, 2, 5, 8, 9, 33, 130}) {
-      std::vector<int32_t> picked = Shuffled(300);
-      picked.resize(rows);
-      std::vector<int32_t> sources;
-      std::vector<int32_t> slots;
-      for (const int32_t r : picked) {
-        sources.push_back(whole.sources[r]);
-        slots.push_back(whole.slots.at(r, 0) < 0 ? -1 : 1 - static_cast<int>(whole.slots.at(r, 0)));
-      }
-      LinearProblem::Batch batch = problem.MakeBatch(sources, slots);
-      problem.Queue(batch);
-      ExpectSameBits("out", batch.out, whole.out, picked);
-    }
-  }
+  CheckSameBits({.in = 50, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16}}, .bias = true});
+  CheckSameBits({.in = 2048, .parts = {256, 64, 64}, .adapters = {.ranks = {32, 16}}});
+  CheckSameBits({.in = 1100, .parts = {515}, .f32_out = true});
+  CheckSameBits({.in = 400, .parts = {515}, .f32_out = true, .packing = kFp8Blocks});
 }
 
 TEST_P(LinearTest, UnalignedViews) {

@@ -3,7 +3,9 @@
 #include <numeric>
 
 #include "kernels/noise.h"
+#include "kernels/random_weight.h"
 #include "tests/kernels/adapters.h"
+#include "tests/kernels/weights.h"
 
 namespace moiety::testing {
 namespace {
@@ -115,7 +117,7 @@ class RowsTest : public KernelTest {
     return indices;
   }
 
-  void CheckSiluMul(const Shape& shape) {
+  void CheckSiluMul(const Shape& shape, const Activation& activation = {}) {
     Tensor gate_up = Random(activations(), shape.rows, 2 * shape.cols, 3, shape.layout);
     if (shape.rows > 1 && shape.cols > 1) {
       gate_up.Set(1, 0, -1e4);
@@ -123,10 +125,10 @@ class RowsTest : public KernelTest {
       gate_up.Upload();
     }
     Tensor out = Poisoned(activations(), shape.rows, shape.cols, shape.layout);
-    backend().SiluMul(gate_up.view(), {}, out.view());
+    backend().SiluMul(gate_up.view(), activation, out.view());
     ExpectRows("SiluMul", out, Tolerance(2), [&](int64_t r) {
       Row y = gate_up.row(r);
-      for (int i = 0; i < shape.cols; ++i) y[i] *= y[shape.cols + i] / (1 + std::exp(-y[i]));
+      for (int i = 0; i < shape.cols; ++i) y[i] = Activated(activation, y[i], y[shape.cols + i]);
       y.resize(shape.cols);
       return y;
     });
@@ -180,6 +182,8 @@ class RowsTest : public KernelTest {
 
 TEST_P(RowsTest, SiluMul) {
   for (const Shape& shape : Shapes()) CheckSiluMul(shape);
+  CheckSiluMul({9, 100}, {2, 1.702F, 1});
+  CheckSiluMul({9, 100}, {3});
 }
 
 TEST_P(RowsTest, GatherRows) {
@@ -254,6 +258,31 @@ TEST_P(RowsTest, ResolveTokens) {
       if (want[r] < 0 && ids[r] >= 0) want[r] = 100 + ids[r];
     }
     ExpectInts("tokens", tokens, want);
+  }
+}
+
+TEST_P(RowsTest, RandomPackedWeightsHaveTheSpreadAskedFor) {
+  constexpr int kOut = 64;
+  constexpr int kIn = 352;
+  for (const Packing packing : {Packing{WeightFormat::kFp8, 16}, Packing{WeightFormat::kMxfp4}}) {
+    const RandomMatrices matrices(*this, packing, 1, kOut, kIn, 1000);
+    FillRandomWeight(backend(), {.key = 3, .row_step = kIn, .spread = 0.04F}, matrices.weight());
+    Tensor identity(device(), activations(), kIn, kIn);
+    for (int i = 0; i < kIn * kIn; ++i) identity.Set(i / kIn, i % kIn, i / kIn == i % kIn ? 1 : 0);
+    identity.Upload();
+    Tensor out = Poisoned(DType::kF32, kIn, kOut);
+    backend().Linear({.x = identity.view(), .weight = matrices.weight(), .out = out.view()});
+    out.Download();
+    double sum = 0;
+    double squares = 0;
+    for (int r = 0; r < kIn; ++r) {
+      for (const double value : out.row(r)) {
+        sum += value;
+        squares += value * value;
+      }
+    }
+    EXPECT_NEAR(sum / (kIn * kOut), 0, 6e-4) << Describe(packing);
+    EXPECT_NEAR(std::sqrt(squares / (kIn * kOut)), 0.04 / std::sqrt(3), 1e-3) << Describe(packing);
   }
 }
 

@@ -31,7 +31,8 @@ T Require(StatusOr<T> result) {
 class Tensor {
  public:
   Tensor() = default;
-  // F32, BF16 or I32. The mirror starts as poison; the device sees nothing before Upload.
+  // Types other than F32, BF16 and I32 have only bytes(). The mirror starts as poison; the device sees nothing before
+  // Upload.
   Tensor(Device& device, DType dtype, int64_t rows, int64_t cols, Layout layout = Layout::kDense);
 
   const View& view() const { return view_; }

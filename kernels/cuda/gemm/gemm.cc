@@ -2,6 +2,7 @@
 #include "kernels/cuda/gemm/gemm.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "kernels/cuda/gemm/blas.h"
@@ -15,18 +16,19 @@ constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
 
-const uint16_t* Bf16Values(const Weight& weight) {
-  MOIETY_CHECK(weight.values.dtype == DType::kBF16, "the GPU cannot read ", NameOf(weight.values.dtype), " weights");
-  return weight.values.as<uint16_t>();
+const uint16_t* Bf16Values(const View& view) {
+  MOIETY_CHECK(!view || view.dtype == DType::kBF16, "the GPU cannot read ", NameOf(view.dtype), " biases");
+  return view.as<uint16_t>();
 }
 
-Adapters AdaptersOf(const LoraArgs& lora) {
+Adapters AdaptersOf(const LoraArgs& lora, const Weight& weight) {
   if (!lora) return {};
   MOIETY_CHECK(lora.slots <= std::numeric_limits<int16_t>::max(), lora.slots, " adapter slots");
   return {
       .table = lora.table,
       .token_slots = lora.row_slots,
       .slots = lora.slots,
+      .experts = lora.matrices > 0 ? lora.matrices : static_cast<int>(weight.count),
       .parts = lora.parts,
       .part_begin = {lora.part_begin[0], lora.part_begin[1], lora.part_begin[2]},
       .max_rank = static_cast<int>(RoundUp(lora.max_rank, kLoraRankAlignment)),
@@ -34,15 +36,23 @@ Adapters AdaptersOf(const LoraArgs& lora) {
   };
 }
 
-Product ProductOf(const View& x, const Weight& weight, const LoraArgs& lora, const View& y) {
+Product ProductOf(const View& x, const Weight& weight, const View& bias, const LoraArgs& lora, const View& y) {
+  MOIETY_CHECK(weight.values.elements() == 0 || weight.float_type() == DType::kBF16, "the GPU cannot read ",
+               NameOf(weight.float_type()), " weights");
+  MOIETY_CHECK(!weight.packed() || !lora.replaces, "a packed weight cannot be replaced");
   return {
       .x = x.as<uint16_t>(),
       .x_stride = x.stride,
-      .weight = Bf16Values(weight),
+      .format = weight.format(),
+      .weight = weight.values.data,
+      .scales = weight.scales.data,
+      .scale_shift = std::countr_zero(static_cast<unsigned>(weight.scale_rows)),
       .experts = static_cast<int>(weight.count),
       .in = static_cast<int>(x.cols),
       .out = static_cast<int>(y.cols),
-      .adapters = AdaptersOf(lora),
+      .bias = Bf16Values(bias),
+      .bias_stride = bias.stride,
+      .adapters = AdaptersOf(lora, weight),
       .y = y.data,
       .y_stride = y.stride,
       .y_f32 = y.dtype == DType::kF32,
@@ -50,19 +60,27 @@ Product ProductOf(const View& x, const Weight& weight, const LoraArgs& lora, con
 }
 
 // Narrow tiles spread a small product over more multiprocessors, but each reads the weights from L2 again.
-Rows DenseRows(int count, int outputs, int multiprocessors) {
+Rows DenseRows(int count, const Weight& weight, int multiprocessors) {
+  const int64_t outputs = weight.out();
   const auto too_narrow = [&](int rows) {
     const int64_t blocks = CeilDiv(count, rows) * CeilDiv(outputs, TileWeightRows(rows));
     return rows < count && blocks > (rows == kSmallTileRows ? multiprocessors / 2 : multiprocessors);
   };
   int tile_rows = kSmallTileRows;
-  while (tile_rows < kHugeTileRows && too_narrow(tile_rows)) tile_rows *= 2;
+  if (!weight.packed()) {
+    while (tile_rows < kHugeTileRows && too_narrow(tile_rows)) tile_rows *= 2;
+  } else if (count > tile_rows &&
+             CeilDiv(count, tile_rows) * CeilDiv(outputs, TileWeightRows(tile_rows)) > multiprocessors) {
+    tile_rows = kLargeTileRows;
+  }
   return {.count = count, .tile_rows = tile_rows, .max_tiles = static_cast<int>(CeilDiv(count, tile_rows))};
 }
 
 // Wide enough that most experts need one tile, so that their weights are read once.
 int ExpertTileRows(const ExpertsArgs& args) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
+  if (args.gate_up.packed() || args.down.packed())
+    return each <= kSmallTileRows * 3 / 4 ? kSmallTileRows : kLargeTileRows;
   if (each <= kSmallTileRows / 2) return kSmallTileRows;
   if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
   return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
@@ -70,9 +88,12 @@ int ExpertTileRows(const ExpertsArgs& args) {
 
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
-  return !args.gate_up_lora && !args.down_lora && args.x.rows <= kMatvecRows && routes > 0 && routes <= kMatvecRoutes &&
-         args.down.in() > 0 && RowsAligned(args.x.data, args.x.stride) &&
-         RowsAligned(Bf16Values(args.gate_up), args.x.cols) && RowsAligned(Bf16Values(args.down), args.down.in());
+  const auto readable = [](const Weight& weight) {
+    return weight.values.dtype == DType::kBF16 && RowsAligned(weight.values.data, weight.in());
+  };
+  const bool bare = !args.gate_up_lora && !args.down_lora && !args.gate_up_bias && !args.down_bias && !args.accumulate;
+  return bare && args.x.rows <= kMatvecRows && routes > 0 && routes <= kMatvecRoutes && args.down.in() > 0 &&
+         RowsAligned(args.x.data, args.x.stride) && readable(args.gate_up) && readable(args.down);
 }
 
 View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
@@ -83,30 +104,26 @@ View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
 // When deterministic, only kernels whose sums have one order at every batch size run: the tiled and the generic one.
 class CudaGemm final : public Gemm {
  public:
-  CudaGemm(Context& context, bool deterministic)
-      : context_(context),
-        deterministic_(deterministic),
-        fuse_route_(!deterministic && CanFuseRoute()),
-        blas_(context) {}
+  CudaGemm(Context& context, const BackendOptions& options)
+      : context_(context), options_(options), fuse_route_(!options.deterministic && CanFuseRoute()), blas_(context) {}
 
   void Linear(const LinearArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
     const int rows = static_cast<int>(args.x.rows);
-    Product product = ProductOf(args.x, args.weight, args.lora, args.out);
-    product.rows = DenseRows(rows, product.out, context_.multiprocessors());
-    product.bias = args.bias.as<uint16_t>();
-    if (!deterministic_ && !args.lora && Aligned(product) && product.out > 0) {
+    Product product = ProductOf(args.x, args.weight, args.bias, args.lora, args.out);
+    product.rows = DenseRows(rows, args.weight, context_.multiprocessors());
+    if (!options_.deterministic && !args.lora && !args.weight.packed() && Aligned(product) && product.out > 0) {
       if (rows <= kMatvecRows) return Matvec(context_, product);
       if (rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
     }
-    Multiply(product, args.lora.reduce);
+    Multiply(product, rows, args.lora.reduce);
   }
 
   void Route(const RouteArgs& args) override {
     if (args.logits.rows == 0) return;
     if (args.weight) {
-      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter &&
-          Aligned(ProductOf(args.x, args.weight, {}, args.logits))) {
+      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && !args.weight.packed() &&
+          Aligned(ProductOf(args.x, args.weight, {}, {}, args.logits))) {
         return FusedRoute(context_, args);
       }
       Linear({.x = args.x, .weight = args.weight, .out = args.logits});
@@ -116,17 +133,16 @@ class CudaGemm final : public Gemm {
 
   void Experts(const ExpertsArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
-    MOIETY_CHECK(!args.gate_up_bias && !args.down_bias && !args.accumulate && args.activation.limit > 1e38F,
-                 "the GPU has no experts with biases, clamps or a second pool");
-    if (!deterministic_ && FitsMatvec(args)) return ExpertMatvec(context_, args);
+    if (!options_.deterministic && FitsMatvec(args)) return ExpertMatvec(context_, args);
     Scratch scratch(context_);
     const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args));
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
     const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
 
-    Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_lora, activations);
+    Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, activations);
     gate_up.rows = sorted.rows;
     gate_up.gated = true;
+    gate_up.activation = args.activation;
     if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread) {
       // Each row is read so often that a copy in sorted order, which tensor maps can reach, pays for itself.
       Spread(context_, args, sorted, y);
@@ -135,23 +151,25 @@ class CudaGemm final : public Gemm {
       gate_up.x_sorted = true;
     }
     gate_up.next_work = sorted.work_counters;
-    Multiply(gate_up, args.gate_up_lora.reduce);
+    Multiply(gate_up, args.x.rows, args.gate_up_lora.reduce);
 
-    Product down = ProductOf(activations, args.down, args.down_lora, y);
+    Product down = ProductOf(activations, args.down, args.down_bias, args.down_lora, y);
     down.rows = sorted.rows;
     down.rows.settled = gate_up.out > 0;
     down.x_sorted = true;
     down.next_work = sorted.work_counters + 1;
-    Multiply(down, args.down_lora.reduce);
+    Multiply(down, args.x.rows, args.down_lora.reduce);
     Combine(context_, args, sorted, y);
   }
 
  private:
-  void Multiply(Product product, Reducer* reduce) {
+  void Multiply(Product product, int64_t tokens, Reducer* reduce) {
+    product.fp8_tokens = product.format == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
     Scratch scratch(context_);
     if (product.adapters.table != nullptr) Shrink(context_, scratch, reduce, product);
     if (product.out == 0 || !context_.ok()) return;
     if (Aligned(product)) {
+      PrepareTokens(context_, scratch, product);
       TiledProduct(context_, product);
     } else {
       GenericProduct(context_, product);
@@ -159,7 +177,7 @@ class CudaGemm final : public Gemm {
   }
 
   Context& context_;
-  bool deterministic_;
+  BackendOptions options_;
   bool fuse_route_;
   Blas blas_;
 };
@@ -167,7 +185,7 @@ class CudaGemm final : public Gemm {
 }  // namespace
 
 StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const BackendOptions& options) {
-  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, options.deterministic);
+  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, options);
   if (!context.ok()) return absl::InternalError(context.error());
   return gemm;
 }

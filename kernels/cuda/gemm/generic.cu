@@ -1,6 +1,8 @@
 // The product for operands that the tensor-core kernels cannot read: a warp to an output.
 #include <algorithm>
 
+#include "core/quantise.h"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
 
 namespace moiety::cuda {
@@ -8,13 +10,42 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// Row `output` of the expert's adapted weight, times x.
+__device__ float PackedWeight(const Product& p, int64_t row, int input) {
+  const uint8_t* codes = static_cast<const uint8_t*>(p.weight) + row * WeightRowBytes(p);
+  if (p.format == WeightFormat::kFp8) {
+    return E4m3ToFloats(codes[input]).x * reinterpret_cast<const float*>(ScalesOf(p, row))[input / kFp8Group];
+  }
+  // As E4M3, these bits are 2^-6 of their value.
+  const int code = codes[input / 2] >> input % 2 * 4;
+  const int exponent = static_cast<uint8_t>(ScalesOf(p, row)[input / kMxfp4Group]);
+  return ldexpf(E4m3ToFloats((code & 8) << 4 | (code & 7) << 2).x, exponent - 127 + 6);
+}
+
+// The whole warp calls, and every lane gets the result.
+__device__ float PackedDot(const Product& p, int64_t row, const Bf16* x) {
+  float sum = 0;
+  for (int begin = 0; begin < p.in; begin += kFp8Group) {
+    const int first = begin + threadIdx.x % kWarpSize;
+    const int end = min(p.in, begin + kFp8Group);
+    float range = kLeastActivationRange;
+    for (int i = first; i < end; i += kWarpSize) range = fmaxf(range, fabsf(ToFloat(x[i])));
+    const float scale = WarpMax(range) / kLargestE4m3;
+    for (int i = first; i < end; i += kWarpSize) {
+      const float value = ToFloat(x[i]);
+      sum += PackedWeight(p, row, i) * (p.fp8_tokens ? scale * E4m3ToFloats(PackE4m3(value / scale, 0)).x : value);
+    }
+  }
+  return WarpSum(sum);
+}
+
+// Row `output` of the expert's adapted weight, times x, plus its bias.
 __device__ float AdaptedDot(const Product& p, int expert, const RowOrigin& origin, int output) {
-  const int64_t weight_rows = p.gated ? 2 * p.out : p.out;
-  const Bf16* weight = p.weight + expert * weight_rows * p.in;
+  const int64_t first_row = int64_t{expert} * WeightRowsOf(p);
+  const Bf16* weight =
+      p.format == WeightFormat::kPlain ? static_cast<const Bf16*>(p.weight) + first_row * p.in : nullptr;
   const Adapters& adapters = p.adapters;
   const int slot = adapters.table != nullptr ? adapters.token_slots[origin.token] : -1;
-  float term = 0;
+  float term = p.bias != nullptr ? ToFloat(p.bias[expert * p.bias_stride + output]) : 0.0F;
   for (int part = 0; slot >= 0 && part < adapters.parts; ++part) {
     const LoraFactors& f = FactorsOf(p, slot, expert, part);
     if (adapters.replaces && f.replacement != nullptr) weight = static_cast<const Bf16*>(f.replacement);
@@ -24,7 +55,9 @@ __device__ float AdaptedDot(const Product& p, int expert, const RowOrigin& origi
     term += WarpDot(static_cast<const Bf16*>(f.b) + j * f.rank, shrunk, f.rank);
     if (f.bias != nullptr) term += f.bias[j];
   }
-  return WarpDot(weight + static_cast<int64_t>(output) * p.in, p.x + origin.x_row * p.x_stride, p.in) + term;
+  const Bf16* x = p.x + origin.x_row * p.x_stride;
+  if (p.format != WeightFormat::kPlain) return PackedDot(p, first_row + output, x) + term;
+  return WarpDot(weight + static_cast<int64_t>(output) * p.in, x, p.in) + term;
 }
 
 __global__ void __launch_bounds__(kWarps* kWarpSize) GenericKernel(const __grid_constant__ Product p) {
@@ -36,8 +69,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) GenericKernel(const __grid_
     for (int row = tile.first; row < tile.first + tile.count; ++row) {
       const RowOrigin origin = OriginOf(p, row);
       float value = AdaptedDot(p, tile.expert, origin, output);
-      if (p.gated) value = SiluTimes(value, AdaptedDot(p, tile.expert, origin, p.out + output));
-      if (p.bias != nullptr) value += ToFloat(p.bias[output]);
+      if (p.gated) value = Activate(p.activation, value, AdaptedDot(p, tile.expert, origin, p.out + output));
       if (threadIdx.x % kWarpSize == 0) StoreOutput(p, row, output, value);
     }
   }

@@ -35,7 +35,10 @@ class Barrier {
   __device__ void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
-  // Arrives once this thread's CopyAsync16 calls so far have landed.
+  __device__ void Expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  // Arrives once this thread's CopyAsync16 and CopyAsyncFew calls so far have landed.
   __device__ void ArriveAfterCopies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -77,6 +80,13 @@ __device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, 
       : "memory");
 }
 
+// Fills kBytes (4 or 8) of shared memory with `count` bytes and then zeros.
+template <int kBytes>
+__device__ __forceinline__ void CopyAsyncFew(uint32_t to, const void* from, int count) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(count)
+               : "memory");
+}
+
 // Stores the transposes of two 8x8 BF16 matrices, held as Mma's c. Lanes 0 to 15 give the addresses of the new rows.
 __device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first, uint32_t second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
@@ -84,9 +94,22 @@ __device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first
 }
 
 // Describes 16 columns of a swizzled tile to wgmma: groups of 8 rows lie 1,024 bytes apart.
-__device__ __forceinline__ uint64_t Describe(uint32_t address) {
-  return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
-}
+// The whole warp calls with one address, which lets the compiler keep the arithmetic on it out of the threads'
+// registers.
+class TileDescriptor {
+ public:
+  __device__ explicit TileDescriptor(uint32_t address)
+      : low_(__shfl_sync(kAllLanes, (address & 0x3ffff) >> 4 | 1U << 16, 0)) {}
+
+  __device__ uint64_t At(int bytes) const {
+    uint64_t bits;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_ + bytes / 16), "n"(1024 >> 4 | 1 << 30));
+    return bits;
+  }
+
+ private:
+  uint32_t low_;
+};
 
 // Keeps the compiler from moving uses of the sums across the instructions that hand them to wgmma and back.
 template <int kCount>
@@ -95,9 +118,20 @@ __device__ __forceinline__ void Pin(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 template <int kCount>
+__device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
+#pragma unroll
+  for (uint32_t& pair : operand) asm volatile("" : "+r"(pair)::"memory");
+}
+// Comes between writing registers and a wgmma that reads them.
+__device__ __forceinline__ void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+// Ends a group of wgmma, and waits for the one before.
+__device__ __forceinline__ void OverlapWgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+template <int kCount>
 __device__ __forceinline__ void BeginWgmma(float (&sums)[kCount]) {
   Pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  FenceWgmma();
 }
 template <int kCount>
 __device__ __forceinline__ void FinishWgmma(float (&sums)[kCount]) {
@@ -127,6 +161,20 @@ __device__ __forceinline__ void FinishWgmma(float (&sums)[kCount]) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOIETY_NAMES_##count    \
                  "}, %0, %1, 1, 1, 1, 0, 0;" : "+l"(a), "+l"(b), MOIETY_SUMS_##count(0));             \
   }
+#define MOIETY_WGMMA_FROM_REGISTERS(n, count, a_names)                                                \
+  __device__ __forceinline__ void Wgmma(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {      \
+    uint64_t unused = 0;                                                                              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOIETY_NAMES_##count    \
+                 "}, {" a_names "}, %1, 1, 1, 1, 0;" : "+l"(unused), "+l"(b), MOIETY_SUMS_##count(0)  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                       \
+  }
+#define MOIETY_WGMMA_FP8(n, count, adds_name)                                                         \
+  template <bool kAdds>                                                                               \
+  __device__ __forceinline__ void WgmmaFp8(float (&d)[count], uint64_t a, uint64_t b) {               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" MOIETY_NAMES_##count    \
+                 "}, %0, %1, " adds_name ", 1, 1;" : "+l"(a), "+l"(b), MOIETY_SUMS_##count(0)         \
+                 : "n"(kAdds ? 1 : 0));                                                               \
+  }
 // clang-format on
 
 // d [64, n] += a [64, 16] b [n, 16]^T. Warp w holds rows 16w to 16w + 15; d[4j] to d[4j + 3] are Mma's c for
@@ -136,5 +184,14 @@ MOIETY_WGMMA(32, 16)
 MOIETY_WGMMA(64, 32)
 MOIETY_WGMMA(128, 64)
 MOIETY_WGMMA(256, 128)
+// The same, with each warp's 16 rows of `a` held as Mma's.
+MOIETY_WGMMA_FROM_REGISTERS(16, 8, "%10,%11,%12,%13")
+MOIETY_WGMMA_FROM_REGISTERS(32, 16, "%18,%19,%20,%21")
+MOIETY_WGMMA_FROM_REGISTERS(64, 32, "%34,%35,%36,%37")
+MOIETY_WGMMA_FROM_REGISTERS(128, 64, "%66,%67,%68,%69")
+// d = (or +=) a [64, 32] b [n, 32]^T, of E4M3 codes.
+MOIETY_WGMMA_FP8(32, 16, "%18")
+MOIETY_WGMMA_FP8(64, 32, "%34")
+MOIETY_WGMMA_FP8(128, 64, "%66")
 
 }  // namespace moiety::cuda

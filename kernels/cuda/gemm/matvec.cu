@@ -14,7 +14,7 @@ __device__ int SpansOf(int inputs) { return (inputs + kSpan - 1) / kSpan; }
 __global__ void __launch_bounds__(kMostThreads, 4) MatvecKernel(const __grid_constant__ Product p, Stream stream) {
   LaunchDependents();
   const int first = blockIdx.x * kSkinnyOutputs;
-  const Bf16* weight = p.weight + static_cast<int64_t>(first) * p.in;
+  const Bf16* weight = static_cast<const Bf16*>(p.weight) + static_cast<int64_t>(first) * p.in;
   const auto locate = [&](int i) {
     const int begin = i * kSpan;
     return Span{weight + begin, weight + 8 * p.in + begin, p.x + begin, p.in - begin};
@@ -43,6 +43,7 @@ struct FewRoutes {
   int width;
   const Bf16* gate_up;
   const Bf16* down;
+  Activation activation;
   Bf16* activations;  // [leading route][token][width], times the token's weight for that expert, or 0 without one.
   Bf16* out;
   int64_t out_stride;
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kMostThreads, 4) GateUpKernel(const __grid_con
     if (SumToken(i) >= p.tokens) continue;
     float value = 0;
     for (unsigned left = RoutesOfToken(p, routes, SumToken(i)); left != 0; left &= left - 1) {
-      value += route_weights[__ffs(left) - 1] * SiluTimes(sums[i], sums[i + 2]);
+      value += route_weights[__ffs(left) - 1] * Activate(p.activation, sums[i], sums[i + 2]);
     }
     p.activations[(blockIdx.y * p.tokens + SumToken(i)) * p.width + blockIdx.x * 8 + SumOutput(i)] = ToBf16(value);
   }
@@ -146,7 +147,6 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args) {
   Scratch scratch(context);
   const FewRoutes p = {
       .x = args.x.as<Bf16>(),
-
       .slots = args.routes.slots.as<int32_t>(),
       .weights = args.routes.weights.as<float>(),
       .tokens = static_cast<int>(args.x.rows),
@@ -157,6 +157,7 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args) {
       .width = static_cast<int>(width),
       .gate_up = args.gate_up.values.as<Bf16>(),
       .down = args.down.values.as<Bf16>(),
+      .activation = args.activation,
       .activations = scratch.Take<Bf16>(routes * args.x.rows * width),
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,

@@ -1,6 +1,7 @@
 // Finding a product's rows and adapter records on the device.
 #pragma once
 
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm/product.h"
 #include "kernels/cuda/launch.cuh"
 
@@ -37,7 +38,7 @@ __device__ __forceinline__ RowOrigin OriginOf(const Product& p, int row) {
 }
 
 __device__ __forceinline__ const LoraFactors& FactorsOf(const Product& p, int slot, int expert, int part) {
-  return p.adapters.table[(static_cast<int64_t>(slot) * p.experts + expert) * p.adapters.parts + part];
+  return p.adapters.table[(static_cast<int64_t>(slot) * p.adapters.experts + expert) * p.adapters.parts + part];
 }
 
 __device__ __forceinline__ int PartBegin(const Adapters& adapters, int part) {
@@ -49,7 +50,11 @@ __device__ __forceinline__ int64_t ShrunkOffset(const Adapters& adapters, int ro
   return (static_cast<int64_t>(route) * adapters.parts + part) * adapters.max_rank;
 }
 
-__device__ __forceinline__ float SiluTimes(float gate, float up) { return __fdividef(gate, 1.0F + __expf(-gate)) * up; }
+// The scales of a row of a packed weight, counted over all experts.
+__device__ __forceinline__ const char* ScalesOf(const Product& p, int64_t row) {
+  const int64_t row_bytes = ScaleCols(p.format, p.in) * (p.format == WeightFormat::kFp8 ? sizeof(float) : 1);
+  return static_cast<const char*>(p.scales) + (row >> p.scale_shift) * row_bytes;
+}
 
 __device__ __forceinline__ void StoreOutput(const Product& p, int row, int column, float value) {
   const int64_t at = row * p.y_stride + column;

@@ -34,6 +34,7 @@ struct Adapters {
   const LoraFactors* table = nullptr;
   const int32_t* token_slots = nullptr;
   int slots = 0;
+  int experts = 1;
   int parts = 1;
   int32_t part_begin[kMaxLoraParts] = {};
   int max_rank = 0;  // A multiple of kLoraRankAlignment.
@@ -41,24 +42,38 @@ struct Adapters {
   const uint16_t* shrunk = nullptr;  // BF16 [routes][parts][max_rank], once Shrink has run.
 };
 
-// y[row] = W[expert] x + bias + the adapter's term; if `gated`, silu of that vector's first half times its second.
+// y[row] = W[expert] x + bias + the adapter's term; if `gated`, the activation of that vector's two halves.
 struct Product {
   Rows rows;
   const uint16_t* x = nullptr;
   int64_t x_stride = 0;
-  bool x_sorted = false;  // x has a row for each of the product's rows, rather than for each token.
-  const uint16_t* weight = nullptr;
+  bool x_sorted = false;            // x has a row for each of the product's rows, rather than for each token.
+  bool fp8_tokens = false;          // x is rounded to FP8 for the base product. Only with FP8 weights.
+  const float* x_scales = nullptr;  // [rows of x][groups], once PrepareTokens has made x pairs of FP8 codes.
+  WeightFormat format = WeightFormat::kPlain;
+  const void* weight = nullptr;
+  const void* scales = nullptr;
+  int scale_shift = 0;  // The logarithm of Weight::scale_rows.
   int experts = 1;
   int in = 0;
   int out = 0;  // Columns of y.
   bool gated = false;
-  const uint16_t* bias = nullptr;
+  Activation activation;
+  const uint16_t* bias = nullptr;  // For each of an expert's weight rows.
+  int64_t bias_stride = 0;         // From one expert to the next.
   Adapters adapters;
   void* y = nullptr;
   int64_t y_stride = 0;
   bool y_f32 = false;
   int32_t* next_work = nullptr;  // A zeroed counter from which blocks draw their work. Without one they take turns.
 };
+
+constexpr int WeightRowsOf(const Product& p) { return p.gated ? 2 * p.out : p.out; }
+constexpr int64_t WeightRowBytes(const Product& p) {
+  return p.format == WeightFormat::kPlain ? 2 * int64_t{p.in} : CodeCols(p.format, p.in);
+}
+// The 16-bit values in a row of x.
+constexpr int TokenColumns(const Product& p) { return p.x_scales != nullptr ? p.in / 2 : p.in; }
 
 // Whether every row of a BF16 matrix starts on 16 bytes.
 inline bool RowsAligned(const void* data, int64_t stride) {
@@ -67,7 +82,9 @@ inline bool RowsAligned(const void* data, int64_t stride) {
 
 // Whether the tensor-core kernels can read the operands. Otherwise only GenericProduct can.
 inline bool Aligned(const Product& p) {
-  return p.in > 0 && RowsAligned(p.x, p.x_stride) && RowsAligned(p.weight, p.in) && (!p.gated || p.out % 8 == 0);
+  return p.in > 0 && RowsAligned(p.x, p.x_stride) && RowsAligned(p.weight, 0) && WeightRowBytes(p) % 16 == 0 &&
+         (p.format != WeightFormat::kMxfp4 || reinterpret_cast<uintptr_t>(p.scales) % 8 == 0) &&
+         (!p.gated || p.out % 8 == 0);
 }
 
 inline constexpr int kMatvecRows = 8;
@@ -80,11 +97,15 @@ constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows
 
 // Any shape, slowly.
 void GenericProduct(Context& context, const Product& product);
-// wgmma. Each output is summed in one order, whatever the tile size and the other rows.
+// Points product.x at a copy in `scratch`, if TiledProduct needs one: shuffled for MXFP4 weights, or quantised.
+// Adapters must have read x by then.
+void PrepareTokens(Context& context, Scratch& scratch, Product& product);
+// wgmma. Each output is summed in one order, whatever the tile size and the other rows. With packed weights a tile has
+// at most kLargeTileRows rows.
 void TiledProduct(Context& context, const Product& product);
-// Dense, at most kMatvecRows rows, no adapters.
+// Dense and plain, at most kMatvecRows rows, no adapters.
 void Matvec(Context& context, const Product& product);
-// At most kMatvecRows tokens and kMatvecRoutes routes, no adapters, aligned operands.
+// At most kMatvecRows tokens and kMatvecRoutes routes, plain and aligned operands, no adapters, no biases.
 void ExpertMatvec(Context& context, const ExpertsArgs& args);
 
 // Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.
@@ -98,7 +119,7 @@ struct SortedRoutes {
 SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows);
 // Copies each token of args.x, which must be aligned, to its rows of `sorted_x`.
 void Spread(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& sorted_x);
-// args.out = the weighted sum of each token's rows of `y`, which is BF16 in sorted order.
+// args.out = (or +=) the weighted sum of each token's rows of `y`, which is BF16 in sorted order.
 void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y);
 
 // FusedRoute needs a cluster of 8 blocks, which a small share of a GPU may not hold.

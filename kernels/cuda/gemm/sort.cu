@@ -133,6 +133,7 @@ struct Combination {
   Bf16* out;
   int64_t out_stride;
   bool out_aligned;
+  bool accumulate;
 };
 
 // A thread sums 8 columns of token blockIdx.x.
@@ -164,6 +165,10 @@ __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_co
     }
   }
   Bf16* out = p.out + blockIdx.x * p.out_stride + column;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (p.accumulate && column + i < p.hidden) sums[i] += ToFloat(out[i]);
+  }
   if (p.out_aligned) {
     *reinterpret_cast<uint4*>(out) = Pack8(sums);
     return;
@@ -229,6 +234,7 @@ void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sort
       .out = out.as<Bf16>(),
       .out_stride = out.stride,
       .out_aligned = RowsAligned(out.data, out.stride) && out.cols % 8 == 0,
+      .accumulate = args.accumulate,
   };
   Launch(context, "combine", CombineKernel,
          {{Blocks(out.rows), Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);

@@ -35,37 +35,42 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups == 1 ? 3 :
   }
 }
 
-bool Encode(Context& context, CUtensorMap& map, const Bf16* data, int axes, const cuuint64_t* sizes,
+// The first axis counts bytes if `codes`, and otherwise BF16 values.
+bool Encode(Context& context, CUtensorMap& map, const void* data, bool codes, int axes, const cuuint64_t* sizes,
             const cuuint64_t* strides, const cuuint32_t* box) {
   static const auto encode = MOIETY_DRIVER_ENTRY(cuTensorMapEncodeTiled);
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const CUresult result = encode == nullptr
-                              ? CUDA_ERROR_NOT_FOUND
-                              : encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, axes, const_cast<Bf16*>(data), sizes,
-                                       strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto type = codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  const auto swizzle = codes && box[0] < kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+  const CUresult result =
+      encode == nullptr
+          ? CUDA_ERROR_NOT_FOUND
+          : encode(&map, type, axes, const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                   swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) context.Fail("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
   return result == CUDA_SUCCESS;
 }
 
 bool DescribeTokens(Context& context, const Product& p, unsigned box_rows, CUtensorMap& map) {
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(p.in), static_cast<cuuint64_t>(p.rows.count)};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(TokenColumns(p)), static_cast<cuuint64_t>(p.rows.count)};
   const cuuint64_t strides[] = {p.x_stride * sizeof(Bf16)};
   const cuuint32_t box[] = {kTileInputs, box_rows};
-  return Encode(context, map, p.x, 2, sizes, strides, box);
+  return Encode(context, map, p.x, false, 2, sizes, strides, box);
 }
 
 // Axes: input, row, gate or up, group of 8 rows, expert. A gated box thus alternates 8 gate rows and their 8 up rows,
 // which wgmma hands to one thread. A plain weight has only inputs, rows and experts.
-bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, CUtensorMap& map) {
-  const cuuint64_t in = p.in;
+bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, unsigned box_bytes, CUtensorMap& map) {
+  const bool codes = p.format != WeightFormat::kPlain;
+  const cuuint64_t row = WeightRowBytes(p);
+  const cuuint64_t in = codes ? row : p.in;
   const cuuint64_t out = p.out;
-  const cuuint64_t row = in * sizeof(Bf16);
   const cuuint64_t halves = p.gated ? 2 : 1;
   const cuuint64_t sizes[] = {in, p.gated ? 8 : out, halves, p.gated ? out / 8 : 1, static_cast<cuuint64_t>(p.experts)};
   const cuuint64_t strides[] = {row, out * row, (p.gated ? 8 : out) * row, halves * out * row};
-  const cuuint32_t box[] = {kTileInputs, p.gated ? 8 : box_rows, p.gated ? 2U : 1U, p.gated ? box_rows / 16 : 1, 1};
-  return Encode(context, map, p.weight, 5, sizes, strides, box);
+  const cuuint32_t box[] = {codes ? box_bytes : kTileInputs, p.gated ? 8 : box_rows, p.gated ? 2U : 1U,
+                            p.gated ? box_rows / 16 : 1, 1};
+  return Encode(context, map, p.weight, codes, 5, sizes, strides, box);
 }
 
 template <typename Shape>
@@ -76,12 +81,16 @@ void LaunchTiled(Context& context, const Product& p) {
   const int64_t work = static_cast<int64_t>(p.rows.max_tiles) * output_tiles;
   if (work == 0) return;
   const bool dense = p.rows.tiles == nullptr;
-  const bool in_order = (dense || p.x_sorted) && !p.adapters.replaces;
+  // A whole box for an expert's one or two rows would take as much from L2 as its packed weights.
+  const bool few_rows = Shape::kPacked && p.rows.tile_rows <= kSmallTileRows;
+  const bool in_order = (dense || (p.x_sorted && !few_rows)) && !p.adapters.replaces;
   // Narrow tiles wait on memory, so two blocks share a multiprocessor and leave room for a small kernel beside them.
-  const bool narrow = Shape::kWarpgroups == 1;
-  const int blocks_each = narrow && work > context.multiprocessors() ? 2 : 1;
-  const int room = kSharedBytes / blocks_each - kReservedBytes - (narrow ? kSpareBytes : 0) - Ring<Shape>::Bytes(0);
-  const int stages = std::min(kMostStages, room / Shape::kStageBytes);
+  // Expanding MXFP4 as fast as it arrives takes the warps of three.
+  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kMxfp4 ? 3 : 2;
+  const int blocks_each = static_cast<int>(std::min<int64_t>(CeilDiv(work, context.multiprocessors()), most_blocks));
+  const int spare = most_blocks == 2 ? kSpareBytes : 0;
+  const int room = kSharedBytes / blocks_each - kReservedBytes - spare - Ring<Shape>::Bytes(0);
+  const int stages = std::min(kMostStages, room / (Shape::kStageBytes + Shape::kScaleBytes));
   const Tiling tiling = {
       .stages = stages,
       .output_tiles = output_tiles,
@@ -92,7 +101,7 @@ void LaunchTiled(Context& context, const Product& p) {
       .y_aligned = !p.y_f32 && RowsAligned(p.y, p.y_stride) && p.out % 8 == 0,
   };
   TensorMaps maps = {};
-  if (!DescribeWeight(context, p, Shape::kWeightRows, maps.weight)) return;
+  if (!DescribeWeight(context, p, Shape::kWeightRows, Shape::kCodeRowBytes, maps.weight)) return;
   if (in_order && !DescribeTokens(context, p, tiling.token_box, maps.tokens)) return;
   const unsigned blocks = Blocks(std::min<int64_t>(work, blocks_each * context.multiprocessors()));
   Launch(context, "tiled product", TiledKernel<Shape>, {blocks, Shape::kThreads, Ring<Shape>::Bytes(stages)}, maps, p,
@@ -102,12 +111,22 @@ void LaunchTiled(Context& context, const Product& p) {
 }  // namespace
 
 void TiledProduct(Context& context, const Product& product) {
-  using Huge = TileShape<2, kHugeTileRows, 1>;
+  using enum Operands;
+  using Huge = TileShape<kPlain, 2, kHugeTileRows, 1>;
   static_assert(Ring<Huge>::Bytes(4) <= kSharedBytes - kReservedBytes);
   const int rows = product.rows.tile_rows;
-  if (rows <= kSmallTileRows) return LaunchTiled<TileShape<1, kSmallTileRows, 2>>(context, product);
-  if (rows <= kMediumTileRows) return LaunchTiled<TileShape<1, kMediumTileRows, 2>>(context, product);
-  if (rows <= kLargeTileRows) return LaunchTiled<TileShape<2, kLargeTileRows, 1>>(context, product);
+  if (product.fp8_tokens) return LaunchTiled<TileShape<kFp8Both, 2, kLargeTileRows, 1>>(context, product);
+  if (product.format == WeightFormat::kFp8) {
+    if (rows <= kSmallTileRows) return LaunchTiled<TileShape<kFp8Weights, 1, kSmallTileRows, 2>>(context, product);
+    return LaunchTiled<TileShape<kFp8Weights, 2, kLargeTileRows, 2>>(context, product);
+  }
+  if (product.format == WeightFormat::kMxfp4) {
+    if (rows <= kSmallTileRows) return LaunchTiled<TileShape<kMxfp4Weights, 1, kSmallTileRows, 4>>(context, product);
+    return LaunchTiled<TileShape<kMxfp4Weights, 2, kLargeTileRows, 2>>(context, product);
+  }
+  if (rows <= kSmallTileRows) return LaunchTiled<TileShape<kPlain, 1, kSmallTileRows, 2>>(context, product);
+  if (rows <= kMediumTileRows) return LaunchTiled<TileShape<kPlain, 1, kMediumTileRows, 2>>(context, product);
+  if (rows <= kLargeTileRows) return LaunchTiled<TileShape<kPlain, 2, kLargeTileRows, 1>>(context, product);
   LaunchTiled<Huge>(context, product);
 }
 

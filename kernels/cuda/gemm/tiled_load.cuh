@@ -1,5 +1,5 @@
 // The loading warpgroup of the tiled product. Weights, and tokens that lie in order, come by tensor map; other
-// tokens and adapter factors are gathered, 16 bytes to a thread. A stage is full after an arrival from each thread and
+// tokens, scales and adapter factors are gathered by the threads. A stage is full after an arrival from each thread and
 // one more with the note.
 #pragma once
 
@@ -30,6 +30,7 @@ class Loader {
       if (thread_ == 0 && p_.next_work != nullptr) next = gridDim.x + atomicAdd(p_.next_work, 1);
       int slots[kOwnRows];
       if (tiling_.token_box == 0 || p_.adapters.table != nullptr) ListRows(slots);
+      if constexpr (Shape::kPacked) FindScales();
       SyncWarpgroup<kBarrier>();
       if (tiling_.token_box > 0) {
         CopyBase(ahead);
@@ -75,12 +76,12 @@ class Loader {
   }
 
   __device__ void CopyWeights(const Ring<Shape>& ring, int step) const {
-    ring.note() = {tile_.first, tile_.count, first_output_};
-    ring.full().ArriveExpecting(Shape::kDepth * Shape::kWeightBytes);
+    ring.note() = {tile_.first, tile_.count, first_output_, tile_.expert};
+    ring.full().ArriveExpecting(Shape::kWeightTiles * Shape::kWeightRows * Shape::kCodeRowBytes);
     const uint64_t policy = tiling_.read_once ? EvictFirst() : EvictNormally();
 #pragma unroll
-    for (int i = 0; i < Shape::kDepth; ++i) {
-      const int input = step * Shape::kStageInputs + i * kTileInputs;
+    for (int i = 0; i < Shape::kWeightTiles; ++i) {
+      const int input = Shape::kPacked ? step * Shape::kCodeRowBytes : step * Shape::kStageInputs + i * kTileInputs;
       CopyTensor(ring.weights() + i * Shape::kWeightBytes, maps_.weight,
                  {input, p_.gated ? 0 : first_output_, 0, p_.gated ? first_output_ / 8 : 0, tile_.expert}, ring.full(),
                  policy);
@@ -113,9 +114,31 @@ class Loader {
     }
   }
 
+  // Thread i copies the scales of the tile's weight row i, and of its token i.
+  __device__ void FindScales() {
+    const int row = WeightRow(thread_);
+    const bool exists = row - (p_.gated ? thread_ / 8 % 2 * p_.out : 0) < p_.out && thread_ < Shape::kWeightRows;
+    weight_scales_ = ScalesOf(p_, int64_t{tile_.expert} * WeightRowsOf(p_) + (exists ? row : 0));
+    if (Shape::kFp8Tokens && thread_ < tile_.count) {
+      token_scales_ = p_.x_scales + int64_t{OriginOf(p_, tile_.first + thread_).x_row} * tiling_.base_stages;
+    }
+  }
+
+  __device__ void CopyScales(int step) const {
+    constexpr int kBytes = Shape::kScaleRowBytes;
+    const uint32_t to = SharedAddress(ring_.scales());
+    const int count = Shape::kMxfp4 ? min(kBytes, p_.in / kMxfp4Group - step * kBytes) : kBytes;
+    if (thread_ < Shape::kWeightRows)
+      CopyAsyncFew<kBytes>(to + thread_ * kBytes, weight_scales_ + step * kBytes, count);
+    if (Shape::kFp8Tokens && thread_ < tile_.count) {
+      CopyAsyncFew<4>(to + Shape::kTokenScaleOffset + 4 * thread_, token_scales_ + step, 4);
+    }
+  }
+
   // Token rows past the tile's count keep whatever they held: they reach only sums that are never stored.
   __device__ void GatherBase(int ahead) {
     constexpr int kCopies = Shape::kRows / kRowsAtOnce;
+    const int columns = TokenColumns(p_);
     int starts[kCopies];
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < tile_.count ? control_.x_starts[CopyRow(i)] : 0;
@@ -125,14 +148,16 @@ class Loader {
       if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
 #pragma unroll
       for (int depth = 0; depth < Shape::kDepth; ++depth) {
-        const int input = step * Shape::kStageInputs + depth * kTileInputs + 8 * Chunk();
-        const uint4* x = reinterpret_cast<const uint4*>(p_.x + input);
+        const int column = (step * Shape::kDepth + depth) * kTileInputs + 8 * Chunk();
+        const uint4* x = reinterpret_cast<const uint4*>(p_.x + column);
         const uint32_t to = ring_.tokens() + depth * Shape::kTokenBytes;
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-          if (CopyRow(i) < tile_.count) CopyAsync16(to + CopyOffset(i), x + starts[i], input < p_.in && starts[i] >= 0);
+          if (CopyRow(i) < tile_.count)
+            CopyAsync16(to + CopyOffset(i), x + starts[i], column < columns && starts[i] >= 0);
         }
       }
+      if constexpr (Shape::kPacked) CopyScales(step);
       ring_.full().ArriveAfterCopies();
     }
   }
@@ -145,19 +170,25 @@ class Loader {
     for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
       if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
-      thread_ == kWarpSize ? CopyTokens(step, rows) : ring_.full().Arrive();
+      if (thread_ == kWarpSize) CopyTokens(step, rows);
+      if constexpr (Shape::kPacked) {
+        CopyScales(step);
+        ring_.full().ArriveAfterCopies();
+      } else {
+        ring_.full().Arrive();
+      }
       __syncwarp();
     }
   }
 
   __device__ void CopyTokens(int step, int rows) const {
-    ring_.full().ArriveExpecting(Shape::kDepth * rows * kTileRowBytes);
+    ring_.full().Expect(Shape::kDepth * rows * kTileRowBytes);
 #pragma unroll 1
     for (int row = 0; row < rows; row += tiling_.token_box) {
 #pragma unroll
       for (int i = 0; i < Shape::kDepth; ++i) {
         CopyTensor(ring_.tokens() + i * Shape::kTokenBytes + row * kTileRowBytes, maps_.tokens,
-                   step * Shape::kStageInputs + i * kTileInputs, tile_.first + row, ring_.full());
+                   (step * Shape::kDepth + i) * kTileInputs, tile_.first + row, ring_.full());
       }
     }
   }
@@ -211,7 +242,7 @@ class Loader {
                            .b_begin = From(lane, own.b_begin),
                            .b_rows = From(lane, own.b_rows)};
     if (adapters.replaces && f.replacement != nullptr) {
-      Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, p_.gated ? 2 * p_.out : p_.out, p_.in, p_.x, 8, true});
+      Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, WeightRowsOf(p_), p_.in, p_.x, 8, true});
     }
     const int first = PartBegin(adapters, part) + f.b_begin;
     const auto meets = [&](int output) { return output < first + f.b_rows && output + tiling_.tile_outputs > first; };
@@ -302,6 +333,8 @@ class Loader {
   const int thread_ = threadIdx.x % kWarpgroupSize;
   RowTile tile_;
   int first_output_ = 0;
+  const char* weight_scales_ = nullptr;
+  const float* token_scales_ = nullptr;
 };
 
 }  // namespace moiety::cuda

@@ -1,7 +1,7 @@
 // A multiplying warpgroup of the tiled product: 64 weight rows against the stage's tokens, then the outputs.
 #pragma once
 
-#include "kernels/cuda/gemm/tiled_ring.cuh"
+#include "kernels/cuda/gemm/tiled_expand.cuh"
 
 namespace moiety::cuda {
 
@@ -33,9 +33,13 @@ class Multiplier {
       if (work.count <= kRows / 2) return DoNarrowest<kRows / 2>(work);
     }
     float sums[kRows / 2] = {};
+    // A narrow tile's work is short, so the wait for its biases should pass meanwhile.
+    uint2 biases = {};
+    if constexpr (Shape::kWarpgroups == 1) biases = LoadBiases(work);
     MultiplyBase(sums);
     if (p_.adapters.table != nullptr) MultiplyAdapters(sums);
-    Finish(sums, work.first_output);
+    if constexpr (Shape::kWarpgroups > 1) biases = LoadBiases(work);
+    Finish(sums, biases);
     if (tiling_.y_aligned) {
       StoreStaged(sums, work);
     } else {
@@ -43,13 +47,16 @@ class Multiplier {
     }
   }
 
+  __device__ TileDescriptor Weights() const {
+    return TileDescriptor(ring_.weights() + warpgroup_ * 64 * kTileRowBytes);
+  }
+  __device__ TileDescriptor Tokens() const { return TileDescriptor(ring_.tokens()); }
+
   // `step` counts 16 inputs.
   template <int kCount>
-  __device__ __forceinline__ void Multiply(float (&sums)[kCount], int step) const {
-    const uint64_t weights = Describe(ring_.weights() + warpgroup_ * 64 * kTileRowBytes);
-    const uint64_t tokens = Describe(ring_.tokens());
-    Wgmma(sums, weights + (step / 4 * Shape::kWeightBytes + step % 4 * 32) / 16,
-          tokens + (step / 4 * Shape::kTokenBytes + step % 4 * 32) / 16);
+  __device__ static void Multiply(float (&sums)[kCount], TileDescriptor weights, TileDescriptor tokens, int step) {
+    Wgmma(sums, weights.At(step / 4 * Shape::kWeightBytes + step % 4 * 32),
+          tokens.At(step / 4 * Shape::kTokenBytes + step % 4 * 32));
   }
 
   __device__ void Release() {
@@ -64,13 +71,70 @@ class Multiplier {
     for (int stage = 0; stage < tiling_.base_stages; ++stage) {
       ring_.WaitUntilFull();
       if (tiling_.token_box == 0) FenceAsyncProxy();
-      BeginWgmma(sums);
+      if constexpr (Shape::kFp8Tokens) {
+        MultiplyCodes(sums);
+      } else if constexpr (Shape::kPacked) {
+        ExpandAndMultiply(sums);
+      } else {
+        const TileDescriptor weights = Weights();
+        const TileDescriptor tokens = Tokens();
+        BeginWgmma(sums);
 #pragma unroll
-      for (int step = 0; step < Shape::kStageInputs / 16; ++step) Multiply(sums, step);
-      FinishWgmma(sums);
+        for (int step = 0; step < Shape::kStageInputs / 16; ++step) Multiply(sums, weights, tokens, step);
+        FinishWgmma(sums);
+      }
       Release();
     }
+    if constexpr (Shape::kPacked && !Shape::kFp8Tokens) {
+#pragma unroll
+      for (float& sum : sums) sum *= kLargestScale;
+    }
   }
+
+  // Each token tile's weights are expanded while those of the one before are multiplied.
+  template <int kCount>
+  __device__ __forceinline__ void ExpandAndMultiply(float (&sums)[kCount]) const {
+    const Expander<Shape> expander(ring_, FirstWeightRow(), lane_);
+    const TileDescriptor tokens = Tokens();
+    Pin(sums);
+#pragma unroll
+    for (int tile = 0; tile < Shape::kDepth; ++tile) {
+      Fragments weights;
+      expander.Expand(tile, weights);
+#pragma unroll
+      for (auto& fragment : weights) Pin(fragment);
+      FenceWgmma();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(tile * Shape::kTokenBytes + step * 32));
+      if (tile + 1 < Shape::kDepth) OverlapWgmma();
+    }
+    FinishWgmma(sums);
+  }
+
+  // A stage is one group of both operands, so its sums are scaled afterwards.
+  template <int kCount>
+  __device__ __forceinline__ void MultiplyCodes(float (&sums)[kCount]) const {
+    const TileDescriptor weights = Weights();
+    const TileDescriptor tokens = Tokens();
+    float group[kCount];
+#pragma unroll
+    for (float& sum : group) asm volatile("" : "=f"(sum));  // The first step overwrites them.
+    BeginWgmma(group);
+    WgmmaFp8<false>(group, weights.At(0), tokens.At(0));
+#pragma unroll
+    for (int step = 1; step < 4; ++step) WgmmaFp8<true>(group, weights.At(32 * step), tokens.At(32 * step));
+    FinishWgmma(group);
+    const float* weight_scales = reinterpret_cast<const float*>(ring_.scales()) + FirstWeightRow() + lane_ / 4;
+    const auto* token_scales = reinterpret_cast<const float2*>(ring_.scales() + Shape::kTokenScaleOffset) + lane_ % 4;
+    const float row_scales[2] = {weight_scales[0], weight_scales[8]};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float2 pair = token_scales[i / 4 * 4];
+      sums[i] = fmaf(group[i] * row_scales[i / 2 % 2], i % 2 == 0 ? pair.x : pair.y, sums[i]);
+    }
+  }
+
+  __device__ int FirstWeightRow() const { return 64 * warpgroup_ + 16 * warp_; }
 
   template <int kCount>
   __device__ __forceinline__ void MultiplyAdapters(float (&sums)[kCount]) {
@@ -79,10 +143,12 @@ class Multiplier {
       ring_.WaitUntilFull();
       FenceAsyncProxy();
       steps = Uniform(ring_.note().count);
+      const TileDescriptor weights = Weights();
+      const TileDescriptor tokens = Tokens();
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         BeginWgmma(sums);
-        Multiply(sums, step);
+        Multiply(sums, weights, tokens, step);
         FinishWgmma(sums);
       }
       Release();
@@ -94,18 +160,25 @@ class Multiplier {
     return p_.gated ? 8 * warp_ + lane_ / 4 : 16 * warp_ + lane_ / 4 + 8 * (i / 2 % 2);
   }
 
+  // The bits for this thread's two weight rows.
+  __device__ uint2 LoadBiases(const Note& work) const {
+    if (p_.bias == nullptr) return {};
+    const Bf16* biases = p_.bias + work.expert * p_.bias_stride;
+    return {biases[min(work.first_output + OutputOf(0), p_.out - 1)],
+            biases[min(work.first_output + OutputOf(2), p_.out - 1) + (p_.gated ? p_.out : 0)]};
+  }
+
   template <int kCount>
-  __device__ __forceinline__ void Finish(float (&sums)[kCount], int first_output) const {
+  __device__ __forceinline__ void Finish(float (&sums)[kCount], uint2 biases) const {
+    if (p_.bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] += LowHalf(i % 4 < 2 ? biases.x : biases.y);
+    }
     if (p_.gated) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (i % 4 < 2) sums[i] = SiluTimes(sums[i], sums[i + 2]);
+        if (i % 4 < 2) sums[i] = Activate(p_.activation, sums[i], sums[i + 2]);
       }
-    } else if (p_.bias != nullptr) {
-      const float low = ToFloat(p_.bias[min(first_output + OutputOf(0), p_.out - 1)]);
-      const float high = ToFloat(p_.bias[min(first_output + OutputOf(2), p_.out - 1)]);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] += i % 4 < 2 ? low : high;
     }
   }
 

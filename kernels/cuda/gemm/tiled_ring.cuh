@@ -3,7 +3,10 @@
 // Weights are wgmma's 64-row operand and tokens its narrow one, so a few tokens waste little. A piece of work is one
 // tile of rows times one tile of outputs. Its stages are: the base product; then, if the product has adapters, further
 // inputs (columns of B, against shrunk vectors that are zero for other adapters' rows) and an empty stage.
+// Those further inputs are BF16 whatever the base product's operands are.
 #pragma once
+
+#include <algorithm>
 
 #include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/product.cuh"
@@ -12,19 +15,35 @@ namespace moiety::cuda {
 
 inline constexpr int kMostStages = 12;
 
-template <int kWarpgroupCount, int kRowCount, int kTilesPerStage>
+// What the base product multiplies. Whatever is not named is BF16.
+enum class Operands { kPlain, kFp8Weights, kMxfp4Weights, kFp8Both };
+
+template <Operands kBaseOperands, int kWarpgroupCount, int kRowCount, int kTilesPerStage>
 struct TileShape {
+  static constexpr Operands kOperands = kBaseOperands;
+  static constexpr bool kPacked = kOperands != Operands::kPlain;
+  static constexpr bool kMxfp4 = kOperands == Operands::kMxfp4Weights;
+  static constexpr bool kFp8Tokens = kOperands == Operands::kFp8Both;
   static constexpr int kWarpgroups = kWarpgroupCount;  // That multiply. One more loads.
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
   static constexpr int kWeightRows = 64 * kWarpgroups;
   static constexpr int kRows = kRowCount;
-  static constexpr int kDepth = kTilesPerStage;  // A stage has that many weight tiles, then as many token tiles.
-  static constexpr int kStageInputs = kDepth * kTileInputs;
+  static constexpr int kDepth = kTilesPerStage;  // A stage has its weight tiles, then that many token tiles.
+  static constexpr int kStageInputs = kDepth * (kFp8Tokens ? 2 * kTileInputs : kTileInputs);
+  static constexpr int kWeightTiles = kPacked ? 1 : kDepth;
+  // A row of a base stage's weight tile. Rows of 64 bytes are swizzled in pairs.
+  static constexpr int kCodeRowBytes = kMxfp4 ? kStageInputs / 2 : kTileRowBytes;
+  static_assert(!kPacked || kMxfp4 || kStageInputs == kFp8Group);
+  // A stage's scales: for each weight row, then for each token.
+  static constexpr int kScaleRowBytes = kMxfp4 ? kStageInputs / kMxfp4Group : kPacked ? sizeof(float) : 0;
+  static constexpr int kTokenScaleOffset = kWeightRows * kScaleRowBytes;
+  static constexpr int kScaleBytes = kTokenScaleOffset + (kFp8Tokens ? kRows * sizeof(float) : 0);
   static constexpr int kWeightBytes = kWeightRows * kTileRowBytes;
   static constexpr int kTokenBytes = kRows * kTileRowBytes;
-  static constexpr int kTokenOffset = kDepth * kWeightBytes;
-  static constexpr int kStageBytes = kDepth * (kWeightBytes + kTokenBytes);
-  static constexpr int kStagingRows = kRows < 128 ? kRows : 128;  // Outputs pass through a tile for each warpgroup.
+  static constexpr int kTokenOffset = kWeightTiles * kWeightBytes;
+  static constexpr int kStageBytes = kTokenOffset + kDepth * kTokenBytes;
+  // Outputs pass through a tile for each warpgroup.
+  static constexpr int kStagingRows = std::min(kRows, kPacked ? 64 : 128);
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
 };
 
@@ -49,6 +68,7 @@ struct Note {
   int first_row;
   int count;
   int first_output;
+  int expert;
 };
 
 template <typename Shape>
@@ -63,12 +83,13 @@ struct Control {
   int16_t slots[Shape::kRows];
 };
 
-// A thread's place in the ring. Shared memory holds the stages, then the staging tiles, then Control.
+// A thread's place in the ring. Shared memory holds the stages, then the staging tiles, the stages' scales, and
+// Control.
 template <typename Shape>
 class Ring {
  public:
   __host__ __device__ static constexpr int ControlOffset(int stages) {
-    return stages * Shape::kStageBytes + Shape::kWarpgroups * Shape::kStagingBytes;
+    return stages * (Shape::kStageBytes + Shape::kScaleBytes) + Shape::kWarpgroups * Shape::kStagingBytes;
   }
   static constexpr int Bytes(int stages) { return ControlOffset(stages) + sizeof(Control<Shape>); }
 
@@ -79,6 +100,7 @@ class Ring {
     return shared_ + stages_ * Shape::kStageBytes + warpgroup * Shape::kStagingBytes;
   }
   __device__ char* stage() const { return shared_ + index_ * Shape::kStageBytes; }
+  __device__ char* scales() const { return staging(Shape::kWarpgroups) + index_ * Shape::kScaleBytes; }
   __device__ uint32_t weights() const { return SharedAddress(stage()); }
   __device__ uint32_t tokens() const { return weights() + Shape::kTokenOffset; }
   __device__ Note& note() const { return control.notes[index_]; }

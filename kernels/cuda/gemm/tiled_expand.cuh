@@ -1,0 +1,127 @@
+// Expanding a stage's packed weights to BF16, in the registers from which wgmma takes its 64-row operand.
+//
+// A code's bits are moved, unchanged, to the sign and the lowest exponent bits of a BF16 number. That is the code's
+// value times a tiny power of two, subnormal codes included, and one multiplication applies the scale and undoes the
+// power. The factor of a large scale would overflow, so all results are too small by kLargestScale until the sums are
+// complete.
+#pragma once
+
+#include "kernels/cuda/gemm/tiled_ring.cuh"
+
+namespace moiety::cuda {
+
+// One thread's operands for the 64 inputs of a token tile: Mma's a, four times.
+using Fragments = uint32_t[4][4];
+
+__device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// One number of a pair, twice. Written so, it becomes part of the instruction that uses it.
+__device__ __forceinline__ uint32_t Repeated(uint32_t pair, int which) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
+  return pair;
+}
+
+template <typename T>
+__device__ __forceinline__ T ReadShared(const char* at) {
+  return *reinterpret_cast<const T*>(at);
+}
+
+// `first_row` is the warp's first of the stage's weight rows. A thread has rows lane / 4 and lane / 4 + 8 from there.
+template <typename Shape, Operands = Shape::kOperands>
+class Expander;
+
+// Each weight becomes the BF16 number nearest to code * scale.
+template <typename Shape>
+class Expander<Shape, Operands::kFp8Weights> {
+ public:
+  __device__ Expander(const Ring<Shape>& ring, int first_row, int lane)
+      : codes_(ring.stage() + 2 * (lane % 4)), offset_(Swizzled(first_row + lane / 4, 0)) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane / 4 + 8 * half;
+      const float factor = ReadShared<float>(ring.scales() + row * sizeof(float)) * (0x1p120F / kLargestScale);
+      leading_[half] = PackBf16(factor, factor);
+      const float rest = factor - LowHalf(leading_[half]);
+      trailing_[half] = PackBf16(rest, rest);
+    }
+  }
+
+  __device__ __forceinline__ void Expand(int tile, Fragments& a) const {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const char* chunk = codes_ + (offset_ ^ (4 * tile + step) * 16);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t codes = ReadShared<uint16_t>(chunk + i % 2 * 8 * kTileRowBytes + i / 2 * 8);
+        uint32_t pair;
+        asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(codes));  // Each code, sign-extended to 16 bits.
+        pair = pair << 4 & 0x87f087f0U;
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;"
+            : "=r"(a[step][i])
+            : "r"(pair), "r"(leading_[i % 2]), "r"(MultiplyPairs(pair, trailing_[i % 2])));
+      }
+    }
+  }
+
+ private:
+  const char* codes_;
+  uint32_t offset_;
+  uint32_t leading_[2];  // A row's factor is the sum of two BF16 numbers.
+  uint32_t trailing_[2];
+};
+
+// Exact. A thread takes one word of each group, and pairs nibble i with nibble i + 4, which costs four instructions a
+// pair where neighbours would cost six. The tokens must be in that order too: see PrepareTokens.
+template <typename Shape>
+class Expander<Shape, Operands::kMxfp4Weights> {
+ public:
+  __device__ Expander(const Ring<Shape>& ring, int first_row, int lane) : codes_(ring.weights()) {
+    const int row = first_row + lane % 16;
+    const int swizzle = Shape::kCodeRowBytes == kTileRowBytes ? row % 8 : row / 2 % 4;
+    offset_ = row * Shape::kCodeRowBytes + (lane / 16 ^ swizzle) * 16;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const char* scales = ring.scales() + (first_row + lane / 4 + 8 * half) * Shape::kScaleRowBytes;
+#pragma unroll
+      for (int word = 0; word < kScaleWords; ++word) scales_[half][word] = ReadShared<uint32_t>(scales + 4 * word);
+    }
+  }
+
+  __device__ __forceinline__ void Expand(int tile, Fragments& a) const {
+    static_assert(kLargestScale == 0x1p32F);
+    constexpr uint32_t kRebias = (126 - 32) * 0x00800080U;
+    uint32_t words[4];
+    LoadMatrices(words, codes_ + (offset_ ^ 2 * tile * 16));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // The factors of the tile's two groups, as a pair.
+      const uint32_t factors = __byte_perm(scales_[half][tile / 2], 0, tile % 2 == 0 ? 0x4140 : 0x4342) * 128 + kRebias;
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        const uint32_t factor = Repeated(factors, group);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          // The product holds each nibble twice: once with its sign in place, once with its magnitude.
+          const uint32_t word = words[2 * group + half] >> i / 2 * 8;
+          const uint32_t twice = i % 2 == 0 ? (word & 0x000f000fU) * 0x1040 : (word & 0x00f000f0U) * 0x0104;
+          a[2 * group + i / 2][2 * (i % 2) + half] = MultiplyPairs(twice & 0x81c081c0U, factor);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kScaleWords = Shape::kScaleRowBytes / 4;
+
+  uint32_t codes_;
+  uint32_t offset_;
+  uint32_t scales_[2][kScaleWords];
+};
+
+}  // namespace moiety::cuda
