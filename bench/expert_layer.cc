@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 #include <vector>
+
+#include "kernels/random_weight.h"
 
 namespace moiety {
 namespace {
@@ -12,6 +15,8 @@ constexpr int kRank = 16;
 constexpr int kReplays = 11;
 constexpr int64_t kRotatedBytes = int64_t{512} << 20;
 constexpr double kTolerance = 0.02;
+// A small error in an FP8 activation can move it by a whole step.
+constexpr double kFp8ActivationTolerance = 0.04;
 
 // Matrices on one back end. After a failure they are empty, and status() says why.
 class Matrices {
@@ -29,15 +34,22 @@ class Matrices {
 
   View Random(DType dtype, int64_t rows, int64_t cols, double deviation) {
     const View view = Zeros(dtype, rows, cols);
-    const auto spread = static_cast<float>(std::sqrt(3.0) * deviation);
-    if (view)
-      backend_.FillRandom({.key = buffers_.size() * 0x2545f4914f6cdd1dULL, .row_step = cols, .spread = spread}, view);
+    if (view) backend_.FillRandom(NextFill(cols, deviation), view);
     return view;
   }
 
   // Keeps the variance of what it multiplies, times `gain` squared.
   View RandomWeight(int64_t rows, int64_t cols, double gain = 1) {
     return Random(DType::kBF16, rows, cols, gain / std::sqrt(cols));
+  }
+
+  Weight RandomExperts(WeightFormat format, int64_t count, int64_t out, int64_t in) {
+    if (format == WeightFormat::kPlain) return {RandomWeight(count * out, in), count};
+    const int scale_rows = format == WeightFormat::kFp8 ? std::gcd(static_cast<int>(out), kFp8Group) : 1;
+    const Weight weight = {Zeros(CodeType(format), count * out, CodeCols(format, in)), count,
+                           Zeros(ScaleType(format), count * out / scale_rows, ScaleCols(format, in)), scale_rows};
+    if (status_.ok()) FillRandomWeight(backend_, NextFill(in, 1 / std::sqrt(in)), weight);
+    return weight;
   }
 
   template <typename T>
@@ -61,7 +73,19 @@ class Matrices {
     return view;
   }
 
+  Weight FetchExpert(Device& device, const Weight& from, int64_t expert) {
+    Weight copy = from.Rows(expert * from.out(), from.out());
+    copy.values = Fetch(device, copy.values);
+    if (from.packed()) copy.scales = Fetch(device, copy.scales);
+    return copy;
+  }
+
  private:
+  Fill NextFill(int64_t cols, double deviation) const {
+    const auto spread = static_cast<float>(std::sqrt(3.0) * deviation);
+    return {.key = buffers_.size() * 0x2545f4914f6cdd1dULL, .row_step = cols, .spread = spread};
+  }
+
   Backend& backend_;
   std::vector<Buffer> buffers_;
   Status status_;
@@ -97,7 +121,7 @@ struct Projection {
 
   // A copy on the CPU of one expert with one adapter.
   Projection Fetch(Device& device, int64_t expert, int64_t slot, Matrices& host) const {
-    Projection copy = {{host.Fetch(device, weight.values.Rows(expert * weight.out(), weight.out()))}, parts, a ? 1 : 0};
+    Projection copy = {host.FetchExpert(device, weight, expert), parts, a ? 1 : 0};
     if (!a) return copy;
     const int64_t record = (slot * weight.count + expert) * parts;
     copy.a = host.Fetch(device, a.Rows(record * kRank, int64_t{parts} * kRank));
@@ -112,10 +136,11 @@ int SlotCount(ExpertAdapters adapters) {
   return adapters == ExpertAdapters::kFour ? 4 : 1;
 }
 
-Projection RandomProjection(Matrices& matrices, int64_t experts, int parts, int64_t part_rows, int64_t in,
+Projection RandomProjection(Matrices& matrices, const ExpertLayerShape& shape, int parts, int64_t part_rows, int64_t in,
                             ExpertAdapters adapters) {
-  Projection p = {{matrices.RandomWeight(experts * parts * part_rows, in), experts}, parts, SlotCount(adapters)};
-  const int64_t records = p.slots * experts * parts;
+  Projection p = {matrices.RandomExperts(shape.format, shape.experts, parts * part_rows, in), parts,
+                  SlotCount(adapters)};
+  const int64_t records = p.slots * p.weight.count * parts;
   if (records > 0 && adapters != ExpertAdapters::kEmpty) {
     const double gain = adapters == ExpertAdapters::kZeros ? 0 : 0.7;
     p.a = matrices.RandomWeight(records * kRank, in, gain);
@@ -153,7 +178,11 @@ RouteArgs MakeRoute(Matrices& matrices, const View& x, const View& router, int t
           .routes = {matrices.Zeros(DType::kI32, x.rows, top_k), matrices.Zeros(DType::kF32, x.rows, top_k)}};
 }
 
-double ExpertBytes(const ExpertLayerShape& shape) { return 3.0 * shape.hidden * shape.width * SizeOf(DType::kBF16); }
+double ExpertBytes(const ExpertLayerShape& shape) {
+  const double weights = 3.0 * shape.hidden * shape.width;
+  if (shape.format == WeightFormat::kPlain) return 2 * weights;
+  return shape.format == WeightFormat::kFp8 ? weights : weights / 2 + weights / kMxfp4Group;
+}
 
 // Each layer has its own inputs and router. Layers share experts only once enough bytes have passed between them.
 std::vector<Layer> MakeLayers(Matrices& matrices, Backend& backend, const ExpertLayerShape& shape, int tokens,
@@ -166,8 +195,8 @@ std::vector<Layer> MakeLayers(Matrices& matrices, Backend& backend, const Expert
   for (int i = 0; i < std::ssize(layers); ++i) {
     Layer& layer = layers[i];
     if (i < sets) {
-      layer.gate_up = RandomProjection(matrices, shape.experts, 2, shape.width, shape.hidden, adapters);
-      layer.down = RandomProjection(matrices, shape.experts, 1, shape.hidden, shape.width, adapters);
+      layer.gate_up = RandomProjection(matrices, shape, 2, shape.width, shape.hidden, adapters);
+      layer.down = RandomProjection(matrices, shape, 1, shape.hidden, shape.width, adapters);
     } else {
       layer = layers[i - sets];
     }
@@ -291,12 +320,13 @@ StatusOr<ExpertLayerFigures> TimeExpertLayer(Backend& backend, const ExpertLayer
   figures.bytes = figures.distinct_experts * ExpertBytes(shape) + static_cast<double>(router.bytes());
   figures.flops = 2.0 * tokens * shape.hidden * (3.0 * shape.top_k * shape.width + shape.experts);
 
-  const std::unique_ptr<Backend> cpu = MakeCpuBackend({});
+  const std::unique_ptr<Backend> cpu =
+      MakeCpuBackend({.deterministic = true, .fp8_activations = shape.fp8_activations});
   for (const int row : std::set{0, tokens - 1}) {
     ASSIGN_OR_RETURN(const double error, RowError(device, *cpu, layers.back(), row));
     figures.error = std::max(figures.error, error);
   }
-  if (figures.error > kTolerance) {
+  if (figures.error > (shape.fp8_activations ? kFp8ActivationTolerance : kTolerance)) {
     return absl::InternalError(absl::StrCat("the timed expert layer differs from the CPU's by ", figures.error));
   }
   return figures;

@@ -13,6 +13,8 @@ struct ExpertLayerShape {
   int width = 0;
   int experts = 0;
   int top_k = 0;
+  WeightFormat format = WeightFormat::kPlain;
+  bool fp8_activations = false;  // Whether the back end uses them at this number of tokens.
 };
 
 // Adapters have rank 16 and cover every expert's gate, up and down.

@@ -16,13 +16,18 @@ StatusOr<Json> BenchExperts(const BenchOptions& bench, const EngineOptions& opti
   ASSIGN_OR_RETURN(const Model model, DeclareModel(options, 0, 1, backend.device().is_gpu()));
   if (model.moe_layers() == 0) return Invalid("`moiety bench experts` needs a model with experts");
   const MoeConfig& moe = model.config.moe;
-  const ExpertLayerShape shape{model.config.hidden, moe.width, moe.experts, moe.rule.top_k};
+  ExpertLayerShape shape{model.config.hidden, moe.width, moe.experts, moe.rule.top_k};
+  for (const Parameter& parameter : model.table->parameters()) {
+    if (parameter.experts > 0 && parameter.storage->weight.packed()) shape.format = parameter.format();
+  }
+  const BackendOptions rounding = {.deterministic = options.deterministic, .fp8_activations = options.fp8_activations};
 
   ASSIGN_OR_RETURN(Json figures, MeasureCeilings(backend));
   const auto bandwidth = figures["copy_bytes_per_second"].get<double>();
   for (const std::string& mode : bench.mixes.empty() ? std::vector<std::string>{"none"} : bench.mixes) {
     ASSIGN_OR_RETURN(const ExpertAdapters adapters, ParseExpertAdapters(mode));
     for (const int tokens : bench.batch_sizes) {
+      shape.fp8_activations = shape.format == WeightFormat::kFp8 && rounding.QuantisesActivations(tokens);
       ASSIGN_OR_RETURN(const ExpertLayerFigures layer, TimeExpertLayer(backend, shape, tokens, adapters));
       const double of_floor = layer.bytes / bandwidth / layer.seconds;
       LogInfo(absl::StrFormat("%d tokens, adapters %s: %.1f us, %.3f of the floor, %.0f TFLOP/s; %.1f distinct experts",
