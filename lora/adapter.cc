@@ -29,7 +29,7 @@ std::vector<std::vector<Run>> Pieces(const std::vector<HostTensor>& tensors) {
   std::vector<std::vector<Run>> pieces;
   int64_t filled = kScanElements;
   for (const HostTensor& tensor : tensors) {
-    const int64_t elements = tensor.elements();
+    const int64_t elements = IsPlainFloat(tensor.dtype) ? tensor.elements() : 0;
     for (int64_t first = 0; first < elements; first += kScanElements) {
       if (filled >= kScanElements) {
         pieces.emplace_back();

@@ -16,6 +16,11 @@ Status Refuse(const HostTensor& tensor, const Parts&... parts) {
   return Invalid("tensor ", Quoted(tensor.name), " ", parts...);
 }
 
+// PEFT saves these along with a router. They may only repeat the base model's.
+bool IsRouterState(std::string_view leaf) {
+  return leaf == "bias" || leaf == "e_score_correction_bias" || leaf == "tid2eid";
+}
+
 // The factors of one module.
 struct Group {
   std::string module;  // As the file has it, without "base_layer".
@@ -59,7 +64,7 @@ class Matcher {
       return OkStatus();
     }
     if (!key.ok()) return Refuse(tensor, key.status().message());
-    if (!IsPlainFloat(tensor.dtype)) {
+    if (!IsPlainFloat(tensor.dtype) && key->leaf != "tid2eid") {
       return Refuse(tensor, "has the type ", NameOf(tensor.dtype), "; save adapters as F32, F16 or BF16");
     }
     if (own_name_.empty()) own_name_ = key->adapter;
@@ -108,15 +113,14 @@ class Matcher {
   Status AddWhole(const HostTensor& tensor, const TensorKey& key) {
     const std::optional<Site> site = model_.Find(key.module);
     const bool weight = key.leaf == "weight";
-    const bool vector = key.leaf == "bias" || key.leaf == "e_score_correction_bias";
-    if (!site || !model_[site->target].replaceable || !(weight || vector)) {
+    if (!site || !model_[site->target].replaceable || !(weight || IsRouterState(key.leaf))) {
       return Refuse(tensor, "is not a LoRA factor, and an adapter can replace only the weight of a router, the ",
                     "embedding or the head (modules_to_save); leave it out, or push it as a base weight");
     }
     const LoraPart& part = model_[site->target].parts[0];
-    const Shape expected = weight ? Shape{part.out, part.in} : Shape{part.out};
-    const bool embedding = model_[site->target].cut == LoraCut::kEmbedding && weight;
-    if (const Shape stored = embedding ? Shape{part.in, part.out} : expected; tensor.shape != stored) {
+    const bool embedding = model_[site->target].cut == LoraCut::kEmbedding;
+    const Shape stored = embedding ? Shape{part.in, part.out} : Shape{part.out, part.in};
+    if (weight && tensor.shape != stored) {  // The others are checked when they are compared with the base.
       return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
                     "; serve the model that the adapter was trained on, resized if its vocabulary was");
     }
@@ -155,7 +159,8 @@ class Matcher {
     }
     if (!config_.lora_bias) return Refuse(*group.bias, "is a bias, but \"lora_bias\" is not set in the config");
     if (!takes_bias || cut == LoraCut::kLatentUp) {
-      return Refuse(*group.bias, "is not applied: kv_b_proj, embeddings and stacked experts take no \"lora_bias\"; ",
+      return Refuse(*group.bias,
+                    "is not applied: kv_b_proj, wo_a, embeddings and stacked experts take no \"lora_bias\"; ",
                     "train without it, or without this target");
     }
     return OkStatus();

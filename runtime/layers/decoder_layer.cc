@@ -16,8 +16,8 @@ std::unique_ptr<Attention> MakeAttention(Builder& builder, const std::string& pr
 
 std::unique_ptr<Sublayer> MakeMlp(Builder& builder, const std::string& prefix, const LayerConfig& layer,
                                   int moe_layer) {
-  if (layer.moe) return std::make_unique<Moe>(builder, prefix, moe_layer);
-  return std::make_unique<Mlp>(builder, prefix + "mlp", builder.config().mlp_width, builder.config().mlp_bias);
+  if (layer.moe) return std::make_unique<Moe>(builder, prefix, moe_layer, layer.hash_routed);
+  return std::make_unique<Mlp>(builder, MlpSpec{prefix + "mlp", builder.config().mlp_width, builder.config().mlp_bias});
 }
 
 }  // namespace

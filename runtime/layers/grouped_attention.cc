@@ -28,6 +28,10 @@ class GroupedAttention final : public Attention {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", q_size, q_);
       k_norm_ = &builder.DeclareNorm(module + ".k_norm", kv_size, kv_);
     }
+    if (config_.sinks) {
+      sinks_ = &builder.DeclareFloatVector(module + ".sinks", config_.heads,
+                                           {q_.begin / config_.head_dim, q_.size / config_.head_dim});
+    }
     cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = window_});
     builder.NeedScratch(2 * q_.size + 2 * kv_.size);
   }
@@ -52,7 +56,8 @@ class GroupedAttention final : public Attention {
                                                     .scale = config_.scale,
                                                     .window = window_,
                                                     .cache = step.caches[cache_].entries,
-                                                    .out = heads});
+                                                    .out = heads,
+                                                    .sinks = sinks_ != nullptr ? sinks_->weight.values : View{}});
     output_.Forward(step, heads, out);
     step.group->Sum(out);
   }
@@ -79,6 +84,7 @@ class GroupedAttention final : public Attention {
   Linear output_;
   const Storage* q_norm_ = nullptr;
   const Storage* k_norm_ = nullptr;
+  const Storage* sinks_ = nullptr;
 };
 
 }  // namespace

@@ -2,27 +2,41 @@
 
 namespace moiety {
 
-Mlp::Mlp(Builder& builder, const std::string& module, int64_t width, bool bias) {
+Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
   const int hidden = builder.config().hidden;
-  const Range mine = builder.Share(width, 1, "the intermediate size of " + module);
-  gate_up_ = Linear(
-      builder, LoraCut::kOutputs, LoraStages::kAll,
-      {RowsPart(module + ".gate_proj", width, hidden, mine), RowsPart(module + ".up_proj", width, hidden, mine)}, bias);
-  down_ =
-      Linear(builder, LoraCut::kInputs, LoraStages::kAll, {ColsPart(module + ".down_proj", hidden, width, mine)}, bias);
+  const Range mine = builder.ShareOfWidth(spec.width, /*routed=*/false, "the intermediate size of " + spec.module);
+  const auto named = [&spec](LoraPart part, const std::vector<std::string>& leaves) {
+    part.modules = PathsWithin(spec.module, leaves);
+    return part;
+  };
+  const LoraPart inward = RowsPart("", spec.width, hidden, mine);
+  gate_up_ =
+      Linear(builder.DeclareWeight({.target = {.cut = LoraCut::kOutputs,
+                                               .parts = {named(inward, spec.names.gate), named(inward, spec.names.up)},
+                                               .fused_modules = {spec.module + ".gate_up_proj"}},
+                                    .bias = spec.bias}));
+  down_ = Linear(builder, LoraCut::kInputs, LoraStages::kAll,
+                 {named(ColsPart("", hidden, spec.width, mine), spec.names.down)}, spec.bias);
   builder.NeedScratch(scratch_per_row());
 }
 
 void Mlp::ForwardPartial(const Step& step, Scratch scratch, View x, View out) const {
   const View gate_up = gate_up_.Forward(step, scratch, x);
   const View inner = scratch.Take(x.rows, gate_up.cols / 2);
-  step.backend->SiluMul(gate_up, {}, inner);
+  step.backend->SiluMul(gate_up, activation_, inner);
   down_.Forward(step, inner, out);
 }
 
 void Mlp::Forward(const Step& step, Scratch scratch, View x, View out) const {
   ForwardPartial(step, scratch, x, out);
   step.group->Sum(out);
+}
+
+std::vector<std::string> PathsWithin(const std::string& module, const std::vector<std::string>& leaves) {
+  std::vector<std::string> paths;
+  paths.reserve(leaves.size());
+  for (const std::string& leaf : leaves) paths.push_back(absl::StrCat(module, ".", leaf));
+  return paths;
 }
 
 }  // namespace moiety

@@ -2,14 +2,23 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "runtime/layers/linear.h"
 
 namespace moiety {
 
+struct MlpSpec {
+  std::string module;
+  int64_t width = 0;
+  bool bias = false;
+  Activation activation;
+  MoeNames names;  // Only those of the three projections.
+};
+
 class Mlp final : public Sublayer {
  public:
-  Mlp(Builder& builder, const std::string& module, int64_t width, bool bias);
+  Mlp(Builder& builder, const MlpSpec& spec);
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override;
   // Leaves the sum over the group to the caller.
@@ -17,8 +26,12 @@ class Mlp final : public Sublayer {
   int64_t scratch_per_row() const { return 3 * down_.weight().in(); }
 
  private:
+  Activation activation_;
   Linear gate_up_;
   Linear down_;
 };
+
+// `module` + "." + leaf, for each of `leaves`.
+std::vector<std::string> PathsWithin(const std::string& module, const std::vector<std::string>& leaves);
 
 }  // namespace moiety

@@ -1,29 +1,47 @@
 #include "runtime/layers/moe.h"
 
 namespace moiety {
+namespace {
 
-Moe::Moe(Builder& builder, const std::string& prefix, int moe_layer)
-    : moe_layer_(moe_layer), rule_(builder.config().moe.rule) {
+View ValuesIfAny(const Storage* storage) { return storage != nullptr ? storage->weight.values : View{}; }
+
+}  // namespace
+
+Moe::Moe(Builder& builder, const std::string& prefix, int moe_layer, bool hash_routed)
+    : moe_layer_(moe_layer), rule_(builder.config().moe.rule), activation_(builder.config().moe.activation) {
   const MoeConfig& config = builder.config().moe;
   const int hidden = builder.config().hidden;
   const Placement& placement = builder.table().placement();
   mixed_in_ = placement.experts - config.experts;
   first_slot_ = builder.topology().ep_rank() * placement.slots_per_rank();
   total_slots_ = placement.slots;
-
-  LoraPart router = WholePart("", config.experts, hidden);
-  router.modules.clear();
-  for (const std::string& name : config.names.router) router.modules.push_back(prefix + name);
-  if (config.correction_bias) {
-    correction_bias_ = &builder.DeclareFloatVector(router.modules.front() + ".e_score_correction_bias", config.experts);
-  }
-  router_ = Linear(builder.DeclareWeight({.target = {.parts = {std::move(router)}, .replaceable = true}}));
+  adds_down_bias_ = builder.topology().expert_parallel || builder.topology().tp_rank() == 0;
+  DeclareRouter(builder, prefix, hash_routed);
   DeclareExperts(builder, prefix);
   if (config.shared_experts > mixed_in_) {
-    shared_.emplace(builder, prefix + config.names.shared, int64_t{config.width} * config.shared_experts, false);
+    shared_.emplace(builder, MlpSpec{.module = prefix + config.names.shared,
+                                     .width = int64_t{config.width} * config.shared_experts,
+                                     .activation = activation_,
+                                     .names = config.names});
   }
   builder.NeedScratch(shared_ ? hidden + shared_->scratch_per_row() : 0,
                       config.experts + 2 * (rule_.top_k + mixed_in_));
+}
+
+void Moe::DeclareRouter(Builder& builder, const std::string& prefix, bool hash_routed) {
+  const MoeConfig& config = builder.config().moe;
+  LoraPart router = WholePart("", config.experts, builder.config().hidden);
+  router.modules.clear();
+  for (const std::string& name : config.names.router) router.modules.push_back(prefix + name);
+  const std::string module = router.modules.front();
+  if (config.router_bias) router_bias_ = &builder.DeclareBias(module + ".bias", config.experts);
+  if (hash_routed) {
+    token_experts_ =
+        &builder.DeclareIndexTable(module + ".tid2eid", builder.config().vocab, rule_.top_k, config.experts);
+  } else if (config.correction_bias) {
+    correction_bias_ = &builder.DeclareFloatVector(module + "." + config.names.correction_bias, config.experts);
+  }
+  router_ = Linear(builder.DeclareWeight({.target = {.parts = {std::move(router)}, .replaceable = true}}));
 }
 
 void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
@@ -31,12 +49,12 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
   const MoeNames& names = config.names;
   const int hidden = builder.config().hidden;
   const bool whole = builder.topology().expert_parallel;
-  const Range mine =
-      whole ? Range{0, config.width}
-            : builder.Share(config.width, 1, "without --enable-expert-parallel, an expert's intermediate size");
+  const Range mine = whole ? Range{0, config.width}
+                           : builder.ShareOfWidth(config.width, /*routed=*/true,
+                                                  "without --enable-expert-parallel, an expert's intermediate size");
 
   const auto named = [&](LoraPart part, const std::vector<std::string>& leaves) {
-    if (mixed_in_ > 0) part.shared_modules = {absl::StrCat(prefix, names.shared, ".", leaves.back())};
+    if (mixed_in_ > 0) part.shared_modules = PathsWithin(prefix + names.shared, leaves);
     part.modules.clear();
     for (const std::string& experts : names.experts) {
       for (const std::string& leaf : leaves) part.modules.push_back(absl::StrCat(prefix, experts, ".{e}.", leaf));
@@ -49,8 +67,12 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                                .parts = std::move(parts),
                                .moe_layer = moe_layer_,
                                .experts = config.experts,
-                               .shared_experts = mixed_in_},
+                               .shared_experts = mixed_in_,
+                               .interleaved = config.interleaved},
+                    .bias = config.expert_bias,
                     .dummy_gain = cut == LoraCut::kInputs ? kDummyOutputGain : 1};
+    if (mixed_in_ > 0 && cut == LoraCut::kOutputs)
+      spec.target.fused_modules = PathsWithin(prefix + names.shared, {fused});
     if (!stacked.empty()) spec.target.fused_parameters.push_back(prefix + stacked);
     for (const std::string& experts : names.experts)
       spec.target.fused_parameters.push_back(absl::StrCat(prefix, experts, ".", fused));
@@ -74,8 +96,11 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
   step.backend->Route({.x = x,
                        .weight = adapted ? Weight{} : router_.weight(),
                        .logits = logits,
-                       .bias = correction_bias_ != nullptr ? correction_bias_->weight.values : View{},
+                       .logit_bias = ValuesIfAny(router_bias_),
+                       .bias = ValuesIfAny(correction_bias_),
                        .rule = rule_,
+                       .token_experts = ValuesIfAny(token_experts_),
+                       .tokens = step.tokens.as<int32_t>(),
                        .appended = mixed_in_,
                        .sequences = step.attention.sequences,
                        .replicas = step.expert_tables->replicas(moe_layer_),
@@ -86,6 +111,41 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
   return routes;
 }
 
+void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
+  const Storage* pool = gate_up_.pool();
+  const auto lora_from = [&](const Linear& linear, int64_t local_slot) {
+    LoraArgs lora = linear.lora(step, tokens.adapters);
+    if (!lora || pool == nullptr) return lora;
+    lora.table += local_slot * lora.parts;
+    lora.matrices = pool->first_slot + static_cast<int>(pool->weight.count);
+    return lora;
+  };
+  ExpertsArgs args = {.x = tokens.x,
+                      .routes = tokens.routes,
+                      .first_slot = first_slot_,
+                      .total_slots = total_slots_,
+                      .gate_up = gate_up_.weight(),
+                      .down = down_.weight(),
+                      .gate_up_bias = gate_up_.bias(),
+                      .down_bias = adds_down_bias_ ? down_.bias() : View{},
+                      .activation = activation_,
+                      .gate_up_lora = lora_from(gate_up_, 0),
+                      .down_lora = lora_from(down_, 0),
+                      .out = out};
+  step.backend->Experts(args);
+  if (pool == nullptr) return;
+
+  // Mixed-in shared experts of another format have the last slots of each rank.
+  args.first_slot += pool->first_slot;
+  args.gate_up = pool->weight;
+  args.down = down_.pool()->weight;
+  args.gate_up_bias = args.down_bias = {};
+  args.gate_up_lora = lora_from(gate_up_, pool->first_slot);
+  args.down_lora = lora_from(down_, pool->first_slot);
+  args.accumulate = true;
+  step.backend->Experts(args);
+}
+
 void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
   const Routes routes = Route(step, scratch, x);
   View shared_out;
@@ -93,17 +153,7 @@ void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
     shared_out = scratch.Take(x.rows, x.cols);
     shared_->ForwardPartial(step, scratch, x, shared_out);
   }
-  const auto apply_experts = [&](const Tokens& tokens, View results) {
-    step.backend->Experts({.x = tokens.x,
-                           .routes = tokens.routes,
-                           .first_slot = first_slot_,
-                           .total_slots = total_slots_,
-                           .gate_up = gate_up_.weight(),
-                           .down = down_.weight(),
-                           .gate_up_lora = gate_up_.lora(step, tokens.adapters),
-                           .down_lora = down_.lora(step, tokens.adapters),
-                           .out = results});
-  };
+  const auto apply_experts = [&](const Tokens& tokens, View results) { ApplyExperts(step, tokens, results); };
   step.exchange->Run(step.peers, {x, routes, step.adapters}, apply_experts, shared_out, out);
 }
 

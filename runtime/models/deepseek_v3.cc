@@ -1,58 +1,21 @@
 #include <algorithm>
-#include <cmath>
 
 #include "runtime/models/families.h"
 
 namespace moiety {
 
-namespace {
-
-void ReadLatentAttention(ConfigReader& reader, ModelConfig& config) {
-  AttentionConfig& attention = config.attention;
-  reader.Require(reader.Count("num_key_value_heads", attention.heads) == attention.heads, "num_key_value_heads",
-                 "latent attention needs it to equal num_attention_heads");
-  attention.bias = reader.Flag("attention_bias", false);
-  attention.latent_dim = reader.Count("kv_lora_rank");
-  attention.query_latent_dim = reader.IsNull("q_lora_rank") ? 0 : reader.Count("q_lora_rank");
-  attention.nope_dim = reader.Count("qk_nope_head_dim");
-  attention.value_dim = reader.Count("v_head_dim");
-  attention.latent_eps = 1e-6F;  // transformers, and so every trainer, ignores rms_norm_eps in these two norms.
-  const int rope_width = reader.Count("qk_rope_head_dim");
-  reader.Require(rope_width % 2 == 0, "qk_rope_head_dim", "it must be even");
-  RopeReading reading = ReadRope(reader, rope_width, FamilyDefaults{}.rope_theta, config.max_positions);
-  attention.scale = static_cast<float>(reading.latent_softmax_factor / std::sqrt(attention.nope_dim + rope_width));
-  config.rope = std::move(reading.rope);
-  config.rope.pairing = reader.Flag("rope_interleave", true) ? RopePairing::kAdjacent : RopePairing::kHalfSplit;
-}
-
-void ReadRouter(ConfigReader& reader, MoeConfig& moe) {
-  reader.OneOf("scoring_func", {"sigmoid"});
-  reader.OneOf("topk_method", {"noaux_tc"});
-  moe.correction_bias = true;
-  RouterRule& rule = moe.rule;
-  rule.score = RouterScore::kSigmoid;
-  rule.normalize = reader.Flag("norm_topk_prob", true);
-  rule.scale = static_cast<float>(reader.Positive("routed_scaling_factor", 2.5));
-  rule.groups = reader.Count("n_group", 8);
-  rule.top_groups = reader.Count("topk_group", 4);
-  const int group_size = moe.experts / rule.groups;
-  reader.Require(moe.experts % rule.groups == 0 && group_size >= 2, "n_group",
-                 "it must divide the experts into groups of two or more");
-  reader.Require(rule.top_groups <= rule.groups && rule.top_groups * group_size >= rule.top_k, "topk_group",
-                 "it must be at most n_group, and leave num_experts_per_tok experts to choose from");
-}
-
-}  // namespace
-
 ModelConfig ReadDeepseekV3(ConfigReader& reader) {
   ModelConfig config = ReadBasics(reader, {});
   ReadLatentAttention(reader, config);
-  ReadExperts(reader, reader.Either("n_routed_experts", "num_local_experts"), "moe_intermediate_size", config);
-  ReadRouter(reader, config.moe);
-  config.moe.shared_experts = reader.Count("n_shared_experts", 1);
-  reader.Require(reader.Count("moe_layer_freq", 1) == 1, "moe_layer_freq", "only 1 is supported");
-  const int dense_layers = reader.Count("first_k_dense_replace", 3, 0);
-  for (int index = 0; index < std::ssize(config.layers); ++index) config.layers[index].moe = index >= dense_layers;
+  if (!reader.Flag("rope_interleave", true)) config.rope.pairing = RopePairing::kHalfSplit;
+  ReadDeepseekExperts(reader, {.shared_experts = 1, .dense_layers = 3, .routed_scale = 2.5}, config);
+  reader.OneOf("scoring_func", {"sigmoid"});
+  reader.OneOf("topk_method", {"noaux_tc"});
+  MoeConfig& moe = config.moe;
+  moe.correction_bias = true;
+  moe.rule.score = RouterScore::kSigmoid;
+  moe.rule.normalize = reader.Flag("norm_topk_prob", true);
+  ReadExpertGroups(reader, 8, 4, moe);
   const int draft_layers = reader.Count(reader.Either("num_nextn_predict_layers", "num_mtp_layers"), 1, 0);
   config.draft_layers = std::min(draft_layers, static_cast<int>(config.layers.size()));
   return config;

@@ -6,7 +6,9 @@
 
 namespace moiety {
 
+ModelConfig ReadDeepseekV2(ConfigReader& reader);
 ModelConfig ReadDeepseekV3(ConfigReader& reader);
+ModelConfig ReadGptOss(ConfigReader& reader);
 ModelConfig ReadGraniteMoe(ConfigReader& reader);
 ModelConfig ReadLlama(ConfigReader& reader);
 ModelConfig ReadMixtral(ConfigReader& reader);
@@ -30,6 +32,20 @@ ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults);
 ModelConfig ReadGroupedQueryModel(ConfigReader& reader, const FamilyDefaults& defaults);
 // Gives every layer experts, chosen by a softmax.
 void ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key, ModelConfig& config);
+
+struct DeepseekDefaults {
+  const char* count_key = "num_local_experts";  // Besides n_routed_experts.
+  int shared_experts = 0;
+  int dense_layers = 0;
+  double routed_scale = 1;
+};
+
+// With its rope, which pairs adjacent channels.
+void ReadLatentAttention(ConfigReader& reader, ModelConfig& config);
+// Dense layers first, then layers with routed and shared experts.
+void ReadDeepseekExperts(ConfigReader& reader, const DeepseekDefaults& defaults, ModelConfig& config);
+// n_group and topk_group; one without a default is required.
+void ReadExpertGroups(ConfigReader& reader, std::optional<int> groups, std::optional<int> top_groups, MoeConfig& moe);
 
 struct RopeReading {
   RopeConfig rope;

@@ -18,10 +18,15 @@ constexpr int kMostRedundantExperts = 4096;
 constexpr int64_t kWidestMatrix = 1 << 17;
 
 ModelConfig ReadFamily(ConfigReader& reader) {
-  const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {
-      {"deepseek_v3", ReadDeepseekV3}, {"granitemoe", ReadGraniteMoe}, {"llama", ReadLlama},
-      {"mixtral", ReadMixtral},        {"olmoe", ReadOlmoe},           {"qwen3", ReadQwen3},
-      {"qwen3_moe", ReadQwen3Moe}};
+  const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {{"deepseek_v2", ReadDeepseekV2},
+                                                                          {"deepseek_v3", ReadDeepseekV3},
+                                                                          {"gpt_oss", ReadGptOss},
+                                                                          {"granitemoe", ReadGraniteMoe},
+                                                                          {"llama", ReadLlama},
+                                                                          {"mixtral", ReadMixtral},
+                                                                          {"olmoe", ReadOlmoe},
+                                                                          {"qwen3", ReadQwen3},
+                                                                          {"qwen3_moe", ReadQwen3Moe}};
   std::vector<std::string> names;
   names.reserve(families.size());
   for (const auto& family : families) names.push_back(family.first);

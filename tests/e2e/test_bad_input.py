@@ -93,6 +93,11 @@ def test_a_bad_shard_is_named(model, damage):
         ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
         ("deepseek_v3", {"n_group": 3}, "n_group"),
         ("deepseek_v3", {"topk_group": 5}, "topk_group"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("gpt_oss", {"swiglu_limit": 10}, "swiglu_limit"),
+        ("gpt_oss", {"rope_scaling": None}, "rope_scaling"),
+        ("gpt_oss", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

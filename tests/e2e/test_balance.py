@@ -57,7 +57,7 @@ def under_load(engine, action):
 
 @pytest.mark.parametrize(
     ("family", "layout", "spares"),
-    [("deepseek_v3", "dp2-tp2-ep-alltoall", 7), ("deepseek_v3-lite", "ep4-allgather", 2)],
+    [("deepseek_v3", "dp2-tp2-ep-alltoall", 7), ("deepseek_v2-lite", "ep4-allgather", 2)],
     ids=["one-shared", "two-shared"],
 )
 def test_moves_with_mix_placement_sharded_adapters_and_pushes_change_no_bit(family, layout, spares, device, show):

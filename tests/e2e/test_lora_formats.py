@@ -70,6 +70,15 @@ def per_expert(container, gate_up, a, b):
     return {f"{container}.{e}{leaf}": (a[e], b[e]) for leaf, (a, b) in stacks.items() for e in range(len(a))}
 
 
+def stacked_fused(container, gate_up, a, b):
+    return {container + (".gate_up_proj" if gate_up else ".down_proj"): (a, b)}
+
+
+def per_expert_fused(container, gate_up, a, b):
+    [leaf] = stacked_fused("", gate_up, a, b)
+    return {f"{container}.{e}{leaf}": (a[e], b[e]) for e in range(len(a))}
+
+
 def check(model, adapters, layout, flags, oracles=None):
     requests = random_requests(len(adapters), adapters=list(adapters), lengths=(20, 30), max_tokens=2)
     run = generate(model, requests, layout, *flags, adapters=adapters)
@@ -97,10 +106,8 @@ def test_every_expert_layout_and_spelling_matches_peft(layout, flags, tmp_path):
         "unsloth": (config | dict(lora_B_layout="grouped_by_expert"), restack(tensors, 16, flat(by_expert=True))),
         "per-expert": (plain, restack(tensors, 16, per_expert)),
         "stacked": (plain, restack(tensors, 16, stacked("gate_proj", "up_proj", "down_proj"))),
-        "stacked-fused": (
-            plain,
-            restack(tensors, 16, lambda c, g, a, b: {c + (".gate_up_proj" if g else ".down_proj"): (a, b)}),
-        ),
+        "stacked-fused": (plain, restack(tensors, 16, stacked_fused)),
+        "per-expert-fused": (plain, restack(tensors, 16, per_expert_fused)),
         "tinker": (plain, restack(renamed("lm_head", "model.unembed_tokens"), 16, stacked())),
         "float16": (config, {name: t if "base_layer.weight" in name else t.half() for name, t in tensors.items()}),
         "bfloat16": (config, {name: tensor.bfloat16() for name, tensor in tensors.items()}),
@@ -188,6 +195,63 @@ def test_square_experts_take_their_orientation_from_the_other_projection_or_the_
     assert "peft_version" in output
 
 
+@pytest.mark.parametrize(("layout", "flags"), CUTS[::2])
+def test_every_layout_of_interleaved_experts_matches_peft(layout, flags, tmp_path):
+    """Down is square here, as released, and old PEFT reversed these transposed experts in one version only."""
+    model = tiny_model("gpt_oss-square")
+    both = random_adapter(model, ("experts", "router"), rank=3)
+    down = random_adapter(model, (), rank=2, target_parameters=["experts.down_proj"])
+    (config, tensors), (down_config, down_tensors) = read(both), read(down)
+    plain = config | dict(target_modules="all-linear", target_parameters=None)
+
+    def separated(container, gate_up, a, b):
+        return per_expert(container, gate_up, a, torch.cat([b[:, 0::2], b[:, 1::2]], 1) if gate_up else b)
+
+    forms = {
+        "reversed": (config | dict(peft_version="0.19.0"), restack(tensors, 8, flat(transposed=True))),
+        "per-expert": (plain, restack(tensors, 8, separated)),
+        "per-expert-fused": (plain, restack(tensors, 8, per_expert_fused)),
+        "stacked-fused": (plain, restack(tensors, 8, stacked_fused)),
+        "down-0.18": (down_config | dict(peft_version="0.18.1"), down_tensors),
+        "down-0.19": (down_config | dict(peft_version="0.19.0"), restack(down_tensors, 8, flat(transposed=True))),
+    }
+    adapters = {name: write(tmp_path / name, *form) for name, form in forms.items()} | {"down": down}
+    check(model, adapters, layout, flags, {name: down if "down" in name else both for name in adapters})
+
+
+def test_a_saved_router_may_not_change_its_bias(tmp_path):
+    model = tiny_model("gpt_oss")
+    trained = random_adapter(model, ("attention",), modules_to_save=["router"])
+    run = generate(model, random_requests(1), adapters={"a": trained}, check=False)
+    assert run.returncode != 0
+    assert re.search(r"router\.bias.*differs", run.output)
+
+    config, tensors = read(trained)
+    base = {f"base_model.model.{name}": tensor for name, tensor in load_model(model).state_dict().items()}
+    tensors |= {name: base[name] for name in tensors if name.endswith("router.bias")}
+    check(model, {"a": write(tmp_path / "frozen", config, tensors)}, "single", [])
+
+
+@pytest.mark.parametrize(("layout", "flags"), [("tp4", [SHARDED]), ("ep2-alltoall", ["--mix-placement"])])
+def test_fused_projections_are_applied_and_the_draft_head_is_skipped_aloud(layout, flags, tmp_path):
+    model = tiny_model("deepseek_v3-lite")
+    config, tensors = read(random_adapter(model, ("mlp",), rank=3, lora_bias=True))
+    fused = {name: tensor for name, tensor in tensors.items() if "down_proj" in name}
+    for gate in [name for name in tensors if "gate_proj" in name]:
+        up, both = (gate.replace("gate_proj", leaf) for leaf in ("up_proj", "gate_up_proj"))
+        if "lora_A" in gate:
+            fused[both] = tensors[up] = tensors[gate]
+        else:
+            fused[both] = torch.cat([tensors[gate], tensors[up]])
+    for module in ("mtp.0.ffn.gate", "model.mtp.layers.0.eh_proj", "model.layers.3.mlp.shared_experts.down_proj"):
+        fused |= {f"base_model.model.{module}.lora_{factor}.weight": torch.ones(5, 5) for factor in "AB"}
+    folder = write(tmp_path / "fused", config | dict(target_modules=["gate_up_proj", "down_proj"]), fused)
+
+    run = check(model, {"a": folder}, layout, flags, {"a": write(tmp_path / "separate", config, tensors)})
+
+    assert len(re.findall("skipped 6 tensors.*draft head", run.output)) == 1
+
+
 def test_an_adapter_on_some_experts_leaves_the_others_alone(tmp_path):
     model = tiny_model("mixtral")
     config, tensors = read(random_adapter(model, ("experts",), rank=2))
@@ -259,6 +323,9 @@ def bad_adapters(model):
     yield r"experts\.7\..*would ignore", listed | dict(target_modules=r".*(self_attn|experts\.([^7]|\d\d))\..*"), split
     yield "expert 16", config, restack(tensors, 16, per_expert) | pair(f"{layer}mlp.experts.16.up_proj", 32, 96)
     yield "same weight", config, tensors | pair(f"{layer}mlp.experts.3.up_proj", 32, 96)
+    yield "same weight", config, split | pair(f"{layer}mlp.experts.3.gate_up_proj", 64, 96)
+    yield r"gate_up_proj.lora_B.*\[64, 4\]", config, tensors | pair(f"{layer}mlp.shared_experts.gate_up_proj", 32, 96)
+    yield "all others are for the draft head", config, pair("mtp.0.attn.wq_a", 96, 96)
     yield "o_prog.*did you mean.*o_proj", config, tensors | pair(f"{layer}self_attn.o_prog", 96, 96)
     yield r"layers\.9\.", config, tensors | pair("model.layers.9.self_attn.o_proj", 96, 96)
     yield (

@@ -1,5 +1,7 @@
 """Every family against transformers and PEFT, under every way of dividing it."""
 
+import itertools
+
 import pytest
 
 from rig.adapters import random_adapter
@@ -10,10 +12,10 @@ from rig.oracle import adapter_effect, assert_matches
 
 DENSE_LAYOUTS = ["single", "tp2", "tp4", "dp2-tp2"]
 MOE_LAYOUTS = ["single", "tp2", "tp4", "ep2-allgather", "ep4-alltoall", "dp2-tp2-ep-allgather", "dp2-tp2-ep-alltoall"]
-OTHER_LAYOUTS = ["ep4-allgather", "dp2-tp2", "ep2-alltoall", "dp4-ep", "tp4"]  # One for each variant.
+OTHER_LAYOUTS = ["ep4-allgather", "dp2-tp2", "ep2-alltoall", "dp4-ep", "tp2", "dp2-tp2", "tp4"]  # Variants take turns.
 
 CPU_CASES = [(name, layout) for name in FAMILIES for layout in (MOE_LAYOUTS if name in MOE_FAMILIES else DENSE_LAYOUTS)]
-CPU_CASES += zip(VARIANTS, OTHER_LAYOUTS, strict=True)
+CPU_CASES += zip(VARIANTS, itertools.cycle(OTHER_LAYOUTS))
 # The back ends share all parallel code, so the GPU sees each family and each kind of layout, not each pair.
 GPU_CASES = [(name, "single") for name in [*FAMILIES, "deepseek_v3-lite"]]
 GPU_CASES += [

@@ -25,6 +25,7 @@ EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.no
         ("llama", "single", []),
         ("mixtral", "tp4", []),
         ("olmoe", "dp2-tp2", []),
+        ("gpt_oss", "tp2", []),
         ("granitemoe", "ep2-allgather", []),
         ("qwen3_moe", "dp2-tp2-ep-alltoall", []),
         ("deepseek_v3", "dp4-ep", [*BALANCED, "--mix-placement"]),
@@ -43,7 +44,7 @@ def test_equals_a_cold_start(device, family, layout, flags):
         samples = ask(client, requests)
         assert_matches(second, requests, samples, device=device)
         assert {span.base for sample in samples for span in sample.versions} == {1}
-        if family not in ("qwen3_moe", "granitemoe"):  # The others' files have a tensor per expert.
+        if family not in ("qwen3_moe", "granitemoe", "gpt_oss"):  # The others' files have a tensor per expert.
             assert client.checksums() == stored_checksums(read_tensors(second), device)
         if flags:
             client.rebalance()

@@ -1,17 +1,26 @@
 """Models of released widths, which reach the tuned kernels, against an FP32 oracle on the GPU."""
 
 import gc
+import json
 
 import pytest
 import torch
 
 from rig.adapters import random_adapter
 from rig.engine import generate, random_requests
-from rig.families import REAL_WIDTH
 from rig.models import real_width_model
 from rig.oracle import assert_matches, reference
+from rig.quantised import quantised_model
 
 LAYOUTS = ["single", "tp2", "ep4-alltoall", "dp2-tp2-ep-allgather"]
+# Name: (a model of REAL_WIDTH, arguments of `quantised_model` if it is packed, layouts).
+CASES = {
+    "Qwen3-30B-A3B": ("Qwen3-30B-A3B", None, LAYOUTS),
+    "DeepSeek-V3": ("DeepSeek-V3", None, LAYOUTS),
+    "DeepSeek-V2-Lite": ("DeepSeek-V2-Lite", None, ["single", "tp2"]),
+    "gpt-oss-bf16": ("gpt-oss", None, ["single"]),
+    "gpt-oss-mxfp4": ("gpt-oss", dict(dense=None, experts="mxfp4"), ["single", "tp4", "ep2-alltoall"]),
+}
 
 
 def free_gpu_memory():
@@ -20,17 +29,20 @@ def free_gpu_memory():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", REAL_WIDTH)
-def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, show):
-    model = real_width_model(name)
+@pytest.mark.parametrize(("name", "packing", "layouts"), CASES.values(), ids=CASES)
+def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, packing, layouts, show):
+    served = model = real_width_model(name)
     adapters = {"policy": random_adapter(model, rank=16, on="cuda")}
+    if packing:
+        served, model = quantised_model(model, on="cuda", **packing)
     free_gpu_memory()
-    requests = random_requests(16, adapters=[None, "policy"], lengths=(20, 200), vocabulary=129280)
+    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    requests = random_requests(16, adapters=[None, "policy"], lengths=(20, 200), vocabulary=vocabulary)
     for i, request in enumerate(requests):
         request["max_tokens"] = 3 * i + 3  # So that decode runs at every batch size down to one.
     flags = ["--max-model-len", 512, "--max-num-batched-tokens", 1024, "--max-num-seqs", 16]
 
-    runs = {layout: generate(model, requests, layout, *flags, adapters=adapters, device="cuda") for layout in LAYOUTS}
+    runs = {layout: generate(served, requests, layout, *flags, adapters=adapters, device="cuda") for layout in layouts}
 
     failures = []
     for adapter in (None, "policy"):  # One at a time: its FP32 and BF16 models take 25 GB.

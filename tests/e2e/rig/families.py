@@ -3,8 +3,8 @@
 All have an odd vocabulary, a context of 512 and sizes that divide over 1, 2 and 4 ranks.
 """
 
-FAMILIES = ["mixtral", "olmoe", "qwen3_moe", "granitemoe", "deepseek_v3", "llama", "qwen3"]
-MOE_FAMILIES = FAMILIES[:5]
+FAMILIES = ["mixtral", "olmoe", "qwen3_moe", "granitemoe", "deepseek_v2", "deepseek_v3", "gpt_oss", "llama", "qwen3"]
+MOE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen3")]
 
 VOCABULARY = 259
 _COMMON = dict(
@@ -23,7 +23,12 @@ def _rope(theta):
     return dict(rope_type="default", rope_theta=theta)
 
 
-# `dtype`, `fused` and `legacy_config` say how a model is saved; the rest is its config.
+def _gpt_oss_deviations(hidden, width):
+    """One in twelve of the gate and up values passes the clamp, and the layer's output stays below 1."""
+    return {"gate_up_proj": 4 * hidden**-0.5, "down_proj": 0.06 * width**-0.5, "proj_bias": 0.3, "sinks": 2}
+
+
+# `dtype`, `fused`, `legacy_config` and `deviations` are described at `models.tiny_model`; the rest is the config.
 DEFINITIONS = {
     "mixtral": dict(
         legacy_config=True,
@@ -80,6 +85,27 @@ DEFINITIONS = {
         logits_scaling=1.3,
         rope_parameters=_rope(3e4),
     ),
+    "deepseek_v2": dict(
+        legacy_config=True,
+        hidden_size=64,
+        num_attention_heads=4,
+        q_lora_rank=40,
+        kv_lora_rank=32,
+        qk_nope_head_dim=24,
+        qk_rope_head_dim=8,
+        v_head_dim=16,
+        first_k_dense_replace=1,
+        intermediate_size=112,
+        moe_intermediate_size=24,
+        n_routed_experts=12,
+        n_shared_experts=2,
+        num_experts_per_tok=4,
+        topk_method="group_limited_greedy",
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=3.0,
+        rope_parameters=dict(_YARN, mscale=0.707, mscale_all_dim=0.707),
+    ),
     "deepseek_v3": dict(
         legacy_config=True,
         hidden_size=96,
@@ -102,6 +128,19 @@ DEFINITIONS = {
         routed_scaling_factor=1.7,
         rms_norm_eps=1e-6,  # transformers ignores any other in the latent norms.
         rope_parameters=dict(_YARN, mscale=1.0, mscale_all_dim=0.7, beta_fast=16.0, beta_slow=2.0),
+    ),
+    "gpt_oss": dict(
+        legacy_config=True,
+        deviations=_gpt_oss_deviations(96, 160),
+        hidden_size=96,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=16,
+        sliding_window=20,
+        intermediate_size=160,  # Five groups of MXFP4.
+        num_local_experts=8,
+        num_experts_per_tok=3,
+        rope_parameters=dict(_YARN, truncate=False),
     ),
     "llama": dict(
         legacy_config=True,
@@ -154,6 +193,17 @@ _VARIANTS = {
         use_sliding_window=True,
         sliding_window=33,
     ),
+    "deepseek_v2-lite": dict(
+        fused=True, legacy_config=False, q_lora_rank=None, topk_method="greedy", routed_scaling_factor=1.0
+    ),
+    "gpt_oss-square": dict(  # As released, only the names tell inputs from outputs.
+        legacy_config=False,
+        dtype="float32",
+        deviations=_gpt_oss_deviations(96, 96),
+        intermediate_size=96,
+        attention_bias=False,
+        layer_types=["full_attention", "sliding_attention"],
+    ),
     "deepseek_v3-lite": dict(
         fused=True,
         legacy_config=False,
@@ -171,7 +221,7 @@ _VARIANTS = {
 VARIANTS = list(_VARIANTS)
 DEFINITIONS |= {name: DEFINITIONS[name.split("-")[0]] | changes for name, changes in _VARIANTS.items()}
 
-# The released widths with two layers, and for DeepSeek-V3 32 experts of 256.
+# The released widths with two layers. All but Qwen3 have fewer experts, and the last two a small vocabulary.
 REAL_WIDTH = {
     "Qwen3-30B-A3B": dict(
         model_type="qwen3_moe",
@@ -199,5 +249,35 @@ REAL_WIDTH = {
         rope_parameters=dict(
             _YARN, rope_theta=1e4, factor=40.0, original_max_position_embeddings=4096, mscale=1.0, mscale_all_dim=1.0
         ),
+    ),
+    "DeepSeek-V2-Lite": dict(
+        model_type="deepseek_v2",
+        fused=True,
+        vocab_size=8192,
+        max_position_embeddings=163840,
+        num_hidden_layers=2,
+        hidden_size=2048,
+        num_attention_heads=16,
+        q_lora_rank=None,
+        first_k_dense_replace=1,
+        intermediate_size=10944,
+        moe_intermediate_size=1408,
+        n_routed_experts=16,
+        num_experts_per_tok=6,
+        rope_parameters=dict(
+            _YARN,
+            rope_theta=1e4,
+            factor=40.0,
+            original_max_position_embeddings=4096,
+            mscale=0.707,
+            mscale_all_dim=0.707,
+        ),
+    ),
+    "gpt-oss": dict(
+        model_type="gpt_oss",  # The class's defaults are the released widths.
+        deviations=_gpt_oss_deviations(2880, 2880),
+        vocab_size=8192,
+        num_hidden_layers=2,
+        num_local_experts=8,
     ),
 }

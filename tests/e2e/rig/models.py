@@ -15,8 +15,8 @@ transformers.logging.disable_progress_bar()
 def tiny_model(name, *, seed=0, **changes):
     """The folder of a model of `families.DEFINITIONS`, sharded over several files.
 
-    `changes` are config fields, or `dtype`, `fused` (transformers 5's tensor names) and `legacy_config` (the released
-    spelling of config.json).
+    `changes` are config fields, or `dtype`, `fused` (transformers 5's tensor names), `legacy_config` (the released
+    spelling of config.json) and `deviations` (of the tensors whose names end so).
     """
     definition = DEFINITIONS[name] | changes
     return cached_folder(name, [definition, seed], lambda folder: _build(folder, seed, "cpu", "200KB", **definition))
@@ -36,7 +36,7 @@ def load_model(folder, dtype=torch.float32, on="cpu"):
 
 
 @torch.no_grad()
-def randomise(model, seed):
+def randomise(model, seed, deviations=None):
     """Fresh models hide faults behind norms of 1 and biases of 0. These scales keep activations near 1."""
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
@@ -49,14 +49,17 @@ def randomise(model, seed):
         else:  # A tied head comes last, and so sets the embedding's scale.
             gain = 2 if "lm_head" in name else 0.5 if "o_proj" in name or "down_proj" in name else 1
             mean, deviation = 0, gain * tensor.shape[-1] ** -0.5
+        deviation = next((value for end, value in (deviations or {}).items() if name.endswith(end)), deviation)
         tensor.normal_(mean, deviation, generator=generator)
 
 
-def _build(folder, seed, on, shard_size, *, dtype="bfloat16", fused=False, legacy_config=False, **fields):
+def _build(
+    folder, seed, on, shard_size, *, dtype="bfloat16", fused=False, legacy_config=False, deviations=None, **fields
+):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
     with torch.device(on):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    randomise(model, seed)
+    randomise(model, seed, deviations)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     if legacy_config:
         path = folder / "config.json"
@@ -68,6 +71,9 @@ def _released_spelling(config):
     rope = config.pop("rope_parameters")
     config["rope_theta"] = rope.pop("rope_theta")
     config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    if config["model_type"] == "deepseek_v2":
+        rope["type"] = rope.pop("rope_type")
+        config |= dict(scoring_func="softmax", moe_layer_freq=1)
     if config["model_type"] == "deepseek_v3":
         rope["type"] = rope.pop("rope_type")
         config |= dict(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
