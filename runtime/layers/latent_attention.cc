@@ -1,14 +1,18 @@
 // Multi-head latent attention. The down-projections and the cache are whole on every rank of the group.
+#include <optional>
+
 #include "runtime/layers/attention.h"
-#include "runtime/layers/linear.h"
+#include "runtime/layers/indexer.h"
 
 namespace moiety {
 namespace {
 
 class LatentAttention final : public Attention {
  public:
-  LatentAttention(Builder& builder, const std::string& module, int /*layer*/)
-      : config_(builder.config().attention), cache_width_(config_.latent_dim + builder.config().rope.width()) {
+  LatentAttention(Builder& builder, const std::string& module, int layer)
+      : config_(builder.config().attention),
+        sparse_(builder.config().indexer.top_k > 0),
+        cache_width_(config_.latent_dim + builder.config().rope.width()) {
     constexpr LoraStages kStage = LoraStages::kAttention;
     const int hidden = builder.config().hidden;
     const int query_latent = config_.query_latent_dim;
@@ -40,7 +44,11 @@ class LatentAttention final : public Attention {
                {ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value})},
                config_.bias);
     cache_ = builder.DeclareCache({.width = cache_width_});
-    builder.NeedScratch(query_latent + cache_width_ + heads.size * (query_width + value));
+    if (sparse_) DeclareIndexer(builder, module + ".indexer", layer);
+    const ScratchNeed indexing = Indexer::ScratchOf(builder.config().indexer);
+    builder.NeedScratch(
+        query_latent + cache_width_ + std::max(heads.size * (query_width + value), indexing.activations),
+        indexing.words);
   }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
@@ -49,6 +57,7 @@ class LatentAttention final : public Attention {
     Norm(step, latent.Cols(0, config_.latent_dim), *latent_norm_);
     const View query_input =
         query_norm_ != nullptr ? Norm(step, down.Cols(0, config_.query_latent_dim), *query_norm_) : x;
+    if (indexer_) indexer_->Forward(step, scratch, x, query_input);
     const View query = query_.Forward(step, scratch, query_input);
     const View heads = scratch.Take(x.rows, output_.weight().in());
     step.backend->LatentAttention(step.attention, {.q = query,
@@ -61,18 +70,31 @@ class LatentAttention final : public Attention {
                                                    .rope = step.rope,
                                                    .scale = config_.scale,
                                                    .cache = step.caches[cache_].entries,
-                                                   .out = heads});
+                                                   .out = heads,
+                                                   .selection = sparse_ ? step.selection : View{}});
     output_.Forward(step, heads, out);
     step.group->Sum(out);
   }
 
  private:
+  // A draft head comes after the model's layers, and always has its own.
+  void DeclareIndexer(Builder& builder, const std::string& module, int layer) {
+    const ModelConfig& model = builder.config();
+    const bool drafts = layer >= std::ssize(model.layers);
+    if (drafts || model.layers[layer].has_indexer) {
+      indexer_.emplace(builder, module, drafts || model.layers[layer].selects);
+    } else if (model.indexer.unmarked) {
+      builder.table().AddSkipRule({module + ".", "", "the indexers of layers that reuse a selection"});
+    }
+  }
+
   View Norm(const Step& step, View values, const Storage& weight) const {
     step.backend->Norm({.x = values, .weight = weight.weight.values, .eps = config_.latent_eps, .out = values});
     return values;
   }
 
   AttentionConfig config_;
+  bool sparse_;
   int64_t cache_width_;
   int cache_ = 0;
   int heads_ = 0;  // On this rank.
@@ -80,6 +102,7 @@ class LatentAttention final : public Attention {
   Linear query_;
   Linear kv_up_;
   Linear output_;
+  std::optional<Indexer> indexer_;
   const Storage* query_norm_ = nullptr;
   const Storage* latent_norm_ = nullptr;
 };

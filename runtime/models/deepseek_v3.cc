@@ -4,8 +4,10 @@
 
 namespace moiety {
 
-ModelConfig ReadDeepseekV3(ConfigReader& reader) {
-  ModelConfig config = ReadBasics(reader, {});
+ModelConfig ReadDeepseekV3(ConfigReader& reader) { return ReadLikeDeepseekV3(reader, {}); }
+
+ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults) {
+  ModelConfig config = ReadBasics(reader, {.eps = defaults.eps});
   ReadLatentAttention(reader, config);
   if (!reader.Flag("rope_interleave", true)) config.rope.pairing = RopePairing::kHalfSplit;
   ReadDeepseekExperts(reader, {.shared_experts = 1, .dense_layers = 3, .routed_scale = 2.5}, config);
@@ -15,7 +17,7 @@ ModelConfig ReadDeepseekV3(ConfigReader& reader) {
   moe.correction_bias = true;
   moe.rule.score = RouterScore::kSigmoid;
   moe.rule.normalize = reader.Flag("norm_topk_prob", true);
-  ReadExpertGroups(reader, 8, 4, moe);
+  ReadExpertGroups(reader, defaults.groups, defaults.top_groups, moe);
   const int draft_layers = reader.Count(reader.Either("num_nextn_predict_layers", "num_mtp_layers"), 1, 0);
   config.draft_layers = std::min(draft_layers, static_cast<int>(config.layers.size()));
   return config;

@@ -8,6 +8,8 @@ namespace moiety {
 
 ModelConfig ReadDeepseekV2(ConfigReader& reader);
 ModelConfig ReadDeepseekV3(ConfigReader& reader);
+ModelConfig ReadDeepseekV32(ConfigReader& reader);
+ModelConfig ReadGlmMoeDsa(ConfigReader& reader);
 ModelConfig ReadGptOss(ConfigReader& reader);
 ModelConfig ReadGraniteMoe(ConfigReader& reader);
 ModelConfig ReadLlama(ConfigReader& reader);
@@ -46,6 +48,13 @@ void ReadLatentAttention(ConfigReader& reader, ModelConfig& config);
 void ReadDeepseekExperts(ConfigReader& reader, const DeepseekDefaults& defaults, ModelConfig& config);
 // n_group and topk_group; one without a default is required.
 void ReadExpertGroups(ConfigReader& reader, std::optional<int> groups, std::optional<int> top_groups, MoeConfig& moe);
+
+struct DeepseekV3Defaults {
+  double eps = 1e-6;
+  int groups = 8;
+  int top_groups = 4;
+};
+ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults);
 
 struct RopeReading {
   RopeConfig rope;

@@ -14,6 +14,7 @@ from rig.models import load_model
 # Module paths, and for parameters that are in no linear module their names. "mlp" is dense MLPs and shared experts.
 _MODULES = {
     "attention": r".*\.self_attn\.\w+_proj(_with_mqa)?",
+    "indexer": r".*\.indexer\.(wq_b|wk|weights_proj)",
     "mlp": r".*\.(mlp|shared_experts)\.(gate|up|down)_proj",
     "embedding": r".*\.embed_tokens",
     "head": r"lm_head",
@@ -27,7 +28,7 @@ _PARAMETERS = {
 def random_adapter(model, targets=("attention", "mlp", "experts"), *, rank=8, seed=0, on="cpu", **lora_config):
     """The folder of an FP32 adapter for the model in folder `model`.
 
-    `targets` are any of attention, mlp, experts, router, embedding and head; those the model lacks are left out.
+    `targets` are any of attention, indexer, mlp, experts, router, embedding and head; those it lacks are left out.
     `lora_config` goes to `peft.LoraConfig`.
     """
 

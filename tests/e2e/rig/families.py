@@ -221,6 +221,21 @@ _VARIANTS = {
 VARIANTS = list(_VARIANTS)
 DEFINITIONS |= {name: DEFINITIONS[name.split("-")[0]] | changes for name, changes in _VARIANTS.items()}
 
+# Sparse attention needs long prompts, so it has tests of its own. Fewer index heads would give many tied scores.
+_SPARSE = DEFINITIONS["deepseek_v3"] | dict(index_n_heads=16, index_head_dim=32, index_topk=24)
+DEFINITIONS["deepseek_v32"] = _SPARSE | dict(model_type="deepseek_v32", num_hidden_layers=2)
+DEFINITIONS["glm_moe_dsa"] = _SPARSE | dict(
+    model_type="glm_moe_dsa",
+    legacy_config=False,
+    num_hidden_layers=4,
+    indexer_types=["full", "shared", "full", "shared"],
+    mlp_layer_types=["dense", "sparse", "dense", "sparse"],
+    n_group=1,
+    topk_group=1,
+    rms_norm_eps=1e-3,
+    rope_parameters=_rope(1e4),
+)
+
 # The released widths with two layers. All but Qwen3 have fewer experts, and the last two a small vocabulary.
 REAL_WIDTH = {
     "Qwen3-30B-A3B": dict(

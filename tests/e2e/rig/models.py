@@ -22,9 +22,9 @@ def tiny_model(name, *, seed=0, **changes):
     return cached_folder(name, [definition, seed], lambda folder: _build(folder, seed, "cpu", "200KB", **definition))
 
 
-def real_width_model(name):
+def real_width_model(name, **changes):
     """The folder of a model of `families.REAL_WIDTH`, made on the GPU."""
-    definition = REAL_WIDTH[name]
+    definition = REAL_WIDTH[name] | changes
     return cached_folder(name, definition, lambda folder: _build(folder, 0, "cuda", "1GB", **definition))
 
 
@@ -74,7 +74,7 @@ def _released_spelling(config):
     if config["model_type"] == "deepseek_v2":
         rope["type"] = rope.pop("rope_type")
         config |= dict(scoring_func="softmax", moe_layer_freq=1)
-    if config["model_type"] == "deepseek_v3":
+    if config["model_type"] in ("deepseek_v3", "deepseek_v32"):
         rope["type"] = rope.pop("rope_type")
         config |= dict(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     if config["model_type"] == "qwen3_moe":

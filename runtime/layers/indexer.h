@@ -1,0 +1,33 @@
+// The indexer of sparse latent attention. It is whole on every rank, and all choose the same tokens.
+#pragma once
+
+#include <string>
+
+#include "runtime/layers/linear.h"
+
+namespace moiety {
+
+class Indexer {
+ public:
+  // One that never `selects` only declares its weights.
+  Indexer(Builder& builder, const std::string& module, bool selects);
+
+  // Leaves each row's choice in step.selection, unless this layer reuses the one that is there.
+  void Forward(const Step& step, Scratch scratch, View x, View query_latent) const;
+
+  // For each row.
+  static ScratchNeed ScratchOf(const IndexerConfig& config) {
+    return {int64_t{config.heads + 1} * config.head_dim, config.heads};
+  }
+
+ private:
+  IndexerConfig config_;
+  Linear queries_;
+  Linear key_;
+  Linear head_weights_;
+  const Storage* norm_weight_;
+  const Storage* norm_bias_;
+  int cache_;  // -1 if it never selects.
+};
+
+}  // namespace moiety
