@@ -9,6 +9,7 @@ namespace moiety {
 ModelConfig ReadDeepseekV2(ConfigReader& reader);
 ModelConfig ReadDeepseekV3(ConfigReader& reader);
 ModelConfig ReadDeepseekV32(ConfigReader& reader);
+ModelConfig ReadDeepseekV4(ConfigReader& reader);
 ModelConfig ReadGlmMoeDsa(ConfigReader& reader);
 ModelConfig ReadGptOss(ConfigReader& reader);
 ModelConfig ReadGraniteMoe(ConfigReader& reader);

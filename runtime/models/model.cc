@@ -21,6 +21,7 @@ ModelConfig ReadFamily(ConfigReader& reader) {
   const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {{"deepseek_v2", ReadDeepseekV2},
                                                                           {"deepseek_v3", ReadDeepseekV3},
                                                                           {"deepseek_v32", ReadDeepseekV32},
+                                                                          {"deepseek_v4", ReadDeepseekV4},
                                                                           {"glm_moe_dsa", ReadGlmMoeDsa},
                                                                           {"gpt_oss", ReadGptOss},
                                                                           {"granitemoe", ReadGraniteMoe},

@@ -13,13 +13,14 @@ from rig.models import load_model
 
 # Module paths, and for parameters that are in no linear module their names. "mlp" is dense MLPs and shared experts.
 _MODULES = {
-    "attention": r".*\.self_attn\.\w+_proj(_with_mqa)?",
     "indexer": r".*\.indexer\.(wq_b|wk|weights_proj)",
+    "attention": r".*\.self_attn\.(compressor\.[\w.]+|(?!o_a_)\w+)_proj(_with_mqa)?",
     "mlp": r".*\.(mlp|shared_experts)\.(gate|up|down)_proj",
     "embedding": r".*\.embed_tokens",
     "head": r"lm_head",
 }
 _PARAMETERS = {
+    "attention": r".*\.(self_attn\.o_a_proj\.weight)",  # PEFT cannot wrap this grouped product, only its weight.
     "experts": r".*\.(\w+\.experts\.(?:gate_up|down)_proj)",
     "router": r".*\.(\w+\.(?:gate|router)\.weight)",
 }

@@ -236,6 +236,54 @@ DEFINITIONS["glm_moe_dsa"] = _SPARSE | dict(
     rope_parameters=_rope(1e4),
 )
 
+# DeepSeek V4 needs longer prompts than the other families' tests have, so it is in none of the lists above.
+_V4 = dict(
+    model_type="deepseek_v4",
+    fused=True,
+    legacy_config=True,
+    deviations={"hc.scale": 0.7, "hc_scale": 0.7, "base": 0.5, "sinks": 1, "position_bias": 0.5},
+)
+DEFINITIONS["deepseek_v4"] = (_COMMON | _V4) | dict(
+    hidden_size=64,
+    num_hidden_layers=4,
+    compress_ratios=[0, 4, 128, 4],
+    sliding_window=24,
+    num_attention_heads=8,
+    head_dim=32,
+    qk_rope_head_dim=8,
+    q_lora_rank=48,
+    o_groups=4,
+    o_lora_rank=24,
+    index_n_heads=16,  # Fewer would give ties at 0.
+    index_head_dim=16,
+    index_topk=12,
+    num_hash_layers=2,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=32,
+    swiglu_limit=1.25,
+    routed_scaling_factor=1.3,
+    hc_sinkhorn_iters=3,
+    hc_eps=1e-2,
+    rope_theta=300.0,
+    compress_rope_theta=2000.0,
+    rope_parameters=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128),
+)
+DEFINITIONS["deepseek_v4-saved"] = DEFINITIONS["deepseek_v4"] | dict(
+    fused=False, legacy_config=False, compress_ratios=[128, 4, 0, 128], sliding_window=128, hc_mult=3, num_hash_layers=1
+)
+# Several blocks of scales, some of them partial.
+DEFINITIONS["deepseek_v4-blocks"] = DEFINITIONS["deepseek_v4"] | dict(
+    hidden_size=160,
+    num_hidden_layers=3,
+    compress_ratios=[0, 4, 128],
+    head_dim=48,
+    q_lora_rank=144,
+    o_groups=2,
+    o_lora_rank=128,
+    moe_intermediate_size=64,
+)
+
 # The released widths with two layers. All but Qwen3 have fewer experts, and the last two a small vocabulary.
 REAL_WIDTH = {
     "Qwen3-30B-A3B": dict(
@@ -296,3 +344,14 @@ REAL_WIDTH = {
         num_local_experts=8,
     ),
 }
+# The class's defaults are Flash's widths. Few experts, tokens and chosen entries keep it quick.
+REAL_WIDTH["DeepSeek-V4-Flash"] = _V4 | dict(
+    vocab_size=8192,
+    max_position_embeddings=4096,
+    num_hidden_layers=3,
+    compress_ratios=[0, 4, 128],
+    index_topk=48,
+    num_hash_layers=1,
+    n_routed_experts=8,
+    rope_parameters=dict(rope_type="yarn", factor=16.0, original_max_position_embeddings=256),
+)

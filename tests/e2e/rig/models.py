@@ -40,6 +40,9 @@ def randomise(model, seed, deviations=None):
     """Fresh models hide faults behind norms of 1 and biases of 0. These scales keep activations near 1."""
     generator = torch.Generator(model.device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # Some rows name an expert twice.
+            tensor.random_(model.config.n_routed_experts, generator=generator)
+            continue
         if name.endswith("norm.weight"):
             mean, deviation = 1, 0.2
         elif tensor.ndim == 1:
@@ -69,6 +72,8 @@ def _build(
 def _released_spelling(config):
     config["torch_dtype"] = config.pop("dtype")
     rope = config.pop("rope_parameters")
+    if config["model_type"] == "deepseek_v4":
+        return _released_v4_spelling(config, rope["compress"])
     config["rope_theta"] = rope.pop("rope_theta")
     config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     if config["model_type"] == "deepseek_v2":
@@ -81,3 +86,12 @@ def _released_spelling(config):
         config["num_experts"] = config.pop("num_local_experts")
     config.pop("layer_types", None)
     return config
+
+
+def _released_v4_spelling(config, rope):
+    ratios = config.pop("compress_rates")
+    config["compress_ratios"] = [ratios.get(kind, 0) for kind in config.pop("layer_types")] + [0]
+    config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
+    config["qk_rope_head_dim"] = int(config["head_dim"] * config.pop("partial_rotary_factor"))
+    scaling = {key: rope[key] for key in ("factor", "original_max_position_embeddings")}
+    return config | dict(rope_scaling=dict(scaling, type="yarn", beta_fast=32, beta_slow=1), topk_method="noaux_tc")
