@@ -7,6 +7,7 @@
 #include "core/json.h"
 #include "core/text.h"
 #include "runtime/models/describe.h"
+#include "runtime/models/drafting.h"
 #include "runtime/models/families.h"
 #include "runtime/models/quantisation.h"
 #include "runtime/weights/loader.h"
@@ -146,15 +147,17 @@ StatusOr<Placement> PlaceExperts(const EngineOptions& options, const ModelConfig
   shape.slots = static_cast<int>(RoundUp(shape.experts - shape.pooled() + options.num_redundant_experts, shape.ranks)) +
                 shape.pooled() * shape.ranks;
   for (const LayerConfig& layer : config.layers) shape.moe_layers.push_back(layer.moe);
-  return InitialPlacement(shape, options.expert_map);
+  return (options.num_speculative_tokens > 0 ? PlacementWithDraftHead : InitialPlacement)(shape, options.expert_map);
 }
 
 // Fills in the model's table and layers. Returns whether its shared experts need a pool that `placement` lacks.
-StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, const Formats& formats, Model& model) {
+StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, const Formats& formats, bool drafting,
+                             Model& model) {
   model.table = std::make_unique<ParameterTable>(topology, model.config.renames);
   model.table->placement() = std::move(placement);
   Builder builder(model.config, model.weight_dtype, formats, *model.table);
   model.decoder = std::make_unique<Decoder>(builder);
+  if (drafting) model.draft_head = DeclareDraftHead(builder, *model.decoder);
   RETURN_IF_ERROR(builder.status());
   model.caches = builder.caches();
   return builder.needs_pool();
@@ -172,11 +175,12 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
   Model model;
   Quantisation quantisation;
   ASSIGN_OR_RETURN(model.config, ReadModelConfig(options, quantisation));
+  if (options.num_speculative_tokens > 0) RETURN_IF_ERROR(CheckDraftHead(model.config, checkpoint));
   ASSIGN_OR_RETURN(model.weight_dtype, ChooseDType(options.dtype, model.config, on_gpu));
   ASSIGN_OR_RETURN(const Formats formats, Formats::Make(std::move(quantisation), checkpoint, model.config.renames));
   const auto declare = [&](const EngineOptions& flags, bool shared_pool) -> StatusOr<bool> {
     ASSIGN_OR_RETURN(Placement placement, PlaceExperts(flags, model.config, topology, shared_pool));
-    return DeclareLayers(topology, std::move(placement), formats, model);
+    return DeclareLayers(topology, std::move(placement), formats, flags.num_speculative_tokens > 0, model);
   };
   // Only the layers know their formats. A map is read once its shape is known.
   bool shared_pool = false;
