@@ -17,6 +17,8 @@ LAYOUTS = ["single", "tp2", "ep4-alltoall", "dp2-tp2-ep-allgather"]
 CASES = {
     "Qwen3-30B-A3B": ("Qwen3-30B-A3B", None, LAYOUTS),
     "DeepSeek-V3": ("DeepSeek-V3", None, LAYOUTS),
+    "Qwen3-fp8": ("Qwen3-small", dict(scales="float32"), ["single", "tp4"]),
+    "DeepSeek-V3-fp8": ("DeepSeek-V3-small", dict(scales="e8m0"), ["single", "tp2", "ep2-alltoall"]),
     "DeepSeek-V2-Lite": ("DeepSeek-V2-Lite", None, ["single", "tp2"]),
     "gpt-oss-bf16": ("gpt-oss", None, ["single"]),
     "gpt-oss-mxfp4": ("gpt-oss", dict(dense=None, experts="mxfp4"), ["single", "tp4", "ep2-alltoall"]),

@@ -344,6 +344,11 @@ REAL_WIDTH = {
         num_local_experts=8,
     ),
 }
+# With fewer tokens and experts, to be quantised.
+REAL_WIDTH["Qwen3-small"] = REAL_WIDTH["Qwen3-30B-A3B"] | dict(vocab_size=8192, num_experts=32)
+REAL_WIDTH["DeepSeek-V3-small"] = REAL_WIDTH["DeepSeek-V3"] | dict(
+    vocab_size=8192, n_routed_experts=12, n_group=1, topk_group=1
+)
 # The class's defaults are Flash's widths. Few experts, tokens and chosen entries keep it quick.
 REAL_WIDTH["DeepSeek-V4-Flash"] = _V4 | dict(
     vocab_size=8192,
