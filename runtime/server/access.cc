@@ -67,16 +67,16 @@ StatusOr<Access> Access::Load(const ServerOptions& options, std::string instance
   return access;
 }
 
-grpc::Status Access::Authorize(grpc::ServerContextBase& context, Role role) const {
-  const bool open = api_key_.empty() && (role == Role::kGenerate || admin_key_.empty());
+grpc::Status Access::Authorize(grpc::ServerContextBase& context, Right right) const {
+  const bool open = api_key_.empty() && (right == Right::kGenerate || admin_key_.empty());
   const std::optional<std::string> header = Metadata(context, "authorization");
   const std::string offered(absl::StripPrefix(header ? *header : absl::string_view(), "Bearer "));
   if (!open && !Opens(offered, admin_key_)) {
     if (!Opens(offered, api_key_)) {
       return {grpc::UNAUTHENTICATED, absl::StrCat(header ? "wrong key" : "no key", ": this call needs the engine's ",
-                                                  role == Role::kAdmin ? "admin" : "API", " key")};
+                                                  right == Right::kAdmin ? "admin" : "API", " key")};
     }
-    if (role == Role::kAdmin) {
+    if (right == Right::kAdmin) {
       return {grpc::PERMISSION_DENIED,
               absl::StrCat("this call needs the admin key, not the API key",
                            admin_key_.empty() ? "; start the engine with --admin-key-file" : "")};

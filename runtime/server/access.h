@@ -14,7 +14,7 @@ class ServerContextBase;
 
 namespace moiety {
 
-enum class Role {
+enum class Right {
   kGenerate,  // Either key.
   kAdmin,     // Whatever changes weights or affects other clients.
 };
@@ -25,9 +25,9 @@ class Access {
   static StatusOr<Access> Load(const ServerOptions& options, std::string instance_id);
 
   // Checks the caller's key, then the instance that it expects.
-  grpc::Status Authorize(grpc::ServerContextBase& context, Role role) const;
+  grpc::Status Authorize(grpc::ServerContextBase& context, Right right) const;
 
-  // Whether a key, which may be empty, has Role::kGenerate.
+  // Whether a key, which may be empty, has Right::kGenerate.
   bool MayGenerate(const std::string& key) const;
 
   const std::string& instance_id() const { return instance_id_; }

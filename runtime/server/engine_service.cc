@@ -112,12 +112,12 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(grpc::CallbackServerContext* context,
                                                            const v1::GenerateRequest* request) override {
-    return GenerateStream::Start(engine_, writer_, wrap_, access_.Authorize(*context, Role::kGenerate), *request);
+    return GenerateStream::Start(engine_, writer_, wrap_, access_.Authorize(*context, Right::kGenerate), *request);
   }
 
   grpc::Status Abort(grpc::ServerContext* context, const v1::AbortRequest* request,
                      v1::AbortResponse* response) override {
-    return Serve(context, request->all() ? Role::kAdmin : Role::kGenerate, [&] {
+    return Serve(context, request->all() ? Right::kAdmin : Right::kGenerate, [&] {
       const StatusOr<int> aborted =
           request->all() ? engine_.AbortAll() : engine_.Abort({request->ids().begin(), request->ids().end()});
       response->set_aborted(aborted.value_or(0));
@@ -126,25 +126,25 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
   grpc::Status Pause(grpc::ServerContext* context, const v1::PauseRequest*, v1::PauseResponse*) override {
-    return Serve(context, Role::kAdmin, [&] { return engine_.Pause(); });
+    return Serve(context, Right::kAdmin, [&] { return engine_.Pause(); });
   }
 
   grpc::Status Resume(grpc::ServerContext* context, const v1::ResumeRequest*, v1::ResumeResponse*) override {
-    return Serve(context, Role::kAdmin, [&] { return engine_.Resume(); });
+    return Serve(context, Right::kAdmin, [&] { return engine_.Resume(); });
   }
 
   grpc::Status Sleep(grpc::ServerContext* context, const v1::SleepRequest* request, v1::SleepResponse*) override {
-    return Serve(context, Role::kAdmin, [&] { return engine_.Sleep(request->level()); });
+    return Serve(context, Right::kAdmin, [&] { return engine_.Sleep(request->level()); });
   }
 
   grpc::Status WakeUp(grpc::ServerContext* context, const v1::WakeUpRequest* request, v1::WakeUpResponse*) override {
-    return Serve(context, Role::kAdmin, [&] {
+    return Serve(context, Right::kAdmin, [&] {
       return engine_.WakeUp({request->tags().begin(), request->tags().end()});
     });
   }
 
   grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest*, v1::StatusResponse* response) override {
-    return Serve(context, Role::kGenerate, [&] {
+    return Serve(context, Right::kGenerate, [&] {
       response->set_instance_id(access_.instance_id());
       response->set_engine_version(facts_.version);
       response->set_model(facts_.model);
@@ -156,8 +156,8 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
  private:
-  grpc::Status Serve(grpc::ServerContext* context, Role role, const std::function<absl::Status()>& handler) const {
-    const grpc::Status access = access_.Authorize(*context, role);
+  grpc::Status Serve(grpc::ServerContext* context, Right right, const std::function<absl::Status()>& handler) const {
+    const grpc::Status access = access_.Authorize(*context, right);
     return access.ok() ? ToGrpc(handler()) : access;
   }
 

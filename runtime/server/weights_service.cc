@@ -17,8 +17,8 @@ namespace {
 using grpc::ServerContext;
 
 template <typename Work>
-grpc::Status Serve(const Access& access, ServerContext* context, Role role, const Work& work) {
-  const grpc::Status authorized = access.Authorize(*context, role);
+grpc::Status Serve(const Access& access, ServerContext* context, Right right, const Work& work) {
+  const grpc::Status authorized = access.Authorize(*context, right);
   return authorized.ok() ? ToGrpc(work()) : authorized;
 }
 
@@ -99,7 +99,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status BeginPush(ServerContext* context, const v1::BeginPushRequest* message,
                          v1::BeginPushResponse* response) override {
-    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(PushRequest request, ReadRequest(*message));
       ASSIGN_OR_RETURN(std::vector<TensorSpec> specs, ReadSpecs(message->tensors()));
       ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors()));
@@ -113,7 +113,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status DeclareTensors(ServerContext* context, const v1::DeclareTensorsRequest* request,
                               v1::Declaration* response) override {
-    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const Declared declared, pushes_.Declare(request->push_id(), ReadSpecs(request->tensors())));
       WriteDeclaration(declared, *response);
       return OkStatus();
@@ -121,12 +121,12 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status FlushPush(ServerContext* context, const v1::FlushPushRequest* request, v1::FlushPushResponse*) override {
-    return Serve(access_, context, Role::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
+    return Serve(access_, context, Right::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
   }
 
   grpc::Status CommitPush(ServerContext* context, const v1::CommitPushRequest* request,
                           v1::CommitPushResponse* response) override {
-    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const Committed committed, pushes_.Commit(request->push_id()));
       response->set_version(committed.version);
       response->set_staging_seconds(committed.staging_seconds);
@@ -136,12 +136,12 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status AbortPush(ServerContext* context, const v1::AbortPushRequest* request, v1::AbortPushResponse*) override {
-    return Serve(access_, context, Role::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
+    return Serve(access_, context, Right::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
   }
 
   grpc::Status Checksums(ServerContext* context, const v1::ChecksumsRequest* request,
                          v1::ChecksumsResponse* response) override {
-    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const WeightChecksums sums,
                        pushes_.Checksums({request->names().begin(), request->names().end()}));
       response->set_version(sums.version);
@@ -158,7 +158,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status CopyAdapter(ServerContext* context, const v1::CopyAdapterRequest* request,
                            v1::CopyAdapterResponse* response) override {
-    return BetweenSteps(context, Role::kAdmin, [&](StepContext& step) -> Status {
+    return BetweenSteps(context, Right::kAdmin, [&](StepContext& step) -> Status {
       ASSIGN_OR_RETURN(const int64_t version, adapters_.Copy(request->source(), request->destination()));
       step.AdapterChanged(request->destination(), RunningPolicy::kFinish);
       response->set_version(version);
@@ -168,7 +168,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status UnloadAdapter(ServerContext* context, const v1::UnloadAdapterRequest* request,
                              v1::UnloadAdapterResponse*) override {
-    return BetweenSteps(context, Role::kAdmin, [&](StepContext& step) -> Status {
+    return BetweenSteps(context, Right::kAdmin, [&](StepContext& step) -> Status {
       RETURN_IF_ERROR(adapters_.Unload(request->name()));
       step.AdapterChanged(request->name(), RunningPolicy::kFinish);
       return OkStatus();
@@ -177,13 +177,13 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status PinAdapter(ServerContext* context, const v1::PinAdapterRequest* request,
                           v1::PinAdapterResponse*) override {
-    return BetweenSteps(context, Role::kAdmin,
+    return BetweenSteps(context, Right::kAdmin,
                         [&](StepContext&) { return adapters_.Pin(request->name(), request->pinned()); });
   }
 
   grpc::Status ListAdapters(ServerContext* context, const v1::ListAdaptersRequest*,
                             v1::ListAdaptersResponse* response) override {
-    return BetweenSteps(context, Role::kGenerate, [&](StepContext&) {
+    return BetweenSteps(context, Right::kGenerate, [&](StepContext&) {
       for (const AdapterListing& listing : adapters_.List()) {
         v1::LoadedAdapter& adapter = *response->add_adapters();
         adapter.set_name(listing.name);
@@ -196,8 +196,8 @@ class WeightsService final : public v1::Weights::Service {
   }
 
  private:
-  grpc::Status BetweenSteps(ServerContext* context, Role role, const std::function<Status(StepContext&)>& task) {
-    return Serve(access_, context, role, [&] { return pushes_.scene().engine.Call(task); });
+  grpc::Status BetweenSteps(ServerContext* context, Right right, const std::function<Status(StepContext&)>& task) {
+    return Serve(access_, context, right, [&] { return pushes_.scene().engine.Call(task); });
   }
 
   PushCoordinator& pushes_;
@@ -243,7 +243,7 @@ class StagingService final : public v1::Staging::Service {
   StagingService(const RankSync& rank, const Access& access) : rank_(rank), access_(access) {}
 
   grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::Chunk>* reader, v1::UploadResponse*) override {
-    return Serve(access_, context, Role::kAdmin, [&]() -> Status {
+    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
       std::string id;
       HandedMemory handed(rank_);
       for (v1::Chunk message; reader->Read(&message);) {
