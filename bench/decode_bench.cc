@@ -11,39 +11,50 @@
 #include "core/log.h"
 #include "runtime/adapters/registry.h"
 #include "runtime/adapters/store.h"
-#include "runtime/models/describe.h"
+#include "runtime/models/model.h"
 
 namespace moiety {
 namespace {
 
-// What a step must read, if one rank holds the whole model.
+// What a step must read, if one rank holds the whole model. Packed weights count with their scales.
 struct Reads {
   double dense_bytes = 0;
   double expert_bytes = 0;  // Of one expert in every layer.
-  double token_bytes = 0;   // Of the KV cache.
   int experts = 0;          // Routed, in a layer.
+  std::vector<CacheSpec> caches;
+  DType activation_dtype = DType::kBF16;
+
+  // For one sequence of `context` tokens.
+  double CacheBytes(double context) const {
+    double bytes = 0;
+    for (const CacheSpec& cache : caches) {
+      const double tokens = cache.window > 0 ? std::min<double>(context, cache.window) : context;
+      bytes += tokens * static_cast<double>(cache.PageBytes(activation_dtype)) / cache.page_tokens();
+    }
+    return bytes;
+  }
 };
 
 StatusOr<Reads> CountReads(EngineOptions options, Backend& backend) {
   options.tensor_parallel_size = options.data_parallel_size = 1;
   options.expert_map.clear();
-  ASSIGN_OR_RETURN(const ModelDescription model, DescribeModel(options, 0, 1, backend.device().is_gpu()));
-  const std::vector<Parameter>& parameters = model.table->parameters();
-  const bool tied = std::ranges::count(parameters, "lm_head.weight", &Parameter::name) == 0;
-  Reads reads{.token_bytes = static_cast<double>(model.cache_bytes_per_token)};
-  for (const Parameter& parameter : parameters) {
-    if (!tied && parameter.name == "model.embed_tokens.weight") continue;
+  ASSIGN_OR_RETURN(const Model model, OpenModel(options, 0, 1, backend.device().is_gpu()));
+  const std::string embedding = model.config.names.embedding + ".weight";
+  Reads reads{
+      .experts = model.config.moe.experts, .caches = model.caches, .activation_dtype = backend.activation_dtype()};
+  for (const Parameter& parameter : model.table->parameters()) {
+    if (!model.config.tied_embeddings && parameter.name == embedding) continue;
     const int64_t bytes = parameter.total_rows() * parameter.total_cols() * SizeOf(parameter.dtype());
     (parameter.experts > 0 ? reads.expert_bytes : reads.dense_bytes) += static_cast<double>(bytes);
-    reads.experts = std::max(reads.experts, parameter.experts);
   }
   return reads;
 }
 
 StatusOr<Json> MeasureRun(Engine& engine, const DecodeWorkload& workload, const Reads& reads, double bandwidth) {
   ASSIGN_OR_RETURN(const DecodeFigures figures, MeasureDecode(engine, workload));
-  const double bytes =
-      reads.dense_bytes + reads.expert_bytes * figures.distinct_experts + reads.token_bytes * figures.context_tokens;
+  const double context = figures.context_tokens / workload.batch_size;
+  const double bytes = reads.dense_bytes + reads.expert_bytes * figures.distinct_experts +
+                       workload.batch_size * reads.CacheBytes(context);
   const double missed = std::pow(1 - engine.limits().top_k / std::max(1.0, 1.0 * reads.experts), workload.batch_size);
   const double tokens_per_second = workload.batch_size / figures.step_seconds;
   const double of_floor = bytes / bandwidth / figures.step_seconds;
@@ -57,7 +68,7 @@ StatusOr<Json> MeasureRun(Engine& engine, const DecodeWorkload& workload, const 
               {"tokens_per_second", tokens_per_second},
               {"step_bytes", bytes},
               {"of_floor", of_floor},
-              {"context_tokens", figures.context_tokens / workload.batch_size},
+              {"context_tokens", context},
               {"distinct_experts", figures.distinct_experts},
               {"uniform_distinct_experts", reads.experts * (1 - missed)},
               {"prefill_tokens_per_second", figures.prefill_tokens_per_second},

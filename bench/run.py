@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import torch_baseline
 from rollout import measure_rollout
-from shapes import CONFIGS, QWEN, read_shape, write_adapter
+from serving import Workload, measure_serving
+from shapes import CONFIGS, DEEPSEEK, GPT_OSS, QWEN, read_shape, write_adapter
 
 import moiety
 from moiety.launcher import engine_command, engine_environment
@@ -51,6 +52,18 @@ class Bench:
     def decode(self, batch_size: int) -> Figures:
         runs = self.once("decode", lambda: _engine("decode", QWEN, *DECODE, "--batch-size", 1, 64))["runs"]
         return _find(runs, batch_size=batch_size)
+
+    def packed(self, shape: str, batch_size: int) -> float:
+        """Decode of a quantised model, as a share of its floor."""
+        flags = f"--load-format dummy --max-model-len 1152 --max-num-seqs {batch_size} --batch-size {batch_size}"
+        flags += f" --num-gpu-blocks-override {72 * batch_size}"
+        return float(
+            self.once(f"decode {shape}", lambda: _engine("decode", shape, *flags.split()))["runs"][0]["of_floor"]
+        )
+
+    def serving(self) -> Figures:
+        figures: Figures = self.once("serving", lambda: measure_serving(read_shape(GPT_OSS), Workload(), "cuda"))
+        return figures
 
     def deterministic(self) -> float:
         flags = [*DECODE, "--deterministic", "--batch-size", "64"]
@@ -90,6 +103,11 @@ ROWS: dict[str, Callable[[Bench], float]] = {
     "lora_attention_of_base": lambda bench: bench.adapted("attention"),
     "lora_experts_of_base": lambda bench: bench.adapted("a"),
     "lora_four_of_base": lambda bench: bench.adapted(*"abcd"),
+    "gpt_oss_b8_of_floor": lambda bench: bench.packed(GPT_OSS, 8),
+    "mla_fp8_b64_of_floor": lambda bench: bench.packed(DEEPSEEK, 64),
+    "gpt_oss_lora_tokens_per_s": lambda bench: bench.serving()["output_tokens_per_second"],
+    "gpt_oss_lora_first_token_s": lambda bench: bench.serving()["mean_first_token_seconds"],
+    "gpt_oss_weights_of_packed": lambda bench: bench.serving()["weight_bytes"] / bench.serving()["packed_bytes"],
     "deterministic_of_default": Bench.deterministic,
     "moe_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty"),
     "moe_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros"),

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 CONFIGS = Path(__file__).parent / "configs"
 QWEN = "qwen3-30b-a3b"
+GPT_OSS = "gpt-oss-120b"
+DEEPSEEK = "deepseek-v3-4-layers"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Shape:
     expert_width: int
 
 
-def read_shape(name: str) -> Shape:
+def read_shape(name: str | Path) -> Shape:
+    """`name` is a folder in CONFIGS, or an absolute path."""
     folder = CONFIGS / name
     config = json.loads((folder / "config.json").read_text())
     heads = config["num_attention_heads"]
@@ -36,7 +39,7 @@ def read_shape(name: str) -> Shape:
         hidden=config["hidden_size"],
         query_width=heads * head_dim,
         key_width=config.get("num_key_value_heads", heads) * head_dim,
-        experts=config["num_experts"],
+        experts=config.get("num_experts") or config["num_local_experts"],
         top_k=config["num_experts_per_tok"],
         expert_width=config.get("moe_intermediate_size", config["intermediate_size"]),
     )
@@ -55,8 +58,10 @@ def write_adapter(folder: Path, shape: Shape, *, rank: int, experts: bool) -> Pa
         matrices["mlp.experts.gate_proj"] = matrices["mlp.experts.up_proj"] = ((shape.experts,), width, hidden)
         matrices["mlp.experts.down_proj"] = ((shape.experts,), hidden, width)
 
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
     def factor(*size: int, gain: float) -> torch.Tensor:
-        return (torch.randn(size, device="cuda") * gain / size[-1] ** 0.5).bfloat16().cpu()
+        return (torch.randn(size, device=device) * gain / size[-1] ** 0.5).bfloat16().cpu()
 
     tensors = {}
     for layer in range(shape.layers):
