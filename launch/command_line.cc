@@ -118,6 +118,8 @@ void AddSchedulerFlags(CLI::App& app, EngineOptions& engine) {
       ->type_name("X");
   AddCount(app, "--num-gpu-blocks-override", engine.num_gpu_blocks_override,
            "KV pages of 16 tokens for each group, on either device", 1, 1 << 26);
+  AddCount(app, "--num-speculative-tokens", engine.num_speculative_tokens,
+           "Tokens to draft in each step with the model's multi-token prediction head (0)", 0, 15);
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
                "Share the pages of equal prefixes (on)");
 }
@@ -195,7 +197,7 @@ void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
 }
 
 void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
-  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts|balance");
+  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts|attention|balance");
   Whole(app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all(), 1, 1 << 19);
   AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
   AddCount(app, "--output-len", bench.output_len, "Generated tokens");
