@@ -38,9 +38,10 @@ struct BaseStage::Task {
   View target;
   uint64_t checksum = 0;
 
-  // The index in the incoming tensor of the first element in a row of the region.
-  int64_t FirstIndex(int64_t row) const {
-    return cut.piece.offset + (cut.region.rows.begin + row) * cut.piece_cols + cut.region.cols.begin;
+  // Of the region from this row on, in the incoming tensor.
+  Indexing IndexingFrom(int64_t row) const {
+    const Indexing whole{cut.piece.offset, cut.piece.row_step, cut.piece.col_step};
+    return whole.From(cut.region.rows.begin + row, cut.region.cols.begin);
   }
 };
 
@@ -56,11 +57,15 @@ StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
     std::string stored;
     for (const Piece& piece : resolution.pieces) {
       const DType dtype = table_.parameters()[piece.parameter].dtype();
+      if (spec.delta && piece.quantise) {
+        return Invalid("the engine would have to quantise ", Quoted(spec.name),
+                       ", so it takes no delta of it; send it whole, or send a delta of its packed form");
+      }
       if (spec.delta && spec.dtype != dtype) {
         return Invalid("the delta of ", Quoted(spec.name), " is in ", NameOf(spec.dtype), ", but the engine stores ",
                        NameOf(dtype), "; a delta must have the stored type");
       }
-      stored = NameOf(dtype);
+      if (stored.empty()) stored = NameOf(dtype);  // Codes come before their scales.
       for (const Region& region : table_.Regions(piece.parameter, piece.expert)) {
         needed = true;
         if (!in_place_ && (!spec.delta || spec.changed > 0)) awaited_bytes_ += StagedBytes(region.live);
@@ -86,7 +91,7 @@ StatusOr<std::vector<BaseStage::Task>> BaseStage::PlanTasks(const std::vector<Ar
     ASSIGN_OR_RETURN(const Resolution resolution, table_.Resolve(spec.name, spec.dtype, spec.shape));
     for (const Piece& piece : resolution.pieces) {
       for (const Region& region : table_.Regions(piece.parameter, piece.expert)) {
-        const Cut cut{nullptr, piece, table_.parameters()[piece.parameter].total_cols(), region};
+        const Cut cut{.piece = piece, .region = region, .parameter = &table_.parameters()[piece.parameter]};
         tasks.push_back({.cut = cut, .delta = Delta(arrivals[i]), .arrival = i, .name = &spec.name});
       }
     }
@@ -125,7 +130,7 @@ Status BaseStage::Place(std::vector<Task>& tasks) {
     const auto [place, first] = new_values_.try_emplace(live.data, live);
     if (!first) {
       task.action = Task::Action::kCompare;
-    } else if (task.delta && !task.delta->Touches(live, task.FirstIndex(0), task.cut.piece_cols)) {
+    } else if (task.delta && !task.delta->Touches(live, task.IndexingFrom(0))) {
       task.action = Task::Action::kLeave;
     } else if (in_place_) {
       task.action = Task::Action::kWriteDevice;
@@ -146,10 +151,11 @@ Status BaseStage::Run(Task& task, Range rows, Scratch& scratch) {
   const View target = task.target.Rows(rows.begin, rows.size);
   const View host = task.action == Task::Action::kWriteHost ? target : ScratchLike(target, scratch);
   if (task.delta) {
-    const int64_t first = task.FirstIndex(rows.begin);
+    const Indexing indexing = task.IndexingFrom(rows.begin);
     RETURN_IF_ERROR(device_.Transfer(task.cut.region.live.Rows(rows.begin, rows.size), host));
-    task.delta->Apply(host, first, task.cut.piece_cols);
-    if (task.cut.region.primary) std::atomic_ref(task.checksum) += Checksum(host, first, task.cut.piece_cols);
+    task.delta->Apply(host, indexing);
+    RETURN_IF_ERROR(CheckValues(*task.cut.parameter, host, *task.name));
+    if (task.cut.region.primary) std::atomic_ref(task.checksum) += Checksum(host, indexing);
   } else {
     RETURN_IF_ERROR(ReadCut(task.cut, rows.begin, host));
   }

@@ -31,7 +31,8 @@ class BaseStage {
 
   // Refuses unknown, repeated and misshapen tensors.
   StatusOr<Needs> Declare(std::span<const TensorSpec> specs);
-  Status RequireAll() const { return coverage_.RequireAll(); }
+  // Refuses a missing tensor: any, or if `partial` only one of a packed weight's two.
+  Status RequireComplete(bool partial) const { return partial ? coverage_.RequirePairs() : coverage_.RequireAll(); }
   // The host memory that staging what has been declared will take.
   int64_t awaited_host_bytes() const;
 

@@ -23,16 +23,17 @@ uint64_t Mix(uint64_t value) {
 }
 
 template <typename Bits>
-uint64_t ChecksumAs(View values, int64_t first, int64_t row_step) {
+uint64_t ChecksumAs(View values, const Indexing& indexing) {
+  const uint64_t step = static_cast<uint64_t>(indexing.col_step) * kGoldenGamma;
   uint64_t sum = 0;
   for (int64_t row = 0; row < values.rows; ++row) {
     const char* data = values.Rows(row, 1).as<char>();
-    uint64_t position = static_cast<uint64_t>(first + row * row_step) * kGoldenGamma;
+    uint64_t position = static_cast<uint64_t>(indexing.Of(row, 0) + 1) * kGoldenGamma;
     for (int64_t col = 0; col < values.cols; ++col) {
       Bits bits = 0;
       std::memcpy(&bits, data + col * sizeof(Bits), sizeof(Bits));
-      position += kGoldenGamma;
       sum += Mix(position + bits);
+      position += step;
     }
   }
   return sum;
@@ -40,10 +41,10 @@ uint64_t ChecksumAs(View values, int64_t first, int64_t row_step) {
 
 }  // namespace
 
-uint64_t Checksum(View values, int64_t first, int64_t row_step) {
+uint64_t Checksum(View values, const Indexing& indexing) {
   const int64_t size = SizeOf(values.dtype);
-  MOIETY_CHECK(size == 2 || size == 4, "no checksum for ", NameOf(values.dtype));
-  return size == 2 ? ChecksumAs<uint16_t>(values, first, row_step) : ChecksumAs<uint32_t>(values, first, row_step);
+  MOIETY_CHECK(size <= 4, "no checksum for ", NameOf(values.dtype));
+  return (size == 1 ? ChecksumAs<uint8_t> : size == 2 ? ChecksumAs<uint16_t> : ChecksumAs<uint32_t>)(values, indexing);
 }
 
 std::vector<Range> RowBlocks(View matrix) {
@@ -87,8 +88,7 @@ StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& tabl
   struct Block {
     size_t region = 0;
     View live;
-    int64_t first = 0;
-    int64_t row_step = 0;
+    Indexing indexing;
   };
   std::vector<RegionChecksum> regions;
   std::vector<Block> blocks;
@@ -97,7 +97,7 @@ StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& tabl
     for (const Region& region : table.Regions(matrices[matrix].parameter, matrices[matrix].expert)) {
       for (const Range& rows : RowBlocks(region.live)) {
         blocks.push_back({regions.size(), region.live.Rows(rows.begin, rows.size),
-                          (region.rows.begin + rows.begin) * cols + region.cols.begin, cols});
+                          Indexing{0, cols}.From(region.rows.begin + rows.begin, region.cols.begin)});
       }
       regions.push_back({matrix, region.rows, region.cols, region.primary});
     }
@@ -107,7 +107,7 @@ StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& tabl
     const Block& block = blocks[i];
     const View host = ScratchLike(block.live, scratch[thread]);
     RETURN_IF_ERROR(device.Transfer(block.live, host));
-    std::atomic_ref(regions[block.region].sum) += Checksum(host, block.first, block.row_step);
+    std::atomic_ref(regions[block.region].sum) += Checksum(host, block.indexing);
     return OkStatus();
   }));
   return regions;

@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "core/parallel_for.h"
+#include "runtime/sync/manifest.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {
 
-// Of host memory whose element (r, c) has the index first + r * row_step + c in its tensor.
-uint64_t Checksum(View values, int64_t first, int64_t row_step);
+// Of host memory.
+uint64_t Checksum(View values, const Indexing& indexing);
 
 // Cuts a matrix into runs of rows that fit a core's cache.
 std::vector<Range> RowBlocks(View matrix);

@@ -1,5 +1,6 @@
 #include "runtime/sync/delta.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/text.h"
@@ -38,24 +39,30 @@ Status Delta::Check() const {
                      "; indices must ascend and stay below ", elements);
     }
   }
-  if (!AllFinite(values(), spec_->dtype, spec_->changed)) {
-    return Invalid("the delta of ", Quoted(spec_->name), " holds NaN or infinity");
-  }
   return OkStatus();
 }
 
-bool Delta::Touches(View window, int64_t first, int64_t row_step) const {
-  return FirstChangeFrom(first) < FirstChangeFrom(first + window.rows * row_step);
+Range Delta::ChangesAround(View window, const Indexing& indexing) const {
+  const int64_t begin = FirstChangeFrom(indexing.first);
+  return {begin, FirstChangeFrom(indexing.Of(window.rows - 1, window.cols - 1) + 1) - begin};
 }
 
-void Delta::Apply(View window, int64_t first, int64_t row_step) const {
+bool Delta::Touches(View window, const Indexing& indexing) const { return ChangesAround(window, indexing).size > 0; }
+
+void Delta::Apply(View window, const Indexing& indexing) const {
   const int64_t size = SizeOf(spec_->dtype);
-  const int64_t end = FirstChangeFrom(first + window.rows * row_step);
-  for (int64_t change = FirstChangeFrom(first); change < end; ++change) {
-    const int64_t offset = static_cast<int64_t>(Index(change)) - first;
-    const int64_t col = offset % row_step;
-    if (col >= window.cols) continue;
-    std::memcpy(window.as<char>() + (offset / row_step * window.stride + col) * size, values() + change * size, size);
+  const bool transposed =
+      indexing.col_step == indexing.row_step ? window.cols > 1 : indexing.col_step > indexing.row_step;
+  const auto [inner_step, outer_step] = std::minmax(indexing.col_step, indexing.row_step);
+  const Range changes = ChangesAround(window, indexing);
+  for (int64_t change = changes.begin; change < changes.end(); ++change) {
+    const int64_t offset = static_cast<int64_t>(Index(change)) - indexing.first;
+    const int64_t outer = offset / outer_step;
+    const int64_t inner = offset % outer_step / inner_step;
+    const int64_t row = transposed ? inner : outer;
+    const int64_t col = transposed ? outer : inner;
+    if (row >= window.rows || col >= window.cols || offset % outer_step % inner_step != 0) continue;
+    std::memcpy(window.as<char>() + (row * window.stride + col) * size, values() + change * size, size);
   }
 }
 

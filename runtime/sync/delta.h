@@ -9,21 +9,21 @@
 
 namespace moiety {
 
-// In Touches and Apply, element (r, c) of `window` has the index first + r * row_step + c in the tensor.
 class Delta {
  public:
   explicit Delta(const Arrival& arrival) : spec_(arrival.spec), data_(arrival.data) {}
 
-  // Refuses indices out of order or range, NaN and infinity. The other calls need it to have passed.
+  // Refuses indices out of order or range. The other calls need it to have passed.
   Status Check() const;
-  // Whether anything changes in the rows of the tensor that `window` has a part of.
-  bool Touches(View window, int64_t first, int64_t row_step) const;
+  // Whether anything changes between the first element of `window` and its last.
+  bool Touches(View window, const Indexing& indexing) const;
   // `window` is host memory.
-  void Apply(View window, int64_t first, int64_t row_step) const;
+  void Apply(View window, const Indexing& indexing) const;
 
  private:
   uint64_t Index(int64_t change) const;
   int64_t FirstChangeFrom(int64_t index) const;
+  Range ChangesAround(View window, const Indexing& indexing) const;
   const std::byte* values() const { return data_ + spec_->changed * index_bytes_; }
 
   const TensorSpec* spec_;

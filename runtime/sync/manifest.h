@@ -50,6 +50,17 @@ struct TensorSpec {
 // Refuses what is out of bounds whatever the model.
 Status CheckSpec(const TensorSpec& spec);
 
+// Element (r, c) of a matrix has the index first + r * row_step + c * col_step in its tensor.
+struct Indexing {
+  int64_t first = 0;
+  int64_t row_step = 0;
+  int64_t col_step = 1;
+
+  int64_t Of(int64_t row, int64_t col) const { return first + row * row_step + col * col_step; }
+  // Of the matrix that starts at this element.
+  Indexing From(int64_t row, int64_t col) const { return {Of(row, col), row_step, col_step}; }
+};
+
 // A tensor whose bytes have all come, in memory that the caller keeps alive.
 struct Arrival {
   const TensorSpec* spec = nullptr;

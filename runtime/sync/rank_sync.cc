@@ -208,7 +208,7 @@ StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument)
   DeclareReply reply;
   if (push.base) {
     ASSIGN_OR_RETURN(reply.needs, push.base->Declare(specs));
-    if (order.last && !push.target.partial) RETURN_IF_ERROR(push.base->RequireAll());
+    if (order.last) RETURN_IF_ERROR(push.base->RequireComplete(push.target.partial));
     reply.host_bytes = push.base->awaited_host_bytes();
     return wire::Encode(reply);
   }

@@ -13,6 +13,7 @@ from moiety.v1 import weights_pb2, weights_pb2_grpc
 from rig.engine import ask, random_requests
 
 PROBES = random_requests(6, lengths=(20, 60), max_tokens=6)
+ALWAYS_F32 = ("correction_bias", "k_norm.bias", "sinks")
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
@@ -22,7 +23,14 @@ def read_tensors(folder):
 
 
 def stored_checksums(tensors, device):
-    return {name: checksum(tensor, "F32" if device == "cpu" else "BF16") for name, tensor in tensors.items()}
+    def stored(name, tensor):
+        if name.endswith("_scale_inv"):
+            return "F32" if tensors[name.removesuffix("_scale_inv")].dtype == torch.float8_e4m3fn else "F8_E8M0"
+        if tensor.itemsize == 1:
+            return "F8_E4M3" if tensor.is_floating_point() else "U8"
+        return "F32" if device == "cpu" or name.endswith(ALWAYS_F32) else "BF16"
+
+    return {name: checksum(tensor, stored(name, tensor)) for name, tensor in tensors.items()}
 
 
 def answers(client, requests=PROBES):

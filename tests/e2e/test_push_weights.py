@@ -1,6 +1,8 @@
 """After a push of base weights, the engine is what a cold start from them would be."""
 
 import asyncio
+import json
+import os
 import time
 
 import numpy as np
@@ -10,6 +12,8 @@ from tqdm import tqdm
 
 import moiety
 from moiety.push import transaction, upload
+from moiety.push.checksum import MODULUS, hash_elements
+from moiety.push.tensors import whole
 from push_tools import PROBES, answers, read_tensors, stored_checksums
 from rig.engine import ask, random_requests, serve
 from rig.models import load_model, tiny_model
@@ -149,12 +153,12 @@ def test_deltas_send_little_and_give_the_same_weights(client, device, small_batc
     stored = torch.float32 if device == "cpu" else torch.bfloat16
     state = load_model(tiny_model("qwen3_moe-released", seed=1), stored).state_dict()
     client.push_weights(state, delta=True)
-    whole = client.last_push.sent_bytes
+    dense = client.last_push.sent_bytes
     for step, share in enumerate([0, 0.9, 0.02]):
         nudge(state, share, step)
         client.push_weights(iter(state.items()) if lazy else state, delta=True)
-        assert client.last_push.sent_bytes <= {0: 0, 0.9: 1, 0.02: 0.08}[share] * whole
-    show(f"2% of the elements took {client.last_push.sent_bytes / whole:.1%} of the bytes")
+        assert client.last_push.sent_bytes <= {0: 0, 0.9: 1, 0.02: 0.08}[share] * dense
+    show(f"2% of the elements took {client.last_push.sent_bytes / dense:.1%} of the bytes")
     by_delta = client.checksums(), answers(client)
     client.push_weights(state)
     assert (client.checksums(), answers(client)) == by_delta
@@ -211,3 +215,21 @@ def test_a_cancelled_async_push_has_ended_when_it_returns(client, device, new):
             assert client.checksums() == stored_checksums(new, device)
 
     asyncio.run(push())
+
+
+@pytest.mark.skipif(not os.environ.get("MOIETY_TEST_LARGE"), reason="takes 10 GB of memory; set MOIETY_TEST_LARGE=1")
+def test_a_tensor_of_more_than_four_gibibytes():
+    shape = (270_000, 8192)
+    sizes = dict(vocab_size=shape[0], hidden_size=shape[1], num_hidden_layers=1, tie_word_embeddings=True)
+    flags = ["--load-format", "dummy", "--dtype", "bfloat16", "--hf-overrides", json.dumps(sizes)]
+    bits, rng = np.zeros(shape[0] * shape[1], np.uint16), np.random.default_rng(0)
+    tensors = {EMBEDDING: whole(EMBEDDING, "BF16", shape, bits.view(np.uint8))}
+    changed = np.unique([0, 2**31 - 1, 2**31, len(bits) - 1, *rng.integers(len(bits), size=200)])
+    with serve(tiny_model("qwen3_moe"), "tp2", *flags, "--max-loras", 0, "--max-num-seqs", 1) as client:
+        client.push_weights(tensors, partial=True, in_place=True, transport="shared_memory")
+        zeros = client.checksums([EMBEDDING])[EMBEDDING]
+        bits[changed] = rng.integers(1, 0x7F00, len(changed))
+        client.push_weights(tensors, partial=True, in_place=True, transport="grpc")
+        assert client.last_push.sent_bytes > 4 << 30
+        gain = hash_elements(bits[changed], changed) - hash_elements(bits[changed] * 0, changed)
+        assert client.checksums([EMBEDDING])[EMBEDDING] == (zeros + gain) % MODULUS

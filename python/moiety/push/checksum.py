@@ -13,11 +13,14 @@ Bits = NDArray[np.unsignedinteger[Any]]
 MODULUS = 1 << 64
 _BLOCK = 1 << 16
 _PLAIN_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
+_SAME_BYTES = ({"F8_E4M3"}, {"U8", "I8"}, {"U8", "F8_E8M0"})
 
 
 def checksum(tensor: Any, dtype: str | None = None) -> int:
-    """What `checksums` returns for a weight with these values, stored as `dtype`: "BF16" or "F32" (default: its own).
+    """What `checksums` returns for a weight with these values, stored as `dtype` (default: its own).
 
+    Floats are stored as "BF16" or "F32", FP8 codes as "F8_E4M3" and their scales as "F32", MXFP4 codes as "U8" and
+    their scales as "F8_E8M0", and indices as "I32".
     For a DTensor it covers the local shard, and the shards' checksums add up modulo 2**64.
     """
     shard = describe("tensor", tensor)
@@ -29,10 +32,32 @@ def checksum(tensor: Any, dtype: str | None = None) -> int:
     return total % MODULUS
 
 
+def is_quantised(shard: Shard, dtype: str) -> bool:
+    """Whether the engine packs these values to store them as `dtype`."""
+    return _is_float(shard.dtype) and dtype in ("F8_E4M3", "U8")
+
+
 def stored_bits(shard: Shard, dtype: str) -> Bits:
-    """The values rounded as the engine rounds them. The result may share the shard's memory."""
-    if dtype not in ("BF16", "F32") or shard.dtype not in ("BF16", *_PLAIN_TYPES):
-        raise Error(f"tensor {shard.name!r}: the engine cannot store {shard.dtype} as {dtype}")
+    """The values converted as the engine converts them. The result may share the shard's memory."""
+    if _is_float(shard.dtype) and dtype in ("BF16", "F32"):
+        return _rounded(shard, dtype)
+    if any({shard.dtype, dtype} <= alike for alike in _SAME_BYTES):
+        return shard.on_host()
+    if (shard.dtype, dtype) == ("F8_E8M0", "F32"):
+        powers = np.arange(256, dtype=np.uint32) << np.uint32(23)
+        powers[0], powers[255] = 1 << 22, 0x7FC00000  # A subnormal number, and NaN.
+        return powers[shard.on_host()]
+    if shard.dtype in ("I32", "I64") and dtype == "I32":
+        indices = shard.on_host().view(np.int32 if shard.dtype == "I32" else np.int64)
+        return np.where(indices == indices.astype(np.int32), indices, -1).astype(np.int32).view(np.uint32)
+    raise Error(f"tensor {shard.name!r}: there is no plain conversion from {shard.dtype} to {dtype}")
+
+
+def _is_float(dtype: str) -> bool:
+    return dtype == "BF16" or dtype in _PLAIN_TYPES
+
+
+def _rounded(shard: Shard, dtype: str) -> Bits:
     data = shard.on_host()
     if shard.dtype == "BF16":
         halves = data.view(np.uint16)

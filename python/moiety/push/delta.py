@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moiety.push.checksum import MODULUS, Bits, hash_elements, hash_run, stored_bits
+from moiety.errors import Error
+from moiety.push.checksum import MODULUS, Bits, hash_elements, hash_run, is_quantised, stored_bits
 from moiety.push.tensors import Box, Bytes, Shape, Shard
 
 _THREADS = min(os.cpu_count() or 1, 8)
@@ -59,6 +60,11 @@ class Baseline:
             return list(pool.map(self._advance, shards))
 
     def _remember(self, shard: Shard, dtype: str) -> None:
+        if is_quantised(shard, dtype):
+            raise Error(
+                f"the engine would have to quantise {shard.name!r}, so it takes no delta of it; "
+                "push it without delta=True, or push its packed form"
+            )
         runs = shard.runs()
         self._copies.pop(shard.name, None)
         if dtype and len(runs) == 1 and runs[0].number == 1:
@@ -69,6 +75,8 @@ class Baseline:
         copy = self._copies.get(shard.name)
         if copy is None or copy.place != (shard.shape, shard.box):
             return None
+        if is_quantised(shard, copy.dtype):
+            return None  # It was packed last time. `remember` refuses it.
         bits = stored_bits(shard, copy.dtype)
         changed = np.flatnonzero(bits != copy.bits)
         indices, values = changed + copy.first, bits[changed]

@@ -24,6 +24,7 @@ _TYPES = {
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e5m2": ("F8_E5M2", 1),
     "float8_e8m0fnu": ("F8_E8M0", 1),
+    "float4_e2m1fn_x2": ("U8", 1),
     "int64": ("I64", 8),
     "int32": ("I32", 4),
     "int16": ("I16", 2),

@@ -34,6 +34,7 @@ class PushReport:
     shared_bytes: int  # Those of them that went through shared memory.
     handed_bytes: int  # Those of them that were handed over by CUDA IPC.
     seconds: float
+    begin_seconds: float  # From the start until the engine had accepted the first names and shapes.
     upload_seconds: float  # From the start to the last byte's arrival.
     staging_seconds: float  # In the engine, checking and converting while generation went on.
     switch_seconds: float  # In the engine, between two steps.
@@ -58,6 +59,7 @@ class Transaction:
         self._baseline = baseline
         self._push = weights_pb2.BeginPushResponse()
         self._unflushed_bytes = 0
+        self._begun = 0.0
 
     def run(self, pairs: Pairs) -> PushReport:
         started = time.monotonic()
@@ -72,7 +74,9 @@ class Transaction:
         finally:
             self._uploader.close()
         sizes = self._uploader.sent_bytes, self._uploader.shared_bytes, self._uploader.handed_bytes
-        return PushReport(version, *sizes, time.monotonic() - started, uploading, staging, switch)
+        return PushReport(
+            version, *sizes, time.monotonic() - started, self._begun - started, uploading, staging, switch
+        )
 
     def _send_all(self, pairs: Pairs) -> None:
         lazy, in_place = is_lazy(pairs), self._request.base.in_place
@@ -148,6 +152,7 @@ class Transaction:
 
     def _send(self, merged: manifest.Manifest, more: bool) -> None:
         self._push = weights_pb2.BeginPushResponse.FromString(self._group.lead(lambda: self._declare(merged, more)))
+        self._begun = self._begun or time.monotonic()
         self._group.attempt(lambda: self._uploader.start(self._push, merged.parts))
 
     def _declare(self, merged: manifest.Manifest, more: bool) -> bytes:

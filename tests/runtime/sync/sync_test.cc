@@ -186,16 +186,17 @@ TEST(SharedFile, CannotChangeOnceSealed) {
 
 TEST(Checksum, IsSplitMixAndAddsUpOverSlices) {
   uint32_t zero = 0;
-  EXPECT_EQ(Checksum(View::Dense(&zero, DType::kF32, 1, 1), 0, 1), 0xe220a8397b1dcdaf);  // Its first output for seed 0.
+  EXPECT_EQ(Checksum(View::Dense(&zero, DType::kF32, 1, 1), {0, 1}),
+            0xe220a8397b1dcdaf);  // Its first output for seed 0.
 
   std::vector<uint16_t> values(7 * 10);
   std::ranges::generate(values, std::mt19937(2));
   const View all = View::Dense(values.data(), DType::kBF16, 7, 10);
-  const uint64_t whole = Checksum(all, 0, 10);
-  EXPECT_EQ(whole, Checksum(all.Rows(0, 2), 0, 10) + Checksum(all.Rows(2, 5).Cols(0, 3), 20, 10) +
-                       Checksum(all.Rows(2, 5).Cols(3, 7), 23, 10));
+  const uint64_t whole = Checksum(all, {0, 10});
+  EXPECT_EQ(whole, Checksum(all.Rows(0, 2), {0, 10}) + Checksum(all.Rows(2, 5).Cols(0, 3), {20, 10}) +
+                       Checksum(all.Rows(2, 5).Cols(3, 7), {23, 10}));
   std::swap(values[5], values[6]);
-  EXPECT_NE(Checksum(all, 0, 10), whole);
+  EXPECT_NE(Checksum(all, {0, 10}), whole);
 }
 
 TEST(Delta, TakesWideIndicesAndPatchesOnlyItsWindow) {
@@ -211,14 +212,49 @@ TEST(Delta, TakesWideIndicesAndPatchesOnlyItsWindow) {
   ASSERT_EQ(delta.Check(), OkStatus());
   std::array<uint16_t, 4> values{};
   const View window = View::Dense(values.data(), DType::kBF16, 2, 2);
-  EXPECT_FALSE(delta.Touches(window, kCols, kCols));
-  delta.Apply(window, kFirst, kCols);
+  EXPECT_FALSE(delta.Touches(window, {kCols, kCols}));
+  delta.Apply(window, {kFirst, kCols});
   EXPECT_THAT(values, testing::ElementsAre(0, 2, 4, 0));
 
-  sent.values[3] = 0x7fc0;
-  EXPECT_THAT(Message(delta.Check()), HasSubstr("NaN"));
   sent.indices[2] = sent.indices[1];
   EXPECT_THAT(Message(delta.Check()), HasSubstr("must ascend"));
+}
+
+TEST(Delta, PatchesAndSumsAnyWindowOfAnInterleavedOrTransposedTensor) {
+  std::mt19937 random(4);
+  const auto below = [&random](int64_t limit) { return static_cast<int64_t>(random() % limit); };
+  for (int round = 0; round < 2000; ++round) {
+    const int64_t rows = 1 + below(5);
+    const int64_t cols = 1 + below(5);
+    const int64_t parts = 1 + below(2);
+    const int64_t part = below(parts);
+    const Indexing whole = round % 2 == 0 ? Indexing{part * cols, parts * cols} : Indexing{part, parts, parts * rows};
+    std::vector<uint8_t> tensor(parts * rows * cols);
+    std::vector<uint32_t> indices;
+    std::string values;
+    for (uint32_t i = 0; i < tensor.size(); ++i) {
+      if (below(3) > 0) continue;
+      indices.push_back(i);
+      values += static_cast<char>(tensor[i] = 1 + i);
+    }
+    const std::string sent = std::string(reinterpret_cast<const char*>(indices.data()), 4 * indices.size()) + values;
+    const TensorSpec spec{"w", DType::kU8, {std::ssize(tensor)}, /*delta=*/true, std::ssize(indices)};
+
+    const int64_t top = below(rows);
+    const int64_t left = below(cols);
+    std::vector<uint8_t> memory(rows * cols);
+    const View window = View::Dense(memory.data(), DType::kU8, 1 + below(rows - top), 1 + below(cols - left));
+    const Indexing indexing = whole.From(top, left);
+    const Delta delta({&spec, reinterpret_cast<const std::byte*>(sent.data())});
+    if (delta.Touches(window, indexing)) delta.Apply(window, indexing);
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < window.elements(); ++i) {
+      const int64_t index = indexing.Of(i / window.cols, i % window.cols);
+      ASSERT_EQ(memory[i], tensor[index]) << "round " << round;
+      sum += Checksum(View::Dense(&tensor[index], DType::kU8, 1, 1), {index, 1});
+    }
+    ASSERT_EQ(Checksum(window, indexing), sum);
+  }
 }
 
 TEST(HostMemory, TakesTheTightestLimitAbove) {
