@@ -10,6 +10,7 @@ namespace moiety {
 // {"device": its name, "copy_bytes_per_second": bytes read plus written by a large copy on it}
 StatusOr<Json> MeasureCeilings(Backend& backend);
 
+StatusOr<Json> BenchAttention(const BenchOptions& bench, const EngineOptions& options, World& world);
 StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world);
 StatusOr<Json> BenchExperts(const BenchOptions& bench, const EngineOptions& options, World& world);
 

@@ -85,6 +85,13 @@ class Bench:
         runs = self.once("early exit", lambda: _engine("experts", QWEN, *flags))["runs"]
         return float(_find(runs, adapters="none")["seconds"] / _find(runs, adapters=mode)["seconds"])
 
+    def attention(self, phase: str, rows: int, slower: str, faster: str) -> float:
+        """How many times as long one form of a DeepSeek-V3.2 attention layer takes as another, at 32K context."""
+        flags = "--input-len 32768 --batch-size 1 16 64 --max-num-batched-tokens 1024".split()
+        runs = self.once("attention", lambda: _engine("attention", "deepseek-v3.2-layer", *flags))["runs"]
+        run = _find(runs, phase=phase, batch_size=rows)
+        return float(run[f"{slower}_seconds"] / run[f"{faster}_seconds"])
+
     def balancing(self) -> float:
         """The fall in the slowest rank's expert time, as a share of what the loads predict."""
         run = _find(self.once("balance", _balance_on_quarter_gpus)["runs"], mix_placement=False)
@@ -115,6 +122,18 @@ ROWS: dict[str, Callable[[Bench], float]] = {
         f"{shape.split('-')[0]}_t{tokens}_vs_torch": functools.partial(Bench.layer_vs_torch, shape=shape, tokens=tokens)
         for shape in ("olmoe-1b-7b", "mixtral-8x7b")
         for tokens in LAYER_TOKENS
+    },
+    **{
+        f"{faster}_{name}_vs_{slower}": functools.partial(
+            Bench.attention, phase=phase, rows=rows, slower=slower, faster=faster
+        )
+        for faster, slower in (("sparse", "dense"), ("reused", "sparse"))
+        for name, phase, rows in (
+            ("b1", "decode", 1),
+            ("b16", "decode", 16),
+            ("b64", "decode", 64),
+            ("prefill", "prefill", 1024),
+        )
     },
     "balancing_of_predicted": Bench.balancing,
     "rollout_gpu_idle": lambda bench: bench.once("rollout", lambda: measure_rollout(read_shape(QWEN)))[
