@@ -29,7 +29,9 @@ def test_more_tokens_run_at_once_than_the_memory_would_hold_without_freeing(name
     prompts = sum(len(request["prompt_token_ids"]) for request in requests)
     assert run.report["preemptions"] == 0
     assert run.report["steps"] < prompts / 90 + 85  # The last started long before the first ended.
-    assert run.report["ranks"][0]["kv_cache_bytes"] < share * bytes_without_freeing(model, prompts + 6 * 40, device)
+    taken = run.report["ranks"][0]["kv_cache_bytes"]
+    assert taken < bytes_without_freeing(model, prompts, device)
+    assert taken < share * bytes_without_freeing(model, 192 * 16, device)
 
 
 def test_samples_and_later_turns_find_the_window_before_their_cut(device):

@@ -1,0 +1,126 @@
+"""Tiny models with a random draft head, and how many of its drafts the engine must accept.
+
+The engine shows no draft. But the head draws with the sampler's noise, which `noise` reproduces, so a head in Python
+tells which drafts equal the tokens that followed.
+"""
+
+import functools
+import json
+
+import numpy as np
+import torch
+from transformers.modeling_layers import MtpModel
+
+from rig.cache import cached_folder
+from rig.models import load_model, tiny_model
+from rig.oracle import processed, reference
+from rig.quantised import load_tensors, save_checkpoint
+
+
+def _block(name, seed):
+    """The head's layer and last norm, as a model of one layer."""
+    config = json.loads((tiny_model(name) / "config.json").read_text())
+    by_layer = {key: None for key in ("layer_types", "mlp_layer_types", "indexer_types") if key in config}
+    return tiny_model(name, seed=100 + seed, num_hidden_layers=1, first_k_dense_replace=0, **by_layer)
+
+
+def drafting_model(name, seed=0):
+    """`tiny_model(name)` with a head in the released layout, for DeepSeek-V3 and its descendants."""
+    trunk, block = tiny_model(name, seed=seed), _block(name, seed)
+
+    def build(folder):
+        config = json.loads((trunk / "config.json").read_text())
+        tensors, own, hidden = load_tensors(trunk), load_tensors(block), config["hidden_size"]
+        normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
+        head = {key.removeprefix("model.layers.0."): own[key] for key in own if key.startswith("model.layers.0.")}
+        head["shared_head.norm.weight"] = own["model.norm.weight"]
+        head["enorm.weight"], head["hnorm.weight"] = (1 + 0.2 * normal(hidden).bfloat16() for _ in range(2))
+        head["eh_proj.weight"] = (normal(hidden, 2 * hidden) * (2 * hidden) ** -0.5).bfloat16()
+        head["embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        head["shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        tensors |= {f"model.layers.{config['num_hidden_layers']}.{key}": tensor for key, tensor in head.items()}
+        save_checkpoint(folder, tensors, config | {"num_nextn_predict_layers": 1})
+
+    return cached_folder(f"{name}-drafting", [trunk.name, block.name], build)
+
+
+def reference_head(name):
+    """`head(states, next tokens)` gives the head's own states and its last logits, for `drafting_model(name)`."""
+    folder = drafting_model(name)
+    model = load_model(folder)
+    layers = model.config.num_hidden_layers
+    if model.config.model_type == "deepseek_v3":
+        model._keys_to_ignore_on_load_unexpected = {rf"model\.layers\.{layers}\..*"}
+        mtp = MtpModel.from_pretrained(model).eval()
+        states_out = []
+        mtp.layers[0].register_forward_hook(lambda _module, _inputs, output: states_out.append(output))
+
+        def head(states, tokens):
+            ids = torch.tensor([tokens])
+            logits = mtp(ids, states[None], torch.ones_like(ids), torch.arange(1, len(tokens) + 1)[None], None)[1]
+            return states_out.pop()[0], logits[0, -1]
+
+        return head
+
+    block = load_model(_block(name, 0)).model  # transformers has no head for the others.
+    tensors = load_tensors(folder)
+    enorm, hnorm, join = (tensors[f"model.layers.{layers}.{n}.weight"].float() for n in ("enorm", "hnorm", "eh_proj"))
+
+    def head(states, tokens):
+        pairs = [(model.model.embed_tokens(torch.tensor(tokens)), enorm), (states, hnorm)]
+        both = torch.cat([torch.rms_norm(x, w.shape, w, model.config.rms_norm_eps) for x, w in pairs], -1)
+        own = block(inputs_embeds=(both @ join.T)[None], use_cache=False).last_hidden_state[0]
+        return own, model.lm_head(own[-1])
+
+    return head
+
+
+@torch.no_grad()
+def final_states(model, tokens, adapter=None):
+    """What the head of the model in folder `model` reads: [tokens, hidden], after the last norm."""
+    inputs = dict(input_ids=torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
+    return reference(model, adapter, torch.float32, "cpu")(**inputs).hidden_states[-1][0]
+
+
+def _mix(bits):
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def _random_bits(key, indices):
+    return _mix(key + (np.array(indices, np.uint64, ndmin=1) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
+
+
+def noise(seed, index, position, vocabulary):
+    """What the sampler adds to the logits of sample `index` to draw the token at `position`; see kernels/noise.h."""
+    key = _random_bits(_mix(_random_bits(_mix(np.array([seed], np.uint64)), index)), position)
+    uniform = _random_bits(key, range(vocabulary)).astype(np.float64) * 2.0**-64
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
+
+
+@torch.no_grad()
+def expected_acceptances(head, states, request, generated, drafts, index=0):
+    """(verified, accepted) for a sample that ran to `max_tokens` and was never preempted.
+
+    `states` are the model's for all its tokens, and `head` is as `reference_head` gives it.
+    """
+    tokens = [*request["prompt_token_ids"], *generated]
+    last = len(request["prompt_token_ids"])  # The position of the last sampled token.
+    verified = accepted = 0
+    while last < len(tokens) - 1:
+        count = min(drafts, len(tokens) - 2 - last)
+        verified += count
+        inputs = states[:last]
+        for _ in range(count):
+            own, logits = head(inputs, tokens[1 : last + 1])
+            scores = processed(request, tokens[: last + 1], logits)
+            if request.get("temperature", 1) > 0:
+                scores = scores + noise(request["seed"], index, last + 1, len(scores))
+            if scores.argmax() != tokens[last + 1]:
+                break
+            inputs = torch.cat([inputs, own[-1:]])
+            accepted += 1
+            last += 1
+        last += 1
+    return verified, accepted

@@ -1,0 +1,229 @@
+"""--num-speculative-tokens: the head against transformers, and results that are those of the model alone."""
+
+import json
+import random
+
+import pytest
+import torch
+
+import moiety
+from push_tools import answers
+from rig.adapters import random_adapter
+from rig.drafting import drafting_model, expected_acceptances, final_states, reference_head
+from rig.engine import ask, generate, random_requests, serve
+from rig.models import tiny_model
+from rig.oracle import assert_matches, logits, reference
+from rig.quantised import load_tensors, save_checkpoint
+
+DRAFTS = "--num-speculative-tokens"
+V3 = "deepseek_v3"
+HEAD = "model.layers.3."
+WARM = 2.5  # At this temperature a random head and the model often make the same of the same noise.
+
+
+def counted(client, requests):
+    """The samples, and the drafts that were verified and accepted meanwhile."""
+    before = client.status()
+    samples = ask(client, requests)
+    after = client.status()
+    return samples, (
+        after.draft_tokens - before.draft_tokens,
+        after.accepted_draft_tokens - before.accepted_draft_tokens,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "drafts"),
+    [(V3, "dp2-tp2-ep-allgather", 3), ("deepseek_v32", "single", 2), ("glm_moe_dsa", "tp2", 2)],
+)
+def test_the_head_drafts_what_transformers_would(name, layout, drafts, device):
+    trunk, head = tiny_model(name), reference_head(name)
+    adapters = {"all": random_adapter(trunk)}  # It changes what the head reads, but not the head.
+    fields = dict(temperature=WARM, max_tokens=20, prompt_logprobs=None)
+    requests = random_requests(8, adapters=[None, "all"], lengths=(1, 5), **fields)
+    requests[3] |= dict(repetition_penalty=1.5, top_k=120)
+    # Prompts part at the edge of a page, where the head's last entry depends on the token after the page.
+    shared = random_requests(1, lengths=(32, 32))[0]["prompt_token_ids"]
+    for request, length in zip(requests, [32, 32, 32, 32, 16, 16, 0, 0], strict=True):
+        request["prompt_token_ids"] = shared[:length] + request["prompt_token_ids"]
+
+    flags = [DRAFTS, drafts, "--max-num-batched-tokens", 23, "--max-num-seqs", 4]
+    with serve(drafting_model(name), layout, *flags, adapters=adapters, device=device) as client:
+        alone = [counted(client, [request]) for request in requests]
+        again, together = counted(client, requests)
+
+    samples = [sample for [sample], _ in alone]
+    expected = []
+    for request, sample in zip(requests, samples, strict=True):
+        states = final_states(trunk, sample.prompt_token_ids + sample.token_ids, adapters.get(request.get("adapter")))
+        expected.append(expected_acceptances(head, states, request, sample.token_ids, drafts))
+    counts = [count for _, count in alone]
+    assert [sample.cached_tokens for sample in samples] == [0, 0, 16, 16, 0, 0, 0, 0]
+    assert sum(accepted for _, accepted in expected) > 30
+    assert_matches(trunk, requests * 2, samples + again, adapters=adapters, device=device)
+    if device == "cpu":
+        assert counts == expected
+        assert together == tuple(map(sum, zip(*expected, strict=True)))
+    else:  # BF16 turns a few drafts. An unrelated head would match about one request in ten.
+        assert sum(ours == theirs for ours, theirs in zip(counts, expected, strict=True)) >= 4, (counts, expected)
+
+
+def mixed_requests():
+    """Every field of a request, on prompts that are chunked, shared and preempted."""
+    settings = [
+        dict(temperature=0),
+        dict(temperature=WARM, return_routed_experts=True, n=2),
+        dict(temperature=WARM, repetition_penalty=3, logprobs_mode="raw_logprobs"),
+        dict(temperature=4, top_k=100, top_p=0.9, min_p=0.05, prompt_logprobs=3),
+        dict(temperature=9, stop_token_ids=list(range(20)), ignore_eos=False, return_routed_experts=True),
+    ]
+    rng = random.Random(0)
+    requests = random_requests(30, adapters=[None, "all", "attention"], lengths=(1, 50))
+    for i, request in enumerate(requests):
+        request |= dict(max_tokens=rng.randint(1, 40)) | settings[i % len(settings)]
+        if i % 4 == 3:
+            request["prompt_token_ids"] = [*range(33), *request["prompt_token_ids"][:9]]
+    for request in requests[1:3]:
+        del request["max_tokens"]  # They run to the end of the context.
+    return requests
+
+
+BALANCED = ["--enable-eplb", "--eplb-step-interval", 10, "--num-redundant-experts", 2, "--mix-placement"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "drafts", "more"),
+    [("single", 1, []), ("dp2-tp2", 2, []), ("ep2-alltoall", 4, BALANCED), ("dp2-tp2-ep-allgather", 3, [])],
+)
+def test_drafting_changes_no_bit_of_any_result(layout, drafts, more, device):
+    trunk, requests = tiny_model(V3), mixed_requests()
+    adapters = {"all": random_adapter(trunk), "attention": random_adapter(trunk, ["attention"], rank=3, seed=1)}
+    flags = ["--deterministic", "--max-model-len", 96, "--num-gpu-blocks-override", 11, "--max-num-seqs", 6]
+    flags += ["--max-num-batched-tokens", 37, *more]
+    plain, drafted = (
+        generate(drafting_model(V3), requests, layout, *flags, DRAFTS, count, adapters=adapters, device=device)
+        for count in (0, drafts)
+    )
+
+    def results(run):
+        return {(result["id"], result["index"]): result | {"cached_tokens": 0} for result in run.results}
+
+    assert results(drafted) == results(plain)
+    assert {result["finish_reason"] for result in plain.results} == {"stop", "length"}
+    report = drafted.report
+    assert min(report[key] for key in ("prefill_chunks", "preemptions", "cached_tokens")) > 0, report
+    assert report["draft_tokens"] > report["accepted_draft_tokens"] > 100
+    assert report["generated_tokens"] == plain.report["generated_tokens"]
+    assert plain.report["draft_tokens"] == 0
+    assert (report["experts_moved"] > 0) == bool(more)
+    ours, theirs = report["ranks"][0], plain.report["ranks"][0]
+    assert ours["weight_bytes"] > theirs["weight_bytes"]
+    assert ours["adapter_bytes"] == theirs["adapter_bytes"]
+    assert (ours["graph_steps"] > 0) == (device == "cuda")
+
+
+@pytest.fixture(scope="module")
+def client(device):
+    flags = [DRAFTS, 2, "--deterministic", "--enable-eplb", "--num-redundant-experts", 2]
+    with serve(drafting_model(V3), "ep2-alltoall", *flags, device=device) as client:
+        yield client
+
+
+def test_drafted_tokens_follow_the_models_distribution(client):
+    """A token's place within the cumulative distribution, likeliest first, is uniform if it was drawn from it."""
+    request = dict(prompt_token_ids=[7, 200, 31], temperature=WARM, n=200, seed=1, max_tokens=16, ignore_eos=True)
+    samples, (verified, accepted) = counted(client, [request])
+    assert 500 < accepted < verified - 500
+
+    tokens = torch.tensor([sample.prompt_token_ids + sample.token_ids for sample in samples])
+    chances = (torch.stack(logits(reference(tiny_model(V3)), tokens.tolist()))[:, 2:-1] / WARM).softmax(-1)
+    own = chances.gather(-1, tokens[:, 3:, None])
+    within = torch.rand(own.shape, generator=torch.Generator().manual_seed(0))
+    places = (chances * (chances > own)).sum(-1, keepdim=True) + own * within
+    bins = 20
+    expected = places.numel() / bins
+    assert ((places.histc(bins, 0, 1) - expected) ** 2 / expected).sum() < 43.8  # Pearson's test at 0.1%.
+
+
+PROBES = random_requests(6, lengths=(20, 60), max_tokens=30, temperature=WARM)
+
+
+def test_a_push_may_bring_the_head_or_leave_it(client, device):
+    def fingerprint(engine):
+        return answers(engine, PROBES), counted(engine, PROBES)[1]
+
+    first, second = (load_tensors(drafting_model(V3, seed)) for seed in (0, 1))
+    trunk = {name: tensor for name, tensor in first.items() if not name.startswith(HEAD)}
+    original = fingerprint(client)
+    with serve(drafting_model(V3, 1), "ep2-alltoall", DRAFTS, 2, "--deterministic", device=device) as cold:
+        changed = fingerprint(cold)
+    assert client.rebalance() > 0
+    assert fingerprint(client) == original
+
+    client.push_weights(second.items())
+    assert fingerprint(client) == changed
+    client.push_weights(trunk.items())
+    tokens, counts = fingerprint(client)
+    assert tokens == original[0]
+    assert counts != original[1]
+
+    with pytest.raises(moiety.Error, match=f"missing tensor .{HEAD}hnorm"):
+        client.push_weights((name, tensor) for name, tensor in first.items() if name != HEAD + "hnorm.weight")
+    with pytest.raises(moiety.Error, match="unknown tensor"):
+        client.push_weights([(HEAD + "knorm.weight", first[HEAD + "hnorm.weight"])], partial=True)
+    client.push_weights(((name, tensor) for name, tensor in first.items() if name not in trunk), partial=True)
+    client.sleep(2)
+    client.wake_up()
+    client.push_weights(trunk.items())
+    assert fingerprint(client) == original
+
+
+def test_tokens_carry_the_version_that_verified_them(client):
+    folders = [random_adapter(tiny_model(V3), seed=seed) for seed in (0, 1)]
+    [request] = random_requests(1, max_tokens=400, temperature=WARM, prompt_logprobs=None, adapter="policy")
+    fields = {key: value for key, value in request.items() if key not in ("id", "prompt_token_ids")}
+    for _ in range(20):  # A fast engine may finish before the pause.
+        versions = [client.push_adapter("policy", folders[0])]
+        stream = client.stream([request["prompt_token_ids"]], **fields)
+        next(stream)
+        client.pause()
+        versions.append(client.push_adapter("policy", folders[1], running="recompute"))
+        client.resume()
+        *_, sample = stream
+        if len(sample.versions) > 1:
+            break
+
+    tokens, logprobs, spans = sample.token_ids, sample.logprobs, sample.versions
+    assert [span.adapter for span in spans] == versions
+    for span, folder in zip(spans, folders, strict=True):
+        part = request | {"prompt_token_ids": request["prompt_token_ids"] + tokens[: span.start]}
+        client.push_adapter("policy", folder)
+        [again] = ask(client, [part | {"max_tokens": span.end - span.start}])
+        assert (again.token_ids, again.logprobs) == (tokens[span.start : span.end], logprobs[span.start : span.end])
+
+
+def test_a_model_without_a_whole_head_is_refused(tmp_path):
+    tensors = load_tensors(drafting_model(V3))
+    del tensors[HEAD + "mlp.experts.5.up_proj.weight"]
+    broken = save_checkpoint(tmp_path / "broken", tensors, json.loads((drafting_model(V3) / "config.json").read_text()))
+    for model, flags, message in [
+        (tiny_model("mixtral"), [], "this mixtral has none"),
+        (tiny_model(V3), [], f'the checkpoint has no "{HEAD}enorm.weight"'),
+        (broken, [], f'missing tensor "{HEAD}mlp.experts.5.up_proj.weight"'),
+        (drafting_model(V3), ["--max-num-batched-tokens", 2], "must be more than --num-speculative-tokens"),
+    ]:
+        run = generate(model, random_requests(1), "single", DRAFTS, 2, *flags, check=False)
+        assert run.returncode != 0
+        assert message in run.output
+
+
+def test_an_expert_map_may_leave_out_the_heads_layer(tmp_path):
+    for layers in (2, 3, 4):
+        path = tmp_path / "map.json"
+        devices = [{"device_expert": list(range(rank, 16, 2))} for rank in range(2)]
+        path.write_text(json.dumps({"layer_list": [{"device_list": devices}] * layers}))
+        run = generate(drafting_model(V3), PROBES, "ep2-alltoall", DRAFTS, 1, "--expert-map", path, check=layers < 4)
+        if layers < 4:
+            assert_matches(tiny_model(V3), PROBES, run.results)
+        else:
+            assert "it has 4 layers, but 2 have experts" in run.output
