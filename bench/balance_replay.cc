@@ -27,8 +27,11 @@ StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
   Device& device = backend.device();
   const Placement& placement = worker.parameters().placement();
   std::vector<Weight> weights;
+  std::vector<Weight> pool;
   for (const Storage& storage : worker.parameters().storages()) {
-    if (storage.moe_layer == delivery.moe_layer) weights.push_back(storage.weight);
+    const bool bias = storage.weight.out() == 1;
+    if (storage.moe_layer == delivery.moe_layer && !bias)
+      (storage.first_slot > 0 ? pool : weights).push_back(storage.weight);
   }
   MOIETY_CHECK(weights.size() == 2, "an expert is gate and up, then down");
   ExpertsArgs args{.first_slot = delivery.rank * placement.slots_per_rank(),
@@ -51,6 +54,14 @@ StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
   std::vector<std::unique_ptr<Event>> marks;
   for (int run = 0; run <= kRepeats; ++run) {
     backend.Experts(args);
+    if (!pool.empty()) {
+      ExpertsArgs shared = args;
+      shared.first_slot += static_cast<int>(args.gate_up.count);
+      shared.gate_up = pool[0];
+      shared.down = pool[1];
+      shared.accumulate = true;
+      backend.Experts(shared);
+    }
     marks.emplace_back(device.NewEvent())->Record();
   }
   RETURN_IF_ERROR(device.Synchronize());

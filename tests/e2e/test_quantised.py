@@ -1,0 +1,226 @@
+"""Block FP8 and MXFP4 checkpoints in their released layouts, against transformers on what they expand to."""
+
+import json
+
+import pytest
+import torch
+
+from rig.adapters import random_adapter
+from rig.engine import ask, generate, random_requests, run_engine, serve
+from rig.models import tiny_model
+from rig.oracle import assert_matches
+from rig.quantised import load_tensors, quantised_model, save_checkpoint
+
+# Every matrix has a partial block, and heads, fused parts and shares begin inside blocks.
+_DEEPSEEK = dict(hidden_size=160, num_hidden_layers=2, q_lora_rank=144, kv_lora_rank=160, qk_nope_head_dim=32)
+_DEEPSEEK |= dict(v_head_dim=64, intermediate_size=416, moe_intermediate_size=288, n_routed_experts=8)
+SOURCES = {
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v3-lite": _DEEPSEEK | dict(q_lora_rank=None, moe_intermediate_size=128),  # Two shared experts.
+    "qwen3_moe": dict(hidden_size=192, num_hidden_layers=2, moe_intermediate_size=160, num_experts=8),
+    "qwen3": dict(hidden_size=144, num_attention_heads=8, head_dim=32, intermediate_size=400),
+}
+EXPERT = "model.layers.1.mlp.experts.7.down_proj"
+RESTLESS = ["--enable-eplb", "--eplb-step-interval", 2, "--eplb-window-size", 2, "--eplb-move-bytes", 150001]
+
+
+def source(name):
+    return tiny_model(name, **SOURCES[name])
+
+
+def bits(samples):
+    return [(sample.token_ids, sample.logprobs, sample.prompt_logprobs) for sample in samples]
+
+
+@pytest.mark.parametrize(
+    ("name", "packing", "layouts"),
+    [
+        ("deepseek_v3", {}, ["single", "tp4", "ep2-alltoall"]),
+        ("deepseek_v3", dict(scales="e8m0", leaf="scale", plain=r"embed|head|gate\.|_a_proj"), ["tp2"]),
+        ("deepseek_v3", dict(scales="e8m0", experts="mxfp4"), ["tp4", "ep2-allgather"]),
+        ("qwen3_moe", {}, ["tp2", "dp2-tp2-ep-alltoall"]),
+        ("qwen3_moe", dict(scales="e8m0"), ["tp4"]),
+        ("qwen3", dict(scales="bfloat16"), ["single", "tp4"]),
+    ],
+    ids=["deepseek-f32", "deepseek-e8m0-partly", "deepseek-mxfp4", "qwen3_moe-f32", "qwen3_moe-e8m0", "qwen3-bf16"],
+)
+def test_packed_weights_match_what_they_expand_to(name, packing, layouts, device, show):
+    model = quantised_model(source(name), **packing)
+    adapters = dict(a=random_adapter(source(name)))
+    requests = random_requests(12, adapters=(None, "a"))
+    for layout in layouts:
+        flags = ["--fully-sharded-loras"] if layout == "tp4" else []
+        run = generate(model.folder, requests, layout, *flags, adapters=adapters, device=device)
+        show(f"{layout}: {assert_matches(model.oracle, requests, run.results, adapters=adapters, device=device)}")
+
+
+def test_weights_stay_packed_and_need_no_adapter_stage(device):
+    model = quantised_model(source("deepseek_v3-lite"), scales="e8m0", experts="mxfp4")
+    requests = random_requests(12)
+    run = generate(model.folder, requests, "single", device=device)
+    assert_matches(model.oracle, requests, run.results, device=device)
+    float_bytes = 4 if device == "cpu" else 2
+    tensors = load_tensors(model.folder).values()
+    stored = sum(t.numel() * (float_bytes if t.dtype == torch.bfloat16 else t.element_size()) for t in tensors)
+    assert stored <= run.report["ranks"][0]["weight_bytes"] < 1.05 * stored
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "layout"),
+    [("deepseek_v3", "fp8", "ep4-allgather"), ("deepseek_v3-lite", "mxfp4", "dp2-tp2-ep-alltoall")],
+    ids=["one-pool", "two-pools"],
+)
+def test_moves_carry_scales_and_change_no_bit(name, experts, layout, device, show):
+    model = quantised_model(source(name), scales="e8m0", experts=experts)
+    adapters = dict(a=random_adapter(source(name)))
+    flags = ["--mix-placement", "--num-redundant-experts", 3, "--deterministic", "--fully-sharded-loras"]
+    flags += ["--max-num-batched-tokens", 48, "--no-enable-prefix-caching"]
+    skewed = random_requests(4, prompt_token_ids=[5] * 40, max_tokens=2)
+    requests = random_requests(10, adapters=(None, "a"))
+
+    def play(*balancing):
+        with serve(model.folder, layout, *flags, *balancing, adapters=adapters, device=device) as engine:
+            maps = [engine.expert_map()]
+            if balancing:
+                ask(engine, skewed)
+                engine.rebalance()
+            maps.append(engine.expert_map())
+            return ask(engine, requests), maps
+
+    moved, (first, second) = play(*RESTLESS)
+    assert first != second
+    assert bits(moved) == bits(play()[0])
+    show(assert_matches(model.oracle, requests, moved, adapters=adapters, device=device))
+    if experts == "mxfp4":  # Each rank has three slots for routed experts, then both shared ones.
+        slots = torch.tensor(second).view(-1, 4, 5)
+        assert (slots[..., :3] < 8).all() and (slots[..., 3:] == torch.tensor([8, 9])).all()
+
+
+def test_a_pool_of_shared_experts_is_cut_by_tensor_parallelism(device):
+    model = quantised_model(source("deepseek_v3-lite"), scales="e8m0", experts="mxfp4")
+    # PEFT saves copies of the embedding and the head with this one, which the engine compares with its own.
+    targets = ("attention", "mlp", "experts", "router", "embedding", "head")
+    adapters = dict(a=random_adapter(source("deepseek_v3-lite"), targets))
+    requests = random_requests(12, adapters=(None, "a"))
+    flags = ["--mix-placement", "--fully-sharded-loras"]
+    run = generate(model.folder, requests, "tp2", *flags, adapters=adapters, device=device)
+    assert_matches(model.oracle, requests, run.results, adapters=adapters, device=device)
+
+
+def test_a_map_must_keep_the_pool_of_shared_experts(tmp_path):
+    model = quantised_model(source("deepseek_v3-lite"), scales="e8m0", experts="mxfp4")
+    loads, path = tmp_path / "loads.csv", tmp_path / "map.json"
+    loads.write_text("90,1,2,3,50,5,6,7,55,55\n")
+    requests = random_requests(4)
+
+    def plan_and_run(*flags):
+        sizes = ["--ranks", 2, "--slots", 14, "--num-shared-experts", 2]
+        status, output = run_engine("plan", "--loads", loads, "--output", path, *sizes, *flags)
+        assert status == 0, output
+        placing = ["--mix-placement", "--num-redundant-experts", 2, "--expert-map", path]
+        return generate(model.folder, requests, "ep2-allgather", *placing, check=False)
+
+    refused = plan_and_run()
+    assert refused.returncode != 0 and "plan with --shared-pool" in refused.output
+    assert_matches(model.oracle, requests, plan_and_run("--shared-pool").results)
+
+
+def test_the_benchmark_replays_both_pools(tmp_path):
+    model = quantised_model(source("deepseek_v3-lite"), scales="e8m0", experts="mxfp4").folder
+    path = tmp_path / "figures.json"
+    flags = ["--model", model, "--load-format", "dummy", "--device", "cpu", "--output", path, "--input-len", 16]
+    flags += ["--max-num-batched-tokens", 32, "--max-num-seqs", 8, "--num-gpu-blocks-override", 64]
+    status, output = run_engine("bench", "balance", *flags, ranks=2)
+    assert status == 0, output
+    assert [run["mix_placement"] for run in json.loads(path.read_text())["runs"]] == [False, True]
+
+
+def test_dummy_packed_weights_are_the_same_under_every_layout(device):
+    model = quantised_model(source("deepseek_v3"), scales="e8m0", experts="mxfp4")
+    requests = random_requests(4, prompt_logprobs=0, max_tokens=1)
+    runs = [generate(model.folder, requests, x, "--load-format", "dummy", device=device) for x in ("single", "tp2")]
+    one, two = (
+        torch.tensor([p for r in requests for p in run.by_id()[r["id"]]["prompt_logprobs"][1:]]) for run in runs
+    )
+    assert 0.5 < one.std() < 2  # As with plain dummy weights, logits have a deviation of about 1.
+    assert (one - two).abs().mean() < (1e-4 if device == "cpu" else 0.05)
+
+
+def assert_refused(model, *causes, layout="single", flags=()):
+    run = generate(model, random_requests(1), layout, *flags, check=False)
+    assert 0 < run.returncode < 128, run.output
+    assert sum(all(cause in line for cause in causes) for line in run.output.splitlines()) == 1, run.output
+
+
+def _filled(tensor, byte):
+    return torch.full_like(tensor.view(torch.uint8), byte).view(tensor.dtype)
+
+
+@pytest.mark.parametrize(
+    ("experts", "name", "damage", "cause"),
+    [
+        ("fp8", f"{EXPERT}.weight_scale_inv", lambda t: None, "needs its scales"),
+        ("mxfp4", f"{EXPERT}.weight_scale_inv", lambda t: None, "needs its scales"),
+        ("fp8", f"{EXPERT}.weight", lambda t: None, "need their packed weight"),
+        ("fp8", f"{EXPERT}.weight", lambda t: _filled(t, 0xFF), "NaN"),
+        ("fp8", f"{EXPERT}.weight_scale_inv", lambda t: t * torch.nan, "NaN"),
+        ("mxfp4", f"{EXPERT}.weight_scale_inv", lambda t: _filled(t, 255), "NaN"),
+        ("mxfp4", "model.layers.0.mlp.up_proj.weight_scale_inv", lambda t: _filled(t, 255), "NaN"),
+        ("fp8", f"{EXPERT}.weight_scale_inv", lambda t: torch.ones(3, 5), "128 x 128"),
+        ("mxfp4", f"{EXPERT}.weight_scale_inv", lambda t: torch.ones(160, 18).to(torch.float8_e4m3fn), "F8_E8M0"),
+        ("fp8", f"{EXPERT}.weight", lambda t: t.view(torch.float8_e5m2), "F8_E5M2"),
+        ("fp8", f"{EXPERT}.weight", lambda t: t.bfloat16(), "must have one format"),
+        ("fp8", "model.layers.0.self_attn.q_a_proj.weight", lambda t: t.bfloat16(), "store them in one format"),
+        ("fp8", "model.layers.0.self_attn.o_proj.weight", lambda t: t.view(torch.int8), "only routed experts"),
+        ("fp8", "lm_head.weight", lambda t: t.to(torch.float8_e4m3fn), "not packed"),
+        ("fp8", f"{EXPERT}.qweight", lambda t: torch.zeros(4, dtype=torch.int32), "GPTQ or AWQ"),
+        ("mxfp4", f"{EXPERT}.weight_scale_2", lambda t: torch.ones(1), "NVFP4"),
+    ],
+    ids=lambda value: value.rpartition(".")[2] if isinstance(value, str) else "",
+)
+def test_a_bad_packed_tensor_is_named(experts, name, damage, cause, tmp_path):
+    packing = dict(scales="e8m0", experts="mxfp4") if experts == "mxfp4" else {}
+    folder = quantised_model(source("deepseek_v3"), **packing).folder
+    tensors = load_tensors(folder)
+    if (damaged := damage(tensors.pop(name, None))) is not None:
+        tensors[name] = damaged
+    model = save_checkpoint(tmp_path / "model", tensors, json.loads((folder / "config.json").read_text()))
+    assert_refused(model, name.rpartition(".")[0], cause)
+
+
+def test_a_cut_inside_a_block_is_refused():
+    model = quantised_model(source("deepseek_v3")).folder
+    flags = ["--load-format", "dummy", "--hf-overrides"]
+    assert_refused(model, "o_proj", "inside a block", layout="tp2", flags=[*flags, '{"v_head_dim": 96}'])
+    assert_refused(model, "too small for 2", layout="tp2", flags=[*flags, '{"moe_intermediate_size": 32}'])
+
+
+_FP8 = dict(quant_method="fp8", weight_block_size=[128, 128])
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        *[
+            ("config.json", dict(quantization_config=dict(quant_method=method)), method)
+            for method in ("gptq", "awq", "compressed-tensors", "bitsandbytes", "something-new")
+        ],
+        ("config.json", dict(quantization_config=dict(quant_method="modelopt", quant_algo="NVFP4")), "NVFP4"),
+        ("config.json", dict(quantization_config=dict(load_in_4bit=True)), "bitsandbytes"),
+        ("config.json", dict(quantization=dict(bits=4, group_size=64)), "MLX"),
+        ("config.json", dict(quantization_config=dict(quant_method="fp8")), "weight_block_size"),
+        ("config.json", dict(quantization_config=_FP8 | dict(weight_block_size=[64, 64])), "[64,64]"),
+        ("config.json", dict(quantization_config=_FP8 | dict(fmt="e5m2")), "e5m2"),
+        ("config.json", dict(quantization_config=_FP8 | dict(activation_scheme="static")), "static"),
+        ("config.json", dict(quantization_config=_FP8, expert_dtype="nvfp4"), "nvfp4"),
+        ("hf_quant_config.json", dict(quantization=dict(quant_algo="NVFP4")), "NVFP4"),
+        ("model-Q4_K_M.gguf", {}, "GGUF"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_quantisation_is_refused_before_memory_is_allocated(file, content, cause, tmp_path):
+    config = json.loads((source("qwen3") / "config.json").read_text())
+    config |= dict(hidden_size=2**17, intermediate_size=2**17, vocab_size=2**24)  # No machine could hold it.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / file).write_text(json.dumps(config | content if file == "config.json" else content))
+    assert_refused(tmp_path, cause, flags=["--load-format", "dummy"])
