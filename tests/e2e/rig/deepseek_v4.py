@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rig.cache import cached_folder
-from rig.quantised import load_tensors, quantised_model, save_checkpoint
+from rig.quantised import PLAIN, load_tensors, quantised_model, save_checkpoint
 
 # From transformers' names in memory, in order.
 RELEASED = [
@@ -66,7 +66,8 @@ def released_model(source):
 def packed_model(source, experts="mxfp4", on="cpu"):
     """FP8 dense weights, with Flash's MXFP4 experts and E8M0 scales, or with Flash-Base's FP8 experts."""
     scales = "e8m0" if experts == "mxfp4" else "float32"
-    return quantised_model(source, experts=experts, scales=scales, leaf="scale", renames=RELEASED, on=on)
+    plain = PLAIN + r"|indexer\.(kv|gate)_proj"
+    return quantised_model(source, experts=experts, scales=scales, leaf="scale", plain=plain, renames=RELEASED, on=on)
 
 
 def fusable_adapter(source):

@@ -30,9 +30,14 @@ def real_width_model(name, **changes):
 
 def load_model(folder, dtype=torch.float32, on="cpu"):
     """A fresh transformers model with its plainest attention and expert code."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map=on, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    )
+    for name, module in model.named_modules():
+        # transformers loads V4's norms in FP32, and its next product then refuses their outputs.
+        if model.config.model_type == "deepseek_v4" and name.endswith("norm"):
+            module.to(dtype)
+    return model.eval()
 
 
 @torch.no_grad()
