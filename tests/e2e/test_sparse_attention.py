@@ -138,7 +138,7 @@ def test_skipped_indexers_still_take_pushes_and_adapters(device):
     old, new = (tiny_model("glm_moe_dsa", indexer_types=ALL_FULL, seed=seed) for seed in (0, 1))
     adapters = {None: None, "policy": random_adapter(new, EVERYWHERE)}
     requests = random_requests(4 if device == "cpu" else 12, adapters=list(adapters), lengths=(60, 120))
-    flags = ["--hf-overrides", '{"index_topk_pattern": "FSFS"}', "--deterministic", "--enable-lora", *BALANCED]
+    flags = ["--hf-overrides", '{"index_topk_pattern": "FSFS"}', "--deterministic", "--max-loras", 1, *BALANCED]
     with serve(old, "ep2-alltoall", *flags, device=device) as client:
         cold = answers(client, PROBES)
         client.push_weights(load_model(new).state_dict().items())
