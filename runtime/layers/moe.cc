@@ -1,5 +1,7 @@
 #include "runtime/layers/moe.h"
 
+#include <algorithm>
+
 namespace moiety {
 namespace {
 
@@ -53,6 +55,8 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                            : builder.ShareOfWidth(config.width, /*routed=*/true,
                                                   "without --enable-expert-parallel, an expert's intermediate size");
 
+  // With few routes, one that rounding flips would change dummy outputs enough to flip the later ones.
+  const float dummy_gain = kDummyOutputGain * std::min(1.0F, static_cast<float>(rule_.top_k) / 8);
   const auto named = [&](LoraPart part, const std::vector<std::string>& leaves) {
     if (mixed_in_ > 0) part.shared_modules = PathsWithin(prefix + names.shared, leaves);
     part.modules.clear();
@@ -70,7 +74,7 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                                .shared_experts = mixed_in_,
                                .interleaved = config.interleaved},
                     .bias = config.expert_bias,
-                    .dummy_gain = cut == LoraCut::kInputs ? kDummyOutputGain : 1};
+                    .dummy_gain = cut == LoraCut::kInputs ? dummy_gain : 1};
     if (mixed_in_ > 0 && cut == LoraCut::kOutputs)
       spec.target.fused_modules = PathsWithin(prefix + names.shared, {fused});
     if (!stacked.empty()) spec.target.fused_parameters.push_back(prefix + stacked);
