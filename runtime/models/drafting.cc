@@ -3,11 +3,14 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "runtime/layers/streams_draft_head.h"
 
 namespace moiety {
 namespace {
 
-std::string DraftPrefix(const ModelConfig& config) { return absl::StrCat("model.layers.", config.layers.size(), "."); }
+std::string DraftPrefix(const ModelConfig& config) {
+  return config.streams.mixed() ? "mtp.0." : absl::StrCat(config.names.layers, ".", config.layers.size(), ".");
+}
 
 }  // namespace
 
@@ -46,7 +49,8 @@ std::unique_ptr<DraftHead> DeclareDraftHead(Builder& builder, const Decoder& dec
   const std::string prefix = DraftPrefix(builder.config());
   const int moe_layer = static_cast<int>(builder.table().placement().layers.size()) - 1;
   builder.table().BeginDraftHead(prefix);
-  return MakeLayerDraftHead(builder, decoder.vocabulary(), prefix, moe_layer);
+  const auto make = builder.config().streams.mixed() ? MakeStreamsDraftHead : MakeLayerDraftHead;
+  return make(builder, decoder.vocabulary(), prefix, moe_layer);
 }
 
 }  // namespace moiety
