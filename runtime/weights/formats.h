@@ -48,7 +48,7 @@ class Formats {
 
   Quantisation config_;
   Renames renames_;
-  std::unordered_map<std::string, DType> types_;  // By released name. The first expert's stand for all, with "{e}".
+  std::unordered_map<std::string, DType> types_;  // By released name, with "{e}" for expert 0.
   int dense_group_ = 1;
   int routed_group_ = 1;
 };

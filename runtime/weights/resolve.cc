@@ -67,7 +67,8 @@ StatusOr<Resolution> ParameterTable::SkipOrRefuse(const std::string& name, const
   std::ranges::sort(known);
   const bool scale = released.ends_with("scale_inv") || released.ends_with("_scales");
   return Invalid("unknown tensor ", Quoted(name), ": the model's config has no place for it",
-                 scale ? "; only a packed weight has scales" : "", DidYouMean(released, known));
+                 scale ? "; scales go with a packed weight, whose stacked parts must be whole blocks" : "",
+                 DidYouMean(released, known));
 }
 
 StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtype, const Shape& shape) const {

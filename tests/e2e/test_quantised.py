@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
+import transformers
 
 from rig.adapters import random_adapter
 from rig.engine import ask, generate, random_requests, run_engine, serve
-from rig.models import tiny_model
+from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
 from rig.quantised import load_tensors, quantised_model, save_checkpoint
 
@@ -52,6 +53,25 @@ def test_packed_weights_match_what_they_expand_to(name, packing, layouts, device
         flags = ["--fully-sharded-loras"] if layout == "tp4" else []
         run = generate(model.folder, requests, layout, *flags, adapters=adapters, device=device)
         show(f"{layout}: {assert_matches(model.oracle, requests, run.results, adapters=adapters, device=device)}")
+
+
+def test_transformers_expands_whole_blocks_as_the_rig_does_and_its_stacked_experts_load(tmp_path):
+    sizes = dict(hidden_size=256, num_hidden_layers=1, head_dim=64, moe_intermediate_size=128, num_experts=4)
+    model = quantised_model(tiny_model("qwen3_moe", mlp_only_layers=[], **sizes))
+    expand = transformers.FineGrainedFP8Config(dequantize=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        model.folder, dtype=torch.float32, quantization_config=expand
+    )
+    torch.testing.assert_close(theirs.state_dict(), load_model(model.oracle).state_dict(), rtol=1e-6, atol=0)
+
+    tensors, experts = load_tensors(model.folder), "model.layers.0.mlp.experts"
+    for stack, parts in dict(gate_up_proj=["gate_proj", "up_proj"], down_proj=["down_proj"]).items():
+        for leaf, suffix in dict(weight="", weight_scale_inv="_scale_inv").items():
+            matrices = [torch.cat([tensors.pop(f"{experts}.{e}.{part}.{leaf}") for part in parts]) for e in range(4)]
+            tensors[f"{experts}.{stack}{suffix}"] = torch.stack(matrices)
+    stacked = save_checkpoint(tmp_path / "model", tensors, json.loads((model.folder / "config.json").read_text()))
+    requests = random_requests(4)
+    assert_matches(model.oracle, requests, generate(stacked, requests, "tp2").results)
 
 
 def test_weights_stay_packed_and_need_no_adapter_stage(device):
