@@ -9,7 +9,17 @@ import torch
 import moiety
 from push_tools import answers
 from rig.adapters import load_adapter, random_adapter
-from rig.deepseek_v4 import fusable_adapter, packed_model, released_model, released_tensors, renamed_adapter
+from rig.deepseek_v4 import (
+    drafting_model,
+    final_streams,
+    fusable_adapter,
+    packed_model,
+    reference_head,
+    released_model,
+    released_tensors,
+    renamed_adapter,
+)
+from rig.drafting import expected_acceptances
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.families import REAL_WIDTH
 from rig.models import load_model, real_width_model, tiny_model
@@ -166,6 +176,63 @@ def test_a_config_that_cannot_be_honoured_is_refused(overrides, ranks, message):
     status, output = run_engine("inspect", "--model", tiny_model("deepseek_v4"), *flags)
     assert status != 0
     assert message in output
+
+
+def test_the_quantised_head_drafts_what_its_reference_would(device):
+    name, drafts = "deepseek_v4-blocks", 3
+    model = packed_model(drafting_model(name))
+    adapters = {"all": random_adapter(tiny_model(name), EVERYTHING)}
+    # At this temperature a random head and the model often make the same of the same noise. Drafts cross a block's end.
+    fields = dict(temperature=2.5, max_tokens=24, prompt_logprobs=None)
+    requests = random_requests(8, adapters=[None, "all"], lengths=(108, 126), **fields)
+    flags = ["--num-speculative-tokens", drafts, "--max-num-batched-tokens", 45, "--max-num-seqs", 4]
+    samples, totals = [], [(0, 0)]
+    with serve(model.folder, "tp2", *flags, adapters=adapters, device=device) as engine:
+        for request in requests:
+            samples += ask(engine, [request])
+            status = engine.status()
+            totals.append((status.draft_tokens, status.accepted_draft_tokens))
+
+    assert_matches(model.oracle, requests, samples, adapters=adapters, device=device)
+    head, expected = reference_head(name, model.oracle), []
+    for request, sample in zip(requests, samples, strict=True):
+        tokens = sample.prompt_token_ids + sample.token_ids
+        states = final_streams(model.oracle, tokens, adapters.get(request.get("adapter")))
+        expected.append(expected_acceptances(head, states, request, sample.token_ids, drafts))
+    counts = [tuple(row) for row in torch.tensor(totals).diff(dim=0).tolist()]
+    assert sum(accepted for _, accepted in expected) > 30
+    same = sum(ours == theirs for ours, theirs in zip(counts, expected, strict=True))
+    assert same >= (len(requests) if device == "cpu" else 4), (counts, expected)  # BF16 turns a few drafts.
+
+
+def test_rejected_drafts_leave_no_trace_in_the_compressors(device):
+    model = released_model(drafting_model("deepseek_v4"))
+    adapters = {"all": random_adapter(tiny_model("deepseek_v4"), EVERYTHING)}
+    requests = [request | {"temperature": 2.5 * (i % 3)} for i, request in enumerate(workload([None, "all"]))]
+    flags = ["--deterministic", *CRAMPED, *BALANCED, "--num-speculative-tokens"]
+    plain, drafted = (
+        generate(model, requests, "ep2-alltoall", *flags, count, adapters=adapters, device=device) for count in (0, 3)
+    )
+
+    def results(run):
+        return {(result["id"], result["index"]): result | {"cached_tokens": 0} for result in run.results}
+
+    assert results(drafted) == results(plain)
+    assert 0 < drafted.report["accepted_draft_tokens"] < drafted.report["draft_tokens"]
+    assert min(drafted.report[key] for key in ("preemptions", "cached_tokens")) > 0, drafted.report
+    assert "mtp.*" in plain.output
+    assert drafted.report["ranks"][0]["weight_bytes"] > plain.report["ranks"][0]["weight_bytes"]
+
+
+def test_dspark_is_skipped_without_drafting_and_refused_with_it(tmp_path):
+    model = tiny_model("deepseek_v4")
+    tensors = released_tensors(model) | {f"mtp.{i}.main_proj.weight": torch.ones(4, 4) for i in range(3)}
+    config = json.loads((model / "config.json").read_text()) | {"dspark_block_size": 5}
+    folder = save_checkpoint(tmp_path / "model", tensors, config)
+    generate(folder, random_requests(1))
+    run = generate(folder, random_requests(1), "single", "--num-speculative-tokens", 1, check=False)
+    assert run.returncode != 0
+    assert "DSpark" in run.output
 
 
 def forget_references():
