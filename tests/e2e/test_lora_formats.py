@@ -219,17 +219,20 @@ def test_every_layout_of_interleaved_experts_matches_peft(layout, flags, tmp_pat
     check(model, adapters, layout, flags, {name: down if "down" in name else both for name in adapters})
 
 
-def test_a_saved_router_may_not_change_its_bias(tmp_path):
-    model = tiny_model("gpt_oss")
-    trained = random_adapter(model, ("attention",), modules_to_save=["router"])
-    run = generate(model, random_requests(1), adapters={"a": trained}, check=False)
-    assert run.returncode != 0
-    assert re.search(r"router\.bias.*differs", run.output)
+@pytest.mark.parametrize(
+    ("name", "router", "state"), [("gpt_oss", "router", "bias"), ("deepseek_v4", "gate", "tid2eid")]
+)
+def test_a_saved_router_may_change_only_its_weight(name, router, state, tmp_path):
+    model = tiny_model(name)
+    config, tensors = read(random_adapter(model, ("attention",), modules_to_save=[router]))
+    base = {f"base_model.model.{key}": tensor for key, tensor in load_model(model).state_dict().items()}
+    kept = {key: base[key] for key in tensors if key.endswith(f"{router}.{state}")}
+    check(model, {"a": write(tmp_path / "kept", config, tensors | kept)}, "single", [])
 
-    config, tensors = read(trained)
-    base = {f"base_model.model.{name}": tensor for name, tensor in load_model(model).state_dict().items()}
-    tensors |= {name: base[name] for name in tensors if name.endswith("router.bias")}
-    check(model, {"a": write(tmp_path / "frozen", config, tensors)}, "single", [])
+    changed = write(tmp_path / "changed", config, tensors | {key: tensor.flip(0) for key, tensor in kept.items()})
+    run = generate(model, random_requests(1), adapters={"a": changed}, check=False)
+    assert run.returncode != 0
+    assert re.search(rf"{router}\.{state}.*differs", run.output)
 
 
 @pytest.mark.parametrize(("layout", "flags"), [("tp4", [SHARDED]), ("ep2-alltoall", ["--mix-placement"])])

@@ -197,6 +197,32 @@ TEST(Config, VersionsGiveTheOrientation) {
   EXPECT_EQ(reversed("0.19.1", true), false);
 }
 
+TEST(Match, AFusedPairIsCutIntoGateAndUpWithItsBias) {
+  constexpr int kGateUp = 3;
+  constexpr int kExpert = 4;
+  for (const bool interleaved : {false, true}) {
+    std::deque<LoraTarget> targets = toy::Targets({}, kShared);
+    targets[kGateUp].interleaved = interleaved;
+    const std::string module = absl::StrCat(toy::kExpertsPath, ".", kExpert, ".gate_up_proj");
+    const auto adapter = toy::Tensors()
+                             .Dense(module, 2 * toy::kWidth, toy::kHidden, 3, true)
+                             .Match(ModelTargets(targets, false), 3, R"(, "lora_bias": true)");
+    const std::vector<HostTensor>& tensors = adapter->source.tensors;  // The bias, A and B.
+    Values x(toy::kHidden);
+    std::iota(x.begin(), x.end(), -5);
+    const Values whole =
+        Apply({Matrix::Of(tensors[1]), Matrix::Of(tensors[2]), Matrix::Of(tensors[0]), 2}, 2 * toy::kWidth, x);
+    for (const bool sharded : {false, true}) {
+      const Group group(3, sharded, kGateUp, *adapter);
+      for (int part = 0; part < 2; ++part) {
+        Values expected(toy::kWidth);
+        for (int i = 0; i < toy::kWidth; ++i) expected[i] = whole[interleaved ? 2 * i + part : part * toy::kWidth + i];
+        EXPECT_EQ(group.Apply(kExpert, part, x), expected) << interleaved << sharded << part;
+      }
+    }
+  }
+}
+
 TEST(Match, OddNamesAndShapesAreRefusedOrUsedButNeverCrash) {
   const std::deque<LoraTarget> targets = toy::Targets({}, kShared);
   const ModelTargets model(targets, false);
