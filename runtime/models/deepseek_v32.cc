@@ -93,7 +93,7 @@ void ReadReuse(ConfigReader& reader, ModelConfig& config) {
   reader.Flag("index_share_for_mtp_iteration", false);  // The draft head always selects, which changes no output.
 }
 
-void ReadLayerKinds(ConfigReader& reader, ModelConfig& config) {
+void ReadMlpKinds(ConfigReader& reader, ModelConfig& config) {
   for (const std::string& type : reader.Texts("layer_types")) {
     reader.Require(type == "deepseek_sparse_attention", "layer_types", "only deepseek_sparse_attention is supported");
   }
@@ -126,7 +126,7 @@ ModelConfig ReadSparseModel(ConfigReader& reader, const SparseDefaults& defaults
   indexer.top_k = std::min(reader.Count("index_topk", 2048), config.max_positions);
   const bool adjacent = reader.Flag("indexer_rope_interleave", defaults.adjacent_index_rope);
   indexer.pairing = adjacent ? RopePairing::kAdjacent : RopePairing::kHalfSplit;
-  ReadLayerKinds(reader, config);
+  ReadMlpKinds(reader, config);
   ReadReuse(reader, config);
   return config;
 }

@@ -300,6 +300,7 @@ class GatheredAttentionTest : public KernelTest {
       selections.insert(selections.end(), chosen.begin(), chosen.end());
       std::erase(chosen, -1);
       std::vector<Row> entries;
+      entries.reserve(chosen.size() + c.window);
       for (const int entry : chosen) entries.push_back(past.Entry(sequence, entry));
       for (int p = position; sequence >= 0 && p >= 0 && p > position - c.window; --p) {
         entries.push_back(recent.Entry(sequence, p));
