@@ -1,4 +1,4 @@
-"""Trains the model and the two adapters that ship in `moiety.bundled`. Takes about three minutes on one core.
+"""Trains the model, draft head and two adapters that ship in `moiety.bundled`. Takes about four minutes on one core.
 
 python examples/train_bundled_model.py --output python/moiety/bundled
 """
@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from transformers.modeling_layers import MtpModel
 
 from moiety.bundled import task
 
@@ -131,12 +133,17 @@ class ExpertLoads:
             hook.remove()
 
 
+def next_token_loss(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return model(**batch, use_cache=False).loss
+
+
 def train(
     model: Any,
     tokenizer: Any,
     example: Callable[[random.Random], Example],
     steps: int,
     after_step: Callable[[torch.Tensor], None] = lambda _: None,
+    loss_of: Callable[[Any, dict[str, torch.Tensor]], torch.Tensor] = next_token_loss,
 ) -> None:
     rng = random.Random(1)
     parameters = [p for p in model.parameters() if p.requires_grad]
@@ -145,7 +152,7 @@ def train(
     model.train()
     for step in range(1, steps + 1):
         batch = collate(tokenizer, [example(rng) for _ in range(BATCH)])
-        loss = model(**batch, use_cache=False).loss
+        loss = loss_of(model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
@@ -178,23 +185,73 @@ def train_adapter(model: Any, tokenizer: Any, style: task.Style, config: Any, fo
     return accuracy(adapted.float(), evaluation_batch(tokenizer, style))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Train the bundled model and its adapters.")
-    parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=1200)
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    torch.manual_seed(0)
+def head_states(head: Any, states: torch.Tensor, next_ids: torch.Tensor) -> torch.Tensor:
+    """The head's own states, from which it predicts the tokens after `next_ids`."""
+    positions = torch.arange(next_ids.shape[1])[None]
+    causal = torch.full((1, 1, next_ids.shape[1], next_ids.shape[1]), -math.inf).triu(1)
+    embedded = head.embed_tokens(next_ids)
+    return head.layers[0](embedded, states, head.rotary_emb(embedded, positions), causal, positions, None)
 
+
+def released_names(layer: Any, prefix: str) -> dict[str, torch.Tensor]:
+    """transformers saves no head, so this names its tensors as DeepSeek-V3's checkpoint does."""
+    tensors = {}
+    for name, tensor in layer.state_dict().items():
+        name = prefix + name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
+        if name.endswith(tuple(EXPERTS)):
+            experts, _, fused = name.rpartition(".")
+            leaves = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else [fused]
+            for expert, matrices in enumerate(tensor):
+                for leaf, matrix in zip(leaves, matrices.chunk(len(leaves)), strict=True):
+                    tensors[f"{experts}.{expert}.{leaf}.weight"] = matrix.bfloat16()
+        else:
+            tensors[name] = tensor if name.endswith("correction_bias") else tensor.bfloat16()
+    return tensors
+
+
+def add_draft_head(folder: Path, steps: int) -> float:
+    """Trains a head for the frozen model in `folder`, adds it there, and returns the share of tokens that it gets."""
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    head = MtpModel(model, 1)
+    mlp = head.layers[0].mtp_block.mlp
+    for parameter in (*mlp.experts.parameters(), mlp.gate.weight):  # MtpModel leaves these uninitialised.
+        torch.nn.init.normal_(parameter, std=model.config.initializer_range)
+
+    def loss_of(head: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        ids, labels = batch["input_ids"], batch["labels"][:, 2:]
+        states = model.model(ids[:, :-2], use_cache=False).last_hidden_state
+        with torch.no_grad():  # For deeper drafts it reads its own state from the position before.
+            own = head_states(head, states, ids[:, 1:-1]).roll(1, 1)
+        deeper = (torch.rand(labels.shape) < 0.4) & (batch["labels"][:, :-2] >= 0)
+        hidden = head_states(head, torch.where(deeper[..., None], own, states), ids[:, 1:-1])
+        return torch.nn.functional.cross_entropy(head.shared_head(hidden).flatten(0, 1), labels.flatten())
+
+    train(head, tokenizer, base_example, steps, loss_of=loss_of)
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    tensors |= released_names(head.layers[0], f"model.layers.{model.config.num_hidden_layers}.")
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+
+    batch = evaluation_batch(tokenizer, "plain")
+    ids = batch["input_ids"]
+    with torch.no_grad():
+        hidden = head_states(head, model.model(ids[:, :-2]).last_hidden_state, ids[:, 1:-1])
+    drafted = (batch["labels"][:, 1:-1] >= 0) & (batch["labels"][:, 2:] >= 0)
+    return round(float((head.shared_head(hidden).argmax(-1) == ids[:, 2:])[drafted].float().mean()), 3)
+
+
+def train_model_and_adapters(output: Path, steps: int) -> dict[str, Any]:
+    torch.manual_seed(0)
     tokenizer = train_tokenizer(random.Random(0))
     model = new_model(tokenizer)
     loads = ExpertLoads(model)
-    train(model, tokenizer, base_example, args.steps, loads.nudge_biases)
+    train(model, tokenizer, base_example, steps, loads.nudge_biases)
     for parameter in model.parameters():  # Stored in BF16; the router's bias is a buffer and stays FP32.
         parameter.data = parameter.data.bfloat16()
-    model.save_pretrained(args.output / "model")
-    tokenizer.save_pretrained(args.output / "model")
+    model.save_pretrained(output / "model")
+    tokenizer.save_pretrained(output / "model")
     model.float()
 
     batch = evaluation_batch(tokenizer, "plain")
@@ -203,16 +260,33 @@ def main() -> None:
     loads.close()
     french = peft.LoraConfig(r=4, lora_alpha=8, target_modules=ATTENTION, target_parameters=EXPERTS)
     shout = peft.LoraConfig(r=8, lora_alpha=16, target_modules=ATTENTION)
-    scores["french"] = train_adapter(model, tokenizer, "french", french, args.output / "french")
-    scores["shout"] = train_adapter(model, tokenizer, "shout", shout, args.output / "shout")
+    scores["french"] = train_adapter(model, tokenizer, "french", french, output / "french")
+    scores["shout"] = train_adapter(model, tokenizer, "shout", shout, output / "shout")
 
     by_rank = counts.unflatten(1, (4, -1)).sum(-1)
-    results = {
+    return {
         "parameters": model.num_parameters(),
         "accuracy": scores,
         "busiest_over_mean_expert": [round(x, 2) for x in (counts.amax(1) / counts.mean(1)).tolist()],
         "busiest_over_mean_of_4_ranks": [round(x, 2) for x in (by_rank.amax(1) / by_rank.mean(1)).tolist()],
     }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train the bundled model, its draft head and its adapters.")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--head-steps", type=int, default=600)
+    parser.add_argument("--head-only", action="store_true", help="keep the model and adapters that are in --output")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+
+    if args.head_only:
+        results = json.loads((args.output / "results.json").read_text())
+    else:
+        results = train_model_and_adapters(args.output, args.steps)
+    results["draft_accuracy"] = add_draft_head(args.output / "model", args.head_steps)
     (args.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     print(results)
 

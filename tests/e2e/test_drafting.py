@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import moiety
+from moiety import bundled
+from moiety.bundled import task
 from push_tools import answers
 from rig.adapters import random_adapter
 from rig.drafting import drafting_model, expected_acceptances, final_states, reference_head
@@ -227,3 +229,14 @@ def test_an_expert_map_may_leave_out_the_heads_layer(tmp_path):
             assert_matches(tiny_model(V3), PROBES, run.results)
         else:
             assert "it has 4 layers, but 2 have experts" in run.output
+
+
+def test_the_bundled_head_guesses_most_tokens(device, show):
+    rng = random.Random(3)
+    problems = [task.draw(rng, held_out=True) for _ in range(100)]
+    with serve(bundled.MODEL, "single", DRAFTS, 2, device=device) as engine:
+        samples = engine.generate([problem.question for problem in problems], temperature=0, max_tokens=30)
+        status = engine.status()
+    assert sum(s.text == p.answer() for s, p in zip(samples, problems, strict=True)) >= 98
+    show(f"{status.accepted_draft_tokens} of {status.draft_tokens} drafts accepted")
+    assert status.accepted_draft_tokens >= status.draft_tokens / 2 > 100

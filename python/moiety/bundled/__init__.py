@@ -1,4 +1,4 @@
-"""A small trained mixture-of-experts model and two adapters, for the demo, examples and tests.
+"""A small trained mixture-of-experts model, with a draft head and two adapters, for the demo, examples and tests.
 
 `examples/train_bundled_model.py` makes these files; `task` generates questions that the model can answer.
 """
