@@ -237,7 +237,14 @@ TEST_P(SelectTest, RealSizes) {
 TEST_P(SelectTest, TheEarlierEntryWinsATie) {
   Check({.heads = 1, .dim = 2, .top_k = 2048, .length = 20000, .spread = 1});
   Check({.heads = 2, .dim = 3, .top_k = 9000, .length = 20000, .spread = 100});
+  Check({.heads = 1, .dim = 2, .top_k = 30000, .length = 70000, .spread = 2}, {*this, {{1, 69999}, {2, 33000}}, 0, 0});
   Check({.heads = 2, .dim = 128, .top_k = 7, .length = 100, .spread = 0});
+}
+
+TEST_P(SelectTest, RowsThatAGpuGivesFewerBlocks) {
+  for (const int rows : {20, 40, 70}) {
+    Check({.heads = 2, .dim = 3, .top_k = 700, .length = 5000, .spread = 9}, {*this, {}, 5000 - rows, rows});
+  }
 }
 
 TEST_P(SelectTest, MoreRowsThanTheirScoresHaveRoomFor) {

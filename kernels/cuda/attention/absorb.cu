@@ -10,7 +10,7 @@ constexpr int kSide = 64;  // Of a tile, in every direction.
 constexpr int kWarps = kSide / kWarpRows;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = 4;
-constexpr int kSharedBytes = kStages * 2 * kSide * Tile<kSide>::kRowBytes;
+constexpr int kStageBytes = 2 * kSide * Tile<kSide>::kRowBytes;
 
 // A matrix for each head.
 struct Stack {
@@ -54,30 +54,45 @@ __device__ __forceinline__ void CopyTileAsync(Tile<kSide> to, const Stack& from,
   }
 }
 
+// The row of kv_b that is row `in_head` of this block's matrix, or its last.
+__device__ __forceinline__ int WeightRow(const Product& product, int in_head) {
+  return product.first_weight_row + blockIdx.y * product.head_weight_rows + min(in_head, product.w.rows - 1);
+}
+
+__device__ __forceinline__ const uint8_t* CodesOf(const Product& product, int in_head, int col) {
+  const View& codes = product.kv_b.values;
+  return static_cast<const uint8_t*>(codes.data) + WeightRow(product, in_head) * codes.stride + col;
+}
+
 // The same for a tile of an FP8 kv_b, which is expanded on the way. A head may begin anywhere in a block of scales.
 __device__ __forceinline__ void ExpandTile(Tile<kSide> to, const Product& product, int first_row, int first_col) {
   constexpr int kPassRows = kThreads / Tile<kSide>::kRowChunks;
   const Weight& kv_b = product.kv_b;
   const int chunk = threadIdx.x % to.kRowChunks;
-  const int col = first_col + chunk * kChunk;
-  const bool whole =
-      (reinterpret_cast<uintptr_t>(kv_b.values.data) | kv_b.values.stride | kv_b.values.cols) % kChunk == 0;
+  const int cols = product.w.cols - first_col - chunk * kChunk;
+  const int col = cols > 0 ? first_col + chunk * kChunk : 0;
+  const auto row_of = [&](int pass) -> int { return first_row + pass * kPassRows + threadIdx.x / to.kRowChunks; };
   uint64_t codes[kSide / kPassRows] = {};
-  float scales[kSide / kPassRows] = {};
+  if ((reinterpret_cast<uintptr_t>(kv_b.values.data) | kv_b.values.stride | kv_b.values.cols) % kChunk == 0) {
+#pragma unroll
+    for (int pass = 0; pass < kSide / kPassRows; ++pass) {
+      codes[pass] = *reinterpret_cast<const uint64_t*>(CodesOf(product, row_of(pass), col));
+    }
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < cols && i < kChunk; ++i) {
+#pragma unroll
+      for (int pass = 0; pass < kSide / kPassRows; ++pass) {
+        codes[pass] |= uint64_t{*CodesOf(product, row_of(pass), col + i)} << 8 * i;
+      }
+    }
+  }
+  float scales[kSide / kPassRows];  // Zero beyond the matrix.
 #pragma unroll
   for (int pass = 0; pass < kSide / kPassRows; ++pass) {
-    const int in_head = first_row + pass * kPassRows + threadIdx.x / to.kRowChunks;
-    if (in_head >= product.w.rows || col >= product.w.cols) continue;
-    const int row = product.first_weight_row + blockIdx.y * product.head_weight_rows + in_head;
-    const uint8_t* from = static_cast<const uint8_t*>(kv_b.values.data) + row * kv_b.values.stride + col;
-    scales[pass] =
-        static_cast<const float*>(kv_b.scales.data)[row / kv_b.scale_rows * kv_b.scales.stride + col / kFp8Group];
-    if (whole) {
-      codes[pass] = *reinterpret_cast<const uint64_t*>(from);
-      continue;
-    }
-#pragma unroll 1
-    for (int i = 0; i < min(kChunk, product.w.cols - col); ++i) codes[pass] |= uint64_t{from[i]} << 8 * i;
+    const int block_row = WeightRow(product, row_of(pass)) >> (__ffs(kv_b.scale_rows) - 1);
+    const float scale = static_cast<const float*>(kv_b.scales.data)[block_row * kv_b.scales.stride + col / kFp8Group];
+    scales[pass] = row_of(pass) < product.w.rows && cols > 0 ? scale : 0.0F;
   }
 #pragma unroll
   for (int pass = 0; pass < kSide / kPassRows; ++pass) {
@@ -131,6 +146,10 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
     if (step < steps) CopyTileAsync(tile_of(step), product.x, first_row, step * kSide);
     CommitCopies();
   };
+  // Expanding a tile waits for its codes, so all of them start on their way now.
+  for (int i = threadIdx.x; product.kv_b.packed() && i < steps * kSide; i += kThreads) {
+    PrefetchLine(kKeys ? CodesOf(product, i, first_col) : CodesOf(product, first_col + i % kSide, i / kSide * kSide));
+  }
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
   WaitForInputs();
@@ -261,7 +280,10 @@ void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x,
                    kKeys ? args.nope_dim : args.value_dim, static_cast<int>(weights.cols)};
   const Product product = {x, w, out, first_row, head_rows, args.kv_b};
   Launch(context, "kv_b", ProductKernel<kKeys>,
-         {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)}, kThreads, kSharedBytes}, product);
+         {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)},
+          kThreads,
+          std::min<int>(CeilDiv(x.cols, kSide), kStages) * kStageBytes},
+         product);
   if (!args.lora) return;
   Launch(context, "kv_b_adapters", AdapterKernel<kKeys>, {{Blocks(out.rows), Blocks(args.heads, kWarps)}, kThreads},
          product, args.lora, args.heads);

@@ -113,13 +113,6 @@ __device__ __forceinline__ void PrefetchConstants(const AttentionArgs& args, int
   if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
 }
 
-// Reads an index of the batch from L2, since L1 may be out of date until WaitForInputs.
-__device__ __forceinline__ int ReadIndex(const int32_t* at) {
-  int value;
-  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
-  return value;
-}
-
 // Fills `queries` and `newest`. One block of the row's key head also appends to the cache, at `page`.
 template <int kWidth>
 __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Unit& unit, int position, int page,

@@ -88,10 +88,23 @@ class WarpQueries {
   float weights_[kEights][2];
 };
 
+// A warp brings some keys into L2. It may do so before its wait.
+__device__ __forceinline__ void PrefetchKeys(const PagedEntries& cache, int sequence, int begin, int end) {
+  const int32_t* pages = static_cast<const int32_t*>(cache.page_table.data) + sequence * cache.page_table.stride;
+#pragma unroll 1
+  for (int entry = begin + threadIdx.x % kWarpSize; entry < end; entry += kWarpSize) {
+    const int64_t page = ReadIndex(pages + entry / cache.entries_per_page);
+    const Bf16* key = static_cast<const Bf16*>(cache.entries.data) +
+                      (page * cache.entries_per_page + entry % cache.entries_per_page) * kFastWidth;
+    PrefetchLine(key);
+    PrefetchLine(key + kFastWidth / 2);
+  }
+  __syncwarp();
+}
+
 // A warp for each row and split. A block's warps take neighbouring rows, which in a span read the same keys.
 __global__ void __launch_bounds__(kThreads, 2) FastScoresKernel(SelectRound round, int splits) {
   LaunchDependents();
-  WaitForInputs();
   const int lane = threadIdx.x % kWarpSize;
   const int unit = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
   const int index = unit % round.count;
@@ -99,10 +112,13 @@ __global__ void __launch_bounds__(kThreads, 2) FastScoresKernel(SelectRound roun
   const int share = max((visible - 1) / (splits * kTileKeys) + 1, kFewestWarpTiles) * kTileKeys;
   const int begin = unit / round.count * share;
   const int end = min(begin + share, visible);
-  if (visible <= round.top_k() || begin >= end) return;
-
+  const bool idle = visible <= round.top_k() || begin >= end;
   const PagedEntries& cache = round.args.keys;
-  const int sequence = round.rows.sequences[round.first_row + index];
+  const int sequence = round.Sequence(index);
+  if (!idle) PrefetchKeys(cache, sequence, begin, min(end, begin + kFewestWarpTiles * kTileKeys));
+  WaitForInputs();
+  if (idle) return;
+
   // Keys past the end repeat the last.
   const auto find = [&](int first) {
     return int2{cache.RowOf(sequence, min(first + lane / 4, end - 1)),

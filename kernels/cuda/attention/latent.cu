@@ -33,15 +33,27 @@ __device__ __forceinline__ int OwnRow(int half) {
   return threadIdx.x % kWarpgroupSize / kWarpSize * kWarpRows + threadIdx.x % kWarpSize / 4 + 8 * half;
 }
 
-// Eight neighbouring lanes start to copy a row, or zeros if not `valid`.
+// This thread's share of copying 64 rows into panels: a chunk of each panel, in two rows. Invalid rows become zeros.
 template <int kWidth>
-__device__ __forceinline__ void CopyRowAsync(uint32_t panels, int row, const Bf16* from, bool valid) {
-  const int chunk = threadIdx.x % 8;
-#pragma unroll
-  for (int panel = 0; panel < kWidth / kSide; ++panel) {
-    CopyAsync16(panels + Swizzled(row, chunk) + panel * kPanelBytes, from + panel * kSide + chunk * kChunk, valid);
+struct RowCopy {
+  static constexpr int kParts = 2 * kWidth / kSide;
+  uint32_t panels;
+  const Bf16* from[2];
+  bool valid[2];
+
+  __device__ __forceinline__ void Start(int part) const {
+    const int chunk = threadIdx.x % 8;
+    const int half = part / (kParts / 2);
+    const int panel = part % (kParts / 2);
+    CopyAsync16(panels + Swizzled(CopiedRow(half), chunk) + panel * kPanelBytes,
+                from[half] + panel * kSide + chunk * kChunk, valid[half]);
   }
-}
+  __device__ __forceinline__ void StartAll() const {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) Start(part);
+    CommitCopies();
+  }
+};
 
 // d [64, 256] += a [64, 16] b [16, 256], where b is 16 rows of four consecutive panels.
 __device__ __forceinline__ void WgmmaByRows(float (&d)[kGroupOutputs / 2], uint64_t a, uint64_t b) {
@@ -66,10 +78,12 @@ __device__ __forceinline__ void Exchange(float (&memory)[kSide][2], const float 
   for (int half = 0; half < 2; ++half) both[half] = {memory[OwnRow(half)][0], memory[OwnRow(half)][1]};
 }
 
-// `entries` holds the step that starts at entry `first`.
+// `entries` holds the step that starts at entry `first`. Starting a copy stalls until memory takes it, so the next
+// step's are spread among the products.
 template <int kWidth>
-__device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entries, int first, const Visible& visible,
-                                           float scale, RunningOutput<kGroupOutputs>& output) {
+__device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entries, int first,
+                                           const RowCopy<kWidth>& next, const Visible& visible, float scale,
+                                           RunningOutput<kGroupOutputs>& output) {
   const int group = threadIdx.x / kWarpgroupSize;
   const TileDescriptor queries(SharedAddress(memory.queries));
   const TileDescriptor keys(entries + group * kGroupEntries * kTileRowBytes);
@@ -79,7 +93,9 @@ __device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entr
   for (int step = 0; step < kWidth / 16; ++step) {
     const int offset = step / 4 * kPanelBytes + step % 4 * 32;
     Wgmma(Flat(scores), queries.At(offset), keys.At(offset));
+    if (step % 2 == 1) next.Start(step / 2);
   }
+  CommitCopies();
   FinishWgmma(Flat(scores));
 
   Mask(scores, first + group * kGroupEntries, visible);
@@ -138,47 +154,41 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (begin >= end && blockIdx.y > 0) return;
 
   const auto stage_of = [&](int first) { return SharedAddress(memory.stages[first / kSide % 2]); };
-  const Bf16* found[2];
   const auto find = [&](int first) {
+    RowCopy<kWidth> copy = {stage_of(first)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int index = min(first + CopiedRow(half), end - 1);
-      found[half] = reach.Entry<Bf16>(tile.span.first_row, sequence, last_position, index);
+      const int index = first + CopiedRow(half);
+      copy.valid[half] = index < end;
+      copy.from[half] =
+          index < end ? reach.Entry<Bf16>(tile.span.first_row, sequence, last_position, index) : problem.queries;
     }
-  };
-  const auto fetch = [&](int first) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      CopyRowAsync<kWidth>(stage_of(first), CopiedRow(half), found[half], first + CopiedRow(half) < end);
-    }
-    CommitCopies();
+    return copy;
   };
   if (begin < end) {
+    RowCopy<kWidth> queries = {SharedAddress(memory.queries)};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = CopiedRow(half);
-      CopyRowAsync<kWidth>(SharedAddress(memory.queries), query,
-                           problem.queries + tile.Row(query) * problem.query_stride + tile.Head(query) * kWidth,
-                           query < tile.count);
+      queries.valid[half] = query < tile.count;
+      queries.from[half] = problem.queries + tile.Row(query) * problem.query_stride + tile.Head(query) * kWidth;
     }
-    find(begin);
-    fetch(begin);
-    find(begin + kSide);
+    const RowCopy<kWidth> entries = find(begin);
+    queries.StartAll();
+    entries.StartAll();
   }
   const Visible visible = {{0, 0},
                            {reach.Count(tile.Position(OwnRow(0))) - 1, reach.Count(tile.Position(OwnRow(1))) - 1}};
   RunningOutput<kGroupOutputs> output;
 #pragma unroll 1
   for (int first = begin; first < end; first += kSide) {
+    const RowCopy<kWidth> next = find(first + kSide);
     WaitForCopies<0>();
     FenceAsyncProxy();
     __syncthreads();
-    if (first + kSide < end) {
-      fetch(first + kSide);
-      find(first + 2 * kSide);
-    }
-    AttendStep(memory, stage_of(first), first, visible, problem.scale * kLog2E, output);
+    AttendStep(memory, stage_of(first), first, next, visible, problem.scale * kLog2E, output);
   }
+  WaitForCopies<0>();
 
   const int group = threadIdx.x / kWarpgroupSize;
   output.SumLanes();

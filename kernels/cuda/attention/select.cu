@@ -1,5 +1,5 @@
-// Exact top-k, a block for each row: a radix search finds the lowest score that is kept, and a last pass lists the
-// entries in order.
+// Exact top-k: a radix search finds the lowest score that is kept, and a last pass lists the entries in order. A row
+// has a cluster of blocks, each with a slice of its entries; with many rows that is one block.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/select.cuh"
 #include "kernels/cuda/cluster_row.cuh"
@@ -8,11 +8,14 @@ namespace moiety::cuda {
 namespace {
 
 constexpr int64_t kMostScores = 32 << 20;  // At a time.
-constexpr int kThreads = kWarpSize * kWarpSize;
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kMostRowBlocks = 8;
 constexpr int kPassEntries = kThreads * kChunk;
 constexpr int kDigitBits = 11;
+constexpr int kDigits = 3;
 constexpr int kBins = 1 << kDigitBits;
-static_assert(kBins == 2 * kThreads && kPassEntries < 1 << 16);
+static_assert(kBins == 4 * kThreads && kPassEntries < 1 << 16);
 
 // The lowest score that is kept, and how many entries with just that score are.
 struct Cut {
@@ -21,9 +24,20 @@ struct Cut {
 };
 
 struct Shared {
-  int bins[kBins];
-  int of_warps[kWarpSize];
+  int4 bins[kDigits][kThreads];    // The highest digit comes first.
+  int2 of_blocks[kMostRowBlocks];  // Entries above the cut, and on it.
+  int2 of_this_block;
+  int of_warps[kWarps];
   Cut cut;
+};
+
+// A block's share of a row.
+struct Slice {
+  const float* scores;  // The row's.
+  int begin;
+  int end;
+  int block;
+  int blocks;  // A power of two.
 };
 
 // A chunk of scores as numbers that order as they do. NaN counts as the lowest score.
@@ -50,36 +64,52 @@ __device__ __forceinline__ int2 ScanBlock(int value, Shared& shared) {
   __syncthreads();
   if (threadIdx.x % kWarpSize == kWarpSize - 1) shared.of_warps[warp] = in_warp;
   __syncthreads();
-  const int own = shared.of_warps[threadIdx.x % kWarpSize];
+  const int own = threadIdx.x % kWarpSize < kWarps ? shared.of_warps[threadIdx.x % kWarpSize] : 0;
   const int up_to = SumUpToLane(own);
   return {__shfl_sync(kAllLanes, up_to - own, warp) + in_warp - value, __shfl_sync(kAllLanes, up_to, kWarpSize - 1)};
 }
 
-// Digit by digit from the top, among the entries that have the digits found so far.
-__device__ __forceinline__ Cut FindCut(const float* scores, int count, int top_k, Shared& shared) {
+// Calls visit(rank) for this thread's share of the slice.
+template <typename Visit>
+__device__ __forceinline__ void ForEachRank(const Slice& slice, const Visit& visit) {
+#pragma unroll 2
+  for (int first = slice.begin + threadIdx.x * kChunk; first < slice.end; first += kPassEntries) {
+    uint32_t ranks[kChunk];
+    LoadRanks(slice.scores + first, ranks);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (first + i < slice.end) visit(ranks[i]);
+    }
+  }
+}
+
+// Digit by digit from the top, among the entries that have the digits found so far. Every block finds the same.
+__device__ __forceinline__ Cut FindCut(const Slice& slice, int top_k, Shared& shared) {
   Cut cut = {0, top_k};
 #pragma unroll 1
-  for (int unknown = 32; unknown > 0; unknown -= kDigitBits) {
-    const int shift = max(unknown - kDigitBits, 0);
-    const uint32_t rest = ~0U >> (32 - unknown);
-    const int high = kBins - 1 - 2 * threadIdx.x;
-    shared.bins[high] = shared.bins[high - 1] = 0;
-    __syncthreads();
-#pragma unroll 2
-    for (int first = threadIdx.x * kChunk; first < count; first += kPassEntries) {
-      uint32_t ranks[kChunk];
-      LoadRanks(scores + first, ranks);
+  for (int digit = 0; digit < kDigits; ++digit) {
+    const int shift = max(32 - (digit + 1) * kDigitBits, 0);
+    const uint32_t rest = ~0U >> digit * kDigitBits;
+    int* bins = &shared.bins[digit][0].x;
+    ForEachRank(slice, [&](uint32_t rank) {
+      if ((rank & ~rest) == cut.rank) atomicAdd(bins + (kBins - 1 - ((rank & rest) >> shift)), 1);
+    });
+    __syncwarp();
+    slice.blocks == 1 ? __syncthreads() : SyncCluster();
+    int4* own = &shared.bins[digit][threadIdx.x];
+    int4 parts[kMostRowBlocks] = {*own};
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        if (first + i < count && (ranks[i] & ~rest) == cut.rank) atomicAdd(&shared.bins[(ranks[i] & rest) >> shift], 1);
-      }
+    for (int i = 1; i < kMostRowBlocks; ++i) {
+      if (i < slice.blocks) parts[i] = *InBlock(own, slice.block ^ i);
     }
-    __syncthreads();
-    const int sizes[2] = {shared.bins[high], shared.bins[high - 1]};
-    int wanted = cut.equals - ScanBlock(sizes[0] + sizes[1], shared).x;
+    int sizes[4] = {};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (wanted > 0 && wanted <= sizes[i]) shared.cut = {cut.rank | static_cast<uint32_t>(high - i) << shift, wanted};
+    for (const int4& part : parts) sizes[0] += part.x, sizes[1] += part.y, sizes[2] += part.z, sizes[3] += part.w;
+    int wanted = cut.equals - ScanBlock(sizes[0] + sizes[1] + sizes[2] + sizes[3], shared).x;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (wanted > 0 && wanted <= sizes[i])
+        shared.cut = {cut.rank | (kBins - 1 - 4 * threadIdx.x - i) << shift, wanted};
       wanted -= sizes[i];
     }
     __syncthreads();
@@ -88,18 +118,38 @@ __device__ __forceinline__ Cut FindCut(const float* scores, int count, int top_k
   return cut;
 }
 
-__device__ __forceinline__ void ListEntries(const float* scores, int count, const Cut& cut, int32_t* list,
-                                            Shared& shared) {
-  int higher_so_far = 0;
-  int equal_so_far = 0;
-  for (int start = 0; start < count; start += kPassEntries) {
+// The entries above the cut, and on it, in the slices before this one. Afterwards no block reads another's memory.
+__device__ __forceinline__ int2 CountEarlier(const Slice& slice, const Cut& cut, Shared& shared) {
+  if (slice.blocks == 1) return {};
+  int2 own = {};
+  ForEachRank(slice, [&](uint32_t rank) { own.x += rank > cut.rank, own.y += rank == cut.rank; });
+  own = {__reduce_add_sync(kAllLanes, own.x), __reduce_add_sync(kAllLanes, own.y)};
+  if (threadIdx.x % kWarpSize == 0) {
+    atomicAdd(&shared.of_this_block.x, own.x);
+    atomicAdd(&shared.of_this_block.y, own.y);
+  }
+  __syncthreads();
+  if (threadIdx.x < slice.blocks) *InBlock(&shared.of_blocks[slice.block], threadIdx.x) = shared.of_this_block;
+  __syncwarp();
+  SyncCluster();
+  int2 earlier = {};
+  for (int block = 0; block < slice.block; ++block) {
+    earlier.x += shared.of_blocks[block].x;
+    earlier.y += shared.of_blocks[block].y;
+  }
+  return earlier;
+}
+
+__device__ __forceinline__ void ListEntries(const Slice& slice, const Cut& cut, int32_t* list, Shared& shared) {
+  auto [higher_so_far, equal_so_far] = CountEarlier(slice, cut, shared);
+  for (int start = slice.begin; start < slice.end; start += kPassEntries) {
     const int first = start + threadIdx.x * kChunk;
     uint32_t ranks[kChunk] = {};
-    if (first < count) LoadRanks(scores + first, ranks);
+    if (first < slice.end) LoadRanks(slice.scores + first, ranks);
     int counts = 0;  // Of higher scores in the low half, and of equal ones in the high.
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      if (first + i >= count) ranks[i] = 0;  // Below any score's.
+      if (first + i >= slice.end) ranks[i] = 0;  // Below any score's.
       counts += ranks[i] > cut.rank ? 1 : ranks[i] == cut.rank ? 1 << 16 : 0;
     }
     const int2 sums = ScanBlock(counts, shared);
@@ -114,19 +164,34 @@ __device__ __forceinline__ void ListEntries(const float* scores, int count, cons
   }
 }
 
-__global__ void __launch_bounds__(kThreads) TopKernel(SelectRound round) {
+__global__ void __launch_bounds__(kThreads, 2) TopKernel(SelectRound round, int blocks) {
   __shared__ Shared shared;
   LaunchDependents();
-  WaitForInputs();
+  const int index = blockIdx.x / blocks;
+  const int block = blockIdx.x % blocks;
   const View& selection = round.args.selection;
-  int32_t* list = static_cast<int32_t*>(selection.data) + (round.first_row + blockIdx.x) * selection.stride;
-  const int visible = round.Visible(blockIdx.x);
+  int32_t* list = static_cast<int32_t*>(selection.data) + (round.first_row + index) * selection.stride;
+  const int visible = round.Visible(index);
+#pragma unroll
+  for (auto& bins : shared.bins) bins[threadIdx.x] = {};
+  if (threadIdx.x == 0) shared.of_this_block = {};
+  __syncthreads();
+  WaitForInputs();
   if (visible <= round.top_k()) {
-    for (int i = threadIdx.x; i < round.top_k(); i += kThreads) list[i] = i < visible ? i : -1;
+    for (int i = block * kThreads + threadIdx.x; i < round.top_k(); i += blocks * kThreads)
+      list[i] = i < visible ? i : -1;
     return;
   }
-  const float* scores = round.scores + blockIdx.x * round.stride;
-  ListEntries(scores, visible, FindCut(scores, visible, round.top_k(), shared), list, shared);
+  const int share = ((visible - 1) / (blocks * kChunk) + 1) * kChunk;
+  const Slice slice = {round.scores + index * round.stride, block * share, min((block + 1) * share, visible), block,
+                       blocks};
+  ListEntries(slice, FindCut(slice, round.top_k(), shared), list, shared);
+}
+
+void ListTop(Context& context, const SelectRound& round) {
+  int blocks = kMostRowBlocks;
+  while (blocks > 1 && blocks * round.count > context.multiprocessors()) blocks /= 2;
+  Launch(context, "top_k", TopKernel, {Blocks(round.count * blocks), kThreads, 0, Blocks(blocks)}, round, blocks);
 }
 
 // The most entries that a row of a span sees, and at least one.
@@ -152,7 +217,7 @@ void Select(Context& context, const AttentionBatch& batch, const SelectArgs& arg
       const SelectRound round = {rows,   args,  first, static_cast<int>(std::min<int64_t>(end - first, room / stride)),
                                  scores, stride};
       if (stride > args.selection.cols) ScoreEntries(context, round);
-      Launch(context, "top_k", TopKernel, {Blocks(round.count), kThreads}, round);
+      ListTop(context, round);
       first += round.count;
     }
   };

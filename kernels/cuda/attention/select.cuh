@@ -13,9 +13,11 @@ struct SelectRound {
   float* scores;   // [count, stride]. A row that keeps all the entries that it sees has none.
   int64_t stride;  // Whole chunks.
 
-  // Of the round's row `index`.
+  // Of the round's row `index`. A kernel may call these before its wait.
+  __device__ int Sequence(int index) const { return ReadIndex(rows.sequences + first_row + index); }
   __device__ int Visible(int index) const {
-    return rows.sequences[first_row + index] < 0 ? 0 : args.keys.Visible(rows.positions[first_row + index]);
+    const int position = ReadIndex(rows.positions + first_row + index);
+    return Sequence(index) < 0 ? 0 : args.keys.Visible(position);
   }
   __device__ int top_k() const { return static_cast<int>(args.selection.cols); }
 };

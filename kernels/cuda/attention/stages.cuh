@@ -34,6 +34,17 @@ struct Rows {
   }
 };
 
+// Reads an index of the batch from L2, since L1 may be out of date until WaitForInputs.
+__device__ __forceinline__ int ReadIndex(const int32_t* at) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void PrefetchLine(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The first position that a row at `position` sees.
 __device__ __forceinline__ int WindowStart(int position, int window) {
   return window > 0 ? max(position - window + 1, 0) : 0;
