@@ -101,7 +101,7 @@ class AttentionBed {
   }
 
   StatusOr<double> MedianSeconds(int form) const {
-    const int runs = spans_.empty() ? 11 : 3;
+    const int runs = spans_.empty() ? 31 : 3;
     Device& device = backend_.device();
     Run(form);
     device.Zero(out_);
