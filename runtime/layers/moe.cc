@@ -56,7 +56,8 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                                                   "without --enable-expert-parallel, an expert's intermediate size");
 
   // With few routes, one that rounding flips would change dummy outputs enough to flip the later ones.
-  const float dummy_gain = kDummyOutputGain * std::min(1.0F, static_cast<float>(rule_.top_k) / 8);
+  const float routes = std::min(1.0F, static_cast<float>(rule_.top_k) / 8);
+  const float dummy_gain = kDummyOutputGain * routes * routes;
   const auto named = [&](LoraPart part, const std::vector<std::string>& leaves) {
     if (mixed_in_ > 0) part.shared_modules = PathsWithin(prefix + names.shared, leaves);
     part.modules.clear();
