@@ -22,6 +22,7 @@ from moiety.launcher import engine_command, engine_environment
 Figures = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
+FAILURES = (subprocess.CalledProcessError, moiety.Error, RuntimeError)  # The other rows still count.
 LAYER_TOKENS = (1, 64, 8192)
 # Decode runs at a mean context of 1,024 tokens. Few sequences and no adapter slots leave room for the weights.
 DECODE = [
@@ -41,12 +42,18 @@ class Bench:
 
     def __init__(self) -> None:
         self.raw: Figures = {}
+        self._failures: dict[str, Exception] = {}
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
-        if name not in self.raw:
+        if name not in self.raw and name not in self._failures:
             print(f"== {name}", file=sys.stderr, flush=True)
-            self.raw[name] = measure()
+            try:
+                self.raw[name] = measure()
+            except FAILURES as error:
+                self._failures[name] = error
             torch.cuda.empty_cache()
+        if name in self._failures:
+            raise self._failures[name]
         return self.raw[name]
 
     def decode(self, batch_size: int) -> Figures:
@@ -195,21 +202,15 @@ def main() -> int:
     bench.once("torch matmul flops per second", torch_baseline.matmul_flops)
     ratios: dict[str, float] = {}
     failed: dict[str, str] = {}
+    report = dict(commit=_commit(), gpu=torch.cuda.get_device_name(), ratios=ratios, failed=failed, raw=bench.raw)
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for row in arguments.rows or ROWS:
         try:
             ratios[row] = ROWS[row](bench)
-        except (subprocess.CalledProcessError, moiety.Error, RuntimeError) as error:  # The other rows still count.
+        except FAILURES as error:
             failed[row] = str(error)
+        arguments.output.write_text(json.dumps(report, indent=2) + "\n")  # An interrupted run keeps its rows.
 
-    report = {
-        "commit": _commit(),
-        "gpu": torch.cuda.get_device_name(),
-        "ratios": ratios,
-        "failed": failed,
-        "raw": bench.raw,
-    }
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    arguments.output.write_text(json.dumps(report, indent=2) + "\n")
     for row, ratio in ratios.items():
         print(f"{row:28}{ratio:.3f}")
     for row, reason in failed.items():

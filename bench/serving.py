@@ -4,6 +4,7 @@ import json
 import random
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,14 +59,8 @@ def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, 
             gap = _mean_logprob_gap(engine, [answer.sample for answer in answers[-4:]])
 
     uniform = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** workload.clients)
-    if [len(answer.sample.token_ids) for answer in answers] != outputs:
-        raise RuntimeError("some requests did not get all their tokens")
-    if not gap <= LARGEST_MEAN_GAP:
-        raise RuntimeError(f"decode and prefill disagree: their log-probabilities differ by {gap:.3f} on average")
-    if abs(distinct / uniform - 1) > 0.1:
-        raise RuntimeError(f"a step reads {distinct:.1f} experts a layer, and uniform routing gives {uniform:.1f}")
     first_token_seconds = [answer.first_token_seconds for answer in answers]
-    return {
+    figures = {
         "seconds": seconds,
         "output_tokens_per_second": sum(outputs) / seconds,
         "mean_first_token_seconds": statistics.mean(first_token_seconds),
@@ -77,6 +72,14 @@ def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, 
         "weight_bytes": _weight_bytes(shape, device),
         "packed_bytes": _packed_bytes(shape),
     }
+    print(json.dumps(figures), file=sys.stderr)
+    if [len(answer.sample.token_ids) for answer in answers] != outputs:
+        raise RuntimeError("some requests did not get all their tokens")
+    if not gap <= LARGEST_MEAN_GAP:
+        raise RuntimeError(f"decode and prefill disagree: their log-probabilities differ by {gap:.3f} on average")
+    if abs(distinct / uniform - 1) > 0.1:
+        raise RuntimeError(f"a step reads {distinct:.1f} experts a layer, and uniform routing gives {uniform:.1f}")
+    return figures
 
 
 def _lengths(mean: int, count: int, rng: random.Random) -> list[int]:
