@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "parallel/traffic.h"
 #include "runtime/engine/pools.h"
 #include "runtime/weights/fingerprint.h"
 #include "runtime/weights/loader.h"
@@ -61,6 +62,7 @@ class RankWorker final : public Worker {
     RETURN_IF_ERROR(world_.Agree(WithContext(AllocateCaches(), "no memory for the KV cache")));
     if (on_gpu && !options_.enforce_eager) RETURN_IF_ERROR(runner_->CaptureGraphs(limits_, BoundStages()));
     if (expert_tables_.loads()) device().Zero(expert_tables_.loads());
+    traffic_ = {};
     LogInfo("KV cache: ", int64_t{limits_.pages} * kPageSize, " tokens, ", BytesText(caches_->bytes()),
             " on each rank");
     return world_.Agree(device().Synchronize());
@@ -112,9 +114,9 @@ class RankWorker final : public Worker {
   Status Connect() {
     const auto connect = [this](int color, Communicator*& place) -> Status {
       ASSIGN_OR_RETURN(
-          communicators_.emplace_back(),
+          std::unique_ptr<Communicator> connected,
           MakeCommunicator(world_, backend(), color, {options_.deterministic, !options_.disable_custom_all_reduce}));
-      place = communicators_.back().get();
+      place = communicators_.emplace_back(CountTraffic(std::move(connected), traffic_)).get();
       return OkStatus();
     };
     RETURN_IF_ERROR(connect(0, groups_.all));
@@ -192,7 +194,8 @@ class RankWorker final : public Worker {
   void AddOwnCommands() {
     AddCommand("report", [this](const std::string& /*argument*/) {
       return absl::StrCat(R"({"weight_bytes": )", parameters().bytes(), R"(, "kv_cache_bytes": )", caches_->bytes(),
-                          R"(, "graph_steps": )", runner_->graph_steps(), "}");
+                          R"(, "graph_steps": )", runner_->graph_steps(), R"(, "collectives": )", traffic_.collectives,
+                          R"(, "sent_bytes": )", traffic_.sent_bytes, "}");
     });
     AddCommand("sleep", [this](const std::string& level) -> StatusOr<std::string> {
       if (level == "2") RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
@@ -214,6 +217,7 @@ class RankWorker final : public Worker {
   int64_t free_at_start_;
   Model model_;
   EngineLimits limits_;
+  Traffic traffic_;
   std::vector<std::unique_ptr<Communicator>> communicators_;
   Groups groups_;
   ExpertTables expert_tables_;
