@@ -192,17 +192,21 @@ std::vector<Layer> MakeLayers(Matrices& matrices, Backend& backend, const Expert
   const auto sets = static_cast<int>(std::ceil(kRotatedBytes / touched));
   std::vector<Layer> layers(tokens <= 256 && backend.device().is_gpu() ? 16 : 4);
   const DType dtype = backend.activation_dtype();
+  // These are drawn first, so that every adapter mode gets the same routes.
+  for (Layer& layer : layers) {
+    const View x = matrices.Random(dtype, tokens, shape.hidden, 1);
+    layer.route = MakeRoute(matrices, x, matrices.RandomWeight(shape.experts, shape.hidden), shape.top_k);
+    layer.out = matrices.Zeros(dtype, tokens, shape.hidden);
+  }
   for (int i = 0; i < std::ssize(layers); ++i) {
     Layer& layer = layers[i];
     if (i < sets) {
       layer.gate_up = RandomProjection(matrices, shape, 2, shape.width, shape.hidden, adapters);
       layer.down = RandomProjection(matrices, shape, 1, shape.hidden, shape.width, adapters);
     } else {
-      layer = layers[i - sets];
+      layer.gate_up = layers[i - sets].gate_up;
+      layer.down = layers[i - sets].down;
     }
-    const View x = matrices.Random(dtype, tokens, shape.hidden, 1);
-    layer.route = MakeRoute(matrices, x, matrices.RandomWeight(shape.experts, shape.hidden), shape.top_k);
-    layer.out = matrices.Zeros(dtype, tokens, shape.hidden);
   }
   return layers;
 }

@@ -221,6 +221,11 @@ TEST_P(ExpertsTest, AdaptersOnOddSizes) {
 }
 
 TEST_P(ExpertsTest, AdaptersOnRealSizes) {
+  const AdapterSpec many = {.ranks = {16, 8, 0, 88, 16, 24}};
+  Check({.hidden = 264, .width = 40, .experts = 40, .k = 4, .gate_up = many, .down = many, .distinct_rows = 2});
+  const AdapterSpec biased = {.ranks = {24, 8, 72}, .bias = true};
+  Check({.hidden = 72, .width = 40, .experts = 3, .k = 4, .gate_up = biased, .down = biased});
+  Check({.hidden = 72, .width = 40, .experts = 3, .k = 3, .first_slot = 1, .down = biased});
   const AdapterSpec mixed = {.ranks = {32, 8, 0, 64}};
   Check({.hidden = 256, .width = 128, .experts = 16, .k = 4, .first_slot = 4, .gate_up = mixed, .down = mixed});
   if (!gpu()) return;

@@ -164,6 +164,7 @@ TEST_P(LinearTest, AdaptersOnOddSizes) {
 }
 
 TEST_P(LinearTest, AdaptersOnRealSizes) {
+  Check({.in = 200, .parts = {24, 6, 21}, .adapters = {.ranks = {8, 24, 0, 136}, .bias = true}, .bias = true});
   Check({.in = 1024, .parts = {1024, 512, 512}, .adapters = {.ranks = {32, 8, 0, 64}, .bias = true}});
   if (gpu()) Check({.in = 4096, .parts = {2048}, .adapters = {.ranks = {16, 32}}});
 }

@@ -86,12 +86,15 @@ int ExpertTileRows(const ExpertsArgs& args) {
   return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
 }
 
+bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
+
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
   const auto readable = [](const Weight& weight) {
     return weight.values.dtype == DType::kBF16 && RowsAligned(weight.values.data, weight.in());
   };
-  const bool bare = !args.gate_up_lora && !args.down_lora && !args.gate_up_bias && !args.down_bias && !args.accumulate;
+  const bool bare = FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora) && !args.gate_up_bias &&
+                    !args.down_bias && !args.accumulate;
   return bare && args.x.rows <= kMatvecRows && routes > 0 && routes <= kMatvecRoutes && args.down.in() > 0 &&
          RowsAligned(args.x.data, args.x.stride) && readable(args.gate_up) && readable(args.down);
 }
@@ -112,9 +115,9 @@ class CudaGemm final : public Gemm {
     const int rows = static_cast<int>(args.x.rows);
     Product product = ProductOf(args.x, args.weight, args.bias, args.lora, args.out);
     product.rows = DenseRows(rows, args.weight, context_.multiprocessors());
-    if (!options_.deterministic && !args.lora && !args.weight.packed() && Aligned(product) && product.out > 0) {
-      if (rows <= kMatvecRows) return Matvec(context_, product);
-      if (rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
+    if (!options_.deterministic && !args.weight.packed() && Aligned(product) && product.out > 0) {
+      if (rows <= kMatvecRows && FitsMatvec(args.lora)) return Matvec(context_, product);
+      if (rows > kMostRowsWithoutBlas && !args.lora && blas_.Multiply(product)) return;
     }
     Multiply(product, rows, args.lora.reduce);
   }
@@ -133,7 +136,10 @@ class CudaGemm final : public Gemm {
 
   void Experts(const ExpertsArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
-    if (!options_.deterministic && FitsMatvec(args)) return ExpertMatvec(context_, args);
+    if (!options_.deterministic && FitsMatvec(args)) {
+      return ExpertMatvec(context_, args, AdaptersOf(args.gate_up_lora, args.gate_up),
+                          AdaptersOf(args.down_lora, args.down));
+    }
     Scratch scratch(context_);
     const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args));
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());

@@ -1,26 +1,48 @@
 // Dense and expert products for a few tokens, bound by reading the weights once.
 #include <algorithm>
 
-#include "kernels/cuda/gemm/stream.cuh"
+#include "kernels/cuda/gemm/matvec_adapters.cuh"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kMostThreads = 256;
+constexpr int kMostWarps = 8;
+constexpr int MostThreads(bool adapted) { return (kMostWarps + (adapted ? 1 : 0)) * kWarpSize; }
 static_assert(kMatvecRows == kSkinnyTokens && kMatvecRoutes == kWarpSize);
 
-__device__ int SpansOf(int inputs) { return (inputs + kSpan - 1) / kSpan; }
+// A hint for L2 while earlier kernels finish. They may still be writing the slots, hence the range check.
+__device__ void PrefetchTask(const Product& p, const ShrinkTask& task) {
+  const int slot = __ldcg(p.adapters.token_slots + task.route);
+  if (slot < 0 || slot >= p.adapters.slots) return;
+  const LoraFactors& f = FactorsOf(p, slot, 0, task.part);
+  Prefetch(static_cast<const Bf16*>(f.a) + static_cast<int64_t>(task.first) * p.in,
+           min(f.a_rows - task.first, kSkinnyOutputs) * int64_t{p.in}, threadIdx.x, blockDim.x);
+}
 
-__global__ void __launch_bounds__(kMostThreads, 4) MatvecKernel(const __grid_constant__ Product p, Stream stream) {
+template <bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
+    MatvecKernel(const __grid_constant__ Product p, const __grid_constant__ FewAdapters adapters, Stream stream) {
   LaunchDependents();
-  const int first = blockIdx.x * kSkinnyOutputs;
+  const int lane_expert = Lane() < p.rows.count ? 0 : -1;
+  if (kAdapted && blockIdx.x < adapters.shrinkers) {
+    const ShrinkTask task(adapters);
+    PrefetchTask(p, task);
+    WaitForInputs();
+    return LaneAdapters(adapters, lane_expert).Shrink(task, stream, p.x, p.in);
+  }
+  const int first = (blockIdx.x - adapters.shrinkers) * kSkinnyOutputs;
   const Bf16* weight = static_cast<const Bf16*>(p.weight) + static_cast<int64_t>(first) * p.in;
   const auto locate = [&](int i) {
     const int begin = i * kSpan;
     return Span{weight + begin, weight + 8 * p.in + begin, p.x + begin, p.in - begin};
   };
   float sums[4] = {};
+  if (kAdapted && Warp() == stream.warps) {
+    WaitForInputs();
+    LaneAdapters(adapters, lane_expert).Expand(first, first + 8, 1, sums);
+  }
   stream.Multiply(SpansOf(p.in), p.out - first, locate, sums);
+  if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -55,51 +77,74 @@ __device__ int LaneExpert(const FewRoutes& p) {
   return slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1;
 }
 
-// The bits of `routes` that are `token`'s.
-__device__ unsigned RoutesOfToken(const FewRoutes& p, unsigned routes, int token) {
-  return routes & (kAllLanes >> (kWarpSize - p.per_token) << (token * p.per_token));
+__device__ float LaneWeight(const FewRoutes& p) {
+  return Lane() < p.tokens * p.per_token ? __ldcg(p.weights + Lane()) : 0.0F;
 }
 
-// A block makes 8 activations for route blockIdx.y. Gate and up rows are paired so that one lane gets both sums.
-__global__ void __launch_bounds__(kMostThreads, 4) GateUpKernel(const __grid_constant__ FewRoutes p, Stream stream) {
+// A block makes 8 activations for one route. Gate and up rows are paired so that one lane gets both sums.
+template <bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
+    GateUpKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
   __shared__ float route_weights[kMatvecRoutes];
   WaitForInputs();
   LaunchDependents();  // After the wait, so that DownKernel may read the routes before its own.
   const int lane_expert = LaneExpert(p);
-  const float lane_weight = threadIdx.x < p.tokens * p.per_token ? p.weights[threadIdx.x] : 0.0F;
-  const int expert = __shfl_sync(kAllLanes, lane_expert, blockIdx.y);
+  if (kAdapted && blockIdx.x < adapters.shrinkers) {
+    return LaneAdapters(adapters, lane_expert).Shrink(ShrinkTask(adapters), stream, p.x, p.hidden);
+  }
+  const float lane_weight = Warp() == 0 ? LaneWeight(p) : 0.0F;
+  const int route = (blockIdx.x - adapters.shrinkers) / (p.width / 8);
+  const int first = (blockIdx.x - adapters.shrinkers) % (p.width / 8) * 8;
+  const int expert = __shfl_sync(kAllLanes, lane_expert, route);
   const unsigned routes = __ballot_sync(kAllLanes, lane_expert == expert);
-  if (expert < 0 || __ffs(routes) - 1 != blockIdx.y) return;
+  if (expert < 0 || __ffs(routes) - 1 != route) {
+    if (kAdapted && threadIdx.x == 0) CountBlock(adapters);
+    return;
+  }
 
   const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
-  const Bf16* gate = p.gate_up + 2 * expert * matrix + static_cast<int64_t>(blockIdx.x) * 8 * p.hidden;
+  const Bf16* gate = p.gate_up + 2 * expert * matrix + static_cast<int64_t>(first) * p.hidden;
   const auto locate = [&](int i) {
     const int begin = i * kSpan;
     return Span{gate + begin, gate + matrix + begin, p.x + begin, p.hidden - begin};
   };
   if (Warp() == 0) route_weights[Lane()] = lane_weight;
   float sums[4] = {};
+  if (kAdapted && Warp() == stream.warps) {
+    const bool tokens_first = __ffs(RoutesOfToken(routes, p.per_token, Lane() / p.per_token)) - 1 == Lane();
+    LaneAdapters(adapters, lane_expert == expert ? expert : -1)
+        .Expand(first, p.width + first, tokens_first ? 1 : 0, sums);
+  }
   stream.Multiply(SpansOf(p.hidden), kSkinnyOutputs, locate, sums);
+  if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     if (SumToken(i) >= p.tokens) continue;
     float value = 0;
-    for (unsigned left = RoutesOfToken(p, routes, SumToken(i)); left != 0; left &= left - 1) {
+    for (unsigned left = RoutesOfToken(routes, p.per_token, SumToken(i)); left != 0; left &= left - 1) {
       value += route_weights[__ffs(left) - 1] * Activate(p.activation, sums[i], sums[i + 2]);
     }
-    p.activations[(blockIdx.y * p.tokens + SumToken(i)) * p.width + blockIdx.x * 8 + SumOutput(i)] = ToBf16(value);
+    p.activations[(route * p.tokens + SumToken(i)) * p.width + first + SumOutput(i)] = ToBf16(value);
   }
 }
 
 // A block makes 16 outputs: one product whose inputs are the activations of all chosen experts, end to end.
-__global__ void __launch_bounds__(kMostThreads, 4) DownKernel(const __grid_constant__ FewRoutes p, Stream stream) {
+template <bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
+    DownKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
   LaunchDependents();
   const int lane_expert = LaneExpert(p);
+  const int lane_leader = __ffs(__match_any_sync(kAllLanes, lane_expert)) - 1;
+  if (kAdapted && blockIdx.x < adapters.shrinkers) {
+    const ShrinkTask task(adapters);
+    const Bf16* x = p.activations + FromLane(task.route, lane_leader) * p.tokens * p.width;
+    return LaneAdapters(adapters, lane_expert).Shrink(task, stream, x, p.width);
+  }
   const unsigned below = (1U << Lane()) - 1;
-  const bool leads = (__match_any_sync(kAllLanes, lane_expert) & below) == 0 && lane_expert >= 0;
+  const bool leads = lane_leader == Lane() && lane_expert >= 0;
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
-  const int first = blockIdx.x * kSkinnyOutputs;
+  const int first = (blockIdx.x - adapters.shrinkers) * kSkinnyOutputs;
   const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
   const int spans = SpansOf(p.width);
   const auto locate = [&](int i) {
@@ -110,7 +155,14 @@ __global__ void __launch_bounds__(kMostThreads, 4) DownKernel(const __grid_const
     return Span{weight, weight + 8 * p.width, p.activations + route * p.tokens * p.width + begin, p.width - begin};
   };
   float sums[4] = {};
+  if (kAdapted && Warp() == stream.warps) {
+    const LaneAdapters lanes(adapters, lane_expert);
+    const float lane_weight = LaneWeight(p);
+    WaitForInputs();
+    lanes.Expand(first, first + 8, lane_weight, sums);
+  }
   stream.Multiply(__popc(leaders) * spans, p.hidden - first, locate, sums);
+  if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -119,28 +171,46 @@ __global__ void __launch_bounds__(kMostThreads, 4) DownKernel(const __grid_const
   }
 }
 
+FewAdapters PlanAdapters(Context& context, Scratch& scratch, const Adapters& adapters, int tokens, int per_token) {
+  const int vectors = tokens * per_token * adapters.parts;
+  return {adapters,
+          tokens,
+          per_token,
+          vectors * static_cast<int>(CeilDiv(adapters.max_rank, kSkinnyOutputs)),
+          scratch.Take<Bf16>(int64_t{vectors} * tokens * adapters.max_rank),
+          reinterpret_cast<unsigned long long*>(context.counters())};
+}
+
+template <typename Parameters>
+using StreamKernel = void (*)(Parameters, FewAdapters, Stream);
+
 // The rings of a multiprocessor's blocks fill about half of its shared memory, so that the next kernel's fit beside
 // them.
 template <typename Parameters>
-void LaunchStream(Context& context, const char* name, void (*kernel)(Parameters, Stream), dim3 grid, int64_t spans,
-                  const Parameters& parameters, Stream stream) {
+void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> bare, StreamKernel<Parameters> adapted,
+                  int64_t blocks, int64_t spans, const Parameters& parameters, const FewAdapters& adapters,
+                  Stream stream) {
   constexpr int kSlots = 26;
-  const int64_t blocks_each = CeilDiv(static_cast<int64_t>(grid.x) * grid.y, context.multiprocessors());
+  const int64_t blocks_each = CeilDiv(blocks, context.multiprocessors());
   const int64_t slots = std::min(std::max<int64_t>(kSlots / std::max<int64_t>(blocks_each, 1), 8), spans);
-  const int warps = slots > 8 ? 8 : 4;
-  stream.depth = std::clamp<int>(slots / warps, 1, kMostStreamDepth);
-  const LaunchShape shape = {grid, static_cast<unsigned>(warps * kWarpSize), warps * stream.depth * stream.SlotBytes()};
-  Launch(context, name, kernel, shape, parameters, stream);
+  stream.warps = slots > kMostWarps ? kMostWarps : kMostWarps / 2;
+  stream.depth = std::clamp<int>(slots / stream.warps, 1, kMostStreamDepth);
+  const unsigned threads = (stream.warps + (adapters.shrinkers > 0 ? 1 : 0)) * kWarpSize;
+  const LaunchShape shape = {Blocks(adapters.shrinkers + blocks), threads,
+                             stream.warps * stream.depth * stream.SlotBytes()};
+  Launch(context, name, adapters.shrinkers > 0 ? adapted : bare, shape, parameters, adapters, stream);
 }
 
 }  // namespace
 
 void Matvec(Context& context, const Product& p) {
-  LaunchStream(context, "matvec", MatvecKernel, Blocks(p.out, kSkinnyOutputs), CeilDiv(p.in, kSpan), p,
+  Scratch scratch(context);
+  LaunchStream(context, "matvec", MatvecKernel<false>, MatvecKernel<true>, CeilDiv(p.out, kSkinnyOutputs),
+               CeilDiv(p.in, kSpan), p, PlanAdapters(context, scratch, p.adapters, p.rows.count, 1),
                {.tokens = p.rows.count, .weight_stride = p.in, .x_stride = p.x_stride});
 }
 
-void ExpertMatvec(Context& context, const ExpertsArgs& args) {
+void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
   const int64_t routes = args.routes.slots.elements();
   const int64_t hidden = args.x.cols;
   const int64_t width = args.down.in();
@@ -162,9 +232,11 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args) {
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,
   };
-  LaunchStream(context, "expert gate and up", GateUpKernel, {Blocks(width, 8), Blocks(routes)}, CeilDiv(hidden, kSpan),
-               p, {.tokens = p.tokens, .weight_stride = hidden, .x_stride = args.x.stride});
-  LaunchStream(context, "expert down", DownKernel, Blocks(hidden, kSkinnyOutputs), routes * CeilDiv(width, kSpan), p,
+  LaunchStream(context, "expert gate and up", GateUpKernel<false>, GateUpKernel<true>, routes * width / 8,
+               CeilDiv(hidden, kSpan), p, PlanAdapters(context, scratch, gate_up, p.tokens, p.per_token),
+               {.tokens = p.tokens, .weight_stride = hidden, .x_stride = args.x.stride});
+  LaunchStream(context, "expert down", DownKernel<false>, DownKernel<true>, CeilDiv(hidden, kSkinnyOutputs),
+               routes * CeilDiv(width, kSpan), p, PlanAdapters(context, scratch, down, p.tokens, p.per_token),
                {.tokens = p.tokens, .weight_stride = width, .x_stride = width});
 }
 

@@ -83,6 +83,7 @@ void PrepareTokens(Context& context, Scratch& scratch, Product& p) {
     return;
   }
   p.rows.settled = true;
+  p.x_ready = false;
 }
 
 }  // namespace moiety::cuda

@@ -7,6 +7,15 @@
 
 namespace moiety::cuda {
 
+template <typename T>
+__device__ __forceinline__ T FromLane(int lane, T value) {
+  if constexpr (std::is_pointer_v<T>) {
+    return reinterpret_cast<T>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(value), lane));
+  } else {
+    return __shfl_sync(kAllLanes, value, lane);
+  }
+}
+
 // After this the lists of `rows` may be read, here and at the start of every later kernel.
 __device__ __forceinline__ void SettleRows(const Rows& rows) {
   if (!rows.settled) WaitForInputs();

@@ -47,7 +47,10 @@ struct Product {
   Rows rows;
   const uint16_t* x = nullptr;
   int64_t x_stride = 0;
-  bool x_sorted = false;            // x has a row for each of the product's rows, rather than for each token.
+  bool x_sorted = false;  // x has a row for each of the product's rows, rather than for each token.
+  // The kernel before is Shrink's, and waited for x before letting its dependents start. So the base product can run
+  // beside it, and only the adapters' stages wait.
+  bool x_ready = false;
   bool fp8_tokens = false;          // x is rounded to FP8 for the base product. Only with FP8 weights.
   const float* x_scales = nullptr;  // [rows of x][groups], once PrepareTokens has made x pairs of FP8 codes.
   WeightFormat format = WeightFormat::kPlain;
@@ -103,10 +106,10 @@ void PrepareTokens(Context& context, Scratch& scratch, Product& product);
 // wgmma. Each output is summed in one order, whatever the tile size and the other rows. With packed weights a tile has
 // at most kLargeTileRows rows.
 void TiledProduct(Context& context, const Product& product);
-// Dense and plain, at most kMatvecRows rows, no adapters.
+// Dense and plain, at most kMatvecRows rows. Adapters here and in ExpertMatvec have no reducer and no replacements.
 void Matvec(Context& context, const Product& product);
-// At most kMatvecRows tokens and kMatvecRoutes routes, plain and aligned operands, no adapters, no biases.
-void ExpertMatvec(Context& context, const ExpertsArgs& args);
+// At most kMatvecRows tokens and kMatvecRoutes routes, plain and aligned operands, no biases.
+void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down);
 
 // Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.
 void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& product);

@@ -42,6 +42,27 @@ __device__ void PrefetchFactors(const Product& p, int expert, int slot) {
   if (p.experts == 1) Prefetch(f.b, min(f.b_rows * f.rank, kMostValues), Warp(), Warps());
 }
 
+// The row of x that this lane reads for the 8 rows from lane `base` on, if it is among `members`.
+__device__ const Bf16* MemberRow(const Product& p, int base, unsigned members, const RowOrigin& origin) {
+  const int row = base + Lane() / 4;
+  const int x_row = FromLane(row, origin.x_row);
+  return (members >> row & 1) != 0 ? p.x + x_row * p.x_stride : nullptr;
+}
+
+// A warp stores elements [first, first + 16) for those rows.
+__device__ __forceinline__ void StoreSums(const Product& p, const LoraFactors f, int first, int base, unsigned members,
+                                          const RowOrigin& origin, const float (&sums)[4], const Shrunk& shrunk) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = base + SumToken(i);
+    const int route = FromLane(row, origin.route);
+    const int element = first + SumOutput(i);
+    if ((members >> row & 1) == 0 || element >= f.rank) continue;
+    const bool held = element >= f.a_begin && element < f.a_begin + f.a_rows;
+    shrunk.Store(ShrunkOffset(p.adapters, route, blockIdx.y) + element, held ? f.scale * sums[i] : 0.0F);
+  }
+}
+
 // Elements [first, first + 16) of one adapter's shrunk vectors, for the rows whose lanes are in `members`.
 template <int kGroups>
 __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, unsigned members, const RowOrigin& origin,
@@ -49,11 +70,7 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
   extern __shared__ float4 partial_sums[];
   const Bf16* x[kGroups];
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    const int row = group * kSkinnyTokens + Lane() / 4;
-    const int x_row = __shfl_sync(kAllLanes, origin.x_row, row);
-    x[group] = (members >> row & 1) != 0 ? p.x + x_row * p.x_stride : nullptr;
-  }
+  for (int group = 0; group < kGroups; ++group) x[group] = MemberRow(p, group * kSkinnyTokens, members, origin);
   float sums[kGroups][4] = {};
   if (first < f.a_begin + f.a_rows && first + kSkinnyOutputs > f.a_begin) {
     MultiplyShare(RowsOf(static_cast<const Bf16*>(f.a), f.a_rows, p.in, first - f.a_begin), x, sums);
@@ -62,16 +79,7 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
   for (int group = 0; group < kGroups; ++group) {
     if ((members >> group * kSkinnyTokens & 0xff) == 0) continue;
     SumOverWarps(sums[group], partial_sums + group * blockDim.x);
-    if (Warp() != 0) continue;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = group * kSkinnyTokens + SumToken(i);
-      const int route = __shfl_sync(kAllLanes, origin.route, row);
-      const int element = first + SumOutput(i);
-      if ((members >> row & 1) == 0 || element >= f.rank) continue;
-      const bool held = element >= f.a_begin && element < f.a_begin + f.a_rows;
-      shrunk.Store(ShrunkOffset(p.adapters, route, blockIdx.y) + element, held ? f.scale * sums[group][i] : 0.0F);
-    }
+    if (Warp() == 0) StoreSums(p, f, first, group * kSkinnyTokens, members, origin, sums[group], shrunk);
   }
   __syncthreads();
 }
@@ -99,6 +107,61 @@ __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_co
       if (piece++ % gridDim.z == blockIdx.z) ShrinkRows<kGroups>(p, f, first, members, origin, shrunk);
     }
   }
+}
+
+// One warp's whole product, with as many loads in flight as its registers hold.
+__device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16* x, float (&sums)[4]) {
+  constexpr int kLoads = 6;
+#pragma unroll 1
+  for (int begin = 0; begin < rows.in; begin += 32 * kLoads) {
+    uint4 low[kLoads];
+    uint4 high[kLoads];
+    uint4 values[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      low[i] = LoadWeights(rows.low, SpanInput(begin, i), rows);
+      high[i] = LoadWeights(rows.high, SpanInput(begin, i), rows);
+    }
+    WaitForInputs();
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) values[i] = LoadWeights(x, SpanInput(begin, i), rows);
+    __syncwarp();  // Keeps the last loads from being issued after the first products.
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      Mma(sums, {low[i].x, high[i].x, low[i].y, high[i].y}, values[i].x, values[i].y);
+      Mma(sums, {low[i].z, high[i].z, low[i].w, high[i].w}, values[i].z, values[i].w);
+    }
+  }
+}
+
+// For many experts with a few rows each. A block has a tile and part blockIdx.y, and each warp takes whole pieces, so
+// that all blocks fit beside those of the tiled product at once. The rows' slots are older than the sort.
+constexpr int kExpertWarps = 4;
+__global__ void __maxnreg__(112) ExpertShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
+  SettleRows(p.rows);
+  const RowTile tile = BlockRows(p.rows, kSmallTileRows);
+  const RowOrigin origin = Lane() < tile.count ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
+  const int lane_slot = Lane() < tile.count ? __ldcg(p.adapters.token_slots + origin.token) : -1;
+  unsigned turn = Warp();
+  for (unsigned left = __ballot_sync(kAllLanes, lane_slot >= 0); left != 0; --turn) {
+    const int slot = FromLane(__ffs(left) - 1, lane_slot);
+    const int base = (__ffs(left) - 1) / kSkinnyTokens * kSkinnyTokens;
+    const unsigned members = __ballot_sync(kAllLanes, lane_slot == slot) & 0xffU << base;
+    left &= ~members;
+    if (turn % kExpertWarps * kSkinnyOutputs >= p.adapters.max_rank) continue;
+    const LoraFactors f = FactorsOf(p, slot, tile.expert, blockIdx.y);
+    for (int first = turn % kExpertWarps * kSkinnyOutputs; first < f.rank; first += kExpertWarps * kSkinnyOutputs) {
+      const Bf16* a = static_cast<const Bf16*>(f.a);
+      if (p.rows.settled && first < f.a_rows) {
+        Prefetch(a + static_cast<int64_t>(first) * p.in, min(f.a_rows - first, kSkinnyOutputs) * p.in, Lane(),
+                 kWarpSize);
+      }
+      float sums[4] = {};
+      MultiplyAlone(RowsOf(a, f.a_rows, p.in, first - f.a_begin), MemberRow(p, base, members, origin), sums);
+      StoreSums(p, f, first, base, members, origin, sums, shrunk);
+    }
+  }
+  WaitForInputs();
 }
 
 // For unaligned operands: a warp to an element.
@@ -153,6 +216,10 @@ void LaunchShrinkKernel(Context& context, const Product& p, const Shrunk& shrunk
 void LaunchShrink(Context& context, const Product& p, const Shrunk& shrunk) {
   constexpr int kFewRows = 256;
   if (!Aligned(p)) return Launch(context, "generic shrink", GenericShrinkKernel, {GridOf(p, 1), kThreads}, p, shrunk);
+  if (p.rows.tiles != nullptr && p.rows.tile_rows == kSmallTileRows && !context.deterministic()) {
+    return Launch(context, "expert shrink", ExpertShrinkKernel, {GridOf(p, kSmallTileRows), kExpertWarps * kWarpSize},
+                  p, shrunk);
+  }
   if (p.rows.count > kFewRows && p.rows.tile_rows > kSmallTileRows) return LaunchShrinkKernel<4>(context, p, shrunk, 1);
   const dim3 grid = GridOf(p, kSkinnyTokens);
   const int room = context.multiprocessors() / std::max<int>(grid.x * grid.y, 1);
@@ -173,6 +240,7 @@ void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& produc
   const LaunchShape by_fours = {Blocks(count / 4, kThreads), kThreads};
   if (reduce != nullptr) Launch(context, "zero shrunk", ZeroKernel, by_fours, fours, count / 4);
   LaunchShrink(context, product, shrunk);
+  product.x_ready = !product.rows.settled && reduce == nullptr;
   product.rows.settled = true;
   product.adapters.shrunk = shrunk.whole;
   if (reduce == nullptr || !context.ok()) return;

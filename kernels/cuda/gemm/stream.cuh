@@ -17,7 +17,10 @@ struct Span {
   int inputs;  // Those from here to the end of a row. The rest of the span reads as zeros.
 };
 
+__device__ __forceinline__ int SpansOf(int inputs) { return (inputs + kSpan - 1) / kSpan; }
+
 struct Stream {
+  int warps;  // That stream. The sums of any others are added to theirs.
   int depth;
   int tokens;
   int64_t weight_stride;
@@ -31,19 +34,20 @@ struct Stream {
   __device__ __forceinline__ void Multiply(int spans, int rows, Locate locate, float (&sums)[4]) const {
     extern __shared__ float4 rings[];
     const uint32_t ring = SharedAddress(rings) + Warp() * depth * SlotBytes();
-    const int lap = depth * Warps();
+    const int lap = depth * warps;
+    if (Warp() >= warps) spans = 0;
 #pragma unroll 1
-    for (int slot = 0, i = Warp(); slot < depth && i < spans; ++slot, i += Warps()) {
+    for (int slot = 0, i = Warp(); slot < depth && i < spans; ++slot, i += warps) {
       CopyWeights(ring + slot * SlotBytes(), locate(i), rows);
     }
     WaitForInputs();
 #pragma unroll 1
-    for (int slot = 0, i = Warp(); slot < depth; ++slot, i += Warps()) {
+    for (int slot = 0, i = Warp(); slot < depth; ++slot, i += warps) {
       if (i < spans) CopyTokens(ring + slot * SlotBytes(), locate(i));
       CommitCopies();
     }
 #pragma unroll 1
-    for (int slot = 0, i = Warp(); i < spans; slot = slot + 1 < depth ? slot + 1 : 0, i += Warps()) {
+    for (int slot = 0, i = Warp(); i < spans; slot = slot + 1 < depth ? slot + 1 : 0, i += warps) {
       WaitForOldest();
       MultiplySlot(ring + slot * SlotBytes(), sums);
       if (i + lap < spans) {

@@ -24,7 +24,7 @@ class Loader {
       Select(work, tiles);
       ahead = LoadWeightsAhead();
     }
-    WaitForInputs();
+    if (!p_.x_ready) WaitForInputs();
     while (work < total) {
       int next = work + gridDim.x;
       if (thread_ == 0 && p_.next_work != nullptr) next = gridDim.x + atomicAdd(p_.next_work, 1);
@@ -44,6 +44,7 @@ class Loader {
       work = control_.next_work;
       if (work < total) Select(work, tiles);
     }
+    WaitForInputs();
     SendEmptyStage();
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
@@ -105,7 +106,7 @@ class Loader {
       if (row >= tile_.count) continue;
       const RowOrigin origin = OriginOf(p_, tile_.first + row);
       int x_start = origin.x_row * static_cast<int>(p_.x_stride / 8);
-      if (p_.adapters.table != nullptr) slots[i] = p_.adapters.token_slots[origin.token];
+      if (p_.adapters.table != nullptr) slots[i] = __ldcg(p_.adapters.token_slots + origin.token);
       if (p_.adapters.replaces) {
         if (slots[i] >= 0 && FactorsOf(p_, slots[i], tile_.expert, 0).replacement != nullptr) x_start = ~x_start;
       }
@@ -194,6 +195,7 @@ class Loader {
   }
 
   __device__ void LoadAdapters(const int (&slots)[kOwnRows]) {
+    WaitForInputs();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       if (thread_ + i * kWarpgroupSize < tile_.count) control_.slots[thread_ + i * kWarpgroupSize] = slots[i];
@@ -210,7 +212,7 @@ class Loader {
       }
       const LoraFactors own = FactorsOf(p_, slot, tile_.expert, lane % parts);
 #pragma unroll 1
-      for (int i = 0; i < records; ++i) LoadAdapter(From(i, slot), i % parts, own, i);
+      for (int i = 0; i < records; ++i) LoadAdapter(FromLane(i, slot), i % parts, own, i);
     }
     SendEmptyStage();
   }
@@ -223,24 +225,15 @@ class Loader {
     return __reduce_min_sync(kAllLanes, lowest);
   }
 
-  template <typename T>
-  __device__ static T From(int lane, T value) {
-    if constexpr (std::is_pointer_v<T>) {
-      return reinterpret_cast<T>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(value), lane));
-    } else {
-      return __shfl_sync(kAllLanes, value, lane);
-    }
-  }
-
   // The record is `own` of lane `lane`.
   __device__ void LoadAdapter(int slot, int part, const LoraFactors& own, int lane) {
     const Adapters& adapters = p_.adapters;
-    const LoraFactors f = {.b = From(lane, own.b),
-                           .bias = From(lane, own.bias),
-                           .replacement = From(lane, own.replacement),
-                           .rank = From(lane, own.rank),
-                           .b_begin = From(lane, own.b_begin),
-                           .b_rows = From(lane, own.b_rows)};
+    const LoraFactors f = {.b = FromLane(lane, own.b),
+                           .bias = FromLane(lane, own.bias),
+                           .replacement = FromLane(lane, own.replacement),
+                           .rank = FromLane(lane, own.rank),
+                           .b_begin = FromLane(lane, own.b_begin),
+                           .b_rows = FromLane(lane, own.b_rows)};
     if (adapters.replaces && f.replacement != nullptr) {
       Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, WeightRowsOf(p_), p_.in, p_.x, 8, true});
     }

@@ -12,7 +12,7 @@ class Multiplier {
       : p_(p), tiling_(tiling), ring_(ring), warpgroup_(warpgroup) {}
 
   __device__ void Run() {
-    WaitForInputs();
+    if (!p_.x_ready) WaitForInputs();  // Otherwise the adapters' stages come after the loader's wait.
     while (true) {
       ring_.WaitUntilFull();
       Note work = ring_.note();
