@@ -32,7 +32,7 @@ from moiety.push.upload import CHUNK_BYTES
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
 SIDES = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
-RANK, CONNECTIONS = 16, 4
+RANK, BARE_CONNECTIONS = 16, 4
 COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the memory of an earlier version.
 PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so it imports PyTorch late.
 
@@ -56,22 +56,22 @@ def sink(ports: Any) -> None:
     server.wait_for_termination()
 
 
-def bare_stream_rate(size: int) -> float:
+def bare_stream_rate(size: int, connections: int) -> float:
     """Bytes a second of one ready-made message sent again and again, with a server process for each connection."""
     ports, message = PROCESSES.Queue(), bytes(CHUNK_BYTES)
-    count = max(size // CHUNK_BYTES // CONNECTIONS, 1)
-    with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(CONNECTIONS) as pool:
-        for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(CONNECTIONS)]:
+    count = max(size // CHUNK_BYTES // connections, 1)
+    with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(connections) as pool:
+        for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(connections)]:
             server.start()
             cleanup.callback(server.kill)
-        addresses = [f"127.0.0.1:{ports.get(timeout=120)}" for _ in range(CONNECTIONS)]
+        addresses = [f"127.0.0.1:{ports.get(timeout=120)}" for _ in range(connections)]
         channels = [cleanup.enter_context(grpc.insecure_channel(a, [("grpc.enable_http_proxy", 0)])) for a in addresses]
         seconds = []
         for _ in range(2):
             start = time.monotonic()
             list(pool.map(lambda channel: channel.stream_unary("/Sink/Drop")(iter([message] * count)), channels))
             seconds.append(time.monotonic() - start)
-    return count * CONNECTIONS * CHUNK_BYTES / min(seconds)
+    return count * connections * CHUNK_BYTES / min(seconds)
 
 
 def decode(address: str, started: Any, stop: Any, results: Any) -> None:
@@ -204,7 +204,9 @@ class Bench:
         tensors = random_factors(shapes, "cuda" if transport == "cuda_ipc" else "cpu")
 
         def push() -> tuple[PushReport, float]:
-            client.push_adapter("policy", tensors, config, transport=transport, connections=CONNECTIONS, progress=False)
+            client.push_adapter(
+                "policy", tensors, config, transport=transport, connections=options.connections, progress=False
+            )
             return report(client), time.monotonic()
 
         cold = 0 if transport == "shared_memory" else COLD_PUSHES - self._unshared_pushes.get(fused, 0)
@@ -223,11 +225,12 @@ class Bench:
         return figures
 
     def grpc(self) -> Figures:
-        figures = self.adapter("grpc")
-        bare = bare_stream_rate(figures["bytes"])
-        shares = dict(upload_of_bare=figures["upload_gb_per_second"] * 1e9 / bare)
-        shares["whole_push_of_bare"] = figures["bytes"] / figures["seconds"] / bare
-        return figures | dict(bare_gb_per_second=bare / 1e9) | shares
+        """Against the faster of a bare stream over four connections and one over as many as the push has."""
+        figures, counts = self.adapter("grpc"), sorted({BARE_CONNECTIONS, self._options.connections})
+        rates = {count: bare_stream_rate(figures["bytes"], count) / 1e9 for count in counts}
+        bare = max(rates.values())
+        figures |= dict(bare_gb_per_second_by_connections=rates, upload_of_bare=figures["upload_gb_per_second"] / bare)
+        return figures | dict(whole_push_of_bare=figures["bytes"] / figures["seconds"] / 1e9 / bare)
 
     def base(self) -> Figures:
         options = self._options
@@ -294,6 +297,7 @@ def main() -> int:
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
+    parser.add_argument("--connections", type=int, default=8, help="for an adapter over gRPC")
     parser.add_argument("--repeats", type=int, default=3, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()

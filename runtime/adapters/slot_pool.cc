@@ -4,6 +4,7 @@
 #include <bit>
 #include <chrono>
 #include <cstring>
+#include <numeric>
 #include <thread>
 
 #include "core/parallel_for.h"
@@ -105,22 +106,31 @@ void SlotPool::Load(int slot, std::shared_ptr<const Adapter> adapter) {
 Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::vector<int32_t>>& experts) {
   const std::lock_guard lock(fill_mutex_);
   const uintptr_t start = reinterpret_cast<uintptr_t>(factors_.get()) + slot * slot_stride_;
-  uintptr_t address = start;
-  std::vector<Block> blocks;
-  std::vector<std::vector<LoraFactors>> records(targets_.size());
-  for (size_t i = 0; i < targets_.size(); ++i) {
-    const LoraTarget& target = targets_[i];
-    if (target.binding.table == nullptr) continue;
-    const TargetLayout layout(target, adapter.targets[i], sharding_, address);
-    records[i] =
-        layout.LayOut(target.moe_layer >= 0 ? std::span(experts[target.moe_layer]) : std::span<int32_t>(), blocks);
-    addresses_[slot][i] = address;
-    address += layout.bytes();
-  }
-  MOIETY_CHECK(address <= start + slot_stride_, "an adapter is larger than its slot");
-
-  const std::vector<Batch> batches = MakeBatches(blocks, kBufferBytes);
   const auto threads = static_cast<int>(buffers_.size());
+  const auto for_bound_targets = [&](const std::function<void(int64_t)>& work) {
+    return ParallelFor(std::ssize(targets_), {threads}, [&](int, int64_t i) {
+      if (targets_[i].binding.table != nullptr) work(i);
+      return OkStatus();
+    });
+  };
+  std::vector<int64_t> sizes(targets_.size());
+  RETURN_IF_ERROR(for_bound_targets(
+      [&](int64_t i) { sizes[i] = TargetLayout(targets_[i], adapter.targets[i], sharding_).bytes(); }));
+  std::exclusive_scan(sizes.begin(), sizes.end(), addresses_[slot].begin(), start);
+  MOIETY_CHECK(std::reduce(sizes.begin(), sizes.end()) <= slot_stride_, "an adapter is larger than its slot");
+
+  std::vector<std::vector<Block>> blocks(targets_.size());
+  std::vector<std::vector<LoraFactors>> records(targets_.size());
+  RETURN_IF_ERROR(for_bound_targets([&](int64_t i) {
+    const LoraTarget& target = targets_[i];
+    const TargetLayout layout(target, adapter.targets[i], sharding_, addresses_[slot][i]);
+    records[i] =
+        layout.LayOut(target.moe_layer >= 0 ? std::span(experts[target.moe_layer]) : std::span<int32_t>(), blocks[i]);
+  }));
+  std::vector<Batch> batches;
+  for (const std::vector<Block>& own : blocks)
+    std::ranges::copy(MakeBatches(own, kBufferBytes), std::back_inserter(batches));
+
   RETURN_IF_ERROR(ParallelFor(std::ssize(batches), {threads}, [&](int thread, int64_t index) {
     const Batch& batch = batches[index];
     MOIETY_CHECK(batch.bytes() <= kBufferBytes, "a row of an adapter has ", BytesText(batch.bytes()));

@@ -88,9 +88,9 @@ StatusOr<std::shared_ptr<Adapter>> AdapterStore::ReadNamed(const NamedAdapter& n
   return adapter;
 }
 
-Status AdapterStore::CheckValues(Adapter& adapter) const {
+Status AdapterStore::CheckValues(Adapter& adapter, bool finite) const {
   const World& world = worker_.world();
-  RETURN_IF_ERROR(CheckFinite(adapter, world.host_rank(), world.host_size(), threads_));
+  if (!finite) RETURN_IF_ERROR(CheckFinite(adapter, world.host_rank(), world.host_size(), threads_));
   return base_->Compare(adapter.copies);
 }
 
@@ -104,21 +104,11 @@ void AdapterStore::AgreeOnCopies(Adapter& adapter) {
   ApplyCopies(adapter);
 }
 
-StatusOr<std::shared_ptr<Adapter>> AdapterStore::Match(const std::string& config, TensorSet tensors) const {
-  if (std::shared_ptr<Adapter> known = matches_->Find(config, tensors)) return known;
-  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(tensors), *model_));
+StatusOr<std::shared_ptr<Adapter>> AdapterStore::Match(const std::string& config, TensorSet manifest) const {
+  if (std::shared_ptr<Adapter> known = matches_->Find(config, manifest)) return known;
+  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(manifest), *model_));
   RETURN_IF_ERROR(CheckRoom(*plan_, *adapter, *model_, sharding_));
   matches_->Remember(config, *adapter);
-  return adapter;
-}
-
-Status AdapterStore::Check(const std::string& config, TensorSet manifest) const {
-  return Match(config, std::move(manifest)).status();
-}
-
-StatusOr<std::shared_ptr<Adapter>> AdapterStore::Prepare(const std::string& config, TensorSet tensors) const {
-  ASSIGN_OR_RETURN(std::shared_ptr<Adapter> adapter, Match(config, std::move(tensors)));
-  RETURN_IF_ERROR(CheckValues(*adapter));
   return adapter;
 }
 

@@ -30,12 +30,13 @@ class AdapterStore {
   AdapterStore& operator=(const AdapterStore&) = delete;
   ~AdapterStore();
 
-  // Any thread. Whatever can be refused from adapter_config.json's text and the tensors' names, types and shapes.
-  Status Check(const std::string& config, TensorSet manifest) const;
-  // Any thread; it takes a while. Every check. The ranks of a host share the search for NaN, so all must succeed.
-  // The adapter keeps the tensors' owners, and their bytes must not change.
-  StatusOr<std::shared_ptr<Adapter>> Prepare(const std::string& config, TensorSet tensors) const;
-  // Main thread, collective, with the same status on every rank. Caches a prepared adapter under an id from
+  // Any thread. Refuses whatever can be from adapter_config.json's text and the tensors' names, types and shapes. The
+  // adapter keeps the tensors in their order; the caller gives them their bytes and owners.
+  StatusOr<std::shared_ptr<Adapter>> Match(const std::string& config, TensorSet manifest) const;
+  // Any thread; it takes a while. The other checks, after which the bytes must not change. The ranks of a host share
+  // the search for NaN, unless it is known to be `finite`, so all must succeed.
+  Status CheckValues(Adapter& adapter, bool finite = false) const;
+  // Main thread, collective, with the same status on every rank. Caches a checked adapter under an id from
   // AdapterRegistry::NewId. If it succeeds, rank 0 must call AdapterRegistry::Adopt.
   Status Keep(uint64_t id, std::shared_ptr<Adapter> adapter);
 
@@ -51,8 +52,6 @@ class AdapterStore {
  private:
   explicit AdapterStore(Worker& worker);
 
-  StatusOr<std::shared_ptr<Adapter>> Match(const std::string& config, TensorSet tensors) const;
-  Status CheckValues(Adapter& adapter) const;
   StatusOr<std::shared_ptr<Adapter>> ReadNamed(const NamedAdapter& named);
   void AgreeOnCopies(Adapter& adapter);
   Status Start();

@@ -66,12 +66,17 @@ StatusOr<RunningPolicy> ReadPolicy(const v1::BeginPushRequest& message) {
 
 StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
   if (!message.has_base() && !message.has_adapter()) return Invalid("a push needs a target: an adapter or the base");
+  if (!message.same_tensors_as().empty() &&
+      (message.has_base() || message.more_tensors() || message.tensors_size() > 0)) {
+    return Invalid("same_tensors_as stands for all tensors of an adapter");
+  }
   PushRequest request{.target = {.base = message.has_base(),
                                  .partial = message.base().partial(),
                                  .in_place = message.base().in_place(),
                                  .unshared = message.unshared(),
                                  .adapter = message.adapter().name(),
-                                 .config = message.adapter().config_json()}};
+                                 .config = message.adapter().config_json(),
+                                 .same_tensors_as = message.same_tensors_as()}};
   request.read_only = message.dry_run();
   if (message.has_version()) request.version = message.version();
   if (message.has_if_version()) request.if_version = message.if_version();

@@ -19,6 +19,7 @@ Status Scatter(const char* data, const std::vector<Range>& runs, const StagingMe
   for (const Range& run : runs) {
     if (memory.segment) {
       ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(run.begin, run.size));
+      if (memory.screen) memory.screen->Pass(data, run);
       std::memcpy(to, data, run.size);
     } else {
       RETURN_IF_ERROR(memory.file->Write(run.begin, data, run.size));
@@ -57,7 +58,9 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
     const View from = View::Dense(static_cast<char*>(handover.data) + source.begin, DType::kU8, 1, source.size);
     if (memory.segment && places.size() == 1) {
       ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(places[0].begin, source.size));
-      return handover.device->Transfer(from, View::Dense(to, DType::kU8, 1, source.size));
+      RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(to, DType::kU8, 1, source.size)));
+      if (memory.screen) memory.screen->Pass(to, places[0]);
+      return OkStatus();
     }
     std::vector<char>& buffer = buffers[thread];
     buffer.resize(std::max<size_t>(buffer.size(), source.size));
@@ -67,6 +70,11 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
 }
 
 }  // namespace
+
+void FiniteScreen::Pass(const void* data, Range run) {
+  const int64_t size = SizeOf(dtype_);
+  if (run.begin % size != 0 || run.size % size != 0 || !AllFinite(data, dtype_, run.size / size)) finite_ = false;
+}
 
 Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory,
                   const std::string& tensor) {

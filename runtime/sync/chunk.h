@@ -1,6 +1,7 @@
 // What a sender delivers at a time, and copying it into staging memory.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -44,10 +45,27 @@ struct Chunk {
   std::optional<Handover> handover;  // In place of `data` and `checksum`.
 };
 
-// Where a batch is staged: one of the two.
+// Searches bytes for NaN and infinity as they arrive, while a core's cache has them. Any thread.
+class FiniteScreen {
+ public:
+  // The type of every tensor.
+  explicit FiniteScreen(DType dtype) : dtype_(dtype) {}
+
+  // `run` is where in the batch the bytes belong.
+  void Pass(const void* data, Range run);
+  // False also if some bytes could not be judged.
+  bool finite() const { return finite_; }
+
+ private:
+  DType dtype_;
+  std::atomic<bool> finite_ = true;
+};
+
+// Where a batch is staged: a file or a segment.
 struct StagingMemory {
   std::shared_ptr<SharedFile> file;
   std::shared_ptr<Segment> segment;
+  std::shared_ptr<FiniteScreen> screen;  // Optional, with a segment.
 };
 
 // `runs` are the chunk's places in `memory`, in the order of its bytes. `tensor` names it in errors.

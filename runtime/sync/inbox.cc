@@ -18,6 +18,13 @@ bool Fits(const Extent& extent, int64_t bytes) {
   return extent.stride > 0 && extent.repeats <= (bytes - extent.offset - extent.size) / extent.stride;
 }
 
+// A finite F64 may still be too large.
+std::shared_ptr<FiniteScreen> ScreenFor(std::span<const TensorSpec> specs) {
+  const DType dtype = specs.front().dtype;
+  const bool alike = std::ranges::all_of(specs, [dtype](const TensorSpec& spec) { return spec.dtype == dtype; });
+  return alike && IsPlainFloat(dtype) && dtype != DType::kF64 ? std::make_shared<FiniteScreen>(dtype) : nullptr;
+}
+
 }  // namespace
 
 int64_t Inbox::RoomFor(std::span<const TensorSpec> specs) {
@@ -38,12 +45,19 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
   last_use_ = std::chrono::steady_clock::now();
   if (memory_.segment) return Remember(Invalid("tensors are declared after a BeginPush without more_tensors"));
   memory_.segment = std::move(segment);
+  if (memory_.segment) memory_.screen = ScreenFor(specs);
   if (!memory_.segment && !memory_.file) {
     ASSIGN_OR_RETURN(memory_.file, SharedFile::Create());
   }
   HostLayout layout = EmptyLayout();
+  std::string& all_names = names_.emplace_back();
+  size_t letters = 0;
+  for (const TensorSpec& spec : specs) letters += spec.name.size();
+  all_names.reserve(letters);
+  if (entries_.empty()) entries_.reserve(specs.size());
   for (size_t i = 0; i < specs.size(); ++i) {
-    Entry entry{.name = specs[i].name};
+    all_names += specs[i].name;
+    Entry entry{.name = std::string_view(all_names).substr(all_names.size() - specs[i].name.size())};
     if (needed[i] != 0) {
       entry.bytes = specs[i].sent_bytes();
       entry.offset = RoundUp(file_bytes_, kTensorAlignment);
@@ -62,7 +76,7 @@ Status Inbox::Accept(const Chunk& chunk) {
   RETURN_IF_ERROR(failure_);
   std::vector<Range> runs;
   RETURN_IF_ERROR(Remember(Claim(chunk, runs)));
-  const std::string first_name = entries_[chunk.extents.front().tensor - first_tensor_].name;
+  const std::string first_name(entries_[chunk.extents.front().tensor - first_tensor_].name);
   const StagingMemory memory = memory_;
   ++writers_;
 
@@ -140,8 +154,10 @@ StatusOr<HostLayout> Inbox::Seal() {
   RETURN_IF_ERROR(Remember(CheckComplete()));
   HostLayout layout = EmptyLayout();
   for (const Entry& entry : entries_) layout.offsets.push_back(entry.offset);
+  layout.finite = memory_.screen && memory_.screen->finite();
   first_tensor_ += std::ssize(entries_);
   entries_.clear();
+  names_.clear();
   file_bytes_ = stretches_ = 0;
   const std::shared_ptr<SharedFile> file = std::exchange(memory_, {}).file;
   if (!file) return layout;

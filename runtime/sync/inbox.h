@@ -8,6 +8,7 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime/sync/byte_ledger.h"
@@ -21,8 +22,9 @@ struct HostLayout {
   SharedFileAddress file;
   std::vector<int64_t> offsets;  // One per tensor, or kNotNeeded.
   bool segment = false;          // The file is a Segment's.
+  bool finite = false;           // Every value is known to be.
 
-  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment); }
+  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment, self.finite); }
 };
 
 // Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Any thread may call. The first error
@@ -49,7 +51,7 @@ class Inbox {
 
  private:
   struct Entry {
-    std::string name;
+    std::string_view name;  // In `names_`.
     int64_t bytes = 0;
     int64_t offset = kNotNeeded;
     ByteLedger ledger;
@@ -66,7 +68,8 @@ class Inbox {
   Status failure_;
   StagingMemory memory_;
   std::shared_ptr<SharedFile> sealed_;
-  std::deque<Entry> entries_;  // Of this batch.
+  std::vector<Entry> entries_;     // Of this batch.
+  std::deque<std::string> names_;  // Those of each Reserve, one after the other.
   int64_t first_tensor_ = 0;
   int64_t file_bytes_ = 0;
   int64_t awaited_bytes_ = 0;

@@ -22,10 +22,12 @@ struct PushTarget {
   bool in_place = false;
   bool unshared = false;  // No sender writes to shared memory.
   std::string adapter;
-  std::string config;  // The text of adapter_config.json.
+  std::string config;           // The text of adapter_config.json.
+  std::string same_tensors_as;  // The id of an earlier push.
 
   static auto Fields(auto& self) {
-    return std::tie(self.base, self.partial, self.in_place, self.unshared, self.adapter, self.config);
+    return std::tie(self.base, self.partial, self.in_place, self.unshared, self.adapter, self.config,
+                    self.same_tensors_as);
   }
 };
 

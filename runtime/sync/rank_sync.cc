@@ -23,6 +23,7 @@ namespace {
 
 constexpr int kMaxThreads = 8;
 constexpr int kMaxHandoverThreads = 12;  // Enough to fill a PCIe link.
+constexpr size_t kMostKeptSpecs = 8;
 // Most jobs of a small push end within this, which saves them a step's wait each.
 constexpr std::chrono::microseconds kBriefJob{300};
 
@@ -48,6 +49,13 @@ StatusOr<std::string> Encoded(const StatusOr<T>& value) {
   return wire::Encode(*value);
 }
 
+TensorSet WithoutBytes(std::span<const TensorSpec> specs) {
+  TensorSet manifest;
+  manifest.tensors.reserve(specs.size());
+  for (const TensorSpec& spec : specs) manifest.tensors.push_back({spec.name, spec.dtype, spec.shape});
+  return manifest;
+}
+
 StatusOr<PushReply> Poll(std::future<StatusOr<std::string>>& job, std::chrono::microseconds wait = {}) {
   if (!job.valid() || !Ready(job, wait)) return PushReply();
   ASSIGN_OR_RETURN(std::string reply, job.get());
@@ -61,7 +69,8 @@ struct RankSync::Push {
   PushTarget target;
   std::shared_ptr<Inbox> inbox;   // On a host's leader.
   std::vector<TensorSpec> specs;  // Declared and not yet staged.
-  bool declared_at_once = false;
+  Specs at_once;                  // In their place, an adapter's that came in one piece.
+  std::shared_future<StatusOr<std::shared_ptr<Adapter>>> matched;  // Of those, while their bytes arrive.
   std::shared_ptr<Segment> segment;
   std::unique_ptr<BaseStage> base;
   std::shared_ptr<Adapter> adapter;
@@ -114,8 +123,7 @@ RankSync::Reply RankSync::Handle(const PushCommand& command) {
       return PushReply(wire::Encode(seconds));
     }
     case PushStep::kKeep:
-      RETURN_IF_ERROR(adapters_.Keep(wire::Decode<uint64_t>(command.argument), std::move(push.adapter)));
-      if (push.segment) std::exchange(push.segment, nullptr)->SetWarm();
+      RETURN_IF_ERROR(Keep(push, command));
       return PushReply("");
     case PushStep::kApply:
       push.base->Apply();
@@ -130,6 +138,14 @@ Status RankSync::Open(const PushCommand& command) {
   auto push = std::make_shared<Push>();
   push->target = wire::Decode<PushTarget>(command.argument);
   if (worker_.world().host_rank() == 0) push->inbox = std::make_shared<Inbox>();
+  if (const std::string& earlier = push->target.same_tensors_as; !earlier.empty()) {
+    const auto kept = std::ranges::find(kept_specs_, earlier, &std::pair<std::string, Specs>::first);
+    if (kept == kept_specs_.end()) {
+      return absl::NotFoundError(
+          absl::StrCat("the tensors of the push ", Quoted(earlier), " are not known; list them"));
+    }
+    push->at_once = kept->second;
+  }
   if (push->target.base) {
     Device& device = worker_.backend().device();
     // Jobs use live memory beside the queue, where the last move of an expert may still be.
@@ -140,6 +156,18 @@ Status RankSync::Open(const PushCommand& command) {
   }
   const std::lock_guard lock(mutex_);
   pushes_[command.id] = std::move(push);
+  return OkStatus();
+}
+
+Status RankSync::Keep(Push& push, const PushCommand& command) {
+  RETURN_IF_ERROR(adapters_.Keep(wire::Decode<uint64_t>(command.argument), std::move(push.adapter)));
+  if (push.segment) std::exchange(push.segment, nullptr)->SetWarm();
+  if (!push.at_once || !push.target.same_tensors_as.empty()) return OkStatus();
+  kept_specs_.emplace_back(command.id, push.at_once);
+  if (kept_specs_.size() > kMostKeptSpecs) {
+    push.at_once = std::move(kept_specs_.front().second);  // To be freed with the push, off this thread.
+    kept_specs_.pop_front();
+  }
   return OkStatus();
 }
 
@@ -202,30 +230,38 @@ StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument)
   auto order = wire::Decode<DeclareOrder>(argument);
   // Every rank has mapped the batch before this one by now.
   if (push.inbox) push.inbox->Release();
-  push.declared_at_once = order.last && push.specs.empty();
-  std::ranges::move(order.specs, std::back_inserter(push.specs));
-  const auto specs = std::span(push.specs).last(order.specs.size());
+  if (!push.base) return DeclareAdapter(push, std::move(order));
   DeclareReply reply;
-  if (push.base) {
-    ASSIGN_OR_RETURN(reply.needs, push.base->Declare(specs));
-    if (order.last) RETURN_IF_ERROR(push.base->RequireComplete(push.target.partial));
-    reply.host_bytes = push.base->awaited_host_bytes();
+  ASSIGN_OR_RETURN(reply.needs, push.base->Declare(order.specs));
+  std::ranges::move(order.specs, std::back_inserter(push.specs));
+  if (order.last) RETURN_IF_ERROR(push.base->RequireComplete(push.target.partial));
+  reply.host_bytes = push.base->awaited_host_bytes();
+  return wire::Encode(reply);
+}
+
+StatusOr<std::string> RankSync::DeclareAdapter(Push& push, DeclareOrder order) {
+  if (push.matched.valid()) return Invalid("tensors are declared after a BeginPush without more_tensors");
+  DeclareReply reply;
+  if (!order.last) {
+    reply.needs.needed.assign(order.specs.size(), 1);
+    std::ranges::move(order.specs, std::back_inserter(push.specs));
     return wire::Encode(reply);
   }
-  reply.needs.needed.assign(specs.size(), 1);
-  if (order.last && worker_.world().rank() == 0) {
-    TensorSet manifest;
-    manifest.tensors.reserve(push.specs.size());
-    for (const TensorSpec& spec : push.specs) manifest.tensors.push_back({spec.name, spec.dtype, spec.shape});
-    RETURN_IF_ERROR(adapters_.Check(push.target.config, std::move(manifest)));
-  }
+  const bool repeated = push.at_once != nullptr;
+  if (!repeated) push.at_once = std::make_shared<const std::vector<TensorSpec>>(std::move(order.specs));
+  push.matched = std::async(std::launch::async, [this, config = push.target.config, specs = push.at_once] {
+    return adapters_.Match(config, WithoutBytes(*specs));
+  });
+  // New names are worth refusing before their bytes are sent.
+  if (!repeated && worker_.world().rank() == 0) RETURN_IF_ERROR(push.matched.get().status());
+  reply.needs.needed.assign(push.at_once->size(), 1);
   return wire::Encode(reply);
 }
 
 StatusOr<std::string> RankSync::Reserve(Push& push, const std::string& argument) {
   const ReserveOrder order = wire::Decode<std::vector<ReserveOrder>>(argument)[host_];
-  const auto specs = std::span(push.specs).last(order.needed.size());
-  const bool reusable = !push.base && push.target.unshared && push.declared_at_once;
+  const auto specs = std::span<const TensorSpec>(push.at_once ? *push.at_once : push.specs).last(order.needed.size());
+  const bool reusable = push.at_once && push.target.unshared;
   if (reusable) push.segment = pool_->TakeSpare(Inbox::RoomFor(specs));
   if (push.segment) return Encoded(push.inbox->Reserve(specs, order.needed, push.segment));
 
@@ -250,25 +286,32 @@ StatusOr<std::shared_ptr<const std::byte>> RankSync::Map(Push& push, const HostL
 
 StatusOr<std::string> RankSync::Stage(Push& push, const std::string& argument) {
   const HostLayout layout = wire::Decode<std::vector<HostLayout>>(argument)[host_];
-  std::vector<TensorSpec> specs = std::exchange(push.specs, {});
+  const std::vector<TensorSpec> batch = std::exchange(push.specs, {});
+  const std::vector<TensorSpec>& specs = push.at_once ? *push.at_once : batch;
   MOIETY_CHECK(layout.offsets.size() == specs.size(), "a host and its rank disagree about a push");
   std::shared_ptr<const std::byte> memory;
   if (!specs.empty()) {
     ASSIGN_OR_RETURN(memory, Map(push, layout));
   }
-  std::vector<Arrival> arrivals;
-  arrivals.reserve(specs.size());
-  for (size_t i = 0; i < specs.size(); ++i) {
-    arrivals.push_back({&specs[i], layout.offsets[i] == kNotNeeded ? nullptr : memory.get() + layout.offsets[i]});
+  const auto data = [&](size_t i) {
+    return layout.offsets[i] == kNotNeeded ? nullptr : memory.get() + layout.offsets[i];
+  };
+  if (push.base) {
+    std::vector<Arrival> arrivals;
+    arrivals.reserve(specs.size());
+    for (size_t i = 0; i < specs.size(); ++i) arrivals.push_back({&specs[i], data(i)});
+    return Encoded(push.base->Stage(arrivals, {threads_, &push.cancelled}));
   }
-  if (push.base) return Encoded(push.base->Stage(arrivals, {threads_, &push.cancelled}));
 
-  TensorSet tensors{.owners = {memory}};
-  tensors.tensors.reserve(specs.size());
-  for (size_t i = 0; i < specs.size(); ++i) {
-    tensors.tensors.push_back({std::move(specs[i].name), specs[i].dtype, std::move(specs[i].shape), arrivals[i].data});
-  }
-  ASSIGN_OR_RETURN(push.adapter, adapters_.Prepare(push.target.config, std::move(tensors)));
+  const auto matched = std::exchange(push.matched, {});
+  StatusOr<std::shared_ptr<Adapter>> adapter =
+      matched.valid() ? matched.get() : adapters_.Match(push.target.config, WithoutBytes(specs));
+  ASSIGN_OR_RETURN(push.adapter, std::move(adapter));
+  TensorSet& source = push.adapter->source;
+  MOIETY_CHECK(source.tensors.size() == specs.size(), "matching has changed an adapter's tensors");
+  source.owners = {memory};
+  for (size_t i = 0; i < specs.size(); ++i) source.tensors[i].data = data(i);
+  RETURN_IF_ERROR(adapters_.CheckValues(*push.adapter, layout.finite));
   return "";
 }
 

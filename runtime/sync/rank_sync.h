@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <future>
 #include <list>
 #include <map>
@@ -9,6 +10,8 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "core/status.h"
 
@@ -18,8 +21,10 @@ class AdapterStore;
 class Inbox;
 class StagingPool;
 class Worker;
+struct DeclareOrder;
 struct HostLayout;
 struct PushCommand;
+struct TensorSpec;
 
 class RankSync {
  public:
@@ -38,17 +43,20 @@ class RankSync {
 
  private:
   struct Push;
+  using Specs = std::shared_ptr<const std::vector<TensorSpec>>;
   using Reply = StatusOr<std::optional<std::string>>;
 
   // On the main thread.
   Reply Handle(const PushCommand& command);
   Status Open(const PushCommand& command);
+  Status Keep(Push& push, const PushCommand& command);
   Reply Start(Push& push, const PushCommand& command);
   Reply Drop(const std::string& id);
 
   // On a job's thread.
   StatusOr<std::string> RunJob(Push& push, const PushCommand& command);
   StatusOr<std::string> Declare(Push& push, const std::string& argument);
+  StatusOr<std::string> DeclareAdapter(Push& push, DeclareOrder order);
   StatusOr<std::string> Reserve(Push& push, const std::string& argument);
   StatusOr<std::shared_ptr<const std::byte>> Map(Push& push, const HostLayout& layout);
   StatusOr<std::string> Stage(Push& push, const std::string& argument);
@@ -61,6 +69,7 @@ class RankSync {
   std::unique_ptr<StagingPool> pool_;
   mutable std::mutex mutex_;  // The main thread changes `pushes_` under it, and others read.
   std::map<std::string, std::shared_ptr<Push>> pushes_;
+  std::deque<std::pair<std::string, Specs>> kept_specs_;  // By push id, for the main thread.
   std::list<std::future<void>> freeing_;
 };
 

@@ -65,7 +65,8 @@ Status Transaction::WaitUntil(const std::function<StatusOr<bool>(StepContext&)>&
       return OkStatus();
     }));
     if (done) return OkStatus();
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, kShortestPause, kLongestPause));
+    std::this_thread::sleep_for(
+        std::clamp<Clock::duration>((Clock::now() - start) / 32, kShortestPause, kLongestPause));
   }
 }
 
@@ -124,7 +125,8 @@ Status Transaction::Open() {
 StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> specs, bool last) {
   tensors_ += std::ssize(specs);
   if (tensors_ > kMaxPushedTensors) return Invalid("a push has at most ", kMaxPushedTensors, " tensors");
-  if (last && tensors_ == 0) return Invalid("the push has no tensors; was the iterator used up already?");
+  const bool repeated = tensors_ == 0 && !request_.target.same_tensors_as.empty();
+  if (last && tensors_ == 0 && !repeated) return Invalid("the push has no tensors; was the iterator used up already?");
   const size_t known_deltas = deltas_.size();
   for (size_t i = 0; i < specs.size(); ++i) {
     RETURN_IF_ERROR(CheckSpec(specs[i]));
@@ -145,6 +147,7 @@ StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> s
   std::vector<DeclareReply> replies;
   replies.reserve(answers.size());
   for (const std::string& answer : answers) replies.push_back(wire::Decode<DeclareReply>(answer));
+  if (repeated) tensors_ = std::ssize(replies[0].needs.needed);
   // A tensor that the model skips has no checksum to verify.
   std::erase_if(deltas_, [&](const PendingDelta& delta) {
     return delta.index >= first && replies[0].needs.stored_dtypes[delta.index - first].empty();
@@ -154,8 +157,8 @@ StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> s
 
 StatusOr<Declared> Transaction::Declare(std::vector<TensorSpec> specs, bool last) {
   Declared declared{.first_tensor = tensors_};
-  const size_t count = specs.size();
   ASSIGN_OR_RETURN(std::vector<DeclareReply> replies, Check(std::move(specs), last));
+  const size_t count = replies[0].needs.needed.size();
 
   const std::vector<int> hosts = HostNumbers(scene_.host_leaders);
   std::vector<ReserveOrder> orders(std::ranges::max(hosts) + 1, {.needed = std::vector<uint8_t>(count)});

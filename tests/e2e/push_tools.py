@@ -47,7 +47,9 @@ def eventually(condition, seconds=15):
 
 def rank_processes(client):
     root = psutil.Process(client.process.pid)
-    return [process for process in (root, *root.children(recursive=True)) if process.name() == "moiety"]
+    ranks = [process for process in (root, *root.children(recursive=True)) if process.name() == "moiety"]
+    assert ranks, "no process is called moiety, so nothing would be measured"
+    return ranks
 
 
 def staging_files(client):

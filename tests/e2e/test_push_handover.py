@@ -62,21 +62,21 @@ def small_window(device, monkeypatch):
 
     monkeypatch.setattr(handover.Window, "encode", relay)
     monkeypatch.setattr(handover, "_DeviceMemory", HostMemory)
-    monkeypatch.setattr(handover, "gpu_of", lambda data: 0)
+    monkeypatch.setattr(handover, "gpu_of", lambda data: None if getattr(data, "like", 0) is None else 0)
     monkeypatch.setattr(handover, "require_cuda", lambda: None)
 
 
 @pytest.fixture(scope="module")
 def client(device):
-    flags = ["--deterministic", "--max-loras", "2", "--max-lora-rank", "64", "--enable-eplb"]
+    flags = ["--deterministic", "--max-loras", "2", "--max-lora-rank", "128", "--enable-eplb"]
     with serve(tiny_model("olmoe"), "ep2-alltoall", *flags, "--num-redundant-experts", "4", device=device) as client:
         yield client
 
 
 def large_adapter(seed, device):
-    """Its folder, its tensors as FP64 so that they are worth a segment, and its config."""
-    folder = random_adapter(tiny_model("olmoe"), rank=64, seed=seed)
-    tensors = {name: torch.nn.Parameter(t.to(device, torch.float64)) for name, t in read_tensors(folder).items()}
+    """One that is worth a segment: its folder, its tensors and its config."""
+    folder = random_adapter(tiny_model("olmoe"), rank=128, seed=seed)
+    tensors = {name: torch.nn.Parameter(t.to(device)) for name, t in read_tensors(folder).items()}
     return folder, tensors, json.loads((folder / "adapter_config.json").read_text())
 
 
@@ -129,7 +129,7 @@ def test_a_refused_adapter_leaves_the_old_one(client, device):
     for sent, settings, message in [
         (tensors | {last: spoiled}, config, "holds NaN"),
         (tensors | {last: tensors[last][1:]}, config, "has the shape"),
-        (tensors, config | {"r": 32}, "has rank 64"),  # The same tensors as were matched before.
+        (tensors, config | {"r": 32}, "has rank 128"),  # The same tensors as were matched before.
     ]:
         with pytest.raises(moiety.Error, match=message):
             client.push_adapter("policy", sent, settings, transport="cuda_ipc")
@@ -192,3 +192,37 @@ def test_an_async_push_waits_for_the_callers_stream(client, device, transport):
     asyncio.run(push())
     assert client.checksums([NORM]) == stored_checksums({NORM: torch.full((96,), 2.0)}, device)
     client.push_weights({NORM: old}, partial=True)
+
+
+@pytest.mark.parametrize("transport", ["grpc", "cuda_ipc"])
+def test_names_that_come_again_may_hold_other_tensors(client, device, transport):
+    """The client and the engine both remember the last push, and neither may rely on that."""
+    _, tensors, config = large_adapter(0, device)
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
+    last = max(tensors)  # It shares a bundle with others.
+
+    def push(changed):
+        client.push_adapter("policy", tensors, config, transport=transport)
+        client.push_adapter("policy", tensors | {last: changed}, config, transport=transport)
+        return answers(client, REQUESTS[:2])
+
+    rounded = tensors[last].half()
+    expected = push(rounded.float())
+    assert push(rounded) == push(rounded.float().cpu()) == push(rounded.cpu().numpy()) == expected
+    assert push(rounded.float().t().contiguous().t()) == expected != push(-tensors[last])
+    spoiled = tensors[last].clone()
+    spoiled[-1, -1] = float("inf")
+    for changed, message in [
+        (spoiled, "holds NaN or infinity"),
+        (tensors[last].int(), "has the type I32"),
+        (tensors[last].flatten(), "has the shape"),
+        (tensors[last].to("meta"), "meta device"),
+        (tensors[last].to_sparse(), "sparse"),
+    ]:
+        with pytest.raises(moiety.Error, match=f"{last}.*{message}"):
+            push(changed)
+
+    for _ in range(8):  # The engine forgets what this client has listed.
+        with moiety.Client(client.address) as other:
+            other.push_adapter("policy", random_adapter(tiny_model("olmoe")))
+    assert push(rounded.float()) == expected

@@ -5,70 +5,114 @@ import math
 import operator
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moiety.push.tensors import Shard, copy_bytes, describe, describe_pair
 
 _MOST_BYTES = 1 << 20
 _kind_of = operator.attrgetter("dtype", "shape", "device", "layout")
+_dtype_of = operator.attrgetter("dtype")
+
+
+class Unlike(Exception):
+    """Tensors that were presumed to be alike are not."""
 
 
 @dataclass(slots=True)
 class Bundle:
     """Whole tensors of `each` bytes, numbered in a row. It stands where flat bytes do."""
 
-    members: list[Any]  # Flat NumPy bytes, or PyTorch tensors of one type, shape and device.
+    members: list[Any]  # Flat NumPy bytes, or PyTorch tensors.
     each: int
-    joins: bool  # They are PyTorch's.
+    like: Any = None  # For PyTorch tensors: one whose type, shape and device they have.
+    presumed: bool = False  # That has not been checked yet.
 
     def __len__(self) -> int:
         return len(self.members) * self.each
 
     def some(self, first: int, count: int) -> "Bundle":
-        return Bundle(self.members[first : first + count], self.each, self.joins)
+        return replace(self, members=self.members[first : first + count])
 
-    def joined(self) -> Any:
-        """A copy of PyTorch tensors as flat bytes, on their device."""
-        torch = sys.modules["torch"]
-        with torch.no_grad():
-            return torch.cat(self.members).contiguous().view(-1).view(torch.uint8)
+    def joined(self, out: Any = None) -> Any:
+        """A copy of PyTorch tensors as flat bytes, on their device. `out` has their type."""
+        torch, like = sys.modules["torch"], self.like
+        if self.presumed and not self._seem_alike():
+            raise Unlike
+        shape = (len(self.members), *like.shape)
+        out = like.new_empty(shape) if out is None else out.view(shape)
+        try:
+            with torch.no_grad():
+                torch.stack(self.members, out=out)
+        except RuntimeError:
+            if self.presumed:
+                raise Unlike from None
+            raise
+        return out.view(-1).view(torch.uint8)
 
     def copy_to(self, target: memoryview) -> None:
-        if self.joins:
-            data = self.joined()
-            copy_bytes(data.numpy() if data.is_cpu else data, target)
-        else:
+        if self.like is None:
             for start, member in zip(range(0, len(target), self.each), self.members, strict=True):
                 copy_bytes(member, target[start : start + self.each])
+            return
+        out = sys.modules["torch"].frombuffer(target, dtype=self.like.dtype)
+        if self.like.is_cpu and out.data_ptr() % out.itemsize == 0:
+            self.joined(out)
+        else:
+            copy_bytes(self.joined(), target)
+
+    def _seem_alike(self) -> bool:
+        """Stacking refuses members whose shapes, devices or layouts differ from each other."""
+        return (
+            set(map(type, self.members)) <= _plain_types()
+            and set(map(_dtype_of, self.members)) == {self.like.dtype}
+            and _kind_of(self.members[0]) == _kind_of(self.like)
+        )
 
 
 # Names, a shard that describes each of them, and their bytes.
 Kind = tuple[list[str], Shard, Bundle]
 
 
-def sort(pairs: Iterable[Any]) -> tuple[list[Kind], list[Shard]]:
-    """Returns the tensors that can be bundled, and the rest."""
-    torch = sys.modules.get("torch")
-    plain = (torch.Tensor, torch.nn.Parameter) if torch else ()
-    tensors: dict[Any, tuple[list[str], list[Any]]] = collections.defaultdict(lambda: ([], []))
-    shards: list[Shard] = []
-    for pair in pairs:
-        if type(pair) is tuple and len(pair) == 2 and type(pair[1]) in plain and type(pair[0]) is str:
-            names, members = tensors[_kind_of(pair[1])]
-            names.append(pair[0])
-            members.append(pair[1])
-        else:
-            shards.append(describe_pair(pair))
+class Sorter:
+    """Given the same names again, it presumes that the same tensors are alike, which is checked as they are copied."""
 
-    kinds: list[Kind] = []
-    for names, members in tensors.values():
-        first = describe(names[0], members[0])
-        if _is_small(first):
-            kinds.append((names, first, Bundle(members, len(first.data), joins=True)))
-        else:
-            shards += [first, *map(describe, names[1:], members[1:])]
+    def __init__(self) -> None:
+        # All names; and for each group of like tensors its places, its names and its kind.
+        self._last: tuple[list[Any], list[tuple[list[int], list[Any], Any]]] = ([], [])
 
+    def sort(self, pairs: Iterable[Any]) -> tuple[list[Kind], list[Shard]]:
+        """Returns the tensors that can be bundled, and the rest."""
+        if not (set(map(type, pairs)) <= {tuple, list} and set(map(len, pairs)) <= {2}):
+            pairs = [(shard.name, shard) for shard in map(describe_pair, pairs)]
+        names, values = [name for name, _ in pairs], [value for _, value in pairs]
+        (known, groups), plain = self._last, _plain_types()
+
+        def kind_at(at: int) -> Any:
+            return _kind_of(values[at]) if type(values[at]) in plain and type(names[at]) is str else at
+
+        presumed = names == known and all(kind_at(places[0]) == kind for places, _, kind in groups)
+        if not presumed:
+            by_kind: dict[Any, list[int]] = collections.defaultdict(list)
+            for at in range(len(names)):
+                by_kind[kind_at(at)].append(at)
+            groups = [(places, [names[at] for at in places], kind) for kind, places in by_kind.items()]
+            self._last = names, groups
+
+        kinds: list[Kind] = []
+        shards: list[Shard] = []
+        for places, own, _ in groups:
+            members = [values[at] for at in places]
+            first = describe(own[0], members[0])
+            if len(members) > 1 and _is_small(first):
+                kinds.append((own, first, Bundle(members, len(first.data), members[0], presumed)))
+            else:
+                shards += [first, *map(describe, own[1:], members[1:])]
+        arrays, rest = _bundle_arrays(shards)
+        return kinds + arrays, rest
+
+
+def _bundle_arrays(shards: list[Shard]) -> tuple[list[Kind], list[Shard]]:
     arrays: dict[Any, list[Shard]] = collections.defaultdict(list)
     rest = []
     for shard in shards:
@@ -76,10 +120,16 @@ def sort(pairs: Iterable[Any]) -> tuple[list[Kind], list[Shard]]:
             arrays[shard.dtype, shard.shape].append(shard)
         else:
             rest.append(shard)
-    for alike in arrays.values():
-        bundle = Bundle([shard.data for shard in alike], len(alike[0].data), joins=False)
-        kinds.append(([shard.name for shard in alike], alike[0], bundle))
+    kinds = [
+        ([shard.name for shard in alike], alike[0], Bundle([shard.data for shard in alike], len(alike[0].data)))
+        for alike in arrays.values()
+    ]
     return kinds, rest
+
+
+def _plain_types() -> set[type]:
+    torch = sys.modules.get("torch")
+    return {torch.Tensor, torch.nn.Parameter} if torch else set()
 
 
 def _is_small(shard: Shard) -> bool:

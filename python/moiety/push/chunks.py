@@ -15,6 +15,7 @@ from moiety.v1 import weights_pb2
 
 _MAX_EXTENTS = 4096
 _DATA_TAG = bytes([weights_pb2.Chunk.DATA_FIELD_NUMBER << 3 | 2])
+_PADDING = bytes([weights_pb2.Chunk.WRITTEN_FIELD_NUMBER << 3, False])  # So that the data starts 8 bytes in.
 _CHECKSUM_TAG = bytes([weights_pb2.Chunk.CHECKSUM_FIELD_NUMBER << 3 | 1])
 
 # gRPC takes only `bytes`, and CPython's C API is the one way to fill a new one in place.
@@ -67,15 +68,16 @@ def header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.C
 def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
     """A serialised `Chunk` that holds its bytes."""
     size = size_of(chunk)
-    head = header(push_id, first_tensor, chunk).SerializeToString() + _DATA_TAG + _varint(size)
+    head = _PADDING + _DATA_TAG + _wide_varint(size)
+    tail = header(push_id, first_tensor, chunk).SerializeToString() + _CHECKSUM_TAG
     end = len(head) + size
-    total = end + len(_CHECKSUM_TAG) + 8
+    total = end + len(tail) + 8
     message: bytes = _new_bytes(None, total)
     view = _view_memory(message, total, _PYBUF_WRITE)
     view[: len(head)] = head
     data = view[len(head) : end]
     _pack(chunk, data)
-    view[end:] = _CHECKSUM_TAG + xxhash.xxh3_64_intdigest(data).to_bytes(8, "little")
+    view[end:] = tail + _hash(data).to_bytes(8, "little")
     return message
 
 
@@ -87,7 +89,7 @@ def write_shared(push_id: str, first_tensor: int, chunk: list[Piece], file: int,
         data = np.empty(size_of(chunk), np.uint8).data
         _pack(chunk, data)
     message = header(push_id, first_tensor, chunk)
-    message.written, message.checksum = True, xxhash.xxh3_64_intdigest(data)
+    message.written, message.checksum = True, _hash(data)
     for start, end in _places(chunk, offsets):
         while start < end:
             written = os.pwrite(file, data[: end - start], start)
@@ -174,9 +176,12 @@ def _pack(chunk: list[Piece], target: memoryview) -> None:
         start = end
 
 
-def _varint(value: int) -> bytes:
-    digits = bytearray()
-    while value >= 0x80:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*digits, value])
+def _hash(data: memoryview) -> int:
+    state = xxhash.xxh3_64()
+    state.update(data)  # Unlike the one-call form, this lets other threads run.
+    return state.intdigest()
+
+
+def _wide_varint(value: int) -> bytes:
+    """Always five bytes."""
+    return bytes([*(value >> shift & 0x7F | 0x80 for shift in range(0, 28, 7)), value >> 28])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import operator
 import os
 from collections.abc import Iterable, Iterator
@@ -11,8 +12,10 @@ from typing import Any, Literal
 from moiety.connection import Connection
 from moiety.errors import Error
 from moiety.push import handover, sources
+from moiety.push.bundles import Unlike
 from moiety.push.delta import Baseline
 from moiety.push.group import Group
+from moiety.push.manifest import Bundler
 from moiety.push.transaction import PushReport, Transaction
 from moiety.push.upload import TRANSPORTS, UNSHARED, Uploader
 from moiety.v1 import weights_pb2, weights_pb2_grpc
@@ -44,6 +47,7 @@ class WeightsClient:
         self.__connection = connection
         self.__stub = weights_pb2_grpc.WeightsStub(connection.channel)
         self.__baseline: Baseline | None = None
+        self.__bundler = Bundler()
 
     def push_adapter(
         self,
@@ -57,7 +61,7 @@ class WeightsClient:
         running: Running | None = None,
         group: Any = None,
         transport: Transport = "auto",
-        connections: int = 4,
+        connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -77,7 +81,12 @@ class WeightsClient:
 
         with _drained(source) as source:
             pairs = ranks.attempt(prepare)
-            return self.__push(ranks, request, pairs, Uploader(self.__connection, transport, connections, progress))
+            uploader = functools.partial(Uploader, self.__connection, transport, connections, progress)
+            with contextlib.suppress(Unlike):  # Only a collection that one process pushes can raise it.
+                return self.__push(ranks, request, pairs, uploader())
+            self.__bundler = Bundler()
+            request.same_tensors_as = ""
+            return self.__push(ranks, request, pairs, uploader())
 
     def push_weights(
         self,
@@ -91,7 +100,7 @@ class WeightsClient:
         delta: bool = False,
         in_place: bool = False,
         transport: Transport = "auto",
-        connections: int = 4,
+        connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -187,7 +196,8 @@ class WeightsClient:
             options.adapter.ClearField("config_json")  # It may hold a path that differs from host to host.
         if len(set(ranks.gather((options.SerializeToString(), baseline is None)))) > 1:
             raise Error("the ranks of a group must push to the same target with the same options")
-        report = Transaction(self.__connection, ranks, uploader, request, baseline).run(() if pairs is None else pairs)
+        transaction = Transaction(self.__connection, ranks, uploader, request, baseline, self.__bundler)
+        report = transaction.run(() if pairs is None else pairs)
         self.last_push = report
         return report.version
 

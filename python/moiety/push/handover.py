@@ -30,7 +30,7 @@ def require_cuda() -> None:
 
 def gpu_of(data: Any) -> int | None:
     """The number of the GPU that holds the bytes of a `Part`, if one does."""
-    tensor = data.members[0] if isinstance(data, Bundle) else data
+    tensor = data.like if isinstance(data, Bundle) else data
     return int(tensor.get_device()) if getattr(tensor, "is_cuda", False) else None
 
 

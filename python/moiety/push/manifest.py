@@ -36,6 +36,18 @@ class Manifest(NamedTuple):
     owned: list[tuple[int, Shard]]  # For a baseline: the shards that fall to this rank, with their tensors.
 
 
+class Bundled(NamedTuple):
+    listing: list[tuple[list[str], str, Shape]]  # Names, with their type and shape.
+    parts: list[Part]
+    same_as: str  # The id of a committed push of that listing, or empty.
+
+    def specs(self) -> list[weights_pb2.TensorSpec]:
+        return [
+            weights_pb2.TensorSpec(name=names[0], more_names=names[1:], dtype=dtype, shape=shape)
+            for names, dtype, shape in self.listing
+        ]
+
+
 def offer(shard: Shard, delta: Delta | None) -> Offer:
     return Offer(shard.name, shard.dtype, shard.shape, shard.box, delta.change if delta else None)
 
@@ -52,16 +64,26 @@ def alone(shards: list[Shard]) -> Manifest:
     )
 
 
-def bundled(pairs: Iterable[Any]) -> Manifest:
-    """Faster still, for tensors that every host needs."""
-    kinds, rest = bundles.sort(pairs)
-    manifest, tensor = alone(rest), len(rest)
-    for names, like, bundle in kinds:
-        spec = weights_pb2.TensorSpec(name=names[0], dtype=like.dtype, shape=like.shape, more_names=names[1:])
-        manifest.specs.append(spec)
-        manifest.parts.append(Part(tensor, [], bundle))
-        tensor += len(names)
-    return manifest
+class Bundler:
+    """Faster still, for adapters. A trainer sends the same names at every step, and the engine remembers them."""
+
+    def __init__(self) -> None:
+        self._sorter = bundles.Sorter()
+        self._committed: tuple[Any, str] = (None, "")  # A listing, and the push that declared it.
+
+    def bundle(self, pairs: Iterable[Any]) -> Bundled:
+        kinds, rest = self._sorter.sort(pairs)
+        singles, tensor = alone(rest), len(rest)
+        listing = [([shard.name], shard.dtype, shard.shape) for shard in rest]
+        for names, like, bundle in kinds:
+            listing.append((names, like.dtype, like.shape))
+            singles.parts.append(Part(tensor, [], bundle))
+            tensor += len(names)
+        committed, push_id = self._committed
+        return Bundled(listing, singles.parts, push_id if listing == committed else "")
+
+    def remember(self, bundled: Bundled, push_id: str) -> None:
+        self._committed = bundled.listing, push_id
 
 
 def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:

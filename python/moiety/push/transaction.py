@@ -50,6 +50,7 @@ class Transaction:
         uploader: Uploader,
         request: weights_pb2.BeginPushRequest,
         baseline: Baseline | None,
+        bundler: manifest.Bundler,
     ) -> None:
         self._connection = connection
         self._stub = weights_pb2_grpc.WeightsStub(connection.channel)
@@ -57,6 +58,8 @@ class Transaction:
         self._uploader = uploader
         self._request = request
         self._baseline = baseline
+        self._bundler = bundler
+        self._declared: manifest.Bundled | None = None  # What this push has listed for later ones to refer to.
         self._push = weights_pb2.BeginPushResponse()
         self._unflushed_bytes = 0
         self._begun = 0.0
@@ -73,6 +76,8 @@ class Transaction:
             raise
         finally:
             self._uploader.close()
+        if self._declared:
+            self._bundler.remember(self._declared, self._push.push_id)
         sizes = self._uploader.sent_bytes, self._uploader.shared_bytes, self._uploader.handed_bytes
         return PushReport(
             version, *sizes, time.monotonic() - started, self._begun - started, uploading, staging, switch
@@ -81,7 +86,7 @@ class Transaction:
     def _send_all(self, pairs: Pairs) -> None:
         lazy, in_place = is_lazy(pairs), self._request.base.in_place
         if self._group.size == 1 and not lazy and self._request.HasField("adapter"):
-            self._send(manifest.bundled(pairs), more=False)
+            self._send_bundled(self._bundler.bundle(pairs))
             return
         if in_place and not lazy:
             self._dry_run(pairs)
@@ -96,6 +101,19 @@ class Transaction:
             else:
                 size, more = self._send_merged(shards, size, exhausted)
             self._unflushed_bytes += size
+
+    def _send_bundled(self, bundled: manifest.Bundled) -> None:
+        if bundled.same_as:
+            try:
+                self._request.same_tensors_as = bundled.same_as
+                self._send(manifest.Manifest([], bundled.parts, []), more=False)
+                return
+            except Error as error:
+                if error.code != grpc.StatusCode.NOT_FOUND:
+                    raise
+                self._request.same_tensors_as = ""  # The engine has forgotten them.
+        self._declared = bundled
+        self._send(manifest.Manifest(bundled.specs(), bundled.parts, []), more=False)
 
     def _send_merged(self, shards: list[Shard], size: int, exhausted: bool) -> tuple[int, bool]:
         """Returns the size of the largest rank's batch, and whether any rank has more."""

@@ -48,7 +48,7 @@ class Uploader:
         if self.transport == "cuda_ipc" and not any(hands_over):
             raise Error("CUDA IPC needs the engine on this host, under this user and in this PID namespace")
         for index, (host, layout) in enumerate(zip(push.hosts, declared.hosts, strict=True)):
-            offsets = list(layout.offsets)
+            offsets = layout.offsets
             by_gpu: dict[int | None, list[Part]] = collections.defaultdict(list)
             for part in parts:
                 if offsets[part.tensor] >= 0 and len(part.data):

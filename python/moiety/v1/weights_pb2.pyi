@@ -38,7 +38,7 @@ class BaseTarget(_message.Message):
     def __init__(self, partial: bool = ..., in_place: bool = ...) -> None: ...
 
 class BeginPushRequest(_message.Message):
-    __slots__ = ["adapter", "base", "dry_run", "idle_timeout_seconds", "if_version", "more_tensors", "running", "tensors", "unshared", "version"]
+    __slots__ = ["adapter", "base", "dry_run", "idle_timeout_seconds", "if_version", "more_tensors", "running", "same_tensors_as", "tensors", "unshared", "version"]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class BeginPushRequest(_message.Message):
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
     MORE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    SAME_TENSORS_AS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     UNSHARED_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -56,10 +57,11 @@ class BeginPushRequest(_message.Message):
     if_version: int
     more_tensors: bool
     running: RunningPolicy
+    same_tensors_as: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     unshared: bool
     version: int
-    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ..., unshared: bool = ...) -> None: ...
+    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ..., unshared: bool = ..., same_tensors_as: _Optional[str] = ...) -> None: ...
 
 class BeginPushResponse(_message.Message):
     __slots__ = ["declaration", "hosts", "push_id"]
