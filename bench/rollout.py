@@ -1,6 +1,7 @@
 """A rollout as a trainer asks for it, over gRPC: several samples of each prompt, of uneven lengths."""
 
 import asyncio
+import math
 import random
 import time
 
@@ -13,28 +14,25 @@ SAMPLES = 8
 
 
 async def _sample_all(address: str, shape: Shape) -> int:
+    """Each sample is a request, so that it has a length of its own. A prompt's samples meet in the prefix cache."""
     rng = random.Random(0)
+    prompts = [[rng.randrange(shape.vocabulary) for _ in range(rng.randint(64, 512))] for _ in range(PROMPTS)]
+    lengths = [rng.randint(32, 384) for _ in range(PROMPTS * SAMPLES)]
     async with moiety.AsyncClient(address) as client:
-        calls = []
-        for seed in range(PROMPTS):
-            prompt = [rng.randrange(shape.vocabulary) for _ in range(rng.randint(64, 512))]
-            calls.append(
-                client.generate([prompt], n=SAMPLES, max_tokens=rng.randint(32, 384), seed=seed, ignore_eos=True)
+        answers = await asyncio.gather(
+            *(
+                client.generate([prompts[i // SAMPLES]], max_tokens=length, seed=i, ignore_eos=True)
+                for i, length in enumerate(lengths)
             )
-        return sum(len(sample.token_ids) for samples in await asyncio.gather(*calls) for sample in samples)
+        )
+    if [sum(map(math.isfinite, sample.logprobs)) for [sample] in answers] != lengths:
+        raise RuntimeError("some samples lack tokens or log-probabilities")
+    return sum(lengths)
 
 
 def measure_rollout(shape: Shape) -> dict[str, float]:
-    flags = [
-        "--load-format",
-        "dummy",
-        "--max-loras",
-        "0",
-        "--max-model-len",
-        "1024",
-        "--gpu-memory-utilization",
-        "0.95",
-    ]
+    """The idle share is the time between steps. Gaps between the kernels of one step count as busy."""
+    flags = "--load-format dummy --max-loras 0 --max-model-len 1024 --gpu-memory-utilization 0.95".split()
     with moiety.launch(shape.folder, args=flags) as engine:
         before = engine.status().device_seconds
         start = time.perf_counter()

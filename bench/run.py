@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch_baseline
 from rollout import measure_rollout
-from serving import Workload, measure_serving
+from serving import Workload, measure_serving, require_even_routing
 from shapes import CONFIGS, DEEPSEEK, GPT_OSS, QWEN, read_shape, write_adapter
 
 import moiety
@@ -24,17 +24,6 @@ Figures = dict[str, Any]
 ROOT = Path(__file__).parents[1]
 FAILURES = (subprocess.CalledProcessError, moiety.Error, RuntimeError)  # The other rows still count.
 LAYER_TOKENS = (1, 64, 8192)
-# Decode runs at a mean context of 1,024 tokens. Few sequences and no adapter slots leave room for the weights.
-DECODE = [
-    "--load-format",
-    "dummy",
-    "--max-model-len",
-    "1152",
-    "--max-num-seqs",
-    "64",
-    "--num-gpu-blocks-override",
-    "4608",
-]
 
 
 class Bench:
@@ -57,27 +46,29 @@ class Bench:
         return self.raw[name]
 
     def decode(self, batch_size: int) -> Figures:
-        runs = self.once("decode", lambda: _engine("decode", QWEN, *DECODE, "--batch-size", 1, 64))["runs"]
+        runs = self.once("decode", lambda: _decode(QWEN, 64, "--batch-size", 1, 64))["runs"]
         return _find(runs, batch_size=batch_size)
 
     def packed(self, shape: str, batch_size: int) -> float:
         """Decode of a quantised model, as a share of its floor."""
-        flags = f"--load-format dummy --max-model-len 1152 --max-num-seqs {batch_size} --batch-size {batch_size}"
-        flags += f" --num-gpu-blocks-override {72 * batch_size}"
-        return float(
-            self.once(f"decode {shape}", lambda: _engine("decode", shape, *flags.split()))["runs"][0]["of_floor"]
-        )
+        figures = self.once(f"decode {shape}", lambda: _decode(shape, batch_size, "--batch-size", batch_size))
+        return float(figures["runs"][0]["of_floor"])
 
     def serving(self) -> Figures:
         figures: Figures = self.once("serving", lambda: measure_serving(read_shape(GPT_OSS), Workload(), "cuda"))
         return figures
 
     def deterministic(self) -> float:
-        flags = [*DECODE, "--deterministic", "--batch-size", "64"]
-        return self._of_base(self.once("deterministic", lambda: _engine("decode", QWEN, *flags))["runs"][0])
+        flags = ["--deterministic", "--batch-size", "64"]
+        return self._of_base(self.once("deterministic", lambda: _decode(QWEN, 64, *flags))["runs"][0])
 
-    def adapted(self, *adapters: str) -> float:
-        return self._of_base(_find(self.once("adapters", _decode_with_adapters)["runs"], adapters=list(adapters)))
+    def adapted(self, batch_size: int, *adapters: str) -> float:
+        runs = self.once("adapters", _decode_with_adapters)["runs"]
+        return self._of_base(_find(runs, batch_size=batch_size, adapters=list(adapters)))
+
+    def rollout(self) -> Figures:
+        figures: Figures = self.once("rollout", lambda: measure_rollout(read_shape(QWEN)))
+        return figures
 
     def layer(self, shape: str, tokens: int) -> Figures:
         runs = self.once(f"experts {shape}", lambda: _engine("experts", shape, "--batch-size", *LAYER_TOKENS))["runs"]
@@ -87,10 +78,11 @@ class Bench:
         baseline = functools.partial(torch_baseline.expert_layer_seconds, read_shape(shape), tokens)
         return float(self.once(f"torch seconds {shape} {tokens}", baseline) / self.layer(shape, tokens)["seconds"])
 
-    def layer_with_adapters(self, mode: str) -> float:
-        flags = ["--batch-size", "64", "--mix", "none", "empty", "zeros"]
+    def layer_with_adapters(self, mode: str, tokens: int) -> float:
+        flags = ["--batch-size", "1", "64", "--mix", "none", "empty", "zeros"]
         runs = self.once("early exit", lambda: _engine("experts", QWEN, *flags))["runs"]
-        return float(_find(runs, adapters="none")["seconds"] / _find(runs, adapters=mode)["seconds"])
+        without, adapted = (_find(runs, adapters=each, batch_size=tokens)["seconds"] for each in ("none", mode))
+        return float(without / adapted)
 
     def attention(self, phase: str, rows: int, slower: str, faster: str) -> float:
         """How many times as long one form of a DeepSeek-V3.2 attention layer takes as another, at 32K context."""
@@ -105,7 +97,7 @@ class Bench:
         return float(run["measured_fall"] / run["predicted_fall"])
 
     def _of_base(self, run: Figures) -> float:
-        return float(run["tokens_per_second"] / self.decode(64)["tokens_per_second"])
+        return float(run["tokens_per_second"] / self.decode(run["batch_size"])["tokens_per_second"])
 
 
 ROWS: dict[str, Callable[[Bench], float]] = {
@@ -114,17 +106,22 @@ ROWS: dict[str, Callable[[Bench], float]] = {
     "moe_t1_vs_torch": lambda bench: bench.layer_vs_torch(QWEN, 1),
     "moe_t64_of_floor": lambda bench: bench.layer(QWEN, 64)["of_floor"],
     "moe_t8192_vs_torch": lambda bench: bench.layer_vs_torch(QWEN, 8192),
-    "lora_attention_of_base": lambda bench: bench.adapted("attention"),
-    "lora_experts_of_base": lambda bench: bench.adapted("a"),
-    "lora_four_of_base": lambda bench: bench.adapted(*"abcd"),
+    "lora_attention_of_base": lambda bench: bench.adapted(64, "attention"),
+    "lora_experts_of_base": lambda bench: bench.adapted(64, "a"),
+    "lora_four_of_base": lambda bench: bench.adapted(64, *"abcd"),
+    "lora_attention_b1_of_base": lambda bench: bench.adapted(1, "attention"),
+    "lora_experts_b1_of_base": lambda bench: bench.adapted(1, "a"),
+    "prefill_tokens_per_s": lambda bench: bench.decode(64)["prefill_tokens_per_second"],
     "gpt_oss_b8_of_floor": lambda bench: bench.packed(GPT_OSS, 8),
     "mla_fp8_b64_of_floor": lambda bench: bench.packed(DEEPSEEK, 64),
     "gpt_oss_lora_tokens_per_s": lambda bench: bench.serving()["output_tokens_per_second"],
     "gpt_oss_lora_first_token_s": lambda bench: bench.serving()["mean_first_token_seconds"],
     "gpt_oss_weights_of_packed": lambda bench: bench.serving()["weight_bytes"] / bench.serving()["packed_bytes"],
     "deterministic_of_default": Bench.deterministic,
-    "moe_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty"),
-    "moe_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros"),
+    "moe_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty", 64),
+    "moe_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros", 64),
+    "moe_t1_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty", 1),
+    "moe_t1_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros", 1),
     **{
         f"{shape.split('-')[0]}_t{tokens}_vs_torch": functools.partial(Bench.layer_vs_torch, shape=shape, tokens=tokens)
         for shape in ("olmoe-1b-7b", "mixtral-8x7b")
@@ -143,9 +140,8 @@ ROWS: dict[str, Callable[[Bench], float]] = {
         )
     },
     "balancing_of_predicted": Bench.balancing,
-    "rollout_gpu_idle": lambda bench: bench.once("rollout", lambda: measure_rollout(read_shape(QWEN)))[
-        "gpu_idle_share"
-    ],
+    "rollout_tokens_per_s": lambda bench: bench.rollout()["tokens_per_second"],
+    "rollout_gpu_idle": lambda bench: bench.rollout()["gpu_idle_share"],
 }
 
 
@@ -158,6 +154,15 @@ def _engine(kind: str, shape: str, *flags: object, ranks: int = 1, under: Sequen
     return figures
 
 
+def _decode(shape: str, most_sequences: int, *flags: object) -> Figures:
+    """At a mean context of 1,024 tokens, with no more cache than that needs."""
+    sizes = f"--max-model-len 1152 --max-num-seqs {most_sequences} --num-gpu-blocks-override {72 * most_sequences}"
+    figures = _engine("decode", shape, "--load-format", "dummy", *sizes.split(), *flags)
+    for run in figures["runs"]:
+        require_even_routing(run["distinct_experts"], run["uniform_distinct_experts"])
+    return figures
+
+
 def _decode_with_adapters() -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         attention = write_adapter(Path(scratch, "attention"), read_shape(QWEN), rank=16, experts=False)
@@ -165,8 +170,8 @@ def _decode_with_adapters() -> Figures:
         torch.cuda.empty_cache()
         # Each name gets a slot of its own, so one file serves as four adapters.
         modules = [f"attention={attention}", *(f"{name}={full}" for name in "abcd")]
-        flags = ["--batch-size", "64", "--max-loras", "4", "--mix", "attention", "a", "a,b,c,d"]
-        return _engine("decode", QWEN, *DECODE, *flags, "--lora-modules", *modules)
+        flags = ["--batch-size", "1", "64", "--max-loras", "4", "--mix", "attention", "a", "a,b,c,d"]
+        return _decode(QWEN, 64, *flags, "--lora-modules", *modules)
 
 
 def _balance_on_quarter_gpus() -> Figures:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from shapes import Shape, write_adapter
 
 import moiety
@@ -50,12 +51,14 @@ def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, 
         longest = 2 * (workload.prompt_tokens + workload.output_tokens)
         flags = f"--device {device} --load-format dummy --no-enable-prefix-caching --max-model-len {longest}"
         flags += f" --max-num-seqs {workload.clients} --num-gpu-blocks-override {workload.clients * longest // 16}"
+        free = _free_bytes(device)
         with moiety.launch(shape.folder, args=[*flags.split(), "--lora-modules", f"{ADAPTER}={adapter}"]) as engine:
             distinct = _distinct_experts(engine, prompts[: workload.clients], workload.output_tokens // 4)  # Warms up.
             start = time.perf_counter()
             with ThreadPoolExecutor(workload.clients) as pool:
                 answers = list(pool.map(lambda i: _ask(engine, prompts[i], outputs[i], i), range(workload.requests)))
             seconds = time.perf_counter() - start
+            taken = free - _free_bytes(device)
             gap = _mean_logprob_gap(engine, [answer.sample for answer in answers[-4:]])
 
     uniform = shape.experts * (1 - (1 - shape.top_k / shape.experts) ** workload.clients)
@@ -70,6 +73,7 @@ def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, 
         "uniform_distinct_experts": uniform,
         "mean_logprob_gap": gap,
         "weight_bytes": _weight_bytes(shape, device),
+        "gpu_bytes_taken": taken,  # By the whole engine: caches, adapters and the driver's own too.
         "packed_bytes": _packed_bytes(shape),
     }
     print(json.dumps(figures), file=sys.stderr)
@@ -77,9 +81,17 @@ def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, 
         raise RuntimeError("some requests did not get all their tokens")
     if not gap <= LARGEST_MEAN_GAP:
         raise RuntimeError(f"decode and prefill disagree: their log-probabilities differ by {gap:.3f} on average")
+    require_even_routing(distinct, uniform)
+    return figures
+
+
+def require_even_routing(distinct: float, uniform: float) -> None:
     if abs(distinct / uniform - 1) > 0.1:
         raise RuntimeError(f"a step reads {distinct:.1f} experts a layer, and uniform routing gives {uniform:.1f}")
-    return figures
+
+
+def _free_bytes(device: str) -> int:
+    return int(torch.cuda.mem_get_info()[0]) if device == "cuda" else 0
 
 
 def _lengths(mean: int, count: int, rng: random.Random) -> list[int]:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from shapes import Shape
@@ -18,15 +19,12 @@ def _median_seconds(work: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    times = []
-    for _ in range(11):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(13)]
+    for mark in marks:  # Queued back to back, so that no launch is timed.
         graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(float(start.elapsed_time(end)) / 1e3)
-    return statistics.median(times)
+        mark.record()
+    marks[-1].synchronize()
+    return statistics.median(float(start.elapsed_time(end)) / 1e3 for start, end in pairwise(marks))
 
 
 def matmul_flops() -> float:
