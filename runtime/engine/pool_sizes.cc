@@ -59,18 +59,21 @@ void SetPages(int64_t pages, EngineLimits& limits) {
 
 void FitPages(int64_t bytes, const std::vector<int64_t>& page_bytes, int64_t most_pages, EngineLimits& limits) {
   int64_t window_bytes = 1;  // Of a token.
-  for (size_t i = 0; i < limits.more_pools.size(); ++i) {
-    if (limits.more_pools[i].window > 0) window_bytes += page_bytes[i + 1] / limits.more_pools[i].page_tokens;
+  int64_t lasting_bytes = 1;
+  const std::vector<PoolShape> pools = PoolsOf(limits);
+  for (size_t i = 0; i < pools.size(); ++i) {
+    (pools[i].window > 0 ? window_bytes : lasting_bytes) += page_bytes[i] / pools[i].page_tokens;
   }
   const int64_t spare_tokens = bytes / kCachedWindowShare / window_bytes;
   const auto fits = [&](int64_t pages, int64_t window_pages) {
     Share(pages, window_pages, spare_tokens, limits);
     return BytesOfPools(limits, page_bytes) <= bytes;
   };
-  // One whole sequence comes first. Then all pools grow alike, as short sequences need, until the windows have enough.
-  const int64_t one_sequence = CeilDiv(limits.max_model_len, kPageSize);
-  const int64_t alike =
-      LargestThat(most_pages, [&](int64_t pages) { return fits(std::max(pages, one_sequence), pages); });
+  // One whole sequence comes first, and half the memory, since a token may cost far more in a window than after it.
+  // Then all pools grow alike, as short sequences need, until the windows have enough.
+  const int64_t half = std::min(bytes / 2 / (lasting_bytes * kPageSize), most_pages);
+  const int64_t least = std::max(CeilDiv(limits.max_model_len, kPageSize), half);
+  const int64_t alike = LargestThat(most_pages, [&](int64_t pages) { return fits(std::max(pages, least), pages); });
   Share(LargestThat(most_pages, [&](int64_t pages) { return fits(pages, alike); }), alike, spare_tokens, limits);
 }
 

@@ -348,6 +348,18 @@ TEST(SchedulerTest, WindowsLeaveMostMemoryToTheOtherLayers) {
   EXPECT_GT(limits.pages, 1.6 * kBytes / (2 * kPageBytes));
 }
 
+TEST(SchedulerTest, CostlyWindowsLeaveHalfOfScarceMemoryToLongSequences) {
+  // DeepSeek-V4-Pro, where a token takes 270 KiB until it leaves the windows, and 9.6 KiB from then on.
+  const std::vector<int64_t> page_bytes = {0, 1984 << 10, 2400 << 10, 600 << 10, 31 << 10};
+  EngineLimits limits = {.max_model_len = 32768, .max_num_seqs = 256, .max_num_batched_tokens = 8192};
+  limits.more_pools = {{kPageSize, 128}, {kPageSize, 8}, {64, 0}, {128, 0}};
+  FitPages(int64_t{10} << 30, page_bytes, 1 << 20, limits);
+  EXPECT_GE(limits.pages * kPageSize, 64 * 8192);
+  for (const PoolShape& pool : std::span(limits.more_pools).first(2)) {
+    EXPECT_GE(pool.pages, 64 * PagesToDecode(pool, limits));
+  }
+}
+
 TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {
   for (const RunningPolicy running : {RunningPolicy::kFinish, RunningPolicy::kKeep, RunningPolicy::kRecompute}) {
     EngineLimits limits = SmallLimits();
