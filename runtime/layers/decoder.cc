@@ -20,7 +20,13 @@ std::vector<DecoderLayer> DeclareLayers(Builder& builder) {
 void SkipDraftHeads(const ModelConfig& config, ParameterTable& table) {
   if (config.streams.mixed()) {
     table.AddDraftPrefix("mtp.");
-    return table.AddSkipRule({"mtp.", "", "mtp.*, the draft head"});
+    table.AddSkipRule({"mtp.", "", "mtp.*, the draft head"});
+    // Drafting lifts that rule, and uses only the first head.
+    for (int draft = 1; draft < config.draft_layers; ++draft) {
+      const std::string prefix = absl::StrCat("mtp.", draft, ".");
+      table.AddSkipRule({prefix, "", prefix + "*, a later draft head"});
+    }
+    return;
   }
   for (int draft = 0; draft < config.draft_layers; ++draft) {
     const std::string prefix = LayerPrefix(config, std::ssize(config.layers) + draft);

@@ -14,7 +14,8 @@ void ReadLatentAttention(ConfigReader& reader, ModelConfig& config) {
   attention.query_latent_dim = reader.IsNull("q_lora_rank") ? 0 : reader.Count("q_lora_rank");
   attention.nope_dim = reader.Count("qk_nope_head_dim");
   attention.value_dim = reader.Count("v_head_dim");
-  attention.latent_eps = 1e-6F;  // transformers, and so every trainer, ignores rms_norm_eps in these two norms.
+  // transformers ignores rms_norm_eps in these two norms, and vLLM and SGLang do not. The key is our own.
+  attention.latent_eps = static_cast<float>(reader.Positive("latent_norm_eps", 1e-6));
   const int rope_width = reader.Count("qk_rope_head_dim");
   reader.Require(rope_width % 2 == 0, "qk_rope_head_dim", "it must be even");
   RopeReading reading = ReadRope(reader, rope_width, FamilyDefaults{}.rope_theta, config.max_positions);

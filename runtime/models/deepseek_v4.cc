@@ -178,7 +178,7 @@ ModelConfig ReadDeepseekV4(ConfigReader& reader) {
                  absl::StrCat("at most ", kMostStreams, " are supported"));
   reader.Require(config.streams.iterations <= kMostSinkhornRounds, "hc_sinkhorn_iters",
                  absl::StrCat("at most ", kMostSinkhornRounds, " are supported"));
-  config.draft_layers = std::min(reader.Count("num_nextn_predict_layers", 1, 0), 1);
+  config.draft_layers = std::min<int>(reader.Count("num_nextn_predict_layers", 1, 0), std::ssize(config.layers));
   for (const std::string& key : reader.Keys()) {
     if (key.starts_with("dspark_")) config.other_drafter = "DSpark";
   }

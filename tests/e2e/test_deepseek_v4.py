@@ -224,6 +224,23 @@ def test_rejected_drafts_leave_no_trace_in_the_compressors(device):
     assert drafted.report["ranks"][0]["weight_bytes"] > plain.report["ranks"][0]["weight_bytes"]
 
 
+def test_the_quantised_head_outlasts_balancing_sleep_and_a_push_without_it():
+    model = packed_model(drafting_model("deepseek_v4-blocks")).folder
+    trunk = {name: tensor for name, tensor in load_tensors(model).items() if not name.startswith("mtp.")}
+    requests = random_requests(2, lengths=(130, 140), temperature=2.5, max_tokens=24, prompt_logprobs=None)
+    with serve(model, "ep2-alltoall", "--deterministic", "--num-speculative-tokens", 2, *BALANCED) as engine:
+        heads_experts = engine.expert_map()[-1]
+        before = answers(engine, requests)
+        accepted = engine.status().accepted_draft_tokens
+        engine.rebalance()
+        assert engine.expert_map()[-1] != heads_experts
+        engine.sleep(2)
+        engine.wake_up()
+        engine.push_weights(trunk.items())
+        assert answers(engine, requests) == before
+        assert engine.status().accepted_draft_tokens == 2 * accepted > 10
+
+
 def test_dspark_is_skipped_without_drafting_and_refused_with_it(tmp_path):
     model = tiny_model("deepseek_v4")
     tensors = released_tensors(model) | {f"mtp.{i}.main_proj.weight": torch.ones(4, 4) for i in range(3)}

@@ -94,16 +94,23 @@ BALANCED = ["--enable-eplb", "--eplb-step-interval", 10, "--num-redundant-expert
 
 
 @pytest.mark.parametrize(
-    ("layout", "drafts", "more"),
-    [("single", 1, []), ("dp2-tp2", 2, []), ("ep2-alltoall", 4, BALANCED), ("dp2-tp2-ep-allgather", 3, [])],
+    ("layout", "drafts", "more", "name"),
+    [
+        ("single", 1, [], V3),
+        ("dp2-tp2", 2, [], V3),
+        ("ep2-alltoall", 4, BALANCED, V3),
+        ("dp2-tp2-ep-allgather", 3, [], V3),
+        ("single", 2, [], "deepseek_v32"),
+        ("ep2-allgather", 3, BALANCED, "glm_moe_dsa"),
+    ],
 )
-def test_drafting_changes_no_bit_of_any_result(layout, drafts, more, device):
-    trunk, requests = tiny_model(V3), mixed_requests()
+def test_drafting_changes_no_bit_of_any_result(layout, drafts, more, name, device):
+    trunk, requests = tiny_model(name), mixed_requests()
     adapters = {"all": random_adapter(trunk), "attention": random_adapter(trunk, ["attention"], rank=3, seed=1)}
     flags = ["--deterministic", "--max-model-len", 96, "--num-gpu-blocks-override", 11, "--max-num-seqs", 6]
     flags += ["--max-num-batched-tokens", 37, *more]
     plain, drafted = (
-        generate(drafting_model(V3), requests, layout, *flags, DRAFTS, count, adapters=adapters, device=device)
+        generate(drafting_model(name), requests, layout, *flags, DRAFTS, count, adapters=adapters, device=device)
         for count in (0, drafts)
     )
 

@@ -119,6 +119,15 @@ def test_yarn_can_leave_the_softmax_scale_alone():
     assert_agrees(lambda name, dtype: unscaled, PROBES, run.results)
 
 
+def test_the_latent_norms_can_take_another_epsilon():
+    model = tiny_model("glm_moe_dsa")
+    changed = load_model(model)
+    for layer in changed.model.layers:
+        layer.self_attn.q_a_layernorm.variance_epsilon = layer.self_attn.kv_a_layernorm.variance_epsilon = 0.1
+    run = generate(model, PROBES, "single", "--hf-overrides", '{"latent_norm_eps": 0.1}')
+    assert_agrees(lambda name, dtype: changed, PROBES, run.results)
+
+
 @pytest.mark.parametrize(
     ("overrides", "skipped"),
     [
