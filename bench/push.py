@@ -18,7 +18,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 import numpy as np
@@ -37,6 +37,7 @@ COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the me
 PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so it imports PyTorch late.
 
 Figures = dict[str, Any]
+Busy = Literal["base", "adapter", None]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -74,13 +75,13 @@ def bare_stream_rate(size: int, connections: int) -> float:
     return count * connections * CHUNK_BYTES / min(seconds)
 
 
-def decode(address: str, started: Any, stop: Any, results: Any) -> None:
+def decode(address: str, adapter: str | None, started: Any, stop: Any, results: Any) -> None:
     """Notes when each token comes. It has a process to itself, so that the pushing threads cannot delay it."""
     gaps: list[tuple[float, float]] = []
     with moiety.Client(address) as client:
         while not stop.is_set():
             last = None
-            for _ in client.stream([[1, 2, 3]], max_tokens=2000, ignore_eos=True):
+            for _ in client.stream([[1, 2, 3]], adapter=adapter, max_tokens=2000, ignore_eos=True):
                 now = time.monotonic()
                 gaps += [(now, now - last)] if last else []
                 last = now
@@ -92,14 +93,15 @@ def decode(address: str, started: Any, stop: Any, results: Any) -> None:
 
 
 @contextlib.contextmanager
-def decoding(client: moiety.Client) -> Iterator[list[tuple[float, float]]]:
+def decoding(client: moiety.Client, adapter: str | None = None) -> Iterator[list[tuple[float, float]]]:
     """Keeps a request running. Afterwards the list holds (time, seconds since the token before) for each token."""
     started, stop, results = PROCESSES.Event(), PROCESSES.Event(), PROCESSES.Queue()
-    decoder = PROCESSES.Process(target=decode, args=(client.address, started, stop, results), daemon=True)
+    decoder = PROCESSES.Process(target=decode, args=(client.address, adapter, started, stop, results), daemon=True)
     decoder.start()
     try:
+        deadline = time.monotonic() + 30
         while not started.wait(0.05):
-            if not decoder.is_alive():
+            if not decoder.is_alive() or time.monotonic() > deadline:
                 raise RuntimeError("the engine does not generate")
         gaps: list[tuple[float, float]] = []
         yield gaps
@@ -173,6 +175,23 @@ def report(client: moiety.Client) -> PushReport:
     return client.last_push
 
 
+def require_effect(client: moiety.Client, tensors: dict[str, Any], push: Callable[[], object]) -> None:
+    """The timed pushes all held the same values, so memory that was reused but not written would have gone unseen."""
+    import torch
+
+    def scores() -> Any:
+        return client.generate([list(range(32))], adapter="policy", max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs
+
+    client.abort()  # The results depend on the batch.
+    seen = [scores()]
+    torch._foreach_neg_([tensor for name, tensor in tensors.items() if "lora_B" in name])
+    for _ in range(COLD_PUSHES):
+        push()
+        seen.append(scores())
+    if not seen[0] != seen[1] == seen[2]:
+        raise RuntimeError("the engine's results do not follow what was pushed")
+
+
 def timings(pushes: list[PushReport]) -> Figures:
     fields = [field.name for field in dataclasses.fields(PushReport) if field.name.endswith("seconds")]
     figures = {field: statistics.median(getattr(push, field) for push in pushes) for field in fields}
@@ -194,8 +213,11 @@ class Bench:
             client, self._client = self._client, None
             client.close()
 
-    def adapter(self, transport: Transport, fused: bool = False, busy: bool = True) -> Figures:
-        """The medians of `--repeats` pushes, with a request decoding all the while if `busy`."""
+    def adapter(self, transport: Transport, fused: bool = False, busy: Busy = "base") -> Figures:
+        """The medians of `--repeats` warm pushes, while a request decodes on the base or on each version in turn.
+
+        The tensors are on the GPU for CUDA IPC, and otherwise in host memory.
+        """
         options = self._options
         if transport == "cuda_ipc" and options.device != "cuda":
             raise RuntimeError("CUDA IPC needs --device cuda")
@@ -205,14 +227,21 @@ class Bench:
 
         def push() -> tuple[PushReport, float]:
             client.push_adapter(
-                "policy", tensors, config, transport=transport, connections=options.connections, progress=False
+                "policy",
+                tensors,
+                config,
+                transport=transport,
+                running="keep",
+                connections=options.connections,
+                progress=False,
             )
             return report(client), time.monotonic()
 
         cold = 0 if transport == "shared_memory" else COLD_PUSHES - self._unshared_pushes.get(fused, 0)
         figures: Figures = dict(tensors=len(tensors), cold_seconds=[push()[0].seconds for _ in range(cold)])
         self._unshared_pushes[fused] = self._unshared_pushes.get(fused, 0) + cold
-        with decoding(client) if busy else contextlib.nullcontext([]) as gaps:
+        with contextlib.ExitStack() as stack:
+            gaps = stack.enter_context(decoding(client, "policy" if busy == "adapter" else None)) if busy else []
             start = time.monotonic()
             pushes, ends = zip(*(push() for _ in range(options.repeats)), strict=True)
         figures |= timings(list(pushes)) | dict(each_seconds=[each.seconds for each in pushes])
@@ -222,6 +251,7 @@ class Bench:
             near = [gap for end in ends for at, gap in gaps if at > end - 6 * step and at - gap < end + step]
             figures |= dict(decode_step_seconds=step, commit_delay_in_steps=max(near) / step - 1)
             figures |= dict(longest_step_while_pushing_seconds=max(gap for at, gap in gaps if at > start))
+        require_effect(client, tensors, push)
         return figures
 
     def grpc(self) -> Figures:
@@ -280,7 +310,8 @@ class Bench:
 
 FIGURES: dict[str, Callable[[Bench], Figures]] = {
     "cuda_ipc": functools.partial(Bench.adapter, transport="cuda_ipc"),
-    "cuda_ipc_idle": functools.partial(Bench.adapter, transport="cuda_ipc", busy=False),
+    "cuda_ipc_idle": functools.partial(Bench.adapter, transport="cuda_ipc", busy=None),
+    "cuda_ipc_on_adapter": functools.partial(Bench.adapter, transport="cuda_ipc", busy="adapter"),
     "grpc": Bench.grpc,
     "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
     "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),

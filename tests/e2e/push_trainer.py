@@ -1,4 +1,4 @@
-"""One of two FSDP2 trainer ranks, for test_push_group.py: RANK RENDEZVOUS_FILE ADDRESS MODEL."""
+"""One of two FSDP2 trainer ranks, for test_push_group.py: RANK RENDEZVOUS_FILE ADDRESS MODEL DEVICE."""
 
 import sys
 
@@ -59,7 +59,7 @@ def push_faults(client, state, group):
         client.push_weights(state, version=group.rank(), group=group)
 
 
-def main(rank, rendezvous, address, folder):
+def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
     transaction.BATCH_BYTES, transaction.FLUSH_BYTES, upload.CHUNK_BYTES = 400_000, 900_000, 7_000
@@ -80,6 +80,13 @@ def main(rank, rendezvous, address, folder):
     assert client.push_weights(iter(state.items()), group=group, delta=True) == 3
     assert 0 < client.last_push.sent_bytes < 0.08 * dense
     assert client.checksums() == sums
+
+    if device == "cuda":  # As pipeline stages would hold them.
+        mine = {name: tensor.cuda() for name, tensor in list(whole.items())[group.rank() :: 2]}
+        client.push_weights(halved, group=group)
+        client.push_weights(mine, group=group, transport="cuda_ipc")
+        assert client.last_push.handed_bytes == client.last_push.sent_bytes > 0
+        assert client.checksums() == sums
 
     adapted = shard(random_peft_model(load_model(folder), ("attention", "experts"), rank=1), mesh)
     assert any(p.to_local().numel() == 0 for p in adapted.parameters()) == (group.rank() == 1)

@@ -22,7 +22,10 @@ def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
     new = tiny_model("deepseek_v3", seed=1)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     with serve(tiny_model("deepseek_v3"), "ep2-allgather", device=device) as client:
-        script, arguments = Path(__file__).with_name("push_trainer.py"), [tmp_path / "rendezvous", client.address, new]
+        script, arguments = (
+            Path(__file__).with_name("push_trainer.py"),
+            [tmp_path / "rendezvous", client.address, new, device],
+        )
         trainers = [subprocess.Popen([sys.executable, script, rank, *arguments], env=environment) for rank in "01"]
         try:
             assert [trainer.wait(300) for trainer in trainers] == [0, 0]

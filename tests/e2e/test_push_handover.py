@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 
 import grpc
 import numpy as np
@@ -226,3 +228,29 @@ def test_names_that_come_again_may_hold_other_tensors(client, device, transport)
         with moiety.Client(client.address) as other:
             other.push_adapter("policy", random_adapter(tiny_model("olmoe")))
     assert push(rounded.float()) == expected
+
+
+DYING_TRAINER = """
+import os, signal, sys, time
+import torch
+import moiety
+from moiety.push import handover
+
+def encode(*chunk, first=handover.Window.encode, calls=iter(range(2))):
+    if next(calls) == 0:
+        return first(*chunk)
+    time.sleep(0.3)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+handover._MOST_BYTES, handover.Window.encode = 1024, encode
+pairs = [("model.norm.weight", torch.ones(96, device="cuda"))]
+moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="cuda_ipc")
+"""
+
+
+@on_the_gpu
+def test_a_trainer_killed_while_the_engine_has_its_memory(client, device):
+    before = client.checksums(), answers(client)
+    assert subprocess.run([sys.executable, "-c", DYING_TRAINER, client.address], timeout=120).returncode == -9
+    eventually(lambda: "sender went away" in client.output)
+    assert (client.checksums(), answers(client)) == before
