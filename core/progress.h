@@ -17,6 +17,9 @@ class ProgressBar {
 
   void Advance(int64_t amount);
 
+  bool shown() const { return shown_; }
+  int percent() const { return static_cast<int>(100.0 * static_cast<double>(done_) / static_cast<double>(total_)); }
+
  private:
   void Draw() const;
 

@@ -139,7 +139,7 @@ void AddLoraFlags(CLI::App& app, EngineOptions& engine) {
       ->take_all()
       ->type_name("NAME=DIR");
   app.add_flag("--fully-sharded-loras", engine.fully_sharded_loras, "Cut both factors across ranks");
-  AddCount(app, "--max-loras", engine.max_loras, "Device slots; 0 for none", 0, 4096);
+  AddCount(app, "--max-loras", engine.max_loras, "Device slots; 0 for none", 0, 1024);
   AddCount(app, "--max-lora-rank", engine.max_lora_rank, "The rank that a slot has room for");
   AddCount(app, "--max-cpu-loras", engine.max_cpu_loras, "Names that the host cache may hold");
   AddWords(app, "--lora-target-modules", engine.lora_target_modules, "The modules that a slot has room for")

@@ -79,6 +79,10 @@ Status CheckMetrics(const ServeOptions& serve, const Access& access) {
   if (serve.metrics_port > 0 && serve.metrics_port == serve.server.port) {
     return Invalid("--metrics-port and --port are both ", serve.metrics_port, "; they must differ");
   }
+  if (!serve.server.ssl_certfile.empty() && !serve.server.insecure && !IsLoopback(serve.metrics_host).value_or(true)) {
+    return Invalid("metrics never use TLS, and other machines can reach --metrics-host ", serve.metrics_host,
+                   "; keep them on loopback, or pass --insecure");
+  }
   return Metrics::Check(serve.metrics_host, serve.metrics_port, access, serve.server.insecure);
 }
 

@@ -15,6 +15,7 @@ _Response = TypeVar("_Response")
 
 _INSTANCE = "moiety-instance"
 _FIRST_CONTACT_SECONDS = 30.0
+_SILENT_SECONDS = 60.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.use_local_subchannel_pool", 1),  # Each channel gets a TCP connection of its own.
@@ -44,18 +45,28 @@ class Connection:
         self._instance: engine_pb2.StatusResponse | None = None
         self._lock = threading.Lock()
         self._closed = False
+        # A host that vanishes closes no socket; pings during a call find that out. Releases of gRPC differ in
+        # which timeout they read.
+        pause = int(_SILENT_SECONDS * 1000 / 3)
+        self._options = (
+            *_OPTIONS,
+            ("grpc.keepalive_time_ms", pause),
+            ("grpc.keepalive_timeout_ms", 2 * pause),
+            ("grpc.http2.ping_timeout_ms", 2 * pause),
+            ("grpc.http2.max_pings_without_data", 0),
+        )
         self.channel = self.open_channel()
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
         """A new channel, to this address or to another of the same engine. The caller closes it."""
         if self._credentials is None:
-            return grpc.insecure_channel(address or self.address, _OPTIONS)
-        return grpc.secure_channel(address or self.address, self._credentials, _OPTIONS)
+            return grpc.insecure_channel(address or self.address, self._options)
+        return grpc.secure_channel(address or self.address, self._credentials, self._options)
 
     def open_async_channel(self) -> grpc.aio.Channel:
         if self._credentials is None:
-            return grpc.aio.insecure_channel(self.address, _OPTIONS)
-        return grpc.aio.secure_channel(self.address, self._credentials, _OPTIONS)
+            return grpc.aio.insecure_channel(self.address, self._options)
+        return grpc.aio.secure_channel(self.address, self._credentials, self._options)
 
     def instance(self, timeout: float = _FIRST_CONTACT_SECONDS) -> engine_pb2.StatusResponse:
         """The engine's status at first contact, which this makes if there has been none."""

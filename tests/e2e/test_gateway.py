@@ -395,6 +395,16 @@ def test_mutual_tls_reaches_the_gateways_callers(certificate, capsys):
                     api.with_options(http_client=direct).models.list()
 
 
+def test_an_engines_tls_is_not_undone_beyond_loopback(certificate, capsys):
+    cert, key = certificate
+    trust = grpc.ssl_channel_credentials(cert.read_bytes())
+    with serve(bundled.MODEL, 1, "--ssl-certfile", cert, "--ssl-keyfile", key, credentials=trust) as engine:
+        with socket.create_server(("127.0.0.1", 0)) as taken:  # So that no gateway gets to listen beyond loopback.
+            where = ["--host", "0.0.0.0", "--port", str(taken.getsockname()[1])]
+            assert cli.main(["gateway", *where, "--address", engine.address, "--ssl-ca-certs", str(cert)]) == 1
+    assert "in the clear" in capsys.readouterr().err
+
+
 def test_a_template_gets_its_variables_and_stays_in_the_sandbox(tmp_path):
     shutil.copy(bundled.MODEL / "tokenizer.json", tmp_path)
     (tmp_path / "chat_template.jinja").write_text(

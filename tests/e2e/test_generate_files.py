@@ -222,6 +222,14 @@ def test_a_terminal_shows_a_progress_bar(tmp_path):
             os.close(screen)
 
 
+def test_a_log_gets_lines_of_progress(tmp_path):
+    (tmp_path / "in.jsonl").write_text(as_text(random_requests(5000, max_tokens=100)))
+    with start(tmp_path / "in.jsonl", tmp_path / "out.jsonl") as job:
+        told = any(re.search(r"\d+ requests done \(\d+%\), \d+ tokens/s", line) for line in job.stderr)
+        job.kill()
+    assert told
+
+
 def test_ten_times_the_requests_take_no_more_memory(tmp_path):
     narrow = json.dumps(dict(hidden_size=16, intermediate_size=16, moe_intermediate_size=16, num_hidden_layers=1))
     flags = ["--max-num-seqs", 64, "--load-format", "dummy", "--hf-overrides", narrow]

@@ -89,12 +89,15 @@ def test_a_name_that_is_not_utf8_spoils_no_scrape():
         assert scrape(client)["adapter_version", "caf\N{REPLACEMENT CHARACTER}"] == 0
 
 
-def test_a_bad_address_is_refused_before_the_model_loads():
+def test_a_bad_address_is_refused_before_the_model_loads(certificate):
+    cert, key = certificate
+    tls = ["--ssl-certfile", cert, "--ssl-keyfile", key]
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         for flags, message in [
             (["--metrics-port", port], "choose another --metrics-port"),
             (["--metrics-port", 0, "--metrics-host", "0.0.0.0"], "--api-key-file, or --insecure"),
+            (["--metrics-port", 0, "--metrics-host", "0.0.0.0", *tls], "never use TLS"),
             (["--metrics-host", "127.0.0.1"], "requires --metrics-port"),
         ]:
             status, output = run_engine("serve", "--model", "nowhere", "--port", 0, *flags)

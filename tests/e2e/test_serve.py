@@ -199,6 +199,20 @@ def test_sigterm_answers_open_calls_and_removes_the_ready_file(ranks, monkeypatc
         assert not ready.exists()
 
 
+def test_a_client_waits_for_a_quiet_engine_but_not_for_a_silent_one(monkeypatch):
+    monkeypatch.setattr(moiety.connection, "_SILENT_SECONDS", 4.5)
+    with serve(MODEL, 1) as client:
+        client.pause()
+        stream = call(client)
+        time.sleep(7)
+        assert not stream.done()
+        client.process.send_signal(signal.SIGSTOP)
+        try:
+            assert code_of(stream) == Code.UNAVAILABLE
+        finally:
+            client.process.send_signal(signal.SIGCONT)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("rank, busy", [(1, True), (1, False), (0, False)])
 def test_a_lost_rank_ends_the_job(number, rank, busy):

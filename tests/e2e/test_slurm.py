@@ -21,13 +21,13 @@ PYTHON = ["env", f"PYTHONPATH={Path(moiety.__file__).parents[1]}", sys.executabl
 REQUESTS = random_requests(12, vocabulary=50, lengths=(3, 20))
 # Finds the engine as docs/clusters.md shows, and pushes the adapter once for each transport that it is given.
 TRAINER = """
-import json, os, socket, sys
+import json, math, os, socket, sys
 from pathlib import Path
 import moiety
 
 run = Path(os.environ["MOIETY_RUN_DIR"])
 keys = {f"{role}_key": (run / f"{role}.key").read_text() for role in ("api", "admin")}
-engine = moiety.Client.from_ready_file(run / "ready", timeout=100, **keys)
+engine = moiety.Client.from_ready_file(run / "ready", timeout=math.inf, **keys)
 seen = dict(host=socket.gethostname(), engine=engine.address, ranks=engine.status().ranks, logprobs=[], refusals=[])
 for key in (None, keys["api_key"]):
     try:

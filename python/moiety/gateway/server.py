@@ -27,11 +27,17 @@ async def serve(client: Client, args: argparse.Namespace) -> None:
         raise Error(f"--max-body-bytes must be at least 1, not {args.max_body_bytes}")
     tls = _tls(args)
     family, address = _resolve(args.host, args.port)
+    exposed = not (ipaddress.ip_address(address[0]).is_loopback or args.insecure)
+    if exposed and args.ssl_ca_certs and tls is None:
+        raise Error(
+            f"the engine uses TLS, but callers' keys would reach --host {args.host} in the clear; "
+            "pass --ssl-certfile and --ssl-keyfile, or --insecure"
+        )
     async with contextlib.AsyncExitStack() as stack:
         engine = Engine(client.connection)
         stack.push_async_callback(engine.channel.close)
         certified = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
-        if not (ipaddress.ip_address(address[0]).is_loopback or args.insecure or certified or await _needs_key(engine)):
+        if exposed and not (certified or await _needs_key(engine)):
             raise Error(
                 f"other machines can reach --host {args.host}, and the engine asks for no key; "
                 "start the engine with --api-key-file, or pass --insecure"
