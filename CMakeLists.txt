@@ -3,6 +3,7 @@ project(moiety VERSION 0.1.0 LANGUAGES C CXX)
 
 set(MOIETY_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF or AUTO (wherever a toolkit is found)")
 option(MOIETY_TESTS "Build the C++ tests" ON)
+option(MOIETY_FUZZ "Build only the fuzzer, with Clang" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -30,6 +31,12 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+
+if(MOIETY_FUZZ)
+  add_subdirectory(core)
+  add_subdirectory(tests/fuzz)
+  return()
+endif()
 
 # In order: a folder may include only from those before it.
 set(MOIETY_FOLDERS core proto kernels parallel eplb lora runtime bench launch)

@@ -2,6 +2,10 @@
 # make demo       two ranks on the bundled model, with an adapter pushed during generation
 # make test       every test that this machine can run
 # make test-gpu   every GPU test, compute-sanitizer included
+# make soak       ten minutes of a thousand streams, with pushes and moves
+# make fuzz       the readers of files and pushes, under libFuzzer
+# make tsan       the threaded code, under ThreadSanitizer
+# make test-install  the demo, from the packages and outside the checkout
 # make bench      the GPU benchmarks, into build/bench.json
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make pack       a build for a GPU host that lacks our libraries
@@ -14,6 +18,8 @@ VENV ?= .venv
 PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+SOAK_SECONDS ?= 600
+FUZZ_SECONDS ?= 60
 
 cuda_0 := OFF
 cuda_1 := ON
@@ -32,7 +38,7 @@ export CCACHE_NOHASHDIR := 1
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all engine with-tests demo test test-gpu bench lint pack deb install packages clean
+.PHONY: all engine with-tests demo test test-gpu test-install soak fuzz tsan bench lint pack deb install packages clean
 .NOTPARALLEL:
 
 all: engine $(VENV)/.installed
@@ -68,6 +74,20 @@ test-gpu bench pack: cuda = ON
 test-gpu: with-tests $(VENV)/.installed-test
 	@PYTHON=$(abspath $(VENV))/bin/python scripts/test_gpu.sh $(BUILD) $(PYTEST_FLAGS)
 
+test-install: deb
+	@PYTHON=$(PYTHON) scripts/test_install.sh $(BUILD)
+
+soak: engine $(VENV)/.installed-test
+	MOIETY_SOAK_SECONDS=$(SOAK_SECONDS) $(VENV)/bin/python -m pytest -q tests/e2e/test_soak.py
+
+fuzz: packages
+	@scripts/install_packages.sh fuzz
+	@JOBS=$(JOBS) scripts/fuzz.sh $(BUILD)-fuzz $(FUZZ_SECONDS) $(READERS)
+
+tsan: packages $(VENV)/.installed-test
+	@scripts/install_packages.sh test
+	@JOBS=$(JOBS) scripts/tsan.sh $(BUILD)-tsan $(VENV)/bin/python
+
 bench: engine $(VENV)/.installed-test
 	$(VENV)/bin/python bench/run.py $(ROWS)
 
@@ -87,7 +107,7 @@ install: engine
 	cmake --install $(BUILD) --prefix $(PREFIX)
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-fuzz $(BUILD)-tsan
 
 $(VENV)/bin/pip: | packages
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 #include "launch/metrics.h"
 
+#include <malloc.h>
 #include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
@@ -80,6 +81,14 @@ void AddEngine(Families& out, const Engine& engine) {
   AddGauge(out, "base_version", "Version of the base weights", status.base_version);
 }
 
+// Unlike resident memory, this leaves out what the allocator keeps for later, so it shows a leak.
+void AddHeap([[maybe_unused]] Families& out) {
+#if __GLIBC_PREREQ(2, 33)
+  const struct mallinfo2 heap = mallinfo2();
+  AddGauge(out, "heap_bytes", "Allocated by rank 0 and not freed", heap.uordblks + heap.hblkhd);
+#endif
+}
+
 void AddAdapters(Families& out, const Leader& leader) {
   const Status listed = leader.engine->Call([&](StepContext&) {
     for (const AdapterListing& adapter : leader.adapters->List()) {
@@ -132,6 +141,7 @@ class Metrics::Collector final : public prometheus::Collectable {
     AddHistogram(out, "time_to_first_token_seconds", "From arrival to a streamed request's first token", first_token);
     AddCounter(out, "request_failures_total", "Requests that ended with an error", failed.load());
     AddPushes(out, pushes);
+    AddHeap(out);
     return out;
   }
 

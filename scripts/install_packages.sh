@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing system packages of the named groups (engine, test, lint, pack, deb, slurm) on Debian or Ubuntu.
+# Installs the missing system packages of the named groups (engine, test, lint, fuzz, pack, deb, slurm) on Debian or Ubuntu.
 # Elsewhere, or with MOIETY_NO_INSTALL=1, it installs nothing and leaves it to CMake to find the libraries.
 set -euo pipefail
 
@@ -9,6 +9,7 @@ declare -A groups=(
     libspdlog-dev libxxhash-dev libre2-dev prometheus-cpp-dev python3-venv"
   [test]="libgtest-dev libgmock-dev"
   [lint]="clang-format clang-tidy git"
+  [fuzz]="clang libclang-rt-dev"
   [pack]="patchelf"
   [deb]="dpkg-dev file"
   # These enable system services, so no make target asks for them.

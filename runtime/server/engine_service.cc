@@ -8,11 +8,24 @@
 #include "runtime/server/messages.h"
 #include "runtime/server/task_thread.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace moiety {
 namespace {
 
 constexpr int64_t kResponseBytes = 1 << 20;
 constexpr int64_t kMaxBacklogBytes = int64_t{2} << 30;
+
+// gRPC runs a stream's callbacks after the calls that cause them. ThreadSanitizer cannot see that, and is told.
+#ifdef __SANITIZE_THREAD__
+void HandToGrpc(void* stream) { __tsan_release(stream); }
+void TakeFromGrpc(void* stream) { __tsan_acquire(stream); }
+#else
+void HandToGrpc(void* /*stream*/) {}
+void TakeFromGrpc(void* /*stream*/) {}
+#endif
 
 // One Generate call. The step thread only adds to its backlog; encoding and writing happen elsewhere.
 class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateResponse> {
@@ -28,15 +41,25 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
     const grpc::Status started = access.ok() ? ToGrpc(stream->Submit(message, wrap)) : access;
     if (!started.ok()) stream->ending_ = started;
     stream->Pump();
+    HandToGrpc(stream.get());
     return stream.get();
   }
 
   void OnWriteDone(bool ok) override {
+    TakeFromGrpc(this);
     if (!ok) End(grpc::Status::CANCELLED);
     Pump();
+    HandToGrpc(this);
   }
-  void OnCancel() override { End(grpc::Status::CANCELLED); }
-  void OnDone() override { const std::shared_ptr<GenerateStream> last = std::move(self_); }
+  void OnCancel() override {
+    TakeFromGrpc(this);
+    End(grpc::Status::CANCELLED);
+    HandToGrpc(this);
+  }
+  void OnDone() override {
+    TakeFromGrpc(this);
+    const std::shared_ptr<GenerateStream> last = std::move(self_);
+  }
 
  private:
   Status Submit(const v1::GenerateRequest& message, const SinkWrapper& wrap) {
@@ -83,11 +106,15 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
       return;
     }
     lock.unlock();
-    if (outputs.empty()) return Finish(ending);
+    if (outputs.empty()) {
+      HandToGrpc(this);
+      return Finish(ending);
+    }
     response_.Clear();
     response_.set_moe_layers(engine_.limits().moe_layers);
     response_.set_top_k(engine_.limits().top_k);
     for (const Output& output : outputs) Fill(output, *response_.add_outputs());
+    HandToGrpc(this);
     StartWrite(&response_);
   }
 
