@@ -1,5 +1,7 @@
 #include "lora/model_targets.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -40,7 +42,9 @@ ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
     }
     for (int part = 0; part < std::ssize(target.parts); ++part) {
       for (const std::string& module : target.parts[part].modules) {
-        sites_.emplace(Bare(module), Site{.target = index, .part = part});
+        const Site site = {.target = index, .part = part};
+        sites_.emplace(Bare(module), site);
+        sites_.emplace(Bare(absl::StrReplaceAll(module, {{".self_attn.", ".attn."}})), site);  // Tinker's, in gpt-oss.
       }
     }
     if (target.cut == LoraCut::kEmbedding) embedding_ = index;

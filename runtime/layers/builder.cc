@@ -9,6 +9,9 @@ namespace {
 
 constexpr float kDummyVectorSpread = 0.01F;
 constexpr int64_t kNarrowestShare = 32;
+// A GPU's fast kernels need rows of whole runs of 8 values. Shares this wide stay about even when cut so.
+constexpr int64_t kPlainRun = 8;
+constexpr int64_t kLeastShareToAlign = 8 * kPlainRun;
 
 // Share `index` of `count`, of `size` values in units of `unit`. The first shares are the larger ones.
 Range UnevenShare(int64_t size, int64_t unit, int64_t index, int64_t count) {
@@ -65,8 +68,12 @@ Range Builder::ShareOrRepeat(int64_t count, int64_t width, const std::string& wh
 Range Builder::ShareOfWidth(int64_t width, bool routed, const std::string& what) {
   const bool with_shared = routed && table_.placement().experts > config_.moe.experts;
   const int block = std::max(formats_.Group(routed), with_shared ? formats_.Group(/*routed=*/false) : 1);
-  if (block == 1) return Share(width, 1, what);
   const int ranks = topology().tp_size;
+  if (block == 1) {
+    const Range even = Share(width, 1, what);
+    const bool align = width % kPlainRun == 0 && even.size >= kLeastShareToAlign;
+    return align ? UnevenShare(width, kPlainRun, topology().tp_rank(), ranks) : even;
+  }
   if (CeilDiv(width, kNarrowestShare) < ranks) {
     return Scaled(Invalid(what, " (", width, ") is too small for ", ranks, " tensor-parallel ranks: packed weights ",
                           "are cut in runs of ", kNarrowestShare, "; lower --tensor-parallel-size"),

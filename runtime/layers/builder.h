@@ -48,8 +48,8 @@ class Builder {
   // This rank's share of `count` units of `width` values. A count that does not divide is kept as the builder's error.
   Range Share(int64_t count, int64_t width, const std::string& what);
   Range ShareOrRepeat(int64_t count, int64_t width, const std::string& what);
-  // This rank's share of the intermediate size of a dense MLP or of a routed expert. With packed weights the cuts keep
-  // to the blocks of scales, so shares may differ in size.
+  // This rank's share of the intermediate size of a dense MLP or of a routed expert. The cuts keep to the blocks of
+  // scales, or to what fast kernels can read, so shares may differ in size.
   Range ShareOfWidth(int64_t width, bool routed, const std::string& what);
   const Status& status() const { return status_; }
   // Shared experts were mixed in with routed ones of another format: declare the model again, with a pool for them.

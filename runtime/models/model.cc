@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/json.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "runtime/models/describe.h"
 #include "runtime/models/drafting.h"
@@ -163,6 +164,23 @@ StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, cons
   return builder.needs_pool();
 }
 
+std::set<WeightFormat> PackedFormats(const ParameterTable& table) {
+  std::set<WeightFormat> formats;
+  for (const Storage& storage : table.storages()) {
+    if (storage.weight.packed()) formats.insert(storage.weight.format());
+  }
+  return formats;
+}
+
+StatusOr<Model> DeclareStoredModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
+  StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options.model, "model");
+  // A fault in the config explains more than missing files do.
+  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu, checkpoint.ok() ? &*checkpoint : nullptr));
+  ASSIGN_OR_RETURN(model.checkpoint, std::move(checkpoint));
+  RETURN_IF_ERROR(WithContext(CheckCheckpoint(*model.table, model.checkpoint), options.model));
+  return model;
+}
+
 }  // namespace
 
 StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
@@ -190,16 +208,19 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
     ASSIGN_OR_RETURN(shared_pool, declare(trial, false));
   }
   RETURN_IF_ERROR(declare(options, shared_pool).status());
+  if (options.fp8_activations && !PackedFormats(*model.table).contains(WeightFormat::kFp8))
+    return Invalid("--fp8-activations needs FP8 weights, and this ", model.config.model_type, " has none");
   return model;
 }
 
 StatusOr<Model> OpenModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
-  if (options.dummy_weights) return DeclareModel(options, rank, ranks, on_gpu);
-  StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options.model, "model");
-  // A fault in the config explains more than missing files do.
-  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu, checkpoint.ok() ? &*checkpoint : nullptr));
-  ASSIGN_OR_RETURN(model.checkpoint, std::move(checkpoint));
-  RETURN_IF_ERROR(WithContext(CheckCheckpoint(*model.table, model.checkpoint), options.model));
+  ASSIGN_OR_RETURN(Model model, options.dummy_weights ? DeclareModel(options, rank, ranks, on_gpu)
+                                                      : DeclareStoredModel(options, rank, ranks, on_gpu));
+  if (const std::set<WeightFormat> packed = PackedFormats(*model.table); !packed.empty()) {
+    LogInfo("Packed weights: ", NamesOfPacked(packed), ", as ",
+            options.dummy_weights ? "quantization_config says" : "in the checkpoint",
+            "; floats that are pushed for them are quantised");
+  }
   return model;
 }
 

@@ -35,6 +35,7 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
                  absl::StrCat("that is compressed-tensors; ", kSupportedQuantisation));
   reader.Require(!reader.Has("quantization"), "quantization", absl::StrCat("that is MLX's; ", kSupportedQuantisation));
   Quantisation quantisation;
+  quantisation.overridden = reader.Overridden("quantization_config");
   if (!reader.Has("quantization_config")) return quantisation;
 
   ConfigReader section = reader.Section("quantization_config");
@@ -46,6 +47,7 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
   if (method == "fp8") ReadBlockFp8(section, quantisation);
   if (method == "mxfp4" || reader.OneOf("expert_dtype", {"fp8", "fp4"}) == "fp4")
     quantisation.experts = WeightFormat::kMxfp4;
+  quantisation.overridden |= reader.Overridden("expert_dtype");
   quantisation.excluded = section.Texts(section.Has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
   return quantisation;
 }

@@ -1,6 +1,7 @@
 #include "runtime/weights/formats.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
 
@@ -49,6 +50,14 @@ WeightFormat FormatOfType(DType dtype) {
   return dtype == DType::kU8 || dtype == DType::kI8 ? WeightFormat::kMxfp4 : WeightFormat::kPlain;
 }
 
+std::string NamesOfPacked(const std::set<WeightFormat>& formats) {
+  std::vector<std::string> names;
+  for (const WeightFormat format : formats) {
+    if (format != WeightFormat::kPlain) names.emplace_back(NameOf(format));
+  }
+  return names.empty() ? NameOf(WeightFormat::kPlain) : absl::StrJoin(names, " and ");
+}
+
 Status RefuseForeignTensor(const std::string& name) {
   for (const ForeignMark& mark : kForeignMarks) {
     if (!absl::StrContains(name, mark.text)) continue;
@@ -68,6 +77,7 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
     formats.Note(formats.config_.experts, /*routed=*/true);
     return formats;
   }
+  std::set<WeightFormat> stored;
   for (const HostTensor& tensor : checkpoint->tensors) {
     std::string name = tensor.name;
     if (TakeExpert(name) > 0) continue;
@@ -75,10 +85,18 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
     name = ReleasedName(name, formats.renames_);
     const bool routed = absl::StrContains(name, ".experts.");
     const WeightFormat format = FormatOfType(tensor.dtype);
-    if (routed || format == WeightFormat::kFp8) formats.Note(format, routed);
+    if (routed || format == WeightFormat::kFp8) {
+      formats.Note(format, routed);
+      stored.insert(format);
+    }
     // MXFP4's scales are always such, and say nothing of FP8's.
     if (tensor.dtype == DType::kF8E8M0 && !routed) formats.config_.power_of_two_scales = true;
     formats.types_.emplace(std::move(name), tensor.dtype);
+  }
+  const std::string asked = NamesOfPacked({formats.config_.dense, formats.config_.experts});
+  if (formats.config_.overridden && asked != NamesOfPacked(stored)) {
+    return Invalid("--hf-overrides asks for weights that are ", asked, ", but the checkpoint's are ",
+                   NamesOfPacked(stored), " and load as they are; start with --load-format dummy and push floats");
   }
   return formats;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -15,6 +16,8 @@ namespace moiety {
 inline constexpr char kSupportedQuantisation[] = "only block FP8 (E4M3, 128 x 128) and MXFP4 experts are supported";
 
 const char* NameOf(WeightFormat format);
+// Such as "FP8 and MXFP4", or the name of kPlain if there is no other.
+std::string NamesOfPacked(const std::set<WeightFormat>& formats);
 // The format whose codes have this type in a checkpoint.
 WeightFormat FormatOfType(DType dtype);
 
@@ -26,6 +29,7 @@ struct Quantisation {
   WeightFormat dense = WeightFormat::kPlain;
   WeightFormat experts = WeightFormat::kPlain;  // Routed.
   bool power_of_two_scales = false;
+  bool overridden = false;            // By --hf-overrides.
   std::vector<std::string> excluded;  // Runs of segments of module paths; "*" is any one segment.
 };
 

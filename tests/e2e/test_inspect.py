@@ -1,36 +1,12 @@
 """`moiety inspect` on full-size configs, against sizes worked out by hand."""
 
 import json
-from math import ceil
+from math import ceil, prod
 
 import pytest
 
 from rig.engine import run_engine
-
-DEEPSEEK_V3 = dict(
-    model_type="deepseek_v3",
-    torch_dtype="bfloat16",
-    vocab_size=129280,
-    hidden_size=7168,
-    num_hidden_layers=61,
-    first_k_dense_replace=3,
-    intermediate_size=18432,
-    moe_intermediate_size=2048,
-    n_routed_experts=256,
-    n_shared_experts=1,
-    num_experts_per_tok=8,
-    n_group=8,
-    topk_group=4,
-    num_attention_heads=128,
-    q_lora_rank=1536,
-    kv_lora_rank=512,
-    qk_nope_head_dim=128,
-    qk_rope_head_dim=64,
-    v_head_dim=128,
-    max_position_embeddings=163840,
-    num_nextn_predict_layers=1,
-    quantization_config=dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128]),
-)
+from rig.released import CONFIGS, tensors_of, write_hollow_checkpoint
 
 
 def inspect(config, folder, *flags):
@@ -54,7 +30,7 @@ def deepseek_v3_bytes(ranks, tp, expert_parallel):
 @pytest.mark.parametrize(("ranks", "tp", "ep"), [(16, 16, False), (32, 32, False), (16, 8, True), (32, 1, True)])
 def test_memory_per_rank_of_deepseek_v3_from_its_config_alone(ranks, tp, ep, tmp_path, show):
     flags = ["--ranks", ranks, "--tensor-parallel-size", tp, *["--enable-expert-parallel"] * ep]
-    found = inspect(DEEPSEEK_V3, tmp_path, *flags)
+    found = inspect(CONFIGS["DeepSeek-V3"], tmp_path, *flags)
     assert found["parameters"] == 671_026_419_200  # transformers' count, and the routers' correction biases.
     sizes = [rank["weight_bytes"] for rank in found["ranks"]]
     assert len(sizes) == ranks
@@ -62,3 +38,31 @@ def test_memory_per_rank_of_deepseek_v3_from_its_config_alone(ranks, tp, ep, tmp
     assert max(sizes) < 1.002 * min(sizes)
     assert {rank["kv_bytes_per_token"] for rank in found["ranks"]} == {61 * 576 * 2}
     show(f"{max(sizes) / 2**30:.2f} GiB of weights on the fullest rank")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "elements"),  # Of the published files.
+    [
+        ("DeepSeek-V3", 91_991, 684_531_386_000),
+        ("DeepSeek-V2-Lite", 5_291, 15_706_484_224),
+        ("Qwen3-30B-A3B-FP8", 37_491, 30_533_947_392),
+        ("gpt-oss-20b", 459, 11_956_805_184),
+    ],
+)
+def test_every_released_tensor_is_taken_under_the_usual_layouts(name, count, elements, tmp_path):
+    shapes = [shape for _, shape in tensors_of(CONFIGS[name]).values()]
+    assert (len(shapes), sum(map(prod, shapes))) == (count, elements)
+
+    config = CONFIGS[name] | dict(num_hidden_layers=2, first_k_dense_replace=1)
+    write_hollow_checkpoint(tmp_path, config)
+    drafts = ["--num-speculative-tokens", 1] * config.get("num_nextn_predict_layers", 0)
+    mixed = ["--mix-placement"] * ("n_shared_experts" in config)
+    for ranks in (2, 4, 8, 16):
+        for flags in ([], ["--enable-expert-parallel", *drafts, *mixed]):
+            found = inspect(config, tmp_path, "--ranks", ranks, *flags)
+            unused = {tensor["name"] for tensor in found["tensors"] if tensor["use"] != "weight"}
+            assert found["has_checkpoint"] and all(name.startswith("model.layers.2.") for name in unused)
+            assert len(unused) == 2 or not (drafts and flags)  # The head's copies of the embedding and of lm_head.
+            # A server that starts on dummy weights has the formats that a push of these files brings.
+            dummy = inspect(config, tmp_path, "--ranks", ranks, *flags, "--load-format", "dummy")
+            assert (dummy["packed_parameters"], dummy["ranks"]) == (found["packed_parameters"], found["ranks"])

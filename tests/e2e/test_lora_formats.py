@@ -199,17 +199,21 @@ def test_square_experts_take_their_orientation_from_the_other_projection_or_the_
 def test_every_layout_of_interleaved_experts_matches_peft(layout, flags, tmp_path):
     """Down is square here, as released, and old PEFT reversed these transposed experts in one version only."""
     model = tiny_model("gpt_oss-square")
-    both = random_adapter(model, ("experts", "router"), rank=3)
+    both = random_adapter(model, ("attention", "experts", "router"), rank=3)
     down = random_adapter(model, (), rank=2, target_parameters=["experts.down_proj"])
     (config, tensors), (down_config, down_tensors) = read(both), read(down)
     plain = config | dict(target_modules="all-linear", target_parameters=None)
 
-    def separated(container, gate_up, a, b):
-        return per_expert(container, gate_up, a, torch.cat([b[:, 0::2], b[:, 1::2]], 1) if gate_up else b)
+    def separated(form):
+        return lambda where, gate_up, a, b: form(
+            where, gate_up, a, torch.cat([b[:, 0::2], b[:, 1::2]], 1) if gate_up else b
+        )
 
+    tinkers = {name.replace(".self_attn.", ".attn."): tensor for name, tensor in tensors.items()}
     forms = {
+        "tinker": (plain, restack(tinkers, 8, separated(stacked()))),
         "reversed": (config | dict(peft_version="0.19.0"), restack(tensors, 8, flat(transposed=True))),
-        "per-expert": (plain, restack(tensors, 8, separated)),
+        "per-expert": (plain, restack(tensors, 8, separated(per_expert))),
         "per-expert-fused": (plain, restack(tensors, 8, per_expert_fused)),
         "stacked-fused": (plain, restack(tensors, 8, stacked_fused)),
         "down-0.18": (down_config | dict(peft_version="0.18.1"), down_tensors),

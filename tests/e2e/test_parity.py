@@ -76,6 +76,17 @@ def test_bfloat16_on_the_cpu_meets_the_gpu_criterion():
     assert_matches(model, requests, generate(model, requests, "tp2", "--dtype", "bfloat16").results, device="cuda")
 
 
+def test_a_wide_mlp_is_cut_in_runs_of_eight_values(device):
+    model = tiny_model("deepseek_v3", num_hidden_layers=2, intermediate_size=136, moe_intermediate_size=136)
+    adapters = {"all": random_adapter(model)}
+    requests = random_requests(8 if device == "cpu" else 24, adapters=[None, "all"])
+    run = generate(model, requests, "tp2", "--mix-placement", "--fully-sharded-loras", adapters=adapters, device=device)
+    assert_matches(model, requests, run.results, adapters=adapters, device=device)
+    first, second = (rank["weight_bytes"] for rank in run.report["ranks"])
+    matrices = 3 * (1 + 17)  # Of the dense MLP, and of the routed and shared experts.
+    assert first - second == pytest.approx(matrices * 96 * (72 - 64) * (4 if device == "cpu" else 2), rel=0.02)
+
+
 def test_ranks_hold_only_their_share_of_the_weights():
     model = tiny_model("mixtral")
     whole, cut, spread = (

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from rig.adapters import random_adapter
+from rig.drafting import drafting_model
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
@@ -22,6 +23,7 @@ SOURCES = {
     "qwen3": dict(hidden_size=144, num_attention_heads=8, head_dim=32, intermediate_size=400),
 }
 EXPERT = "model.layers.1.mlp.experts.7.down_proj"
+_FP8 = dict(quant_method="fp8", weight_block_size=[128, 128])
 RESTLESS = ["--enable-eplb", "--eplb-step-interval", 2, "--eplb-window-size", 2, "--eplb-move-bytes", 150001]
 
 
@@ -114,6 +116,67 @@ def test_moves_carry_scales_and_change_no_bit(name, experts, layout, device, sho
     if experts == "mxfp4":  # Each rank has three slots for routed experts, then both shared ones.
         slots = torch.tensor(second).view(-1, 4, 5)
         assert (slots[..., :3] < 8).all() and (slots[..., 3:] == torch.tensor([8, 9])).all()
+
+
+@pytest.mark.parametrize(("experts", "layout"), [("fp8", "ep2-alltoall"), ("mxfp4", "tp2")])
+def test_a_packed_draft_head_drafts_as_what_it_expands_to_across_moves_and_sleep(experts, layout):
+    model = quantised_model(drafting_model("deepseek_v3", moe_intermediate_size=128, v_head_dim=32), experts=experts)
+    requests = random_requests(4, lengths=(5, 20), max_tokens=24, temperature=2.5)
+    flags = ["--num-speculative-tokens", 2, "--deterministic", "--mix-placement", "--no-enable-prefix-caching"]
+    expanded = generate(model.oracle, requests, "single", *flags)
+    accepted = expanded.report["accepted_draft_tokens"]
+    assert accepted > 10
+
+    def play():
+        before = engine.status().accepted_draft_tokens
+        samples = ask(engine, requests)
+        assert engine.status().accepted_draft_tokens - before == accepted
+        return bits(samples)
+
+    moves = ["--enable-eplb", "--num-redundant-experts", 3] if "ep" in layout else []
+    with serve(model.folder, layout, *flags, *moves) as engine:
+        cold, sums = play(), engine.checksums()
+        assert [tokens for tokens, *_ in cold] == [expanded.by_id()[r["id"]]["token_ids"] for r in requests]
+        assert not moves or engine.rebalance() > 0
+        engine.sleep(1)
+        engine.wake_up()
+        assert play() == cold
+        engine.sleep(2)
+        engine.wake_up()
+        tensors = load_tensors(model.folder)
+        engine.push_weights({name: tensor for name, tensor in tensors.items() if ".layers.3." not in name})
+        assert (play(), engine.checksums()) == (cold, sums)
+
+
+def test_fp8_activations_move_results_a_little_and_only_in_large_steps_unless_deterministic(device, show):
+    model = quantised_model(source("deepseek_v3")).folder
+    adapters = dict(a=random_adapter(source("deepseek_v3")))
+    requests = random_requests(8, adapters=(None, "a"), lengths=(50, 70), prompt_logprobs=0, max_tokens=1)
+
+    def scores(rows, *flags):
+        flags = [*flags, "--max-num-batched-tokens", rows]
+        results = generate(model, requests, "tp2", *flags, adapters=adapters, device=device).by_id()
+        return torch.tensor([p for request in requests for p in results[request["id"]]["prompt_logprobs"][1:]])
+
+    exact, rounded = scores(512, "--deterministic"), scores(512, "--deterministic", "--fp8-activations")
+    assert rounded.equal(scores(40, "--deterministic", "--fp8-activations"))
+    gap = (rounded - exact).abs().mean()
+    show(f"log-probabilities move by {gap:.3f}")
+    assert 0.01 < gap < 0.1 * exact.std()
+    if device == "cpu":  # On a GPU, other kernels for other steps would blur the difference.
+        small, large = ((scores(rows, "--fp8-activations") - exact).abs().mean() for rows in (40, 512))
+        assert small < 1e-4 and large > 0.01
+
+
+def test_a_server_on_dummy_weights_names_its_formats_and_quantises_a_push():
+    plain, requests = source("qwen3_moe"), random_requests(4)
+    override = json.dumps(dict(quantization_config=_FP8 | dict(scale_fmt="ue8m0")))
+    flags = ["--load-format", "dummy", "--hf-overrides", override]
+    assert generate(plain, requests, "tp2", *flags).output.count("Packed weights: FP8, as quantization_config") == 1
+    oracle = quantised_model(plain, scales="e8m0").oracle  # Such scales lose nothing when it is packed again.
+    with serve(plain, "tp2", *flags) as engine:
+        engine.push_weights(load_model(oracle, torch.bfloat16))
+        assert_matches(oracle, requests, ask(engine, requests))
 
 
 def test_a_pool_of_shared_experts_is_cut_by_tensor_parallelism(device):
@@ -215,7 +278,16 @@ def test_a_cut_inside_a_block_is_refused():
     assert_refused(model, "too small for 2", layout="tp2", flags=[*flags, '{"moe_intermediate_size": 32}'])
 
 
-_FP8 = dict(quant_method="fp8", weight_block_size=[128, 128])
+def test_a_flag_that_the_stored_formats_would_void_is_refused():
+    plain, packed = source("deepseek_v3"), quantised_model(source("deepseek_v3")).folder
+    assert_refused(plain, "--fp8-activations needs FP8 weights", flags=["--fp8-activations"])
+    for model, override, message in [
+        (plain, dict(quantization_config=_FP8), "are FP8, but the checkpoint's are not quantised"),
+        (packed, dict(quantization_config=None), "are not quantised, but the checkpoint's are FP8"),
+        (packed, dict(expert_dtype="fp4"), "are FP8 and MXFP4, but the checkpoint's are FP8"),
+    ]:
+        assert_refused(model, message, flags=["--hf-overrides", json.dumps(override)])
+    generate(packed, random_requests(1), "single", "--hf-overrides", '{"quantization_config": {"scale_fmt": "ue8m0"}}')
 
 
 @pytest.mark.parametrize(

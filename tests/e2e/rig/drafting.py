@@ -17,16 +17,16 @@ from rig.oracle import processed, reference
 from rig.quantised import load_tensors, save_checkpoint
 
 
-def _block(name, seed):
+def _block(name, seed, **sizes):
     """The head's layer and last norm, as a model of one layer."""
     config = json.loads((tiny_model(name) / "config.json").read_text())
     by_layer = {key: None for key in ("layer_types", "mlp_layer_types", "indexer_types") if key in config}
-    return tiny_model(name, seed=100 + seed, num_hidden_layers=1, first_k_dense_replace=0, **by_layer)
+    return tiny_model(name, seed=100 + seed, num_hidden_layers=1, first_k_dense_replace=0, **by_layer, **sizes)
 
 
-def drafting_model(name, seed=0):
-    """`tiny_model(name)` with a head in the released layout, for DeepSeek-V3 and its descendants."""
-    trunk, block = tiny_model(name, seed=seed), _block(name, seed)
+def drafting_model(name, seed=0, **sizes):
+    """`tiny_model(name, **sizes)` with a head in the released layout, for DeepSeek-V3 and its descendants."""
+    trunk, block = tiny_model(name, seed=seed, **sizes), _block(name, seed, **sizes)
 
     def build(folder):
         config = json.loads((trunk / "config.json").read_text())
