@@ -1,7 +1,7 @@
 """Runs clang-tidy on every tracked .cc file that a build compiles.
 
-Nearly all of its time goes into library headers, so a folder's files with the same flags are checked together as one translation
-unit. A batch that does not compile that way, as when two files have a private name in common, is split.
+Nearly all of its time goes into library headers, so a folder's files with the same flags are checked together as one
+translation unit. A batch that does not compile that way, as when two files have a private name in common, is split.
 """
 
 import argparse
