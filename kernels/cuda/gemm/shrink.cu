@@ -88,12 +88,19 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
 // each adapter among those rows and each 16 of its rank.
 template <int kGroups>
 __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
-  SettleRows(p.rows);
+  const bool dense = p.rows.tiles == nullptr;
+  if (!dense) SettleRows(p.rows);
   const RowTile tile = BlockRows(p.rows, kGroups * kSkinnyTokens);
   const bool has_row = Lane() < tile.count;
   const RowOrigin origin = has_row ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
   const int32_t* token_slot = p.adapters.token_slots + origin.token;
   if (kGroups < 4 && blockIdx.z == 0) PrefetchFactors(p, tile.expert, has_row ? __ldcg(token_slot) : -1);
+  if (dense && (p.trial & 2) != 0 && kGroups == 1 && Lane() == 0 && p.out * WeightRowBytes(p) < 24 << 20) {
+    const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    Prefetch(p.weight, p.out * WeightRowBytes(p) / 2, block * Warps() + Warp(),
+             gridDim.x * gridDim.y * gridDim.z * Warps());
+  }
+  if (dense) SettleRows(p.rows);
   WaitForInputs();
 
   const int lane_slot = has_row ? *token_slot : -1;
@@ -112,6 +119,7 @@ __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_co
 // One warp's whole product, with as many loads in flight as its registers hold.
 __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16* x, float (&sums)[4]) {
   constexpr int kLoads = 6;
+  constexpr int kLastRounds = 3;
 #pragma unroll 1
   for (int begin = 0; begin < rows.in; begin += 32 * kLoads) {
     uint4 low[kLoads];
@@ -123,6 +131,8 @@ __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16
       high[i] = LoadWeights(rows.high, SpanInput(begin, i), rows);
     }
     WaitForInputs();
+    // Any sooner, and every round would queue behind the product's weights.
+    if (begin + kLastRounds * 32 * kLoads >= rows.in) LaunchDependents();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) values[i] = LoadWeights(x, SpanInput(begin, i), rows);
     __syncwarp();  // Keeps the last loads from being issued after the first products.
@@ -138,7 +148,7 @@ __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16
 // that all blocks fit beside those of the tiled product at once. The rows' slots are older than the sort.
 constexpr int kExpertWarps = 4;
 __global__ void __maxnreg__(112) ExpertShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
-  SettleRows(p.rows);
+  p.rows.settled ? LaunchDependents() : WaitForInputs();
   const RowTile tile = BlockRows(p.rows, kSmallTileRows);
   const RowOrigin origin = Lane() < tile.count ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
   const int lane_slot = Lane() < tile.count ? __ldcg(p.adapters.token_slots + origin.token) : -1;
@@ -152,7 +162,7 @@ __global__ void __maxnreg__(112) ExpertShrinkKernel(const __grid_constant__ Prod
     const LoraFactors f = FactorsOf(p, slot, tile.expert, blockIdx.y);
     for (int first = turn % kExpertWarps * kSkinnyOutputs; first < f.rank; first += kExpertWarps * kSkinnyOutputs) {
       const Bf16* a = static_cast<const Bf16*>(f.a);
-      if (p.rows.settled && first < f.a_rows) {
+      if ((p.rows.settled || (p.trial & 1) != 0) && first < f.a_rows) {
         Prefetch(a + static_cast<int64_t>(first) * p.in, min(f.a_rows - first, kSkinnyOutputs) * p.in, Lane(),
                  kWarpSize);
       }
@@ -239,6 +249,8 @@ void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& produc
   auto* fours = reinterpret_cast<float4*>(shrunk.partial);
   const LaunchShape by_fours = {Blocks(count / 4, kThreads), kThreads};
   if (reduce != nullptr) Launch(context, "zero shrunk", ZeroKernel, by_fours, fours, count / 4);
+  // The kernel then waits for x before it lets the product start.
+  if (product.rows.tiles == nullptr && reduce == nullptr) product.rows.settled = false;
   LaunchShrink(context, product, shrunk);
   product.x_ready = !product.rows.settled && reduce == nullptr;
   product.rows.settled = true;

@@ -21,17 +21,19 @@ class Loader {
     int work = blockIdx.x;
     int ahead = 0;
     if (work < total) {
-      Select(work, tiles);
+      piece_ = Select(work, tiles);
       ahead = LoadWeightsAhead();
     }
     if (!p_.x_ready) WaitForInputs();
+    const bool adapted = p_.adapters.table != nullptr;
     while (work < total) {
       int next = work + gridDim.x;
       if (thread_ == 0 && p_.next_work != nullptr) next = gridDim.x + atomicAdd(p_.next_work, 1);
       int slots[kOwnRows];
-      if (tiling_.token_box == 0 || p_.adapters.table != nullptr) ListRows(slots);
+      if (tiling_.token_box == 0 || adapted) ListRows(slots);
       if constexpr (Shape::kPacked) FindScales();
-      SyncWarpgroup<kBarrier>();
+      // Gathering needs the list of rows. And next_work needs some barrier between its readers and its next writer.
+      if (tiling_.token_box == 0 || !adapted) SyncWarpgroup<kBarrier>();
       if (tiling_.token_box > 0) {
         CopyBase(ahead);
       } else {
@@ -39,10 +41,15 @@ class Loader {
       }
       ahead = 0;
       if (thread_ == 0) control_.next_work = next;
-      if (p_.adapters.table != nullptr) LoadAdapters(slots);
+      if (adapted) ListSlots(slots);
       SyncWarpgroup<kBarrier>();
       work = control_.next_work;
-      if (work < total) Select(work, tiles);
+      const Piece upcoming = work < total ? Select(work, tiles) : Piece{};
+      if (adapted) {
+        LoadAdapters();
+        SyncWarpgroup<kBarrier>();
+      }
+      piece_ = upcoming;
     }
     WaitForInputs();
     SendEmptyStage();
@@ -56,6 +63,11 @@ class Loader {
   static constexpr int kRowsAtOnce = kWarpgroupSize / 8;
   static constexpr unsigned kNoSlot = UINT32_MAX;
 
+  struct Piece {
+    RowTile tile;
+    int first_output = 0;
+  };
+
   // Further inputs of the product for one adapter's rows: `matrix` against `x`.
   struct Extension {
     const Bf16* matrix;  // [rows, inputs], for the weight's rows from `first` on.
@@ -68,24 +80,24 @@ class Loader {
   };
 
   // Work goes across a band of row tiles before it moves to the next outputs, so blocks share both operands in L2.
-  __device__ void Select(int work, int tiles) {
+  __device__ Piece Select(int work, int tiles) const {
     const int first_tile = work / (kBand * tiling_.output_tiles) * kBand;
     const int within = work - first_tile * tiling_.output_tiles;
     const int band = min(kBand, tiles - first_tile);
-    tile_ = TileAt(p_.rows, first_tile + within % band);
-    first_output_ = within / band * tiling_.tile_outputs;
+    return {TileAt(p_.rows, first_tile + within % band), within / band * tiling_.tile_outputs};
   }
 
   __device__ void CopyWeights(const Ring<Shape>& ring, int step) const {
-    ring.note() = {tile_.first, tile_.count, first_output_, tile_.expert};
+    ring.note() = {piece_.tile.first, piece_.tile.count, piece_.first_output, piece_.tile.expert};
     ring.full().ArriveExpecting(Shape::kWeightTiles * Shape::kWeightRows * Shape::kCodeRowBytes);
     const uint64_t policy = tiling_.read_once ? EvictFirst() : EvictNormally();
 #pragma unroll
     for (int i = 0; i < Shape::kWeightTiles; ++i) {
       const int input = Shape::kPacked ? step * Shape::kCodeRowBytes : step * Shape::kStageInputs + i * kTileInputs;
-      CopyTensor(ring.weights() + i * Shape::kWeightBytes, maps_.weight,
-                 {input, p_.gated ? 0 : first_output_, 0, p_.gated ? first_output_ / 8 : 0, tile_.expert}, ring.full(),
-                 policy);
+      CopyTensor(
+          ring.weights() + i * Shape::kWeightBytes, maps_.weight,
+          {input, p_.gated ? 0 : piece_.first_output, 0, p_.gated ? piece_.first_output / 8 : 0, piece_.tile.expert},
+          ring.full(), policy);
     }
   }
 
@@ -101,14 +113,14 @@ class Loader {
   __device__ void ListRows(int (&slots)[kOwnRows]) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      const int row = thread_ + i * kWarpgroupSize;
+      const int row = OwnRow(i);
       slots[i] = -1;
-      if (row >= tile_.count) continue;
-      const RowOrigin origin = OriginOf(p_, tile_.first + row);
+      if (row >= piece_.tile.count) continue;
+      const RowOrigin origin = OriginOf(p_, piece_.tile.first + row);
       int x_start = origin.x_row * static_cast<int>(p_.x_stride / 8);
       if (p_.adapters.table != nullptr) slots[i] = __ldcg(p_.adapters.token_slots + origin.token);
       if (p_.adapters.replaces) {
-        if (slots[i] >= 0 && FactorsOf(p_, slots[i], tile_.expert, 0).replacement != nullptr) x_start = ~x_start;
+        if (slots[i] >= 0 && FactorsOf(p_, slots[i], piece_.tile.expert, 0).replacement != nullptr) x_start = ~x_start;
       }
       control_.x_starts[row] = x_start;
       control_.routes[row] = origin.route;
@@ -119,9 +131,9 @@ class Loader {
   __device__ void FindScales() {
     const int row = WeightRow(thread_);
     const bool exists = row - (p_.gated ? thread_ / 8 % 2 * p_.out : 0) < p_.out && thread_ < Shape::kWeightRows;
-    weight_scales_ = ScalesOf(p_, int64_t{tile_.expert} * WeightRowsOf(p_) + (exists ? row : 0));
-    if (Shape::kFp8Tokens && thread_ < tile_.count) {
-      token_scales_ = p_.x_scales + int64_t{OriginOf(p_, tile_.first + thread_).x_row} * tiling_.base_stages;
+    weight_scales_ = ScalesOf(p_, int64_t{piece_.tile.expert} * WeightRowsOf(p_) + (exists ? row : 0));
+    if (Shape::kFp8Tokens && thread_ < piece_.tile.count) {
+      token_scales_ = p_.x_scales + int64_t{OriginOf(p_, piece_.tile.first + thread_).x_row} * tiling_.base_stages;
     }
   }
 
@@ -131,7 +143,7 @@ class Loader {
     const int count = Shape::kMxfp4 ? min(kBytes, p_.in / kMxfp4Group - step * kBytes) : kBytes;
     if (thread_ < Shape::kWeightRows)
       CopyAsyncFew<kBytes>(to + thread_ * kBytes, weight_scales_ + step * kBytes, count);
-    if (Shape::kFp8Tokens && thread_ < tile_.count) {
+    if (Shape::kFp8Tokens && thread_ < piece_.tile.count) {
       CopyAsyncFew<4>(to + Shape::kTokenScaleOffset + 4 * thread_, token_scales_ + step, 4);
     }
   }
@@ -142,7 +154,7 @@ class Loader {
     const int columns = TokenColumns(p_);
     int starts[kCopies];
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < tile_.count ? control_.x_starts[CopyRow(i)] : 0;
+    for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < piece_.tile.count ? control_.x_starts[CopyRow(i)] : 0;
 #pragma unroll 1
     for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
@@ -154,7 +166,7 @@ class Loader {
         const uint32_t to = ring_.tokens() + depth * Shape::kTokenBytes;
 #pragma unroll
         for (int i = 0; i < kCopies; ++i) {
-          if (CopyRow(i) < tile_.count)
+          if (CopyRow(i) < piece_.tile.count)
             CopyAsync16(to + CopyOffset(i), x + starts[i], column < columns && starts[i] >= 0);
         }
       }
@@ -166,7 +178,7 @@ class Loader {
   // For tokens that lie in order. The second warp copies them, so that the two kinds of copy are issued side by side.
   __device__ void CopyBase(int ahead) {
     const int box = tiling_.token_box;
-    const int rows = (tile_.count + box - 1) / box * box;
+    const int rows = (piece_.tile.count + box - 1) / box * box;
 #pragma unroll 1
     for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
@@ -189,18 +201,19 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < Shape::kDepth; ++i) {
         CopyTensor(ring_.tokens() + i * Shape::kTokenBytes + row * kTileRowBytes, maps_.tokens,
-                   (step * Shape::kDepth + i) * kTileInputs, tile_.first + row, ring_.full());
+                   (step * Shape::kDepth + i) * kTileInputs, piece_.tile.first + row, ring_.full());
       }
     }
   }
 
-  __device__ void LoadAdapters(const int (&slots)[kOwnRows]) {
-    WaitForInputs();
+  __device__ void ListSlots(const int (&slots)[kOwnRows]) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
-      if (thread_ + i * kWarpgroupSize < tile_.count) control_.slots[thread_ + i * kWarpgroupSize] = slots[i];
+      if (OwnRow(i) < piece_.tile.count) control_.slots[OwnRow(i)] = slots[i];
     }
-    SyncWarpgroup<kBarrier>();
+  }
+
+  __device__ void LoadAdapters() {
     // Loads queue behind the weights in flight, so each lane fetches one record and all arrive together.
     const int parts = p_.adapters.parts;
     const int lane = thread_ % kWarpSize;
@@ -210,16 +223,18 @@ class Loader {
       for (; next != kNoSlot && records + parts <= kWarpSize; next = LowestSlotFrom(next + 1), records += parts) {
         if (lane >= records) slot = next;
       }
-      const LoraFactors own = FactorsOf(p_, slot, tile_.expert, lane % parts);
+      const LoraFactors own = FactorsOf(p_, slot, piece_.tile.expert, lane % parts);
+      WaitForInputs();
 #pragma unroll 1
       for (int i = 0; i < records; ++i) LoadAdapter(FromLane(i, slot), i % parts, own, i);
     }
+    WaitForInputs();
     SendEmptyStage();
   }
 
   __device__ unsigned LowestSlotFrom(int least) const {
     unsigned lowest = kNoSlot;
-    for (int row = thread_ % kWarpSize; row < tile_.count; row += kWarpSize) {
+    for (int row = thread_ % kWarpSize; row < piece_.tile.count; row += kWarpSize) {
       if (control_.slots[row] >= least) lowest = min(lowest, static_cast<unsigned>(control_.slots[row]));
     }
     return __reduce_min_sync(kAllLanes, lowest);
@@ -239,7 +254,7 @@ class Loader {
     }
     const int first = PartBegin(adapters, part) + f.b_begin;
     const auto meets = [&](int output) { return output < first + f.b_rows && output + tiling_.tile_outputs > first; };
-    if (f.rank == 0 || !(meets(first_output_) || (p_.gated && meets(p_.out + first_output_)))) return;
+    if (f.rank == 0 || !(meets(piece_.first_output) || (p_.gated && meets(p_.out + piece_.first_output)))) return;
     Extend(slot, {static_cast<const Bf16*>(f.b), first, f.b_rows, f.rank,
                   adapters.shrunk + ShrunkOffset(adapters, 0, part), ShrunkOffset(adapters, 1, 0), false});
     if (f.bias != nullptr) ExtendByBias(slot, f.bias, first, f.b_rows);
@@ -258,7 +273,7 @@ class Loader {
           const bool valid = input < e.inputs && row >= 0 && row < e.rows;
           CopyAsync16(ring_.weights() + CopyOffset(i), e.matrix + (valid ? row * e.inputs + input : 0), valid);
         }
-        for (int i = 0; CopyRow(i) < tile_.count; ++i) {
+        for (int i = 0; CopyRow(i) < piece_.tile.count; ++i) {
           const int row = e.replaces ? ~control_.x_starts[CopyRow(i)] : control_.routes[CopyRow(i)];
           const bool valid = input < e.inputs && control_.slots[CopyRow(i)] == slot;
           CopyAsync16(ring_.tokens() + CopyOffset(i), e.x + (valid ? row * e.x_stride + input : 0), valid);
@@ -283,7 +298,7 @@ class Loader {
       const float rest = value - ToFloat(ToBf16(value));
       put(ring_.stage(), thread_, PackBf16(value, rest), ToBf16(rest - ToFloat(ToBf16(rest))));
     }
-    for (int row = thread_; row < tile_.count; row += kWarpgroupSize) {
+    for (int row = thread_; row < piece_.tile.count; row += kWarpgroupSize) {
       const uint32_t one = control_.slots[row] == slot ? kOne : 0;
       put(ring_.stage() + Shape::kTokenOffset, row, one << 16 | one, one);
     }
@@ -308,8 +323,11 @@ class Loader {
 
   // The weight's row in row `row` of a tile. Gated tiles alternate 8 gate rows and 8 up rows, as the tensor map does.
   __device__ int WeightRow(int row) const {
-    return first_output_ + (p_.gated ? row / 8 % 2 * p_.out + row / 16 * 8 + row % 8 : row);
+    return piece_.first_output + (p_.gated ? row / 8 % 2 * p_.out + row / 16 * 8 + row % 8 : row);
   }
+
+  // The rows that this thread lists. The first warps, which issue the tensor copies, have the least to wait for.
+  __device__ int OwnRow(int i) const { return (i + 1) * kWarpgroupSize - 1 - thread_; }
 
   // What this thread copies of any tile.
   __device__ int Chunk() const { return thread_ % 8; }
@@ -324,8 +342,7 @@ class Loader {
   Ring<Shape> ring_;
   Control<Shape>& control_;
   const int thread_ = threadIdx.x % kWarpgroupSize;
-  RowTile tile_;
-  int first_output_ = 0;
+  Piece piece_;
   const char* weight_scales_ = nullptr;
   const float* token_scales_ = nullptr;
 };
