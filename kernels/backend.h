@@ -41,6 +41,9 @@ class Backend {
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;
   virtual void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) = 0;
   virtual void Select(const AttentionBatch& batch, const SelectArgs& args) = 0;
+  // Select, then LatentAttention over that selection. A GPU prepares the queries while it selects.
+  virtual void SelectAndAttend(const AttentionBatch& batch, const SelectArgs& select,
+                               const LatentAttentionArgs& args) = 0;
   virtual void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) = 0;
   virtual void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) = 0;
   virtual void Compress(const AttentionBatch& batch, const CompressArgs& args) = 0;

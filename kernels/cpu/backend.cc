@@ -33,6 +33,11 @@ class CpuBackend : public Backend {
     cpu::AppendIndexKeys(context_, batch, args);
   }
   void Select(const AttentionBatch& batch, const SelectArgs& args) override { cpu::Select(context_, batch, args); }
+  void SelectAndAttend(const AttentionBatch& batch, const SelectArgs& select,
+                       const LatentAttentionArgs& args) override {
+    Select(batch, select);
+    LatentAttention(batch, args);
+  }
   void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
     cpu::GatheredAttention(context_, batch, args);
   }

@@ -18,6 +18,12 @@ void CheckBf16(const char* operation, std::initializer_list<View> views) {
   }
 }
 
+void CheckLatent(const LatentAttentionArgs& args) {
+  CheckBf16("LatentAttention", {args.q, args.latent, args.cache, args.out});
+  if (args.kv_b.format() != WeightFormat::kFp8) CheckBf16("LatentAttention", {args.kv_b.values});
+  MOIETY_CHECK(!args.lora.replaces && args.lora.reduce == nullptr, "kv_b takes only whole low-rank factors");
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options) : context_(options.gpu, options.deterministic) {}
@@ -58,9 +64,7 @@ class CudaBackend final : public Backend {
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
-    CheckBf16("LatentAttention", {args.q, args.latent, args.cache, args.out});
-    if (args.kv_b.format() != WeightFormat::kFp8) CheckBf16("LatentAttention", {args.kv_b.values});
-    MOIETY_CHECK(!args.lora.replaces && args.lora.reduce == nullptr, "kv_b takes only whole low-rank factors");
+    CheckLatent(args);
     cuda::LatentAttention(Bound(), batch, args);
   }
   void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) override {
@@ -70,6 +74,12 @@ class CudaBackend final : public Backend {
   void Select(const AttentionBatch& batch, const SelectArgs& args) override {
     CheckBf16("Select", {args.queries, args.keys.entries});
     cuda::Select(Bound(), batch, args);
+  }
+  void SelectAndAttend(const AttentionBatch& batch, const SelectArgs& select,
+                       const LatentAttentionArgs& args) override {
+    CheckBf16("Select", {select.queries, select.keys.entries});
+    CheckLatent(args);
+    cuda::LatentAttention(Bound(), batch, args, &select);
   }
   void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
     CheckBf16("GatheredAttention", {args.queries, args.recent.entries, args.past.entries, args.out});

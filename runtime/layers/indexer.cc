@@ -23,8 +23,7 @@ Indexer::Indexer(Builder& builder, const std::string& module, bool selects)
       cache_(selects ? builder.DeclareCache({.width = config_.head_dim}) : -1) {}
 
 // The model also scales every score by one positive factor, which changes no choice.
-void Indexer::Forward(const Step& step, Scratch scratch, View x, View query_latent) const {
-  if (cache_ < 0) return;
+SelectArgs Indexer::Prepare(const Step& step, Scratch& scratch, View x, View query_latent) const {
   const PagedEntries keys = {step.caches[cache_].entries, step.caches[cache_].page_table};
   const View weights = scratch.Take(x.rows, config_.heads, DType::kF32);
   head_weights_.Forward(step, x, weights);
@@ -37,8 +36,7 @@ void Indexer::Forward(const Step& step, Scratch scratch, View x, View query_late
                                                  .eps = kIndexKeyEps,
                                                  .rope = {step.rope.table, config_.pairing},
                                                  .cache = keys});
-  step.backend->Select(step.attention,
-                       {.queries = queries, .weights = weights, .keys = keys, .selection = step.selection});
+  return {.queries = queries, .weights = weights, .keys = keys, .selection = step.selection};
 }
 
 }  // namespace moiety

@@ -12,8 +12,9 @@ class Indexer {
   // One that never `selects` only declares its weights.
   Indexer(Builder& builder, const std::string& module, bool selects);
 
-  // Leaves each row's choice in step.selection, unless this layer reuses the one that is there.
-  void Forward(const Step& step, Scratch scratch, View x, View query_latent) const;
+  bool selects() const { return cache_ >= 0; }
+  // Caches the step's keys, and returns what will fill step.selection. Only if it selects.
+  SelectArgs Prepare(const Step& step, Scratch& scratch, View x, View query_latent) const;
 
   // For each row.
   static ScratchNeed ScratchOf(const IndexerConfig& config) {

@@ -46,9 +46,8 @@ class LatentAttention final : public Attention {
     cache_ = builder.DeclareCache({.width = cache_width_});
     if (sparse_) DeclareIndexer(builder, module + ".indexer", layer);
     const ScratchNeed indexing = Indexer::ScratchOf(builder.config().indexer);
-    builder.NeedScratch(
-        query_latent + cache_width_ + std::max(heads.size * (query_width + value), indexing.activations),
-        indexing.words);
+    builder.NeedScratch(query_latent + cache_width_ + heads.size * (query_width + value) + indexing.activations,
+                        indexing.words);
   }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
@@ -57,21 +56,25 @@ class LatentAttention final : public Attention {
     Norm(step, latent.Cols(0, config_.latent_dim), *latent_norm_);
     const View query_input =
         query_norm_ != nullptr ? Norm(step, down.Cols(0, config_.query_latent_dim), *query_norm_) : x;
-    if (indexer_) indexer_->Forward(step, scratch, x, query_input);
     const View query = query_.Forward(step, scratch, query_input);
     const View heads = scratch.Take(x.rows, output_.weight().in());
-    step.backend->LatentAttention(step.attention, {.q = query,
-                                                   .latent = latent,
-                                                   .heads = heads_,
-                                                   .nope_dim = config_.nope_dim,
-                                                   .value_dim = config_.value_dim,
-                                                   .kv_b = kv_up_.weight(),
-                                                   .lora = kv_up_.lora(step, step.adapters),
-                                                   .rope = step.rope,
-                                                   .scale = config_.scale,
-                                                   .cache = step.caches[cache_].entries,
-                                                   .out = heads,
-                                                   .selection = sparse_ ? step.selection : View{}});
+    const LatentAttentionArgs args = {.q = query,
+                                      .latent = latent,
+                                      .heads = heads_,
+                                      .nope_dim = config_.nope_dim,
+                                      .value_dim = config_.value_dim,
+                                      .kv_b = kv_up_.weight(),
+                                      .lora = kv_up_.lora(step, step.adapters),
+                                      .rope = step.rope,
+                                      .scale = config_.scale,
+                                      .cache = step.caches[cache_].entries,
+                                      .out = heads,
+                                      .selection = sparse_ ? step.selection : View{}};
+    if (indexer_ && indexer_->selects()) {
+      step.backend->SelectAndAttend(step.attention, indexer_->Prepare(step, scratch, x, query_input), args);
+    } else {
+      step.backend->LatentAttention(step.attention, args);
+    }
     output_.Forward(step, heads, out);
     step.group->Sum(out);
   }

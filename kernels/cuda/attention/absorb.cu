@@ -125,7 +125,7 @@ __device__ __forceinline__ void StoreResults(const float (&sums)[kSide / 8][4], 
 }
 
 template <bool kKeys>
-__global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
+__global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool beside) {
   extern __shared__ __align__(128) char product_memory[];
   LaunchDependents();
   const int first_col = blockIdx.x * kSide;
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
   }
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
-  WaitForInputs();
+  if (!beside) WaitForInputs();
   for (int step = 0; step < kStages - 1; ++step) fetch_rows(step);
 
   float sums[kSide / 8][4] = {};
@@ -177,6 +177,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product) {
     }
   }
   StoreResults(sums, product.out, first_row + warp_row + threadIdx.x % kWarpSize / 4, first_col + threadIdx.x % 4 * 2);
+  WaitIfLastBlock();
 }
 
 // A warp's row and head, and its adapter. The factors are whole: `a` is [a_rows, latent width].
@@ -272,7 +273,7 @@ __global__ void __launch_bounds__(kThreads) AdapterKernel(Product product, LoraA
 }
 
 template <bool kKeys>
-void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x, const Stack& out) {
+void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x, const Stack& out, bool beside) {
   const View& weights = args.kv_b.values;
   const int first_row = kKeys ? 0 : args.nope_dim;
   const int head_rows = args.nope_dim + args.value_dim;
@@ -283,7 +284,7 @@ void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x,
          {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)},
           kThreads,
           std::min<int>(CeilDiv(x.cols, kSide), kStages) * kStageBytes},
-         product);
+         product, beside);
   if (!args.lora) return;
   Launch(context, "kv_b_adapters", AdapterKernel<kKeys>, {{Blocks(out.rows), Blocks(args.heads, kWarps)}, kThreads},
          product, args.lora, args.heads);
@@ -295,14 +296,15 @@ Stack LatentPart(int rows, const LatentProblem& problem) {
 
 }  // namespace
 
-void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
+void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem,
+                bool beside) {
   Multiply<true>(context, args, {args.q.as<Bf16>(), args.q.cols / args.heads, args.q.stride, rows, args.nope_dim},
-                 LatentPart(rows, problem));
+                 LatentPart(rows, problem), beside);
 }
 
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
   Multiply<false>(context, args, LatentPart(rows, problem),
-                  {args.out.as<Bf16>(), args.value_dim, args.out.stride, rows, args.value_dim});
+                  {args.out.as<Bf16>(), args.value_dim, args.out.stride, rows, args.value_dim}, false);
 }
 
 }  // namespace moiety::cuda

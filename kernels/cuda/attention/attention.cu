@@ -25,7 +25,8 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
   AttendSpans(context, rows, args);
 }
 
-void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args) {
+void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,
+                     const SelectArgs* select) {
   const Rows rows(batch);
   if (rows.rows == 0) return;
   Scratch scratch(context);
@@ -40,8 +41,12 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
                                  .width = static_cast<int>(args.latent.cols),
                                  .value_width = static_cast<int>(args.kv_b.in()),
                                  .scale = args.scale};
-  AppendLatent(context, rows, args, problem);
-  AbsorbKeys(context, rows.rows, args, problem);
+  // The top-k of decode rows leaves most of the GPU idle.
+  const bool beside = select != nullptr && batch.spans.empty() && HasWholeChunks(args.q) &&
+                      (args.nope_dim | args.rope.table.cols) % kChunk == 0;
+  if (select != nullptr) Select(context, batch, *select, beside);
+  AppendLatent(context, rows, args, problem, beside);
+  AbsorbKeys(context, rows.rows, args, problem, beside);
   AttendSharedKeys(context, rows, problem, true);
   ProjectValues(context, rows.rows, args, problem);
 }

@@ -1,4 +1,5 @@
-// Prepares the indexer's keys and queries: a warp for each row's key, and a thread for each pair of a query.
+// Prepares the indexer's keys and queries. A thread takes two values of a row: in its first warps the key's, and in the
+// rest a rotated pair of a query. All that does not depend on earlier kernels is read before the wait.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/heads.cuh"
 
@@ -7,67 +8,77 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Brings the constants of a row into L2.
-__device__ __forceinline__ void Prefetch(const IndexKeysArgs& args, int position) {
-  constexpr int kLineBytes = 128;
-  const auto lines = [](const void* from, int64_t bytes) {
+// The mean of a key, and the inverse of its deviation. The whole warp calls.
+__device__ __forceinline__ float2 Moments(const Bf16* key, int dim, float eps) {
+  constexpr int kInFlight = 4;
+  const auto sum_of = [&](const auto& term) {
+    float sum = 0;
 #pragma unroll 1
-    for (int at = 0; at < bytes; at += kLineBytes) PrefetchLine(static_cast<const char*>(from) + at);
+    for (int first = threadIdx.x % kWarpSize; first < dim; first += kInFlight * kWarpSize) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float value = ToFloat(key[min(first + i * kWarpSize, dim - 1)]);
+        sum += first + i * kWarpSize < dim ? term(value) : 0.0F;
+      }
+    }
+    return WarpSum(sum) / dim;
   };
-  lines(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride, args.rope.table.cols * 4);
-  lines(args.norm_weight.data, args.keys.cols * 2);
-  lines(args.norm_bias.data, args.keys.cols * 4);
+  const float mean = sum_of([](float value) { return value; });
+  return {mean, rsqrtf(sum_of([mean](float value) { return (value - mean) * (value - mean); }) + eps)};
 }
 
-__global__ void __launch_bounds__(kThreads) IndexKeysKernel(Rows rows, IndexKeysArgs args) {
+__global__ void __launch_bounds__(kThreads) IndexKeysKernel(Rows rows, IndexKeysArgs args, int key_threads) {
   LaunchDependents();
   const int row = blockIdx.x;
   const int sequence = ReadIndex(rows.sequences + row);
   const int position = ReadIndex(rows.positions + row);
-  if (threadIdx.x == 0 && blockIdx.y == 0 && sequence >= 0) Prefetch(args, position);
-  __syncwarp();
-  WaitForInputs();
-  if (sequence < 0) return;
+  if (sequence < 0) return WaitForInputs();
   const int dim = static_cast<int>(args.keys.cols);
   const int pairs = static_cast<int>(args.rope.table.cols / 2);
-  const auto put_rotated = [&](int pair, const auto& read, Bf16* to) {
-    const int2 at = PairOf(args.rope, pair);
-    float x = read(at.x);
-    float y = read(at.y);
-    RotatePair(args.rope, position, pair, x, y);
+  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  const bool of_key = thread < key_threads;
+  const int pair = of_key ? thread : (thread - key_threads) % pairs;
+  // Past the rotated part a pair is two neighbours, or at the end the last value twice.
+  int2 at = {min(2 * pair, dim - 1), min(2 * pair + 1, dim - 1)};
+  float2 turn = {1, 0};
+  if (pair < pairs) {
+    const float* angles = static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride;
+    at = PairOf(args.rope, pair);
+    turn = {angles[pair], angles[pairs + pair]};
+  }
+  const auto put = [&](float x, float y, Bf16* to) {
+    Rotate(x, y, turn.x, turn.y);
     to[at.x] = ToBf16(x);
     to[at.y] = ToBf16(y);
   };
 
-  if (const int i = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) - kWarpSize; i >= 0) {
-    if (i / pairs * dim >= args.queries.cols) return;
-    Bf16* head = static_cast<Bf16*>(args.queries.data) + row * args.queries.stride + i / pairs * dim;
-    const auto stored = [&](int col) { return ToFloat(head[col]); };
-    return put_rotated(i % pairs, stored, head);
+  if (!of_key) {
+    const int first = (thread - key_threads) / pairs * dim;
+    Bf16* head = static_cast<Bf16*>(args.queries.data) + row * args.queries.stride + first;
+    WaitForInputs();
+    if (first < args.queries.cols) put(ToFloat(head[at.x]), ToFloat(head[at.y]), head);
+    return;
   }
-
+  const auto* weight = static_cast<const Bf16*>(args.norm_weight.data);
+  const auto* bias = static_cast<const float*>(args.norm_bias.data);
+  const float2 weights = {ToFloat(weight[at.x]), ToFloat(weight[at.y])};
+  const float2 biases = {bias[at.x], bias[at.y]};
+  Bf16* entry = static_cast<Bf16*>(args.cache.entries.data) + ReadRowOf(args.cache, sequence, position) * dim;
   const Bf16* key = static_cast<const Bf16*>(args.keys.data) + row * args.keys.stride;
-  Bf16* entry = static_cast<Bf16*>(args.cache.entries.data) + int64_t{args.cache.RowOf(sequence, position)} * dim;
-  float sum = 0;
-  for (int i = threadIdx.x; i < dim; i += kWarpSize) sum += ToFloat(key[i]);
-  const float mean = WarpSum(sum) / dim;
-  float squares = 0;
-  for (int i = threadIdx.x; i < dim; i += kWarpSize) squares += (ToFloat(key[i]) - mean) * (ToFloat(key[i]) - mean);
-  const float factor = rsqrtf(WarpSum(squares) / dim + args.eps);
-  const auto normalised = [&](int i) {
-    return (ToFloat(key[i]) - mean) * factor * ToFloat(static_cast<const Bf16*>(args.norm_weight.data)[i]) +
-           static_cast<const float*>(args.norm_bias.data)[i];
-  };
-  for (int pair = threadIdx.x; pair < pairs; pair += kWarpSize) put_rotated(pair, normalised, entry);
-  for (int i = 2 * pairs + threadIdx.x; i < dim; i += kWarpSize) entry[i] = ToBf16(normalised(i));
+  WaitForInputs();
+  const float2 values = {ToFloat(key[at.x]), ToFloat(key[at.y])};
+  const auto [mean, factor] = Moments(key, dim, args.eps);
+  if (2 * pair >= dim) return;
+  put((values.x - mean) * factor * weights.x + biases.x, (values.y - mean) * factor * weights.y + biases.y, entry);
 }
 
 }  // namespace
 
 void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexKeysArgs& args) {
-  const int64_t threads = kWarpSize + args.queries.cols / args.keys.cols * (args.rope.table.cols / 2);
+  const int key_threads = RoundUp(CeilDiv(args.keys.cols, 2), kWarpSize);
+  const int64_t threads = key_threads + args.queries.cols / args.keys.cols * (args.rope.table.cols / 2);
   Launch(context, "index_keys", IndexKeysKernel, {{Blocks(args.keys.rows), Blocks(threads, kThreads)}, kThreads},
-         Rows(batch), args);
+         Rows(batch), args, key_threads);
 }
 
 }  // namespace moiety::cuda

@@ -90,12 +90,9 @@ class WarpQueries {
 
 // A warp brings some keys into L2. It may do so before its wait.
 __device__ __forceinline__ void PrefetchKeys(const PagedEntries& cache, int sequence, int begin, int end) {
-  const int32_t* pages = static_cast<const int32_t*>(cache.page_table.data) + sequence * cache.page_table.stride;
 #pragma unroll 1
   for (int entry = begin + threadIdx.x % kWarpSize; entry < end; entry += kWarpSize) {
-    const int64_t page = ReadIndex(pages + entry / cache.entries_per_page);
-    const Bf16* key = static_cast<const Bf16*>(cache.entries.data) +
-                      (page * cache.entries_per_page + entry % cache.entries_per_page) * kFastWidth;
+    const Bf16* key = static_cast<const Bf16*>(cache.entries.data) + ReadRowOf(cache, sequence, entry) * kFastWidth;
     PrefetchLine(key);
     PrefetchLine(key + kFastWidth / 2);
   }

@@ -40,21 +40,30 @@ __global__ void AppendKernel(Rows rows, AttentionArgs args) {
   }
 }
 
-// The rotated key counts as one more head. Each row's first block also copies the latent.
-__global__ void AppendLatentKernel(Rows rows, LatentAttentionArgs args, LatentProblem problem) {
+__device__ __forceinline__ Bf16 ReadFromL2(const Bf16* at) {
+  Bf16 value;
+  asm volatile("ld.global.cg.u16 %0, [%1];" : "=h"(value) : "l"(at) : "memory");
+  return value;
+}
+
+// The rotated key counts as one more head. A row's blocks share out its latent and its heads.
+__global__ void AppendLatentKernel(Rows rows, LatentAttentionArgs args, LatentProblem problem, bool beside) {
   LaunchDependents();
-  WaitForInputs();
   const int64_t row = blockIdx.x;
-  if (rows.sequences[row] < 0) return;
-  const int position = rows.positions[row];
-  const int64_t page = rows.PagesOf(rows.sequences[row])[position / kPageSize];
+  const int sequence = ReadIndex(rows.sequences + row);
+  const int position = ReadIndex(rows.positions + row);
+  const int64_t page = sequence < 0 ? 0 : ReadIndex(rows.PagesOf(sequence) + position / kPageSize);
+  if (!beside || sequence < 0) WaitForInputs();
+  if (sequence < 0) return;
   const Bf16* latent = static_cast<const Bf16*>(args.latent.data) + row * args.latent.stride;
   Bf16* entry = static_cast<Bf16*>(args.cache.data) + (page * kPageSize + position % kPageSize) * problem.width;
-  for (int i = threadIdx.x; i < problem.value_width && blockIdx.y == 0; i += kThreads) entry[i] = latent[i];
+  const int thread = blockIdx.y * kThreads + threadIdx.x;
+  const int threads = gridDim.y * kThreads;
+  for (int i = thread; i < problem.value_width; i += threads) entry[i] = ReadFromL2(latent + i);
 
   const int rope_width = problem.width - problem.value_width;
   const int pairs = rope_width / 2;
-  for (int i = blockIdx.y * kThreads + threadIdx.x; i < (args.heads + 1) * pairs; i += gridDim.y * kThreads) {
+  for (int i = thread; i < (args.heads + 1) * pairs; i += threads) {
     const int head = i / pairs;
     const Bf16* query =
         static_cast<const Bf16*>(args.q.data) + row * args.q.stride + head * (args.nope_dim + rope_width);
@@ -62,12 +71,13 @@ __global__ void AppendLatentKernel(Rows rows, LatentAttentionArgs args, LatentPr
     Bf16* to =
         (head < args.heads ? problem.queries + (row * args.heads + head) * problem.width : entry) + problem.value_width;
     const int2 at = PairOf(args.rope, i % pairs);
-    float x = ToFloat(from[at.x]);
-    float y = ToFloat(from[at.y]);
+    float x = ToFloat(ReadFromL2(from + at.x));
+    float y = ToFloat(ReadFromL2(from + at.y));
     RotatePair(args.rope, position, i % pairs, x, y);
     to[at.x] = ToBf16(x);
     to[at.y] = ToBf16(y);
   }
+  WaitIfLastBlock();
 }
 
 // Either kind of attention, by its strides.
@@ -175,10 +185,11 @@ void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args
           .sinks = args.sinks});
 }
 
-void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem) {
+void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem,
+                  bool beside) {
   constexpr int kHeadsOfBlock = 16;
   Launch(context, "append_latent", AppendLatentKernel,
-         {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem);
+         {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem, beside);
 }
 
 void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem) {

@@ -31,15 +31,6 @@ struct Shared {
   Cut cut;
 };
 
-// A block's share of a row.
-struct Slice {
-  const float* scores;  // The row's.
-  int begin;
-  int end;
-  int block;
-  int blocks;  // A power of two.
-};
-
 // A chunk of scores as numbers that order as they do. NaN counts as the lowest score.
 __device__ __forceinline__ void LoadRanks(const float* scores, uint32_t (&ranks)[kChunk]) {
   Chunk values;
@@ -47,6 +38,22 @@ __device__ __forceinline__ void LoadRanks(const float* scores, uint32_t (&ranks)
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) ranks[i] = OrderedBits(fmaxf(values[i], -INFINITY));
 }
+
+// A block's share of a row.
+struct Slice {
+  const float* scores;  // The row's.
+  int begin;
+  int end;
+  int block;
+  int blocks;                    // A power of two.
+  uint32_t first_ranks[kChunk];  // This thread's first chunk, which with many blocks is its only one.
+
+  __device__ __forceinline__ void Load(int first, uint32_t (&ranks)[kChunk]) const {
+    if (first >= begin + kPassEntries) return LoadRanks(scores + first, ranks);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) ranks[i] = first_ranks[i];
+  }
+};
 
 __device__ __forceinline__ int SumUpToLane(int value) {
 #pragma unroll
@@ -72,10 +79,10 @@ __device__ __forceinline__ int2 ScanBlock(int value, Shared& shared) {
 // Calls visit(rank) for this thread's share of the slice.
 template <typename Visit>
 __device__ __forceinline__ void ForEachRank(const Slice& slice, const Visit& visit) {
-#pragma unroll 2
+#pragma unroll 1
   for (int first = slice.begin + threadIdx.x * kChunk; first < slice.end; first += kPassEntries) {
     uint32_t ranks[kChunk];
-    LoadRanks(slice.scores + first, ranks);
+    slice.Load(first, ranks);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (first + i < slice.end) visit(ranks[i]);
@@ -145,7 +152,7 @@ __device__ __forceinline__ void ListEntries(const Slice& slice, const Cut& cut, 
   for (int start = slice.begin; start < slice.end; start += kPassEntries) {
     const int first = start + threadIdx.x * kChunk;
     uint32_t ranks[kChunk] = {};
-    if (first < slice.end) LoadRanks(slice.scores + first, ranks);
+    if (first < slice.end) slice.Load(first, ranks);
     int counts = 0;  // Of higher scores in the low half, and of equal ones in the high.
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -164,9 +171,9 @@ __device__ __forceinline__ void ListEntries(const Slice& slice, const Cut& cut, 
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) TopKernel(SelectRound round, int blocks) {
+__global__ void __launch_bounds__(kThreads, 2) TopKernel(SelectRound round, int blocks, bool ends_beside) {
   __shared__ Shared shared;
-  LaunchDependents();
+  if (!ends_beside) LaunchDependents();
   const int index = blockIdx.x / blocks;
   const int block = blockIdx.x % blocks;
   const View& selection = round.args.selection;
@@ -177,21 +184,24 @@ __global__ void __launch_bounds__(kThreads, 2) TopKernel(SelectRound round, int 
   if (threadIdx.x == 0) shared.of_this_block = {};
   __syncthreads();
   WaitForInputs();
+  if (ends_beside) LaunchDependents();
   if (visible <= round.top_k()) {
     for (int i = block * kThreads + threadIdx.x; i < round.top_k(); i += blocks * kThreads)
       list[i] = i < visible ? i : -1;
     return;
   }
   const int share = ((visible - 1) / (blocks * kChunk) + 1) * kChunk;
-  const Slice slice = {round.scores + index * round.stride, block * share, min((block + 1) * share, visible), block,
-                       blocks};
+  Slice slice = {round.scores + index * round.stride, block * share, min((block + 1) * share, visible), block, blocks};
+  if (const int first = slice.begin + threadIdx.x * kChunk; first < slice.end)
+    LoadRanks(slice.scores + first, slice.first_ranks);
   ListEntries(slice, FindCut(slice, round.top_k(), shared), list, shared);
 }
 
-void ListTop(Context& context, const SelectRound& round) {
+void ListTop(Context& context, const SelectRound& round, bool ends_beside) {
   int blocks = kMostRowBlocks;
   while (blocks > 1 && blocks * round.count > context.multiprocessors()) blocks /= 2;
-  Launch(context, "top_k", TopKernel, {Blocks(round.count * blocks), kThreads, 0, Blocks(blocks)}, round, blocks);
+  Launch(context, "top_k", TopKernel, {Blocks(round.count * blocks), kThreads, 0, Blocks(blocks)}, round, blocks,
+         ends_beside);
 }
 
 // The most entries that a row of a span sees, and at least one.
@@ -205,7 +215,7 @@ int64_t MostVisible(const AttentionBatch& batch, const PagedEntries& keys) {
 
 }  // namespace
 
-void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args) {
+void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args, bool ends_beside) {
   const Rows rows(batch);
   // The scratch memory follows from the number of rows alone, so longer contexts never need more than the first did.
   const int64_t widest = RoundUp(std::max<int64_t>(args.keys.most_visible(), 1), kChunk);
@@ -217,7 +227,7 @@ void Select(Context& context, const AttentionBatch& batch, const SelectArgs& arg
       const SelectRound round = {rows,   args,  first, static_cast<int>(std::min<int64_t>(end - first, room / stride)),
                                  scores, stride};
       if (stride > args.selection.cols) ScoreEntries(context, round);
-      ListTop(context, round);
+      ListTop(context, round, ends_beside);
       first += round.count;
     }
   };

@@ -41,8 +41,21 @@ __device__ __forceinline__ int ReadIndex(const int32_t* at) {
   return value;
 }
 
+// PagedEntries::RowOf, for a kernel that has not waited yet.
+__device__ __forceinline__ int64_t ReadRowOf(const PagedEntries& cache, int sequence, int entry) {
+  const int32_t* pages = static_cast<const int32_t*>(cache.page_table.data) + sequence * cache.page_table.stride;
+  return int64_t{ReadIndex(pages + entry / cache.entries_per_page)} * cache.entries_per_page +
+         entry % cache.entries_per_page;
+}
+
 __device__ __forceinline__ void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A kernel that runs `beside` the end of a selection has its inputs when it starts, and reads them from L2. Its last
+// block waits afterwards, so that the next kernel's wait still covers all earlier ones.
+__device__ __forceinline__ void WaitIfLastBlock() {
+  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) WaitForInputs();
 }
 
 // The first position that a row at `position` sees.
@@ -84,9 +97,10 @@ void AttendLatent(Context& context, const Rows& rows, const LatentProblem& probl
 void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem);
 
 // Appends the rows to the cache and writes the rotated part of each query.
-void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem);
+void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem,
+                  bool beside);
 // The two halves of kv_b, adapters included: into the queries' latent part, and from there to `args.out`.
-void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
+void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem, bool beside);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
 
 }  // namespace moiety::cuda
