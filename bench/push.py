@@ -32,7 +32,7 @@ from moiety.push.upload import CHUNK_BYTES
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
 SIDES = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
-RANK, BARE_CONNECTIONS = 16, 4
+RANK = 16
 COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the memory of an earlier version.
 PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so it imports PyTorch late.
 
@@ -50,17 +50,17 @@ def sink(ports: Any) -> None:
         return b""
 
     handler = grpc.method_handlers_generic_handler("Sink", {"Drop": grpc.stream_unary_rpc_method_handler(drop)})
-    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    server = grpc.server(ThreadPoolExecutor(1), [handler], options=[("grpc.max_receive_message_length", -1)])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     ports.put(port)
     server.wait_for_termination()
 
 
-def bare_stream_rate(size: int, connections: int) -> float:
+def bare_stream_rate(size: int, connections: int, message_bytes: int) -> float:
     """Bytes a second of one ready-made message sent again and again, with a server process for each connection."""
-    ports, message = PROCESSES.Queue(), bytes(CHUNK_BYTES)
-    count = max(size // CHUNK_BYTES // connections, 1)
+    ports, message = PROCESSES.Queue(), bytes(message_bytes)
+    count = max(size // message_bytes // connections, 1)
     with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(connections) as pool:
         for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(connections)]:
             server.start()
@@ -72,7 +72,7 @@ def bare_stream_rate(size: int, connections: int) -> float:
             start = time.monotonic()
             list(pool.map(lambda channel: channel.stream_unary("/Sink/Drop")(iter([message] * count)), channels))
             seconds.append(time.monotonic() - start)
-    return count * connections * CHUNK_BYTES / min(seconds)
+    return count * connections * message_bytes / min(seconds)
 
 
 def decode(address: str, adapter: str | None, started: Any, stop: Any, results: Any) -> None:
@@ -254,12 +254,12 @@ class Bench:
         require_effect(client, tensors, push)
         return figures
 
-    def grpc(self) -> Figures:
-        """Against the faster of a bare stream over four connections and one over as many as the push has."""
-        figures, counts = self.adapter("grpc"), sorted({BARE_CONNECTIONS, self._options.connections})
-        rates = {count: bare_stream_rate(figures["bytes"], count) / 1e9 for count in counts}
+    def grpc(self, fused: bool = False) -> Figures:
+        """Against the faster of two bare streams: four connections of 2 MiB messages, and the push's own sizes."""
+        figures, sizes = self.adapter("grpc", fused), [(4, 2 << 20), (self._options.connections, CHUNK_BYTES)]
+        rates = {f"{n} x {size >> 20} MiB": bare_stream_rate(figures["bytes"], n, size) / 1e9 for n, size in sizes}
         bare = max(rates.values())
-        figures |= dict(bare_gb_per_second_by_connections=rates, upload_of_bare=figures["upload_gb_per_second"] / bare)
+        figures |= dict(bare_gb_per_second=rates, upload_of_bare=figures["upload_gb_per_second"] / bare)
         return figures | dict(whole_push_of_bare=figures["bytes"] / figures["seconds"] / 1e9 / bare)
 
     def base(self) -> Figures:
@@ -314,6 +314,7 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
     "cuda_ipc_on_adapter": functools.partial(Bench.adapter, transport="cuda_ipc", busy="adapter"),
     "grpc": Bench.grpc,
     "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
+    "grpc_fused": functools.partial(Bench.grpc, fused=True),
     "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),
     "delta": Bench.delta,
     "base": Bench.base,

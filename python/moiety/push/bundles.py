@@ -34,21 +34,11 @@ class Bundle:
     def some(self, first: int, count: int) -> "Bundle":
         return replace(self, members=self.members[first : first + count])
 
-    def joined(self, out: Any = None) -> Any:
-        """A copy of PyTorch tensors as flat bytes, on their device. `out` has their type."""
-        torch, like = sys.modules["torch"], self.like
-        if self.presumed and not self._seem_alike():
-            raise Unlike
-        shape = (len(self.members), *like.shape)
-        out = like.new_empty(shape) if out is None else out.view(shape)
-        try:
-            with torch.no_grad():
-                torch.stack(self.members, out=out)
-        except RuntimeError:
-            if self.presumed:
-                raise Unlike from None
-            raise
-        return out.view(-1).view(torch.uint8)
+    def joined(self) -> Any:
+        """A copy of PyTorch tensors as flat bytes, on their device."""
+        out = self.like.new_empty(len(self) // self.like.itemsize)
+        self._stack(out)
+        return out.view(sys.modules["torch"].uint8)
 
     def copy_to(self, target: memoryview) -> None:
         if self.like is None:
@@ -57,9 +47,21 @@ class Bundle:
             return
         out = sys.modules["torch"].frombuffer(target, dtype=self.like.dtype)
         if self.like.is_cpu and out.data_ptr() % out.itemsize == 0:
-            self.joined(out)
+            self._stack(out)
         else:
             copy_bytes(self.joined(), target)
+
+    def _stack(self, out: Any) -> None:
+        if self.presumed and not self._seem_alike():
+            raise Unlike
+        torch = sys.modules["torch"]
+        try:
+            with torch.no_grad():
+                torch.stack(self.members, out=out.view(-1, *self.like.shape))
+        except RuntimeError:
+            if self.presumed:
+                raise Unlike from None
+            raise
 
     def _seem_alike(self) -> bool:
         """Stacking refuses members whose shapes, devices or layouts differ from each other."""

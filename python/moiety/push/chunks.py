@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssi
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _PYBUF_WRITE = 0x200
+_last = threading.local()
 
 
 class Piece(NamedTuple):
@@ -66,13 +68,18 @@ def header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.C
 
 
 def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
-    """A serialised `Chunk` that holds its bytes."""
+    """A serialised `Chunk` that holds its bytes. This thread's next call may overwrite it.
+
+    gRPC has copied a message before it asks for the next, and fresh pages would cost more than all the copying.
+    """
     size = size_of(chunk)
     head = _PADDING + _DATA_TAG + _wide_varint(size)
     tail = header(push_id, first_tensor, chunk).SerializeToString() + _CHECKSUM_TAG
     end = len(head) + size
     total = end + len(tail) + 8
-    message: bytes = _new_bytes(None, total)
+    message: bytes = getattr(_last, "message", b"")
+    if len(message) != total:
+        message = _last.message = _new_bytes(None, total)
     view = _view_memory(message, total, _PYBUF_WRITE)
     view[: len(head)] = head
     data = view[len(head) : end]

@@ -19,7 +19,9 @@ from moiety.v1 import weights_pb2
 
 TRANSPORTS = ("auto", "grpc", "shared_memory", "cuda_ipc")
 UNSHARED = ("grpc", "cuda_ipc")
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 8 << 20  # The connections take turns at the interpreter's lock, and each message costs several.
+_SMALL_CHUNK_BYTES = 2 << 20
+_LEAST_CHUNKS = 64  # So that copying and sending overlap.
 _BYTES_PER_CONNECTION = 8 << 20  # Less than this is not worth another.
 _UPLOAD = "/moiety.v1.Staging/Upload"
 
@@ -62,7 +64,7 @@ class Uploader:
                     self._spawn(partial(self._hand_over, channel, push, gpu, wanted, size), host.address)
                     continue
                 encode = self._encoder(push.push_id, declared.first_tensor, layout.memory, offsets, size)
-                queue = chunks.cut(wanted, CHUNK_BYTES)
+                queue = chunks.cut(wanted, min(CHUNK_BYTES, max(size // _LEAST_CHUNKS, _SMALL_CHUNK_BYTES)))
                 for number in range(min(self._connections, -(-size // _BYTES_PER_CONNECTION))):
                     self._spawn(partial(self._send, self._channel(host.address, number), queue, encode), host.address)
 
