@@ -13,13 +13,14 @@ cmake -S . -B "$build" -G Ninja --log-level=WARNING -DMOIETY_CUDA=OFF -DMOIETY_F
   -DCMAKE_CXX_COMPILER=clang++
 cmake --build "$build" -j "${JOBS:-$(nproc)}" --target fuzzer
 
+# The entropic schedule would take three quarters of the time.
 status=0
 for reader in "$@"; do
   mkdir -p "$build/corpus/$reader"
   folders=("$build/corpus/$reader")
   [[ ! -d tests/fuzz/inputs/$reader ]] || folders+=("tests/fuzz/inputs/$reader")
   if MOIETY_READER=$reader UBSAN_OPTIONS=print_stacktrace=1 "$build/bin/fuzzer" -max_total_time="$seconds" -timeout=20 \
-    -artifact_prefix="$build/$reader-" "${folders[@]}" >"$build/$reader.log" 2>&1; then
+    -entropic=0 -artifact_prefix="$build/$reader-" "${folders[@]}" >"$build/$reader.log" 2>&1; then
     echo "$reader: $(tail -n 1 "$build/$reader.log")"
   else
     echo "$reader has a finding:"
