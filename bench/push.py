@@ -57,10 +57,14 @@ def sink(ports: Any) -> None:
     server.wait_for_termination()
 
 
-def bare_stream_rate(size: int, connections: int, message_bytes: int) -> float:
-    """Bytes a second of one ready-made message sent again and again, with a server process for each connection."""
-    ports, message = PROCESSES.Queue(), bytes(message_bytes)
+def bare_stream_rate(size: int, connections: int, message_bytes: int, distinct: bool = False) -> float:
+    """Bytes a second of ready-made messages that a server process for each connection drops.
+
+    Unless they are `distinct`, it is one message of zeros again and again, which never leaves the cache.
+    """
+    ports, zeros, pattern = PROCESSES.Queue(), bytes(message_bytes), np.ones(message_bytes, np.uint8)
     count = max(size // message_bytes // connections, 1)
+    streams = [[pattern.tobytes() if distinct else zeros for _ in range(count)] for _ in range(connections)]
     with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(connections) as pool:
         for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(connections)]:
             server.start()
@@ -70,7 +74,7 @@ def bare_stream_rate(size: int, connections: int, message_bytes: int) -> float:
         seconds = []
         for _ in range(2):
             start = time.monotonic()
-            list(pool.map(lambda channel: channel.stream_unary("/Sink/Drop")(iter([message] * count)), channels))
+            list(pool.map(lambda channel, own: channel.stream_unary("/Sink/Drop")(iter(own)), channels, streams))
             seconds.append(time.monotonic() - start)
     return count * connections * message_bytes / min(seconds)
 
@@ -255,12 +259,15 @@ class Bench:
         return figures
 
     def grpc(self, fused: bool = False) -> Figures:
-        """Against the faster of two bare streams: four connections of 2 MiB messages, and the push's own sizes."""
-        figures, sizes = self.adapter("grpc", fused), [(4, 2 << 20), (self._options.connections, CHUNK_BYTES)]
+        """Against the faster of two bare streams of zeros, and beside that against one of distinct bytes."""
+        figures, sizes = self.adapter("grpc", fused), [(4, 2 << 20), (8, CHUNK_BYTES)]
         rates = {f"{n} x {size >> 20} MiB": bare_stream_rate(figures["bytes"], n, size) / 1e9 for n, size in sizes}
         bare = max(rates.values())
         figures |= dict(bare_gb_per_second=rates, upload_of_bare=figures["upload_gb_per_second"] / bare)
-        return figures | dict(whole_push_of_bare=figures["bytes"] / figures["seconds"] / 1e9 / bare)
+        rate = figures["bytes"] / figures["seconds"] / 1e9
+        distinct = bare_stream_rate(figures["bytes"], 8, CHUNK_BYTES, distinct=True) / 1e9
+        figures |= dict(whole_push_of_bare=rate / bare, distinct_gb_per_second=distinct)
+        return figures | dict(whole_push_of_distinct=rate / distinct)
 
     def base(self) -> Figures:
         options = self._options
@@ -329,7 +336,7 @@ def main() -> int:
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--connections", type=int, default=8, help="for an adapter over gRPC")
+    parser.add_argument("--connections", type=int, default=5, help="for an adapter over gRPC")
     parser.add_argument("--repeats", type=int, default=3, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()

@@ -61,7 +61,7 @@ class WeightsClient:
         running: Running | None = None,
         group: Any = None,
         transport: Transport = "auto",
-        connections: int = 8,
+        connections: int = 5,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -100,7 +100,7 @@ class WeightsClient:
         delta: bool = False,
         in_place: bool = False,
         transport: Transport = "auto",
-        connections: int = 8,
+        connections: int = 5,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
