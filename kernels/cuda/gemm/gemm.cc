@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <limits>
 
 #include "kernels/cuda/gemm/blas.h"
@@ -171,12 +170,6 @@ class CudaGemm final : public Gemm {
 
  private:
   void Multiply(Product product, int64_t tokens, Reducer* reduce) {
-    static const int kTrial = std::getenv("MOIETY_TRIAL") != nullptr ? std::atoi(std::getenv("MOIETY_TRIAL")) : 0;
-    product.trial = kTrial;
-    if ((kTrial & 8) != 0 && product.rows.tiles == nullptr && product.rows.tile_rows == 32) {
-      product.rows.tile_rows = 16;
-      product.rows.max_tiles = static_cast<int>(CeilDiv(product.rows.count, 16));
-    }
     product.fp8_tokens = product.format == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
     Scratch scratch(context_);
     if (product.adapters.table != nullptr) Shrink(context_, scratch, reduce, product);

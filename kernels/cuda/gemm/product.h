@@ -51,7 +51,6 @@ struct Product {
   // The kernel before is Shrink's, and waited for x before letting its dependents start. So the base product can run
   // beside it, and only the adapters' stages wait.
   bool x_ready = false;
-  int trial = 0;
   bool fp8_tokens = false;          // x is rounded to FP8 for the base product. Only with FP8 weights.
   const float* x_scales = nullptr;  // [rows of x][groups], once PrepareTokens has made x pairs of FP8 codes.
   WeightFormat format = WeightFormat::kPlain;

@@ -1,7 +1,7 @@
 // The first adapter stage: shrunk = scale * A x. The second is part of the base product.
 #include <algorithm>
 
-#include "kernels/cuda/gemm/skinny.cuh"
+#include "kernels/cuda/gemm/stream.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -42,14 +42,13 @@ __device__ void PrefetchFactors(const Product& p, int expert, int slot) {
   if (p.experts == 1) Prefetch(f.b, min(f.b_rows * f.rank, kMostValues), Warp(), Warps());
 }
 
-// The row of x that this lane reads for the 8 rows from lane `base` on, if it is among `members`.
-__device__ const Bf16* MemberRow(const Product& p, int base, unsigned members, const RowOrigin& origin) {
-  const int row = base + Lane() / 4;
+// The inputs of the row that lane `row` has, if that is among `members`. The whole warp calls.
+__device__ const Bf16* MemberRow(const Product& p, int row, unsigned members, const RowOrigin& origin) {
   const int x_row = FromLane(row, origin.x_row);
   return (members >> row & 1) != 0 ? p.x + x_row * p.x_stride : nullptr;
 }
 
-// A warp stores elements [first, first + 16) for those rows.
+// A warp stores elements [first, first + 16) for the members among the 8 rows from lane `base` on.
 __device__ __forceinline__ void StoreSums(const Product& p, const LoraFactors f, int first, int base, unsigned members,
                                           const RowOrigin& origin, const float (&sums)[4], const Shrunk& shrunk) {
 #pragma unroll
@@ -70,7 +69,8 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
   extern __shared__ float4 partial_sums[];
   const Bf16* x[kGroups];
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) x[group] = MemberRow(p, group * kSkinnyTokens, members, origin);
+  for (int group = 0; group < kGroups; ++group)
+    x[group] = MemberRow(p, group * kSkinnyTokens + Lane() / 4, members, origin);
   float sums[kGroups][4] = {};
   if (first < f.a_begin + f.a_rows && first + kSkinnyOutputs > f.a_begin) {
     MultiplyShare(RowsOf(static_cast<const Bf16*>(f.a), f.a_rows, p.in, first - f.a_begin), x, sums);
@@ -95,11 +95,6 @@ __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_co
   const RowOrigin origin = has_row ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
   const int32_t* token_slot = p.adapters.token_slots + origin.token;
   if (kGroups < 4 && blockIdx.z == 0) PrefetchFactors(p, tile.expert, has_row ? __ldcg(token_slot) : -1);
-  if (dense && (p.trial & 2) != 0 && kGroups == 1 && Lane() == 0 && p.out * WeightRowBytes(p) < 24 << 20) {
-    const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    Prefetch(p.weight, p.out * WeightRowBytes(p) / 2, block * Warps() + Warp(),
-             gridDim.x * gridDim.y * gridDim.z * Warps());
-  }
   if (dense) SettleRows(p.rows);
   WaitForInputs();
 
@@ -119,7 +114,6 @@ __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_co
 // One warp's whole product, with as many loads in flight as its registers hold.
 __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16* x, float (&sums)[4]) {
   constexpr int kLoads = 6;
-  constexpr int kLastRounds = 3;
 #pragma unroll 1
   for (int begin = 0; begin < rows.in; begin += 32 * kLoads) {
     uint4 low[kLoads];
@@ -131,8 +125,6 @@ __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16
       high[i] = LoadWeights(rows.high, SpanInput(begin, i), rows);
     }
     WaitForInputs();
-    // Any sooner, and every round would queue behind the product's weights.
-    if (begin + kLastRounds * 32 * kLoads >= rows.in) LaunchDependents();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) values[i] = LoadWeights(x, SpanInput(begin, i), rows);
     __syncwarp();  // Keeps the last loads from being issued after the first products.
@@ -144,11 +136,34 @@ __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16
   }
 }
 
-// For many experts with a few rows each. A block has a tile and part blockIdx.y, and each warp takes whole pieces, so
-// that all blocks fit beside those of the tiled product at once. The rows' slots are older than the sort.
 constexpr int kExpertWarps = 4;
-__global__ void __maxnreg__(112) ExpertShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
-  p.rows.settled ? LaunchDependents() : WaitForInputs();
+constexpr int kExpertDepth = 3;
+constexpr int kExpertRingBytes = kExpertWarps * kExpertDepth * kSlotRows * kSpanBytes;
+
+// The same through shared memory, for the arguments of StoreSums.
+__device__ __forceinline__ void StreamAlone(const Product& p, const LoraFactors& f, int first, int base,
+                                            unsigned members, const RowOrigin& origin, float (&sums)[4]) {
+  const Bf16* rows[kSlotRows / 2];
+#pragma unroll
+  for (int i = 0; i < kSkinnyOutputs / 2; ++i) {
+    const int64_t row = first - f.a_begin + 2 * i + Lane() / 16;
+    rows[i] = row >= 0 && row < f.a_rows ? static_cast<const Bf16*>(f.a) + row * p.in : nullptr;
+  }
+#pragma unroll
+  for (int i = 0; i < kSkinnyTokens / 2; ++i) {
+    rows[kSkinnyOutputs / 2 + i] = MemberRow(p, base + 2 * i + Lane() / 16, members, origin);
+  }
+  const Stream stream = {.warps = kExpertWarps, .depth = kExpertDepth, .tokens = kSkinnyTokens};
+  stream.MultiplyGathered(rows, p.in, p.x, sums);
+}
+
+// For many experts with a few rows each. A block has a tile and part blockIdx.y, and each warp takes whole pieces.
+// The rows' slots are older than the sort. The kernel straight after the sort streams; a later one starts beside a
+// tiled product, which leaves it no shared memory.
+template <bool kStreams>
+__global__ void __maxnreg__(kStreams ? 96 : 112) ExpertShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
+  SettleRows(p.rows);
+  if (kStreams) WaitForInputs();
   const RowTile tile = BlockRows(p.rows, kSmallTileRows);
   const RowOrigin origin = Lane() < tile.count ? OriginOf(p, tile.first + Lane()) : RowOrigin{};
   const int lane_slot = Lane() < tile.count ? __ldcg(p.adapters.token_slots + origin.token) : -1;
@@ -161,13 +176,16 @@ __global__ void __maxnreg__(112) ExpertShrinkKernel(const __grid_constant__ Prod
     if (turn % kExpertWarps * kSkinnyOutputs >= p.adapters.max_rank) continue;
     const LoraFactors f = FactorsOf(p, slot, tile.expert, blockIdx.y);
     for (int first = turn % kExpertWarps * kSkinnyOutputs; first < f.rank; first += kExpertWarps * kSkinnyOutputs) {
-      const Bf16* a = static_cast<const Bf16*>(f.a);
-      if ((p.rows.settled || (p.trial & 1) != 0) && first < f.a_rows) {
-        Prefetch(a + static_cast<int64_t>(first) * p.in, min(f.a_rows - first, kSkinnyOutputs) * p.in, Lane(),
-                 kWarpSize);
-      }
       float sums[4] = {};
-      MultiplyAlone(RowsOf(a, f.a_rows, p.in, first - f.a_begin), MemberRow(p, base, members, origin), sums);
+      if constexpr (kStreams) {
+        StreamAlone(p, f, first, base, members, origin, sums);
+      } else {
+        const Bf16* a = static_cast<const Bf16*>(f.a);
+        Prefetch(a + static_cast<int64_t>(first) * p.in, min(f.a_rows - first, kSkinnyOutputs) * int64_t{p.in}, Lane(),
+                 kWarpSize);
+        MultiplyAlone(RowsOf(a, f.a_rows, p.in, first - f.a_begin), MemberRow(p, base + Lane() / 4, members, origin),
+                      sums);
+      }
       StoreSums(p, f, first, base, members, origin, sums, shrunk);
     }
   }
@@ -227,8 +245,9 @@ void LaunchShrink(Context& context, const Product& p, const Shrunk& shrunk) {
   constexpr int kFewRows = 256;
   if (!Aligned(p)) return Launch(context, "generic shrink", GenericShrinkKernel, {GridOf(p, 1), kThreads}, p, shrunk);
   if (p.rows.tiles != nullptr && p.rows.tile_rows == kSmallTileRows && !context.deterministic()) {
-    return Launch(context, "expert shrink", ExpertShrinkKernel, {GridOf(p, kSmallTileRows), kExpertWarps * kWarpSize},
-                  p, shrunk);
+    const bool streams = !p.rows.settled;
+    return Launch(context, "expert shrink", streams ? ExpertShrinkKernel<true> : ExpertShrinkKernel<false>,
+                  {GridOf(p, kSmallTileRows), kExpertWarps * kWarpSize, streams ? kExpertRingBytes : 0}, p, shrunk);
   }
   if (p.rows.count > kFewRows && p.rows.tile_rows > kSmallTileRows) return LaunchShrinkKernel<4>(context, p, shrunk, 1);
   const dim3 grid = GridOf(p, kSkinnyTokens);

@@ -8,6 +8,7 @@ namespace moiety::cuda {
 
 inline constexpr int kSpanBytes = kSpan * sizeof(Bf16);
 inline constexpr int kMostStreamDepth = 4;
+inline constexpr int kSlotRows = kSkinnyOutputs + kSkinnyTokens;  // At the most.
 
 // The operands of one span of inputs, from its first input on.
 struct Span {
@@ -59,6 +60,34 @@ struct Stream {
     }
     __syncthreads();
     SumOverWarps(sums, rings);
+  }
+
+  // One warp's own product, with kSkinnyTokens tokens, on inputs that it has waited for. Entry i of `rows` is this
+  // lane's source for row 2i + Lane() / 16 of a slot; null reads as zeros. `anywhere` is some valid address.
+  __device__ __forceinline__ void MultiplyGathered(const Bf16* const (&rows)[kSlotRows / 2], int inputs,
+                                                   const Bf16* anywhere, float (&sums)[4]) const {
+    extern __shared__ float4 rings[];
+    const uint32_t ring = SharedAddress(rings) + Warp() * depth * SlotBytes();
+    const int spans = SpansOf(inputs);
+    const auto copy = [&](int span) {
+      const int chunk = Lane() % 16;
+      const int input = span * kSpan + 8 * chunk;
+      const uint32_t slot = ring + span % depth * SlotBytes();
+#pragma unroll
+      for (int i = 0; i < kSlotRows / 2; ++i) {
+        const bool valid = rows[i] != nullptr && input < inputs;
+        CopyAsync16(slot + Offset(2 * i + Lane() / 16, chunk), valid ? rows[i] + input : anywhere, valid);
+      }
+    };
+#pragma unroll 1
+    for (int span = -depth; span < spans; ++span) {
+      if (span >= 0) {
+        WaitForOldest();
+        MultiplySlot(ring + span % depth * SlotBytes(), sums);
+      }
+      if (span + depth < spans) copy(span + depth);
+      CommitCopies();
+    }
   }
 
  private:

@@ -86,9 +86,7 @@ void LaunchTiled(Context& context, const Product& p) {
   const bool in_order = (dense || (p.x_sorted && !few_rows)) && !p.adapters.replaces;
   // Narrow tiles wait on memory, so two blocks share a multiprocessor and leave room for a small kernel beside them.
   // Expanding MXFP4 as fast as it arrives takes the warps of three.
-  const int most_blocks = Shape::kWarpgroups > 1                                                               ? 1
-                          : Shape::kMxfp4 || ((p.trial & 4) != 0 && p.x_sorted && p.adapters.table != nullptr) ? 3
-                                                                                                               : 2;
+  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kMxfp4 ? 3 : 2;
   const int blocks_each = static_cast<int>(std::min<int64_t>(CeilDiv(work, context.multiprocessors()), most_blocks));
   const int spare = most_blocks == 2 ? kSpareBytes : 0;
   const int room = kSharedBytes / blocks_each - kReservedBytes - spare - Ring<Shape>::Bytes(0);
