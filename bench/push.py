@@ -60,11 +60,13 @@ def sink(ports: Any) -> None:
 def bare_stream_rate(size: int, connections: int, message_bytes: int, distinct: bool = False) -> float:
     """Bytes a second of ready-made messages that a server process for each connection drops.
 
-    Unless they are `distinct`, it is one message of zeros again and again, which never leaves the cache.
+    Unless they are `distinct`, it is one message again and again, which stays in the cache.
     """
-    ports, zeros, pattern = PROCESSES.Queue(), bytes(message_bytes), np.ones(message_bytes, np.uint8)
+    ports, message = PROCESSES.Queue(), np.random.default_rng(0).bytes(message_bytes)
     count = max(size // message_bytes // connections, 1)
-    streams = [[pattern.tobytes() if distinct else zeros for _ in range(count)] for _ in range(connections)]
+    streams = [
+        [memoryview(message).tobytes() if distinct else message for _ in range(count)] for _ in range(connections)
+    ]
     with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(connections) as pool:
         for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(connections)]:
             server.start()
@@ -259,7 +261,7 @@ class Bench:
         return figures
 
     def grpc(self, fused: bool = False) -> Figures:
-        """Against the faster of two bare streams of zeros, and beside that against one of distinct bytes."""
+        """Against the faster of two bare streams of one message, and beside that against one of distinct bytes."""
         figures, sizes = self.adapter("grpc", fused), [(4, 2 << 20), (8, CHUNK_BYTES)]
         rates = {f"{n} x {size >> 20} MiB": bare_stream_rate(figures["bytes"], n, size) / 1e9 for n, size in sizes}
         bare = max(rates.values())

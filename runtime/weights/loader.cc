@@ -67,7 +67,7 @@ StatusOr<std::vector<Cut>> PlanCuts(const ParameterTable& table, const std::vect
       }
       const Parameter* codes = parameter.role == Role::kScales ? &table.parameters()[parameter.partner] : &parameter;
       for (const Region& region : table.Regions(piece.parameter, piece.expert)) {
-        cuts.push_back({&tensor, piece, piece.row_step, region, &parameter, piece.quantise ? codes : nullptr});
+        cuts.push_back({&tensor, piece, region, &parameter, piece.quantise ? codes : nullptr});
       }
     }
   }

@@ -14,7 +14,6 @@ namespace moiety {
 struct Cut {
   const HostTensor* tensor = nullptr;
   Piece piece;
-  int64_t piece_cols = 0;  // piece.row_step
   Region region;
   const Parameter* parameter = nullptr;
   const Parameter* codes = nullptr;  // Of the matrix, if the piece is to be quantised.
