@@ -14,19 +14,46 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kDownloadBytes = 4 << 20;
+constexpr int64_t kCachedBytes = 128 << 10;  // Hashed, searched and copied while a core's cache has them.
 
-Status Scatter(const char* data, const std::vector<Range>& runs, const StagingMemory& memory) {
+// Adds the bytes to `hash` too, if there is one.
+Status Scatter(const char* data, const std::vector<Range>& runs, const StagingMemory& memory,
+               XXH3_state_t* hash = nullptr) {
   for (const Range& run : runs) {
     if (memory.segment) {
       ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(run.begin, run.size));
-      if (memory.screen) memory.screen->Pass(data, run);
-      std::memcpy(to, data, run.size);
+      for (int64_t done = 0; done < run.size; done += kCachedBytes) {
+        const int64_t size = std::min(kCachedBytes, run.size - done);
+        std::memcpy(to + done, data + done, size);
+        if (hash != nullptr) XXH3_64bits_update(hash, data + done, size);
+        if (memory.screen) memory.screen->Pass(data + done, {run.begin + done, size});
+      }
     } else {
+      if (hash != nullptr) XXH3_64bits_update(hash, data, run.size);
       RETURN_IF_ERROR(memory.file->Write(run.begin, data, run.size));
     }
     data += run.size;
   }
   return OkStatus();
+}
+
+StatusOr<uint64_t> ScatterAndHash(const char* data, const std::vector<Range>& runs, const StagingMemory& memory) {
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(), XXH3_freeState);
+  if (!hash) return absl::ResourceExhaustedError("out of host memory");
+  XXH3_64bits_reset(hash.get());
+  RETURN_IF_ERROR(Scatter(data, runs, memory, hash.get()));
+  return XXH3_64bits_digest(hash.get());
+}
+
+StatusOr<uint64_t> HashWritten(const SharedFile& file, const std::vector<Range>& runs, int64_t bytes) {
+  thread_local std::string copy;
+  copy.resize(bytes);
+  int64_t done = 0;
+  for (const Range& run : runs) {
+    RETURN_IF_ERROR(file.Read(run.begin, copy.data() + done, run.size));
+    done += run.size;
+  }
+  return XXH3_64bits(copy.data(), copy.size());
 }
 
 // One copy from the device.
@@ -89,21 +116,11 @@ Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const Stag
   }
   if (chunk.handover) return TakeOver(*chunk.handover, runs, memory);
 
-  std::string_view data = chunk.data;
-  if (chunk.written) {
-    thread_local std::string copy;
-    copy.resize(bytes);
-    int64_t done = 0;
-    for (const Range& run : runs) {
-      RETURN_IF_ERROR(memory.file->Read(run.begin, copy.data() + done, run.size));
-      done += run.size;
-    }
-    data = copy;
-  }
-  if (XXH3_64bits(data.data(), data.size()) != chunk.checksum) {
-    return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
-  }
-  return chunk.written ? OkStatus() : Scatter(data.data(), runs, memory);
+  // Bad bytes may be stored, since the error ends the push.
+  ASSIGN_OR_RETURN(const uint64_t checksum, chunk.written ? HashWritten(*memory.file, runs, bytes)
+                                                          : ScatterAndHash(chunk.data.data(), runs, memory));
+  if (checksum == chunk.checksum) return OkStatus();
+  return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
 }
 
 }  // namespace moiety

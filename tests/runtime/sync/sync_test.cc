@@ -141,6 +141,31 @@ TEST(Inbox, TakesOverAnyTensorsIntoAFileOrASegment) {
   }
 }
 
+TEST(Inbox, ChecksAndScreensEveryByteOnItsWayIntoASegment) {
+  constexpr int64_t kElements = 200'003;
+  const std::vector<TensorSpec> specs = {{"a", DType::kBF16, {5}}, {"b", DType::kBF16, {kElements - 5}}};
+  for (const int64_t spoiled : {int64_t{-1}, int64_t{0}, int64_t{5}, int64_t{65'541}, kElements - 1}) {
+    std::vector<uint16_t> values(kElements);
+    for (int64_t i = 0; i < kElements; ++i) values[i] = i == spoiled ? 0x7fc0 : i % 0x7001;
+    const std::string_view data(reinterpret_cast<const char*>(values.data()), 2 * kElements);
+    const Chunk chunk = Carrying(data, {{.whole_tensors = 2}});
+    const auto segment = Segment::Create(Inbox::RoomFor(specs)).value();
+
+    Inbox inbox;
+    ASSERT_TRUE(inbox.Reserve(specs, {1, 1}, segment).ok());
+    ASSERT_EQ(inbox.Accept(chunk), OkStatus());
+    const HostLayout layout = inbox.Seal().value();
+    EXPECT_EQ(layout.finite, spoiled < 0);
+    EXPECT_EQ(std::memcmp(segment->data() + layout.offsets[1], &values[5], 2 * (kElements - 5)), 0);
+
+    Inbox damaged;
+    ASSERT_TRUE(damaged.Reserve(specs, {1, 1}, segment).ok());
+    values[std::max<int64_t>(spoiled, 0)] ^= 1;
+    EXPECT_THAT(Message(damaged.Accept(chunk)), HasSubstr("does not match its checksum"));
+    EXPECT_FALSE(damaged.Seal().ok());
+  }
+}
+
 TEST(Inbox, KeepsChunksWithinTheirMemory) {
   const std::vector specs{Bytes("a", 16), Bytes("b", 16)};
   const std::vector<Extent> both = {{.whole_tensors = 2}};
