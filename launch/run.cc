@@ -1,6 +1,7 @@
 #include "launch/run.h"
 
 #include <absl/strings/str_join.h>
+#include <malloc.h>
 #include <sysexits.h>
 
 #include <algorithm>
@@ -48,6 +49,13 @@ Status CheckRanksAlike(const std::vector<std::string>& arguments, World& world) 
   return OkStatus();
 }
 
+// gRPC's threads come and go, and each of the allocator's arenas keeps what its last one freed. With glibc's eight to a
+// core, a server's resident memory would creep up for a long time.
+void LimitArenas() {
+  constexpr int kArenas = 4;
+  if (std::getenv("MALLOC_ARENA_MAX") == nullptr) mallopt(M_ARENA_MAX, kArenas);
+}
+
 Status RunAlone(const CommandLine& line) {
   if (line.command == Subcommand::kPlan) return RunPlan(line.plan);
   if (line.command == Subcommand::kInspect) return RunInspect(line.inspect, std::cout);
@@ -76,6 +84,8 @@ int Run(const std::vector<std::string>& arguments) {
 
   const StatusOr<CommandLine> line = ParseCommandLine(arguments);
   if (line.ok() && !line->needs_ranks()) return IsFirstRank() ? Report(RunAlone(*line), true) : EXIT_SUCCESS;
+
+  if (line.ok() && line->command == Subcommand::kServe) LimitArenas();
 
   // Even for a usage error: were another rank to exit first, the launcher would kill rank 0 before it had spoken.
   const StatusOr<std::unique_ptr<World>> started =
