@@ -10,75 +10,31 @@ import dataclasses
 import functools
 import json
 import math
-import multiprocessing
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-import grpc
 import numpy as np
+from bare_stream import PROCESSES, bare_stream_rates  # Its processes import this file, so PyTorch comes late.
 
 import moiety
 from moiety.push import PushReport
 from moiety.push.client import Transport
 from moiety.push.tensors import Shard, whole
-from moiety.push.upload import CHUNK_BYTES
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
 SIDES = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
 RANK = 16
 COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the memory of an earlier version.
-PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so it imports PyTorch late.
 
 Figures = dict[str, Any]
 Busy = Literal["base", "adapter", None]
 Shapes = dict[str, tuple[int, ...]]
-
-
-def sink(ports: Any) -> None:
-    """A gRPC server that drops what it is sent."""
-
-    def drop(messages: Iterator[bytes], _: object) -> bytes:
-        for _ in messages:
-            pass
-        return b""
-
-    handler = grpc.method_handlers_generic_handler("Sink", {"Drop": grpc.stream_unary_rpc_method_handler(drop)})
-    server = grpc.server(ThreadPoolExecutor(1), [handler], options=[("grpc.max_receive_message_length", -1)])
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    ports.put(port)
-    server.wait_for_termination()
-
-
-def bare_stream_rate(size: int, connections: int, message_bytes: int, distinct: bool = False) -> float:
-    """Bytes a second of ready-made messages that a server process for each connection drops.
-
-    Unless they are `distinct`, it is one message again and again, which stays in the cache.
-    """
-    ports, message = PROCESSES.Queue(), np.random.default_rng(0).bytes(message_bytes)
-    count = max(size // message_bytes // connections, 1)
-    streams = [
-        [memoryview(message).tobytes() if distinct else message for _ in range(count)] for _ in range(connections)
-    ]
-    with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(connections) as pool:
-        for server in [PROCESSES.Process(target=sink, args=(ports,)) for _ in range(connections)]:
-            server.start()
-            cleanup.callback(server.kill)
-        addresses = [f"127.0.0.1:{ports.get(timeout=120)}" for _ in range(connections)]
-        channels = [cleanup.enter_context(grpc.insecure_channel(a, [("grpc.enable_http_proxy", 0)])) for a in addresses]
-        seconds = []
-        for _ in range(2):
-            start = time.monotonic()
-            list(pool.map(lambda channel, own: channel.stream_unary("/Sink/Drop")(iter(own)), channels, streams))
-            seconds.append(time.monotonic() - start)
-    return count * connections * message_bytes / min(seconds)
 
 
 def decode(address: str, adapter: str | None, started: Any, stop: Any, results: Any) -> None:
@@ -261,15 +217,11 @@ class Bench:
         return figures
 
     def grpc(self, fused: bool = False) -> Figures:
-        """Against the faster of two bare streams of one message, and beside that against one of distinct bytes."""
-        figures, sizes = self.adapter("grpc", fused), [(4, 2 << 20), (8, CHUNK_BYTES)]
-        rates = {f"{n} x {size >> 20} MiB": bare_stream_rate(figures["bytes"], n, size) / 1e9 for n, size in sizes}
-        bare = max(rates.values())
-        figures |= dict(bare_gb_per_second=rates, upload_of_bare=figures["upload_gb_per_second"] / bare)
-        rate = figures["bytes"] / figures["seconds"] / 1e9
-        distinct = bare_stream_rate(figures["bytes"], 8, CHUNK_BYTES, distinct=True) / 1e9
-        figures |= dict(whole_push_of_bare=rate / bare, distinct_gb_per_second=distinct)
-        return figures | dict(whole_push_of_distinct=rate / distinct)
+        """The whole push, commit included, against each kind of bare stream at its faster setting."""
+        figures = self.adapter("grpc", fused)
+        rate, bare = figures["bytes"] / figures["seconds"] / 1e9, bare_stream_rates(figures["bytes"])
+        shares = {f"of_{kind}_stream": rate / max(rates.values()) for kind, rates in bare.items()}
+        return figures | dict(bare_gb_per_second=bare) | shares
 
     def base(self) -> Figures:
         options = self._options
