@@ -217,9 +217,9 @@ def main() -> int:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")  # An interrupted run keeps its rows.
 
     for row, ratio in ratios.items():
-        print(f"{row:28}{ratio:.3f}")
+        print(f"{row:32}{ratio:.3f}")
     for row, reason in failed.items():
-        print(f"{row:28}FAILED: {reason}")
+        print(f"{row:32}FAILED: {reason}")
     return 1 if failed else 0
 
 
