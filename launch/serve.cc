@@ -22,6 +22,7 @@
 #include "runtime/server/balance_service.h"
 #include "runtime/server/engine_service.h"
 #include "runtime/server/listener.h"
+#include "runtime/server/staging_service.h"
 #include "runtime/server/weights_service.h"
 #include "runtime/sync/coordinator.h"
 #include "runtime/sync/rank_sync.h"

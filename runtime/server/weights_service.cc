@@ -8,8 +8,6 @@
 #include "runtime/engine/engine.h"
 #include "runtime/server/access.h"
 #include "runtime/sync/coordinator.h"
-#include "runtime/sync/rank_sync.h"
-#include "runtime/worker/worker.h"
 
 namespace moiety {
 namespace {
@@ -210,81 +208,10 @@ class WeightsService final : public v1::Weights::Service {
   const Access& access_;
 };
 
-// The sender's device memory that one stream has mapped.
-class HandedMemory {
- public:
-  explicit HandedMemory(const RankSync& rank) : rank_(rank) {}
-
-  StatusOr<Handover> Open(const v1::DeviceMemory& message) {
-    Device& device = rank_.worker().backend().device();
-    if (!memory_.mapping || handle_ != message.cuda_ipc_handle()) {
-      memory_ = {};
-      handle_ = message.cuda_ipc_handle();
-      StatusOr<ForeignMemory> opened = device.OpenForeign(handle_);
-      if (!opened.ok()) {
-        return Status(opened.status().code(),
-                      absl::StrCat("cannot open the CUDA IPC handle: ", opened.status().message(),
-                                   "; it must come from a living process of this host, on a GPU that the host's first "
-                                   "rank uses or can reach as a peer. Other transports need none of this"));
-      }
-      memory_ = *std::move(opened);
-    }
-    const int64_t offset = message.offset();
-    if (offset < 0 || offset > memory_.bytes) {
-      return Invalid("the offset ", offset, " lies outside the ", memory_.bytes, " bytes of GPU memory handed over");
-    }
-    return Handover{&device, static_cast<char*>(memory_.mapping.get()) + offset, memory_.bytes - offset,
-                    rank_.handover_threads()};
-  }
-
- private:
-  const RankSync& rank_;
-  std::string handle_;
-  ForeignMemory memory_;
-};
-
-class StagingService final : public v1::Staging::Service {
- public:
-  StagingService(const RankSync& rank, const Access& access) : rank_(rank), access_(access) {}
-
-  grpc::Status Upload(ServerContext* context, grpc::ServerReader<v1::Chunk>* reader, v1::UploadResponse*) override {
-    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
-      std::string id;
-      HandedMemory handed(rank_);
-      for (v1::Chunk message; reader->Read(&message);) {
-        id = message.push_id();
-        ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
-        Chunk chunk{.checksum = message.checksum(), .written = message.written(), .data = message.data()};
-        for (const v1::Extent& extent : message.extents()) {
-          chunk.extents.push_back({extent.tensor(), extent.offset(), extent.size(), extent.repeats(), extent.stride(),
-                                   extent.whole_tensors()});
-        }
-        if (message.has_device()) {
-          const StatusOr<Handover> handover = handed.Open(message.device());
-          if (!handover.ok()) return inbox->Fail(handover.status());
-          chunk.handover = *handover;
-        }
-        RETURN_IF_ERROR(inbox->Accept(chunk));
-      }
-      if (!context->IsCancelled()) return OkStatus();
-      ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
-      return inbox->Fail(absl::AbortedError("a sender went away in the middle of an upload"));
-    });
-  }
-
- private:
-  const RankSync& rank_;
-  const Access& access_;
-};
-
 }  // namespace
 
 std::unique_ptr<grpc::Service> MakeWeightsService(PushCoordinator& pushes, const Access& access) {
   return std::make_unique<WeightsService>(pushes, access);
-}
-
-std::unique_ptr<grpc::Service> MakeStagingService(const RankSync& rank, const Access& access) {
-  return std::make_unique<StagingService>(rank, access);
 }
 
 }  // namespace moiety

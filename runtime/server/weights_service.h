@@ -1,4 +1,4 @@
-// The gRPC services of weights.proto. Their arguments must outlive them.
+// The gRPC service Weights, on rank 0.
 #pragma once
 
 #include <memory>
@@ -11,12 +11,8 @@ namespace moiety {
 
 class Access;
 class PushCoordinator;
-class RankSync;
 
-// On rank 0.
+// The arguments must outlive it.
 std::unique_ptr<grpc::Service> MakeWeightsService(PushCoordinator& pushes, const Access& access);
-
-// On every host's leader, rank 0 included.
-std::unique_ptr<grpc::Service> MakeStagingService(const RankSync& rank, const Access& access);
 
 }  // namespace moiety

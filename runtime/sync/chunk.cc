@@ -3,7 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cstring>
+#include <span>
 
 #include "core/parallel_for.h"
 #include "core/text.h"
@@ -16,28 +16,50 @@ namespace {
 constexpr int64_t kDownloadBytes = 4 << 20;
 constexpr int64_t kCachedBytes = 128 << 10;  // Hashed, searched and copied while a core's cache has them.
 
-// Adds the bytes to `hash` too, if there is one.
-Status Scatter(const char* data, const std::vector<Range>& runs, const StagingMemory& memory,
-               XXH3_state_t* hash = nullptr) {
-  for (const Range& run : runs) {
-    if (memory.segment) {
-      ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(run.begin, run.size));
-      for (int64_t done = 0; done < run.size; done += kCachedBytes) {
-        const int64_t size = std::min(kCachedBytes, run.size - done);
-        std::memcpy(to + done, data + done, size);
-        if (hash != nullptr) XXH3_64bits_update(hash, data + done, size);
-        if (memory.screen) memory.screen->Pass(data + done, {run.begin + done, size});
-      }
-    } else {
-      if (hash != nullptr) XXH3_64bits_update(hash, data, run.size);
-      RETURN_IF_ERROR(memory.file->Write(run.begin, data, run.size));
+// Reads pieces as one run of bytes.
+class Joiner {
+ public:
+  explicit Joiner(std::span<const std::string_view> pieces) : next_(pieces.begin()) {}
+
+  void Read(std::byte* to, size_t size) {
+    while (size > 0) {
+      if (piece_.empty()) piece_ = *next_++;
+      const size_t taken = piece_.copy(reinterpret_cast<char*>(to), size);
+      piece_.remove_prefix(taken);
+      to += taken;
+      size -= taken;
     }
-    data += run.size;
+  }
+
+ private:
+  std::span<const std::string_view>::iterator next_;
+  std::string_view piece_;
+};
+
+// Adds the bytes to `hash` too, if there is one.
+Status Scatter(std::span<const std::string_view> data, const std::vector<Range>& runs, const StagingMemory& memory,
+               XXH3_state_t* hash = nullptr) {
+  Joiner source(data);
+  std::vector<std::byte> joined(memory.segment ? 0 : kCachedBytes);
+  for (const Range& run : runs) {
+    std::byte* mapped = nullptr;
+    if (memory.segment) {
+      ASSIGN_OR_RETURN(mapped, memory.segment->Writable(run.begin, run.size));
+    }
+    for (int64_t done = 0; done < run.size; done += kCachedBytes) {
+      const Range block{run.begin + done, std::min(kCachedBytes, run.size - done)};
+      std::byte* const to = mapped != nullptr ? mapped + done : joined.data();
+      source.Read(to, block.size);
+      if (hash != nullptr) XXH3_64bits_update(hash, to, block.size);
+      if (memory.screen) memory.screen->Pass(to, block);
+      if (mapped == nullptr) RETURN_IF_ERROR(memory.file->Write(block.begin, to, block.size));
+    }
   }
   return OkStatus();
 }
 
-StatusOr<uint64_t> ScatterAndHash(const char* data, const std::vector<Range>& runs, const StagingMemory& memory) {
+StatusOr<uint64_t> ScatterAndHash(std::span<const std::string_view> data, const std::vector<Range>& runs,
+                                  const StagingMemory& memory) {
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(), XXH3_freeState);
   if (!hash) return absl::ResourceExhaustedError("out of host memory");
   XXH3_64bits_reset(hash.get());
@@ -92,7 +114,8 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
     std::vector<char>& buffer = buffers[thread];
     buffer.resize(std::max<size_t>(buffer.size(), source.size));
     RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(buffer.data(), DType::kU8, 1, source.size)));
-    return Scatter(buffer.data(), places, memory);
+    const std::string_view bytes(buffer.data(), source.size);
+    return Scatter({&bytes, 1}, places, memory);
   });
 }
 
@@ -108,17 +131,17 @@ Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const Stag
   int64_t bytes = 0;
   for (const Range& run : runs) bytes += run.size;
   const int64_t expected = chunk.written || chunk.handover ? 0 : bytes;
-  if (std::ssize(chunk.data) != expected) {
-    return Invalid("a chunk of ", Quoted(tensor), " holds ", chunk.data.size(), " bytes instead of ", expected);
-  }
+  int64_t held = 0;
+  for (const std::string_view piece : chunk.data) held += std::ssize(piece);
+  if (held != expected) return Invalid("a chunk of ", Quoted(tensor), " holds ", held, " bytes instead of ", expected);
   if (chunk.written && (chunk.handover || !memory.file)) {
     return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but the push is unshared");
   }
   if (chunk.handover) return TakeOver(*chunk.handover, runs, memory);
 
   // Bad bytes may be stored, since the error ends the push.
-  ASSIGN_OR_RETURN(const uint64_t checksum, chunk.written ? HashWritten(*memory.file, runs, bytes)
-                                                          : ScatterAndHash(chunk.data.data(), runs, memory));
+  ASSIGN_OR_RETURN(const uint64_t checksum,
+                   chunk.written ? HashWritten(*memory.file, runs, bytes) : ScatterAndHash(chunk.data, runs, memory));
   if (checksum == chunk.checksum) return OkStatus();
   return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
 }

@@ -40,9 +40,9 @@ struct Handover {
 struct Chunk {
   std::vector<Extent> extents;
   uint64_t checksum = 0;
-  bool written = false;  // The sender has put the bytes into the shared file itself.
-  std::string_view data;
-  std::optional<Handover> handover;  // In place of `data` and `checksum`.
+  bool written = false;                // The sender has put the bytes into the shared file itself.
+  std::vector<std::string_view> data;  // In any pieces.
+  std::optional<Handover> handover;    // In place of `data` and `checksum`.
 };
 
 // Searches bytes for NaN and infinity as they arrive, while a core's cache has them. Any thread.

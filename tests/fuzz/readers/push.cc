@@ -69,7 +69,7 @@ class Sender {
   }
 
   Status Send(std::vector<Extent> extents, const std::string& data) {
-    return inbox_.Accept({std::move(extents), XXH3_64bits(data.data(), data.size()), /*written=*/false, data});
+    return inbox_.Accept({std::move(extents), XXH3_64bits(data.data(), data.size()), /*written=*/false, {data}});
   }
 
   Status SendExtents(std::istream& words, bool handover) {

@@ -29,8 +29,13 @@ std::string Message(const Status& status) { return std::string(status.message())
 
 TensorSpec Bytes(std::string name, int64_t count) { return {std::move(name), DType::kU8, {count}}; }
 
+// In pieces that split elements and runs, as a network's do.
 Chunk Carrying(std::string_view data, std::vector<Extent> extents) {
-  return {.extents = std::move(extents), .checksum = XXH3_64bits(data.data(), data.size()), .data = data};
+  Chunk chunk{.extents = std::move(extents), .checksum = XXH3_64bits(data.data(), data.size())};
+  for (size_t size = 0; !data.empty(); size = 2 * size + 1) {
+    data.remove_prefix(chunk.data.emplace_back(data.substr(0, size)).size());
+  }
+  return chunk;
 }
 
 TEST(ByteLedger, AgreesWithABitmap) {

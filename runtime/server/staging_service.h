@@ -1,0 +1,18 @@
+// The gRPC service Staging, on every host's leader.
+#pragma once
+
+#include <memory>
+
+namespace grpc {
+class Service;
+}  // namespace grpc
+
+namespace moiety {
+
+class Access;
+class RankSync;
+
+// The arguments must outlive it.
+std::unique_ptr<grpc::Service> MakeStagingService(const RankSync& rank, const Access& access);
+
+}  // namespace moiety
