@@ -1,13 +1,33 @@
 #include "core/parallel_for.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace moiety {
+
+int CoresFor(int sharers) {
+  const int share = std::max(static_cast<int>(std::thread::hardware_concurrency()) / sharers, 1);
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? std::min(share, CPU_COUNT(&allowed)) : share;
+}
+
+void RunAside(std::function<void()> work) {
+  const auto shared = std::make_shared<std::function<void()>>(std::move(work));
+  const auto run = [shared] { std::exchange(*shared, nullptr)(); };
+  try {
+    std::thread(run).detach();
+  } catch (const std::system_error&) {
+    run();
+  }
+}
 
 Status CatchExhaustion(const std::function<Status()>& work) {
   try {

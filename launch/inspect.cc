@@ -3,8 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <thread>
 
+#include "core/parallel_for.h"
 #include "launch/inspect_report.h"
 #include "lora/folder.h"
 #include "lora/match.h"
@@ -133,7 +133,7 @@ class Inspector {
                                                                  use.role,    use.layout,   use.rank,     use.scale};
     }
     found.warnings = adapter->warnings;
-    return CheckFinite(*adapter, 0, 1, static_cast<int>(std::thread::hardware_concurrency()));
+    return CheckFinite(*adapter, 0, 1, CoresFor());
   }
 
   void RefuseAdapter(size_t index, const Status& status) {

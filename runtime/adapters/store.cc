@@ -1,9 +1,9 @@
 #include "runtime/adapters/store.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "core/log.h"
+#include "core/parallel_for.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "lora/folder.h"
@@ -19,16 +19,23 @@ namespace moiety {
 namespace {
 
 constexpr int kMostThreads = 16;
+constexpr int kServingCores = 2;  // For the steps and their results, while a slot is filled.
 
-int ThreadsFor(const World& world) {
-  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / world.host_size(), 1, kMostThreads);
+// Freeing the names and shapes of an expert adapter takes a step's time. Its bytes go at once, so that the next push
+// can be staged in them.
+std::shared_ptr<const Adapter> FreedAside(std::shared_ptr<Adapter> adapter) {
+  const Adapter* const pointer = adapter.get();
+  return {pointer, [owned = std::move(adapter)](const Adapter*) mutable {
+            owned->source.owners.clear();
+            RunAside([last = std::move(owned)] {});
+          }};
 }
 
 }  // namespace
 
 AdapterStore::AdapterStore(Worker& worker)
     : worker_(worker),
-      threads_(ThreadsFor(worker.world())),
+      threads_(std::clamp(CoresFor(worker.world().host_size()) - kServingCores, 1, kMostThreads)),
       sharding_(ShardingOf(worker.options(), worker.parameters(), worker.weight_dtype())),
       model_(std::make_unique<ModelTargets>(TargetsOf(worker.parameters()))),
       base_(std::make_unique<BaseReader>(worker.parameters(), worker.backend().device())),
@@ -121,7 +128,7 @@ Status AdapterStore::Keep(uint64_t id, std::shared_ptr<Adapter> adapter) {
     if (warning != last_warning_) LogWarning("a pushed adapter: ", warning);
     last_warning_ = warning;
   }
-  cache_.emplace(id, std::move(adapter));
+  cache_.emplace(id, FreedAside(std::move(adapter)));
   return OkStatus();
 }
 

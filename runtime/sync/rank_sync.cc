@@ -1,13 +1,12 @@
 #include "runtime/sync/rank_sync.h"
 
 #include <malloc.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <thread>
 
+#include "core/parallel_for.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "runtime/adapters/store.h"
@@ -21,22 +20,11 @@
 namespace moiety {
 namespace {
 
-constexpr int kMaxThreads = 8;
+constexpr int kMaxThreads = 8;           // And half of a rank's cores, so that generation keeps some.
 constexpr int kMaxHandoverThreads = 12;  // Enough to fill a PCIe link.
 constexpr size_t kMostKeptSpecs = 8;
 // Most jobs of a small push end within this, which saves them a step's wait each.
 constexpr std::chrono::microseconds kBriefJob{300};
-
-int AllowedCores() {
-  cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-}
-
-// Half of this rank's share of the cores, so that generation keeps some.
-int StagingThreads(int host_ranks) {
-  const int share = std::min(AllowedCores(), static_cast<int>(std::thread::hardware_concurrency()) / host_ranks);
-  return std::clamp(share / 2, 1, kMaxThreads);
-}
 
 template <typename T>
 bool Ready(const std::future<T>& future, std::chrono::microseconds wait = {}) {
@@ -82,8 +70,8 @@ RankSync::RankSync(Worker& worker, AdapterStore& adapters)
     : worker_(worker),
       adapters_(adapters),
       host_(HostNumbers(worker.world().host_leaders())[worker.world().rank()]),
-      threads_(StagingThreads(worker.world().host_size())),
-      handover_threads_(std::clamp(AllowedCores() * 3 / 4, 1, kMaxHandoverThreads)),
+      threads_(std::clamp(CoresFor(worker.world().host_size()) / 2, 1, kMaxThreads)),
+      handover_threads_(std::clamp(CoresFor() * 3 / 4, 1, kMaxHandoverThreads)),
       pool_(std::make_unique<StagingPool>()) {
   worker.AddCommand(kPushCommand,
                     [this](const std::string& command) { return Encoded(Handle(wire::Decode<PushCommand>(command))); });
