@@ -9,9 +9,8 @@
 
 #include <array>
 #include <cerrno>
-#include <system_error>
-#include <thread>
 
+#include "core/parallel_for.h"
 #include "core/text.h"
 
 namespace moiety {
@@ -33,20 +32,17 @@ Status MoveAll(int64_t bytes, const char* what, const Move& move) {
   return OkStatus();
 }
 
-// Giving back a gigabyte takes about 0.1 s, and the last owner of an adapter is often the thread that runs steps.
 // Going in pieces keeps the address space free for other threads.
 void Unmap(const std::byte* data, int64_t bytes) {
-  const auto unmap = [start = const_cast<std::byte*>(data), bytes] {
-    for (int64_t done = 0; done < bytes; done += kUnmapStepBytes) {
-      munmap(start + done, std::min(kUnmapStepBytes, bytes - done));
-    }
-  };
-  if (bytes < kUnmapAsideBytes) return unmap();
-  try {
-    std::thread(unmap).detach();
-  } catch (const std::system_error&) {
-    unmap();
+  for (int64_t done = 0; done < bytes; done += kUnmapStepBytes) {
+    munmap(const_cast<std::byte*>(data) + done, std::min(kUnmapStepBytes, bytes - done));
   }
+}
+
+// Giving back a gigabyte takes about 0.1 s, and the last owner of an adapter is often the thread that runs steps.
+void UnmapAside(const std::byte* data, int64_t bytes) {
+  if (bytes < kUnmapAsideBytes) return Unmap(data, bytes);
+  RunAside([data, bytes] { Unmap(data, bytes); });
 }
 
 bool LinksTo(const std::string& path, const std::string& name) {
@@ -91,6 +87,25 @@ Status SharedFile::Seal() const {
   return ErrnoError("cannot seal staging memory");
 }
 
+StatusOr<std::shared_ptr<WritableMapping>> WritableMapping::Create(const SharedFile& file, int64_t bytes) {
+  bytes = std::max<int64_t>(bytes, 1);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.address().fd, 0);
+  if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot map ", BytesText(bytes), " of staging memory"));
+  return std::shared_ptr<WritableMapping>(new WritableMapping(static_cast<std::byte*>(data), bytes));
+}
+
+WritableMapping::~WritableMapping() { Unmap(data_, bytes_); }
+
+StatusOr<std::byte*> WritableMapping::Writable(int64_t offset, int64_t bytes) {
+  MOIETY_CHECK(offset >= 0 && offset + bytes <= bytes_, "a write lies outside its mapping");
+  std::byte* const start = data_ + offset;
+  if (warm_) return start;
+  // One call in place of a fault for each page, and an error in place of SIGBUS. Linux knows it since 5.14.
+  const int64_t before = offset % sysconf(_SC_PAGESIZE);
+  if (madvise(start - before, before + bytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return start;
+  return absl::ResourceExhaustedError("the host has no memory left for staging");
+}
+
 StatusOr<std::shared_ptr<const std::byte>> MapSharedFile(const SharedFileAddress& address) {
   const std::string path = absl::StrCat("/proc/", address.pid, "/fd/", address.fd);
   if (!LinksTo(path, address.name)) {
@@ -106,7 +121,7 @@ StatusOr<std::shared_ptr<const std::byte>> MapSharedFile(const SharedFileAddress
   void* data = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, fd, 0);
   if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot map ", BytesText(bytes), " of staging memory"));
   return std::shared_ptr<const std::byte>(static_cast<const std::byte*>(data),
-                                          [bytes](const std::byte* start) { Unmap(start, bytes); });
+                                          [bytes](const std::byte* start) { UnmapAside(start, bytes); });
 }
 
 std::string RandomToken() {

@@ -1,6 +1,7 @@
 // Memory that one process of a host fills and the others map.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -19,8 +20,7 @@ struct SharedFileAddress {
   static auto Fields(auto& self) { return std::tie(self.pid, self.fd, self.name); }
 };
 
-// A memfd: /dev/shm is tiny in containers, and leaves files behind after a crash. It is filled by pwrite, which is
-// faster than faulting pages in, and reports a lack of memory as an error where a mapping would raise SIGBUS.
+// A memfd: /dev/shm is tiny in containers, and leaves files behind after a crash.
 class SharedFile {
  public:
   static StatusOr<std::unique_ptr<SharedFile>> Create();
@@ -41,6 +41,32 @@ class SharedFile {
   explicit SharedFile(SharedFileAddress address) : address_(std::move(address)) {}
 
   SharedFileAddress address_;
+};
+
+// Lets threads fill a file side by side, where Write takes one at a time. The file cannot be sealed while this lives.
+class WritableMapping {
+ public:
+  // Of the file's first `bytes`.
+  static StatusOr<std::shared_ptr<WritableMapping>> Create(const SharedFile& file, int64_t bytes);
+  WritableMapping(const WritableMapping&) = delete;
+  WritableMapping& operator=(const WritableMapping&) = delete;
+  ~WritableMapping();
+
+  const std::byte* data() const { return data_; }
+  int64_t bytes() const { return bytes_; }
+  // Where to write those bytes, or an error if the host has no pages for them. Any thread.
+  StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes);
+
+  // Whether it has been filled before, so that all its pages exist.
+  bool warm() const { return warm_; }
+  void SetWarm() { warm_ = true; }
+
+ private:
+  WritableMapping(std::byte* data, int64_t bytes) : data_(data), bytes_(bytes) {}
+
+  std::byte* data_;
+  int64_t bytes_;
+  std::atomic<bool> warm_ = false;
 };
 
 // Maps all of a sealed file of this host, read-only. The mapping may outlive the SharedFile.

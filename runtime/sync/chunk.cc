@@ -8,7 +8,6 @@
 #include "core/parallel_for.h"
 #include "core/text.h"
 #include "kernels/device.h"
-#include "runtime/sync/staging_pool.h"
 
 namespace moiety {
 namespace {
@@ -40,19 +39,13 @@ class Joiner {
 Status Scatter(std::span<const std::string_view> data, const std::vector<Range>& runs, const StagingMemory& memory,
                XXH3_state_t* hash = nullptr) {
   Joiner source(data);
-  std::vector<std::byte> joined(memory.segment ? 0 : kCachedBytes);
   for (const Range& run : runs) {
-    std::byte* mapped = nullptr;
-    if (memory.segment) {
-      ASSIGN_OR_RETURN(mapped, memory.segment->Writable(run.begin, run.size));
-    }
+    ASSIGN_OR_RETURN(std::byte* const to, memory.mapping->Writable(run.begin, run.size));
     for (int64_t done = 0; done < run.size; done += kCachedBytes) {
-      const Range block{run.begin + done, std::min(kCachedBytes, run.size - done)};
-      std::byte* const to = mapped != nullptr ? mapped + done : joined.data();
-      source.Read(to, block.size);
-      if (hash != nullptr) XXH3_64bits_update(hash, to, block.size);
-      if (memory.screen) memory.screen->Pass(to, block);
-      if (mapped == nullptr) RETURN_IF_ERROR(memory.file->Write(block.begin, to, block.size));
+      const int64_t size = std::min(kCachedBytes, run.size - done);
+      source.Read(to + done, size);
+      if (hash != nullptr) XXH3_64bits_update(hash, to + done, size);
+      if (memory.screen) memory.screen->Pass(to + done, {run.begin + done, size});
     }
   }
   return OkStatus();
@@ -105,8 +98,8 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
   return ParallelFor(std::ssize(downloads), {handover.threads}, [&](int thread, int64_t index) -> Status {
     const auto& [source, places] = downloads[index];
     const View from = View::Dense(static_cast<char*>(handover.data) + source.begin, DType::kU8, 1, source.size);
-    if (memory.segment && places.size() == 1) {
-      ASSIGN_OR_RETURN(std::byte* const to, memory.segment->Writable(places[0].begin, source.size));
+    if (places.size() == 1) {
+      ASSIGN_OR_RETURN(std::byte* const to, memory.mapping->Writable(places[0].begin, source.size));
       RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(to, DType::kU8, 1, source.size)));
       if (memory.screen) memory.screen->Pass(to, places[0]);
       return OkStatus();

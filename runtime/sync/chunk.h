@@ -65,7 +65,8 @@ class FiniteScreen {
 struct StagingMemory {
   std::shared_ptr<SharedFile> file;
   std::shared_ptr<Segment> segment;
-  std::shared_ptr<FiniteScreen> screen;  // Optional, with a segment.
+  std::shared_ptr<WritableMapping> mapping;  // Of either.
+  std::shared_ptr<FiniteScreen> screen;      // Optional, with a segment.
 };
 
 // `runs` are the chunk's places in `memory`, in the order of its bytes. `tensor` names it in errors.

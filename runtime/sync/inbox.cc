@@ -40,6 +40,7 @@ HostLayout Inbox::EmptyLayout() const {
 
 StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed,
                                     std::shared_ptr<Segment> segment) {
+  std::shared_ptr<WritableMapping> shorter;  // Outlives the lock, since unmapping is slow.
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(failure_);
   last_use_ = std::chrono::steady_clock::now();
@@ -67,7 +68,14 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
     layout.offsets.push_back(entry.offset);
     entries_.push_back(std::move(entry));
   }
-  if (memory_.file) RETURN_IF_ERROR(Remember(memory_.file->Grow(file_bytes_)));
+  if (memory_.segment) {
+    memory_.mapping = memory_.segment->mapping();
+    return layout;
+  }
+  RETURN_IF_ERROR(Remember(memory_.file->Grow(file_bytes_)));
+  StatusOr<std::shared_ptr<WritableMapping>> longer = WritableMapping::Create(*memory_.file, file_bytes_);
+  RETURN_IF_ERROR(Remember(longer.status()));
+  shorter = std::exchange(memory_.mapping, *std::move(longer));
   return layout;
 }
 
@@ -77,11 +85,12 @@ Status Inbox::Accept(const Chunk& chunk) {
   std::vector<Range> runs;
   RETURN_IF_ERROR(Remember(Claim(chunk, runs)));
   const std::string first_name(entries_[chunk.extents.front().tensor - first_tensor_].name);
-  const StagingMemory memory = memory_;
+  StagingMemory memory = memory_;
   ++writers_;
 
   lock.unlock();
   const Status stored = StoreChunk(chunk, runs, memory, first_name);
+  memory = {};  // Once there are no writers, the file must be free to seal.
   lock.lock();
 
   --writers_;
@@ -159,12 +168,13 @@ StatusOr<HostLayout> Inbox::Seal() {
   entries_.clear();
   names_.clear();
   file_bytes_ = stretches_ = 0;
-  const std::shared_ptr<SharedFile> file = std::exchange(memory_, {}).file;
-  if (!file) return layout;
-  sealed_ = file;
+  StagingMemory memory = std::exchange(memory_, {});
+  if (!memory.file) return layout;
+  sealed_ = memory.file;
   lock.unlock();
 
-  if (const Status sealed = file->Seal(); !sealed.ok()) return Fail(sealed);
+  memory.mapping.reset();
+  if (const Status sealed = memory.file->Seal(); !sealed.ok()) return Fail(sealed);
   return layout;
 }
 

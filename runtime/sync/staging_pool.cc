@@ -1,8 +1,6 @@
 #include "runtime/sync/staging_pool.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -13,7 +11,6 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kLeastSegmentBytes = 4 << 20;
-constexpr int64_t kUnmapPieceBytes = 32 << 20;  // Unmapping holds up every page fault of the process.
 constexpr size_t kMostSegments = 16;
 constexpr int kMostSpares = 2;
 constexpr std::chrono::minutes kSpareLife{10};
@@ -26,14 +23,8 @@ StatusOr<std::shared_ptr<Segment>> Segment::Create(int64_t bytes) {
   ASSIGN_OR_RETURN(segment->file_, SharedFile::Create());
   RETURN_IF_ERROR(segment->file_->Grow(bytes));
   segment->address_ = segment->file_->address();
-  segment->bytes_ = bytes;
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->address_.fd, 0);
-  if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot map ", BytesText(bytes), " of staging memory"));
-  segment->data_.reset(static_cast<std::byte*>(data), [bytes](std::byte* start) {
-    for (int64_t done = 0; done < bytes; done += kUnmapPieceBytes) {
-      munmap(start + done, std::min(kUnmapPieceBytes, bytes - done));
-    }
-  });
+  ASSIGN_OR_RETURN(segment->mapping_, WritableMapping::Create(*segment->file_, bytes));
+  segment->data_ = {segment->mapping_, segment->mapping_->data()};
   // From now on this mapping is the only way to write. Linux knows the seal since 5.1.
   if (fcntl(segment->address_.fd, F_ADD_SEALS, F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0 && errno != EINVAL) {
     return ErrnoError("cannot seal staging memory");
@@ -48,14 +39,9 @@ StatusOr<std::shared_ptr<Segment>> Segment::Open(const SharedFileAddress& addres
   return segment;
 }
 
-StatusOr<std::byte*> Segment::Writable(int64_t offset, int64_t bytes) {
-  MOIETY_CHECK(offset >= 0 && offset + bytes <= bytes_, "a write lies outside its segment");
-  auto* start = const_cast<std::byte*>(data()) + offset;
-  if (warm_) return start;
-  // One call in place of a fault for each page, and an error in place of SIGBUS. Linux knows it since 5.14.
-  const int64_t before = offset % sysconf(_SC_PAGESIZE);
-  if (madvise(start - before, before + bytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return start;
-  return absl::ResourceExhaustedError("the host has no memory left for staging");
+void Segment::SetWarm() {
+  warm_ = true;
+  if (mapping_) mapping_->SetWarm();
 }
 
 StagingPool::StagingPool() : sweeper_([this](const std::stop_token& stop) { Sweep(stop); }) {}
@@ -63,7 +49,8 @@ StagingPool::StagingPool() : sweeper_([this](const std::stop_token& stop) { Swee
 std::shared_ptr<Segment> StagingPool::TakeSpare(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   for (Held& held : held_) {
-    if (!held.spare() || !held.segment->warm() || held.segment->bytes() != bytes) continue;
+    const WritableMapping* const mapping = held.segment->mapping().get();
+    if (!held.spare() || mapping == nullptr || !mapping->warm() || mapping->bytes() != bytes) continue;
     held.last_used = std::chrono::steady_clock::now();
     return held.segment;
   }

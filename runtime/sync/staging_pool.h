@@ -24,20 +24,18 @@ class Segment {
 
   const SharedFileAddress& address() const { return address_; }
   const std::byte* data() const { return data_.get(); }
-  // 0 for another rank's.
-  int64_t bytes() const { return bytes_; }
-  // Where to write those bytes, or an error if the host has no pages for them. Any thread.
-  StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes);
+  // Null for another rank's.
+  const std::shared_ptr<WritableMapping>& mapping() const { return mapping_; }
 
-  // Whether it has held an adapter, so that all its pages exist.
+  // Whether it has held an adapter.
   bool warm() const { return warm_; }
-  void SetWarm() { warm_ = true; }
+  void SetWarm();
 
  private:
   std::unique_ptr<SharedFile> file_;
   SharedFileAddress address_;
+  std::shared_ptr<WritableMapping> mapping_;
   std::shared_ptr<const std::byte> data_;
-  int64_t bytes_ = 0;
   std::atomic<bool> warm_ = false;
 };
 
