@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import grpc
 
 from moiety.errors import Error, Restarted
+from moiety.plain_channel import Metadata, PlainChannel, is_plain
 from moiety.v1 import engine_pb2, engine_pb2_grpc
 
-Metadata = tuple[tuple[str, str], ...]
 _Response = TypeVar("_Response")
 
 _INSTANCE = "moiety-instance"
@@ -40,6 +40,7 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise Error("a key must be printable ASCII on one line")
         self.address = address
+        self.is_secure = credentials is not None
         self._authorization: Metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._credentials = credentials
         self._instance: engine_pb2.StatusResponse | None = None
@@ -62,6 +63,12 @@ class Connection:
         if self._credentials is None:
             return grpc.insecure_channel(address or self.address, self._options)
         return grpc.secure_channel(address or self.address, self._credentials, self._options)
+
+    def open_upload_channel(self, address: str | None = None) -> grpc.Channel | PlainChannel:
+        """As `open_channel`, for streams of serialised messages alone. grpcio keeps TLS and its own address schemes."""
+        if not self.is_secure and is_plain(address or self.address):
+            return PlainChannel(address or self.address, _SILENT_SECONDS)
+        return self.open_channel(address)
 
     def open_async_channel(self) -> grpc.aio.Channel:
         if self._credentials is None:

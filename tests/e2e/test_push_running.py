@@ -202,7 +202,10 @@ def test_many_pushes_under_continuous_generation(client, device, show):
                 client.push_weights(bases[(client.status().base_version + 1) % 2], running=running)
             else:
                 push_next(
-                    client, "policy", running=("finish", "recompute")[i % 2], transport=("auto", "grpc")[i % 3 % 2]
+                    client,
+                    "policy",
+                    running=("finish", "recompute")[i % 2],
+                    transport=("shared_memory", "grpc")[i % 3 % 2],
                 )
 
     with ThreadPoolExecutor(3) as pool:

@@ -79,7 +79,7 @@ class Soak:
             calls = [self.client.push_adapter("policy", STYLES[self.round % 2]), self.client.rebalance()]
             calls.append(asyncio.to_thread(self.scrape))
             if self.round % 2:  # The same weights again, so that every answer stays known.
-                transport = "grpc" if self.round % 3 else "auto"
+                transport = "grpc" if self.round % 3 else "shared_memory"
                 calls.append(self.client.push_weights(bundled.MODEL, running=next(policies), transport=transport))
             version, moved, *_ = await asyncio.wait_for(asyncio.gather(*calls), PATIENCE)
             assert version == self.round + 2

@@ -1,8 +1,8 @@
 """Cuts tensors into chunks, and turns those into messages with one copy that leaves the interpreter's lock free."""
 
 import ctypes
+import functools
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +27,6 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssi
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _PYBUF_WRITE = 0x200
-_last = threading.local()
 
 
 class Piece(NamedTuple):
@@ -68,18 +67,14 @@ def header(push_id: str, first_tensor: int, chunk: list[Piece]) -> weights_pb2.C
 
 
 def encode(push_id: str, first_tensor: int, chunk: list[Piece]) -> bytes:
-    """A serialised `Chunk` that holds its bytes. This thread's next call may overwrite it.
-
-    gRPC has copied a message before it asks for the next, and fresh pages would cost more than all the copying.
-    """
+    """A serialised `Chunk` that holds its bytes."""
+    _keep_freed_pages()
     size = size_of(chunk)
     head = _PADDING + _DATA_TAG + _wide_varint(size)
     tail = header(push_id, first_tensor, chunk).SerializeToString() + _CHECKSUM_TAG
     end = len(head) + size
     total = end + len(tail) + 8
-    message: bytes = getattr(_last, "message", b"")
-    if len(message) != total:
-        message = _last.message = _new_bytes(None, total)
+    message: bytes = _new_bytes(None, total)
     view = _view_memory(message, total, _PYBUF_WRITE)
     view[: len(head)] = head
     data = view[len(head) : end]
@@ -126,6 +121,15 @@ def open_shared(memory: weights_pb2.SharedMemory) -> int | None:
         return file
     os.close(file)
     return None
+
+
+@functools.cache
+def _keep_freed_pages() -> None:
+    """Fresh pages for each message, and for gRPC's copy of it, would cost more than all the copying.
+
+    glibc keeps freed memory up to twice the largest block that it has unmapped, counting those under 32 MiB.
+    """
+    bytes(31 << 20)
 
 
 def _pieces(part: Part, limit: int) -> Iterator[Piece]:

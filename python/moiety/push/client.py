@@ -61,7 +61,7 @@ class WeightsClient:
         running: Running | None = None,
         group: Any = None,
         transport: Transport = "auto",
-        connections: int = 5,
+        connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -70,7 +70,7 @@ class WeightsClient:
         `source` is a PEFT model (`peft_adapter` picks one of its adapters), an adapter folder, or (name, tensor) pairs
         with a `config`. By default running requests finish on the old version. See `push_weights` for the rest.
         """
-        ranks, request = Group(group), weights_pb2.BeginPushRequest()
+        ranks, request, transport = Group(group), weights_pb2.BeginPushRequest(), self.__choose(transport)
 
         def prepare() -> sources.Pairs:
             _configure(request, version, if_version, running, idle_timeout)
@@ -100,7 +100,7 @@ class WeightsClient:
         delta: bool = False,
         in_place: bool = False,
         transport: Transport = "auto",
-        connections: int = 5,
+        connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -116,13 +116,13 @@ class WeightsClient:
             delta: Keep a host copy of the weights, and from the second such push on send only what has changed.
             in_place: Pause and overwrite the live weights, where staging cannot fit. After a failure the engine
                 refuses to generate until a whole push succeeds.
-            transport: "auto" uses shared memory for an engine on this host, and gRPC for any other. "cuda_ipc"
+            transport: "auto" is "grpc", or under TLS "shared_memory" for an engine on this host. "cuda_ipc"
                 hands tensors on a GPU to an engine on this host, through up to 2 GiB of that GPU's free memory.
             connections: The most per engine host.
             idle_timeout: The engine gives the push up after this many silent seconds; by default 120.
             progress: Whether to show a bar; by default on a terminal, after a second.
         """
-        ranks, request = Group(group), weights_pb2.BeginPushRequest()
+        ranks, request, transport = Group(group), weights_pb2.BeginPushRequest(), self.__choose(transport)
         baseline = (self.__baseline or Baseline()) if delta else None
         self.__baseline = None
 
@@ -181,6 +181,10 @@ class WeightsClient:
     def _forget_pushed_weights(self) -> None:
         """The engine has lost them, so no delta can build on them."""
         self.__baseline = None
+
+    def __choose(self, transport: Transport) -> Transport:
+        """Writers to shared memory take turns, so it is the faster way only where gRPC would encrypt."""
+        return "grpc" if transport == "auto" and not self.__connection.is_secure else transport
 
     def __push(
         self,

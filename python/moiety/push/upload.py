@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from moiety.connection import Connection
 from moiety.errors import Error
+from moiety.plain_channel import PlainChannel
 from moiety.push import chunks, handover
 from moiety.push.manifest import Part
 from moiety.v1 import weights_pb2
@@ -25,6 +26,8 @@ _LEAST_CHUNKS = 64  # So that copying and sending overlap.
 _BYTES_PER_CONNECTION = 8 << 20  # Less than this is not worth another.
 _UPLOAD = "/moiety.v1.Staging/Upload"
 
+_Channel = grpc.Channel | PlainChannel
+
 
 class Uploader:
     def __init__(self, connection: Connection, transport: str, connections: int, progress: bool | None) -> None:
@@ -34,7 +37,7 @@ class Uploader:
         self.transport = transport
         self._connection = connection
         self._connections = connections
-        self._channels: dict[tuple[str, int], grpc.Channel] = {}
+        self._channels: dict[tuple[str, int], _Channel] = {}
         self._threads: list[threading.Thread] = []
         self._files: list[int] = []
         self._lock = threading.Lock()
@@ -86,9 +89,9 @@ class Uploader:
         if self._bar is not None:
             self._bar.close()
 
-    def _channel(self, address: str, number: int) -> grpc.Channel:
+    def _channel(self, address: str, number: int) -> _Channel:
         if (address, number) not in self._channels:
-            self._channels[address, number] = self._connection.open_channel(address or None)
+            self._channels[address, number] = self._connection.open_upload_channel(address or None)
         return self._channels[address, number]
 
     def _encoder(
@@ -152,12 +155,12 @@ class Uploader:
             self._failure = self._failure or error
 
     def _send(
-        self, channel: grpc.Channel, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
+        self, channel: _Channel, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
     ) -> None:
         self._connection.call(channel.stream_unary(_UPLOAD), self._messages(queue, encode))
 
     def _hand_over(
-        self, channel: grpc.Channel, push: weights_pb2.BeginPushResponse, gpu: int, parts: list[Part], size: int
+        self, channel: _Channel, push: weights_pb2.BeginPushResponse, gpu: int, parts: list[Part], size: int
     ) -> None:
         with contextlib.closing(handover.Window(gpu, size)) as window:
             encode = partial(window.encode, push.push_id, push.declaration.first_tensor)
