@@ -96,11 +96,9 @@ void SlotPool::Load(int slot, std::shared_ptr<const Adapter> adapter) {
   state.experts.clear();
   for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) state.experts.push_back(LocalExperts(layer));
   state.free->Record();
-  state.load = std::async(std::launch::async,
-                          [this, slot, adapter = std::move(adapter), experts = state.experts, free = state.free.get()] {
-                            RETURN_IF_ERROR(WaitFor(*free));
-                            return Fill(slot, *adapter, experts);
-                          });
+  state.load = std::async(std::launch::async, [this, slot, adapter = std::move(adapter), experts = state.experts] {
+    return Fill(slot, *adapter, experts);
+  });
 }
 
 Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::vector<int32_t>>& experts) {
@@ -131,6 +129,7 @@ Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::v
   for (const std::vector<Block>& own : blocks)
     std::ranges::copy(MakeBatches(own, kBufferBytes), std::back_inserter(batches));
 
+  RETURN_IF_ERROR(WaitFor(*slots_[slot].free));
   RETURN_IF_ERROR(ParallelFor(std::ssize(batches), {threads}, [&](int thread, int64_t index) {
     const Batch& batch = batches[index];
     MOIETY_CHECK(batch.bytes() <= kBufferBytes, "a row of an adapter has ", BytesText(batch.bytes()));

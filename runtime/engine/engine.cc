@@ -16,6 +16,10 @@ namespace {
 using Task = std::function<void(StepContext&)>;
 
 constexpr auto kPollInterval = std::chrono::milliseconds(1);
+// A push is a dozen calls in a row, and each would wait for a step. So the next step waits a little for the next call,
+// while the device works on the one in flight.
+constexpr auto kNextCallWait = std::chrono::microseconds(300);
+constexpr auto kMostCallTime = std::chrono::milliseconds(1);
 constexpr int64_t kMaxQueuedTokens = int64_t{1} << 28;  // Of prompts: 1 GiB.
 
 Status Stopped() { return absl::UnavailableError("the engine is shutting down"); }
@@ -39,13 +43,20 @@ struct Engine::State {
 
   // False once the engine is stopping; no task comes after that.
   bool RunTasks() {
+    const auto last_start = std::chrono::steady_clock::now() + kMostCallTime;
     std::unique_lock lock(mutex);
-    const std::vector<Task> taken = std::exchange(tasks, {});
-    const bool go_on = !stopping;
-    woken = false;
-    lock.unlock();
-    for (const Task& task : taken) task(loop);
-    return go_on;
+    while (true) {
+      std::vector<Task> taken = std::exchange(tasks, {});
+      const bool go_on = !stopping;
+      woken = false;
+      lock.unlock();
+      for (const Task& task : taken) task(loop);
+      taken.clear();  // Without the lock.
+      const bool may_wait = std::exchange(answered, false) && loop.scheduler().steps_in_flight() > 0;
+      if (!may_wait || !go_on || std::chrono::steady_clock::now() > last_start) return go_on;
+      lock.lock();
+      if (!wakeup.wait_for(lock, kNextCallWait, [this] { return !tasks.empty(); })) return true;
+    }
   }
 
   void Idle(bool poll) {
@@ -91,6 +102,7 @@ struct Engine::State {
   // The step thread's.
   StepLoop loop;
   std::vector<EngineHook> hooks;
+  bool answered = false;  // A Call, among the last tasks.
 };
 
 Engine::Engine(const EngineLimits& limits, const EngineSettings& settings, Executor& executor)
@@ -189,6 +201,7 @@ Status Engine::Call(const std::function<Status(StepContext&)>& task) {
   const bool posted = Post([this, &task, outcome](StepContext& context) {
     Status status = task(context);
     state_->loop.Flush();
+    state_->answered = true;
     outcome->set_value(std::move(status));
   });
   return posted ? done.get() : Stopped();
