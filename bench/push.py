@@ -22,7 +22,7 @@ import numpy as np
 from bare_stream import PROCESSES, bare_stream_rates  # Its processes import this file, so PyTorch comes late.
 
 import moiety
-from moiety.push import PushReport
+from moiety.push import PushReport, checksum
 from moiety.push.client import Transport
 from moiety.push.tensors import Shard, whole
 
@@ -112,12 +112,12 @@ def base_shapes(layers: int, experts: int, vocabulary: int) -> Shapes:
     return shapes | {f"model.layers.{i}.{m}.weight": shape for i in range(layers) for m, shape in modules.items()}
 
 
-def random_weights(shapes: Shapes, separate: bool) -> dict[str, Shard]:
-    """Small BF16 values. Unless `separate`, the tensors overlap, so that 16 GB take no time to make."""
+def random_weights(shapes: Shapes) -> tuple[dict[str, Shard], Any]:
+    """Small BF16 values. Each tensor is the start of one array, also returned, so that 16 GB take no time to make."""
     pattern = np.random.default_rng(0).integers(0, 1 << 16, 1 << 22, np.uint16) & 0x807F | 0x3B80
-    values = np.resize(pattern, max(map(math.prod, shapes.values()))).view(np.uint8)
-    data = {name: values[: 2 * math.prod(shape)] for name, shape in shapes.items()}
-    return {name: whole(name, "BF16", shapes[name], data[name].copy() if separate else data[name]) for name in shapes}
+    bits = np.resize(pattern, max(map(math.prod, shapes.values())))
+    data = {name: bits[: math.prod(shape)].view(np.uint8) for name, shape in shapes.items()}
+    return {name: whole(name, "BF16", shapes[name], data[name]) for name in shapes}, bits
 
 
 def pinned_copy_rate() -> float:
@@ -175,17 +175,15 @@ class Bench:
             client, self._client = self._client, None
             client.close()
 
-    def adapter(self, transport: Transport, fused: bool = False, busy: Busy = "base") -> Figures:
-        """The medians of `--repeats` warm pushes, while a request decodes on the base or on each version in turn.
-
-        The tensors are on the GPU for CUDA IPC, and otherwise in host memory.
-        """
+    def adapter(self, transport: Transport, fused: bool = False, busy: Busy = "base", on_gpu: bool = False) -> Figures:
+        """The medians of `--repeats` warm pushes, while a request decodes on the base or on each version in turn."""
         options = self._options
-        if transport == "cuda_ipc" and options.device != "cuda":
-            raise RuntimeError("CUDA IPC needs --device cuda")
+        on_gpu |= transport == "cuda_ipc"
+        if on_gpu and options.device != "cuda":
+            raise RuntimeError("tensors on a GPU need --device cuda")
         client = self._engine(options.layers, "--max-loras", "2", "--max-lora-rank", str(RANK))
         shapes, config = adapter_shapes(options.layers, options.experts, fused)
-        tensors = random_factors(shapes, "cuda" if transport == "cuda_ipc" else "cpu")
+        tensors = random_factors(shapes, "cuda" if on_gpu else "cpu")
 
         def push() -> tuple[PushReport, float]:
             client.push_adapter(
@@ -216,20 +214,19 @@ class Bench:
         require_effect(client, tensors, push)
         return figures
 
-    def grpc(self, fused: bool = False) -> Figures:
-        """The whole push, commit included, against each kind of bare stream at its faster setting."""
-        figures = self.adapter("grpc", fused)
+    def grpc(self) -> Figures:
+        """The whole push, commit included, against the bare stream at its fastest setting."""
+        figures = self.adapter("grpc")
         rate, bare = figures["bytes"] / figures["seconds"] / 1e9, bare_stream_rates(figures["bytes"])
-        shares = {f"of_{kind}_stream": rate / max(rates.values()) for kind, rates in bare.items()}
-        return figures | dict(bare_gb_per_second=bare) | shares
+        return figures | dict(bare_gb_per_second=bare, of_bare_stream=rate / max(bare.values()))
 
     def base(self) -> Figures:
         options = self._options
         rate = pinned_copy_rate() if options.device == "cuda" else None
         client = self._base_engine()
-        tensors = random_weights(base_shapes(options.base_layers, options.experts, options.vocabulary), separate=False)
+        tensors, _ = self._base_weights()
         with decoding(client) as gaps:
-            client.push_weights(tensors, transport="shared_memory", progress=False)
+            client.push_weights(tensors, connections=options.connections, progress=False)
         push, pause = report(client), max(gap for _, gap in gaps)
         figures = timings([push]) | dict(pause_seconds=pause)
         if rate:
@@ -239,18 +236,20 @@ class Bench:
         return figures
 
     def delta(self) -> Figures:
-        """On one layer with at most 16 of its experts."""
-        client = self._base_engine()
-        shapes = base_shapes(1, min(self._options.experts, 16), 0)
-        tensors = random_weights({n: s for n, s in shapes.items() if "_proj" in n}, separate=True)
-        client.push_weights(tensors, partial=True, delta=True, progress=False)
-        dense, rng = report(client), np.random.default_rng(1)
-        for tensor in tensors.values():
-            bits = tensor.data.view(np.uint16)
-            bits[rng.choice(len(bits), len(bits) // 50, replace=False, shuffle=False)] ^= 1
-        client.push_weights(tensors, partial=True, delta=True, progress=False)
+        client, (tensors, bits) = self._base_engine(), self._base_weights()
+        client.push_weights(tensors, delta=True, progress=False)
+        dense, fifties = report(client), np.arange(0, len(bits) - 49, 50)
+        bits[fifties + np.random.default_rng(1).integers(0, 50, len(fifties))] ^= 1
+        client.push_weights(tensors, delta=True, progress=False)
+        name = "model.layers.0.self_attn.q_proj.weight"
+        if client.checksums([name])[name] != checksum(tensors[name]):
+            raise RuntimeError("the engine's weights do not follow the delta")
         share = report(client).sent_bytes / dense.sent_bytes
         return dict(dense_bytes=dense.sent_bytes, share_of_bytes=share, seconds=report(client).seconds)
+
+    def _base_weights(self) -> tuple[dict[str, Shard], Any]:
+        options = self._options
+        return random_weights(base_shapes(options.base_layers, options.experts, options.vocabulary))
 
     def _base_engine(self) -> moiety.Client:
         """It may take no more of a GPU than its weights do, so that a push is staged on the host."""
@@ -274,11 +273,12 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
     "cuda_ipc_idle": functools.partial(Bench.adapter, transport="cuda_ipc", busy=None),
     "cuda_ipc_on_adapter": functools.partial(Bench.adapter, transport="cuda_ipc", busy="adapter"),
     "grpc": Bench.grpc,
+    "grpc_from_gpu": functools.partial(Bench.adapter, transport="grpc", on_gpu=True),
     "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
-    "grpc_fused": functools.partial(Bench.grpc, fused=True),
+    "grpc_fused": functools.partial(Bench.adapter, transport="grpc", fused=True),
     "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),
-    "delta": Bench.delta,
     "base": Bench.base,
+    "delta": Bench.delta,
 }
 
 
@@ -290,8 +290,8 @@ def main() -> int:
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--connections", type=int, default=5, help="for an adapter over gRPC")
-    parser.add_argument("--repeats", type=int, default=3, help="adapter pushes per figure; medians are reported")
+    parser.add_argument("--connections", type=int, default=8, help="for all but the delta")
+    parser.add_argument("--repeats", type=int, default=5, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()
     if unknown := [name for name in options.figures if name not in FIGURES]:
