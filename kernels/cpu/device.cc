@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/cpu/host_memory.h"
+#include "core/host_memory.h"
 #include "kernels/cpu/work.h"
 
 namespace moiety::cpu {
@@ -58,7 +58,8 @@ class HostDevice : public Device {
   void* stream() const override { return nullptr; }
 
   MemoryInfo Memory() const override {
-    MemoryInfo info = HostMemory();
+    const HostMemoryInfo host = HostMemory();
+    MemoryInfo info{host.free_bytes, host.total_bytes};
     const std::lock_guard lock(mutex_);
     for (const auto& [data, mapping] : mappings_) info.free_bytes -= UntouchedBytes(data, mapping.bytes);
     info.free_bytes = std::max<int64_t>(info.free_bytes, 0);

@@ -1,20 +1,40 @@
 #include "kernels/cuda/arena.h"
 
-#include <new>
+#include <algorithm>
+#include <atomic>
 
-#include "core/text.h"
+#include "core/host_memory.h"
+#include "core/parallel_for.h"
 #include "kernels/cuda/virtual_memory.h"
 
 namespace moiety::cuda {
+namespace {
+
+constexpr int64_t kPieceBytes = 64 << 20;
+constexpr int kMostThreads = 12;  // Enough to fill a PCIe link.
+
+}  // namespace
 
 struct Arena::Region {
   std::unique_ptr<VirtualMemory> memory;
-  std::unique_ptr<char[]> parked;  // The contents while asleep, if they are kept.
+  std::vector<Buffer> parked;  // The contents while asleep, if they are kept, in pieces.
   bool asleep = false;
-
-  View OnDevice() const { return View::Dense(memory->data(), DType::kU8, 1, memory->reserved()); }
-  View OnHost() const { return View::Dense(parked.get(), DType::kU8, 1, memory->reserved()); }
 };
+
+Status Arena::ForParkedPieces(const Regions& regions, const PieceWork& work) const {
+  std::vector<std::pair<View, Buffer*>> pieces;
+  for (const auto& region : regions) {
+    const View all = View::Dense(region->memory->data(), DType::kU8, 1, region->memory->reserved());
+    for (int64_t i = 0; i < std::ssize(region->parked); ++i) {
+      pieces.emplace_back(all.Cols(i * kPieceBytes, std::min(kPieceBytes, all.cols - i * kPieceBytes)),
+                          &region->parked[i]);
+    }
+  }
+  return ParallelFor(std::ssize(pieces), {std::min(CoresFor(), kMostThreads)}, [&](int, int64_t i) {
+    cudaSetDevice(gpu_);
+    return work(pieces[i].first, *pieces[i].second);
+  });
+}
 
 StatusOr<std::shared_ptr<Arena::Region>> Arena::NewRegion(int64_t bytes) {
   auto region = std::make_shared<Region>();
@@ -26,8 +46,8 @@ StatusOr<std::shared_ptr<Arena::Region>> Arena::NewRegion(int64_t bytes) {
   return region;
 }
 
-std::vector<std::shared_ptr<Arena::Region>> Arena::LiveRegions() {
-  std::vector<std::shared_ptr<Region>> live;
+Arena::Regions Arena::LiveRegions() {
+  Regions live;
   for (const auto& weak : regions_) {
     if (auto region = weak.lock()) live.push_back(std::move(region));
   }
@@ -52,38 +72,52 @@ StatusOr<Buffer> Arena::Allocate(int64_t bytes) {
   return Buffer(region, data);
 }
 
+Status Arena::Park(const Regions& regions) {
+  std::atomic<int64_t> to_come = 0;
+  for (const auto& region : regions) {
+    region->parked.resize(CeilDiv(region->memory->reserved(), kPieceBytes));
+    to_come += region->memory->reserved();
+  }
+  return ForParkedPieces(regions, [&](const View& piece, Buffer& host) -> Status {
+    // For each piece, since the host's other ranks are taking memory too.
+    RETURN_IF_ERROR(RequireHostBytes(to_come, "keeping the weights", "sleep at level 2"));
+    ASSIGN_OR_RETURN(host, AllocatePages(piece.cols));
+    to_come -= piece.cols;
+    return transfers_.Copy(piece, View::Dense(host.get(), DType::kU8, 1, piece.cols));
+  });
+}
+
 Status Arena::Sleep(bool keep) {
   const std::lock_guard lock(mutex_);
   const auto regions = LiveRegions();
+  auto awake = regions;
+  std::erase_if(awake, [](const auto& region) { return region->asleep; });
   // Everything is parked before anything is unmapped, so that a failure leaves the memory in place.
-  Status status;
-  for (const auto& region : regions) {
-    if (!keep || region->asleep || !status.ok()) continue;
-    region->parked.reset(new (std::nothrow) char[region->memory->reserved()]);
-    status = region->parked == nullptr
-                 ? absl::ResourceExhaustedError(
-                       absl::StrCat("the host has no room for another ", BytesText(region->memory->reserved())))
-                 : transfers_.Copy(region->OnDevice(), region->OnHost());
-  }
+  Status status = keep ? Park(awake) : OkStatus();
   for (const auto& region : regions) {
     if (status.ok()) {
       region->memory->Unmap();
       region->asleep = true;
     }
-    if (!keep || !region->asleep) region->parked.reset();
+    if (!keep || !region->asleep) region->parked.clear();
   }
   return status;
 }
 
 Status Arena::Wake() {
   const std::lock_guard lock(mutex_);
-  for (const auto& region : LiveRegions()) {
-    if (!region->asleep) continue;
+  auto regions = LiveRegions();
+  std::erase_if(regions, [](const auto& region) { return !region->asleep; });
+  for (const auto& region : regions) {
     VirtualMemory& memory = *region->memory;
     RETURN_IF_ERROR(memory.Grow(memory.reserved()));
-    RETURN_IF_ERROR(region->parked != nullptr ? transfers_.Copy(region->OnHost(), region->OnDevice())
-                                              : transfers_.Zero(memory.data(), memory.reserved()));
-    region->parked.reset();
+    if (region->parked.empty()) RETURN_IF_ERROR(transfers_.Zero(memory.data(), memory.reserved()));
+  }
+  RETURN_IF_ERROR(ForParkedPieces(regions, [&](const View& piece, Buffer& host) {
+    return transfers_.Copy(View::Dense(host.get(), DType::kU8, 1, piece.cols), piece);
+  }));
+  for (const auto& region : regions) {
+    region->parked.clear();
     region->asleep = false;
   }
   return OkStatus();

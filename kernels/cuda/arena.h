@@ -1,6 +1,7 @@
 // The allocations of one tag, which sleep and wake together.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -22,9 +23,14 @@ class Arena {
 
  private:
   struct Region;
+  using Regions = std::vector<std::shared_ptr<Region>>;
+  using PieceWork = std::function<Status(const View& on_device, Buffer& on_host)>;
 
   StatusOr<std::shared_ptr<Region>> NewRegion(int64_t bytes);
-  std::vector<std::shared_ptr<Region>> LiveRegions();
+  Regions LiveRegions();
+  Status Park(const Regions& regions);
+  // On several threads.
+  Status ForParkedPieces(const Regions& regions, const PieceWork& work) const;
 
   int gpu_;
   Transfers& transfers_;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "core/host_memory.h"
 #include "core/text.h"
 #include "kernels/cuda/arena.h"
 #include "kernels/cuda/transfer.h"
@@ -13,6 +14,8 @@
 
 namespace moiety::cuda {
 namespace {
+
+constexpr int64_t kLargeHostBytes = 32 << 20;
 
 class CudaEvent final : public Event {
  public:
@@ -103,8 +106,14 @@ class CudaDevice final : public Device {
 
   StatusOr<Buffer> AllocateHost(int64_t bytes) override {
     context_.Bind();
-    void* data = nullptr;
     const std::string what = absl::StrCat("pinning ", BytesText(bytes), " of host memory");
+    // cudaMallocHost would make small pages, while it holds a lock that the steps need.
+    if (bytes >= kLargeHostBytes) {
+      ASSIGN_OR_RETURN(const Buffer pages, AllocatePages(bytes));
+      RETURN_IF_ERROR(CudaStatus(cudaHostRegister(pages.get(), bytes, cudaHostRegisterDefault), what.c_str()));
+      return FreedAfterQueue(Buffer(pages.get(), [pages](void* start) { cudaHostUnregister(start); }));
+    }
+    void* data = nullptr;
     RETURN_IF_ERROR(CudaStatus(cudaMallocHost(&data, std::max<int64_t>(bytes, 1)), what.c_str()));
     std::fill_n(static_cast<char*>(data), bytes, 0);
     return FreedAfterQueue(Buffer(data, cudaFreeHost));

@@ -5,10 +5,10 @@
 #include <cstring>
 #include <optional>
 
+#include "core/host_memory.h"
 #include "core/text.h"
 #include "runtime/sync/checksum.h"
 #include "runtime/sync/delta.h"
-#include "runtime/sync/host_memory.h"
 
 namespace moiety {
 namespace {
@@ -108,7 +108,7 @@ StatusOr<BaseStage::Copy> BaseStage::Take(View live, int64_t bytes_to_come) {
     if (size <= device_bytes_) buffer = device_.Allocate(size, MemoryTag::kScratch);
     free_on_host_ = !buffer.ok();
     if (free_on_host_) {
-      RETURN_IF_ERROR(RequireHostBytes(size, "push in place, or a part at a time"));
+      RETURN_IF_ERROR(RequireHostBytes(size, "staging", "push in place, or a part at a time"));
       buffer = device_.AllocateHost(size);
       RETURN_IF_ERROR(WithContext(buffer.status(), "cannot stage the weights"));
     } else {

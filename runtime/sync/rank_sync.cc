@@ -6,13 +6,13 @@
 #include <atomic>
 #include <chrono>
 
+#include "core/host_memory.h"
 #include "core/parallel_for.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "runtime/adapters/store.h"
 #include "runtime/sync/checksum.h"
 #include "runtime/sync/commands.h"
-#include "runtime/sync/host_memory.h"
 #include "runtime/sync/inbox.h"
 #include "runtime/sync/staging_pool.h"
 #include "runtime/worker/worker.h"
@@ -259,7 +259,8 @@ StatusOr<std::string> RankSync::Reserve(Push& push, const std::string& argument)
     const std::lock_guard lock(mutex_);
     for (const auto& [id, open] : pushes_) bytes += open->inbox->awaited_bytes();
   }
-  RETURN_IF_ERROR(RequireHostBytes(bytes, push.base ? "push in place, or a part at a time" : "unload some adapters"));
+  RETURN_IF_ERROR(
+      RequireHostBytes(bytes, "staging", push.base ? "push in place, or a part at a time" : "unload some adapters"));
   if (reusable) {
     ASSIGN_OR_RETURN(push.segment, pool_->Create(Inbox::RoomFor(specs)));
   }

@@ -38,8 +38,7 @@ fuzz_sources(moiety_readers eplb/*.cc lora/*.cc runtime/weights/*.cc runtime/syn
 
 # These declare the models, and see no input.
 add_library(moiety_scenery STATIC)
-fuzz_sources(moiety_scenery runtime/layers/*.cc runtime/models/*.cc parallel/*.cc kernels/cpu/host_memory.cc
-  kernels/cpu/work.cc)
+fuzz_sources(moiety_scenery runtime/layers/*.cc runtime/models/*.cc parallel/*.cc kernels/cpu/work.cc)
 target_link_libraries(moiety_scenery PRIVATE moiety_readers MPI::MPI_CXX)
 
 pkg_check_modules(RE2 REQUIRED IMPORTED_TARGET re2)

@@ -3,10 +3,7 @@
 
 #include <cmath>
 #include <cstdlib>
-#include <filesystem>
-#include <fstream>
 
-#include "kernels/cpu/host_memory.h"
 #include "kernels/cpu/simd.h"
 #include "tests/kernels/fixture.h"
 
@@ -87,49 +84,6 @@ TEST_F(CpuTest, BitsDoNotDependOnTheThreads) {
   backend().Linear({.x = x.view(), .weight = weight.weight(), .out = got.view()});
   want.Download();
   ExpectSameBits("out", got, want, Iota(200));
-}
-
-class HostMemoryTest : public ::testing::Test {
- protected:
-  void SetUp() override {
-    ASSERT_NE(mkdtemp(root_.data()), nullptr);
-    Put("/proc/meminfo", "MemTotal:    1000 kB\nMemFree:  10 kB\nMemAvailable:  600 kB\n");
-  }
-  void TearDown() override { std::filesystem::remove_all(root_); }
-
-  void Put(const std::string& name, const std::string& contents) {
-    std::filesystem::create_directories(std::filesystem::path(root_ + name).parent_path());
-    std::ofstream(root_ + name) << contents;
-  }
-
-  void Expect(int64_t free_bytes, int64_t total_bytes) {
-    const MemoryInfo info = cpu::HostMemory(root_);
-    EXPECT_EQ(info.free_bytes, free_bytes);
-    EXPECT_EQ(info.total_bytes, total_bytes);
-  }
-
-  std::string root_ = ::testing::TempDir() + "host_XXXXXX";
-};
-
-TEST_F(HostMemoryTest, AnOuterGroupLimitsAndItsFileCacheIsFree) {
-  Put("/proc/self/cgroup", "0::/job/step\n");
-  Put("/sys/fs/cgroup/job/step/memory.max", "max\n");
-  Expect(600 * 1024, 1000 * 1024);
-  Put("/sys/fs/cgroup/job/memory.max", "5000\n");
-  Put("/sys/fs/cgroup/job/memory.current", "4000\n");
-  Put("/sys/fs/cgroup/job/memory.stat", "anon 3000\ninactive_file 700\nactive_file 300\n");
-  Expect(2000, 5000);
-}
-
-TEST_F(HostMemoryTest, VersionOneInAContainerThatSeesOnlyItsOwnGroup) {
-  Put("/proc/self/cgroup", "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n");
-  Put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
-  Expect(600 * 1024, 1000 * 1024);
-  Put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
-  Put("/sys/fs/cgroup/memory/memory.usage_in_bytes", "5200\n");
-  Expect(0, 5000);
-  Put("/sys/fs/cgroup/memory/memory.stat", "inactive_file 1\ntotal_inactive_file 700\n");
-  Expect(500, 5000);
 }
 
 }  // namespace

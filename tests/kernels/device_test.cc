@@ -1,6 +1,7 @@
 // Memory, copies, events, graphs and sleep.
 #include <algorithm>
 #include <chrono>
+#include <span>
 #include <thread>
 
 #include "tests/kernels/fixture.h"
@@ -152,6 +153,21 @@ TEST_P(DeviceTest, SleepKeepsOrDropsOneTagAtTheSameAddresses) {
   graph->Launch();
   EXPECT_EQ(Read(small, 3), std::vector<int32_t>(3));
   EXPECT_TRUE(Read(scratch, kCount) == std::vector<int32_t>(kCount));
+}
+
+TEST_P(DeviceTest, LargeMemorySleepsAndCopiesWhole) {
+  constexpr int kCount = (17 << 20) + 3;
+  const Buffer host = Require(device().AllocateHost(int64_t{4} * kCount));
+  const std::span values(static_cast<int32_t*>(host.get()), kCount);
+  EXPECT_EQ(std::ranges::count(values, 0), kCount);
+  const std::vector<int32_t> want = Iota(kCount, 1);
+  const Buffer weights = Holding(want, MemoryTag::kWeights);
+
+  Require(device().Sleep(MemoryTag::kWeights, true));
+  Require(device().Wake(MemoryTag::kWeights));
+  device().Copy(IntsIn(weights.get(), kCount), IntsIn(host.get(), kCount));
+  Require(device().Synchronize());
+  EXPECT_TRUE(std::ranges::equal(values, want));
 }
 
 TEST_P(DeviceTest, FreesWhileAsleep) {

@@ -7,8 +7,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <limits>
 #include <random>
 #include <thread>
@@ -16,7 +14,6 @@
 #include "kernels/cpu/device.h"
 #include "runtime/sync/checksum.h"
 #include "runtime/sync/delta.h"
-#include "runtime/sync/host_memory.h"
 #include "runtime/sync/inbox.h"
 #include "runtime/sync/staging_pool.h"
 
@@ -285,29 +282,6 @@ TEST(Delta, PatchesAndSumsAnyWindowOfAnInterleavedOrTransposedTensor) {
     }
     ASSERT_EQ(Checksum(window, indexing), sum);
   }
-}
-
-TEST(HostMemory, TakesTheTightestLimitAbove) {
-  const std::filesystem::path root = testing::TempDir() + RandomToken() + "/";
-  const auto write = [&](const std::string& path, const char* text) {
-    std::filesystem::create_directories((root / path).parent_path());
-    std::ofstream(root / path) << text;
-  };
-  write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 100 kB\n");
-  EXPECT_EQ(AvailableHostBytes(root), 102400);
-
-  write("proc/self/cgroup", "4:memory:/old\n0::/job/step\n");
-  write("sys/fs/cgroup/job/step/memory.max", "max\n");
-  write("sys/fs/cgroup/job/step/memory.current", "10\n");
-  write("sys/fs/cgroup/job/memory.max", "9000\n");
-  write("sys/fs/cgroup/job/memory.current", "8000\n");
-  write("sys/fs/cgroup/job/memory.stat", "shmem 5000\ninactive_file 200\nactive_file 30\n");
-  EXPECT_EQ(AvailableHostBytes(root), 1230);
-
-  write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "500\n");
-  write("sys/fs/cgroup/memory/old/memory.usage_in_bytes", "100\n");
-  EXPECT_EQ(AvailableHostBytes(root), 400);
-  std::filesystem::remove_all(root);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
-#include "kernels/cpu/host_memory.h"
+#include "core/host_memory.h"
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_split.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,8 +11,12 @@
 #include <sstream>
 #include <vector>
 
-namespace moiety::cpu {
+#include "core/text.h"
+
+namespace moiety {
 namespace {
+
+constexpr int64_t kMarginBytes = 256 << 20;
 
 struct GroupFiles {
   const char* mount;
@@ -34,7 +39,7 @@ std::optional<int64_t> ReadNumber(const std::string& path, const std::string& ke
   return std::nullopt;
 }
 
-void ApplyLimits(const std::string& root, const GroupFiles& files, std::string group, MemoryInfo& info) {
+void ApplyLimits(const std::string& root, const GroupFiles& files, std::string group, HostMemoryInfo& info) {
   while (true) {
     const std::string folder = absl::StrCat(root, files.mount, group);
     if (const std::optional<int64_t> limit = ReadNumber(folder + files.limit)) {
@@ -53,12 +58,12 @@ void ApplyLimits(const std::string& root, const GroupFiles& files, std::string g
 
 }  // namespace
 
-MemoryInfo HostMemory(const std::string& root) {
+HostMemoryInfo HostMemory(const std::string& root) {
   const auto machine = [&](const char* key, int pages) {
     const std::optional<int64_t> kibibytes = ReadNumber(root + "/proc/meminfo", key);
     return kibibytes ? *kibibytes * 1024 : sysconf(pages) * sysconf(_SC_PAGESIZE);
   };
-  MemoryInfo info = {machine("MemAvailable:", _SC_AVPHYS_PAGES), machine("MemTotal:", _SC_PHYS_PAGES)};
+  HostMemoryInfo info = {machine("MemAvailable:", _SC_AVPHYS_PAGES), machine("MemTotal:", _SC_PHYS_PAGES)};
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));  // id, controllers, path
@@ -69,4 +74,21 @@ MemoryInfo HostMemory(const std::string& root) {
   return info;
 }
 
-}  // namespace moiety::cpu
+Status RequireHostBytes(int64_t bytes, const std::string& purpose, const std::string& advice) {
+  const int64_t spare = std::max<int64_t>(HostMemory().free_bytes - kMarginBytes, 0);
+  if (bytes <= spare) return OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(purpose, " needs ", BytesText(bytes), " more host memory, but only ",
+                                                   BytesText(spare), " can be spared; ", advice));
+}
+
+StatusOr<std::shared_ptr<void>> AllocatePages(int64_t bytes) {
+  void* const data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return absl::ResourceExhaustedError("the host has no room for " + BytesText(bytes));
+  madvise(data, bytes, MADV_HUGEPAGE);
+  // MAP_POPULATE would hold up every other thread that maps memory.
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  for (int64_t at = 0; at < bytes; at += page) static_cast<volatile char*>(data)[at] = 0;
+  return std::shared_ptr<void>(data, [bytes](void* start) { munmap(start, bytes); });
+}
+
+}  // namespace moiety
