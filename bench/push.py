@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import heapq
 import json
 import math
 import statistics
@@ -226,9 +227,13 @@ class Bench:
         client = self._base_engine()
         tensors, _ = self._base_weights()
         with decoding(client) as gaps:
+            start = time.monotonic()
             client.push_weights(tensors, connections=options.connections, progress=False)
-        push, pause = report(client), max(gap for _, gap in gaps)
-        figures = timings([push]) | dict(pause_seconds=pause)
+        push, (pause, next_longest) = report(client), heapq.nlargest(2, (gap for _, gap in gaps))
+        step = statistics.median(gap for at, gap in gaps if at < start)
+        steps = sum(start < at < start + push.seconds for at, _ in gaps)
+        figures = timings([push]) | dict(pause_seconds=pause, next_longest_step_seconds=next_longest)
+        figures |= dict(decode_speed_while_pushing=steps * step / push.seconds)
         if rate:
             if push.switch_seconds < 0.5 * push.sent_bytes / rate:
                 raise RuntimeError(f"the switch was too quick to have come from host staging: {figures}")
@@ -246,6 +251,18 @@ class Bench:
             raise RuntimeError("the engine's weights do not follow the delta")
         share = report(client).sent_bytes / dense.sent_bytes
         return dict(dense_bytes=dense.sent_bytes, share_of_bytes=share, seconds=report(client).seconds)
+
+    def sleep(self) -> Figures:
+        """At level 1, which keeps the weights on the host."""
+        client = self._base_engine()
+        before, start = client.checksums(["lm_head.weight"]), time.monotonic()
+        client.sleep(1)
+        asleep = time.monotonic()
+        client.wake_up()
+        figures = dict(sleep_seconds=asleep - start, wake_seconds=time.monotonic() - asleep)
+        if client.checksums(before) != before:
+            raise RuntimeError("the weights have changed in their sleep")
+        return figures
 
     def _base_weights(self) -> tuple[dict[str, Shard], Any]:
         options = self._options
@@ -279,6 +296,7 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
     "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),
     "base": Bench.base,
     "delta": Bench.delta,
+    "sleep": Bench.sleep,
 }
 
 
