@@ -49,11 +49,14 @@ struct Sequence {
   PageKey root;
   std::vector<PageKey> keys;  // Of its first pages, under `root`.
 
-  int routed = 0;  // Positions whose routes have gone into an output.
-  Output output;   // Not yet delivered.
+  int first_run = 0;  // What earlier runs computed does not count.
+  int routed = 0;     // Positions whose routes have gone into an output.
+  Output output;      // Not yet delivered.
 
   bool running() const { return slot >= 0; }
   int known() const { return static_cast<int>(tokens.size()); }
+  // A token on its way counts.
+  bool has_token() const;
 };
 
 // The ticket, and the position under it. Jobs are served in this order.
@@ -79,5 +82,7 @@ struct Job {
 
   int prompt_length() const { return static_cast<int>(request.prompt_token_ids.size()); }
 };
+
+inline bool Sequence::has_token() const { return known() + pending > job->prompt_length(); }
 
 }  // namespace moiety

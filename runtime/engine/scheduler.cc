@@ -18,6 +18,13 @@ bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
   return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
 }
 
+// Drops what a waiting sequence has learnt of its prompt, and what steps in flight would add.
+void ForgetPrefill(Sequence& sequence) {
+  sequence.first_run = sequence.run;
+  sequence.routed = 0;
+  sequence.output.routed_experts.clear();
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const EngineLimits& limits, bool prefix_caching) : limits_(limits) {
@@ -191,7 +198,7 @@ void Scheduler::MakeSamples(Job& job) {
 
 void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, int64_t base_version) {
   Sequence& sequence = *rows.sequence;
-  if (sequence.finished) return;
+  if (sequence.finished || rows.run < sequence.first_run) return;
   if (step.verifies) KeepAccepted(sequence, step, result);
   Job& job = *sequence.job;
   const int end = step.position + step.rows;
@@ -262,11 +269,11 @@ void Scheduler::Deliver(Sequence& sequence, FinishReason reason) {
 
 void Scheduler::CrossCommit(Job& job, RunningPolicy running) {
   for (auto sequence = job.samples.rbegin(); sequence != job.samples.rend(); ++sequence) {
-    if (!sequence->running()) continue;
-    if (running == RunningPolicy::kRecompute) {
-      groups_[job.group].Requeue(*sequence);
-    } else {
+    if (sequence->running() && running == RunningPolicy::kRecompute) groups_[job.group].Requeue(*sequence);
+    if (sequence->running()) {
       groups_[job.group].cache().StopPublishing(*sequence);
+    } else if (!sequence->has_token()) {
+      ForgetPrefill(*sequence);
     }
   }
 }

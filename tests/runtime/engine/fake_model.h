@@ -98,6 +98,7 @@ class Model final : public Executor {
   int64_t base = 0;
   int32_t poison = kNoToken - 1;  // A token after which the logits are NaN.
   bool mixed_allowed = false;     // Whether a running sequence may read what other weights computed.
+  bool weights_show = true;       // In routes and prompt scores.
   std::vector<std::string> commands;
   std::vector<int64_t> rows_of_group;
 
@@ -242,13 +243,13 @@ class Model final : public Executor {
       accepted &= first + row < step.limit && (!step.verifies || row <= slot.good_drafts);
       if (!accepted) {
         if (first + row < step.limit) Write(group, step, first + row, {});
-        AddRow(plan, 0, false, result);
+        AddRow(plan, 0, weights, false, result);
         continue;
       }
       cell.token = tokens[row] == kLastSampled ? slot.last_token : tokens[row];
       EXPECT_TRUE(!drafting || first + row == 0 || cell.next == cell.token) << "the head saw another token";
       cell.context = Extend(cell.context, cell.token);
-      AddRow(plan, cell.context, row < step.scored_rows, result);
+      AddRow(plan, cell.context, weights, row < step.scored_rows, result);
       const bool last = row + 1 == step.rows;
       const bool samples = step.verifies || (last && step.sample);
       if (samples) {
@@ -273,9 +274,9 @@ class Model final : public Executor {
     return WeightsOf({base, static_cast<int64_t>(id)});
   }
 
-  void AddRow(const GroupPlan& plan, uint64_t context, bool scored, GroupResult& result) const {
+  void AddRow(const GroupPlan& plan, uint64_t context, uint64_t weights, bool scored, GroupResult& result) const {
     for (int column = 0; plan.return_routes && column < limits_.moe_layers * limits_.top_k; ++column) {
-      result.routes.push_back(Route(context, column));
+      result.routes.push_back(Route(weights_show ? context ^ weights : context, column));
     }
     if (!scored) return;
     result.scores.push_back(Score(context, plan.targets.at(result.scores.size())));

@@ -111,8 +111,10 @@ struct Rig {
     uint64_t context = 0;
     for (size_t at = 0; !versions.empty() && at + 1 < prompt + versions.size(); ++at) {
       context = fake::Extend(context, tokens[at]);
+      const uint64_t weights = fake::WeightsOf(versions[std::max(at + 1, prompt) - prompt]);
+      const uint64_t shown = model.weights_show ? context ^ weights : context;
       for (int column = 0; request.return_routed_experts && column < 4; ++column) {
-        output.routed_experts.push_back(fake::Route(context, column));
+        output.routed_experts.push_back(fake::Route(shown, column));
       }
       if (at + 1 < prompt) {
         if (request.prompt_logprobs) output.prompt_logprobs.push_back(fake::Score(context, tokens[at + 1]));
@@ -123,7 +125,6 @@ struct Rig {
         continue;
       }
       EXPECT_EQ(output.finish_reason, FinishReason::kAbort) << "a token after the end";
-      const uint64_t weights = fake::WeightsOf(versions[at + 1 - prompt]);
       const size_t seen = request.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
       const uint64_t seed = RandomBits(MixBits(request.seed.value_or(0)), index);
       const int32_t token = fake::Draw(context, weights, seed, seen, limits.vocab_size);
@@ -237,6 +238,7 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     AddRandomPools(dice, limits);
     Rig rig(limits, !dice.OneIn(5), 1 + dice.Below(3));
     rig.model.mixed_allowed = dice.OneIn(2);
+    rig.model.weights_show = !rig.model.mixed_allowed;
     if (dice.OneIn(5)) rig.model.poison = 9;
     for (const char* name : {"a", "b", "c"}) rig.adapters.Push(name);
     for (int round = 0; round < 30; ++round) {
