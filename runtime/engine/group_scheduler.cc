@@ -11,6 +11,17 @@ constexpr int kMostPassedOver = 1024;
 
 int AdapterSlotOf(const Sequence& sequence) { return sequence.adapter_slot ? sequence.adapter_slot->slot() : -1; }
 
+// Gives a sequence its job's scores if it needs any. Returns the other sample that it must wait for, or null.
+const Sequence* JoinScores(Sequence& sequence) {
+  Job& job = *sequence.job;
+  if (!job.request.prompt_logprobs || sequence.has_token()) return nullptr;
+  if (!sequence.scores) {
+    if (!job.scores) job.scores = std::make_shared<PromptScores>(PromptScores{.scorer = &sequence});
+    sequence.scores = job.scores;
+  }
+  return sequence.scoring() ? nullptr : sequence.scores->scorer;
+}
+
 }  // namespace
 
 GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& slots,
@@ -97,9 +108,9 @@ void GroupScheduler::PickWaiting(bool admit, GroupPlan& plan) {
       ++without_adapter_;
       continue;
     }
-    const bool needs_scores = job.scoring && &sequence != job.samples.data();
+    const Sequence* scorer = JoinScores(sequence);
     const KvCache::Seating seating =
-        needs_scores ? KvCache::Seating::kPrefixComing : cache_.Seat(sequence, Needed(sequence, sequence.known()));
+        scorer != nullptr ? KvCache::Seating::kPrefixComing : cache_.Seat(sequence, Needed(sequence, sequence.known()));
     if (seating == KvCache::Seating::kSeated) {
       next = waiting_.erase(next - 1);
       Start(sequence, plan);
@@ -107,7 +118,7 @@ void GroupScheduler::PickWaiting(bool admit, GroupPlan& plan) {
     }
     sequence.adapter_slot.reset();
     if (seating == KvCache::Seating::kNoRoom) return;
-    if (!needs_scores || job.samples[0].running()) ++reserved;
+    if (scorer == nullptr || scorer->running()) ++reserved;
   }
 }
 
@@ -166,7 +177,7 @@ void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
   } else {
     plan.tokens.insert(plan.tokens.end(), tokens + begin, tokens + end);
   }
-  if (job.scoring && begin < job.prompt_length() - 1) {
+  if (sequence.scoring() && begin < job.prompt_length() - 1) {
     step.scored_rows = std::min(end, job.prompt_length() - 1) - begin;
     plan.targets.insert(plan.targets.end(), tokens + begin + 1, tokens + begin + 1 + step.scored_rows);
     plan.top_logprobs = std::max(plan.top_logprobs, job.request.prompt_logprobs.value_or(0));

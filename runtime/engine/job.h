@@ -13,6 +13,7 @@
 namespace moiety {
 
 struct Job;
+struct Sequence;
 
 // A sequence's pages in one pool, by their place in the sequence.
 struct HeldPages {
@@ -21,6 +22,14 @@ struct HeldPages {
   int announced = 0;  // Those before it are in the ranks' page tables.
 
   int end() const { return static_cast<int>(ids.size()); }
+};
+
+// One sample scores the prompt. Those that start on the same weights wait for that, and then share its pages.
+struct PromptScores {
+  const Sequence* scorer = nullptr;  // Null once they are complete.
+  std::vector<float> logprobs;
+  std::vector<int32_t> top_tokens;
+  std::vector<float> top_logprobs;
 };
 
 // One sample. It waits, runs, may be sent back to wait, and finishes.
@@ -49,12 +58,15 @@ struct Sequence {
   PageKey root;
   std::vector<PageKey> keys;  // Of its first pages, under `root`.
 
-  int first_run = 0;  // What earlier runs computed does not count.
-  int routed = 0;     // Positions whose routes have gone into an output.
-  Output output;      // Not yet delivered.
+  std::shared_ptr<PromptScores> scores;  // Until its first token.
+  int restarts = 0;                      // Of its prefill, by commits that keep caches.
+  int first_run = 0;                     // What earlier runs computed does not count.
+  int routed = 0;                        // Positions whose routes have gone into an output.
+  Output output;                         // Not yet delivered.
 
   bool running() const { return slot >= 0; }
   int known() const { return static_cast<int>(tokens.size()); }
+  bool scoring() const { return scores && scores->scorer == this; }
   // A token on its way counts.
   bool has_token() const;
 };
@@ -73,12 +85,7 @@ struct Job {
   int unfinished = 0;
   bool started = false;
   int steps_without_slot = 0;
-
-  // The first sample scores the prompt; the others wait for that, and then share its pages.
-  bool scoring = false;
-  std::vector<float> scores;
-  std::vector<int32_t> top_tokens;
-  std::vector<float> top_logprobs;
+  std::shared_ptr<PromptScores> scores;  // On the current weights.
 
   int prompt_length() const { return static_cast<int>(request.prompt_token_ids.size()); }
 };

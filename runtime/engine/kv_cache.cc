@@ -161,7 +161,7 @@ KvCache::Prefix KvCache::FindPrefix(Sequence& sequence) {
   const uint64_t adapter = job.adapter ? job.adapter->version().id : 0;
   const PageKey root = RootKey(base_commit_, adapter, job.request.return_routed_experts);
   if (std::exchange(sequence.root, root) != root) sequence.keys.clear();
-  if (job.scoring) return {};  // A cached page has no logits.
+  if (sequence.scoring()) return {};  // A cached page has no logits.
 
   const int last_cut = CutBefore(sequence.known() - 1);  // The last token is always computed, for its logits.
   Prefix prefix = {.shared = FindHits(pools_.front(), sequence, last_cut)};

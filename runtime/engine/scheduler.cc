@@ -9,6 +9,9 @@
 namespace moiety {
 namespace {
 
+// After so many, a prefill keeps its cache like any other, or frequent commits could starve it.
+constexpr int kMostRestarts = 2;
+
 Status NotNumbers(int position) {
   return absl::InternalError(absl::StrCat("the model's logits after ", position,
                                           " tokens are NaN or infinite; the weights or the adapter have overflowed"));
@@ -18,9 +21,18 @@ bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
   return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
 }
 
+// Whether a commit takes a running sequence's cache. Counts the restart.
+bool StartsAgain(Sequence& sequence, RunningPolicy running) {
+  if (running == RunningPolicy::kRecompute) return true;
+  if (sequence.has_token() || sequence.restarts == kMostRestarts) return false;
+  ++sequence.restarts;
+  return true;
+}
+
 // Drops what a waiting sequence has learnt of its prompt, and what steps in flight would add.
 void ForgetPrefill(Sequence& sequence) {
   sequence.first_run = sequence.run;
+  sequence.scores.reset();
   sequence.routed = 0;
   sequence.output.routed_experts.clear();
 }
@@ -47,7 +59,6 @@ void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sin
   job->sink = std::move(sink);
   job->adapter = *adapter;
   job->unfinished = request.n;
-  job->scoring = request.prompt_logprobs.has_value();
   job->request = std::move(request);
   unfinished_samples_ += job->unfinished;
   jobs_.emplace_hint(jobs_.end(), key, std::move(job));
@@ -209,7 +220,7 @@ void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult
     return;
   }
   const bool routes = job.request.return_routed_experts;
-  if (job.scoring) RecordScores(job, step, result);
+  if (sequence.scoring()) RecordScores(sequence, step, result);
   if (routes) RecordRoutes(sequence, step, result);
   Versions versions = {.base = base_version};
   if (rows.adapter_slot) versions.adapter = rows.adapter_slot->version().version;
@@ -268,8 +279,9 @@ void Scheduler::Deliver(Sequence& sequence, FinishReason reason) {
 }
 
 void Scheduler::CrossCommit(Job& job, RunningPolicy running) {
+  job.scores.reset();
   for (auto sequence = job.samples.rbegin(); sequence != job.samples.rend(); ++sequence) {
-    if (sequence->running() && running == RunningPolicy::kRecompute) groups_[job.group].Requeue(*sequence);
+    if (sequence->running() && StartsAgain(*sequence, running)) groups_[job.group].Requeue(*sequence);
     if (sequence->running()) {
       groups_[job.group].cache().StopPublishing(*sequence);
     } else if (!sequence->has_token()) {

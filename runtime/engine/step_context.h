@@ -11,7 +11,7 @@ namespace moiety {
 // What a commit does to requests that have started. Those that have not always take the new version.
 enum class RunningPolicy {
   kFinish,     // They end on the old version.
-  kKeep,       // They go on with the new one and their cache, and publish no more pages.
+  kKeep,       // They go on with the new one and their cache, and publish no more pages. Prefills start again.
   kRecompute,  // They go on with the new one and a new cache.
   kAbort,
 };

@@ -36,19 +36,22 @@ SequenceResult StepReader::Next(const SequenceStep& step) {
   return part;
 }
 
-void RecordScores(Job& job, const SequenceStep& step, const SequenceResult& result) {
+void RecordScores(Sequence& sequence, const SequenceStep& step, const SequenceResult& result) {
+  const Job& job = *sequence.job;
+  PromptScores& scores = *sequence.scores;
   const size_t width = job.request.prompt_logprobs.value_or(0);
   const size_t rows = job.prompt_length() - 1;
-  job.scores.resize(rows);
-  job.top_tokens.resize(rows * width);
-  job.top_logprobs.resize(rows * width);
+  scores.logprobs.resize(rows);
+  scores.top_tokens.resize(rows * width);
+  scores.top_logprobs.resize(rows * width);
   for (size_t row = 0; row < result.scores.size(); ++row) {
     const size_t position = step.position + row;
-    job.scores[position] = result.scores[row];
-    std::copy_n(result.top_tokens.data() + row * result.top_width, width, job.top_tokens.data() + position * width);
-    std::copy_n(result.top_logprobs.data() + row * result.top_width, width, job.top_logprobs.data() + position * width);
+    scores.logprobs[position] = result.scores[row];
+    std::copy_n(result.top_tokens.data() + row * result.top_width, width, scores.top_tokens.data() + position * width);
+    std::copy_n(result.top_logprobs.data() + row * result.top_width, width,
+                scores.top_logprobs.data() + position * width);
   }
-  if (step.sample) job.scoring = false;
+  if (step.sample) scores.scorer = nullptr;
 }
 
 void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceResult& result) {
@@ -63,10 +66,10 @@ void RecordToken(Sequence& sequence, int32_t token, float logprob, const Version
   const Job& job = *sequence.job;
   Output& output = sequence.output;
   const int number = sequence.known() - job.prompt_length();
-  if (number == 0) {
-    output.prompt_logprobs = job.scores;
-    output.prompt_top_token_ids = job.top_tokens;
-    output.prompt_top_logprobs = job.top_logprobs;
+  if (const std::shared_ptr<PromptScores> scores = std::move(sequence.scores)) {
+    output.prompt_logprobs = scores->logprobs;
+    output.prompt_top_token_ids = scores->top_tokens;
+    output.prompt_top_logprobs = scores->top_logprobs;
   }
   sequence.tokens.push_back(token);
   output.token_ids.push_back(token);

@@ -37,7 +37,7 @@ class StepReader {
 };
 
 // A recomputed row overwrites its score, and adds no route.
-void RecordScores(Job& job, const SequenceStep& step, const SequenceResult& result);
+void RecordScores(Sequence& sequence, const SequenceStep& step, const SequenceResult& result);
 void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceResult& result);
 void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions);
 

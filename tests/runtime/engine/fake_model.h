@@ -275,8 +275,9 @@ class Model final : public Executor {
   }
 
   void AddRow(const GroupPlan& plan, uint64_t context, uint64_t weights, bool scored, GroupResult& result) const {
+    if (weights_show) context ^= weights;
     for (int column = 0; plan.return_routes && column < limits_.moe_layers * limits_.top_k; ++column) {
-      result.routes.push_back(Route(weights_show ? context ^ weights : context, column));
+      result.routes.push_back(Route(context, column));
     }
     if (!scored) return;
     result.scores.push_back(Score(context, plan.targets.at(result.scores.size())));

@@ -117,10 +117,10 @@ struct Rig {
         output.routed_experts.push_back(fake::Route(shown, column));
       }
       if (at + 1 < prompt) {
-        if (request.prompt_logprobs) output.prompt_logprobs.push_back(fake::Score(context, tokens[at + 1]));
+        if (request.prompt_logprobs) output.prompt_logprobs.push_back(fake::Score(shown, tokens[at + 1]));
         for (int place = 0; place < request.prompt_logprobs.value_or(0); ++place) {
-          output.prompt_top_token_ids.push_back(fake::Route(context, place));
-          output.prompt_top_logprobs.push_back(fake::Score(context, place));
+          output.prompt_top_token_ids.push_back(fake::Route(shown, place));
+          output.prompt_top_logprobs.push_back(fake::Score(shown, place));
         }
         continue;
       }
@@ -384,6 +384,50 @@ TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {
     EXPECT_EQ(queued.samples[0][0].versions[0].versions.adapter, 2);
     EXPECT_EQ(queued.samples[0][0].cached_tokens, running == RunningPolicy::kRecompute ? 16 : 0);
   }
+}
+
+// Ten steps of prefill, for one sample at a time.
+struct SlowPrefill : Rig {
+  static EngineLimits Limits() {
+    EngineLimits limits = SmallLimits();
+    limits.max_num_seqs = 1;
+    limits.max_num_batched_tokens = 4;
+    return limits;
+  }
+
+  explicit SlowPrefill(int n) : Rig(Limits()) {
+    model.mixed_allowed = true;
+    Request request = Counting(40, 5);
+    request.n = n;
+    request.prompt_logprobs = 2;
+    request.return_routed_experts = true;
+    Add(request);
+  }
+};
+
+TEST(SchedulerTest, APromptsScoresAndRoutesAreOfTheSamplesFirstVersion) {
+  for (const RunningPolicy running : {RunningPolicy::kKeep, RunningPolicy::kRecompute}) {
+    for (int steps = 1; steps < 25; ++steps) {
+      SCOPED_TRACE(steps);
+      SlowPrefill rig(3);
+      for (const int wait : {steps, 3}) {
+        rig.Step(wait);
+        rig.CommitBase(running);
+      }
+      rig.Finish();
+    }
+  }
+}
+
+TEST(SchedulerTest, CommitsThatKeepCachesDoNotStarveAPrefill) {
+  SlowPrefill rig(2);
+  rig.model.weights_show = false;
+  for (int commits = 0; commits < 20; ++commits) {
+    rig.Step(3);
+    rig.CommitBase(RunningPolicy::kKeep);
+  }
+  EXPECT_TRUE(rig.records[0].done);
+  rig.Finish();
 }
 
 TEST(SchedulerTest, AnAbortingCommitKeepsTheTokensSoFarAndSparesTheQueue) {
