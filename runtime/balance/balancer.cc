@@ -80,6 +80,11 @@ class LeadBalancer final : public Balancer {
       }
       return !context_.weights_asleep() && (InCycle() || reader_.busy() || !callers_.empty());
     });
+    // Level 2 loses the move buffer, but not the draft head, whose experts may be half way through it.
+    engine.AddSleepGuard([this](StepContext&, int level) {
+      if (runner_ && level == 2) runner_->RestartLayer();
+      return OkStatus();
+    });
   }
 
   void Freeze() override {
@@ -144,7 +149,6 @@ class LeadBalancer final : public Balancer {
   Status Tick() {
     const int64_t steps = context_.steps();
     const bool idle = steps == std::exchange(steps_at_last_tick_, steps);
-    // The move buffer sleeps with the weights. If that loses it, they need a push, and so a freeze, before any use.
     if (context_.weights_asleep()) {
       AnswerIf([](const Caller&) { return true; },
                absl::FailedPreconditionError("the weights are asleep; call wake_up before rebalance"));

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 import moiety
+from push_tools import eventually, read_tensors
 from rig.adapters import random_adapter
+from rig.drafting import drafting_model
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
@@ -203,6 +206,25 @@ def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatc
         engine.push_weights(load_model(old).state_dict().items())
         assert engine.rebalance() > 0
         assert_matches(old, requests, ask(engine, requests), adapters=adapters, device=device)
+
+
+def test_the_draft_head_outlasts_the_deepest_sleep_in_mid_move(device):
+    flags = [*ON_DEMAND, "--eplb-move-bytes", 48, "--num-redundant-experts", 2, "--num-speculative-tokens", 2]
+    with (
+        serve(drafting_model("deepseek_v3"), "ep2-alltoall", *flags, device=device) as engine,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        sums, (*_, trunk, head) = engine.checksums(), engine.expert_map()
+        ask(engine, [dict(prompt_token_ids=[3] * 60, max_tokens=4, temperature=0)] * 4)
+        pool.submit(engine.rebalance)
+        eventually(lambda: engine.expert_map()[-2] != trunk, seconds=60)
+        time.sleep(0.02)  # The head's layer comes next.
+        engine.sleep(2)
+        assert engine.expert_map()[-1] == head
+        engine.wake_up()
+        eventually(lambda: engine.expert_map()[-1] != head, seconds=60)
+        engine.push_weights(read_tensors(tiny_model("deepseek_v3")))
+        assert engine.checksums() == sums
 
 
 @pytest.mark.parametrize(
