@@ -61,6 +61,7 @@ struct RankSync::Push {
   std::shared_future<StatusOr<std::shared_ptr<Adapter>>> matched;  // Of those, while their bytes arrive.
   std::shared_ptr<Segment> segment;
   std::unique_ptr<BaseStage> base;
+  bool needs_head = false;  // An earlier push left it half written.
   std::shared_ptr<Adapter> adapter;
   std::atomic<bool> cancelled = false;
   std::future<StatusOr<std::string>> job;  // Last, since destroying it waits for the job.
@@ -114,9 +115,11 @@ RankSync::Reply RankSync::Handle(const PushCommand& command) {
       RETURN_IF_ERROR(Keep(push, command));
       return PushReply("");
     case PushStep::kApply:
-      push.base->Apply();
-      RETURN_IF_ERROR(worker_.backend().device().Synchronize());
+      RETURN_IF_ERROR(Apply(push));
       return PushReply("");
+    case PushStep::kStage:
+      if (push.base && push.target.in_place) Tear(push);
+      return Start(push, command);
     default:
       return Start(push, command);
   }
@@ -141,6 +144,7 @@ Status RankSync::Open(const PushCommand& command) {
     const int64_t spare = device.is_gpu() ? std::max<int64_t>(worker_.SpareBytes(), 0) : 0;
     RETURN_IF_ERROR(synchronized);
     push->base = std::make_unique<BaseStage>(worker_.parameters(), device, push->target.in_place, spare);
+    push->needs_head = head_torn_;
   }
   const std::lock_guard lock(mutex_);
   pushes_[command.id] = std::move(push);
@@ -158,6 +162,18 @@ Status RankSync::Keep(Push& push, const PushCommand& command) {
   }
   return OkStatus();
 }
+
+Status RankSync::Apply(Push& push) {
+  push.base->Apply();
+  if (Status copied = worker_.backend().device().Synchronize(); !copied.ok()) {
+    Tear(push);
+    return copied;
+  }
+  head_torn_ = false;
+  return OkStatus();
+}
+
+void RankSync::Tear(const Push& push) { head_torn_ |= push.base->has_draft_head(); }
 
 RankSync::Reply RankSync::Start(Push& push, const PushCommand& command) {
   RETURN_IF_ERROR(CatchExhaustion([&] {
@@ -223,6 +239,10 @@ StatusOr<std::string> RankSync::Declare(Push& push, const std::string& argument)
   ASSIGN_OR_RETURN(reply.needs, push.base->Declare(order.specs));
   std::ranges::move(order.specs, std::back_inserter(push.specs));
   if (order.last) RETURN_IF_ERROR(push.base->RequireComplete(push.target.partial));
+  if (order.last && push.needs_head && !push.base->has_draft_head()) {
+    return absl::FailedPreconditionError(
+        "a failed push has half written the draft head; send it with the other weights");
+  }
   reply.host_bytes = push.base->awaited_host_bytes();
   return wire::Encode(reply);
 }

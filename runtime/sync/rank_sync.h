@@ -50,6 +50,9 @@ class RankSync {
   Reply Handle(const PushCommand& command);
   Status Open(const PushCommand& command);
   Status Keep(Push& push, const PushCommand& command);
+  Status Apply(Push& push);
+  // Live weights are half written from now until an Apply succeeds.
+  void Tear(const Push& push);
   Reply Start(Push& push, const PushCommand& command);
   Reply Drop(const std::string& id);
 
@@ -71,6 +74,7 @@ class RankSync {
   std::map<std::string, std::shared_ptr<Push>> pushes_;
   std::deque<std::pair<std::string, Specs>> kept_specs_;  // By push id, for the main thread.
   std::list<std::future<void>> freeing_;
+  bool head_torn_ = false;  // The draft head is among the half-written weights.
 };
 
 }  // namespace moiety

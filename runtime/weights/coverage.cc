@@ -32,6 +32,7 @@ Status Coverage::Add(const std::string& name, const Resolution& resolution) {
                      " was given already");
     }
     seen |= mark;
+    has_draft_head_ |= table_.InDraftHead(piece.parameter);
   }
   return OkStatus();
 }
@@ -58,11 +59,8 @@ Status Coverage::RequireAll() const {
   }
   std::string first;
   int64_t missing = 0;
-  const auto unseen = [this](int index) { return std::ranges::count(seen_[index], 0) == std::ssize(seen_[index]); };
-  int end = static_cast<int>(seen_.size());
-  while (table_.InDraftHead(end - 1) && unseen(end - 1)) --end;
-  const size_t required = table_.InDraftHead(end - 1) ? seen_.size() : end;
-  for (size_t index = 0; index < required; ++index) {
+  for (int index = 0; index < std::ssize(seen_); ++index) {
+    if (table_.InDraftHead(index) && !has_draft_head_) break;
     for (size_t expert = 0; expert < seen_[index].size(); ++expert) {
       if (seen_[index][expert] != 0 || missing++ > 0) continue;
       first = NamesFor(table_.parameters()[index], static_cast<int>(expert));

@@ -191,6 +191,8 @@ class Coverage {
   Status RequirePairs() const;
   // The draft head may be missing, but only as a whole.
   Status RequireAll() const;
+  // Whether any of its tensors has been added.
+  bool has_draft_head() const { return has_draft_head_; }
 
  private:
   static constexpr uint8_t kOwnName = 1;
@@ -200,6 +202,7 @@ class Coverage {
   std::map<std::string, std::string> needed_witnesses_;  // Each with a tensor that needs it.
   std::set<std::string> witnesses_;
   std::vector<std::vector<uint8_t>> seen_;  // [parameter][expert]
+  bool has_draft_head_ = false;
 };
 
 }  // namespace moiety

@@ -187,6 +187,24 @@ def test_a_push_may_bring_the_head_or_leave_it(client, device):
     assert fingerprint(client) == original
 
 
+def test_a_half_written_head_must_be_part_of_the_repair(client):
+    whole, sums = load_tensors(drafting_model(V3)), client.checksums()
+    trunk = {name: tensor for name, tensor in whole.items() if not name.startswith(HEAD)}
+
+    def spoil(name):
+        with pytest.raises(moiety.Error, match="NaN.*will not generate"):
+            client.push_weights({name: whole[name] * float("nan")}, partial=True, in_place=True)
+
+    spoil(HEAD + "enorm.weight")
+    for in_place in (False, True):
+        with pytest.raises(moiety.Error, match="half written the draft head"):
+            client.push_weights(trunk, in_place=in_place)
+    client.push_weights(whole, in_place=True)
+    spoil("model.norm.weight")
+    client.push_weights(trunk)
+    assert client.checksums() == sums
+
+
 def test_tokens_carry_the_version_that_verified_them(client):
     folders = [random_adapter(tiny_model(V3), seed=seed) for seed in (0, 1)]
     [request] = random_requests(1, max_tokens=400, temperature=WARM, prompt_logprobs=None, adapter="policy")
