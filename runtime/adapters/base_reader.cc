@@ -17,10 +17,10 @@ constexpr int64_t kStepBytes = 4 << 20;
 Status BaseReader::Compare(std::vector<BaseCopy>& copies) {
   const std::shared_lock lock(mutex_);
   for (BaseCopy& copy : copies) {
-    if (asleep_) {
-      return absl::FailedPreconditionError(absl::StrCat("tensor ", Quoted(copy.tensor->name),
-                                                        " has to be compared with the base weights, which are ",
-                                                        "asleep; wake them first, or leave it out"));
+    if (asleep_ || !whole_) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "tensor ", Quoted(copy.tensor->name), " has to be compared with the base weights, which are ",
+          asleep_ ? "asleep; wake them" : "discarded or half written; push all of them", " first, or leave it out"));
     }
     ASSIGN_OR_RETURN(copy.differs, Differs(copy));
     if (copy.differs && copy.targets.empty()) {
@@ -34,6 +34,12 @@ Status BaseReader::Compare(std::vector<BaseCopy>& copies) {
 void BaseReader::SetAsleep(bool asleep) {
   const std::lock_guard lock(mutex_);
   asleep_ = asleep;
+}
+
+void BaseReader::SetWhole(bool whole) {
+  if (whole == whole_) return;
+  const std::lock_guard lock(mutex_);
+  whole_ = whole;
 }
 
 StatusOr<bool> BaseReader::Differs(const BaseCopy& copy) {

@@ -15,8 +15,9 @@ class BaseReader {
 
   // Sets `differs` of each copy by this rank's share, in the stored type.
   Status Compare(std::vector<BaseCopy>& copies);
-  // Waits for comparisons under way.
+  // These come from one thread, and a change waits for comparisons under way.
   void SetAsleep(bool asleep);
+  void SetWhole(bool whole);
 
  private:
   StatusOr<bool> Differs(const BaseCopy& copy);
@@ -25,6 +26,7 @@ class BaseReader {
   Device& device_;
   std::shared_mutex mutex_;
   bool asleep_ = false;
+  bool whole_ = true;
 };
 
 }  // namespace moiety

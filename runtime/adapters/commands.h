@@ -10,7 +10,7 @@ namespace moiety {
 
 // Takes SlotOrders, and replies with a vector of SlotReport, one for each slot.
 inline constexpr const char* kAdapterSlotsCommand = "adapter_slots";
-// Returns once nothing touches the device's weights.
+// Takes a bool: whether the base weights will be discarded. Returns once nothing touches the device's weights.
 inline constexpr const char* kAdapterSleepCommand = "adapter_sleep";
 // Takes a bool: whether the slots lost their contents. Returns once they are whole again.
 inline constexpr const char* kAdapterWakeCommand = "adapter_wake";

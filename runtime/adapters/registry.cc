@@ -218,7 +218,7 @@ bool AdapterRegistry::Update(Executor& executor, bool weights_asleep) {
 
 void AdapterRegistry::BeforeSleep(Executor& executor, int level) {
   Exchange(executor);
-  Call(executor, kAdapterSleepCommand, "");
+  Call(executor, kAdapterSleepCommand, wire::Encode(level > 1));
   Exchange(executor);
   asleep_ = true;
   lost_ |= level > 1;

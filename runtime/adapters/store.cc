@@ -132,6 +132,8 @@ Status AdapterStore::Keep(uint64_t id, std::shared_ptr<Adapter> adapter) {
   return OkStatus();
 }
 
+void AdapterStore::SetBaseWhole(bool whole) { base_->SetWhole(whole); }
+
 Status AdapterStore::RefreshExperts(int moe_layer) { return pool_->RefreshExperts(moe_layer); }
 
 int AdapterStore::slots() const { return plan_->slots; }
@@ -141,9 +143,10 @@ LoraStages AdapterStore::StagesOf(uint64_t id) const { return moiety::StagesOf(*
 void AdapterStore::AddCommands() {
   worker_.AddCommand(kAdapterSlotsCommand, [this](const std::string& argument) { return ChangeSlots(argument); });
   worker_.AddCommand(kAdapterBytesCommand, [this](const std::string&) { return std::to_string(plan_->bytes()); });
-  worker_.AddCommand(kAdapterSleepCommand, [this](const std::string&) {
+  worker_.AddCommand(kAdapterSleepCommand, [this](const std::string& discarded) {
     pool_->Wait();
     base_->SetAsleep(true);
+    if (wire::Decode<bool>(discarded)) base_->SetWhole(false);
     return std::string();
   });
   worker_.AddCommand(kAdapterWakeCommand, [this](const std::string& lost) -> StatusOr<std::string> {

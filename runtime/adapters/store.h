@@ -40,6 +40,9 @@ class AdapterStore {
   // AdapterRegistry::NewId. If it succeeds, rank 0 must call AdapterRegistry::Adopt.
   Status Keep(uint64_t id, std::shared_ptr<Adapter> adapter);
 
+  // Main thread. While the base weights are not whole, CheckValues refuses an adapter with copies of them.
+  void SetBaseWhole(bool whole);
+
   // Main thread, after ExpertTables::SetLayer. Queues every resident adapter's factors for the experts that are new to
   // this rank's slots.
   Status RefreshExperts(int moe_layer);

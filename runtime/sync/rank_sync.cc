@@ -170,10 +170,14 @@ Status RankSync::Apply(Push& push) {
     return copied;
   }
   head_torn_ = false;
+  adapters_.SetBaseWhole(true);
   return OkStatus();
 }
 
-void RankSync::Tear(const Push& push) { head_torn_ |= push.base->has_draft_head(); }
+void RankSync::Tear(const Push& push) {
+  head_torn_ |= push.base->has_draft_head();
+  adapters_.SetBaseWhole(false);
+}
 
 RankSync::Reply RankSync::Start(Push& push, const PushCommand& command) {
   RETURN_IF_ERROR(CatchExhaustion([&] {

@@ -192,6 +192,10 @@ def test_an_adapter_survives_sleep_and_follows_new_base_weights(device):
                 tensor.copy_(weights[key.replace("base_layer.", "")])
         return adapted
 
+    def assert_refused_for_now():
+        with pytest.raises(moiety.Error, match=r"base_layer\.weight.*discarded or half written"):
+            client.push_adapter("a", folder)
+
     with serve(model, "tp2", SHARDED, device=device) as client:
         client.push_adapter("a", folder)
         client.sleep(1)
@@ -201,5 +205,12 @@ def test_an_adapter_survives_sleep_and_follows_new_base_weights(device):
         assert_matches(model, requests, ask(client, requests), adapters={"a": folder}, device=device)
         client.sleep(2)
         client.wake_up()
+        assert_refused_for_now()
         client.push_weights(weights.items())
         assert_agrees(on_new_base, requests, ask(client, requests), device)
+
+        with pytest.raises(moiety.Error, match="will not generate"):
+            client.push_weights({name: tensor * float("nan") for name, tensor in weights.items()}, in_place=True)
+        assert_refused_for_now()
+        client.push_weights(model, in_place=True)
+        assert client.push_adapter("a", folder) == 2
