@@ -44,8 +44,8 @@ class StepContext {
   // Not paused, suspended, asleep or without weights.
   virtual bool stepping() const = 0;
 
-  // The base weights cannot be trusted: new requests are refused with `reason`, and unfinished ones wait, to be
-  // recomputed. Sleep at level 2 calls this too.
+  // The base weights cannot be trusted: unfinished requests fail with `reason`, and new ones are refused. Sleep at
+  // level 2 refuses too, but unfinished requests then wait, to be recomputed.
   virtual void RefuseGeneration(const std::string& reason) = 0;
   // After a push of all base weights.
   virtual void AllowGeneration() = 0;

@@ -110,7 +110,9 @@ bool StepLoop::stepping() const {
 void StepLoop::RefuseGeneration(const std::string& reason) {
   refusal_ = reason;
   Settle();
+  scheduler_.FailAll(absl::FailedPreconditionError(reason));
   scheduler_.DropCache();
+  Flush();
 }
 
 Status StepLoop::Wake(const std::string& tag, bool& asleep) {

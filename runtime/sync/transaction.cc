@@ -184,7 +184,11 @@ Status Transaction::Drain() {
     if (!context.stepping()) context.Settle();
     if (context.drained()) return true;
     if (context.stepping()) return false;
-    return Unready("running requests cannot finish while the engine stands still; resume it, or choose another policy");
+    if (context.generation_refused()) {
+      return Unready("running requests cannot finish, since their weights are gone; choose another policy");
+    }
+    return Unready("running requests cannot finish while the engine stands still; resume or wake it, or choose ",
+                   "another policy");
   });
 }
 

@@ -144,6 +144,26 @@ def test_base_weights_wait_for_requests_to_finish(client, device):
     assert_labels_are_true([sample], device, keep=False)
 
 
+def test_requests_outwait_the_deepest_sleep_but_not_a_failed_push_in_place(client):
+    weights = read_tensors(base(client.status().base_version))
+    with ThreadPoolExecutor(1) as pool:
+        future = pause_mid_request(client, pool, None)
+        try:
+            client.sleep(2)
+            client.wake_up()
+            with pytest.raises(moiety.Error, match="cannot finish, since their weights are gone"):
+                push_next(client, None, running="finish")
+            with pytest.raises(moiety.Error, match="will not generate"):
+                client.push_weights({name: tensor * float("nan") for name, tensor in weights.items()}, in_place=True)
+            with pytest.raises(moiety.Error, match="half written.*NaN"):
+                future.result(timeout=30)
+            push_next(client, None, running="finish", in_place=True)
+        finally:
+            client.resume()
+            if client.status().refusal:
+                push_next(client, None)
+
+
 def test_a_copy_stays_as_it_was(client, device):
     version = client.copy_adapter("policy", "snapshot")
     client.pin_adapter("snapshot")
