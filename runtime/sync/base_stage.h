@@ -31,8 +31,10 @@ class BaseStage {
 
   // Refuses unknown, repeated and misshapen tensors.
   StatusOr<Needs> Declare(std::span<const TensorSpec> specs);
-  // Refuses a missing tensor: any, or if `partial` only one of a packed weight's two.
-  Status RequireComplete(bool partial) const { return partial ? coverage_.RequirePairs() : coverage_.RequireAll(); }
+  // Refuses a missing tensor: any, or if `partial` only one that a declared tensor needs.
+  Status RequireComplete(bool partial) const {
+    return partial ? coverage_.RequireCompanions() : coverage_.RequireAll();
+  }
   bool has_draft_head() const { return coverage_.has_draft_head(); }
   // The host memory that staging what has been declared will take.
   int64_t awaited_host_bytes() const;

@@ -37,7 +37,7 @@ Status Coverage::Add(const std::string& name, const Resolution& resolution) {
   return OkStatus();
 }
 
-Status Coverage::RequirePairs() const {
+Status Coverage::RequireCompanions() const {
   for (size_t index = 0; index < seen_.size(); ++index) {
     const Parameter& parameter = table_.parameters()[index];
     for (int expert = 0; parameter.partner >= 0 && expert < std::ssize(seen_[index]); ++expert) {
@@ -47,16 +47,16 @@ Status Coverage::RequirePairs() const {
           parameter.role == Role::kCodes ? "a packed weight needs its scales" : "scales need their packed weight");
     }
   }
-  return OkStatus();
-}
-
-Status Coverage::RequireAll() const {
-  RETURN_IF_ERROR(RequirePairs());
   for (const auto& [witness, name] : needed_witnesses_) {
     if (witnesses_.contains(witness)) continue;
     return Invalid("unknown tensor ", Quoted(name), ": the model's config has no place for it, and without ",
                    Quoted(witness), " no rule skips it");
   }
+  return OkStatus();
+}
+
+Status Coverage::RequireAll() const {
+  RETURN_IF_ERROR(RequireCompanions());
   std::string first;
   int64_t missing = 0;
   for (int index = 0; index < std::ssize(seen_); ++index) {

@@ -89,7 +89,7 @@ struct SkipRule {
   std::string prefix;
   std::string suffix;
   std::string reason;
-  std::string witness;  // If not empty, a whole checkpoint may use the rule only if it has a tensor of this name.
+  std::string witness;  // If not empty, a checkpoint or a push may use the rule only if it has a tensor of this name.
 };
 
 // What an incoming tensor is.
@@ -187,8 +187,8 @@ class Coverage {
   explicit Coverage(const ParameterTable& table);
 
   Status Add(const std::string& name, const Resolution& resolution);
-  // Refuses codes without their scales, and scales without their codes.
-  Status RequirePairs() const;
+  // Refuses a tensor without one that it needs: codes and scales need each other, and a skipped one its witness.
+  Status RequireCompanions() const;
   // The draft head may be missing, but only as a whole.
   Status RequireAll() const;
   // Whether any of its tensors has been added.

@@ -205,6 +205,15 @@ def test_a_half_written_head_must_be_part_of_the_repair(client):
     assert client.checksums() == sums
 
 
+def test_without_drafting_a_partial_push_skips_the_head_but_not_a_layer_too_many(device):
+    head = {name: tensor for name, tensor in load_tensors(drafting_model(V3)).items() if name.startswith(HEAD)}
+    name = HEAD + "input_layernorm.weight"
+    with serve(drafting_model(V3), "single", device=device) as engine:
+        with pytest.raises(moiety.Error, match=f"unknown tensor .{name}.*eh_proj"):
+            engine.push_weights({name: head[name]}, partial=True)
+        assert engine.push_weights(head, partial=True) == 1
+
+
 def test_tokens_carry_the_version_that_verified_them(client):
     folders = [random_adapter(tiny_model(V3), seed=seed) for seed in (0, 1)]
     [request] = random_requests(1, max_tokens=400, temperature=WARM, prompt_logprobs=None, adapter="policy")
