@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import time
 
 import numpy as np
@@ -14,7 +15,8 @@ import moiety
 from moiety.push import transaction, upload
 from moiety.push.checksum import MODULUS, hash_elements
 from moiety.push.tensors import whole
-from push_tools import PROBES, answers, read_tensors, stored_checksums
+from moiety.v1 import weights_pb2
+from push_tools import DTYPE_NAMES, PROBES, BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.engine import ask, random_requests, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
@@ -201,6 +203,45 @@ def test_weights_come_back_after_the_deepest_sleep(client, old):
     client.push_weights(old, delta=True)
     client.wake_up(["kv_cache"])
     assert not client.status().refusal
+
+
+def test_calls_in_any_order_commit_all_that_was_declared_or_nothing(client, device, old, new):
+    rng, live, outcomes = random.Random(0), old, set()
+
+    def declare(push, given, source):
+        more = {name: source[name] for name in rng.sample(sorted(source), rng.randint(1, 3))}
+        specs = [dict(name=name, dtype=DTYPE_NAMES[t.dtype], shape=t.shape) for name, t in more.items()]
+        push.call(push.weights.DeclareTensors, weights_pb2.DeclareTensorsRequest(push_id=push.id, tensors=specs))
+        push.tensors += more.values()
+        given |= more
+
+    for _ in range(150):
+        given, source, sent = {}, rng.choice([old, new]), 0
+        options = dict(partial=rng.random() < 0.9, in_place=rng.random() < 0.2, running=rng.randrange(5))
+        push = BarePush(client, {}, more_tensors=True, **options)
+        try:
+            for call in rng.choices(["declare", "send", "flush"], [2, 3, 1], k=rng.randint(1, 6)):
+                if call == "declare":
+                    declare(push, given, source)
+                elif call == "send":
+                    push.send(*map(push.chunk, range(sent, len(push.tensors))))  # With nothing new, all again.
+                    sent = len(push.tensors)
+                else:
+                    push.call(push.weights.FlushPush, weights_pb2.FlushPushRequest(push_id=push.id))
+            push.commit()
+            live = live | given
+            outcomes.add("OK")
+        except moiety.Error as error:
+            outcomes.add(error.code.name)
+            push.abort()
+        if client.status().refusal:
+            assert options["in_place"]
+            client.push_weights(live)
+        assert client.checksums(given or [NORM]) == stored_checksums({n: live[n] for n in given or [NORM]}, device)
+
+    assert outcomes == {"OK", "INVALID_ARGUMENT", "FAILED_PRECONDITION"}
+    assert client.checksums() == stored_checksums(live, device)
+    eventually(lambda: not staging_files(client))
 
 
 def test_a_cancelled_async_push_has_ended_when_it_returns(client, device, new):
