@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 import moiety
 from moiety.push import transaction, upload
 from rig.adapters import random_peft_model
+from rig.engine import serve
 from rig.models import load_model
 
 NORM = "model.norm.weight"
@@ -59,6 +60,12 @@ def push_faults(client, state, group):
         client.push_weights(state, version=group.rank(), group=group)
 
 
+def push_to_two_engines(client, folder, group):
+    with serve(folder) if group.rank() else moiety.Client(client.address) as own:
+        with pytest.raises(moiety.Error, match=f"one engine.*{client.address} and rank 1 another"):
+            own.push_weights(folder, group=group)
+
+
 def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
@@ -72,6 +79,7 @@ def main(rank, rendezvous, address, folder, device):
     state = shard(load_model(folder), mesh).state_dict()
     assert state["lm_head.weight"].to_local().shape[0] == (130, 129)[group.rank()]
     push_faults(client, state, group)
+    push_to_two_engines(client, folder, group)
     halved = {name: tensor.clone() for name, tensor in state.items()}
     for tensor in halved.values():
         (tensor.to_local() if hasattr(tensor, "to_local") else tensor).view(-1)[::50] /= 2

@@ -198,7 +198,16 @@ class WeightsClient:
         options.CopyFrom(request)
         if options.HasField("adapter"):
             options.adapter.ClearField("config_json")  # It may hold a path that differs from host to host.
-        if len(set(ranks.gather((options.SerializeToString(), baseline is None)))) > 1:
+        engine = ranks.attempt(lambda: self.__connection.instance().instance_id)
+        mine = engine, self.__connection.address, (options.SerializeToString(), baseline is None)
+        engines, addresses, choices = zip(*ranks.gather(mine), strict=True)
+        for rank, other in enumerate(engines):
+            if other != engines[0]:
+                raise Error(
+                    f"the ranks of a group must push to one engine, but rank 0 has reached one at {addresses[0]} and "
+                    f"rank {rank} another at {addresses[rank]}; to update several, push to each in turn"
+                )
+        if len(set(choices)) > 1:
             raise Error("the ranks of a group must push to the same target with the same options")
         transaction = Transaction(self.__connection, ranks, uploader, request, baseline, self.__bundler)
         report = transaction.run(() if pairs is None else pairs)
