@@ -13,6 +13,7 @@ import pytest
 import safetensors.numpy
 import torch
 import xxhash
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
 import moiety.trl
@@ -21,6 +22,7 @@ from moiety.push.checksum import stored_bits
 from moiety.push.manifest import Part
 from moiety.push.tensors import Box, Shard, describe
 from moiety.v1 import weights_pb2
+from rig.adapters import random_peft_model
 from rig.models import load_model, tiny_model
 
 
@@ -90,3 +92,24 @@ def test_the_trl_helper_refuses_trained_weights_that_it_would_not_push():
         moiety.trl.rollout_func(client)._push(model, "policy", 4, 1)
     with pytest.warns(match="model.norm.weight is trained"):
         sources.adapter_pairs(model, "default")
+
+
+@pytest.mark.parametrize("rslora", [False, True])
+def test_a_config_that_does_not_give_the_models_scales_is_refused(rslora):
+    ranks = {"q_proj": 2, r"layers\.2\..*gate_up_proj": 11, "gate.weight": 9}
+    alphas = {"^model.layers.0.self_attn.o_proj": 40, "experts.gate_up_proj": 5, "down_proj": 3}
+    base, targets = load_model(tiny_model("qwen3_moe")), ("attention", "mlp", "experts", "router")
+    model = random_peft_model(base, targets, rank_pattern=ranks, alpha_pattern=alphas, use_rslora=rslora)
+    base.model.layers[0] = checkpoint_wrapper(base.model.layers[0])
+    true = json.loads(sources.adapter_config(model, None, "default"))
+
+    for field, value in dict(lora_alpha=32, alpha_pattern={}, use_rslora=not rslora).items():
+        with pytest.raises(moiety.Error, match="but its config gives"):
+            sources.adapter_config(model, true | {field: value}, "default")
+        with mock.patch.object(model.peft_config["default"], field, value):
+            with pytest.raises(moiety.Error, match="but its config gives"):
+                sources.adapter_config(model, None, "default")
+            assert json.loads(sources.adapter_config(model, true, "default")) == true
+    base.model.layers[1].self_attn.q_proj.set_scale("default", 2)
+    with pytest.raises(moiety.Error, match="^model.layers.1.self_attn.q_proj scales"):
+        sources.adapter_config(model, None, "default")

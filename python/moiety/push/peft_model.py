@@ -3,9 +3,12 @@
 import math
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from moiety.errors import Error
+
+_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "base_layer"}
 
 
 def unwrap(model: Any, adapter: str) -> Any:
@@ -40,7 +43,6 @@ def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
         warnings.warn(f"pushing the adapter {adapter!r}, but the model uses {active}; see peft_adapter=", stacklevel=2)
     if name := trained_base_weight(model):
         warnings.warn(f"{name} is trained but is no part of the adapter; send it with push_weights", stacklevel=2)
-    _check_scales(model, adapter)
     state = _spelled_as_modules(model)
     # Left to decide about embeddings, PEFT asks the Hub about the base model at every call.
     tensors: dict[str, Any] = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
@@ -62,16 +64,37 @@ def _spelled_as_modules(model: Any) -> dict[str, Any]:
     return state
 
 
-def _check_scales(model: Any, adapter: str) -> None:
-    """The engine takes the scale from the config, which `set_scale` and its like leave as it was."""
-    rslora = getattr(model.peft_config[adapter], "use_rslora", False)
+def check_scales(model: Any, adapter: str, config: Mapping[str, Any]) -> None:
+    """The engine takes the scales from `config`. A layer fixes its own when it is made, and `set_scale` changes it."""
     for path, layer in model.named_modules():
         scaling = vars(layer).get("scaling")
         if not isinstance(scaling, dict) or adapter not in scaling or not hasattr(layer, "lora_alpha"):
             continue
-        configured = layer.lora_alpha[adapter] / (math.sqrt(layer.r[adapter]) if rslora else layer.r[adapter])
-        if not math.isclose(scaling[adapter], configured, rel_tol=1e-6):
+        target = _target_name(path, layer)
+        configured = _configured_scale(config, target)
+        if configured is not None and not math.isclose(scaling[adapter], configured, rel_tol=1e-6):
             raise Error(
-                f"{path} scales {adapter!r} by {scaling[adapter]:g}, but its config gives {configured:g}; "
-                "undo that, or push (name, tensor) pairs with a config that says so"
+                f"{target} scales {adapter!r} by {scaling[adapter]:g}, but its config gives {configured:g}: one of "
+                "them has changed since the adapter was made; undo that, or give a config= with the model's scales"
             )
+
+
+def _target_name(path: str, layer: Any) -> str:
+    """The module or parameter in the base model, which is what PEFT matches patterns against."""
+    name = ".".join(part for part in path.split(".") if part not in _WRAPPERS).removeprefix("base_model.model.")
+    parameter = vars(layer).get("parameter_name")
+    return f"{name}.{parameter}" if parameter else name
+
+
+def _configured_scale(config: Mapping[str, Any], target: str) -> float | None:
+    """None for a malformed config, which the engine refuses by name."""
+
+    def value(field: str, patterns: str) -> Any:
+        matches = (own for key, own in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", target))
+        return next(matches, config[field])
+
+    try:
+        rank, alpha = value("r", "rank_pattern"), value("lora_alpha", "alpha_pattern")
+        return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError, re.error):
+        return None

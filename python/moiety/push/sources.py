@@ -45,15 +45,18 @@ def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
 
 
 def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
-    """The text of adapter_config.json: from `config` if it is given, or else from the source."""
+    """The text of adapter_config.json: from `config` if it is given, or else from the source. It must fit a model."""
     if config is None and isinstance(source, str | os.PathLike):
         return _read_text(Path(source) / "adapter_config.json")
-    if config is None and hasattr(source, "state_dict"):
-        config = peft_model.unwrap(source, peft_adapter).peft_config[peft_adapter]
+    model = peft_model.unwrap(source, peft_adapter) if hasattr(source, "state_dict") else None
+    if config is None and model is not None:
+        config = model.peft_config[peft_adapter]
     if hasattr(config, "to_dict"):
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise Error("(name, tensor) pairs need config=: a LoraConfig, or the contents of adapter_config.json as a dict")
+    if model is not None:
+        peft_model.check_scales(model, peft_adapter, config)
     return json.dumps(dict(config), default=_plain)
 
 
