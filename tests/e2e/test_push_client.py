@@ -113,3 +113,19 @@ def test_a_config_that_does_not_give_the_models_scales_is_refused(rslora):
     base.model.layers[1].self_attn.q_proj.set_scale("default", 2)
     with pytest.raises(moiety.Error, match="^model.layers.1.self_attn.q_proj scales"):
         sources.adapter_config(model, None, "default")
+
+
+def test_peft_adapter_picks_the_subfolder(tmp_path):
+    def rank_in(folder, adapter):
+        (_, first), *_ = sources.adapter_pairs(folder, adapter)
+        assert json.loads(sources.adapter_config(folder, None, adapter))["r"] == min(first.shape)
+        return min(first.shape)
+
+    model = peft.get_peft_model(load_model(tiny_model("llama")), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    model.add_adapter("actor", peft.LoraConfig(r=3, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    assert [rank_in(tmp_path, "default"), rank_in(tmp_path, "actor"), rank_in(tmp_path / "actor", "actor")] == [2, 3, 3]
+    with pytest.raises(moiety.Error, match=r"no adapter 'critic'.*\['actor'\]"):
+        rank_in(tmp_path, "critic")
+    with pytest.warns(match="no subfolder 'critic'"):
+        assert rank_in(tmp_path / "actor", "critic") == 3

@@ -67,8 +67,8 @@ class WeightsClient:
     ) -> int:
         """Adds or replaces an adapter, and returns its version once new requests use it.
 
-        `source` is a PEFT model (`peft_adapter` picks one of its adapters), an adapter folder, or (name, tensor) pairs
-        with a `config`. By default running requests finish on the old version. See `push_weights` for the rest.
+        `source` is a PEFT model or folder (`peft_adapter` picks one of its adapters), or (name, tensor) pairs with a
+        `config`. By default running requests finish on the old version. See `push_weights` for the rest.
         """
         ranks, request, transport = Group(group), weights_pb2.BeginPushRequest(), self.__choose(transport)
 

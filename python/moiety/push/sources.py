@@ -5,6 +5,7 @@ import json
 import math
 import mmap
 import os
+import warnings
 from collections.abc import ItemsView, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def weight_pairs(source: Any) -> Pairs:
 
 def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
     if isinstance(source, str | os.PathLike):
-        return _read_folder(Path(source), "adapter_model")
+        return _read_folder(_adapter_folder(Path(source), peft_adapter), "adapter_model")
     if not hasattr(source, "state_dict"):
         return weight_pairs(source)
     return peft_model.adapter_tensors(peft_model.unwrap(source, peft_adapter), peft_adapter).items()
@@ -47,7 +48,7 @@ def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
 def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
     """The text of adapter_config.json: from `config` if it is given, or else from the source. It must fit a model."""
     if config is None and isinstance(source, str | os.PathLike):
-        return _read_text(Path(source) / "adapter_config.json")
+        return _read_text(_adapter_folder(Path(source), peft_adapter) / "adapter_config.json")
     model = peft_model.unwrap(source, peft_adapter) if hasattr(source, "state_dict") else None
     if config is None and model is not None:
         config = model.peft_config[peft_adapter]
@@ -58,6 +59,21 @@ def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
     if model is not None:
         peft_model.check_scales(model, peft_adapter, config)
     return json.dumps(dict(config), default=_plain)
+
+
+def _adapter_folder(folder: Path, adapter: str) -> Path:
+    """PEFT saves the adapter "default" in the folder itself, and any other in a subfolder with its name."""
+    if adapter == "default" and any(folder.glob("adapter_model.*")):
+        return folder
+    if any((folder / adapter).glob("adapter_model.*")):
+        return folder / adapter
+    if folder.absolute().name == adapter:
+        return folder
+    if others := sorted({file.parent.name for file in folder.glob("*/adapter_model.*")}):
+        raise Error(f"{folder} has no adapter {adapter!r}; for peft_adapter=, its subfolders hold {others}")
+    if adapter != "default" and any(folder.glob("adapter_model.*")):  # As transformers saves one of any name.
+        warnings.warn(f"{folder} has no subfolder {adapter!r}; pushing the one adapter that it holds", stacklevel=2)
+    return folder
 
 
 def _plain(value: Any) -> Any:
