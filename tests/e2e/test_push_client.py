@@ -129,3 +129,20 @@ def test_peft_adapter_picks_the_subfolder(tmp_path):
         rank_in(tmp_path, "critic")
     with pytest.warns(match="no subfolder 'critic'"):
         assert rank_in(tmp_path / "actor", "critic") == 3
+
+
+@pytest.mark.filterwarnings("error:pushing the adapter")
+def test_a_model_that_computes_with_something_else_warns():
+    model = peft.get_peft_model(load_model(tiny_model("llama")), peft.LoraConfig(target_modules=["q_proj"]))
+    model.add_adapter("sft", peft.LoraConfig(target_modules=["q_proj"]))
+    sources.adapter_pairs(model, "default")
+    with model.disable_adapter(), pytest.warns(match="adapters are disabled"):
+        sources.adapter_pairs(model, "default")
+    for active in (["sft"], ["sft", "default"]):
+        model.base_model.set_adapter(active)
+        with pytest.warns(match="the model uses .'sft'"):
+            sources.adapter_pairs(model, "default")
+    model.set_adapter("default")
+    model.merge_adapter(["sft"])
+    with pytest.warns(match="'sft'. merged"):
+        sources.adapter_pairs(model, "default")

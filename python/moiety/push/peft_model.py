@@ -39,8 +39,8 @@ def trained_base_weight(model: Any) -> str | None:
 def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
     import peft
 
-    if adapter not in (active := active_adapters(model)):
-        warnings.warn(f"pushing the adapter {adapter!r}, but the model uses {active}; see peft_adapter=", stacklevel=2)
+    if difference := _other_computation(model, adapter):
+        warnings.warn(f"pushing the adapter {adapter!r}, but {difference}", stacklevel=2)
     if name := trained_base_weight(model):
         warnings.warn(f"{name} is trained but is no part of the adapter; send it with push_weights", stacklevel=2)
     state = _spelled_as_modules(model)
@@ -51,6 +51,18 @@ def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
     if found < held:
         raise Error(f"PEFT finds only {found} of the {held} tensors of {adapter!r}; push (name, tensor) pairs instead")
     return tensors
+
+
+def _other_computation(model: Any, adapter: str) -> str | None:
+    """How the model differs from its base with this adapter alone, if it does."""
+    if (active := active_adapters(model)) != [adapter]:
+        return f"the model uses {active}" + ("" if adapter in active else "; see peft_adapter=")
+    for path, layer in model.named_modules():
+        if vars(layer).get("_disable_adapters"):
+            return f"adapters are disabled in {path}"
+        if merged := [other for other in vars(layer).get("merged_adapters", ()) if other != adapter]:
+            return f"{path} has {merged} merged into its weight"
+    return None
 
 
 def _spelled_as_modules(model: Any) -> dict[str, Any]:
