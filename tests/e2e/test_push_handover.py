@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 import xxhash
 
 import moiety
-from moiety.push import handover, transaction
+from moiety.push import handover, manifest, transaction
 from moiety.v1 import weights_pb2
 from push_tools import BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.adapters import random_adapter
@@ -228,6 +229,35 @@ def test_names_that_come_again_may_hold_other_tensors(client, device, transport)
         with moiety.Client(client.address) as other:
             other.push_adapter("policy", random_adapter(tiny_model("olmoe")))
     assert push(rounded.float()) == expected
+
+
+def test_only_the_shapes_that_an_adapter_has_are_held_against_it(client, monkeypatch):
+    def adapter(**config):
+        folder = random_adapter(tiny_model("olmoe"), ("attention",), **config)
+        return read_tensors(folder), json.loads((folder / "adapter_config.json").read_text())
+
+    def push(name, source):
+        return pusher.push_adapter(name, *source)
+
+    plain, patterned = adapter(), adapter(rank_pattern={"layers.1.self_attn.v_proj": 4})
+    assert list(plain[0]) == list(patterned[0])
+    with moiety.Client(client.address) as pusher:
+        with pytest.raises(moiety.Error, match="builds on version"):
+            pusher.push_adapter("a", *plain, if_version=12345)
+        assert [push("a", source) for source in (patterned, plain, patterned, plain)] == [1, 2, 3, 4]
+        for _ in range(8):  # The engine forgets what has been listed.
+            with moiety.Client(client.address) as other:
+                other.push_adapter("b", *plain)
+        assert push("a", patterned) == 5
+        with ThreadPoolExecutor(2) as pool:
+            last = pool.map(lambda name, source: [push(name, source) for _ in range(10)][-1], "ab", (plain, patterned))
+            assert list(last) == [15, 18]
+
+        push("a", plain)
+        monkeypatch.setattr(manifest.Bundled, "specs", None)  # A repeated push lists nothing.
+        assert [push("a", plain), push("a", plain)] == [17, 18]
+    for name in "ab":
+        client.unload_adapter(name)
 
 
 DYING_TRAINER = """

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from moiety.push.tensors import Shard, copy_bytes, describe, describe_pair
 
@@ -16,7 +16,7 @@ _dtype_of = operator.attrgetter("dtype")
 
 
 class Unlike(Exception):
-    """Tensors that were presumed to be alike are not."""
+    """A push cannot be taken to list the same tensors as an earlier one after all."""
 
 
 @dataclass(slots=True)
@@ -76,42 +76,45 @@ class Bundle:
 Kind = tuple[list[str], Shard, Bundle]
 
 
-class Sorter:
-    """Given the same names again, it presumes that the same tensors are alike, which is checked as they are copied."""
+class Sorting(NamedTuple):
+    """How some pairs were sorted. It holds no tensor."""
 
-    def __init__(self) -> None:
-        # All names; and for each group of like tensors its places, its names and its kind.
-        self._last: tuple[list[Any], list[tuple[list[int], list[Any], Any]]] = ([], [])
+    names: list[Any]
+    groups: list[tuple[list[int], list[Any], Any]]  # For like tensors: their places, their names and their kind.
 
-    def sort(self, pairs: Iterable[Any]) -> tuple[list[Kind], list[Shard]]:
-        """Returns the tensors that can be bundled, and the rest."""
-        if not (set(map(type, pairs)) <= {tuple, list} and set(map(len, pairs)) <= {2}):
-            pairs = [(shard.name, shard) for shard in map(describe_pair, pairs)]
-        names, values = [name for name, _ in pairs], [value for _, value in pairs]
-        (known, groups), plain = self._last, _plain_types()
 
-        def kind_at(at: int) -> Any:
-            return _kind_of(values[at]) if type(values[at]) in plain and type(names[at]) is str else at
+def sort(pairs: Iterable[Any], earlier: Sorting | None) -> tuple[list[Kind], list[Shard], Sorting]:
+    """Returns the tensors that can be bundled, the rest, and the sorting.
 
-        presumed = names == known and all(kind_at(places[0]) == kind for places, _, kind in groups)
-        if not presumed:
-            by_kind: dict[Any, list[int]] = collections.defaultdict(list)
-            for at in range(len(names)):
-                by_kind[kind_at(at)].append(at)
-            groups = [(places, [names[at] for at in places], kind) for kind, places in by_kind.items()]
-            self._last = names, groups
+    If that is `earlier`, the same tensors are presumed to be alike again, which is checked as they are copied.
+    """
+    if not (set(map(type, pairs)) <= {tuple, list} and set(map(len, pairs)) <= {2}):
+        pairs = [(shard.name, shard) for shard in map(describe_pair, pairs)]
+    names, values = [name for name, _ in pairs], [value for _, value in pairs]
+    plain = _plain_types()
 
-        kinds: list[Kind] = []
-        shards: list[Shard] = []
-        for places, own, _ in groups:
-            members = [values[at] for at in places]
-            first = describe(own[0], members[0])
-            if len(members) > 1 and _is_small(first):
-                kinds.append((own, first, Bundle(members, len(first.data), members[0], presumed)))
-            else:
-                shards += [first, *map(describe, own[1:], members[1:])]
-        arrays, rest = _bundle_arrays(shards)
-        return kinds + arrays, rest
+    def kind_at(at: int) -> Any:
+        return _kind_of(values[at]) if type(values[at]) in plain and type(names[at]) is str else at
+
+    if earlier and names == earlier.names and all(kind_at(places[0]) == kind for places, _, kind in earlier.groups):
+        sorting = earlier
+    else:
+        by_kind: dict[Any, list[int]] = collections.defaultdict(list)
+        for at in range(len(names)):
+            by_kind[kind_at(at)].append(at)
+        sorting = Sorting(names, [(places, [names[at] for at in places], kind) for kind, places in by_kind.items()])
+
+    kinds: list[Kind] = []
+    shards: list[Shard] = []
+    for places, own, _ in sorting.groups:
+        members = [values[at] for at in places]
+        first = describe(own[0], members[0])
+        if len(members) > 1 and _is_small(first):
+            kinds.append((own, first, Bundle(members, len(first.data), members[0], sorting is earlier)))
+        else:
+            shards += [first, *map(describe, own[1:], members[1:])]
+    arrays, rest = _bundle_arrays(shards)
+    return kinds + arrays, rest, sorting
 
 
 def _bundle_arrays(shards: list[Shard]) -> tuple[list[Kind], list[Shard]]:

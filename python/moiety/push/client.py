@@ -83,10 +83,11 @@ class WeightsClient:
             pairs = ranks.attempt(prepare)
             uploader = functools.partial(Uploader, self.__connection, transport, connections, progress)
             with contextlib.suppress(Unlike):  # Only a collection that one process pushes can raise it.
-                return self.__push(ranks, request, pairs, uploader())
-            self.__bundler = Bundler()
-            request.same_tensors_as = ""
-            return self.__push(ranks, request, pairs, uploader())
+                return self.__push(ranks, request, pairs, uploader(), self.__bundler)
+            fresh = Bundler()  # Not shared yet, or another thread could give it something to presume.
+            pushed = self.__push(ranks, request, pairs, uploader(), fresh)
+            self.__bundler = fresh
+            return pushed
 
     def push_weights(
         self,
@@ -138,7 +139,7 @@ class WeightsClient:
         with _drained(source) as source:
             pairs = ranks.attempt(prepare)
             uploader = Uploader(self.__connection, transport, connections, progress)
-            pushed = self.__push(ranks, request, pairs, uploader, baseline)
+            pushed = self.__push(ranks, request, pairs, uploader, self.__bundler, baseline)
         if baseline:
             baseline.version, self.__baseline = pushed, baseline
         return pushed
@@ -192,6 +193,7 @@ class WeightsClient:
         request: weights_pb2.BeginPushRequest,
         pairs: sources.Pairs | None,
         uploader: Uploader,
+        bundler: Bundler,
         baseline: Baseline | None = None,
     ) -> int:
         options = weights_pb2.BeginPushRequest()
@@ -209,7 +211,7 @@ class WeightsClient:
                 )
         if len(set(choices)) > 1:
             raise Error("the ranks of a group must push to the same target with the same options")
-        transaction = Transaction(self.__connection, ranks, uploader, request, baseline, self.__bundler)
+        transaction = Transaction(self.__connection, ranks, uploader, request, baseline, bundler)
         report = transaction.run(() if pairs is None else pairs)
         self.last_push = report
         return report.version

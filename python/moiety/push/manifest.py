@@ -40,6 +40,7 @@ class Bundled(NamedTuple):
     listing: list[tuple[list[str], str, Shape]]  # Names, with their type and shape.
     parts: list[Part]
     same_as: str  # The id of a committed push of that listing, or empty.
+    sorting: bundles.Sorting
 
     def specs(self) -> list[weights_pb2.TensorSpec]:
         return [
@@ -65,25 +66,36 @@ def alone(shards: list[Shard]) -> Manifest:
 
 
 class Bundler:
-    """Faster still, for adapters. A trainer sends the same names at every step, and the engine remembers them."""
+    """Faster still, for adapters. A trainer sends the same names at every step, and the engine remembers them.
+
+    Only a result with `same_as` may rest on presumed shapes, so those are never listed. Any thread may call.
+    """
 
     def __init__(self) -> None:
-        self._sorter = bundles.Sorter()
-        self._committed: tuple[Any, str] = (None, "")  # A listing, and the push that declared it.
+        # A listing, the push that declared it, and its sorting. They are read and replaced together.
+        self._committed: tuple[Any, str, bundles.Sorting | None] = (None, "", None)
 
     def bundle(self, pairs: Iterable[Any]) -> Bundled:
-        kinds, rest = self._sorter.sort(pairs)
-        singles, tensor = alone(rest), len(rest)
-        listing = [([shard.name], shard.dtype, shard.shape) for shard in rest]
-        for names, like, bundle in kinds:
-            listing.append((names, like.dtype, like.shape))
-            singles.parts.append(Part(tensor, [], bundle))
-            tensor += len(names)
-        committed, push_id = self._committed
-        return Bundled(listing, singles.parts, push_id if listing == committed else "")
+        listing, push_id, sorting = self._committed
+        bundled = _bundle(pairs, sorting)
+        if bundled.listing == listing:
+            return bundled._replace(same_as=push_id)
+        return _bundle(pairs, None) if bundled.sorting is sorting else bundled
 
     def remember(self, bundled: Bundled, push_id: str) -> None:
-        self._committed = bundled.listing, push_id
+        """After the commit."""
+        self._committed = bundled.listing, bundled.same_as or push_id, bundled.sorting
+
+
+def _bundle(pairs: Iterable[Any], earlier: bundles.Sorting | None) -> Bundled:
+    kinds, rest, sorting = bundles.sort(pairs, earlier)
+    singles, tensor = alone(rest), len(rest)
+    listing = [([shard.name], shard.dtype, shard.shape) for shard in rest]
+    for names, like, bundle in kinds:
+        listing.append((names, like.dtype, like.shape))
+        singles.parts.append(Part(tensor, [], bundle))
+        tensor += len(names)
+    return Bundled(listing, singles.parts, "", sorting)
 
 
 def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:

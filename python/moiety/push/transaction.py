@@ -12,6 +12,7 @@ import grpc
 from moiety.connection import Connection
 from moiety.errors import Error
 from moiety.push import manifest
+from moiety.push.bundles import Unlike
 from moiety.push.delta import Baseline, Delta
 from moiety.push.group import Group
 from moiety.push.sources import Pairs, is_lazy
@@ -59,7 +60,7 @@ class Transaction:
         self._request = request
         self._baseline = baseline
         self._bundler = bundler
-        self._declared: manifest.Bundled | None = None  # What this push has listed for later ones to refer to.
+        self._bundled: manifest.Bundled | None = None  # For later pushes to refer to.
         self._push = weights_pb2.BeginPushResponse()
         self._unflushed_bytes = 0
         self._begun = 0.0
@@ -76,8 +77,8 @@ class Transaction:
             raise
         finally:
             self._uploader.close()
-        if self._declared:
-            self._bundler.remember(self._declared, self._push.push_id)
+        if self._bundled:
+            self._bundler.remember(self._bundled, self._push.push_id)
         sizes = self._uploader.sent_bytes, self._uploader.shared_bytes, self._uploader.handed_bytes
         return PushReport(
             version, *sizes, time.monotonic() - started, self._begun - started, uploading, staging, switch
@@ -103,17 +104,15 @@ class Transaction:
             self._unflushed_bytes += size
 
     def _send_bundled(self, bundled: manifest.Bundled) -> None:
-        if bundled.same_as:
-            try:
-                self._request.same_tensors_as = bundled.same_as
-                self._send(manifest.Manifest([], bundled.parts, []), more=False)
-                return
-            except Error as error:
-                if error.code != grpc.StatusCode.NOT_FOUND:
-                    raise
-                self._request.same_tensors_as = ""  # The engine has forgotten them.
-        self._declared = bundled
-        self._send(manifest.Manifest(bundled.specs(), bundled.parts, []), more=False)
+        self._bundled, self._request.same_tensors_as = bundled, bundled.same_as
+        try:
+            self._send(manifest.Manifest([] if bundled.same_as else bundled.specs(), bundled.parts, []), more=False)
+        except Error as error:
+            # The engine has forgotten the earlier list, or objects to shapes that these tensors may not have.
+            doubtful = error.code in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT)
+            if bundled.same_as and doubtful and not self._push.push_id:
+                raise Unlike from None
+            raise
 
     def _send_merged(self, shards: list[Shard], size: int, exhausted: bool) -> tuple[int, bool]:
         """Returns the size of the largest rank's batch, and whether any rank has more."""
