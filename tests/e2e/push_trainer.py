@@ -66,6 +66,32 @@ def push_to_two_engines(client, folder, group):
             own.push_weights(folder, group=group)
 
 
+def push_different_lists(client, whole, state, group):
+    """Each push takes several batches."""
+    first, *rest = whole.items()
+    half = len(rest) // 2
+    stage = [first, *rest[:half]] if group.rank() == 0 else [*rest[half:], first]  # Both hold the embedding.
+    shards = [pair for pair in state.items() if pair[0] != first[0]]
+    shuffled = [first, *shards] if group.rank() == 0 else shards[::-1]
+    zeros, sums = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}, client.checksums()
+    for source, options in [
+        (stage, {}),
+        (stage, dict(in_place=True)),
+        (iter(stage), {}),
+        (iter(stage) if group.rank() else stage, dict(in_place=True)),
+        (shuffled, {}),
+        (shuffled, dict(in_place=True)),
+    ]:
+        client.push_weights(zeros, group=group)
+        client.push_weights(source, group=group, **options)
+        assert client.checksums() == sums
+    for source in (stage + stage[:1], iter(stage + stage[:1])):
+        with pytest.raises(moiety.Error, match="duplicate"):
+            client.push_weights(source, group=group)
+    with pytest.raises(moiety.Error, match="at the same point"):
+        client.push_weights(iter(shuffled), group=group)
+
+
 def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
@@ -88,6 +114,7 @@ def main(rank, rendezvous, address, folder, device):
     assert client.push_weights(iter(state.items()), group=group, delta=True) == 3
     assert 0 < client.last_push.sent_bytes < 0.08 * dense
     assert client.checksums() == sums
+    push_different_lists(client, whole, state, group)
 
     if device == "cuda":  # As pipeline stages would hold them.
         mine = {name: tensor.cuda() for name, tensor in list(whole.items())[group.rank() :: 2]}

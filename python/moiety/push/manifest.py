@@ -22,6 +22,9 @@ class Offer(NamedTuple):
     change: Change | None
 
 
+Offered = dict[str, dict[int, Offer]]  # By tensor and rank.
+
+
 class Part(NamedTuple):
     """Flat bytes, and where they go in what the engine receives for a tensor; or a `Bundle` that starts with it."""
 
@@ -98,11 +101,14 @@ def _bundle(pairs: Iterable[Any], earlier: bundles.Sorting | None) -> Bundled:
     return Bundled(listing, singles.parts, "", sorting)
 
 
-def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]]) -> Manifest:
-    """Of several ranks that hold the same block of a tensor, the lowest sends it."""
+def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | None]], earlier: Offered) -> Manifest:
+    """Of several ranks that hold the same block of a tensor, the lowest sends it.
+
+    Tensors of `earlier` batches have been sent whole, and are left out. This batch is added to those.
+    """
     held = {shard.name: (shard, delta) for shard, delta in mine}
     manifest = Manifest([], [], [])
-    for tensor, holders in enumerate(_by_name(offers)):
+    for tensor, holders in enumerate(_new_tensors(offers, earlier)):
         first = next(iter(holders.values()))
         owners: dict[Box, int] = {}
         for holder, entry in holders.items():
@@ -122,8 +128,8 @@ def merge(offers: list[list[Offer]], rank: int, mine: list[tuple[Shard, Delta | 
     return manifest
 
 
-def _by_name(offers: list[list[Offer]]) -> list[dict[int, Offer]]:
-    tensors: dict[str, dict[int, Offer]] = {}
+def _new_tensors(offers: list[list[Offer]], tensors: Offered) -> list[dict[int, Offer]]:
+    new = []
     for rank, entries in enumerate(offers):
         for entry in entries:
             holders = tensors.setdefault(entry.name, {})
@@ -135,8 +141,10 @@ def _by_name(offers: list[list[Offer]]) -> list[dict[int, Offer]]:
                     f"tensor {entry.name!r} is {entry.dtype} {list(entry.shape)} on trainer rank {rank}, "
                     f"but {first.dtype} {list(first.shape)} on another"
                 )
+            if not holders:
+                new.append(holders)
             holders[rank] = entry
-    return list(tensors.values())
+    return new
 
 
 def _require_whole(tensor: Offer, boxes: list[Box]) -> None:
@@ -144,7 +152,8 @@ def _require_whole(tensor: Offer, boxes: list[Box]) -> None:
     if held < elements:
         raise Error(
             f"only {held} of the {elements} elements of {tensor.name!r} are here; "
-            "call this on every rank that has a shard, with their process group as group="
+            "call this on every rank that has a shard, with their process group as group=, "
+            "and from iterators that yield the shards of a tensor at the same point"
         )
 
 

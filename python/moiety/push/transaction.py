@@ -11,7 +11,7 @@ import grpc
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.push import manifest
+from moiety.push import batches, manifest
 from moiety.push.bundles import Unlike
 from moiety.push.delta import Baseline, Delta
 from moiety.push.group import Group
@@ -62,6 +62,7 @@ class Transaction:
         self._bundler = bundler
         self._bundled: manifest.Bundled | None = None  # For later pushes to refer to.
         self._push = weights_pb2.BeginPushResponse()
+        self._offered: manifest.Offered = {}
         self._unflushed_bytes = 0
         self._begun = 0.0
 
@@ -89,9 +90,13 @@ class Transaction:
         if self._group.size == 1 and not lazy and self._request.HasField("adapter"):
             self._send_bundled(self._bundler.bundle(pairs))
             return
-        if in_place and not lazy:
+        streamed = any(self._group.gather(lazy))
+        if in_place and not streamed:
             self._dry_run(pairs)
-        limit = BATCH_BYTES if lazy or in_place else FLUSH_BYTES
+        limit = BATCH_BYTES if streamed or in_place else FLUSH_BYTES
+        if self._group.size > 1 and not streamed:
+            self._send_planned(batches.plan(self._group, pairs, limit))
+            return
         items, more = iter(pairs), True
         while more:
             shards, size, exhausted = self._take(items, limit, lazy)
@@ -114,13 +119,19 @@ class Transaction:
                 raise Unlike from None
             raise
 
+    def _send_planned(self, planned: list[batches.Batch]) -> None:
+        for number, (items, size) in enumerate(planned, 1):
+            shards = [shard for item in items for shard in self._describe(item)]
+            self._send_merged(shards, size, exhausted=number == len(planned))
+            self._unflushed_bytes += size
+
     def _send_merged(self, shards: list[Shard], size: int, exhausted: bool) -> tuple[int, bool]:
         """Returns the size of the largest rank's batch, and whether any rank has more."""
         batch = self._group.attempt(partial(self._compare, shards)) or []
         self._group.attempt(self._uploader.wait)
         reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
         offers, sizes, ends = zip(*reports, strict=True)
-        merged = manifest.merge(list(offers), self._group.rank, batch)
+        merged = manifest.merge(list(offers), self._group.rank, batch, self._offered)
         self._send(merged, more=not all(ends))
         if self._baseline:
             advanced = {shard.name for shard, delta in batch if delta}
@@ -162,7 +173,7 @@ class Transaction:
         """A wrong name in a late batch must not cost the live weights."""
         batch: _Batch = [(shard, None) for item in pairs for shard in self._describe(item)]
         offers = self._group.gather([manifest.offer(*entry) for entry in batch])
-        request = weights_pb2.BeginPushRequest(tensors=manifest.merge(offers, self._group.rank, batch).specs)
+        request = weights_pb2.BeginPushRequest(tensors=manifest.merge(offers, self._group.rank, batch, {}).specs)
         request.MergeFrom(self._request)
         request.dry_run = True
         self._group.lead(lambda: self._connection.call(self._stub.BeginPush, request).SerializeToString())
