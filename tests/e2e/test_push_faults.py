@@ -1,8 +1,10 @@
 """Every fault gives a clear error, frees its staging, and leaves the old version serving, bit for bit."""
 
 import json
+import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -257,3 +259,18 @@ def test_an_aborted_push_stays_aborted(client, new):
         push.commit()
     with refused(Code.NOT_FOUND, "not open"):
         push.send()
+
+
+def test_ctrl_c_as_the_push_begins(client, new):
+    [rank] = [process for process in rank_processes(client) if process.environ()["OMPI_COMM_WORLD_RANK"] == "1"]
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.3)
+        rank.resume()
+
+    rank.suspend()  # So BeginPush opens the push, but cannot answer yet.
+    threading.Timer(0.5, interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        client.push_weights(new)
+    BarePush(client, new, in_place=True).abort()  # It would be refused beside an open push.

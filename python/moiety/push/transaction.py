@@ -189,7 +189,7 @@ class Transaction:
         if not push_id:
             request = weights_pb2.BeginPushRequest(tensors=merged.specs, more_tensors=more)
             request.MergeFrom(self._request)
-            self._push = call(self._stub.BeginPush, request)
+            call(self._begin, request)
         else:
             due = self._request.base.in_place or self._unflushed_bytes >= FLUSH_BYTES
             if due and self._request.HasField("base") and merged.specs:
@@ -199,6 +199,18 @@ class Transaction:
             self._push.declaration.CopyFrom(call(self._stub.DeclareTensors, addition))
         serialised: bytes = self._push.SerializeToString()
         return serialised
+
+    def _begin(self, request: weights_pb2.BeginPushRequest, **options: Any) -> None:
+        """Even after Ctrl-C it waits for the answer, without which the push cannot be aborted."""
+        answer = self._stub.BeginPush.future(request, **options)
+        try:
+            if answer.exception() is not None:
+                raise answer
+        finally:
+            with contextlib.suppress(grpc.FutureTimeoutError):
+                if answer.exception(_ABORT_SECONDS) is None:
+                    self._push = answer.result()
+            del answer  # Or it and its traceback would keep each other alive.
 
     def _commit(self) -> tuple[int, float, float]:
         request, attempt = weights_pb2.CommitPushRequest(push_id=self._push.push_id), 1
