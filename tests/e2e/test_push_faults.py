@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import moiety
+from moiety.push import upload
 from push_tools import BarePush, answers, eventually, rank_processes, read_tensors, staging_files
 from rig.adapters import random_adapter
 from rig.engine import random_requests, serve
@@ -274,3 +275,27 @@ def test_ctrl_c_as_the_push_begins(client, new):
     with pytest.raises(KeyboardInterrupt):
         client.push_weights(new)
     BarePush(client, new, in_place=True).abort()  # It would be refused beside an open push.
+
+
+@pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
+def test_a_push_that_ends_before_its_upload_says_why(client, new, transport, monkeypatch):
+    start, rivals = upload.Uploader.start, []
+
+    def late(*arguments):
+        if rivals:
+            rivals.pop().commit()
+        eventually(lambda: not is_staging(client))
+        start(*arguments)
+
+    monkeypatch.setattr(upload.Uploader, "start", late)
+    with refused(Code.DEADLINE_EXCEEDED, "expired after 0.1 idle seconds"):
+        client.push_weights(new, transport=transport, idle_timeout=0.1)
+    rivals.append(BarePush(client, read_tensors(tiny_model("olmoe"))).send())
+    with refused(Code.ABORTED, "committed first"):
+        client.push_weights(new, transport=transport)
+
+
+def test_shared_memory_that_is_out_of_reach(client, new, monkeypatch):
+    monkeypatch.setattr(moiety.push.chunks, "is_local", lambda memory: False)
+    with refused(Code.INVALID_ARGUMENT, "shared memory needs the engine on this host"):
+        client.push_weights(new, transport="shared_memory")

@@ -17,13 +17,14 @@ from moiety.push.delta import Baseline, Delta
 from moiety.push.group import Group
 from moiety.push.sources import Pairs, is_lazy
 from moiety.push.tensors import Shard, describe_pair, is_pair, whole_bytes
-from moiety.push.upload import Uploader
+from moiety.push.upload import Uploader, missed_staging
 from moiety.v1 import weights_pb2, weights_pb2_grpc
 
 BATCH_BYTES = 512 << 20  # What an iterator may run ahead, and what the engine holds at once of a push in place.
 FLUSH_BYTES = 8 << 30  # What the engine holds at once of any other base push, before converting it.
 _COMMIT_ATTEMPTS = 4
 _ABORT_SECONDS = 30.0
+_ABORTED = "the push was aborted"  # The outcome of one that was open until AbortPush.
 
 _Batch = list[tuple[Shard, Delta | None]]
 
@@ -73,8 +74,11 @@ class Transaction:
             self._group.gather(self._group.attempt(self._uploader.wait))
             uploading = time.monotonic() - started
             version, staging, switch = self._group.lead(self._commit)
-        except BaseException:
-            self._abort()
+        except BaseException as error:
+            if self._push.push_id and isinstance(error, Error) and missed_staging(error):
+                self._raise_outcome(error)
+            elif self._group.rank == 0:
+                self._abort()
             raise
         finally:
             self._uploader.close()
@@ -225,7 +229,18 @@ class Transaction:
             attempt += 1
 
     def _abort(self) -> None:
-        if self._push.push_id and self._group.rank == 0:
+        if self._push.push_id:
             with contextlib.suppress(Error):  # Then the push expires, and the first error is the one that matters.
                 request = weights_pb2.AbortPushRequest(push_id=self._push.push_id)
                 self._connection.call(self._stub.AbortPush, request, _ABORT_SECONDS)
+
+    def _raise_outcome(self, symptom: Error) -> None:
+        """Ends the push, and raises the engine's reason if it had ended already. Each rank asks for itself."""
+        self._abort()
+        request = weights_pb2.DeclareTensorsRequest(push_id=self._push.push_id)
+        try:
+            # Like CommitPush it repeats the outcome, but it cannot commit.
+            self._connection.call(self._stub.DeclareTensors, request, _ABORT_SECONDS)
+        except Error as outcome:
+            if symptom.code == grpc.StatusCode.NOT_FOUND or not outcome.message.startswith(_ABORTED):
+                raise

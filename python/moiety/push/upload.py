@@ -25,8 +25,14 @@ _SMALL_CHUNK_BYTES = 2 << 20
 _LEAST_CHUNKS = 64  # So that copying and sending overlap.
 _BYTES_PER_CONNECTION = 8 << 20  # Less than this is not worth another.
 _UPLOAD = "/moiety.v1.Staging/Upload"
+_NOT_LOCAL = "needs the engine on this host, under this user and in this PID namespace"
 
 _Channel = grpc.Channel | PlainChannel
+
+
+def missed_staging(error: Error) -> bool:
+    """Whether an upload, on any rank, did not find the push's staging. It is gone once the push has ended."""
+    return error.code == grpc.StatusCode.NOT_FOUND or error.message.endswith(_NOT_LOCAL)
 
 
 class Uploader:
@@ -51,7 +57,7 @@ class Uploader:
         declared = push.declaration
         hands_over = [self.transport == "cuda_ipc" and chunks.is_local(layout.memory) for layout in declared.hosts]
         if self.transport == "cuda_ipc" and not any(hands_over):
-            raise Error("CUDA IPC needs the engine on this host, under this user and in this PID namespace")
+            raise Error(f"CUDA IPC {_NOT_LOCAL}")
         for index, (host, layout) in enumerate(zip(push.hosts, declared.hosts, strict=True)):
             offsets = layout.offsets
             by_gpu: dict[int | None, list[Part]] = collections.defaultdict(list)
@@ -100,7 +106,7 @@ class Uploader:
         file = None if self.transport in UNSHARED else chunks.open_shared(memory)
         if file is None:
             if self.transport == "shared_memory":
-                raise Error("shared memory needs the engine on this host, under this user and in this PID namespace")
+                raise Error(f"shared memory {_NOT_LOCAL}")
             return partial(chunks.encode, push_id, first_tensor)
         self._files.append(file)
         self.shared_bytes += size
