@@ -54,6 +54,7 @@ def _push_in_thread(
             while not pushing.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([pushing])
+            del pushing  # Or it and its error's traceback, which holds the tensors, would keep each other alive.
 
     functools.update_wrapper(call, method)
     return call

@@ -1,11 +1,14 @@
 """Every fault gives a clear error, frees its staging, and leaves the old version serving, bit for bit."""
 
+import asyncio
+import gc
 import json
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -299,3 +302,29 @@ def test_shared_memory_that_is_out_of_reach(client, new, monkeypatch):
     monkeypatch.setattr(moiety.push.chunks, "is_local", lambda memory: False)
     with refused(Code.INVALID_ARGUMENT, "shared memory needs the engine on this host"):
         client.push_weights(new, transport="shared_memory")
+
+
+@pytest.mark.parametrize("stage", ["describing", "beginning", "encoding", "uploading", "committing", "awaiting"])
+def test_a_failed_push_lets_go_of_the_tensors(client, stage, monkeypatch):
+    tensors = {NORM: torch.full((96,), float("nan"))}
+    tensors |= {"describing": {"x": 3}, "beginning": {"x": torch.ones(3)}}.get(stage, {})
+    held = weakref.ref(tensors[NORM].untyped_storage())
+    if stage in ("encoding", "uploading"):
+        monkeypatch.setattr(moiety.push.chunks, "_hash", {"encoding": None, "uploading": lambda data: 0}[stage])
+
+    async def push():
+        async with moiety.AsyncClient(client.address) as pusher:
+            with pytest.raises(moiety.Error):
+                await pusher.push_weights(tensors, partial=True)
+
+    gc.disable()
+    try:
+        if stage == "awaiting":
+            asyncio.run(push())
+        else:
+            with pytest.raises(TypeError if stage == "encoding" else moiety.Error):
+                client.push_weights(tensors, partial=True)
+        tensors = None
+        eventually(lambda: held() is None, seconds=2)
+    finally:
+        gc.enable()

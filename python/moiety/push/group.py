@@ -45,7 +45,10 @@ class Group:
 
             distributed.all_gather_object(reports, reports[0], group=self._group)
         if failure is not None:
-            raise failure
+            try:
+                raise failure
+            finally:
+                del failure  # Or it and its traceback, which holds the tensors, would keep each other alive.
         for _, report in reports:
             if report is not None:
                 restarted, message, code = report

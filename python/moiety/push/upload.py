@@ -91,9 +91,16 @@ class Uploader:
             channel.close()
         for thread in self._threads:
             thread.join()
+        with self._lock:
+            self._failure = None  # Its traceback holds this object and the tensors.
         self._close_files()
         if self._bar is not None:
             self._bar.close()
+
+    def _fail(self, error: Exception) -> None:
+        with self._lock:
+            if self._failure is None and not self._closed:
+                self._failure = error
 
     def _channel(self, address: str, number: int) -> _Channel:
         if (address, number) not in self._channels:
@@ -158,7 +165,7 @@ class Uploader:
                         self._bar.update(size)
                 yield message
         except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
-            self._failure = self._failure or error
+            self._fail(error)
 
     def _send(
         self, channel: _Channel, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
@@ -181,7 +188,7 @@ class Uploader:
             except Exception as error:
                 if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
                     error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
-                self._failure = self._failure or error
+                self._fail(error)
 
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()
