@@ -12,6 +12,7 @@ import grpc
 
 from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.generation import Generation, Prompt, RequestFields
+from moiety.push.transaction import PushReport
 from moiety.sample import Sample
 from moiety.text import Tokenizer
 from moiety.v1 import engine_pb2_grpc
@@ -95,6 +96,10 @@ class AsyncClient:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._client.tokenizer
+
+    @property
+    def last_push(self) -> PushReport | None:
+        return self._client.last_push
 
     async def generate(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> list[Sample]:
         """The `n` samples of each prompt (token ids or text), prompt by prompt."""

@@ -181,6 +181,7 @@ def test_the_async_client_generates_pushes_and_cancels(engine):
     async def run():
         async with moiety.AsyncClient(engine.address, admin_key="writer") as client:
             version = await client.push_adapter("pushed", bundled.SHOUT_ADAPTER)
+            assert client.last_push.version == version
             calls = [client.generate(["Sort two one six."], adapter="pushed", temperature=0) for _ in range(40)]
             answers = {(sample.text, sample.versions[0].adapter) for [sample] in await asyncio.gather(*calls)}
             assert answers == {("SORTED: ONE TWO SIX!", version)}
