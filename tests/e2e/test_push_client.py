@@ -146,3 +146,15 @@ def test_a_model_that_computes_with_something_else_warns():
     model.merge_adapter(["sft"])
     with pytest.warns(match="'sft'. merged"):
         sources.adapter_pairs(model, "default")
+
+
+def test_negative_views_are_read_and_wrapper_subclasses_refused_by_name():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            raise NotImplementedError(function)
+
+    values = torch.arange(6.0)
+    assert checksum(values._neg_view()) == checksum(-values)
+    with pytest.raises(moiety.Error, match="tensor 'w', a Wrapper"):
+        describe("w", torch.Tensor._make_wrapper_subclass(Wrapper, (2, 3)))

@@ -127,7 +127,13 @@ def describe(name: str, value: Any) -> Shard:
         raise Error(f"a tensor's name must be a string, not {type(name).__name__}")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _describe_torch(torch, name, value)
+        try:
+            return _describe_torch(torch, name, value)
+        except (RuntimeError, TypeError) as error:
+            if type(value) in (torch.Tensor, torch.nn.Parameter):
+                raise
+            kind = type(value).__name__
+            raise Error(f"cannot read tensor {name!r}, a {kind}; push a plain tensor in its place: {error}") from error
     if not isinstance(value, np.ndarray):
         raise Error(f"{name!r} is a {type(value).__name__}, not a NumPy array or a PyTorch tensor")
     dtype = _type_name(name, value.dtype)
@@ -157,7 +163,7 @@ def _describe_torch(torch: Any, name: str, tensor: Any) -> Shard:
         raise Error(f"tensor {name!r} has no dense values: it is sparse, or on the meta device (offloaded)")
     if tensor.numel() == 0:
         return Shard(name, dtype, shape, box, np.empty(0, np.uint8))
-    data = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    data = tensor.resolve_neg().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     return Shard(name, dtype, shape, box, data.numpy() if data.is_cpu else _finished(data))
 
 
