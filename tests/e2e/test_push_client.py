@@ -62,6 +62,9 @@ def test_rounds_to_bfloat16_as_pytorch_does():
 def test_damaged_folders_are_refused_by_name(tmp_path):
     with pytest.raises(moiety.Error, match="not a folder with model.safetensors"):
         sources.weight_pairs(tmp_path)
+    (tmp_path / "adapter_model.bin").touch()
+    with pytest.raises(moiety.Error, match="save it as safetensors"):
+        sources.adapter_pairs(tmp_path, "default")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other.safetensors"}}))
     with pytest.raises(moiety.Error, match="in the same folder"):
         sources.weight_pairs(tmp_path)

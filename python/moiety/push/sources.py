@@ -96,7 +96,9 @@ def _read_folder(folder: Path, stem: str) -> Pairs:
     index = folder / f"{stem}.safetensors.index.json"
     if not (folder / files[0]).exists():
         if not index.exists():
-            raise Error(f"{folder} is not a folder with {files[0]} or {index.name}")
+            pickled = any(folder.glob(f"*{stem}*.bin"))
+            hint = "; pickled files (.bin) are never read, so save it as safetensors" if pickled else ""
+            raise Error(f"{folder} is not a folder with {files[0]} or {index.name}{hint}")
         try:
             files = sorted(set(json.loads(_read_text(index))["weight_map"].values()))
             plain = all(Path(file).name == file for file in files)
