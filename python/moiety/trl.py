@@ -27,7 +27,7 @@ class Agreement(NamedTuple):
 
 
 def rollout_func(client: Client, *, adapter: str = "policy") -> Callable[[list[Any], Any], Rollout]:
-    """Samples from `client`, first pushing the trainer's weights if its step has changed.
+    """Samples from `client`, first pushing the trainer's weights if they may have changed.
 
     A PEFT model is pushed as `adapter`, and any other as the base weights. The version is the trainer's step.
     """
@@ -63,17 +63,17 @@ class _Rollouts:
         self._client = client
         self._adapter = adapter
         self._state: Any = None  # The trainer makes a new one at each train(), with weights that may differ.
-        self._step = -1
+        self._moment: tuple[int, int | None] | None = None
         self._seeds = random.Random()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> Rollout:
         model = trainer.accelerator.unwrap_model(trainer.model)
         adapter = self._adapter if getattr(model, "peft_config", None) else None
-        step = trainer.state.global_step
-        if trainer.state is not self._state or step != self._step:
+        step, _ = moment = _moment(trainer)
+        if trainer.state is not self._state or moment != self._moment:
             _check_supported(trainer)
             self._push(model, adapter, step, trainer.accelerator.num_processes)
-            self._state, self._step = trainer.state, step
+            self._state, self._moment = trainer.state, moment
             self._seeds.seed(f"{trainer.args.seed} {trainer.accelerator.process_index} {step}")
 
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
@@ -98,6 +98,16 @@ class _Rollouts:
             self._client.push_adapter(adapter, model, None, active[0], version=step, group=group)
         else:
             raise Error(f"a request takes one adapter, but the model has {active} active")
+
+
+def _moment(trainer: Any) -> tuple[int, int | None]:
+    """Changes when the weights may have, on all processes together.
+
+    Outside training they change without a step, as by `load_best_model_at_end`. There each `evaluate()` counts, since
+    it ends with an entry in the log.
+    """
+    training = getattr(trainer, "is_in_train", True)
+    return trainer.state.global_step, None if training else len(trainer.state.log_history)
 
 
 def _check_frozen_base(model: Any) -> None:

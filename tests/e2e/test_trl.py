@@ -1,11 +1,13 @@
 """TRL's GRPOTrainer, unmodified, on the bundled model."""
 
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import peft
 import pytest
 import transformers
 
@@ -16,6 +18,7 @@ from rig.engine import serve
 from rig.models import load_model
 
 trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
 
 
 def test_the_example_learns_and_agrees_at_every_step(device, tmp_path, show):
@@ -58,3 +61,39 @@ def test_base_weights_are_pushed_once_a_step_and_chats_are_templated(tmp_path):
         engine.push_weights(bundled.MODEL, version=0)
         with pytest.raises(moiety.Error, match="other weights"):
             rollouts(chats, trainer)
+
+
+def test_evaluation_after_training_uses_the_weights_that_were_loaded(tmp_path):
+    gaps, ticks = [], itertools.count()
+
+    def checked(prompts, trainer):
+        rollout = rollouts(prompts, trainer)
+        gaps.append(moiety.trl.agreement(trainer.model, rollout).mean_gap)
+        return rollout
+
+    def reward(completions, **_):
+        return [-next(ticks) for _ in completions]  # So the first checkpoint is the best.
+
+    fields = dict(max_steps=2, per_device_train_batch_size=4, per_device_eval_batch_size=4, num_generations=4)
+    fields |= dict(max_completion_length=8, temperature=1.0, learning_rate=2e-2, use_cpu=True, bf16=False)
+    fields |= dict(eval_strategy="steps", eval_steps=1, save_steps=1, report_to="none", disable_tqdm=True)
+    fields |= dict(load_best_model_at_end=True, metric_for_best_model="reward")
+    data = datasets.Dataset.from_list([{"prompt": "Sort two one six. Count"}])
+    with serve(bundled.MODEL) as engine:
+        rollouts = moiety.trl.rollout_func(engine)
+        trainer = trl.GRPOTrainer(
+            model=load_model(bundled.MODEL),
+            processing_class=transformers.AutoTokenizer.from_pretrained(bundled.MODEL),
+            train_dataset=data,
+            eval_dataset=data,
+            peft_config=peft.LoraConfig(lora_alpha=64, target_modules=["o_proj"]),
+            reward_funcs=reward,
+            rollout_func=checked,
+            args=trl.GRPOConfig(str(tmp_path), **fields),
+        )
+        trainer.train()
+        assert trainer.state.best_model_checkpoint.endswith("-1")
+        trainer.evaluate()
+        trainer.model.load_adapter(tmp_path / "checkpoint-2", "default")
+        trainer.evaluate()
+    assert len(gaps) == 6 and max(gaps) < 1e-5, gaps
