@@ -67,7 +67,9 @@ class _Rollouts:
         self._seeds = random.Random()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> Rollout:
-        model = trainer.accelerator.unwrap_model(trainer.model)
+        # Only FSDP1's wrapper can gather its flat parameters.
+        sharded = getattr(trainer, "is_fsdp_enabled", False)
+        model = trainer.model if sharded else trainer.accelerator.unwrap_model(trainer.model)
         adapter = self._adapter if getattr(model, "peft_config", None) else None
         step, _ = moment = _moment(trainer)
         if trainer.state is not self._state or moment != self._moment:

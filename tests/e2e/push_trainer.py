@@ -1,22 +1,29 @@
 """One of two FSDP2 trainer ranks, for test_push_group.py: RANK RENDEZVOUS_FILE ADDRESS MODEL DEVICE."""
 
 import sys
+from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as distributed
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 import moiety
+import moiety.trl
 from moiety.push import transaction, upload
 from rig.adapters import random_peft_model
 from rig.engine import serve
 from rig.models import load_model
+from rig.oracle import CPU_TOLERANCE
 
 NORM = "model.norm.weight"
+PROMPT = list(range(5, 25))
+ROLLOUT = dict(prompt_ids=[PROMPT[:1]], completion_ids=[PROMPT[1:]])
 
 
 def shard(model, mesh):
@@ -92,6 +99,22 @@ def push_different_lists(client, whole, state, group):
         client.push_weights(iter(shuffled), group=group)
 
 
+def roll_out_with_fsdp1(client, folder):
+    base, inner = load_model(folder), load_model(folder)
+    adapted = random_peft_model(inner, ("attention",), modules_to_save=["gate"])
+    expected = [moiety.trl.score(model, ROLLOUT) for model in (base, adapted)]
+    client.push_weights({NORM: torch.zeros_like(base.model.norm.weight)}, partial=True, group=distributed.group.WORLD)
+    policies = ModuleWrapPolicy({type(base.model.layers[0])}), peft.utils.other.fsdp_auto_wrap_policy(adapted)
+    for model, policy, adapter, [scores] in zip((base, adapted), policies, (None, "fsdp1"), expected, strict=True):
+        trainer = mock.Mock(is_fsdp_enabled=True, tools=None, state=mock.Mock(global_step=0))
+        trainer.model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+        trainer.accelerator = mock.Mock(num_processes=2, unwrap_model=lambda wrapper: wrapper.module)
+        with mock.patch.multiple(moiety.trl, _tokenize=lambda *_: [], _fields=lambda _: {}):
+            moiety.trl.rollout_func(client, adapter="fsdp1")([], trainer)
+        [sample] = client.generate([PROMPT], adapter=adapter, max_tokens=1, prompt_logprobs=0)
+        assert sample.prompt_logprobs[1:] == pytest.approx(scores, abs=CPU_TOLERANCE)
+
+
 def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
@@ -122,6 +145,8 @@ def main(rank, rendezvous, address, folder, device):
         client.push_weights(mine, group=group, transport="cuda_ipc")
         assert client.last_push.handed_bytes == client.last_push.sent_bytes > 0
         assert client.checksums() == sums
+    else:
+        roll_out_with_fsdp1(client, folder)
 
     adapted = shard(random_peft_model(load_model(folder), ("attention", "experts"), rank=1), mesh)
     assert any(p.to_local().numel() == 0 for p in adapted.parameters()) == (group.rank() == 1)

@@ -66,9 +66,13 @@ def _other_computation(model: Any, adapter: str) -> str | None:
 
 
 def _spelled_as_modules(model: Any) -> dict[str, Any]:
-    """Activation checkpointing hides from `state_dict` but not from `named_modules`. PEFT drops what differs."""
-    paths = [path.replace("_fsdp_wrapped_module.", "") for path, _ in model.named_modules(remove_duplicate=False)]
-    spelled = {path.replace("._checkpoint_wrapped_module", ""): path for path in paths}
+    """FSDP1 and activation checkpointing hide from `state_dict` but not from `named_modules`.
+
+    PEFT allows for FSDP1 at the root, and drops whatever else differs.
+    """
+    fsdp = "_fsdp_wrapped_module."
+    paths = [path.removeprefix(fsdp) for path, _ in model.named_modules(remove_duplicate=False)]
+    spelled = {path.replace(fsdp, "").replace("._checkpoint_wrapped_module", ""): path for path in paths}
     state = {}
     for name, tensor in model.state_dict().items():
         module, dot, leaf = name.rpartition(".")
