@@ -42,7 +42,7 @@ def push_faults(client, state, group):
     if group.rank() == 1:
         spoiled[NORM].to_local()[0] = float("nan")
     with pytest.raises(moiety.Error, match="NaN"):
-        client.push_weights(spoiled, group=group)
+        client.push_weights(spoiled, group=group, transport="shared_memory")
 
     def gathered(bad):
         """Its collectives hang unless both ranks drain it."""
@@ -122,7 +122,8 @@ def main(rank, rendezvous, address, folder, device):
 
     whole = load_model(folder).state_dict()
     columns = {name: distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 1)]) for name, tensor in whole.items()}
-    assert client.push_weights(columns, group=group) == 1
+    assert client.push_weights(columns, group=group, transport="shared_memory") == 1
+    assert client.last_push.shared_bytes == client.last_push.sent_bytes > 0
     sums = client.checksums()
 
     state = shard(load_model(folder), mesh).state_dict()
@@ -132,9 +133,9 @@ def main(rank, rendezvous, address, folder, device):
     halved = {name: tensor.clone() for name, tensor in state.items()}
     for tensor in halved.values():
         (tensor.to_local() if hasattr(tensor, "to_local") else tensor).view(-1)[::50] /= 2
-    assert client.push_weights(halved, group=group, delta=True, transport="grpc") == 2
+    assert client.push_weights(halved, group=group, delta=True) == 2
     dense = client.last_push.sent_bytes
-    assert client.push_weights(iter(state.items()), group=group, delta=True) == 3
+    assert client.push_weights(iter(state.items()), group=group, delta=True, transport="shared_memory") == 3
     assert 0 < client.last_push.sent_bytes < 0.08 * dense
     assert client.checksums() == sums
     push_different_lists(client, whole, state, group)

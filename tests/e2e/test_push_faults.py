@@ -90,7 +90,8 @@ def test_bad_tensors(client, new, case):
         client.push_weights(change(new))
 
 
-def test_bad_adapters(client):
+@pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
+def test_bad_adapters(client, transport):
     folder = random_adapter(tiny_model("olmoe"), seed=1)
     tensors, config = read_tensors(folder), json.loads((folder / "adapter_config.json").read_text())
     last = max(tensors)
@@ -102,7 +103,7 @@ def test_bad_adapters(client):
     ]:
         for source in (sent, iter(sent.items())):
             with pytest.raises(moiety.Error, match=message):
-                client.push_adapter("policy", source, settings)
+                client.push_adapter("policy", source, settings, transport=transport)
     with pytest.raises(moiety.Error, match="repeats"):
         client.push_adapter("policy", [*tensors.items(), (last, -tensors[last])], config)
     with pytest.raises(moiety.Error, match="--max-lora-rank"):
@@ -121,14 +122,15 @@ def test_a_stale_version_is_refused_and_the_iterator_drained(client, new, monkey
     assert next(pairs, None) is None
 
 
-def test_an_iterator_that_raises(client, new, monkeypatch):
+@pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
+def test_an_iterator_that_raises(client, new, transport, monkeypatch):
     def pairs():
         yield from list(new.items())[:20]
         raise KeyError("the trainer's own")
 
     monkeypatch.setattr(moiety.push.transaction, "BATCH_BYTES", 30_000)
     with pytest.raises(KeyError):
-        client.push_weights(pairs())
+        client.push_weights(pairs(), transport=transport)
 
 
 def test_a_bad_checksum(client, new):

@@ -44,7 +44,8 @@ def test_each_host_gets_only_what_its_ranks_need(two_hosts):
         client.push_weights(tensors, transport="grpc")
         needed = sum(tensor.nbytes * (1 if ".experts." in name else 2) for name, tensor in tensors.items())
         assert client.last_push.sent_bytes == needed
-        client.push_adapter("policy", adapters["policy"])
+        client.push_adapter("policy", adapters["policy"], transport="shared_memory")
+        assert client.last_push.shared_bytes == client.last_push.sent_bytes > 0
         assert client.checksums() == stored_checksums(tensors, "cpu")
         assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters)
 
