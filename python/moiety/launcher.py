@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,12 +49,22 @@ def engine_environment() -> dict[str, str]:
     return {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", **kept}
 
 
+def _children(parent: int) -> list[int]:
+    children = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):  # It has ended.
+            if int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1]) == parent:
+                children.append(int(pid))
+    return children
+
+
 class _Job:
     """The engine's processes and what they print."""
 
     def __init__(self, command: list[str], quiet: bool) -> None:
         self.lines: collections.deque[str] = collections.deque(maxlen=1000)
         self._owner = os.getpid()
+        self._under_mpirun = command[0] == "mpirun"
         self.process = subprocess.Popen(
             command,
             env=engine_environment(),
@@ -104,15 +115,23 @@ class _Job:
             output = _MPIRUN_NOTICE.sub("", output).strip() or output
         return "\n".join(output.strip().splitlines()[-30:])
 
+    def _signal_ranks(self) -> None:
+        """A signalled mpirun kills them within a second. Under MPS, that can fault the GPU's other processes too."""
+        ranks = _children(self.process.pid) if self.process.poll() is None and self._under_mpirun else []
+        for rank in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank, signal.SIGTERM)
+        if not ranks:
+            self.process.terminate()
+
     def stop(self) -> None:
         if os.getpid() != self._owner:  # A forked child, such as a data loader.
             return
-        self.process.terminate()
-        try:
-            self.process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        for end in (self._signal_ranks, self.process.terminate, self.process.kill):
+            end()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_STOP_SECONDS)
+                break
         self._reader.join(_STOP_SECONDS)
         self._guard.kill()
         self._guard.communicate()

@@ -42,7 +42,10 @@ class RankWorker final : public Worker {
         world_(world),
         binding_(std::move(binding)),
         free_at_start_(device().Memory().free_bytes) {}
-  ~RankWorker() override { device().Synchronize().IgnoreError(); }
+  ~RankWorker() override {
+    const Status last = device().Synchronize();
+    if (!last.ok()) LogWarning("rank ", world_.rank(), " ends with a failed device: ", last.message());
+  }
 
   Status Load() {
     RETURN_IF_ERROR(world_.Agree(Declare()));

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -48,6 +49,15 @@ def test_a_trainer_under_srun_can_launch(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
     with moiety.launch(bundled.MODEL, args=CPU) as engine:
         assert engine.status().ranks == 1
+
+
+def test_closing_lets_the_ranks_end_in_good_order():
+    with moiety.launch(bundled.MODEL, ranks=2, args=CPU) as engine:
+        ranks = psutil.Process(engine.process.pid).children()
+        ranks[1].suspend()  # For longer than a signalled mpirun would wait.
+        threading.Timer(2.5, ranks[1].resume).start()
+    assert engine.process.returncode == 0
+    assert_gone(ranks)
 
 
 def test_the_ranks_end_with_a_killed_trainer():
