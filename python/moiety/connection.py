@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
@@ -23,6 +23,20 @@ _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
+
+
+class _Translating(contextlib.AbstractContextManager[None]):
+    """From Python 3.12 on, a generator in its place would keep a traceback, and so its tensors, in a cycle."""
+
+    def __init__(self, translate: Callable[[Any], Error]) -> None:
+        self._translate = translate
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        if isinstance(failure, grpc.RpcError):
+            raise self._translate(failure) from None
 
 
 class Connection:
@@ -95,13 +109,9 @@ class Connection:
         with self.errors():
             return method(request, metadata=self.metadata(), timeout=timeout)
 
-    @contextlib.contextmanager
-    def errors(self) -> Iterator[None]:
+    def errors(self) -> contextlib.AbstractContextManager[None]:
         """Raises gRPC's errors as `Error` or `Restarted`."""
-        try:
-            yield
-        except grpc.RpcError as failure:
-            raise self._translate(failure) from None
+        return _Translating(self._translate)
 
     def close(self) -> None:
         self._closed = True
