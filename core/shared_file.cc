@@ -17,7 +17,7 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kUnmapAsideBytes = 8 << 20;
-constexpr int64_t kUnmapStepBytes = 32 << 20;
+constexpr int64_t kUnmapStepBytes = 4 << 20;
 
 // Repeats a pread or pwrite until all bytes have moved.
 template <typename Move>
@@ -32,7 +32,7 @@ Status MoveAll(int64_t bytes, const char* what, const Move& move) {
   return OkStatus();
 }
 
-// Going in pieces keeps the address space free for other threads.
+// In small pieces, since a thread that maps memory, or starts another, waits for the one under way.
 void Unmap(const std::byte* data, int64_t bytes) {
   for (int64_t done = 0; done < bytes; done += kUnmapStepBytes) {
     munmap(const_cast<std::byte*>(data) + done, std::min(kUnmapStepBytes, bytes - done));
