@@ -83,7 +83,7 @@ def test_saved_forms_give_the_clean_result(tmp_path):
     assert {json.loads(row)["id"] for row in rows(tmp_path / "0.jsonl")} == {request["id"] for request in requests}
 
 
-@pytest.mark.parametrize("content, cause", [(gzip.compress(b"{}"), "compressed"), (b"\xff\xfe{\0}", "UTF-16")])
+@pytest.mark.parametrize("content, cause", [(gzip.compress(b"{}", mtime=0), "compressed"), (b"\xff\xfe{\0}", "UTF-16")])
 def test_an_unreadable_input_is_named(tmp_path, content, cause):
     (tmp_path / "in.jsonl").write_bytes(content)
     status, output = run(tmp_path)
