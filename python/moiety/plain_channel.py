@@ -6,6 +6,7 @@ over however many connections. Here h2 keeps HTTP/2's state, and the only copy i
 
 import contextlib
 import functools
+import logging
 import re
 import select
 import socket
@@ -30,6 +31,12 @@ _CODES = {str(code.value[0]): code for code in grpc.StatusCode}
 _STREAM = 1
 _DATA_HEADER = struct.pack(">BBI", 0, 0, _STREAM)  # After the length: the type, the flags and the stream.
 _MOST_BUFFERS = 512  # Within what one system call takes.
+
+
+# hpack logs every header at the level DEBUG, and one of ours holds the key.
+_own_thread = threading.local()
+for _logger in ("hpack.hpack", "hpack.table"):
+    logging.getLogger(_logger).addFilter(lambda _: not getattr(_own_thread, "calling", False))
 
 
 def is_plain(address: str) -> bool:
@@ -78,6 +85,8 @@ class PlainChannel:
         headers += [("content-type", "application/grpc"), ("te", "trailers"), *metadata]
         try:
             with contextlib.ExitStack() as cleanup:
+                _own_thread.calling = True
+                cleanup.callback(setattr, _own_thread, "calling", False)
                 trailers = _Call(self._connect(cleanup), self._silent_seconds).run(headers, messages)
         except (OSError, UnicodeError, h2.exceptions.H2Error) as error:
             if self._closed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import random
 import socket
 import threading
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import hpack
 import pytest
 
 from moiety.connection import Connection
@@ -91,6 +93,15 @@ def test_a_refusal_ends_the_sending_and_keeps_its_words(read):
         assert (failure.code(), failure.details()) == (Code.DATA_LOSS, words)
         assert ("moiety-instance", "other") in failure.trailing_metadata()
         assert failure_of(PlainChannel(address, 60), ENDLESS, method="/S/Other").code() == Code.UNIMPLEMENTED
+
+
+def test_headers_stay_out_of_the_log_and_other_users_of_hpack_in(caplog):
+    caplog.set_level(logging.DEBUG)
+    with serving(lambda messages, context: b"".join(messages)) as address:
+        send(PlainChannel(address, 60), [b"1"], (("authorization", "Bearer key-for-the-test"),))
+    assert not [record for record in caplog.records if record.name.startswith(("hpack", "h2"))]
+    hpack.Encoder().encode({"another": "header"})
+    assert "another" in caplog.text
 
 
 def test_closing_breaks_the_call_off_for_both_sides():
