@@ -81,7 +81,10 @@ def push_different_lists(client, whole, state, group):
     shards = [pair for pair in state.items() if pair[0] != first[0]]
     shuffled = [first, *shards] if group.rank() == 0 else shards[::-1]
     zeros, sums = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}, client.checksums()
+    terms, mesh = zeros if group.rank() else whole, state[NORM].device_mesh
+    sums_to_gather = [(name, DTensor.from_local(term, mesh, [Partial()])) for name, term in terms.items()]
     for source, options in [
+        (sums_to_gather[:: -1 if group.rank() else 1], dict(in_place=True)),
         (stage, {}),
         (stage, dict(in_place=True)),
         (iter(stage), {}),

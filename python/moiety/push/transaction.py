@@ -95,12 +95,15 @@ class Transaction:
             self._send_bundled(self._bundler.bundle(pairs))
             return
         streamed = any(self._group.gather(lazy))
-        if in_place and not streamed:
-            self._dry_run(pairs)
         limit = BATCH_BYTES if streamed or in_place else FLUSH_BYTES
         if self._group.size > 1 and not streamed:
-            self._send_planned(batches.plan(self._group, pairs, limit))
+            planned = batches.plan(self._group, pairs, limit)
+            if in_place:  # In the planned order, since describing a DTensor may be collective.
+                self._dry_run([item for batch in planned for item in batch.items])
+            self._send_planned(planned)
             return
+        if in_place and not streamed:
+            self._dry_run(pairs)
         items, more = iter(pairs), True
         while more:
             shards, size, exhausted = self._take(items, limit, lazy)
