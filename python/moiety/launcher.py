@@ -22,6 +22,7 @@ from moiety.errors import Error
 from moiety.hub import model_folder
 
 _STOP_SECONDS = 30.0
+_ORDERLY_SECONDS = 10.0
 _MPIRUN_NOTICE = re.compile(r"^-{70,}\n.*?^-{70,}\n", re.DOTALL | re.MULTILINE)
 
 
@@ -127,10 +128,11 @@ class _Job:
     def stop(self) -> None:
         if os.getpid() != self._owner:  # A forked child, such as a data loader.
             return
-        for end in (self._signal_ranks, self.process.terminate, self.process.kill):
+        ends = {self._signal_ranks: _ORDERLY_SECONDS, self.process.terminate: _STOP_SECONDS, self.process.kill: None}
+        for end, patience in ends.items():
             end()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_STOP_SECONDS)
+                self.process.wait(patience)
                 break
         self._reader.join(_STOP_SECONDS)
         self._guard.kill()
