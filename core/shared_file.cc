@@ -96,10 +96,10 @@ StatusOr<std::shared_ptr<WritableMapping>> WritableMapping::Create(const SharedF
 
 WritableMapping::~WritableMapping() { Unmap(data_, bytes_); }
 
-StatusOr<std::byte*> WritableMapping::Writable(int64_t offset, int64_t bytes) {
+StatusOr<std::byte*> WritableMapping::Writable(int64_t offset, int64_t bytes, bool warm) {
   MOIETY_CHECK(offset >= 0 && offset + bytes <= bytes_, "a write lies outside its mapping");
   std::byte* const start = data_ + offset;
-  if (warm_) return start;
+  if (warm) return start;
   // One call in place of a fault for each page, and an error in place of SIGBUS. Linux knows it since 5.14.
   const int64_t before = offset % sysconf(_SC_PAGESIZE);
   if (madvise(start - before, before + bytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return start;

@@ -1,7 +1,6 @@
 // Memory that one process of a host fills and the others map.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -54,19 +53,14 @@ class WritableMapping {
 
   const std::byte* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
-  // Where to write those bytes, or an error if the host has no pages for them. Any thread.
-  StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes);
-
-  // Whether it has been filled before, so that all its pages exist.
-  bool warm() const { return warm_; }
-  void SetWarm() { warm_ = true; }
+  // Where to write those bytes, or an error if the host has no pages for them. If `warm`, they exist. Any thread.
+  StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes, bool warm);
 
  private:
   WritableMapping(std::byte* data, int64_t bytes) : data_(data), bytes_(bytes) {}
 
   std::byte* data_;
   int64_t bytes_;
-  std::atomic<bool> warm_ = false;
 };
 
 // Maps all of a sealed file of this host, read-only. The mapping may outlive the SharedFile.

@@ -19,6 +19,8 @@ enum class Right {
   kAdmin,     // Whatever changes weights or affects other clients.
 };
 
+grpc::Status ToGrpc(const Status& status);
+
 class Access {
  public:
   // Reads the key files, and refuses an address beyond loopback that they would leave open.
@@ -26,6 +28,12 @@ class Access {
 
   // Checks the caller's key, then the instance that it expects.
   grpc::Status Authorize(grpc::ServerContextBase& context, Right right) const;
+  // What `work` returns, if the caller is authorised.
+  template <typename Work>
+  grpc::Status Serve(grpc::ServerContextBase& context, Right right, const Work& work) const {
+    const grpc::Status authorized = Authorize(context, right);
+    return authorized.ok() ? ToGrpc(work()) : authorized;
+  }
 
   // Whether a key, which may be empty, has Right::kGenerate.
   bool MayGenerate(const std::string& key) const;
@@ -37,7 +45,5 @@ class Access {
   std::string admin_key_;
   std::string instance_id_;
 };
-
-grpc::Status ToGrpc(const Status& status);
 
 }  // namespace moiety

@@ -60,8 +60,7 @@ class StagingService final : public grpc::Service {
 
  private:
   grpc::Status Upload(grpc::ServerContext* context, Reader* reader, v1::UploadResponse*) {
-    const grpc::Status authorized = access_.Authorize(*context, Right::kAdmin);
-    return authorized.ok() ? ToGrpc(Receive(*context, *reader)) : authorized;
+    return access_.Serve(*context, Right::kAdmin, [&] { return Receive(*context, *reader); });
   }
 
   Status Receive(const grpc::ServerContext& context, Reader& reader) const {

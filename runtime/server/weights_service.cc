@@ -14,12 +14,6 @@ namespace {
 
 using grpc::ServerContext;
 
-template <typename Work>
-grpc::Status Serve(const Access& access, ServerContext* context, Right right, const Work& work) {
-  const grpc::Status authorized = access.Authorize(*context, right);
-  return authorized.ok() ? ToGrpc(work()) : authorized;
-}
-
 StatusOr<std::vector<TensorSpec>> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors) {
   int64_t count = tensors.size();
   for (const v1::TensorSpec& tensor : tensors) count += tensor.more_names_size();
@@ -102,7 +96,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status BeginPush(ServerContext* context, const v1::BeginPushRequest* message,
                          v1::BeginPushResponse* response) override {
-    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
+    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(PushRequest request, ReadRequest(*message));
       ASSIGN_OR_RETURN(std::vector<TensorSpec> specs, ReadSpecs(message->tensors()));
       ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors()));
@@ -116,7 +110,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status DeclareTensors(ServerContext* context, const v1::DeclareTensorsRequest* request,
                               v1::Declaration* response) override {
-    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
+    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const Declared declared, pushes_.Declare(request->push_id(), ReadSpecs(request->tensors())));
       WriteDeclaration(declared, *response);
       return OkStatus();
@@ -124,12 +118,12 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status FlushPush(ServerContext* context, const v1::FlushPushRequest* request, v1::FlushPushResponse*) override {
-    return Serve(access_, context, Right::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
+    return access_.Serve(*context, Right::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
   }
 
   grpc::Status CommitPush(ServerContext* context, const v1::CommitPushRequest* request,
                           v1::CommitPushResponse* response) override {
-    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
+    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const Committed committed, pushes_.Commit(request->push_id()));
       response->set_version(committed.version);
       response->set_staging_seconds(committed.staging_seconds);
@@ -139,12 +133,12 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status AbortPush(ServerContext* context, const v1::AbortPushRequest* request, v1::AbortPushResponse*) override {
-    return Serve(access_, context, Right::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
+    return access_.Serve(*context, Right::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
   }
 
   grpc::Status Checksums(ServerContext* context, const v1::ChecksumsRequest* request,
                          v1::ChecksumsResponse* response) override {
-    return Serve(access_, context, Right::kAdmin, [&]() -> Status {
+    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const WeightChecksums sums,
                        pushes_.Checksums({request->names().begin(), request->names().end()}));
       response->set_version(sums.version);
@@ -200,7 +194,7 @@ class WeightsService final : public v1::Weights::Service {
 
  private:
   grpc::Status BetweenSteps(ServerContext* context, Right right, const std::function<Status(StepContext&)>& task) {
-    return Serve(access_, context, right, [&] { return pushes_.scene().engine.Call(task); });
+    return access_.Serve(*context, right, [&] { return pushes_.scene().engine.Call(task); });
   }
 
   PushCoordinator& pushes_;

@@ -8,12 +8,17 @@
 #include "core/parallel_for.h"
 #include "core/text.h"
 #include "kernels/device.h"
+#include "runtime/sync/staging_pool.h"
 
 namespace moiety {
 namespace {
 
 constexpr int64_t kDownloadBytes = 4 << 20;
 constexpr int64_t kCachedBytes = 128 << 10;  // Hashed, searched and copied while a core's cache has them.
+
+StatusOr<std::byte*> Writable(const StagingMemory& memory, Range run) {
+  return memory.mapping->Writable(run.begin, run.size, memory.segment && memory.segment->warm());
+}
 
 // Reads pieces as one run of bytes.
 class Joiner {
@@ -40,7 +45,7 @@ Status Scatter(std::span<const std::string_view> data, const std::vector<Range>&
                XXH3_state_t* hash = nullptr) {
   Joiner source(data);
   for (const Range& run : runs) {
-    ASSIGN_OR_RETURN(std::byte* const to, memory.mapping->Writable(run.begin, run.size));
+    ASSIGN_OR_RETURN(std::byte* const to, Writable(memory, run));
     for (int64_t done = 0; done < run.size; done += kCachedBytes) {
       const int64_t size = std::min(kCachedBytes, run.size - done);
       source.Read(to + done, size);
@@ -99,7 +104,7 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
     const auto& [source, places] = downloads[index];
     const View from = View::Dense(static_cast<char*>(handover.data) + source.begin, DType::kU8, 1, source.size);
     if (places.size() == 1) {
-      ASSIGN_OR_RETURN(std::byte* const to, memory.mapping->Writable(places[0].begin, source.size));
+      ASSIGN_OR_RETURN(std::byte* const to, Writable(memory, places[0]));
       RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(to, DType::kU8, 1, source.size)));
       if (memory.screen) memory.screen->Pass(to, places[0]);
       return OkStatus();

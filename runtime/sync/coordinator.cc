@@ -151,7 +151,7 @@ StatusOr<Committed> PushCoordinator::Commit(const std::string& id) {
 
 Status PushCoordinator::Abort(const std::string& id) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id));
-  const Status aborted = absl::AbortedError("the push was aborted");
+  const Status aborted = absl::AbortedError("the push was aborted");  // The Python client knows these words.
   std::unique_lock turn(entry->turn, std::try_to_lock);
   if (!turn) {
     entry->push.Cancel(aborted);

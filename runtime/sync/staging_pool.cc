@@ -39,18 +39,13 @@ StatusOr<std::shared_ptr<Segment>> Segment::Open(const SharedFileAddress& addres
   return segment;
 }
 
-void Segment::SetWarm() {
-  warm_ = true;
-  if (mapping_) mapping_->SetWarm();
-}
-
 StagingPool::StagingPool() : sweeper_([this](const std::stop_token& stop) { Sweep(stop); }) {}
 
 std::shared_ptr<Segment> StagingPool::TakeSpare(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   for (Held& held : held_) {
     const WritableMapping* const mapping = held.segment->mapping().get();
-    if (!held.spare() || mapping == nullptr || !mapping->warm() || mapping->bytes() != bytes) continue;
+    if (!held.spare() || mapping == nullptr || !held.segment->warm() || mapping->bytes() != bytes) continue;
     held.last_used = std::chrono::steady_clock::now();
     return held.segment;
   }

@@ -27,9 +27,9 @@ class Segment {
   // Null for another rank's.
   const std::shared_ptr<WritableMapping>& mapping() const { return mapping_; }
 
-  // Whether it has held an adapter.
+  // Whether it has held an adapter, so that all its pages exist.
   bool warm() const { return warm_; }
-  void SetWarm();
+  void SetWarm() { warm_ = true; }
 
  private:
   std::unique_ptr<SharedFile> file_;
