@@ -1,4 +1,4 @@
-// Parses a Chunk message without copying its data, as protobuf would.
+// Parses a Chunk message and leaves its data where it lies; protobuf would copy it.
 #pragma once
 
 #include <span>

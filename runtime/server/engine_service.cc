@@ -144,7 +144,7 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
 
   grpc::Status Abort(grpc::ServerContext* context, const v1::AbortRequest* request,
                      v1::AbortResponse* response) override {
-    return Serve(context, request->all() ? Right::kAdmin : Right::kGenerate, [&] {
+    return access_.Serve(*context, request->all() ? Right::kAdmin : Right::kGenerate, [&] {
       const StatusOr<int> aborted =
           request->all() ? engine_.AbortAll() : engine_.Abort({request->ids().begin(), request->ids().end()});
       response->set_aborted(aborted.value_or(0));
@@ -153,25 +153,25 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
   grpc::Status Pause(grpc::ServerContext* context, const v1::PauseRequest*, v1::PauseResponse*) override {
-    return Serve(context, Right::kAdmin, [&] { return engine_.Pause(); });
+    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Pause(); });
   }
 
   grpc::Status Resume(grpc::ServerContext* context, const v1::ResumeRequest*, v1::ResumeResponse*) override {
-    return Serve(context, Right::kAdmin, [&] { return engine_.Resume(); });
+    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Resume(); });
   }
 
   grpc::Status Sleep(grpc::ServerContext* context, const v1::SleepRequest* request, v1::SleepResponse*) override {
-    return Serve(context, Right::kAdmin, [&] { return engine_.Sleep(request->level()); });
+    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Sleep(request->level()); });
   }
 
   grpc::Status WakeUp(grpc::ServerContext* context, const v1::WakeUpRequest* request, v1::WakeUpResponse*) override {
-    return Serve(context, Right::kAdmin, [&] {
+    return access_.Serve(*context, Right::kAdmin, [&] {
       return engine_.WakeUp({request->tags().begin(), request->tags().end()});
     });
   }
 
   grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest*, v1::StatusResponse* response) override {
-    return Serve(context, Right::kGenerate, [&] {
+    return access_.Serve(*context, Right::kGenerate, [&] {
       response->set_instance_id(access_.instance_id());
       response->set_engine_version(facts_.version);
       response->set_model(facts_.model);
@@ -183,11 +183,6 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
  private:
-  grpc::Status Serve(grpc::ServerContext* context, Right right, const std::function<absl::Status()>& handler) const {
-    const grpc::Status access = access_.Authorize(*context, right);
-    return access.ok() ? ToGrpc(handler()) : access;
-  }
-
   Engine& engine_;
   const Access& access_;
   EngineFacts facts_;
