@@ -54,7 +54,6 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise Error("a key must be printable ASCII on one line")
         self.address = address
-        self.is_secure = credentials is not None
         self._authorization: Metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._credentials = credentials
         self._instance: engine_pb2.StatusResponse | None = None
@@ -71,6 +70,10 @@ class Connection:
             ("grpc.http2.max_pings_without_data", 0),
         )
         self.channel = self.open_channel()
+
+    @property
+    def is_secure(self) -> bool:
+        return self._credentials is not None
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
         """A new channel, to this address or to another of the same engine. The caller closes it."""
