@@ -76,7 +76,10 @@ def test_every_host_wants_the_same_keys_and_certificate(hosts, certificate, requ
     flags = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert]
     direct = [("grpc.enable_http_proxy", 0)]
     with serve(MODEL, 1 if hosts == 1 else 4, *flags, credentials=mutual, **KEYS) as client:
+        client.push_adapter("french", FRENCH_ADAPTER)  # Under TLS, the default is shared memory where it can be.
+        assert client.last_push.shared_bytes > 0
         client.push_adapter("french", FRENCH_ADAPTER, transport="grpc")
+        assert client.last_push.shared_bytes == 0
         assert len(client.generate([[5]], adapter="french", max_tokens=4, ignore_eos=True)[0].token_ids) == 4
 
         begin = weights_pb2_grpc.WeightsStub(client.connection.channel).BeginPush
