@@ -1,10 +1,9 @@
 #include <gmock/gmock.h>
 
 #include <ctime>
-#include <random>
 
-#include "runtime/engine/pool_sizes.h"
 #include "runtime/engine/step_loop.h"
+#include "tests/runtime/engine/dice.h"
 #include "tests/runtime/engine/fake_model.h"
 
 namespace moiety {
@@ -150,16 +149,6 @@ struct Rig {
   std::deque<Record> records;
 };
 
-class Dice {
- public:
-  explicit Dice(int seed) : bits_(seed) {}
-  int Below(int bound) { return static_cast<int>(bits_() % bound); }
-  bool OneIn(int times) { return Below(times) == 0; }
-
- private:
-  std::mt19937 bits_;
-};
-
 std::string RandomAdapter(Dice& dice) { return {static_cast<char>('a' + dice.Below(3))}; }
 
 // Few beginnings, so that prefixes are shared, and now and then the continuation of an earlier sample.
@@ -206,17 +195,6 @@ void Disturb(Dice& dice, Rig& rig) {
     ASSERT_TRUE(rig.loop.Sleep(1).ok() && rig.loop.WakeUp({}).ok());
   } else {
     rig.loop.scheduler().Cancel(rig.records.size() - dice.Below(8));
-  }
-}
-
-// Pools with and without windows, from the least that is allowed to plenty.
-void AddRandomPools(Dice& dice, EngineLimits& limits) {
-  for (int i = dice.Below(4); i > 0; --i) {
-    const int page_tokens = dice.OneIn(3) ? kPageSize << dice.Below(3) : kPageSize;
-    limits.more_pools.push_back({page_tokens, dice.OneIn(5) ? 0 : 1 + dice.Below(dice.OneIn(2) ? 10 : 60)});
-  }
-  for (PoolShape& pool : limits.more_pools) {
-    pool.pages = static_cast<int>(PagesToDecode(pool, limits)) + dice.Below(dice.OneIn(2) ? 4 : 60);
   }
 }
 
@@ -319,47 +297,6 @@ TEST(SchedulerTest, WindowsThatRequestsComeBackToOutliveOthers) {
   EXPECT_EQ(cached_after_another(request), 0);
   request.prompt_token_ids[101] = 0;
   EXPECT_EQ(cached_after_another(request), 96);
-}
-
-TEST(SchedulerTest, PoolsFitTheirMemoryAndHoldOneSequence) {
-  for (int seed = 0; seed < 2000 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    Dice dice(seed);
-    EngineLimits limits = {.max_model_len = 2 + dice.Below(100'000),
-                           .max_num_seqs = 1 + dice.Below(300),
-                           .max_num_batched_tokens = 1 + dice.Below(9000),
-                           .draft_tokens = dice.Below(4)};
-    AddRandomPools(dice, limits);
-    std::vector<int64_t> page_bytes;
-    for (const PoolShape& pool : PoolsOf(limits)) page_bytes.push_back(pool.page_tokens * dice.Below(4) * 1000);
-    const int64_t bytes = int64_t{dice.Below(1000)} << dice.Below(24);
-    FitPages(bytes, page_bytes, 1 << 20, limits);
-    EXPECT_LE(BytesOfPools(limits, page_bytes), bytes);
-    limits.max_model_len = std::min(limits.max_model_len, limits.pages * kPageSize);
-    for (const PoolShape& pool : PoolsOf(limits)) EXPECT_GE(pool.pages, PagesToDecode(pool, limits));
-  }
-}
-
-TEST(SchedulerTest, WindowsLeaveMostMemoryToTheOtherLayers) {
-  constexpr int64_t kPageBytes = int64_t{18} * kPageSize * 2048;  // Half the layers of gpt-oss-120b.
-  constexpr int64_t kBytes = int64_t{10} << 30;
-  EngineLimits limits = {.max_model_len = 131072, .max_num_seqs = 64, .max_num_batched_tokens = 8192};
-  limits.more_pools = {{kPageSize, 128}};
-  FitPages(kBytes, {kPageBytes, kPageBytes}, 1 << 20, limits);
-  EXPECT_GE(limits.more_pools[0].pages, PagesInStep(limits.more_pools[0], limits, 64));
-  EXPECT_GT(limits.pages, 1.6 * kBytes / (2 * kPageBytes));
-}
-
-TEST(SchedulerTest, CostlyWindowsLeaveHalfOfScarceMemoryToLongSequences) {
-  // DeepSeek-V4-Pro, where a token takes 270 KiB until it leaves the windows, and 9.6 KiB from then on.
-  const std::vector<int64_t> page_bytes = {0, 1984 << 10, 2400 << 10, 600 << 10, 31 << 10};
-  EngineLimits limits = {.max_model_len = 32768, .max_num_seqs = 256, .max_num_batched_tokens = 8192};
-  limits.more_pools = {{kPageSize, 128}, {kPageSize, 8}, {64, 0}, {128, 0}};
-  FitPages(int64_t{10} << 30, page_bytes, 1 << 20, limits);
-  EXPECT_GE(limits.pages * kPageSize, 64 * 8192);
-  for (const PoolShape& pool : std::span(limits.more_pools).first(2)) {
-    EXPECT_GE(pool.pages, 64 * PagesToDecode(pool, limits));
-  }
 }
 
 TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {
