@@ -38,14 +38,14 @@ if(MOIETY_FUZZ)
   return()
 endif()
 
-# In order: a folder may include only from those before it.
-set(MOIETY_FOLDERS core proto kernels parallel eplb lora runtime bench launch)
-foreach(folder IN LISTS MOIETY_FOLDERS)
+foreach(folder core proto kernels parallel eplb lora runtime bench launch)
   add_subdirectory(${folder})
 endforeach()
-add_custom_target(check_includes ALL
-  COMMAND ${CMAKE_COMMAND} "-DFOLDERS=${MOIETY_FOLDERS}" -P cmake/check_includes.cmake
+add_custom_target(check_sources
+  COMMAND ${CMAKE_COMMAND} -P cmake/check_includes.cmake
+  COMMAND ${CMAKE_COMMAND} -P cmake/check_types.cmake
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
+add_dependencies(moiety check_sources)
 
 if(MOIETY_TESTS)
   enable_testing()

@@ -6,7 +6,7 @@
 
 #include "core/status.h"
 #include "parallel/world.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

@@ -1,11 +1,9 @@
 include(GNUInstallDirs)
 find_package(CLI11 REQUIRED)
-pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
-moiety_library(launch SOURCES *.cc PUBLIC moiety_bench moiety_server
-  PRIVATE CLI11::CLI11 PkgConfig::PROMETHEUS PkgConfig::XXHASH ${GRPC_REFLECTION})
+moiety_library(launch SOURCES *.cc PUBLIC moiety_batch moiety_bench moiety_inspect moiety_metrics
+  PRIVATE CLI11::CLI11 ${GRPC_REFLECTION})
 target_compile_definitions(moiety_launch PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 # Slow to optimise, and run once.
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -7,9 +7,9 @@
 #include "bench/bench.h"
 #include "core/status.h"
 #include "launch/generate.h"
-#include "launch/inspect.h"
 #include "launch/plan.h"
 #include "launch/serve.h"
+#include "runtime/inspect/inspect.h"
 
 namespace moiety {
 

@@ -8,9 +8,10 @@
 #include "core/files.h"
 #include "core/json.h"
 #include "core/log.h"
-#include "launch/batch_job.h"
-#include "launch/rank.h"
+#include "launch/follow.h"
 #include "launch/signals.h"
+#include "runtime/batch/batch_job.h"
+#include "runtime/rank/rank.h"
 
 namespace moiety {
 namespace {
@@ -91,7 +92,7 @@ Status RunGenerate(const GenerateOptions& generate, const EngineOptions& options
   ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
   RETURN_IF_ERROR(rank.worker->Start());
   if (world.rank() == 0) return Lead(generate, rank, files);
-  rank.Follow();
+  FollowLeader(*rank.worker);
   return OkStatus();
 }
 

@@ -14,10 +14,11 @@
 
 #include "core/files.h"
 #include "core/log.h"
-#include "launch/metrics.h"
-#include "launch/rank.h"
-#include "launch/same_file.h"
+#include "core/same_file.h"
+#include "launch/follow.h"
 #include "launch/signals.h"
+#include "runtime/metrics/metrics.h"
+#include "runtime/rank/rank.h"
 #include "runtime/server/addresses.h"
 #include "runtime/server/balance_service.h"
 #include "runtime/server/engine_service.h"
@@ -157,7 +158,7 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   RETURN_IF_ERROR(world.Agree(endpoint.status()));
   std::vector<std::string> addresses = world.Gather(*endpoint == nullptr ? "" : (*endpoint)->address());
   if (world.rank() == 0) return Lead(serve, rank, *access, *staging, std::move(addresses));
-  rank.Follow();
+  FollowLeader(*rank.worker);
   return OkStatus();
 }
 

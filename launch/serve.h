@@ -5,7 +5,7 @@
 
 #include "core/status.h"
 #include "parallel/world.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 #include "runtime/server/server_options.h"
 
 namespace moiety {

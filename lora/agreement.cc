@@ -33,7 +33,7 @@ class Survey {
     for (const std::string& module : spellings) AddModule(module, adapted, true);
   }
 
-  void AddExperts(const LoraTarget& target, const LoraPart& part, bool adapted) {
+  void AddExperts(const LoraTarget& target, const MatrixShard& part, bool adapted) {
     // Where experts are fused, old PEFT lets the names of their projections match nothing.
     for (const std::string& module : part.modules) AddModule(ExpertPath(module, 0), adapted, false);
     for (const std::string& parameter : target.fused_parameters) {
@@ -86,7 +86,7 @@ class Survey {
 
 // A config that names the adapted experts as the file does is read in that spelling alone: what it leaves out under
 // that name may still match under another.
-std::vector<std::string> SpellingsOf(const AdapterConfig& config, const LoraPart& part, const Pair& adapted) {
+std::vector<std::string> SpellingsOf(const AdapterConfig& config, const MatrixShard& part, const Pair& adapted) {
   const StatusOr<TensorKey> key = ParseTensorKey(adapted.a.tensor->name);
   if (!key.ok()) return part.modules;
   std::string module(WithoutBaseLayer(key->module));
@@ -96,7 +96,7 @@ std::vector<std::string> SpellingsOf(const AdapterConfig& config, const LoraPart
   return {module.replace(number, leaf - number, "{e}")};
 }
 
-Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const LoraPart& part,
+Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const MatrixShard& part,
                               const PartFactors& factors) {
   const auto adapted = [](const Pair& pair) { return static_cast<bool>(pair); };
   if (std::ranges::all_of(factors.pairs, adapted)) return OkStatus();
@@ -148,7 +148,7 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
   };
   if (allowed(module) || (config.ensure_weight_tying && model.Twin(site.target))) return true;
   const LoraTarget& target = model[site.target];
-  const auto part_allowed = [&](const LoraPart& part) {
+  const auto part_allowed = [&](const MatrixShard& part) {
     return std::ranges::any_of(site.kind == Site::Kind::kShared ? part.shared_modules : part.modules, allowed);
   };
   return site.all_parts ? std::ranges::all_of(target.parts, part_allowed) : part_allowed(target.parts[site.part]);
@@ -160,7 +160,7 @@ Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Ad
   for (int index = 0; index < model.size(); ++index) {
     const LoraTarget& target = model[index];
     for (size_t i = 0; i < target.parts.size(); ++i) {
-      const LoraPart& part = target.parts[i];
+      const MatrixShard& part = target.parts[i];
       const PartFactors& factors = adapter.targets[index].parts[i];
       if (target.moe_layer < 0) {
         survey.AddDense(part.modules, !factors.pairs.empty());

@@ -9,7 +9,7 @@ namespace {
 int64_t Padded(int64_t rank) { return RoundUp(rank, kLoraRankAlignment); }
 
 // The shared MLP's factors for its slice that is one logical expert.
-Pair SliceOf(const LoraTarget& target, const LoraPart& part, Pair pair, int slice) {
+Pair SliceOf(const LoraTarget& target, const MatrixShard& part, Pair pair, int slice) {
   if (target.parts.size() == 2) {
     const Range outputs = {slice * part.out, part.out};
     pair.b = pair.b.Rows(outputs);
@@ -48,8 +48,8 @@ class TargetLayout::Cutter {
   uintptr_t next() const { return next_; }
   const Stored& stored() const { return stored_; }
 
-  void PutA(const LoraPart& part, const Pair& pair, LoraFactors& record) {
-    if (target_.cut == LoraCut::kEmbedding) {
+  void PutA(const MatrixShard& part, const Pair& pair, LoraFactors& record) {
+    if (target_.cut == ShardAxis::kEmbedding) {
       record.a = Put(pair.a.Cols(part.cols).Transposed(), Padded(pair.rank()));
       record.a_rows = static_cast<int32_t>(Padded(pair.rank()));
       return;
@@ -60,7 +60,7 @@ class TargetLayout::Cutter {
     record.a_rows = static_cast<int32_t>(rows.size);
   }
 
-  void PutB(const LoraPart& part, const Pair& pair, LoraFactors& record) {
+  void PutB(const MatrixShard& part, const Pair& pair, LoraFactors& record) {
     const Range rows = sharded_ && partial() ? sharding_.topology.ShareUnevenly(part.out) : part.rows;
     record.b = Put(pair.b.Rows(rows), Padded(pair.rank()));
     record.b_begin = static_cast<int32_t>(rows.begin - part.rows.begin);
@@ -71,7 +71,7 @@ class TargetLayout::Cutter {
     }
   }
 
-  LoraFactors PutPair(const LoraPart& part, const Pair& pair) {
+  LoraFactors PutPair(const MatrixShard& part, const Pair& pair) {
     if (!pair) return {};
     LoraFactors record = {.rank = static_cast<int32_t>(Padded(pair.rank())), .scale = pair.scale};
     PutA(part, pair, record);
@@ -79,14 +79,14 @@ class TargetLayout::Cutter {
     return record;
   }
 
-  const void* PutReplacement(const LoraPart& part, const HostTensor& weight) {
+  const void* PutReplacement(const MatrixShard& part, const HostTensor& weight) {
     const Matrix whole = Matrix::Of(weight);
-    const Matrix mine = whole.Rows(target_.cut == LoraCut::kEmbedding ? part.cols : part.rows);
+    const Matrix mine = whole.Rows(target_.cut == ShardAxis::kEmbedding ? part.cols : part.rows);
     return Put(mine, mine.cols);
   }
 
  private:
-  bool partial() const { return target_.cut == LoraCut::kInputs || target_.cut == LoraCut::kEmbedding; }
+  bool partial() const { return target_.cut == ShardAxis::kInputs || target_.cut == ShardAxis::kEmbedding; }
 
   const void* Put(const Matrix& matrix, int64_t width) {
     for (const Stored* list : std::array<const Stored*, 2>{&common_, &stored_}) {
@@ -122,7 +122,7 @@ class TargetLayout::Cutter {
 };
 
 bool Sharding::Reduces(const LoraTarget& target) const {
-  return fully_sharded && topology.tp_size > 1 && target.cut != LoraCut::kNone && target.cut != LoraCut::kLatentUp;
+  return fully_sharded && topology.tp_size > 1 && target.cut != ShardAxis::kNone && target.cut != ShardAxis::kLatentUp;
 }
 
 TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factors, const Sharding& sharding,
@@ -167,7 +167,7 @@ void TargetLayout::CutCommon(Cutter& cutter) {
   for (int slice = 0; slice < target_.shared_experts; ++slice) {
     for (size_t i = 0; i < parts; ++i) {
       const Pair& whole = factors_.parts[i].shared;
-      const LoraPart& part = target_.parts[i];
+      const MatrixShard& part = target_.parts[i];
       common_records_.push_back(cutter.PutPair(part, whole ? SliceOf(target_, part, whole, slice) : Pair{}));
     }
   }

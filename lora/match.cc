@@ -102,7 +102,7 @@ class Matcher {
     if (group.site.kind == Site::Kind::kOneExpert && group.site.expert >= target.experts) {
       return Refuse(tensor, "is for expert ", group.site.expert, ", but the model has ", target.experts);
     }
-    if (key.embedding && target.cut != LoraCut::kEmbedding) return Refuse(tensor, "is not on an embedding");
+    if (key.embedding && target.cut != ShardAxis::kEmbedding) return Refuse(tensor, "is not on an embedding");
     const bool is_a = key.role == TensorKey::Role::kA;
     const HostTensor*& place = is_a ? group.a : key.role == TensorKey::Role::kB ? group.b : group.bias;
     if (place != nullptr) return Refuse(tensor, "repeats ", Quoted(place->name));
@@ -117,8 +117,8 @@ class Matcher {
       return Refuse(tensor, "is not a LoRA factor, and an adapter can replace only the weight of a router, the ",
                     "embedding or the head (modules_to_save); leave it out, or push it as a base weight");
     }
-    const LoraPart& part = model_[site->target].parts[0];
-    const bool embedding = model_[site->target].cut == LoraCut::kEmbedding;
+    const MatrixShard& part = model_[site->target].parts[0];
+    const bool embedding = model_[site->target].cut == ShardAxis::kEmbedding;
     const Shape stored = embedding ? Shape{part.in, part.out} : Shape{part.out, part.in};
     if (weight && tensor.shape != stored) {  // The others are checked when they are compared with the base.
       return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
@@ -151,14 +151,14 @@ class Matcher {
       const HostTensor* present = group.a != nullptr ? group.a : group.b != nullptr ? group.b : group.bias;
       return Refuse(*present, "comes without its ", group.a == nullptr ? "lora_A" : "lora_B", "; send both factors");
     }
-    const LoraCut cut = model_[group.site.target].cut;
-    const bool takes_bias = !group.stacked() && cut != LoraCut::kEmbedding;
+    const ShardAxis cut = model_[group.site.target].cut;
+    const bool takes_bias = !group.stacked() && cut != ShardAxis::kEmbedding;
     if (group.bias == nullptr) {
       if (!config_.lora_bias || !takes_bias) return OkStatus();
       return Refuse(*group.b, "comes without its lora_B.bias, though \"lora_bias\" is set; send it, or unset that");
     }
     if (!config_.lora_bias) return Refuse(*group.bias, "is a bias, but \"lora_bias\" is not set in the config");
-    if (!takes_bias || cut == LoraCut::kLatentUp) {
+    if (!takes_bias || cut == ShardAxis::kLatentUp) {
       return Refuse(*group.bias,
                     "is not applied: kv_b_proj, wo_a, embeddings and stacked experts take no \"lora_bias\"; ",
                     "train without it, or without this target");
@@ -168,7 +168,7 @@ class Matcher {
 
   StackShape ShapeOf(const Site& site) const {
     const LoraTarget& target = model_[site.target];
-    const LoraPart& part = target.parts[site.part];
+    const MatrixShard& part = target.parts[site.part];
     return {target.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
@@ -258,7 +258,7 @@ class Matcher {
   std::string PathOf(const Site& site, int parts) const {
     std::string name;
     for (int index = site.part; index < site.part + parts; ++index) {
-      const LoraPart& part = model_[site.target].parts[index];
+      const MatrixShard& part = model_[site.target].parts[index];
       const std::string& module = (site.kind == Site::Kind::kShared ? part.shared_modules : part.modules).front();
       name += name.empty() ? module : "+" + module.substr(module.rfind('.') + 1);
     }

@@ -47,8 +47,8 @@ ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
         sites_.emplace(Bare(absl::StrReplaceAll(module, {{".self_attn.", ".attn."}})), site);  // Tinker's, in gpt-oss.
       }
     }
-    if (target.cut == LoraCut::kEmbedding) embedding_ = index;
-    if (target.cut == LoraCut::kOutputs && target.replaceable) head_ = index;
+    if (target.cut == ShardAxis::kEmbedding) embedding_ = index;
+    if (target.cut == ShardAxis::kOutputs && target.replaceable) head_ = index;
   }
   if (head_ >= 0) sites_.emplace("unembed_tokens", Site{.target = head_});  // Tinker's name.
 }

@@ -43,7 +43,7 @@ Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTarget
     const TargetRoom& room = plan.rooms[index];
     const TargetFactors& factors = adapter.targets[index];
     for (size_t i = 0; i < factors.parts.size(); ++i) {
-      const LoraPart& part = model[index].parts[i];
+      const MatrixShard& part = model[index].parts[i];
       const PartFactors& own = factors.parts[i];
       for (const Pair& pair : own.pairs) {
         RETURN_IF_ERROR(CheckRank(pair, part.modules.front(), room.ranks[i], room.max_rank, own.fused));

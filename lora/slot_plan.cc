@@ -38,13 +38,13 @@ class Selection {
   bool NamesAny(const std::vector<std::string>& modules) const {
     return std::ranges::any_of(modules, [this](const std::string& module) { return Names(module); });
   }
-  bool NamesPart(const LoraTarget& target, const LoraPart& part) const {
+  bool NamesPart(const LoraTarget& target, const MatrixShard& part) const {
     return NamesAny(part.modules) || NamesAny(target.moe_layer < 0 ? target.fused_modules : target.fused_parameters);
   }
-  bool NamesShared(const LoraTarget& target, const LoraPart& part) const {
+  bool NamesShared(const LoraTarget& target, const MatrixShard& part) const {
     return NamesAny(part.shared_modules) || NamesAny(target.fused_modules);
   }
-  bool NamesWhole(const LoraPart& part) const {
+  bool NamesWhole(const MatrixShard& part) const {
     return std::ranges::any_of(entries_, [&](const std::string& entry) {
       const auto matches = [&entry](const std::string& module) { return Matches(entry, module); };
       return entry.ends_with(".weight") && std::ranges::any_of(part.modules, matches);
@@ -55,7 +55,7 @@ class Selection {
     std::vector<std::string> modules;
     std::vector<std::string> leaves;
     for (int index = 0; index < model.size(); ++index) {
-      for (const LoraPart& part : model[index].parts) {
+      for (const MatrixShard& part : model[index].parts) {
         modules.insert(modules.end(), part.modules.begin(), part.modules.end());
         modules.insert(modules.end(), part.shared_modules.begin(), part.shared_modules.end());
         leaves.push_back(modules.back().substr(modules.back().rfind('.') + 1));
@@ -105,11 +105,11 @@ class Specimen {
   const TargetFactors& factors() const { return factors_; }
 
   void AddPair(size_t index, int rank, bool bias) {
-    const LoraPart& part = target_.parts[index];
+    const MatrixShard& part = target_.parts[index];
     factors_.parts[index].pairs = {{Blank(rank, part.in), Blank(part.out, rank), bias ? Blank(1, part.out) : Matrix{}}};
   }
   void AddShared(size_t index, int rank) {
-    const LoraPart& part = target_.parts[index];
+    const MatrixShard& part = target_.parts[index];
     const int64_t out = part.out * target_.shared_experts;
     factors_.parts[index].shared = {Blank(rank, part.in * target_.shared_experts), Blank(out, rank), Blank(1, out)};
   }
@@ -119,8 +119,8 @@ class Specimen {
     factors_.parts[1].pairs[0].a = factors_.parts[0].pairs[0].a;
   }
   void AddReplacement() {
-    const LoraPart& part = target_.parts[0];
-    const bool embedding = target_.cut == LoraCut::kEmbedding;
+    const MatrixShard& part = target_.parts[0];
+    const bool embedding = target_.cut == ShardAxis::kEmbedding;
     factors_.replacement = (embedding ? Blank(part.in, part.out) : Blank(part.out, part.in)).tensor;
   }
 
@@ -229,7 +229,7 @@ class Planner {
     TargetRoom room;
     std::array<int, kMaxLoraParts> open = {};
     for (size_t i = 0; i < target.parts.size(); ++i) {
-      const LoraPart& part = target.parts[i];
+      const MatrixShard& part = target.parts[i];
       if (Chosen(selection_.NamesPart(target, part), needs.ranks[i] > 0) && (!routed || choice.routed_experts)) {
         open[i] = OpenRank(needs.ranks[i], choice);
         room.ranks[i] = open[i] > 0 ? open[i] : needs.ranks[i];

@@ -11,7 +11,7 @@
 namespace moiety {
 
 // How the base weight is cut across its tensor-parallel group.
-enum class LoraCut {
+enum class ShardAxis {
   kNone,       // Whole on every rank that has it: routers, latent down-projections, experts under expert parallelism.
   kOutputs,    // Column-parallel.
   kInputs,     // Row-parallel: the outputs are partial sums.
@@ -23,7 +23,7 @@ enum class LoraCut {
 enum class LoraStages : uint8_t { kNone, kAttention, kAll };
 
 // One matrix of the checkpoint, within a weight that may stack several.
-struct LoraPart {
+struct MatrixShard {
   // Module paths without ".weight", the released one first. For routed experts "{e}" stands for the logical id.
   std::vector<std::string> modules;
   int64_t out = 0;  // The whole matrix.
@@ -44,9 +44,9 @@ struct LoraBinding {
 };
 
 struct LoraTarget {
-  LoraCut cut = LoraCut::kNone;
+  ShardAxis cut = ShardAxis::kNone;
   LoraStages stage = LoraStages::kAll;  // The first stage that runs it.
-  std::vector<LoraPart> parts;
+  std::vector<MatrixShard> parts;
   bool replaceable = false;  // The router, the embedding and the head: an adapter may bring a whole weight.
   // Paths by which an adapter may name all parts at once, stacked by rows. For routed experts, the shared MLP's.
   std::vector<std::string> fused_modules;

@@ -16,13 +16,14 @@ std::array<View, 4> ViewsOf(const Tokens& tokens) {
 }  // namespace
 
 StatusOr<std::unique_ptr<TokenExchange>> TokenExchange::Create(const ExchangeOptions& options, const Topology& topology,
-                                                               const Groups& groups, World& world, Backend& backend) {
+                                                               const Communicators& groups, World& world,
+                                                               Backend& backend) {
   std::unique_ptr<TokenExchange> exchange(new TokenExchange(options, topology, groups, world, backend));
   RETURN_IF_ERROR(exchange->Allocate());
   return exchange;
 }
 
-TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology, const Groups& groups,
+TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology, const Communicators& groups,
                              World& world, Backend& backend)
     : options_(options), topology_(topology), groups_(groups), world_(world), backend_(backend) {
   options_.ordered &= topology.ep_size() > 1;

@@ -48,7 +48,7 @@ struct ExchangeOptions {
 };
 
 // The communicators of a rank.
-struct Groups {
+struct Communicators {
   Communicator* all = nullptr;
   Communicator* tensor = nullptr;  // Its data-parallel group.
   Communicator* data = nullptr;    // The ranks with its place in each group.
@@ -60,14 +60,14 @@ class TokenExchange {
   using Apply = absl::FunctionRef<void(const Tokens& tokens, View out)>;
 
   static StatusOr<std::unique_ptr<TokenExchange>> Create(const ExchangeOptions& options, const Topology& topology,
-                                                         const Groups& groups, World& world, Backend& backend);
+                                                         const Communicators& groups, World& world, Backend& backend);
 
   // `tokens` are the same on every rank of a group. `out` becomes their experts' output plus the sum of
   // `partial` (optional) over the group, which spares that sum its own collective.
   void Run(const ExchangeStep& step, const Tokens& tokens, Apply apply, View partial, View out);
 
  private:
-  TokenExchange(const ExchangeOptions& options, const Topology& topology, const Groups& groups, World& world,
+  TokenExchange(const ExchangeOptions& options, const Topology& topology, const Communicators& groups, World& world,
                 Backend& backend);
   Status Allocate();
 
@@ -82,7 +82,7 @@ class TokenExchange {
 
   ExchangeOptions options_;
   Topology topology_;
-  Groups groups_;
+  Communicators groups_;
   World& world_;
   Backend& backend_;
 

@@ -1,3 +1,4 @@
+pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
 moiety_library(model SOURCES weights/*.cc layers/*.cc models/*.cc PUBLIC moiety_eplb moiety_parallel)
@@ -7,3 +8,7 @@ moiety_library(adapters SOURCES adapters/*.cc PUBLIC moiety_lora moiety_worker)
 moiety_library(balance SOURCES balance/*.cc PUBLIC moiety_adapters)
 moiety_library(sync SOURCES sync/*.cc PUBLIC moiety_balance PRIVATE PkgConfig::XXHASH)
 moiety_library(server SOURCES server/*.cc PUBLIC moiety_proto moiety_sync PRIVATE PkgConfig::XXHASH)
+moiety_library(rank SOURCES rank/*.cc PUBLIC moiety_sync)
+moiety_library(metrics SOURCES metrics/*.cc PUBLIC moiety_rank moiety_server PRIVATE PkgConfig::PROMETHEUS)
+moiety_library(batch SOURCES batch/*.cc PUBLIC moiety_engine PRIVATE PkgConfig::XXHASH)
+moiety_library(inspect SOURCES inspect/*.cc PUBLIC moiety_adapters)

@@ -14,7 +14,7 @@
 #include "runtime/adapters/commands.h"
 #include "runtime/engine/adapter_directory.h"
 #include "runtime/engine/executor.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

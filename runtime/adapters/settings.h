@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lora/slot_plan.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {

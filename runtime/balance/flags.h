@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/status.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

@@ -11,9 +11,9 @@
 #include "runtime/engine/adapter_directory.h"
 #include "runtime/engine/counters.h"
 #include "runtime/engine/executor.h"
-#include "runtime/engine/options.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/step_context.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

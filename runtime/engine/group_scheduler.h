@@ -8,9 +8,9 @@
 #include "runtime/engine/counters.h"
 #include "runtime/engine/job.h"
 #include "runtime/engine/kv_cache.h"
-#include "runtime/engine/options.h"
 #include "runtime/engine/slot_broker.h"
 #include "runtime/engine/step_plan.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

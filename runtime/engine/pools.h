@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/attention_args.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

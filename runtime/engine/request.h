@@ -9,7 +9,7 @@
 
 #include "core/status.h"
 #include "kernels/sampling_args.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

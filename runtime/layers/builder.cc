@@ -39,15 +39,15 @@ Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
 
 }  // namespace
 
-LoraPart WholePart(std::string module, int64_t out, int64_t in) {
+MatrixShard WholePart(std::string module, int64_t out, int64_t in) {
   return RowsPart(std::move(module), out, in, {0, out});
 }
 
-LoraPart RowsPart(std::string module, int64_t out, int64_t in, Range rows) {
+MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows) {
   return {.modules = {std::move(module)}, .out = out, .in = in, .rows = rows, .cols = {0, in}};
 }
 
-LoraPart ColsPart(std::string module, int64_t out, int64_t in, Range cols) {
+MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols) {
   return {.modules = {std::move(module)}, .out = out, .in = in, .rows = {0, out}, .cols = cols};
 }
 

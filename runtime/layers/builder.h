@@ -107,8 +107,8 @@ class Builder {
 };
 
 // A matrix that is whole on every rank, one cut by `rows`, and one cut by `cols`.
-LoraPart WholePart(std::string module, int64_t out, int64_t in);
-LoraPart RowsPart(std::string module, int64_t out, int64_t in, Range rows);
-LoraPart ColsPart(std::string module, int64_t out, int64_t in, Range cols);
+MatrixShard WholePart(std::string module, int64_t out, int64_t in);
+MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows);
+MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols);
 
 }  // namespace moiety

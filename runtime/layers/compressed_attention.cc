@@ -16,7 +16,7 @@ class EntryIndexer {
   EntryIndexer(Builder& builder, const std::string& module)
       : config_(builder.config().indexer),
         keys_(builder, module + ".compressor", Compressor::kFineRatio, config_.head_dim),
-        query_(builder, LoraCut::kNone, LoraStages::kAttention,
+        query_(builder, ShardAxis::kNone, LoraStages::kAttention,
                {WholePart(module + ".wq_b", int64_t{config_.heads} * config_.head_dim,
                           builder.config().attention.query_latent_dim)}),
         weights_(builder.DeclareWeight(
@@ -56,12 +56,12 @@ class GroupedOutput {
     const int64_t group_width = int64_t{config.heads} / config.output_groups * config.head_dim;
     const int64_t total = config.output_groups * rank_;
     const Range mine = {groups.begin * rank_, groups.size * rank_};
-    LoraTarget target{.cut = LoraCut::kLatentUp,
+    LoraTarget target{.cut = ShardAxis::kLatentUp,
                       .stage = LoraStages::kAttention,
                       .parts = {RowsPart(module + ".wo_a", total, group_width, mine)}};
     target.groups = static_cast<int>(groups.size);
     by_group_ = Linear(builder.DeclareWeight({.target = std::move(target)}));
-    whole_ = Linear(builder, LoraCut::kInputs, LoraStages::kAttention,
+    whole_ = Linear(builder, ShardAxis::kInputs, LoraStages::kAttention,
                     {ColsPart(module + ".wo_b", builder.config().hidden, total, mine)});
   }
 
@@ -109,7 +109,7 @@ class CompressedAttention final : public Attention {
     down_ = Linear(builder.DeclareWeight({.target = std::move(down)}));
     query_norm_ = &builder.DeclareNorm(module + ".q_norm", latent);
     key_norm_ = &builder.DeclareNorm(module + ".kv_norm", dim);
-    query_ = Linear(builder, LoraCut::kOutputs, LoraStages::kAttention,
+    query_ = Linear(builder, ShardAxis::kOutputs, LoraStages::kAttention,
                     {RowsPart(module + ".wq_b", config_.heads * dim, latent, {heads.begin * dim, heads.size * dim})});
     sinks_ = &builder.DeclareFloatVector(module + ".attn_sink", config_.heads, heads);
     cache_ = builder.DeclareCache({.width = dim, .window = window_});

@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kScaleLeaves[] = {".weight_scale_inv", ".scale", ".weight_scale"};
 
-const std::vector<std::string>& ModulesOf(const LoraPart& part, bool shared) {
+const std::vector<std::string>& ModulesOf(const MatrixShard& part, bool shared) {
   return shared ? part.shared_modules : part.modules;
 }
 
@@ -46,12 +46,12 @@ WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
   const LoraTarget& target = spec.target;
   if (spec.plain || target.replaceable) return WeightFormat::kPlain;
   const bool routed = target.moe_layer >= 0 && !shared;
-  const auto format_of = [&](const LoraPart& part) {
+  const auto format_of = [&](const MatrixShard& part) {
     return formats_.Of(ModulesOf(part, shared), routed ? target.fused_parameters : std::vector<std::string>(), routed);
   };
   const WeightFormat format = format_of(target.parts.front());
   const std::string first = Quoted(ModulesOf(target.parts.front(), shared).front());
-  for (const LoraPart& part : target.parts) {
+  for (const MatrixShard& part : target.parts) {
     if (format_of(part) == format) continue;
     status_.Update(Invalid(first, " is ", NameOf(format), " and ", Quoted(ModulesOf(part, shared).front()), " is ",
                            NameOf(format_of(part)), ", but they run as one matrix; store them in one format"));
@@ -89,7 +89,7 @@ const Storage& Builder::StoreMatrices(const LoraTarget& target, WeightFormat for
 
 int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& storage, bool shared) {
   const LoraTarget& target = spec.target;
-  const LoraPart& part = target.parts[index];
+  const MatrixShard& part = target.parts[index];
   const std::vector<std::string>& modules = ModulesOf(part, shared);
   const WeightFormat format = storage.weight.format();
   const bool packed = storage.weight.packed();
@@ -150,7 +150,7 @@ const Storage& Builder::DeclareBiases(const LoraTarget& target, const Weight& we
       table_.AddStorage({{View::Dense(nullptr, dtype_, weight.count, weight.out()), weight.count}, target.moe_layer});
   std::vector<int> parameters;
   for (size_t index = 0; index < target.parts.size(); ++index) {
-    const LoraPart& part = target.parts[index];
+    const MatrixShard& part = target.parts[index];
     Parameter parameter = Vector(part.modules.front() + ".bias", part.out, part.rows, storage);
     parameter.fused_name = target.interleaved ? StackName(target, "_bias", "") : "";
     parameter.experts = target.experts;

@@ -15,11 +15,11 @@ class GroupedAttention final : public Attention {
     const int64_t kv_size = int64_t{config_.kv_heads} * config_.head_dim;
     q_ = builder.Share(config_.heads, config_.head_dim, "num_attention_heads");
     kv_ = builder.ShareOrRepeat(config_.kv_heads, config_.head_dim, "num_key_value_heads");
-    qkv_ = Linear(builder, LoraCut::kOutputs, LoraStages::kAttention,
+    qkv_ = Linear(builder, ShardAxis::kOutputs, LoraStages::kAttention,
                   {RowsPart(module + ".q_proj", q_size, hidden, q_), RowsPart(module + ".k_proj", kv_size, hidden, kv_),
                    RowsPart(module + ".v_proj", kv_size, hidden, kv_)},
                   config_.bias);
-    output_ = Linear(builder, LoraCut::kInputs, LoraStages::kAttention,
+    output_ = Linear(builder, ShardAxis::kInputs, LoraStages::kAttention,
                      {ColsPart(module + ".o_proj", hidden, q_size, q_)}, config_.bias);
     if (config_.qk_norm == QkNorm::kPerHead) {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", config_.head_dim);

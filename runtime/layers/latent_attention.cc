@@ -23,24 +23,24 @@ class LatentAttention final : public Attention {
                       {heads.begin * head_width, heads.size * head_width});
     };
 
-    std::vector<LoraPart> down;
+    std::vector<MatrixShard> down;
     if (query_latent > 0) {
       down.push_back(WholePart(module + ".q_a_proj", query_latent, hidden));
       query_norm_ = &builder.DeclareNorm(module + ".q_a_layernorm", query_latent);
     }
     down.push_back(WholePart(module + ".kv_a_proj_with_mqa", cache_width_, hidden));
-    down_ = Linear(builder, LoraCut::kNone, kStage, std::move(down), config_.bias);
+    down_ = Linear(builder, ShardAxis::kNone, kStage, std::move(down), config_.bias);
     latent_norm_ = &builder.DeclareNorm(module + ".kv_a_layernorm", config_.latent_dim);
 
     const int query_width = config_.nope_dim + builder.config().rope.width();
-    query_ = Linear(builder, LoraCut::kOutputs, kStage,
+    query_ = Linear(builder, ShardAxis::kOutputs, kStage,
                     {query_latent > 0 ? by_heads(".q_b_proj", query_width, query_latent)
                                       : by_heads(".q_proj", query_width, hidden)});
-    kv_up_ = Linear(builder, LoraCut::kLatentUp, kStage,
+    kv_up_ = Linear(builder, ShardAxis::kLatentUp, kStage,
                     {by_heads(".kv_b_proj", config_.nope_dim + config_.value_dim, config_.latent_dim)});
     const int64_t value = config_.value_dim;
     output_ =
-        Linear(builder, LoraCut::kInputs, kStage,
+        Linear(builder, ShardAxis::kInputs, kStage,
                {ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value})},
                config_.bias);
     cache_ = builder.DeclareCache({.width = cache_width_});

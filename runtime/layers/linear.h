@@ -13,10 +13,10 @@ class Linear {
  public:
   Linear() = default;
   explicit Linear(DeclaredWeight declared) : declared_(std::move(declared)) {}
-  Linear(Builder& builder, LoraCut cut, LoraStages stage, std::vector<LoraPart> parts, bool bias = false)
+  Linear(Builder& builder, ShardAxis cut, LoraStages stage, std::vector<MatrixShard> parts, bool bias = false)
       : declared_(builder.DeclareWeight({.target = {.cut = cut, .stage = stage, .parts = std::move(parts)},
                                          .bias = bias,
-                                         .dummy_gain = cut == LoraCut::kInputs ? kDummyOutputGain : 1})) {}
+                                         .dummy_gain = cut == ShardAxis::kInputs ? kDummyOutputGain : 1})) {}
 
   explicit operator bool() const { return declared_.weight != nullptr; }
   const Weight& weight() const { return declared_.weight->weight; }
@@ -26,7 +26,7 @@ class Linear {
 
   // If the weight is cut by inputs, `out` is a partial sum, and the group's first rank adds the bias.
   void Forward(const Step& step, View x, View out) const {
-    const bool biased = declared_.target->cut != LoraCut::kInputs || step.group->rank() == 0;
+    const bool biased = declared_.target->cut != ShardAxis::kInputs || step.group->rank() == 0;
     step.backend->Linear(
         {.x = x, .weight = weight(), .bias = biased ? bias() : View{}, .lora = lora(step, step.adapters), .out = out});
   }

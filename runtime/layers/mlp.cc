@@ -5,17 +5,17 @@ namespace moiety {
 Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
   const int hidden = builder.config().hidden;
   const Range mine = builder.ShareOfWidth(spec.width, /*routed=*/false, "the intermediate size of " + spec.module);
-  const auto named = [&spec](LoraPart part, const std::vector<std::string>& leaves) {
+  const auto named = [&spec](MatrixShard part, const std::vector<std::string>& leaves) {
     part.modules = PathsWithin(spec.module, leaves);
     return part;
   };
-  const LoraPart inward = RowsPart("", spec.width, hidden, mine);
+  const MatrixShard inward = RowsPart("", spec.width, hidden, mine);
   gate_up_ =
-      Linear(builder.DeclareWeight({.target = {.cut = LoraCut::kOutputs,
+      Linear(builder.DeclareWeight({.target = {.cut = ShardAxis::kOutputs,
                                                .parts = {named(inward, spec.names.gate), named(inward, spec.names.up)},
                                                .fused_modules = {spec.module + ".gate_up_proj"}},
                                     .bias = spec.bias}));
-  down_ = Linear(builder, LoraCut::kInputs, LoraStages::kAll,
+  down_ = Linear(builder, ShardAxis::kInputs, LoraStages::kAll,
                  {named(ColsPart("", hidden, spec.width, mine), spec.names.down)}, spec.bias);
   builder.NeedScratch(scratch_per_row());
 }

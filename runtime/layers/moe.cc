@@ -32,7 +32,7 @@ Moe::Moe(Builder& builder, const std::string& prefix, int moe_layer, bool hash_r
 
 void Moe::DeclareRouter(Builder& builder, const std::string& prefix, bool hash_routed) {
   const MoeConfig& config = builder.config().moe;
-  LoraPart router = WholePart("", config.experts, builder.config().hidden);
+  MatrixShard router = WholePart("", config.experts, builder.config().hidden);
   router.modules.clear();
   for (const std::string& name : config.names.router) router.modules.push_back(prefix + name);
   const std::string module = router.modules.front();
@@ -58,7 +58,7 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
   // With few routes, one that rounding flips would change dummy outputs enough to flip the later ones.
   const float routes = std::min(1.0F, static_cast<float>(rule_.top_k) / 8);
   const float dummy_gain = kDummyOutputGain * routes * routes;
-  const auto named = [&](LoraPart part, const std::vector<std::string>& leaves) {
+  const auto named = [&](MatrixShard part, const std::vector<std::string>& leaves) {
     if (mixed_in_ > 0) part.shared_modules = PathsWithin(prefix + names.shared, leaves);
     part.modules.clear();
     for (const std::string& experts : names.experts) {
@@ -66,27 +66,27 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
     }
     return part;
   };
-  const auto declare = [&](LoraCut cut, std::vector<LoraPart> parts, const std::string& fused,
+  const auto declare = [&](ShardAxis cut, std::vector<MatrixShard> parts, const std::string& fused,
                            const std::string& stacked) {
-    WeightSpec spec{.target = {.cut = whole ? LoraCut::kNone : cut,
+    WeightSpec spec{.target = {.cut = whole ? ShardAxis::kNone : cut,
                                .parts = std::move(parts),
                                .moe_layer = moe_layer_,
                                .experts = config.experts,
                                .shared_experts = mixed_in_,
                                .interleaved = config.interleaved},
                     .bias = config.expert_bias,
-                    .dummy_gain = cut == LoraCut::kInputs ? dummy_gain : 1};
-    if (mixed_in_ > 0 && cut == LoraCut::kOutputs)
+                    .dummy_gain = cut == ShardAxis::kInputs ? dummy_gain : 1};
+    if (mixed_in_ > 0 && cut == ShardAxis::kOutputs)
       spec.target.fused_modules = PathsWithin(prefix + names.shared, {fused});
     if (!stacked.empty()) spec.target.fused_parameters.push_back(prefix + stacked);
     for (const std::string& experts : names.experts)
       spec.target.fused_parameters.push_back(absl::StrCat(prefix, experts, ".", fused));
     return Linear(builder.DeclareWeight(std::move(spec)));
   };
-  const LoraPart inward = RowsPart("", config.width, hidden, mine);
-  gate_up_ = declare(LoraCut::kOutputs, {named(inward, names.gate), named(inward, names.up)}, "gate_up_proj",
+  const MatrixShard inward = RowsPart("", config.width, hidden, mine);
+  gate_up_ = declare(ShardAxis::kOutputs, {named(inward, names.gate), named(inward, names.up)}, "gate_up_proj",
                      names.stacked_gate_up);
-  down_ = declare(LoraCut::kInputs, {named(ColsPart("", hidden, config.width, mine), names.down)}, "down_proj",
+  down_ = declare(ShardAxis::kInputs, {named(ColsPart("", hidden, config.width, mine), names.down)}, "down_proj",
                   names.stacked_down);
 }
 

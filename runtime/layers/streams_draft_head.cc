@@ -17,8 +17,10 @@ class StreamsDraftHead final : public DraftHead {
         vocabulary_(vocabulary),
         token_norm_(builder.DeclareNorm(prefix + "enorm", hidden_)),
         state_norm_(builder.DeclareNorm(prefix + "hnorm", hidden_)),
-        token_projection_(builder, LoraCut::kNone, LoraStages::kAll, {WholePart(prefix + "e_proj", hidden_, hidden_)}),
-        state_projection_(builder, LoraCut::kNone, LoraStages::kAll, {WholePart(prefix + "h_proj", hidden_, hidden_)}),
+        token_projection_(builder, ShardAxis::kNone, LoraStages::kAll,
+                          {WholePart(prefix + "e_proj", hidden_, hidden_)}),
+        state_projection_(builder, ShardAxis::kNone, LoraStages::kAll,
+                          {WholePart(prefix + "h_proj", hidden_, hidden_)}),
         layer_(builder, prefix, {.moe = true, .window = builder.config().layers.front().window},
                static_cast<int>(builder.config().layers.size()), moe_layer),
         before_head_(builder, prefix + "norm", prefix + "hc_head", Junction::Before::kHead) {

@@ -43,9 +43,9 @@ Vocabulary::Vocabulary(Builder& builder)
     table.Add(std::move(parameter));
   }
   embedding_target_ = &table.AddLoraTarget(
-      {.cut = LoraCut::kEmbedding, .parts = {ColsPart(names.embedding, hidden, vocab_, mine)}, .replaceable = true});
+      {.cut = ShardAxis::kEmbedding, .parts = {ColsPart(names.embedding, hidden, vocab_, mine)}, .replaceable = true});
   head_target_ = &table.AddLoraTarget(
-      {.cut = LoraCut::kOutputs, .parts = {RowsPart(names.head, vocab_, hidden, mine)}, .replaceable = true});
+      {.cut = ShardAxis::kOutputs, .parts = {RowsPart(names.head, vocab_, hidden, mine)}, .replaceable = true});
 }
 
 void Vocabulary::Embed(const Step& step, View out) const {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {

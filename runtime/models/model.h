@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <memory>
 
-#include "runtime/engine/options.h"
 #include "runtime/layers/decoder.h"
 #include "runtime/layers/draft_head.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

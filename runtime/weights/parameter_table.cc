@@ -85,7 +85,7 @@ void ParameterTable::AddFusedSpelling(std::vector<int> parameters, const std::st
 }
 
 const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
-  for (LoraPart& part : target.parts) {
+  for (MatrixShard& part : target.parts) {
     AddOtherSpellings(part.modules, renames_);
     AddOtherSpellings(part.shared_modules, renames_);
   }

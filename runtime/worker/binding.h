@@ -5,7 +5,7 @@
 
 #include "kernels/backend.h"
 #include "parallel/world.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

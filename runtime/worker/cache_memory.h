@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "kernels/arena.h"
-#include "runtime/engine/options.h"
 #include "runtime/engine/step_plan.h"
 #include "runtime/layers/cache.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

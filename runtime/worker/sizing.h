@@ -1,8 +1,8 @@
 // The engine's limits, from its flags, its model and its memory.
 #pragma once
 
-#include "runtime/engine/options.h"
 #include "runtime/models/model.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/attention_args.h"
-#include "runtime/engine/options.h"
 #include "runtime/engine/step_plan.h"
+#include "runtime/options/options.h"
 #include "runtime/worker/cache_memory.h"
 
 namespace moiety {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/arena.h"
-#include "runtime/engine/options.h"
 #include "runtime/engine/step_plan.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

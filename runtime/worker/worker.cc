@@ -222,7 +222,7 @@ class RankWorker final : public Worker {
   EngineLimits limits_;
   Traffic traffic_;
   std::vector<std::unique_ptr<Communicator>> communicators_;
-  Groups groups_;
+  Communicators groups_;
   ExpertTables expert_tables_;
   std::unique_ptr<TokenExchange> exchange_;
   std::unique_ptr<CacheMemory> caches_;

@@ -9,8 +9,8 @@
 #include "parallel/communicator.h"
 #include "parallel/world.h"
 #include "runtime/engine/executor.h"
-#include "runtime/engine/options.h"
 #include "runtime/layers/expert_tables.h"
+#include "runtime/options/options.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {

@@ -71,7 +71,7 @@ class Group {
       }
     }
     Values y(targets_[0].parts[index].out);
-    for (size_t rank = 0; rank < (targets_[0].cut == LoraCut::kNone ? 1 : targets_.size()); ++rank) {
+    for (size_t rank = 0; rank < (targets_[0].cut == ShardAxis::kNone ? 1 : targets_.size()); ++rank) {
       const LoraFactors& record = records_[rank][at];
       for (int j = 0; j < record.b_rows; ++j) {
         const float* b = static_cast<const float*>(record.b) + j * record.rank;
@@ -138,7 +138,7 @@ TEST(Layout, EveryCutAddsUpToTheWholeAdapter) {
 TEST(Layout, LargeMatricesAreSplitAndPackedWhole) {
   constexpr int64_t kRows = 70001;
   const std::deque<LoraTarget> targets = {
-      {LoraCut::kEmbedding, LoraStages::kAll, {{{"embed"}, 4, kRows, {0, 4}, {0, kRows}}}}};
+      {ShardAxis::kEmbedding, LoraStages::kAll, {{{"embed"}, 4, kRows, {0, 4}, {0, kRows}}}}};
   const auto adapter = toy::Tensors().Dense("embed", 4, kRows, 3).Match(ModelTargets(targets, false), 3);
   const Sharding sharding;
   std::vector<uint16_t> memory(TargetLayout(targets[0], adapter->targets[0], sharding).bytes() / 2, 1);
@@ -286,7 +286,7 @@ TEST_F(Slots, AServerTakesEveryRankUpToItsLimitOnEveryWeight) {
   for (int rank = 1; rank <= 32; ++rank) {
     toy::Tensors tensors;
     for (const LoraTarget& target : targets_) {
-      for (const LoraPart& part : target.parts) {
+      for (const MatrixShard& part : target.parts) {
         if (target.moe_layer < 0) tensors.Dense(part.modules[0], part.out, part.in, rank, true);
       }
     }

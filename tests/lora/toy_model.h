@@ -19,19 +19,19 @@ inline constexpr const char* kExpertsPath = "model.layers.0.mlp.experts";
 
 inline std::deque<LoraTarget> Targets(const Topology& topology, int shared_experts = 0) {
   const auto rows = [&](const std::string& module, int64_t out, int64_t in) {
-    return LoraPart{{module}, out, in, topology.ShareUnevenly(out), {0, in}};
+    return MatrixShard{{module}, out, in, topology.ShareUnevenly(out), {0, in}};
   };
   const auto cols = [&](const std::string& module, int64_t out, int64_t in) {
-    return LoraPart{{module}, out, in, {0, out}, topology.ShareUnevenly(in)};
+    return MatrixShard{{module}, out, in, {0, out}, topology.ShareUnevenly(in)};
   };
-  const auto experts = [&](LoraCut cut, std::vector<LoraPart> parts, const std::string& fused) {
-    for (LoraPart& part : parts) {
+  const auto experts = [&](ShardAxis cut, std::vector<MatrixShard> parts, const std::string& fused) {
+    for (MatrixShard& part : parts) {
       if (shared_experts > 0) part.shared_modules = {"model.layers.0.mlp.shared_experts." + part.modules[0]};
       part.modules = {kExpertsPath + (".{e}." + part.modules[0])};
       if (topology.expert_parallel)
         part = {part.modules, part.out, part.in, {0, part.out}, {0, part.in}, part.shared_modules};
     }
-    return LoraTarget{.cut = topology.expert_parallel ? LoraCut::kNone : cut,
+    return LoraTarget{.cut = topology.expert_parallel ? ShardAxis::kNone : cut,
                       .parts = std::move(parts),
                       .moe_layer = 0,
                       .experts = kExperts,
@@ -39,18 +39,18 @@ inline std::deque<LoraTarget> Targets(const Topology& topology, int shared_exper
                       .fused_parameters = {kExpertsPath + ("." + fused)}};
   };
   const std::string attention = "model.layers.0.self_attn.";
-  return {{LoraCut::kOutputs,
+  return {{ShardAxis::kOutputs,
            LoraStages::kAttention,
            {rows(attention + "q_proj", 16, kHidden), rows(attention + "k_proj", 4, kHidden)}},
-          {LoraCut::kInputs, LoraStages::kAttention, {cols(attention + "o_proj", kHidden, 16)}},
-          {LoraCut::kNone,
+          {ShardAxis::kInputs, LoraStages::kAttention, {cols(attention + "o_proj", kHidden, 16)}},
+          {ShardAxis::kNone,
            LoraStages::kAll,
            {{{"model.layers.0.mlp.gate"}, kExperts, kHidden, {0, kExperts}, {0, kHidden}}},
            true},
-          experts(LoraCut::kOutputs, {rows("gate_proj", kWidth, kHidden), rows("up_proj", kWidth, kHidden)},
+          experts(ShardAxis::kOutputs, {rows("gate_proj", kWidth, kHidden), rows("up_proj", kWidth, kHidden)},
                   "gate_up_proj"),
-          experts(LoraCut::kInputs, {cols("down_proj", kHidden, kWidth)}, "down_proj"),
-          {LoraCut::kOutputs, LoraStages::kAll, {rows("lm_head", kVocabulary, kHidden)}, true}};
+          experts(ShardAxis::kInputs, {cols("down_proj", kHidden, kWidth)}, "down_proj"),
+          {ShardAxis::kOutputs, LoraStages::kAll, {rows("lm_head", kVocabulary, kHidden)}, true}};
 }
 
 // Builds an adapter's tensors from small whole numbers, which every type holds and sums exactly.

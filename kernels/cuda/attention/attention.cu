@@ -4,7 +4,7 @@
 namespace moiety::cuda {
 namespace {
 
-void AttendSharedKeys(Context& context, const Rows& rows, const LatentProblem& problem, bool whole_chunks) {
+void AttendSharedKeys(Context& context, const AttentionRows& rows, const LatentProblem& problem, bool whole_chunks) {
   const bool fast = whole_chunks && HasWholeChunks(problem.reach.recent.entries) &&
                     HasWholeChunks(problem.reach.past.entries) && problem.value_width == kFastLatentValueWidth &&
                     (problem.width == kFastLatentWidth || problem.width == kFastLatentValueWidth);
@@ -14,7 +14,7 @@ void AttendSharedKeys(Context& context, const Rows& rows, const LatentProblem& p
 }  // namespace
 
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
-  const Rows rows(batch);
+  const AttentionRows rows(batch);
   bool fast = args.head_dim == 64 || args.head_dim == 128;
   for (const View& view : {args.qkv, args.q_norm, args.k_norm, args.rope.table, args.cache, args.out}) {
     fast = fast && HasWholeChunks(view);
@@ -27,7 +27,7 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
 
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,
                      const SelectArgs* select) {
-  const Rows rows(batch);
+  const AttentionRows rows(batch);
   if (rows.rows == 0) return;
   Scratch scratch(context);
   const int64_t stride = args.latent.cols * args.heads;
@@ -53,7 +53,7 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
 
 void GatheredAttention(Context& context, const AttentionBatch& batch, const GatheredAttentionArgs& args) {
   const int width = static_cast<int>(args.queries.cols / args.heads);
-  AttendSharedKeys(context, Rows(batch),
+  AttendSharedKeys(context, AttentionRows(batch),
                    {.queries = args.queries.as<Bf16>(),
                     .query_stride = args.queries.stride,
                     .out = args.out.as<Bf16>(),

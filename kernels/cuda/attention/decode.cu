@@ -226,7 +226,7 @@ __device__ __forceinline__ bool ArrivesLast(int32_t* counter, int count, bool& s
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, 3) DecodeKernel(Rows rows, AttentionArgs args, Plan plan) {
+__global__ void __launch_bounds__(kThreads, 3) DecodeKernel(AttentionRows rows, AttentionArgs args, Plan plan) {
   extern __shared__ __align__(128) char decode_memory[];
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
   LaunchDependents();
@@ -274,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 3) DecodeKernel(Rows rows, Attention
 
 }  // namespace
 
-void AttendDecodeRows(Context& context, const Rows& rows, const AttentionArgs& args) {
+void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const int tiles = CeilDiv(args.heads / args.kv_heads, kWarpRows);
   const int most_rows = Context::kCounters / (args.kv_heads * tiles);
   for (int first_row = 0; first_row < rows.decode_rows; first_row += most_rows) {

@@ -27,7 +27,7 @@ __device__ __forceinline__ float2 Moments(const Bf16* key, int dim, float eps) {
   return {mean, rsqrtf(sum_of([mean](float value) { return (value - mean) * (value - mean); }) + eps)};
 }
 
-__global__ void __launch_bounds__(kThreads) IndexKeysKernel(Rows rows, IndexKeysArgs args, int key_threads) {
+__global__ void __launch_bounds__(kThreads) IndexKeysKernel(AttentionRows rows, IndexKeysArgs args, int key_threads) {
   LaunchDependents();
   const int row = blockIdx.x;
   const int sequence = ReadIndex(rows.sequences + row);
@@ -78,7 +78,7 @@ void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexK
   const int key_threads = RoundUp(CeilDiv(args.keys.cols, 2), kWarpSize);
   const int64_t threads = key_threads + args.queries.cols / args.keys.cols * (args.rope.table.cols / 2);
   Launch(context, "index_keys", IndexKeysKernel, {{Blocks(args.keys.rows), Blocks(threads, kThreads)}, kThreads},
-         Rows(batch), args, key_threads);
+         AttentionRows(batch), args, key_threads);
 }
 
 }  // namespace moiety::cuda

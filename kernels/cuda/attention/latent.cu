@@ -123,7 +123,7 @@ __device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entr
   FinishWgmma(Flat(output.values));
 }
 
-__device__ __forceinline__ QueryTile RowTile(const Rows& rows, int heads) {
+__device__ __forceinline__ QueryTile RowTile(const AttentionRows& rows, int heads) {
   const int tiles = (heads + kSide - 1) / kSide;
   const int row = blockIdx.x / tiles;
   const int first = blockIdx.x % tiles * kSide;
@@ -137,7 +137,7 @@ __device__ __forceinline__ int SplitLength(int length, int splits) {
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
-    LatentKernel(Rows rows, LatentProblem problem, bool by_rows, Partials partials) {
+    LatentKernel(AttentionRows rows, LatentProblem problem, bool by_rows, Partials partials) {
   extern __shared__ __align__(1024) char latent_memory[];
   LaunchDependents();
   auto& memory = *reinterpret_cast<Memory<kWidth>*>(latent_memory);
@@ -212,7 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-__global__ void __launch_bounds__(kJoinThreads) JoinKernel(Rows rows, LatentProblem problem, Partials partials) {
+__global__ void __launch_bounds__(kJoinThreads)
+    JoinKernel(AttentionRows rows, LatentProblem problem, Partials partials) {
   LaunchDependents();
   const int row = blockIdx.x / problem.heads;
   const int head = blockIdx.x % problem.heads;
@@ -224,8 +225,8 @@ __global__ void __launch_bounds__(kJoinThreads) JoinKernel(Rows rows, LatentProb
       .Finish(sink, problem.out + row * problem.out_stride + head * problem.width + col);
 }
 
-void LaunchLatent(Context& context, int64_t tiles, const Rows& rows, const LatentProblem& problem, bool by_rows,
-                  const Partials& partials) {
+void LaunchLatent(Context& context, int64_t tiles, const AttentionRows& rows, const LatentProblem& problem,
+                  bool by_rows, const Partials& partials) {
   const bool wide = problem.width == kFastLatentWidth;
   const int bytes = wide ? sizeof(Memory<kFastLatentWidth>) : sizeof(Memory<kFastLatentValueWidth>);
   Launch(context, "attend_latent", wide ? LatentKernel<kFastLatentWidth> : LatentKernel<kFastLatentValueWidth>,
@@ -233,7 +234,7 @@ void LaunchLatent(Context& context, int64_t tiles, const Rows& rows, const Laten
 }
 
 // The first `count` rows, each on its own.
-void AttendByRows(Context& context, const Rows& rows, int count, const LatentProblem& problem) {
+void AttendByRows(Context& context, const AttentionRows& rows, int count, const LatentProblem& problem) {
   const int64_t tiles = count * CeilDiv(problem.heads, kSide);
   const int splits = context.deterministic() ? 1 : std::clamp<int>(context.multiprocessors() / tiles, 1, kMostSplits);
   const int heads = count * problem.heads;
@@ -245,7 +246,7 @@ void AttendByRows(Context& context, const Rows& rows, int count, const LatentPro
 
 }  // namespace
 
-void AttendLatent(Context& context, const Rows& rows, const LatentProblem& problem) {
+void AttendLatent(Context& context, const AttentionRows& rows, const LatentProblem& problem) {
   const int single_rows = problem.reach.same_for_all_rows() ? rows.decode_rows : rows.rows;
   if (single_rows > 0) AttendByRows(context, rows, single_rows, problem);
   if (single_rows == rows.rows) return;

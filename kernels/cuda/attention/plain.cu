@@ -9,7 +9,7 @@ constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
 // A block for each row, and a warp for each head in turn.
-__global__ void AppendKernel(Rows rows, AttentionArgs args) {
+__global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
   LaunchDependents();
   WaitForInputs();
   const int row = blockIdx.x;
@@ -47,7 +47,7 @@ __device__ __forceinline__ Bf16 ReadFromL2(const Bf16* at) {
 }
 
 // The rotated key counts as one more head. A row's blocks share out its latent and its heads.
-__global__ void AppendLatentKernel(Rows rows, LatentAttentionArgs args, LatentProblem problem, bool beside) {
+__global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args, LatentProblem problem, bool beside) {
   LaunchDependents();
   const int64_t row = blockIdx.x;
   const int sequence = ReadIndex(rows.sequences + row);
@@ -101,7 +101,7 @@ struct Problem {
 };
 
 // A block for each row and head. Each thread scores one position of a run, and then sums some of the outputs.
-__global__ void AttendKernel(Rows rows, Problem problem) {
+__global__ void AttendKernel(AttentionRows rows, Problem problem) {
   extern __shared__ float query[];
   __shared__ float weights[kThreads];
   __shared__ const Bf16* values[kThreads];
@@ -158,7 +158,7 @@ __global__ void AttendKernel(Rows rows, Problem problem) {
   }
 }
 
-void Attend(Context& context, const Rows& rows, int heads, const Problem& problem) {
+void Attend(Context& context, const AttentionRows& rows, int heads, const Problem& problem) {
   const int shared_bytes = (problem.width + problem.value_width) * sizeof(float);
   Launch(context, "attend_plainly", AttendKernel, {{Blocks(rows.rows), Blocks(heads)}, kThreads, shared_bytes}, rows,
          problem);
@@ -166,7 +166,7 @@ void Attend(Context& context, const Rows& rows, int heads, const Problem& proble
 
 }  // namespace
 
-void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args) {
+void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   Launch(context, "append_plainly", AppendKernel, {Blocks(rows.rows), kThreads}, rows, args);
   Attend(context, rows, args.heads,
          {.queries = args.qkv.as<Bf16>(),
@@ -185,14 +185,14 @@ void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args
           .sinks = args.sinks});
 }
 
-void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem,
-                  bool beside) {
+void AppendLatent(Context& context, const AttentionRows& rows, const LatentAttentionArgs& args,
+                  const LatentProblem& problem, bool beside) {
   constexpr int kHeadsOfBlock = 16;
   Launch(context, "append_latent", AppendLatentKernel,
          {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem, beside);
 }
 
-void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem) {
+void AttendLatentPlainly(Context& context, const AttentionRows& rows, const LatentProblem& problem) {
   Attend(context, rows, problem.heads,
          {.queries = problem.queries,
           .query_stride = problem.query_stride,

@@ -15,7 +15,7 @@ constexpr int kStageRows = kStepPages * 2 * kPageSize;
 
 // From `first_row` on, prepares the keys and values in the cache, and the spans' queries in place.
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads) AppendKernel(Rows rows, AttentionArgs args, int first_row) {
+__global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, AttentionArgs args, int first_row) {
   LaunchDependents();
   const int row_heads = args.heads + 2 * args.kv_heads;
   const int index = blockIdx.x * (kThreads / HeadChunks<kWidth>::kLanes) + threadIdx.x / HeadChunks<kWidth>::kLanes;
@@ -132,7 +132,7 @@ class AsInDecode {
 };
 
 template <int kWidth, typename Order>
-__global__ void __launch_bounds__(kThreads, 1) PrefillKernel(Rows rows, AttentionArgs args) {
+__global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows, AttentionArgs args) {
   extern __shared__ __align__(128) char prefill_memory[];
   LaunchDependents();
   const int warp = threadIdx.x / kWarpSize;
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(Rows rows, Attentio
 }
 
 template <int kWidth, template <int> typename Order>
-void LaunchPrefill(Context& context, const Rows& rows, const AttentionArgs& args) {
+void LaunchPrefill(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const int64_t blocks = CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads;
   constexpr int kBytes = kStages * kStageRows * Tile<kWidth>::kRowBytes + Order<kWidth>::kSharedBytes;
   Launch(context, "attend_spans", PrefillKernel<kWidth, Order<kWidth>>, {Blocks(blocks), kThreads, kBytes}, rows, args);
@@ -214,14 +214,14 @@ void LaunchPrefill(Context& context, const Rows& rows, const AttentionArgs& args
 
 }  // namespace
 
-void AppendAhead(Context& context, const Rows& rows, const AttentionArgs& args) {
+void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const int first_row = rows.share_sequences ? 0 : rows.decode_rows;
   const int64_t values = (rows.rows - first_row) * args.qkv.cols;
   Launch(context, "append_ahead", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
          {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
 }
 
-void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args) {
+void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const bool wide = args.head_dim == 128;
   const auto launch = context.deterministic() ? (wide ? LaunchPrefill<128, AsInDecode> : LaunchPrefill<64, AsInDecode>)
                                               : (wide ? LaunchPrefill<128, InOrder> : LaunchPrefill<64, InOrder>);

@@ -216,7 +216,7 @@ int64_t MostVisible(const AttentionBatch& batch, const PagedEntries& keys) {
 }  // namespace
 
 void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args, bool ends_beside) {
-  const Rows rows(batch);
+  const AttentionRows rows(batch);
   // The scratch memory follows from the number of rows alone, so longer contexts never need more than the first did.
   const int64_t widest = RoundUp(std::max<int64_t>(args.keys.most_visible(), 1), kChunk);
   const int64_t room = std::min(rows.rows * widest, std::max(kMostScores, widest));

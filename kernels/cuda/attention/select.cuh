@@ -6,7 +6,7 @@
 namespace moiety::cuda {
 
 struct SelectRound {
-  Rows rows;
+  AttentionRows rows;
   SelectArgs args;
   int first_row;
   int count;

@@ -9,7 +9,7 @@
 namespace moiety::cuda {
 
 // An AttentionBatch as kernels see it.
-struct Rows {
+struct AttentionRows {
   int decode_rows;
   int rows;
   int span_count;
@@ -19,7 +19,7 @@ struct Rows {
   View page_table;
   bool share_sequences;
 
-  explicit Rows(const AttentionBatch& batch)
+  explicit AttentionRows(const AttentionBatch& batch)
       : decode_rows(batch.decode_rows),
         rows(batch.spans.empty() ? decode_rows : batch.spans.back().first_row + batch.spans.back().rows),
         span_count(static_cast<int>(batch.spans.size())),
@@ -70,12 +70,12 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
 
 // Grouped-query attention for heads of 64 or 128 in whole chunks. Decode rows append their own keys,
 // which is enough unless they share sequences; all others are appended first.
-void AppendAhead(Context& context, const Rows& rows, const AttentionArgs& args);
-void AttendDecodeRows(Context& context, const Rows& rows, const AttentionArgs& args);
-void AttendSpans(Context& context, const Rows& rows, const AttentionArgs& args);
+void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args);
+void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args);
+void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 
 // Grouped-query attention for any shape.
-void AttendPlainly(Context& context, const Rows& rows, const AttentionArgs& args);
+void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 
 // Attention in which all heads share their keys, and a value is the start of its key.
 struct LatentProblem {
@@ -93,12 +93,12 @@ struct LatentProblem {
 inline constexpr int kFastLatentWidth = 576;
 inline constexpr int kFastLatentValueWidth = 512;
 // For those widths, or for keys that are no wider than such values; all in whole chunks.
-void AttendLatent(Context& context, const Rows& rows, const LatentProblem& problem);
-void AttendLatentPlainly(Context& context, const Rows& rows, const LatentProblem& problem);
+void AttendLatent(Context& context, const AttentionRows& rows, const LatentProblem& problem);
+void AttendLatentPlainly(Context& context, const AttentionRows& rows, const LatentProblem& problem);
 
 // Appends the rows to the cache and writes the rotated part of each query.
-void AppendLatent(Context& context, const Rows& rows, const LatentAttentionArgs& args, const LatentProblem& problem,
-                  bool beside);
+void AppendLatent(Context& context, const AttentionRows& rows, const LatentAttentionArgs& args,
+                  const LatentProblem& problem, bool beside);
 // The two halves of kv_b, adapters included: into the queries' latent part, and from there to `args.out`.
 void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem, bool beside);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);

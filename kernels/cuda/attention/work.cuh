@@ -27,11 +27,11 @@ struct QueryTile {
 };
 
 // Span i starts at tile (the queries before it) / size + i, which leaves room for all and needs no table.
-inline int64_t CountSpanTiles(const Rows& rows, int heads, int size) {
+inline int64_t CountSpanTiles(const AttentionRows& rows, int heads, int size) {
   return static_cast<int64_t>(rows.rows - rows.decode_rows) * heads / size + rows.span_count;
 }
 
-__device__ __forceinline__ QueryTile FindSpanTile(const Rows& rows, int heads, int size, int tile) {
+__device__ __forceinline__ QueryTile FindSpanTile(const AttentionRows& rows, int heads, int size, int tile) {
   const auto start_of = [&](int span) { return (rows.spans[span].first_row - rows.decode_rows) * heads / size + span; };
   int low = 0;
   for (int high = rows.span_count; high - low > 1;) {

@@ -107,9 +107,9 @@ std::vector<std::string> AdapterSeeds() {
   std::vector<std::string> seeds;
   for (const std::string& name : SceneNames()) {
     for (const LoraTarget& target : FindScene(name)->model.table->lora_targets()) {
-      if (target.cut == LoraCut::kEmbedding || target.parts[0].modules[0].find(".0.") != std::string::npos) continue;
+      if (target.cut == ShardAxis::kEmbedding || target.parts[0].modules[0].find(".0.") != std::string::npos) continue;
       std::string& seed = seeds.emplace_back(name + "\n" + R"({"r": 2, "lora_alpha": 4})" + "\n\n");
-      for (const LoraPart& part : target.parts) {
+      for (const MatrixShard& part : target.parts) {
         for (int expert = 0; expert < std::max(target.experts, 1); ++expert) {
           const std::string module = "base_model.model." + ExpertPath(part.modules[0], expert);
           seed += TensorLine(module + ".lora_A.weight", DType::kF32, {2, part.in});

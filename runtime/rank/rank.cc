@@ -1,8 +1,5 @@
-#include "launch/rank.h"
+#include "runtime/rank/rank.h"
 
-#include <chrono>
-
-#include "launch/signals.h"
 #include "runtime/balance/flags.h"
 
 namespace moiety {
@@ -15,17 +12,6 @@ StatusOr<Rank> Rank::Load(const EngineOptions& options, World& world) {
   const auto refresh = [&adapters = *rank.adapters](int layer) { return adapters.RefreshExperts(layer); };
   ASSIGN_OR_RETURN(rank.balancer, RankBalancer::Create(*rank.worker, refresh));
   return rank;
-}
-
-void Rank::Follow() const {
-  World& world = worker->world();
-  // A launcher signals every rank, and the first then ends the job in good order. This is for a signal that it missed.
-  const SignalWatch watch(
-      [&world](const char* signal) {
-        world.Abort(absl::StrCat("rank ", world.rank(), " got ", signal, ", and rank 0 has not ended the job"));
-      },
-      std::chrono::duration<double>(world.timeout_seconds()));
-  worker->Follow();
 }
 
 StatusOr<std::unique_ptr<Leader>> Leader::Start(Rank& rank, int max_queued_requests) {

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "launch/line_reader.h"
-#include "launch/result_file.h"
+#include "runtime/batch/line_reader.h"
+#include "runtime/batch/result_file.h"
 #include "runtime/engine/engine.h"
 
 namespace moiety {

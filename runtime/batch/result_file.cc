@@ -1,4 +1,4 @@
-#include "launch/result_file.h"
+#include "runtime/batch/result_file.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -8,8 +8,8 @@
 #include <cerrno>
 #include <fstream>
 
-#include "launch/json_lines.h"
-#include "launch/same_file.h"
+#include "core/same_file.h"
+#include "runtime/batch/json_lines.h"
 
 namespace moiety {
 namespace {

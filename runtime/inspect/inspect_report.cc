@@ -1,4 +1,4 @@
-#include "launch/inspect_report.h"
+#include "runtime/inspect/inspect_report.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/escaping.h>

@@ -1,4 +1,4 @@
-#include "launch/batch_job.h"
+#include "runtime/batch/batch_job.h"
 
 #include <algorithm>
 #include <chrono>
@@ -6,7 +6,7 @@
 
 #include "core/log.h"
 #include "core/progress.h"
-#include "launch/json_lines.h"
+#include "runtime/batch/json_lines.h"
 
 namespace moiety {
 namespace {

@@ -17,8 +17,6 @@ namespace moiety {
 struct Rank {
   // Collective, with the same status on every rank. Worker::Start comes next.
   static StatusOr<Rank> Load(const EngineOptions& options, World& world);
-  // For the ranks but the first. Returns when the first lets them go.
-  void Follow() const;
 
   std::unique_ptr<Worker> worker;
   std::unique_ptr<AdapterStore> adapters;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/status.h"
-#include "launch/rank.h"
+#include "runtime/rank/rank.h"
 #include "runtime/server/access.h"
 
 namespace prometheus {

@@ -1,4 +1,4 @@
-#include "launch/line_reader.h"
+#include "runtime/batch/line_reader.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -4,7 +4,7 @@
 #include <ostream>
 
 #include "core/status.h"
-#include "runtime/engine/options.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

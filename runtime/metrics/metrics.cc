@@ -1,4 +1,4 @@
-#include "launch/metrics.h"
+#include "runtime/metrics/metrics.h"
 
 #include <malloc.h>
 #include <prometheus/exposer.h>

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "core/status.h"
-#include "launch/generate.h"
+#include "runtime/batch/generate_options.h"
 
 namespace moiety {
 

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "core/status.h"
-#include "launch/line_reader.h"
-#include "runtime/engine/options.h"
+#include "runtime/batch/line_reader.h"
 #include "runtime/engine/request.h"
+#include "runtime/options/options.h"
 
 namespace moiety {
 

@@ -1,4 +1,4 @@
-#include "launch/json_lines.h"
+#include "runtime/batch/json_lines.h"
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>

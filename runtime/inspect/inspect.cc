@@ -1,14 +1,14 @@
-#include "launch/inspect.h"
+#include "runtime/inspect/inspect.h"
 
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "core/parallel_for.h"
-#include "launch/inspect_report.h"
 #include "lora/folder.h"
 #include "lora/match.h"
 #include "runtime/adapters/settings.h"
+#include "runtime/inspect/inspect_report.h"
 #include "runtime/models/describe.h"
 #include "runtime/weights/formats.h"
 

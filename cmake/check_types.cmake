@@ -1,0 +1,32 @@
+# Fails if two files under the working directory define a type of one name in one namespace. That breaks C++'s
+# one-definition rule, and no compiler says so unless one file includes both. Link-time optimisation would find some
+# such pairs, but none in CUDA sources. This relies on clang-format, which starts each of these lines in column one.
+cmake_minimum_required(VERSION 3.25)
+
+set(definition "^(struct|class|union|enum class|enum) +(alignas\\([^)]*\\) +)?([A-Za-z_][A-Za-z_0-9]*) +({|: |final)")
+set(patterns)
+foreach(folder core kernels parallel eplb lora runtime bench launch tests)
+  list(APPEND patterns ${folder}/*.h ${folder}/*.cc ${folder}/*.cu ${folder}/*.cuh)
+endforeach()
+file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${patterns})
+
+foreach(source IN LISTS sources)
+  file(STRINGS ${source} lines REGEX "^namespace .*{$|^}  // namespace|${definition}")
+  set(scope)
+  foreach(line IN LISTS lines)
+    if(line STREQUAL "namespace {")
+      list(APPEND scope "(${source})")
+    elseif(line MATCHES "^namespace ([^ ]+) {")
+      list(APPEND scope ${CMAKE_MATCH_1})
+    elseif(line MATCHES "^}  // namespace")
+      list(POP_BACK scope)
+    elseif(line MATCHES "${definition}")
+      string(JOIN "::" type ${scope} ${CMAKE_MATCH_3})
+      get_property(first GLOBAL PROPERTY "defines ${type}")
+      if(first AND NOT first STREQUAL source)
+        message(SEND_ERROR "${type} is defined in both ${first} and ${source}; rename one")
+      endif()
+      set_property(GLOBAL PROPERTY "defines ${type}" ${source})
+    endif()
+  endforeach()
+endforeach()
