@@ -178,6 +178,7 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
       response->set_device(facts_.device);
       response->set_ranks(facts_.ranks);
       Fill(engine_, *response);
+      if (facts_.add_status) facts_.add_status(*response);
       return OkStatus();
     });
   }

@@ -1,4 +1,4 @@
-// The moiety.v1.Engine service.
+// The gRPC service moiety.v1.Engine: generation, pause, sleep and status.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>
@@ -8,23 +8,27 @@
 #include <string>
 #include <vector>
 
+#include "moiety/v1/engine.pb.h"
 #include "runtime/engine/engine.h"
 #include "runtime/server/access.h"
 
 namespace moiety {
 
-// What Status says that the engine does not know.
+// The parts of a Status reply that come from outside the Engine class.
 struct EngineFacts {
   std::string version;
   std::string model;
   std::string device;
   int ranks = 1;
+  // Optional. Adds what other services know, such as the open pushes. Called on any thread.
+  std::function<void(v1::StatusResponse&)> add_status;
 };
 
-// Sees every submission, on any thread, and returns the sink to use in place of the one given.
+// Lets the metrics observe requests. It is called on any thread with each Generate call's requests and the sink for
+// their outputs, and returns the sink that the engine should use instead.
 using SinkWrapper = std::function<OutputSink(const std::vector<Request>&, OutputSink)>;
 
-// It must outlive Engine::Run and its listener.
+// The service must outlive both Engine::Run and the gRPC server that it is registered with.
 std::unique_ptr<grpc::Service> MakeEngineService(Engine& engine, const Access& access, EngineFacts facts,
                                                  SinkWrapper wrap);
 

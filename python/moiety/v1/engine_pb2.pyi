@@ -20,8 +20,10 @@ class AbortResponse(_message.Message):
     def __init__(self, aborted: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ["adapter", "ignore_eos", "logprobs_mode", "max_tokens", "min_p", "n", "prompt_logprobs", "prompts", "repetition_penalty", "return_routed_experts", "seed", "stop_token_ids", "stream", "temperature", "top_k", "top_p"]
+    __slots__ = ["adapter", "adapter_commit_id", "base_commit_id", "ignore_eos", "logprobs_mode", "max_tokens", "min_p", "n", "prompt_logprobs", "prompts", "repetition_penalty", "return_routed_experts", "seed", "stop_token_ids", "stream", "temperature", "top_k", "top_p"]
+    ADAPTER_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +40,8 @@ class GenerateRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     adapter: str
+    adapter_commit_id: int
+    base_commit_id: int
     ignore_eos: bool
     logprobs_mode: str
     max_tokens: int
@@ -53,7 +57,7 @@ class GenerateRequest(_message.Message):
     temperature: float
     top_k: int
     top_p: float
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., stream: bool = ..., adapter: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., return_routed_experts: bool = ...) -> None: ...
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., stream: bool = ..., adapter: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., return_routed_experts: bool = ..., adapter_commit_id: _Optional[int] = ..., base_commit_id: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ["moe_layers", "outputs", "top_k"]
@@ -64,6 +68,20 @@ class GenerateResponse(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     top_k: int
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ...) -> None: ...
+
+class OpenPush(_message.Message):
+    __slots__ = ["adapter", "age_seconds", "in_place", "push_id", "sender"]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    PUSH_ID_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    adapter: str
+    age_seconds: float
+    in_place: bool
+    push_id: str
+    sender: str
+    def __init__(self, push_id: _Optional[str] = ..., adapter: _Optional[str] = ..., in_place: bool = ..., sender: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ["cached_tokens", "error", "finish_reason", "index", "logprobs", "prompt", "prompt_logprobs", "prompt_top_logprobs", "prompt_top_token_ids", "routed_experts", "token_ids", "versions"]
@@ -142,15 +160,17 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ["accepted_draft_tokens", "asleep", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting"]
+    __slots__ = ["accepted_draft_tokens", "asleep", "base_commit_id", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "dummy_weights", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "open_pushes", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting"]
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DATA_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DUMMY_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_VERSION_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_SAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +182,7 @@ class StatusResponse(_message.Message):
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MOE_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_PUSHES_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -176,12 +197,14 @@ class StatusResponse(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     accepted_draft_tokens: int
     asleep: _containers.RepeatedScalarFieldContainer[str]
+    base_commit_id: int
     base_version: int
     cached_tokens: int
     data_parallel_size: int
     device: str
     device_seconds: float
     draft_tokens: int
+    dummy_weights: bool
     engine_version: str
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     finished_samples: int
@@ -193,6 +216,7 @@ class StatusResponse(_message.Message):
     max_queued_requests: int
     model: str
     moe_layers: int
+    open_pushes: _containers.RepeatedCompositeFieldContainer[OpenPush]
     paused: bool
     preemptions: int
     prompt_tokens: int
@@ -205,7 +229,7 @@ class StatusResponse(_message.Message):
     used_pages: int
     vocab_size: int
     waiting: int
-    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
     __slots__ = ["adapter", "base", "end", "start"]
