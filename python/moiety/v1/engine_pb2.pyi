@@ -20,10 +20,8 @@ class AbortResponse(_message.Message):
     def __init__(self, aborted: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ["adapter", "adapter_commit_id", "base_commit_id", "ignore_eos", "logprobs_mode", "max_tokens", "min_p", "n", "prompt_logprobs", "prompts", "repetition_penalty", "return_routed_experts", "seed", "stop_token_ids", "stream", "temperature", "top_k", "top_p"]
-    ADAPTER_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ["adapter", "ignore_eos", "logprobs_mode", "max_tokens", "min_p", "n", "prompt_logprobs", "prompts", "repetition_penalty", "return_routed_experts", "seed", "stop_token_ids", "stream", "temperature", "top_k", "top_p"]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_MODE_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -40,8 +38,6 @@ class GenerateRequest(_message.Message):
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     adapter: str
-    adapter_commit_id: int
-    base_commit_id: int
     ignore_eos: bool
     logprobs_mode: str
     max_tokens: int
@@ -57,7 +53,7 @@ class GenerateRequest(_message.Message):
     temperature: float
     top_k: int
     top_p: float
-    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., stream: bool = ..., adapter: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., return_routed_experts: bool = ..., adapter_commit_id: _Optional[int] = ..., base_commit_id: _Optional[int] = ...) -> None: ...
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Prompt, _Mapping]]] = ..., stream: bool = ..., adapter: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ..., prompt_logprobs: _Optional[int] = ..., logprobs_mode: _Optional[str] = ..., return_routed_experts: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ["moe_layers", "outputs", "top_k"]
@@ -232,16 +228,20 @@ class StatusResponse(_message.Message):
     def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
-    __slots__ = ["adapter", "base", "end", "start"]
+    __slots__ = ["adapter", "adapter_commit_id", "base", "base_commit_id", "end", "start"]
+    ADAPTER_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     adapter: int
+    adapter_commit_id: int
     base: int
+    base_commit_id: int
     end: int
     start: int
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., base: _Optional[int] = ..., adapter: _Optional[int] = ...) -> None: ...
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., base: _Optional[int] = ..., adapter: _Optional[int] = ..., base_commit_id: _Optional[int] = ..., adapter_commit_id: _Optional[int] = ...) -> None: ...
 
 class WakeUpRequest(_message.Message):
     __slots__ = ["tags"]
