@@ -1,33 +1,28 @@
-// A progress bar on standard error, drawn only on a terminal.
+// Tracks how far a long job has got, and says when to log that: after two seconds, and then less and less often, down
+// to one line a minute. Not thread-safe.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
-#include <string>
+#include <optional>
 
 namespace moiety {
 
-class ProgressBar {
+class Progress {
  public:
-  // Ranks other than the first pass `shown` = false.
-  ProgressBar(std::string label, int64_t total, bool shown = true);
-  ProgressBar(const ProgressBar&) = delete;
-  ProgressBar& operator=(const ProgressBar&) = delete;
-  ~ProgressBar();
+  explicit Progress(int64_t total) : total_(total) {}
 
-  void Advance(int64_t amount);
+  void Advance(int64_t amount) { done_ += amount; }
+  int percent() const;
 
-  bool shown() const { return shown_; }
-  int percent() const { return static_cast<int>(100.0 * static_cast<double>(done_) / static_cast<double>(total_)); }
+  // If a log line is due now, returns the seconds since the last one (or since the start) and schedules the next.
+  std::optional<double> LineDue();
 
  private:
-  void Draw() const;
-
-  std::string label_;
   int64_t total_;
   int64_t done_ = 0;
-  bool shown_;
-  std::chrono::steady_clock::time_point next_draw_;
+  std::chrono::steady_clock::time_point last_line_ = std::chrono::steady_clock::now();
+  double pause_seconds_ = 2;
 };
 
 }  // namespace moiety

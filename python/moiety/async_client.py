@@ -27,6 +27,8 @@ _R = TypeVar("_R")
 def _in_thread(
     method: Callable[Concatenate[Client, _P], _R],
 ) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, _R]]:
+    """Makes a coroutine that runs a method of `Client` in a thread."""
+
     async def call(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return await asyncio.to_thread(method, self._client, *args, **kwargs)
 
@@ -37,6 +39,8 @@ def _in_thread(
 def _push_in_thread(
     method: Callable[Concatenate[Client, _P], _R],
 ) -> Callable[Concatenate["AsyncClient", _P], Coroutine[Any, Any, _R]]:
+    """As `_in_thread`, for a push: it runs on the caller's CUDA stream, and a cancellation waits for its end."""
+
     async def call(self: "AsyncClient", /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         torch = sys.modules.get("torch")
         stream = torch.cuda.current_stream() if torch and torch.cuda.is_initialized() else None
@@ -44,7 +48,7 @@ def _push_in_thread(
         def push() -> _R:
             if torch is None or stream is None:
                 return method(self._client, *args, **kwargs)
-            with torch.cuda.device(stream.device), torch.cuda.stream(stream):  # Each thread has its own.
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):  # Both are per thread in PyTorch.
                 return method(self._client, *args, **kwargs)
 
         pushing = asyncio.get_running_loop().run_in_executor(None, push)
@@ -55,7 +59,7 @@ def _push_in_thread(
             while not pushing.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([pushing])
-            del pushing  # Or it and its error's traceback, which holds the tensors, would keep each other alive.
+            del pushing  # Breaks the cycle of future, exception and traceback, which would keep the tensors alive.
 
     functools.update_wrapper(call, method)
     return call
@@ -112,7 +116,7 @@ class AsyncClient:
     async def stream(
         self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]"
     ) -> AsyncGenerator[Sample, None]:
-        """Yields a sample, whole so far, each time it grows. `aclose` cancels what is unfinished."""
+        """Yields a sample with all its tokens so far each time it grows. `aclose` cancels the rest."""
         await self._connect()
         samples = self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
         try:

@@ -1,8 +1,7 @@
-"""The blocking client."""
+"""The blocking client: generation and control calls, on top of the weight calls of `WeightsClient`."""
 
 import functools
 import os
-import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -13,6 +12,7 @@ from moiety.connection import Connection
 from moiety.errors import Error
 from moiety.generation import Generation, Prompt, RequestFields
 from moiety.push import WeightsClient
+from moiety.ready_file import wait_for_engine
 from moiety.sample import Sample
 from moiety.text import Tokenizer
 from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _Self = TypeVar("_Self", bound="Client")
-_NOT_UP_YET = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
 class Client(WeightsClient):
@@ -58,30 +57,11 @@ class Client(WeightsClient):
         credentials: grpc.ChannelCredentials | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> "Client":
-        """Waits until the file names an engine that answers. A stale file is read again until it is replaced."""
-        deadline = time.monotonic() + timeout
-        while True:
-            try:
-                address = Path(path).read_text().strip()
-            except FileNotFoundError:
-                address = ""
-            problem = "it does not exist or is empty"
-            if address:
-                client = Client(
-                    address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
-                )
-                try:
-                    client.connection.instance(timeout=min(max(deadline - time.monotonic(), 1), 5))
-                    return client
-                except Error as error:
-                    client.close()
-                    if error.code not in _NOT_UP_YET:
-                        raise
-                    problem = error.message
-            if time.monotonic() >= deadline:
-                message = f"no engine through {os.fspath(path)} after {timeout:g} s: {problem}"
-                raise Error(message, grpc.StatusCode.DEADLINE_EXCEEDED)
-            time.sleep(0.1)
+        """Waits until the engine that wrote the file answers. A stale file is read again until it is replaced."""
+        make_client = functools.partial(
+            Client, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
+        )
+        return wait_for_engine(path, timeout, make_client)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -101,7 +81,7 @@ class Client(WeightsClient):
         return generation.samples()
 
     def stream(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> Generator[Sample, None, None]:
-        """Yields a sample, whole so far, each time it grows. Closing the generator cancels what is unfinished."""
+        """Yields a sample with all its tokens so far each time it grows. Closing the generator cancels the rest."""
         return self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
 
     def _run(self, generation: Generation) -> Generator[Sample, None, None]:
@@ -156,7 +136,7 @@ class Client(WeightsClient):
         return [list(layer.tokens) for layer in response.layers]
 
     def expert_map(self, path: str | os.PathLike[str] | None = None) -> list[list[int]]:
-        """Logical experts by MoE layer and slot. `path` gets them as a file for `--expert-map`."""
+        """Logical experts by MoE layer and expert slot. `path` gets them as a file for `--expert-map`."""
         response = self.connection.call(self._balance.ExpertMap, balance_pb2.ExpertMapRequest())
         if path is not None:
             Path(path).write_text(response.json)

@@ -1,4 +1,4 @@
-"""Channels to one engine instance, with its key, and the translation of gRPC's errors."""
+"""The gRPC connection under a client: channels, the metadata of every call, and gRPC's errors as `moiety.Error`."""
 
 import contextlib
 import threading
@@ -8,25 +8,30 @@ from typing import Any, TypeVar
 import grpc
 
 from moiety.errors import Error, Restarted
-from moiety.plain_channel import Metadata, PlainChannel, is_plain
 from moiety.v1 import engine_pb2, engine_pb2_grpc
 
+Metadata = tuple[tuple[str, str], ...]
 _Response = TypeVar("_Response")
 
 _INSTANCE = "moiety-instance"
+_REASON = "moiety-reason"
 _FIRST_CONTACT_SECONDS = 30.0
 _SILENT_SECONDS = 60.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.use_local_subchannel_pool", 1),  # Each channel gets a TCP connection of its own.
-    ("grpc.enable_http_proxy", 0),  # A cluster's http_proxy is for the way out, not for its own nodes.
+    ("grpc.enable_http_proxy", 0),  # A cluster's http_proxy leads to the internet, not to its own nodes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 )
 
 
 class _Translating(contextlib.AbstractContextManager[None]):
-    """From Python 3.12 on, a generator in its place would keep a traceback, and so its tensors, in a cycle."""
+    """Re-raises a gRPC error as `translate` returns it.
+
+    This is a class because, from Python 3.12 on, a `contextlib.contextmanager` generator would keep the traceback in a
+    reference cycle, and with it the tensors of a failed push.
+    """
 
     def __init__(self, translate: Callable[[Any], Error]) -> None:
         self._translate = translate
@@ -59,8 +64,8 @@ class Connection:
         self._instance: engine_pb2.StatusResponse | None = None
         self._lock = threading.Lock()
         self._closed = False
-        # A host that vanishes closes no socket; pings during a call find that out. Releases of gRPC differ in
-        # which timeout they read.
+        # A host that vanishes closes no socket, so keepalive pings during a call have to detect it. Both timeouts are
+        # set because releases of gRPC differ in which one they read.
         pause = int(_SILENT_SECONDS * 1000 / 3)
         self._options = (
             *_OPTIONS,
@@ -76,16 +81,10 @@ class Connection:
         return self._credentials is not None
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
-        """A new channel, to this address or to another of the same engine. The caller closes it."""
+        """Opens a channel to the engine, or to `address` on another of its hosts. The caller closes it."""
         if self._credentials is None:
             return grpc.insecure_channel(address or self.address, self._options)
         return grpc.secure_channel(address or self.address, self._credentials, self._options)
-
-    def open_upload_channel(self, address: str | None = None) -> grpc.Channel | PlainChannel:
-        """As `open_channel`, for streams of serialised messages alone. grpcio keeps TLS and its own address schemes."""
-        if not self.is_secure and is_plain(address or self.address):
-            return PlainChannel(address or self.address, _SILENT_SECONDS)
-        return self.open_channel(address)
 
     def open_async_channel(self) -> grpc.aio.Channel:
         if self._credentials is None:
@@ -93,7 +92,7 @@ class Connection:
         return grpc.aio.secure_channel(self.address, self._credentials, self._options)
 
     def instance(self, timeout: float = _FIRST_CONTACT_SECONDS) -> engine_pb2.StatusResponse:
-        """The engine's status at first contact, which this makes if there has been none."""
+        """The status that the engine gave at first contact. The first call of this method makes that contact."""
         if self._closed:
             raise Error(f"the client of {self.address} is closed", grpc.StatusCode.FAILED_PRECONDITION)
         with self._lock:
@@ -104,8 +103,25 @@ class Connection:
                     )
             return self._instance
 
+    def bind(self, instance_id: str, timeout: float) -> None:
+        """Makes first contact with this instance alone, and raises `Restarted` if another one answers.
+
+        The first call carries no key, so that the key never reaches another engine that has taken the address.
+        """
+        status = engine_pb2_grpc.EngineStub(self.channel).Status
+        try:
+            with self.errors():
+                status(engine_pb2.StatusRequest(), metadata=((_INSTANCE, instance_id),), timeout=timeout)
+        except Error as error:
+            if error.code == grpc.StatusCode.FAILED_PRECONDITION:
+                raise Restarted(f"another engine now answers at {self.address}") from None
+            if error.code != grpc.StatusCode.UNAUTHENTICATED:  # The engine checks the instance before the key.
+                raise
+        if self.instance(timeout).instance_id != instance_id:
+            raise Restarted(f"another engine now answers at {self.address}")
+
     def metadata(self) -> Metadata:
-        """What every call must carry."""
+        """The metadata that every call must carry: the key, and the id of the instance that the client is bound to."""
         return (*self._authorization, (_INSTANCE, self.instance().instance_id))
 
     def call(self, method: Callable[..., _Response], request: Any, timeout: float | None = None) -> _Response:
@@ -113,7 +129,7 @@ class Connection:
             return method(request, metadata=self.metadata(), timeout=timeout)
 
     def errors(self) -> contextlib.AbstractContextManager[None]:
-        """Raises gRPC's errors as `Error` or `Restarted`."""
+        """A context in which gRPC's errors are raised as `Error` or `Restarted`."""
         return _Translating(self._translate)
 
     def close(self) -> None:
@@ -122,7 +138,8 @@ class Connection:
 
     def _translate(self, failure: Any) -> Error:
         code, message = failure.code(), failure.details() or failure.code().name
-        answering = next((value for key, value in failure.trailing_metadata() or () if key == _INSTANCE), None)
+        trailers = {key: value for key, value in failure.trailing_metadata() or ()}
+        answering = trailers.get(_INSTANCE)
         if answering and self._instance and answering != self._instance.instance_id:
             return Restarted(
                 f"the engine at {self.address} has restarted and lost what was pushed to it; "
@@ -130,4 +147,4 @@ class Connection:
             )
         if code == grpc.StatusCode.UNAVAILABLE:
             message = f"the engine at {self.address} is unavailable: {message}"
-        return Error(message, code)
+        return Error(message, code, trailers.get(_REASON, ""))

@@ -1,4 +1,4 @@
-"""What the package raises."""
+"""The exceptions that the package raises."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,12 +7,19 @@ import grpc
 
 
 class Error(Exception):
-    """A refusal or a failure, with the engine's message. `code` is a `grpc.StatusCode`."""
+    """A refusal or a failure, with the engine's message.
 
-    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT) -> None:
+    `code` is a `grpc.StatusCode`. Where one code has several causes that a program must tell apart, `reason` names the
+    cause; otherwise it is empty.
+    """
+
+    def __init__(
+        self, message: str, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT, reason: str = ""
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
+        self.reason = reason
 
 
 class Restarted(Error):
@@ -23,5 +30,5 @@ class Restarted(Error):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a message, with the nearest known word; empty if none is near."""
+    """Returns "; did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(word, known, 1))

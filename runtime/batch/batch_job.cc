@@ -1,7 +1,7 @@
 #include "runtime/batch/batch_job.h"
 
 #include <algorithm>
-#include <chrono>
+#include <optional>
 #include <thread>
 
 #include "core/log.h"
@@ -13,27 +13,6 @@ namespace {
 
 constexpr int64_t kLeastWindowSamples = 1024;
 constexpr int64_t kWindowTokens = int64_t{1} << 26;
-
-// For a log, where no bar can be drawn: a line after two seconds, and then less and less often, down to one a minute.
-class ProgressLines {
- public:
-  void Note(const ProgressBar& bar, bool has_total, int64_t requests, const Engine& engine) {
-    const auto now = std::chrono::steady_clock::now();
-    const double seconds = std::chrono::duration<double>(now - last_).count();
-    if (bar.shown() || seconds < pause_) return;
-    const int64_t tokens = engine.status().counters.generated_tokens;
-    LogInfo(requests, " requests done", has_total ? absl::StrCat(" (", bar.percent(), "%)") : "", ", ",
-            static_cast<int64_t>(static_cast<double>(tokens - tokens_) / seconds), " tokens/s");
-    last_ = now;
-    tokens_ = tokens;
-    pause_ = std::min(2 * pause_, 60.0);
-  }
-
- private:
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-  int64_t tokens_ = 0;
-  double pause_ = 2;
-};
 
 bool HasSample(const EarlierResults* earlier, int index) {
   return earlier != nullptr && index < std::ssize(earlier->samples) && earlier->samples[index];
@@ -162,8 +141,8 @@ void BatchJob::Queue(Result result) {
 }
 
 Status BatchJob::Write() {
-  ProgressBar progress("Generating", input_.size(), input_.size() > 0);
-  ProgressLines log;
+  Progress progress(input_.size());
+  int64_t logged_tokens = 0;
   std::unique_lock lock(mutex_);
   while (true) {
     ready_.wait(lock, [this] { return closed_ || !results_.empty(); });
@@ -173,7 +152,12 @@ Status BatchJob::Write() {
     std::string lines;
     for (const Result& result : results) Format(result, lines);
     RETURN_IF_ERROR(output_.Append(lines));
-    log.Note(progress, input_.size() > 0, totals_.requests, engine_);
+    if (const std::optional<double> seconds = progress.LineDue()) {
+      const int64_t tokens = engine_.status().counters.generated_tokens;
+      LogInfo(totals_.requests, " requests done", input_.size() > 0 ? absl::StrCat(" (", progress.percent(), "%)") : "",
+              ", ", static_cast<int64_t>(static_cast<double>(tokens - logged_tokens) / *seconds), " tokens/s");
+      logged_tokens = tokens;
+    }
     lock.lock();
     for (const Result& result : results) {
       if (!result.output.last) continue;
@@ -183,7 +167,6 @@ Status BatchJob::Write() {
     }
     if (!WindowFull(2)) room_.notify_one();
   }
-  if (cause_.ok()) progress.Advance(input_.size());
   lock.unlock();
   return output_.Finish();
 }

@@ -122,8 +122,11 @@ Status LoadCheckpoint(const ParameterTable& table, const TensorSet& checkpoint, 
 
   int64_t bytes = 0;
   for (const Cut& cut : cuts) bytes += cut.region.live.bytes();
-  ProgressBar bar("Loading weights", bytes, table.topology().rank == 0);
-  return WriteCuts(cuts, device, threads, [&bar](int64_t done) { bar.Advance(done); });
+  Progress progress(bytes);
+  return WriteCuts(cuts, device, threads, [&progress](int64_t done) {
+    progress.Advance(done);
+    if (progress.LineDue()) LogInfo("loading weights: ", progress.percent(), "%");
+  });
 }
 
 }  // namespace moiety

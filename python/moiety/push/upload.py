@@ -104,7 +104,7 @@ class Uploader:
 
     def _channel(self, address: str, number: int) -> _Channel:
         if (address, number) not in self._channels:
-            self._channels[address, number] = self._connection.open_upload_channel(address or None)
+            self._channels[address, number] = self._connection.open_channel(address or None)
         return self._channels[address, number]
 
     def _encoder(
