@@ -1,19 +1,15 @@
 """One Generate call: its request, and its samples as the responses build them up. Shared by both clients."""
 
-import array
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import grpc
-import numpy as np
 
 from moiety.errors import Error, did_you_mean
-from moiety.sample import Sample, VersionSpan
+from moiety.sample import Sample
+from moiety.sample_builder import SampleBuilder
+from moiety.text import ChatPrompt, Tokenizer
 from moiety.v1 import engine_pb2
-
-if TYPE_CHECKING:
-    from moiety.text import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -43,7 +39,7 @@ class RequestFields(TypedDict, total=False):
 
 class Generation:
     def __init__(
-        self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], "Tokenizer"], *, stream: bool
+        self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], Tokenizer], *, stream: bool
     ) -> None:
         if unknown := sorted(fields.keys() - RequestFields.__optional_keys__):
             known = RequestFields.__annotations__
@@ -61,35 +57,35 @@ class Generation:
             tokens = tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
             self.request.prompts.add().MergeFrom(_message(engine_pb2.Prompt, f"prompt {i}", token_ids=tokens))
             self.request.prompts[i].MergeFrom(_message(engine_pb2.Prompt, "id or seed", id=ids[i], seed=seeds[i]))
-        self._samples: dict[tuple[int, int], Sample] = {}
-        self._routes: dict[tuple[int, int], array.array[int]] = {}
+        if not self.request.ignore_eos:
+            self.request.stop_token_ids.extend(_end_tokens(prompts, tokenizer) - set(self.request.stop_token_ids))
+        self._builders: dict[tuple[int, int], SampleBuilder] = {}  # By prompt and sample index.
         self._route_shape = (0, 0)
 
     def absorb(self, response: engine_pb2.GenerateResponse) -> list[Sample]:
-        """Adds a response. When streaming, returns a snapshot of each sample that it changed."""
+        """Adds a response. When streaming, returns an update of each sample that it changed."""
         self._route_shape = (response.moe_layers, response.top_k)
         changed: dict[tuple[int, int], None] = {}
         for output in response.outputs:
             changed |= dict.fromkeys(self._fail(output) if output.HasField("error") else [self._extend(output)])
-        return [self._snapshot(key) for key in changed] if self.request.stream else []
+        return [self._builders[key].update(self._route_shape) for key in changed] if self.request.stream else []
 
     def samples(self) -> list[Sample]:
         """Prompt by prompt, once the call has ended."""
         self.check_complete()
-        return [self._snapshot(key) for key in sorted(self._samples)]
+        return [self._builders[key].result(self._route_shape) for key in sorted(self._builders)]
 
     def check_complete(self) -> None:
-        ended = sum(sample.finish_reason is not None or sample.error is not None for sample in self._samples.values())
+        samples = (builder.sample for builder in self._builders.values())
+        ended = sum(sample.finish_reason is not None or sample.error is not None for sample in samples)
         expected = len(self.request.prompts) * max(self.request.n, 1)
         if ended != expected:
             raise Error(f"the call ended after {ended} of {expected} samples", grpc.StatusCode.DATA_LOSS)
 
-    def _sample(self, key: tuple[int, int]) -> Sample:
-        if key not in self._samples:
-            prompt = self.request.prompts[key[0]]
-            self._samples[key] = Sample(prompt.id or key[0], key[1], list(prompt.token_ids))
-            self._routes[key] = array.array("i")
-        return self._samples[key]
+    def _builder(self, key: tuple[int, int]) -> SampleBuilder:
+        if key not in self._builders:
+            self._builders[key] = SampleBuilder(self.request, *key, self._tokenizers[key[0]])
+        return self._builders[key]
 
     def _fail(self, output: engine_pb2.Output) -> list[tuple[int, int]]:
         where = f"prompt {output.prompt}: " if len(self.request.prompts) > 1 else ""
@@ -97,42 +93,21 @@ class Generation:
         if self._raise_errors or self.request.n > 2**16:  # No engine accepts such an n; do not allocate for it.
             raise error
         keys = [(output.prompt, index) for index in range(max(self.request.n, 1))]
-        keys = [key for key in keys if self._sample(key).finish_reason is None]
+        keys = [key for key in keys if self._builder(key).sample.finish_reason is None]
         for key in keys:
-            self._samples[key].error = error
+            self._builders[key].sample.error = error
         return keys
 
     def _extend(self, output: engine_pb2.Output) -> tuple[int, int]:
         key = (output.prompt, output.index)
-        sample = self._sample(key)
-        sample.token_ids += output.token_ids
-        sample.logprobs += output.logprobs
-        sample.finish_reason = output.finish_reason or None
-        sample.cached_tokens += output.cached_tokens
-        self._routes[key].extend(output.routed_experts)
-        for span in output.versions:
-            _append_span(sample.versions, span)
-        scored = len(output.prompt_logprobs) == len(sample.prompt_token_ids) - 1  # Not if it was aborted first.
-        if self.request.HasField("prompt_logprobs") and sample.prompt_logprobs is None and scored:
-            sample.prompt_logprobs = [None, *output.prompt_logprobs]
-            if width := self.request.prompt_logprobs:
-                sample.prompt_top_token_ids = [None, *_rows(output.prompt_top_token_ids, width)]
-                sample.prompt_top_logprobs = [None, *_rows(output.prompt_top_logprobs, width)]
+        self._builder(key).add(output)
         return key
 
-    def _snapshot(self, key: tuple[int, int]) -> Sample:
-        live = self._samples[key]
-        sample = dataclasses.replace(
-            live, token_ids=live.token_ids[:], logprobs=live.logprobs[:], versions=live.versions[:]
-        )
-        if tokenizer := self._tokenizers[key[0]]:
-            text = tokenizer.decode(sample.token_ids, after=sample.prompt_token_ids)
-            sample.text = text if sample.finish_reason else text.rstrip("\ufffd")  # Its last character is incomplete.
-        if self.request.return_routed_experts:
-            layers, top_k = self._route_shape
-            rows = len(self._routes[key]) // max(layers * top_k, 1)
-            sample.routed_experts = np.array(self._routes[key], np.int32).reshape(rows, layers, top_k)
-        return sample
+
+def _end_tokens(prompts: Sequence[Prompt], tokenizer: Callable[[], Tokenizer]) -> set[int]:
+    """Text and chats also stop at the tokenizer's end token, which the engine does not know."""
+    ends = {token for prompt in prompts if isinstance(prompt, ChatPrompt) for token in prompt.stop_token_ids}
+    return ends.union(tokenizer().stop_token_ids if any(isinstance(prompt, str) for prompt in prompts) else ())
 
 
 def _checked_prompts(prompts: Any) -> list[Prompt]:
@@ -169,14 +144,3 @@ def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
     if len(value) != count:
         raise Error(f"{name} has {len(value)} values for {count} prompts")
     return value
-
-
-def _append_span(spans: list[VersionSpan], span: engine_pb2.VersionSpan) -> None:
-    start, adapter = span.start, span.adapter if span.HasField("adapter") else None
-    if spans and (spans[-1].base, spans[-1].adapter) == (span.base, adapter):
-        start = spans.pop().start  # Replaced, not changed: earlier snapshots hold the old one.
-    spans.append(VersionSpan(start=start, end=span.end, base=span.base, adapter=adapter))
-
-
-def _rows(values: Sequence[Any], width: int) -> list[list[Any]]:
-    return [list(values[i : i + width]) for i in range(0, len(values), width)]

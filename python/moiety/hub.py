@@ -8,22 +8,41 @@ import grpc
 
 from moiety.errors import Error
 
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-_MODEL_FILES = [*_TOKENIZER_FILES, "config.json", "generation_config.json", "model*.safetensors*"]
+# What the engine and `AutoTokenizer` read. This leaves out Python code and other formats of the same weights.
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors*",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
 
 
-def model_folder(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
+def check_hub_id(model: str | os.PathLike[str]) -> None:
+    """Call for a `model` that is not a folder, so that a mistyped path is not looked for on the hub."""
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
+        raise Error(f"{os.fspath(model)!r} is neither a folder nor a hub id (owner/name)", grpc.StatusCode.NOT_FOUND)
+
+
+def model_folder(model: str | os.PathLike[str]) -> Path:
     """`model` if it is a folder; otherwise the download of that hub id, which is kept in the hub's own cache."""
     if Path(model).is_dir():
         return Path(model)
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model):
-        raise Error(f"{os.fspath(model)!r} is neither a folder nor a hub id (owner/name)", grpc.StatusCode.NOT_FOUND)
+    check_hub_id(model)
     import huggingface_hub
 
     try:
-        return Path(
-            huggingface_hub.snapshot_download(model, allow_patterns=_MODEL_FILES if weights else _TOKENIZER_FILES)
-        )
+        return Path(huggingface_hub.snapshot_download(os.fspath(model), allow_patterns=_FILES, ignore_patterns="*.py"))
     except OSError as error:
         message = f"{model!r} is not a folder, and could not be downloaded: {error}"
         raise Error(message, grpc.StatusCode.NOT_FOUND) from error

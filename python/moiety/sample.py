@@ -44,6 +44,20 @@ class Sample:
     routed_experts: npt.NDArray[np.int32] | None = None  # [prompt + generated - 1, MoE layers, top-k]
     error: Error | None = None  # Only with `raise_errors=False`.
 
+    # In a stream, these three hold what is new since the sample's previous update, and cost the same at any length.
+
+    @property
+    def new_token_ids(self) -> list[int]:
+        return self.token_ids
+
+    @property
+    def new_logprobs(self) -> list[float]:
+        return self.logprobs
+
+    @property
+    def new_text(self) -> str | None:
+        return self.text
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that are set, ready for JSON."""
         if self.error is not None:

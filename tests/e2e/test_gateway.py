@@ -296,6 +296,8 @@ def test_concurrent_streams_stay_apart(api):
         ({"messages": CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
         ({"messages": CHAT, "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"messages": CHAT, "chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+        ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
+        ({"messages": CHAT, "chat_template_kwargs": {"tokenize": False}}, "tokenize cannot be set"),
         ({"messages": CHAT, "logprobs": True, "top_logprobs": 5}, "top_logprobs=0 gives"),
     ],
 )

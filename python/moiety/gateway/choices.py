@@ -1,17 +1,19 @@
-"""One sample on its way from the engine's tokens to a choice of the reply."""
+"""A choice is OpenAI's word for one sample in a reply. This turns a sample's tokens into its text and end."""
 
 from dataclasses import dataclass, field
 
+from moiety.detokenizer import Detokenizer
 from moiety.gateway.schema import Request
-from moiety.gateway.text import Detokenizer, GatewayTokenizer, StopStrings
+from moiety.gateway.stop_strings import StopStrings
 from moiety.sample import Sample
+from moiety.text import Tokenizer
 
 
 @dataclass(slots=True)
 class Token:
     id: int
-    text: str  # The characters that it completes.
-    offset: int  # Of those, in the choice's text.
+    text: str  # The characters that this token completes.
+    offset: int  # Where those characters start in the choice's text.
     logprob: float | None = None
 
 
@@ -24,20 +26,22 @@ class Prompt:
 
 @dataclass
 class Delta:
-    """What a choice has gained."""
+    """What a choice has gained since its previous chunk was sent."""
 
     choice: "Choice"
     first: bool
-    text: str = ""
+    text_pieces: list[str] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.text_pieces)
 
 
 class Choice:
-    sample: Sample  # The latest, which may run on past a stop string.
+    sample: Sample  # The sample's latest update, which may go on past the stop string that ended the choice.
 
-    def __init__(
-        self, index: int, prompt: Prompt, request: Request, tokenizer: GatewayTokenizer, *, continues: bool
-    ) -> None:
+    def __init__(self, index: int, prompt: Prompt, request: Request, tokenizer: Tokenizer, *, continues: bool) -> None:
         """`continues` says that the text follows the prompt's, so that a leading space belongs to it."""
         self.index = index
         self.prompt = prompt
@@ -58,27 +62,30 @@ class Choice:
         if self._request.max_tokens == 0:  # The engine had to generate a token to score the prompt.
             self.finish_reason = "abort" if sample.finish_reason == "abort" else "length"
             return
-        while self.length < len(sample.token_ids) and self._stops.found is None:
-            token, logprob = sample.token_ids[self.length], sample.logprobs[self.length]
+        end = self.length + len(sample.new_token_ids)
+        for token, logprob in zip(sample.new_token_ids, sample.new_logprobs, strict=True):
+            if self._stops.found is not None:
+                break
             self.length += 1
-            stops = sample.finish_reason == "stop" and self.length == len(sample.token_ids)
-            if stops and token in self._request.stop_token_ids:
+            is_stop_token = sample.finish_reason == "stop" and self.length == end
+            if is_stop_token and token in self._request.stop_token_ids:
                 self.stop_reason = token
-            piece = "" if stops and not self._request.include_stop_str_in_output else self._text.add(token)
+            piece = "" if is_stop_token and not self._request.include_stop_str_in_output else self._text.add(token)
             delta.tokens.append(Token(token, piece, self._offset, logprob))
-            delta.text += self._stops.add(piece)
+            delta.text_pieces.append(self._stops.add(piece))
             self._offset += len(piece)
         if self._stops.found is not None:
             self.finish_reason, self.stop_reason = "stop", self._stops.found
         elif sample.finish_reason:
             self.finish_reason = sample.finish_reason
-            delta.text += self._stops.held + self._text.finish()
+            delta.text_pieces.append(self._stops.held + self._text.finish())
 
     def take(self) -> Delta:
-        """Everything since the last call."""
+        """What the choice has gained since the last call."""
         delta, self._unsent = self._unsent or Delta(self, first=False), None
         return delta
 
     def versions(self) -> list[dict[str, int | None]]:
+        """The sample's version spans, cut off where the choice ended."""
         spans = (span for span in self.sample.versions if span.start < self.length)
         return [{**span, "end": min(span.end, self.length)} for span in spans]

@@ -9,11 +9,14 @@ from moiety.sample import Sample
 from moiety.v1 import engine_pb2, engine_pb2_grpc, weights_pb2, weights_pb2_grpc
 
 _LONGEST_KEY = 1024
-_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 
 
 class Engine:
-    """One channel for all callers, bound to the instance that `connection` reached. It never sends its key."""
+    """The channel that all callers share, bound to the engine instance that `connection` reached.
+
+    The gateway's own key is left out of `metadata`, so that no caller can act with it.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.facts = connection.instance()
@@ -25,7 +28,7 @@ class Engine:
 
 
 class Caller:
-    """The engine as the sender of an `Authorization` header may use it. Its calls raise `moiety.Error`."""
+    """Calls the engine with the key in one HTTP request's `Authorization` header. Its calls raise `moiety.Error`."""
 
     def __init__(self, engine: Engine, authorization: str = "") -> None:
         self._engine = engine
@@ -41,23 +44,27 @@ class Caller:
 
     async def status(self) -> engine_pb2.StatusResponse:
         with self._engine.errors():
-            call = self._engine.stub.Status(engine_pb2.StatusRequest(), metadata=self._metadata, timeout=_SECONDS)
+            call = self._engine.stub.Status(
+                engine_pb2.StatusRequest(), metadata=self._metadata, timeout=_TIMEOUT_SECONDS
+            )
             status: engine_pb2.StatusResponse = await call
         return status
 
     async def adapters(self) -> dict[str, int]:
-        """Versions by name."""
+        """The version of each loaded adapter, by its name."""
         with self._engine.errors():
             request = weights_pb2.ListAdaptersRequest()
-            answer = await self._engine.weights.ListAdapters(request, metadata=self._metadata, timeout=_SECONDS)
+            answer = await self._engine.weights.ListAdapters(request, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
         return {adapter.name: adapter.version for adapter in answer.adapters}
 
     async def abort(self, ids: Iterable[str]) -> None:
         with self._engine.errors():
-            await self._engine.stub.Abort(engine_pb2.AbortRequest(ids=ids), metadata=self._metadata, timeout=_SECONDS)
+            await self._engine.stub.Abort(
+                engine_pb2.AbortRequest(ids=ids), metadata=self._metadata, timeout=_TIMEOUT_SECONDS
+            )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Sample], None]:
-        """The samples that have grown, each whole so far. Closing the generator frees what is unfinished."""
+        """Yields the samples that each response changed. Closing the generator cancels the unfinished ones."""
         call = self._engine.stub.Generate(generation.request, metadata=self._metadata)
         try:
             with self._engine.errors():

@@ -1,4 +1,4 @@
-"""Refusals in OpenAI's shape."""
+"""Errors as HTTP statuses and JSON bodies in OpenAI's format."""
 
 from typing import Any
 

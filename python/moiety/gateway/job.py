@@ -1,38 +1,39 @@
-"""One HTTP request as one call of the engine."""
+"""Turns one HTTP request into one Generate call of the engine, and the call's samples into choices."""
 
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator
 
+from moiety.detokenizer import Detokenizer
 from moiety.errors import Error
 from moiety.gateway.choices import Choice, Prompt, Token
 from moiety.gateway.engine import Caller
 from moiety.gateway.errors import ApiError
 from moiety.gateway.schema import MAX_CHOICES, ChatRequest, CompletionRequest
-from moiety.gateway.text import Detokenizer, GatewayTokenizer
 from moiety.generation import Generation, RequestFields
+from moiety.text import ChatPrompt, Tokenizer
 from moiety.v1 import engine_pb2
 
-_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's.
-# Over all choices, since each has a copy.
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default.
+# These limits count a prompt once for each of its choices, since each choice holds a copy.
 _MAX_PROMPT_TOKENS = 2**24
 _MAX_PROMPT_SCORES = 2**21
 
 
 class Job:
-    """Making one renders and tokenises the prompts, so do that off the event loop."""
+    """One request in progress. The constructor renders and tokenises the prompts, so call it off the event loop."""
 
     def __init__(
         self,
         request: CompletionRequest | ChatRequest,
         adapter: str | None,
-        tokenizer: GatewayTokenizer,
+        tokenizer: Tokenizer,
         facts: engine_pb2.StatusResponse,
     ) -> None:
         self.request = request
         self.tokenizer = tokenizer
         self._facts = facts
-        self._scored = request.prompt_logprobs  # How many alternatives each prompt token gets, if any is scored.
+        self._scored = request.prompt_logprobs  # Alternatives for each prompt token; None if it is not scored.
         if isinstance(request, ChatRequest):
             self.id = f"chatcmpl-{uuid.uuid4().hex}"
             self.prompts = [self._checked(self._render(request), "messages")]
@@ -52,16 +53,18 @@ class Job:
             Choice(i, self.prompts[i // request.n], request, tokenizer, continues=continues)
             for i in range(len(self.prompts) * request.n)
         ]
-        self._positions = {f"{self.id}-{i}": i for i in range(len(self.prompts))}  # By the engine's request id.
-        token_ids = [prompt.token_ids for prompt in self.prompts]
-        stream = request.stream or bool(request.stop)
-        self._generation = Generation(token_ids, self._fields(adapter), lambda: tokenizer, stream=stream)
+        self._positions = {f"{self.id}-{i}": i for i in range(len(self.prompts))}  # Of prompts, by request id.
+        # Every request stops at the tokenizer's end token, since a completion's prompt may be a rendered chat.
+        ends = [token for token in tokenizer.stop_token_ids if token not in facts.eos_token_ids]
+        token_ids = [ChatPrompt(prompt.token_ids, ends) for prompt in self.prompts]
+        stream = request.stream or bool(request.stop)  # Stop strings are found here, as the tokens arrive.
+        self.generation = Generation(token_ids, self._fields(adapter), lambda: tokenizer, stream=stream)
 
     async def run(self, caller: Caller) -> AsyncGenerator[list[Choice], None]:
         """Yields the choices that have grown. A prompt is aborted once stop strings have ended all its samples."""
         n = self.request.n
         unfinished = dict.fromkeys(self._positions, n)
-        async with contextlib.aclosing(caller.generate(self._generation)) as batches:
+        async with contextlib.aclosing(caller.generate(self.generation)) as batches:
             async for samples in batches:
                 grown, ended = [], []
                 for sample in samples:
@@ -83,13 +86,13 @@ class Job:
 
     def _render(self, request: ChatRequest) -> list[int]:
         messages = [message.for_template() for message in request.messages]
+        if "chat_template" in request.chat_template_kwargs:  # A template is a program, which no caller may supply.
+            raise ApiError("chat_template_kwargs cannot set chat_template", param="chat_template_kwargs")
         variables = {**request.chat_template_kwargs, "add_generation_prompt": request.add_generation_prompt}
         try:
             return self.tokenizer.encode_chat(messages, **variables)
         except Error as error:
             raise ApiError(error.message, param="messages") from None
-        except (TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-            raise ApiError(f"the chat template failed: {error}", param="messages") from None
 
     def _encode(self, request: CompletionRequest, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
@@ -118,13 +121,13 @@ class Job:
 
     def _echo(self, prompt: Prompt, given: str | list[int], *, with_tokens: bool) -> None:
         skip = self.request.skip_special_tokens
-        text = given if isinstance(given, str) else self.tokenizer.spell(given, skip_special_tokens=skip)
+        text = given if isinstance(given, str) else self.tokenizer.decode(given, skip_special_tokens=skip)
         prompt.echo_text, offset = text, 0
         detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=False)
         for token in prompt.token_ids if with_tokens else ():
             piece = detokenizer.add(token)
             prompt.echo_tokens.append(Token(token, piece, offset))
-            # The text lacks what the tokenizer added: a special token, or a space before the first word.
+            # Do not count what the tokenizer added and the echoed text lacks: a special token, or a first space.
             offset += next((len(form) for form in (piece, piece.removeprefix(" ")) if text.startswith(form, offset)), 0)
 
     def _fields(self, adapter: str | None) -> RequestFields:

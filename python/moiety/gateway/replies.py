@@ -1,4 +1,4 @@
-"""Replies and their chunks in OpenAI's shapes, with vLLM's fields for token ids."""
+"""Builds the JSON of replies and of their streamed chunks, in OpenAI's format with vLLM's fields for token ids."""
 
 import dataclasses
 import time
@@ -10,10 +10,12 @@ from moiety.gateway.schema import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
 
-_LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
 class Replies:
+    """The JSON for one job: `whole` once it has ended, or a `chunk` for each step of a stream."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._request = job.request
@@ -100,7 +102,7 @@ class Replies:
         return result
 
     def _ranked(self, token: int, logprob: float, best: list[tuple[int, float]]) -> Json:
-        """The prompt's own token comes first, and has a rank only if it is among the best."""
+        """One position of `prompt_logprobs`. The prompt's token comes first; its "rank" is null unless it is in `best`."""
         ranks = {other: rank for rank, (other, _) in enumerate(best, 1)}
         return {
             str(each): {"logprob": _finite(value), "rank": ranks.get(each), "decoded_token": self._label(each)}
@@ -111,14 +113,14 @@ class Replies:
         if token.logprob is None:
             return None
         top: Json = {}
-        for each, logprob in [*best, (token.id, token.logprob)]:  # Where tokens read alike, the best one stays.
+        for each, logprob in [*best, (token.id, token.logprob)]:  # Of tokens with one label, keep the likeliest.
             top.setdefault(self._label(each, token.text if each == token.id else ""), _finite(logprob))
         return top
 
     def _label(self, token: int, text: str = "") -> str:
         if self._request.return_tokens_as_token_ids:
             return f"token_id:{token}"
-        return text or self._job.tokenizer.spell([token])
+        return text or self._job.tokenizer.decode([token], skip_special_tokens=False)
 
 
 def _best(choice: Choice, position: int) -> list[tuple[int, float]]:
@@ -128,4 +130,4 @@ def _best(choice: Choice, position: int) -> list[tuple[int, float]]:
 
 
 def _finite(logprob: float | None) -> float | None:
-    return None if logprob is None else max(logprob, _LOWEST)
+    return None if logprob is None else max(logprob, _LOWEST_LOGPROB)

@@ -16,13 +16,13 @@ from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.errors import ApiError, from_engine
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Json, Replies
-from moiety.gateway.text import GatewayTokenizer
+from moiety.text import Tokenizer
 
 _log = logging.getLogger("moiety.gateway")
 
 
 class Routes:
-    def __init__(self, engine: Engine, tokenizer: GatewayTokenizer, name: str, max_body_bytes: int) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, name: str, max_body_bytes: int) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
         self._name = name
@@ -42,7 +42,7 @@ class Routes:
         return Caller(self._engine, http.headers.get("Authorization", ""))
 
     async def _health(self, http: web.Request) -> web.Response:
-        """Needs no key, and so says no more than whether the engine answers. A refusal of no key is an answer."""
+        """Needs no key, so it says only whether the engine is up. An engine that asks for a key is up."""
         try:
             await Caller(self._engine).status()
         except Error as error:
@@ -83,7 +83,7 @@ class Routes:
         self, http: web.Request, kind: type[schema.CompletionRequest] | type[schema.ChatRequest]
     ) -> web.StreamResponse:
         caller = self._caller(http)
-        await caller.status()  # The engine judges the key before any work is done for its sender.
+        await caller.status()  # Has the engine check the caller's key before the body is read.
         body = await self._body(http)
 
         def prepare() -> Job:
@@ -100,7 +100,7 @@ class Routes:
         return _json(await asyncio.to_thread(Replies(job).whole))
 
     async def _body(self, http: web.Request) -> bytes:
-        if http.content_type != "application/json":  # A web page can post the other types to any local port.
+        if http.content_type != "application/json":  # Browsers let any web page post other types to this port.
             raise ApiError("send the header `Content-Type: application/json`", 415)
         body = bytearray()
         while max(http.content_length or 0, len(body)) <= self._max_body_bytes:
@@ -111,7 +111,7 @@ class Routes:
 
 
 async def _stream(http: web.Request, job: Job, caller: Caller) -> web.StreamResponse:
-    """The headers wait for the first token, so that a refusal gets its own status."""
+    """Sends the headers only with the first token, so that a refusal before it gets its own HTTP status."""
     replies = Replies(job)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     with contextlib.suppress(ConnectionError):  # The client has left.

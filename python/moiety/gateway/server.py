@@ -1,4 +1,4 @@
-"""Starts the gateway, where the access rules allow, and stops it on a signal."""
+"""Runs the gateway until a signal, after checking that its address would not expose the engine or its keys."""
 
 import argparse
 import asyncio
@@ -17,7 +17,6 @@ from moiety.client import Client
 from moiety.errors import Error
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.routes import Routes
-from moiety.gateway.text import GatewayTokenizer
 
 _GRACE_SECONDS = 2.0  # aiohttp waits twice this long for unfinished requests.
 
@@ -45,7 +44,7 @@ async def serve(client: Client, args: argparse.Namespace) -> None:
         name = args.served_model_name or args.model or engine.facts.model
         if any(adapter.name == name for adapter in client.list_adapters()):
             raise Error(f"an adapter is called {name!r} too; choose another --served-model-name")
-        routes = Routes(engine, GatewayTokenizer(args.tokenizer or engine.facts.model), name, args.max_body_bytes)
+        routes = Routes(engine, client.tokenizer, name, args.max_body_bytes)
         runner = web.AppRunner(
             routes.application(),
             handler_cancellation=True,  # A client that leaves cancels its handler, and so its call of the engine.
@@ -66,7 +65,7 @@ async def serve(client: Client, args: argparse.Namespace) -> None:
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """One address, so that the one that is checked is the one that is bound."""
+    """Resolves the host once, so that the address that is checked for loopback is the one that is bound."""
     if not 0 <= port < 2**16:
         raise Error(f"--port must be from 0 to 65535, not {port}")
     try:
@@ -77,7 +76,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
 
 
 def _tls(args: argparse.Namespace) -> ssl.SSLContext | None:
-    """The gateway does not lend its client certificate: with one, it asks its callers for theirs."""
+    """The HTTPS settings, if any. Before an engine with mutual TLS, callers must show certificates of their own."""
     mutual = args.ssl_client_certfile is not None and not args.insecure
     if args.ssl_certfile is None:
         if args.ssl_keyfile is not None:

@@ -4,15 +4,15 @@ import pytest
 import tokenizers
 from tokenizers import decoders
 
-from moiety import bundled
-from moiety.gateway.text import Detokenizer, GatewayTokenizer, StopStrings
+from moiety import Tokenizer, bundled
+from moiety.detokenizer import Detokenizer
 
 
 @pytest.fixture(params=["byte-level", "byte-fallback"])
 def tokenizer(request, tmp_path):
     """The second is SentencePiece's kind: it drops a first space, and spoils a whole run of bytes if one is bad."""
     if request.param == "byte-level":
-        return GatewayTokenizer(bundled.MODEL)
+        return Tokenizer(bundled.MODEL)
     pieces = ["<pad>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
     made = tokenizers.Tokenizer(model)
@@ -21,7 +21,7 @@ def tokenizer(request, tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     made.decoder = decoders.Sequence(steps)
     made.save(str(tmp_path / "tokenizer.json"))
-    return GatewayTokenizer(tmp_path)
+    return Tokenizer(tmp_path)
 
 
 def streamed(tokenizer, ids, skip=True, after=()):
@@ -35,31 +35,15 @@ def test_pieces_add_up_to_the_text_after_any_prompt(tokenizer, skip):
     for _ in range(300):
         ids = tokenizer.encode("".join(rng.choices([*"ab  \né你好🙂", " a", " two", "</s>"], k=rng.randint(1, 20))))
         cut = rng.randint(0, len(ids))
-        whole, prompt = (tokenizer.spell(part, skip_special_tokens=skip) for part in (ids, ids[:cut]))
+        whole, prompt = (tokenizer.decode(part, skip_special_tokens=skip) for part in (ids, ids[:cut]))
         assert streamed(tokenizer, ids, skip) == whole
         if "\ufffd" not in prompt and prompt:
             assert prompt + streamed(tokenizer, ids[cut:], skip, after=ids[:cut]) == whole
 
 
 def test_bytes_that_are_no_text_decode_as_they_do_at_once():
-    tokenizer, rng = GatewayTokenizer(bundled.MODEL), random.Random(1)
-    broken = [token for token in range(576) if tokenizer.spell([token]) == "\ufffd"]
+    tokenizer, rng = Tokenizer(bundled.MODEL), random.Random(1)
+    broken = [token for token in range(576) if tokenizer.decode([token]) == "\ufffd"]
     for pool in [range(576), broken, broken[:1], broken[-1:]] * 20:
         ids = rng.choices(pool, k=rng.randint(1, 300))
         assert streamed(tokenizer, ids) == tokenizer.decode(ids)
-
-
-@pytest.mark.parametrize("include", [False, True])
-def test_stop_strings_do_not_depend_on_the_chunks(include):
-    rng = random.Random(2)
-    for _ in range(2000):
-        text = "".join(rng.choices("abc", k=20))
-        stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(rng.randint(0, 3))]
-        expected = text
-        if end := next((i for i in range(21) if text[:i].endswith(tuple(stops))), None):
-            expected = text[: end if include else end - max(len(s) for s in stops if text[:end].endswith(s))]
-        scanner, passed, at = StopStrings(stops, include=include), "", 0
-        while at < len(text) and scanner.found is None:
-            passed += scanner.add(text[at : (at := at + rng.randint(0, 4))])
-            assert any(stop.startswith(scanner.held) for stop in [*stops, ""])
-        assert passed + scanner.held == expected

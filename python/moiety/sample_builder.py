@@ -1,0 +1,146 @@
+"""Builds one sample from the engine's outputs, at a cost for each output that does not grow with the sample."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moiety.detokenizer import Detokenizer
+from moiety.sample import Sample, VersionSpan
+from moiety.text import Tokenizer
+from moiety.v1 import engine_pb2
+
+
+class SampleBuilder:
+    """`sample` holds what has arrived, except its text and routes. Its token lists are only ever appended to."""
+
+    def __init__(
+        self, request: engine_pb2.GenerateRequest, prompt: int, index: int, tokenizer: Tokenizer | None
+    ) -> None:
+        """The sample gets text only if there is a `tokenizer`."""
+        given = request.prompts[prompt]
+        self.sample = Sample(given.id or prompt, index, list(given.token_ids))
+        self._request = request
+        self._tokenizer = tokenizer
+        self._detokenizer = None
+        if tokenizer and request.stream:
+            self._detokenizer = Detokenizer(tokenizer, after=self.sample.prompt_token_ids)
+        self._text_pieces: list[str] = []  # One for each update.
+        self._streamed_tokens = 0  # How many tokens earlier updates held.
+        self._routes = np.empty(0, np.int32)  # Flat, with spare room after the first `_route_count` entries.
+        self._route_count = 0
+
+    def add(self, output: engine_pb2.Output) -> None:
+        sample = self.sample
+        sample.token_ids += output.token_ids
+        sample.logprobs += output.logprobs
+        sample.finish_reason = output.finish_reason or None
+        sample.cached_tokens += output.cached_tokens
+        if output.routed_experts:
+            self._add_routes(output.routed_experts)
+        for span in output.versions:
+            _append_span(sample.versions, span)
+        # A sample that was aborted before its prefill ended has no prompt scores.
+        scored = len(output.prompt_logprobs) == len(sample.prompt_token_ids) - 1
+        if self._request.HasField("prompt_logprobs") and sample.prompt_logprobs is None and scored:
+            sample.prompt_logprobs = [None, *output.prompt_logprobs]
+            if width := self._request.prompt_logprobs:
+                sample.prompt_top_token_ids = [None, *_rows(output.prompt_top_token_ids, width)]
+                sample.prompt_top_logprobs = [None, *_rows(output.prompt_top_logprobs, width)]
+
+    def result(self, route_shape: tuple[int, int]) -> Sample:
+        """The sample, once it has ended. `route_shape` is the number of MoE layers and the top-k."""
+        routes = self._routes_so_far(route_shape)
+        return dataclasses.replace(
+            self.sample, text=self._whole_text(), routed_experts=None if routes is None else routes.copy()
+        )
+
+    def update(self, route_shape: tuple[int, int]) -> Sample:
+        """The sample as it stands, for a stream. Later outputs do not change what this returns."""
+        sample, start = self.sample, self._streamed_tokens
+        self._streamed_tokens = len(sample.token_ids)
+        if self._detokenizer:
+            piece = "".join(map(self._detokenizer.add, sample.token_ids[start:]))
+            self._text_pieces.append(piece + (self._detokenizer.finish() if sample.finish_reason else ""))
+        if sample.finish_reason or sample.error:
+            return StreamedSample.of(self.result(route_shape), start, self._text_pieces)
+        routes = self._routes_so_far(route_shape)
+        return StreamedSample.of(dataclasses.replace(sample, routed_experts=routes), start, self._text_pieces)
+
+    def _whole_text(self) -> str | None:
+        if self._tokenizer is None:
+            return None
+        return self._tokenizer.decode(self.sample.token_ids, after=self.sample.prompt_token_ids)
+
+    def _add_routes(self, routes: Sequence[int]) -> None:
+        start, end = self._route_count, self._route_count + len(routes)
+        if end > len(self._routes):
+            earlier, self._routes = self._routes, np.empty(2 * end if self._request.stream else end, np.int32)
+            self._routes[:start] = earlier[:start]
+        self._routes[start:end] = np.fromiter(routes, np.int32, len(routes))
+        self._route_count = end
+
+    def _routes_so_far(self, route_shape: tuple[int, int]) -> Any:
+        """A view, which is read-only because every update of the sample shares its memory."""
+        if not self._request.return_routed_experts:
+            return None
+        layers, top_k = route_shape
+        view = self._routes[: self._route_count].reshape(self._route_count // max(layers * top_k, 1), layers, top_k)
+        view.flags.writeable = False
+        return view
+
+
+class StreamedSample(Sample):
+    """A streamed sample. It shares the builder's lists, and copies its part of one only when that is first read."""
+
+    _source: Sample
+    _new: slice  # Of the source's tokens: those since the previous update.
+    _text_pieces: list[str]
+    _piece_count: int
+
+    @classmethod
+    def of(cls, source: Sample, start: int, text_pieces: list[str]) -> "StreamedSample":
+        update = cls.__new__(cls)
+        lazy = ("token_ids", "logprobs", "text") if source.text is None else ("token_ids", "logprobs")
+        vars(update).update({name: value for name, value in vars(source).items() if name not in lazy})
+        update.versions = source.versions[:]
+        update._source, update._new = source, slice(start, len(source.token_ids))
+        update._text_pieces, update._piece_count = text_pieces, len(text_pieces)
+        return update
+
+    @functools.cached_property
+    def token_ids(self) -> list[int]:  # type: ignore[override]
+        return self._source.token_ids[: self._new.stop]
+
+    @functools.cached_property
+    def logprobs(self) -> list[float]:  # type: ignore[override]
+        return self._source.logprobs[: self._new.stop]
+
+    @functools.cached_property
+    def text(self) -> str | None:  # type: ignore[override]
+        return "".join(self._text_pieces[: self._piece_count]) if self._piece_count else None
+
+    @property
+    def new_token_ids(self) -> list[int]:
+        return self._source.token_ids[self._new]
+
+    @property
+    def new_logprobs(self) -> list[float]:
+        return self._source.logprobs[self._new]
+
+    @property
+    def new_text(self) -> str | None:
+        return self._text_pieces[self._piece_count - 1] if self._piece_count else None
+
+
+def _append_span(spans: list[VersionSpan], span: engine_pb2.VersionSpan) -> None:
+    start, adapter = span.start, span.adapter if span.HasField("adapter") else None
+    if spans and (spans[-1].base, spans[-1].adapter) == (span.base, adapter):
+        start = spans.pop().start  # The span is replaced, not changed, since earlier updates hold it.
+    spans.append(VersionSpan(start=start, end=span.end, base=span.base, adapter=adapter))
+
+
+def _rows(values: Sequence[Any], width: int) -> list[list[Any]]:
+    return [list(values[i : i + width]) for i in range(0, len(values), width)]
