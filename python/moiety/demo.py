@@ -23,7 +23,7 @@ _Answer = tuple[task.Problem, Sample]
 
 
 def run(ranks: int, args: Sequence[str]) -> None:
-    print(f"Starting {ranks} MPI rank(s) on the bundled model, a 1.2M-parameter DeepSeek-V3 with its experts spread.")
+    print(f"Starting {ranks} MPI rank(s) on the bundled model, a 1.2M-parameter DeepSeek-V3 with expert parallelism.")
     with launch(bundled.MODEL, ranks=ranks, args=["--enable-expert-parallel", *args], quiet=True) as engine:
         print(f"Serving at {engine.address} on {engine.status().device}.\n\nThe base model:")
         rng = random.Random(5)
@@ -48,18 +48,18 @@ def run(ranks: int, args: Sequence[str]) -> None:
 
 
 def _push_during_generation(engine: Client) -> tuple[list[_Answer], float]:
-    """The answers in the order they finished, and the time that the push took."""
+    """Pushes version 2 while callers keep asking. Returns the answers as they finished, and the push's seconds."""
     answers: list[_Answer] = []
     under_way, push_ended = threading.Event(), threading.Event()
 
     def keep_asking(seed: int) -> None:
-        rng, before, after = random.Random(seed), 0, 0
+        rng, asked, asked_after_push = random.Random(seed), 0, 0
         try:
-            while after < _ANSWERS_PER_VERSION:
-                after += push_ended.is_set()
+            while asked_after_push < _ANSWERS_PER_VERSION:
+                asked_after_push += push_ended.is_set()
                 answers.append(_ask(engine, rng, "policy"))
-                before += 1
-                if before == _ANSWERS_PER_VERSION:
+                asked += 1
+                if asked == _ANSWERS_PER_VERSION:
                     under_way.set()
         finally:
             under_way.set()

@@ -6,5 +6,5 @@
 from pathlib import Path
 
 MODEL = Path(__file__).parent / "model"
-FRENCH_ADAPTER = Path(__file__).parent / "french"  # On attention and on the routed experts.
-SHOUT_ADAPTER = Path(__file__).parent / "shout"  # On attention alone.
+FRENCH_ADAPTER = Path(__file__).parent / "french"  # Answers in French. Targets attention and the routed experts.
+SHOUT_ADAPTER = Path(__file__).parent / "shout"  # Answers in capitals. Targets attention only.

@@ -66,7 +66,11 @@ def _sort(rng: random.Random) -> Problem:
 
 
 def draw(rng: random.Random, *, held_out: bool = False) -> Problem:
-    """A random problem. A tenth of the lists are held out of training; the few sums and counts are all trained on."""
+    """A random problem.
+
+    A tenth of the lists to sort or reverse were held out of training, and `held_out` draws only from those. There are
+    so few sums and counts that the model was trained on all of them.
+    """
     kind = rng.choice((_sum, _count, _reverse, _sort))
     while True:
         problem = kind(rng)

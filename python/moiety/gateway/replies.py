@@ -102,7 +102,7 @@ class Replies:
         return result
 
     def _ranked(self, token: int, logprob: float, best: list[tuple[int, float]]) -> Json:
-        """One position of `prompt_logprobs`. The prompt's token comes first; its "rank" is null unless it is in `best`."""
+        """One position of `prompt_logprobs`. The prompt's token is first, with a null "rank" if not in `best`."""
         ranks = {other: rank for rank, (other, _) in enumerate(best, 1)}
         return {
             str(each): {"logprob": _finite(value), "rank": ranks.get(each), "decoded_token": self._label(each)}
