@@ -5,11 +5,19 @@ from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+DEVICE_MEMORY_UNREACHABLE: ErrorReason
+ERROR_REASON_UNSPECIFIED: ErrorReason
+PUSH_ABORTED: ErrorReason
+PUSH_EXPIRED: ErrorReason
+PUSH_NOT_OPEN: ErrorReason
+PUSH_SUPERSEDED: ErrorReason
 RUNNING_POLICY_ABORT: RunningPolicy
 RUNNING_POLICY_FINISH: RunningPolicy
 RUNNING_POLICY_KEEP: RunningPolicy
 RUNNING_POLICY_RECOMPUTE: RunningPolicy
 RUNNING_POLICY_UNSPECIFIED: RunningPolicy
+SENDER_GONE: ErrorReason
+TENSOR_LIST_UNKNOWN: ErrorReason
 
 class AbortPushRequest(_message.Message):
     __slots__ = ["push_id"]
@@ -38,11 +46,13 @@ class BaseTarget(_message.Message):
     def __init__(self, partial: bool = ..., in_place: bool = ...) -> None: ...
 
 class BeginPushRequest(_message.Message):
-    __slots__ = ["adapter", "base", "dry_run", "idle_timeout_seconds", "if_version", "more_tensors", "running", "same_tensors_as", "tensors", "unshared", "version"]
+    __slots__ = ["adapter", "base", "dry_run", "held", "idle_timeout_seconds", "if_base_id", "if_version", "more_tensors", "running", "same_tensors_as", "tensors", "unshared", "version"]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     IDLE_TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IF_BASE_ID_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
     MORE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -53,7 +63,9 @@ class BeginPushRequest(_message.Message):
     adapter: AdapterTarget
     base: BaseTarget
     dry_run: bool
+    held: bool
     idle_timeout_seconds: float
+    if_base_id: int
     if_version: int
     more_tensors: bool
     running: RunningPolicy
@@ -61,7 +73,7 @@ class BeginPushRequest(_message.Message):
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     unshared: bool
     version: int
-    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ..., unshared: bool = ..., same_tensors_as: _Optional[str] = ...) -> None: ...
+    def __init__(self, adapter: _Optional[_Union[AdapterTarget, _Mapping]] = ..., base: _Optional[_Union[BaseTarget, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., more_tensors: bool = ..., version: _Optional[int] = ..., if_version: _Optional[int] = ..., running: _Optional[_Union[RunningPolicy, str]] = ..., idle_timeout_seconds: _Optional[float] = ..., dry_run: bool = ..., unshared: bool = ..., same_tensors_as: _Optional[str] = ..., held: bool = ..., if_base_id: _Optional[int] = ...) -> None: ...
 
 class BeginPushResponse(_message.Message):
     __slots__ = ["declaration", "hosts", "push_id"]
@@ -88,20 +100,24 @@ class ChecksumsResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[TensorChecksum, _Mapping]]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ["checksum", "data", "device", "extents", "push_id", "written"]
+    __slots__ = ["checksum", "data", "data_follows", "device", "extents", "push_id", "transfer_offset", "written"]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DATA_FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     EXTENTS_FIELD_NUMBER: _ClassVar[int]
     PUSH_ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_OFFSET_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     checksum: int
     data: bytes
+    data_follows: bool
     device: DeviceMemory
     extents: _containers.RepeatedCompositeFieldContainer[Extent]
     push_id: str
+    transfer_offset: int
     written: bool
-    def __init__(self, push_id: _Optional[str] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., checksum: _Optional[int] = ..., written: bool = ..., data: _Optional[bytes] = ..., device: _Optional[_Union[DeviceMemory, _Mapping]] = ...) -> None: ...
+    def __init__(self, push_id: _Optional[str] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., checksum: _Optional[int] = ..., written: bool = ..., data: _Optional[bytes] = ..., device: _Optional[_Union[DeviceMemory, _Mapping]] = ..., transfer_offset: _Optional[int] = ..., data_follows: bool = ...) -> None: ...
 
 class CommitPushRequest(_message.Message):
     __slots__ = ["push_id"]
@@ -110,14 +126,22 @@ class CommitPushRequest(_message.Message):
     def __init__(self, push_id: _Optional[str] = ...) -> None: ...
 
 class CommitPushResponse(_message.Message):
-    __slots__ = ["staging_seconds", "switch_seconds", "version"]
+    __slots__ = ["base_id", "changed_codes", "commit_id", "quantised_elements", "staging_seconds", "switch_seconds", "version"]
+    BASE_ID_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_CODES_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
+    QUANTISED_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     STAGING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SWITCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    base_id: int
+    changed_codes: int
+    commit_id: int
+    quantised_elements: int
     staging_seconds: float
     switch_seconds: float
     version: int
-    def __init__(self, version: _Optional[int] = ..., staging_seconds: _Optional[float] = ..., switch_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., staging_seconds: _Optional[float] = ..., switch_seconds: _Optional[float] = ..., commit_id: _Optional[int] = ..., base_id: _Optional[int] = ..., quantised_elements: _Optional[int] = ..., changed_codes: _Optional[int] = ...) -> None: ...
 
 class CopyAdapterRequest(_message.Message):
     __slots__ = ["destination", "source"]
@@ -185,13 +209,27 @@ class FlushPushResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
+class Heartbeat(_message.Message):
+    __slots__ = ["holder", "push_id"]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    PUSH_ID_FIELD_NUMBER: _ClassVar[int]
+    holder: int
+    push_id: str
+    def __init__(self, push_id: _Optional[str] = ..., holder: _Optional[int] = ...) -> None: ...
+
+class HoldPushResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
 class HostDeclaration(_message.Message):
-    __slots__ = ["memory", "offsets"]
+    __slots__ = ["memory", "offsets", "transfer_memory"]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_MEMORY_FIELD_NUMBER: _ClassVar[int]
     memory: SharedMemory
     offsets: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, offsets: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+    transfer_memory: SharedMemory
+    def __init__(self, offsets: _Optional[_Iterable[int]] = ..., memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., transfer_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
 
 class ListAdaptersRequest(_message.Message):
     __slots__ = []
@@ -290,6 +328,9 @@ class UnloadAdapterResponse(_message.Message):
 class UploadResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class ErrorReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
 
 class RunningPolicy(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []

@@ -22,6 +22,11 @@ class WeightsStub(object):
                 request_serializer=moiety_dot_v1_dot_weights__pb2.BeginPushRequest.SerializeToString,
                 response_deserializer=moiety_dot_v1_dot_weights__pb2.BeginPushResponse.FromString,
                 )
+        self.HoldPush = channel.stream_unary(
+                '/moiety.v1.Weights/HoldPush',
+                request_serializer=moiety_dot_v1_dot_weights__pb2.Heartbeat.SerializeToString,
+                response_deserializer=moiety_dot_v1_dot_weights__pb2.HoldPushResponse.FromString,
+                )
         self.DeclareTensors = channel.unary_unary(
                 '/moiety.v1.Weights/DeclareTensors',
                 request_serializer=moiety_dot_v1_dot_weights__pb2.DeclareTensorsRequest.SerializeToString,
@@ -81,6 +86,15 @@ class WeightsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HoldPush(self, request_iterator, context):
+        """Ties a push to the life of a sending process, which keeps this stream open and writes to it every second. When the
+        stream closes, breaks or is silent for 10 seconds, the push is aborted unless it has been committed. If the push
+        had failed already, the call ends with that failure. A push that nobody holds lasts until its idle timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeclareTensors(self, request, context):
         """Adds tensors to a push, for a sender that does not know them all at the start.
         """
@@ -96,7 +110,8 @@ class WeightsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CommitPush(self, request, context):
-        """Returns once the new version is live. Safe to repeat: the answer is the same.
+        """Returns once the new version is live. Safe to repeat: the answer is the same. A caller that cancels or disconnects
+        before the switch aborts the push; one whose deadline passes does not.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -146,6 +161,11 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.BeginPush,
                     request_deserializer=moiety_dot_v1_dot_weights__pb2.BeginPushRequest.FromString,
                     response_serializer=moiety_dot_v1_dot_weights__pb2.BeginPushResponse.SerializeToString,
+            ),
+            'HoldPush': grpc.stream_unary_rpc_method_handler(
+                    servicer.HoldPush,
+                    request_deserializer=moiety_dot_v1_dot_weights__pb2.Heartbeat.FromString,
+                    response_serializer=moiety_dot_v1_dot_weights__pb2.HoldPushResponse.SerializeToString,
             ),
             'DeclareTensors': grpc.unary_unary_rpc_method_handler(
                     servicer.DeclareTensors,
@@ -219,6 +239,23 @@ class Weights(object):
         return grpc.experimental.unary_unary(request, target, '/moiety.v1.Weights/BeginPush',
             moiety_dot_v1_dot_weights__pb2.BeginPushRequest.SerializeToString,
             moiety_dot_v1_dot_weights__pb2.BeginPushResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def HoldPush(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/moiety.v1.Weights/HoldPush',
+            moiety_dot_v1_dot_weights__pb2.Heartbeat.SerializeToString,
+            moiety_dot_v1_dot_weights__pb2.HoldPushResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
