@@ -1,4 +1,4 @@
-// Element types, and conversion between the floating-point ones.
+// The element types of tensors, and conversion between the floating-point ones in host memory.
 #pragma once
 
 #include <bit>
@@ -10,13 +10,14 @@ namespace moiety {
 
 enum class DType : uint8_t { kF32, kBF16, kF16, kF64, kI32, kI64, kI16, kI8, kU8, kBool, kF8E4M3, kF8E5M2, kF8E8M0 };
 
+// The bytes of one element.
 int64_t SizeOf(DType dtype);
 
 // Names are those of safetensors: "F32", "BF16", ...
 const char* NameOf(DType dtype);
 std::optional<DType> ParseDType(const std::string& name);
 
-// F32, BF16, F16 or F64: the types that Convert takes.
+// True for F32, BF16, F16 and F64: the floats that need no scale, and the types that Convert takes.
 bool IsPlainFloat(DType dtype);
 
 inline float Bf16ToFloat(uint16_t bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }

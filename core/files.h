@@ -1,4 +1,4 @@
-// Whole-file input and output.
+// Reading and writing a whole file at once.
 #pragma once
 
 #include <string>
@@ -10,7 +10,8 @@ namespace moiety {
 
 StatusOr<std::string> ReadFile(const std::string& path);
 
-// Writes beside `path` and renames, so a reader sees the old contents or all of the new.
+// Writes a temporary file in the same folder and renames it to `path`, so a reader sees either the old contents or all
+// of the new.
 Status WriteFileAtomically(const std::string& path, std::string_view contents);
 
 }  // namespace moiety

@@ -6,6 +6,7 @@
 
 #include "core/files.h"
 #include "core/text.h"
+#include "core/utf8.h"
 
 namespace moiety {
 namespace {
@@ -59,12 +60,12 @@ class Checker final : public nlohmann::json_sax<Json> {
 }  // namespace
 
 StatusOr<Json> ParseJson(std::string_view text) {
-  // The parser takes a NUL for the end of input, which would drop what follows in silence.
-  if (const size_t at = text.find('\0'); at != std::string_view::npos)
-    return Invalid("not valid JSON: byte ", at, " is NUL");
   Checker checker;
-  if (!Json::sax_parse(text, &checker)) return checker.status();
-  return Json::parse(text);
+  // The parser takes a NUL byte for the end of the input, and would silently drop what follows.
+  if (text.find('\0') == std::string_view::npos && Json::sax_parse(text, &checker)) return Json::parse(text);
+  // A wrong encoding, which includes a NUL byte, explains the failure better than the parser's syntax error.
+  RETURN_IF_ERROR(WithContext(Utf8Text(text).status(), "not valid JSON"));
+  return checker.status();
 }
 
 StatusOr<Json> ReadJsonFile(const std::string& path) {

@@ -1,4 +1,4 @@
-// JSON input with errors that name the cause.
+// Parsing JSON that comes from users, with limits that the JSON library lacks and errors that name the cause.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -11,7 +11,8 @@ namespace moiety {
 
 using Json = nlohmann::json;
 
-// Refuses nesting deeper than 64 levels and repeated keys. A UTF-8 byte order mark is skipped.
+// Refuses text that is not UTF-8, nesting deeper than 64 levels, and an object that repeats a key. A byte order mark is
+// skipped.
 StatusOr<Json> ParseJson(std::string_view text);
 
 StatusOr<Json> ReadJsonFile(const std::string& path);

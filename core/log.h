@@ -9,7 +9,8 @@ namespace moiety {
 
 enum class LogLevel { kInfo, kWarning, kError };
 
-// Every rank does much the same, so only the first logs below kError.
+// Tells the logger which rank this process is. All ranks would log much the same lines, so only rank 0 logs information
+// and warnings; every rank logs errors.
 void SetLogRank(int rank);
 void LogLine(LogLevel level, const std::string& line);
 

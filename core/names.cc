@@ -10,7 +10,7 @@
 namespace moiety {
 namespace {
 
-// An empty `from` matches at the start.
+// Applies one rule of Renames. An empty `from` puts `to` in front of the name.
 std::string ReplaceSegments(std::string name, const std::string& from, const std::string& to) {
   if (from.empty()) return to + "." + name;
   for (size_t at = name.find(from); at != std::string::npos; at = name.find(from, at + 1)) {

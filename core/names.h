@@ -1,4 +1,4 @@
-// Tensor names as trainers spell them.
+// Turns the names that trainers give to tensors into the names in a model's released checkpoint.
 #pragma once
 
 #include <string>
@@ -8,22 +8,24 @@
 
 namespace moiety {
 
-// The name without what DDP, FSDP, torch.compile, activation checkpointing and PEFT's outer model put into it.
-// PEFT's "base_layer" stays, since it tells fused expert adapters apart.
+// Returns `name` without the segments that DDP, FSDP, torch.compile, activation checkpointing and PEFT's outer model
+// add. PEFT's "base_layer" is kept, because it tells apart two adapters on one module of fused experts.
 std::string StripWrappers(std::string_view name);
 
-// Rules that turn other spellings into the released one. In order, each replaces the first run of whole dot-separated
-// segments that equals its first half by its second, which may be empty.
+// Pairs (from, to) that turn other spellings of a name into the released checkpoint's. They apply in order. Each
+// replaces the first run of whole dot-separated segments that equals `from` with `to`, which may be empty.
 using Renames = std::vector<std::pair<std::string, std::string>>;
 
 std::string Renamed(std::string name, const Renames& renames);
-// `name`, then the other names that the rules turn into it.
+// The reverse of Renamed: returns `name`, followed by the other names that the rules turn into it.
 std::vector<std::string> SpellingsOf(const std::string& name, const Renames& renames);
 
-// A base tensor's name without wrappers and "base_layer", renamed.
+// The released checkpoint's name for a tensor of the base weights: wrappers and "base_layer" are removed, and the rules
+// applied.
 std::string ReleasedName(std::string_view name, const Renames& renames);
 
-// Replaces the number in ".experts.12." with "{e}" and returns it; -1 if there is none.
+// Replaces the expert's number in a name such as "mlp.experts.12.up_proj" with "{e}", and returns the number. Returns
+// -1 if the name has none.
 int TakeExpert(std::string& name);
 
 }  // namespace moiety

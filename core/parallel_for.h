@@ -1,4 +1,4 @@
-// Spreading independent pieces of host work over threads.
+// Running work on other CPU threads: a parallel loop, and work that nobody waits for.
 #pragma once
 
 #include <atomic>
@@ -10,21 +10,24 @@
 namespace moiety {
 
 struct Crew {
-  int threads = 1;  // At most, and the caller's among them.
-  const std::atomic<bool>* cancelled = nullptr;
+  int threads = 1;                               // The most threads to use, counting the caller's.
+  const std::atomic<bool>* cancelled = nullptr;  // Optional. Once it is true, no more work is started.
 };
 
-// Calls `work(thread, index)` for the indices below `count`. Stops early after an error, and returns that of the lowest
-// index; or CANCELLED, or RESOURCE_EXHAUSTED as CatchExhaustion does.
+// Calls `work(thread, index)` for every index below `count`, where `thread` numbers the threads from 0. After an error
+// it starts no more work, and returns the error of the lowest index. It may also return CANCELLED, or
+// RESOURCE_EXHAUSTED as CatchExhaustion does.
 Status ParallelFor(int64_t count, const Crew& crew, const std::function<Status(int thread, int64_t index)>& work);
 
-// The cores that this process may use, or fewer if `sharers` processes divide the host's.
+// How many threads this process should run: the cores in its CPU affinity, but at most an equal share of the host's
+// cores among `sharers` processes.
 int CoresFor(int sharers = 1);
 
-// Runs and destroys `work` on a thread that nobody waits for, or at once if none can be had. Exit may cut it off.
+// Runs `work` and then destroys it on a detached thread, or on the calling thread if no thread can be started. The
+// process may exit before it is done.
 void RunAside(std::function<void()> work);
 
-// What `work` returns, or RESOURCE_EXHAUSTED if it ran out of memory or threads.
+// Returns the status of `work`, or RESOURCE_EXHAUSTED if it throws for lack of memory or threads.
 Status CatchExhaustion(const std::function<Status()>& work);
 
 }  // namespace moiety

@@ -15,14 +15,16 @@ namespace {
 constexpr float kLargestE2m1 = 6;
 constexpr int kE8m0Bias = 127;
 
-// The code of a magnitude in a small float format whose least normal number is 2^kLeastExponent.
+// Rounds a non-negative value to the nearest code, ties to even, of a small float format whose smallest normal number
+// is 2^kLeastExponent.
 template <int kMantissaBits, int kLeastExponent>
 uint8_t NearestCode(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr uint32_t kLeastNormal = (127 + kLeastExponent) << 23;
   const auto bits = std::bit_cast<uint32_t>(magnitude);
   if (bits < kLeastNormal) {
-    // The last bit of this sum is worth one subnormal step.
+    // Adding kShifter makes the FPU do the rounding: the lowest bit of the sum is worth exactly one subnormal step of
+    // the small format.
     constexpr auto kShifter = std::bit_cast<float>(kLeastNormal + (kDropped << 23));
     return static_cast<uint8_t>(std::bit_cast<uint32_t>(magnitude + kShifter));
   }
@@ -39,7 +41,8 @@ float PowerOfTwoAbove(float value) {
   return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x7fffffU) & 0x7f800000U);
 }
 
-// Stores the scales of one block of rows, given each group's largest magnitude, which becomes its scale.
+// Chooses and stores the scales of one block of rows. `largest` holds the largest magnitude in each group of inputs,
+// and is overwritten with the groups' scales.
 void ChooseScales(std::vector<float>& largest, bool power_of_two, const View& scales) {
   const bool fp8 = scales.dtype == DType::kF32;
   if (!fp8) std::fill_n(scales.as<uint8_t>(), scales.cols, 0);

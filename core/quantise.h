@@ -1,4 +1,5 @@
-// Converting to and from the packed weight formats, in host memory.
+// Converts between floats and the packed weight formats of core/weight.h (FP8 and MXFP4), in host memory. A code is the
+// stored 8-bit or 4-bit number, before its scale is applied.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +17,14 @@ float E2m1ToFloat(uint8_t code);
 // 2^(byte - 127), or NaN for 255.
 float E8m0ToFloat(uint8_t byte);
 
-// Row `row` of a weight of any format, counted over all its matrices, as weight.in() floats.
+// Writes one row of a weight of any format to `out`, as weight.in() floats. Rows are counted through all of the
+// weight's matrices.
 void DequantiseRow(const Weight& weight, int64_t row, float* out);
 
-// Fills the codes and scales of `to` from finite plain floats [to.values.rows, to.in()], which need not be aligned.
-// Each block of to.scale_rows rows and one group of inputs gets the least scale that clips nothing; a power of two for
-// MXFP4, or if `power_of_two`. So what a packed weight expands to is packed again without loss.
+// Fills the codes and scales of `to` from `from`, which holds finite plain floats [to.values.rows, to.in()] and need
+// not be aligned. Each block (to.scale_rows rows by one group of inputs) gets the smallest scale that clips no value,
+// rounded up to a power of two for MXFP4 or if `power_of_two`. As a result, dequantising a weight and quantising it
+// again loses nothing.
 void Quantise(const View& from, const Weight& to, bool power_of_two = false);
 
 // False if any of `count` F8_E4M3 codes is NaN.

@@ -132,7 +132,7 @@ StatusOr<TensorSet> OpenShardedSafetensors(const std::string& folder, const std:
   const std::string single = absl::StrCat(folder, "/", stem, ".safetensors");
   const std::string index = single + ".index.json";
   std::error_code ignored;
-  // A single file wins over an index, as in transformers.
+  // If a folder has both a single file and an index, transformers reads the single file, and so do we.
   if (std::filesystem::exists(single, ignored)) return OpenSafetensors(single);
   if (!std::filesystem::exists(index, ignored)) {
     return absl::NotFoundError(absl::StrCat(

@@ -15,7 +15,7 @@ namespace moiety {
 
 using Shape = std::vector<int64_t>;
 
-// As "[2, 3]".
+// Formats a shape for a message, as "[2, 3]".
 std::string ShapeText(const Shape& shape);
 
 // The bytes of a dense tensor; an error for a negative or overflowing shape.
@@ -38,12 +38,13 @@ struct TensorSet {
   std::vector<std::shared_ptr<const void>> owners;
 };
 
-// The tensors of a file's bytes, in file order. Refuses truncated, overlapping and repeated tensors by name.
+// Lists the tensors in the contents of a safetensors file, in file order; they point into `file`. A truncated,
+// overlapping or repeated tensor is an error that names it.
 StatusOr<std::vector<HostTensor>> ParseSafetensors(std::string_view file);
 
 StatusOr<TensorSet> OpenSafetensors(const std::string& path);
 
-// `folder`/`stem`.safetensors, or the shards that `stem`.safetensors.index.json lists.
+// Opens `folder`/`stem`.safetensors or, if there is none, the shards that `stem`.safetensors.index.json lists.
 StatusOr<TensorSet> OpenShardedSafetensors(const std::string& folder, const std::string& stem);
 
 }  // namespace moiety

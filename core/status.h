@@ -20,10 +20,10 @@ Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// The same code with "`context`: " before the message. OK stays OK.
+// Returns `status` with "`context`: " put before its message. An OK status is returned unchanged.
 Status WithContext(const Status& status, const std::string& context);
 
-// "`what`: <strerror(errno)>", with the code that matches errno.
+// A status with the message "`what`: <strerror(errno)>" and the code that matches errno.
 Status ErrnoError(const std::string& what);
 
 [[noreturn]] void CheckFailed(const char* file, int line, const char* condition, const std::string& detail);

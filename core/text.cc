@@ -30,7 +30,8 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 
 std::string Quoted(std::string_view text) {
   size_t shown = std::min(text.size(), kLongestQuote);
-  while (shown > 0 && shown < text.size() && (text[shown] & 0xc0) == 0x80) --shown;  // Not inside a character.
+  // Never cut inside a UTF-8 character.
+  while (shown > 0 && shown < text.size() && (text[shown] & 0xc0) == 0x80) --shown;
   return absl::StrCat("\"", absl::Utf8SafeCEscape({text.data(), shown}), shown < text.size() ? "...\"" : "\"");
 }
 

@@ -1,4 +1,4 @@
-// Small pieces of messages.
+// Formatting helpers for error messages and log lines.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,13 @@
 
 namespace moiety {
 
-// Users' text in double quotes, with control characters escaped and a long tail cut off.
+// Puts text that came from a user in double quotes, with control characters escaped and a long tail cut off.
 std::string Quoted(std::string_view text);
 
-// `; did you mean "x"?` for the known name nearest to `name`, or "" if none is near.
+// Returns `; did you mean "x"?`, where x is the known name spelled most like `name`, or "" if none is close.
 std::string DidYouMean(std::string_view name, const std::vector<std::string>& known);
 
-// As "1.5 GiB".
+// Formats a size, as "1.5 GiB".
 std::string BytesText(int64_t bytes);
 
 }  // namespace moiety

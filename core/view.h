@@ -18,7 +18,7 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// A row-major matrix in a back end's memory.
+// A row-major matrix that someone else owns, in host or device memory. A default View is absent, and converts to false.
 struct View {
   void* data = nullptr;
   DType dtype = DType::kF32;
@@ -43,7 +43,7 @@ struct View {
   View Cols(int64_t begin, int64_t count) const {
     return {as<char>() + begin * SizeOf(dtype), dtype, rows, count, stride};
   }
-  // The start of the same memory as another dense matrix.
+  // Reinterprets the memory, from its first element, as a dense matrix of another shape.
   View Shaped(int64_t new_rows, int64_t new_cols) const { return Dense(data, dtype, new_rows, new_cols); }
 };
 

@@ -1,11 +1,12 @@
-// Weight matrices as kernels read them.
+// The layout of weight matrices in memory, plain or quantised, as kernels read them.
 #pragma once
 
 #include "core/view.h"
 
 namespace moiety {
 
-// Packed formats multiply each code by a scale that a group of neighbouring inputs shares.
+// A packed (quantised) format stores each value as a small code. Its real value is the code times a scale, which a
+// group of neighbouring input columns shares.
 enum class WeightFormat : uint8_t {
   kPlain,  // BF16, or on the CPU also F32.
   kFp8,    // F8_E4M3 codes. F32 scales.
@@ -17,7 +18,7 @@ inline constexpr int kMxfp4Group = 32;
 // Kernels take no scale of a greater magnitude.
 inline constexpr float kLargestScale = 0x1p32F;
 
-// The rest of these are for packed formats.
+// The next five functions take a packed format. GroupSize is the number of input columns that share a scale.
 constexpr int GroupSize(WeightFormat format) { return format == WeightFormat::kFp8 ? kFp8Group : kMxfp4Group; }
 constexpr DType CodeType(WeightFormat format) { return format == WeightFormat::kFp8 ? DType::kF8E4M3 : DType::kU8; }
 constexpr DType ScaleType(WeightFormat format) { return format == WeightFormat::kFp8 ? DType::kF32 : DType::kF8E8M0; }
@@ -28,15 +29,17 @@ constexpr int64_t ScaleCols(WeightFormat format, int64_t in) {
   return format == WeightFormat::kFp8 ? CeilDiv(in, kFp8Group) : RoundUp(in / kMxfp4Group, 8);
 }
 
-// `count` matrices [out, in], dense and one after the other, in the checkpoint's own order; y = W x.
-// Packed: W[r, c] = code[r, c] * scales[r / scale_rows, c / GroupSize(format())], with r counted over all matrices.
+// `count` dense matrices [out, in], one after the other (one for each expert slot, say), in the checkpoint's own
+// orientation: y = W x. In a packed format, W[r, c] = code[r, c] * scales[r / scale_rows, c / GroupSize(format())],
+// where r is counted through all the matrices.
 struct Weight {
   View values;  // [count * out, CodeCols(format(), in)]. Its type gives the format.
   int64_t count = 1;
-  // The rest is for packed formats.
+  // The members below apply only to packed formats.
   View scales;  // Dense [CeilDiv(count * out, scale_rows), ScaleCols(format(), in)].
-  // Rows that share their scales; 1 for MXFP4. A checkpoint's FP8 blocks have 128 rows: where fused parts, shares or
-  // experts begin elsewhere, this is a smaller power of two and each block's scales are repeated.
+  // How many consecutive rows share their scales; 1 for MXFP4. A checkpoint's FP8 blocks have 128 rows. If a fused
+  // projection, a rank's shard or an expert begins in the middle of such a block, this is a smaller power of two, and
+  // each block's scales are repeated to match.
   int scale_rows = 1;
   DType factor_type = DType::kBF16;  // See float_type().
 
@@ -46,12 +49,12 @@ struct Weight {
     return values.dtype == DType::kU8 ? WeightFormat::kMxfp4 : WeightFormat::kPlain;
   }
   constexpr bool packed() const { return format() != WeightFormat::kPlain; }
-  // The type of the adapter factors that go with this weight.
+  // The element type of the LoRA factors that are applied with this weight.
   constexpr DType float_type() const { return packed() ? factor_type : values.dtype; }
   constexpr int64_t out() const { return values.rows / count; }
   constexpr int64_t in() const { return format() == WeightFormat::kMxfp4 ? 2 * values.cols : values.cols; }
 
-  // Some rows, counted over all matrices, as one matrix. `begin` is a multiple of scale_rows.
+  // A range of rows, counted through all the matrices, as a single matrix. `begin` must be a multiple of scale_rows.
   Weight Rows(int64_t begin, int64_t rows) const {
     return {values.Rows(begin, rows), 1, packed() ? scales.Rows(begin / scale_rows, CeilDiv(rows, scale_rows)) : View{},
             scale_rows, factor_type};

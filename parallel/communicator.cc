@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <vector>
 
-#include "parallel/transport.h"
+#ifdef MOIETY_HAS_CUDA
+#include "parallel/cuda/communicators.h"
+#endif
 
 namespace moiety {
 namespace {
 
+// The communicator of a rank that has no peers.
 class LoneCommunicator final : public Communicator {
  public:
   explicit LoneCommunicator(Device& device) : device_(device) {}
@@ -25,8 +28,9 @@ class LoneCommunicator final : public Communicator {
   Device& device_;
 };
 
-// Libraries choose the order of a sum by its size. This one gathers the terms, a block at a time, and adds them in
-// rank order.
+// Makes sums deterministic. MPI and NCCL choose the order of a sum's terms by the size of the tensor, so a token's
+// result would depend on its batch. This wrapper gathers every rank's terms, a block at a time, and adds them in rank
+// order.
 class OrderedCommunicator final : public Communicator {
  public:
   static constexpr int64_t kBlockBytes = 4 << 20;  // From each rank.
@@ -62,7 +66,8 @@ class OrderedCommunicator final : public Communicator {
   }
 
  private:
-  // `fetch` fills in a block's terms, [ranks, block].
+  // Computes `out` block by block. `fetch(offset, block, terms)` must fill `terms`, [ranks, block's size], with every
+  // rank's term of the block.
   template <typename Fetch>
   void ForEachBlock(View out, Fetch fetch) {
     const int64_t most = kBlockBytes / SizeOf(out.dtype);
@@ -85,7 +90,7 @@ StatusOr<std::unique_ptr<Communicator>> Connect(World& world, [[maybe_unused]] D
 #ifdef MOIETY_HAS_CUDA
   if (device.is_gpu()) return MakeNcclCommunicator(world, device, members);
 #endif
-  return MakeMpiCommunicator(world, members);
+  return world.ConnectCpus(members);
 }
 
 }  // namespace

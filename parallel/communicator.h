@@ -1,4 +1,5 @@
-// Tensor traffic within a set of ranks: MPI for the CPU, NCCL for GPUs.
+// Collective operations on tensors among a set of ranks. They go over MPI on the CPU, and over NCCL or peer memory on
+// GPUs.
 #pragma once
 
 #include <memory>
@@ -9,36 +10,40 @@
 
 namespace moiety {
 
+// One tensor to send to a peer, or the place for one that is received from it.
 struct Message {
-  int peer = 0;  // Within the communicator; may be this rank.
+  int peer = 0;  // The peer's rank within the communicator, which may be this rank's own.
   View data;
 };
 
-// Calls are queued on the back end's device by the main thread, in one order on every rank. Views are dense.
-// A failure ends the job.
+// The main thread of every member makes the same calls in the same order. A call queues its work on the back end's
+// device, like a kernel. All views must be dense. There are no errors to handle, since a failure ends the job.
 class Communicator : public Reducer {
  public:
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  // Sum(values) is an all-reduce in place, of F32 or the activation type.
+  // Sum(values), inherited from Reducer, is an all-reduce in place, of F32 or the activation type.
 
-  // Each of `all` holds size() equal slices in rank order, with this rank's already filled in.
+  // Each view of `all` has size() equal slices, in rank order. The caller fills in this rank's slice, and the call
+  // fills in the others.
   virtual void AllGather(std::span<const View> all) = 0;
   // out = the sum over ranks of slice rank() of `all`.
   virtual void ReduceScatter(View all, View out) = 0;
   // Slice p of each of `sends` becomes slice rank() of the matching one of rank p's `receives`.
   virtual void AllToAll(std::span<const View> sends, std::span<const View> receives);
-  // Messages between two ranks match in order and size. Only the ranks named take part.
+  // Point-to-point messages. The nth send from one rank to another matches that rank's nth receive from it, and must
+  // have the same size. Ranks with nothing to send or receive need not make the call.
   virtual void Exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
 };
 
 struct CommunicatorOptions {
-  bool ordered = false;     // Sums add in rank order.
+  bool ordered = false;     // Sums add their terms in rank order, so the result does not depend on a tensor's size.
   bool peer_memory = true;  // GPUs of one host may bypass NCCL for small collectives.
 };
 
-// Collective. Ranks with one `color` form a communicator, in rank order; every color has equally many.
+// Collective over the whole job. The ranks that pass the same `color` share a communicator, in rank order. Every color
+// must have the same number of ranks.
 StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color,
                                                          const CommunicatorOptions& options);
 

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
-#include "parallel/transport.h"
+#include "parallel/mpi_transport.h"
 
 namespace moiety {
 
-Heartbeat::Heartbeat(World& world) : world_(world) {
+Heartbeat::Heartbeat(World& world, std::vector<std::string> host_names)
+    : world_(world), host_names_(std::move(host_names)) {
   MPI_Comm_dup(MPI_COMM_WORLD, &comm_);
   thread_ = std::thread([this] { Run(); });
 }
@@ -24,9 +26,10 @@ void Heartbeat::Run() {
   const double period = std::min(1.0, timeout / 10);
   const int first_peer = world_.rank() == 0 ? 1 : 0;
   const int last_peer = world_.rank() == 0 ? world_.size() - 1 : 0;
-  // Rank 1 reports a silent rank 0; the rest wait a little longer, so that one message appears.
+  // If rank 0 falls silent, rank 1 reports it. Higher ranks wait a little longer, so that the user sees one message.
   const double limit = timeout + (world_.rank() > 1 ? 3 * period : -period);
-  // Counted in our own beats rather than by the clock, so a job that is suspended whole can resume.
+  // Each peer's silence is counted in this thread's own beats, not by the clock, so a job whose ranks were all
+  // suspended can resume.
   std::vector<double> silence(world_.size(), 0);
 
   std::unique_lock lock(mutex_);
@@ -37,7 +40,8 @@ void Heartbeat::Run() {
       MPI_Request_free(&request);
       silence[peer] += period;
     }
-    // A probe that finds nothing still moves messages along, so only a second miss means that none is there.
+    // A probe that finds nothing may itself have made a message arrive, so the queue is empty only after two misses in
+    // a row.
     for (int misses = 0; misses < 2;) {
       int found = 0;
       MPI_Status status;
@@ -49,8 +53,8 @@ void Heartbeat::Run() {
     }
     if (const auto worst = std::ranges::max_element(silence); *worst > limit) {
       const auto peer = worst - silence.begin();
-      world_.Abort(absl::StrCat("rank ", peer, " on ", world_.state().host_names[peer], " has been silent for ",
-                                timeout, " s (--rank-timeout); ending the job"));
+      world_.Abort(absl::StrCat("rank ", peer, " on ", host_names_[peer], " has been silent for ", timeout,
+                                " s (--rank-timeout); ending the job"));
     }
   } while (!wake_.wait_for(lock, std::chrono::duration<double>(period), [this] { return stop_; }));
 }

@@ -1,8 +1,8 @@
-// Tensors in host memory, over MPI. Every call is done when it returns.
-#include <algorithm>
+// The communicator for tensors in host memory, over MPI. Every call has finished its work when it returns.
 #include <climits>
 
-#include "parallel/transport.h"
+#include "parallel/communicator.h"
+#include "parallel/mpi_transport.h"
 
 namespace moiety {
 namespace {
@@ -58,7 +58,7 @@ class MpiCommunicator final : public Communicator {
   MPI_Request* NewRequest() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
 
   void Finish() {
-    AwaitRequests(requests_, world_, /*bounded=*/true);
+    AwaitRequests(requests_, world_, /*has_deadline=*/true);
     requests_.clear();
   }
 

@@ -16,16 +16,16 @@ std::array<View, 4> ViewsOf(const Tokens& tokens) {
 }  // namespace
 
 StatusOr<std::unique_ptr<TokenExchange>> TokenExchange::Create(const ExchangeOptions& options, const Topology& topology,
-                                                               const Communicators& groups, World& world,
+                                                               const Communicators& communicators, World& world,
                                                                Backend& backend) {
-  std::unique_ptr<TokenExchange> exchange(new TokenExchange(options, topology, groups, world, backend));
+  std::unique_ptr<TokenExchange> exchange(new TokenExchange(options, topology, communicators, world, backend));
   RETURN_IF_ERROR(exchange->Allocate());
   return exchange;
 }
 
-TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology, const Communicators& groups,
-                             World& world, Backend& backend)
-    : options_(options), topology_(topology), groups_(groups), world_(world), backend_(backend) {
+TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology,
+                             const Communicators& communicators, World& world, Backend& backend)
+    : options_(options), topology_(topology), communicators_(communicators), world_(world), backend_(backend) {
   options_.ordered &= topology.ep_size() > 1;
 }
 
@@ -72,10 +72,11 @@ void TokenExchange::Run(const ExchangeStep& step, const Tokens& tokens, Apply ap
   if (!options_.ordered) {
     Deliver(step, tokens, apply, out);
     if (partial) backend_.Add(partial, out);
-    groups_.tensor->Sum(out);
+    communicators_.tensor->Sum(out);
     return;
   }
-  // One rank computes a route and the rest add zeros, so the sums over ranks are exact.
+  // Each route becomes a row of its own. Exactly one rank computes that row and the others contribute zeros, so the
+  // sums over ranks are exact, and only SumRows rounds.
   const int routes = options_.routes_per_row;
   const int64_t rows = tokens.x.rows * routes;
   const Tokens singles = {singles_.x.Rows(0, rows),
@@ -85,15 +86,16 @@ void TokenExchange::Run(const ExchangeStep& step, const Tokens& tokens, Apply ap
   backend_.GatherRows(tokens.x, single_owners_.as<int32_t>(), singles.x);
   backend_.GatherRows(tokens.adapters, single_owners_.as<int32_t>(), singles.adapters);
   Deliver({step.most_rows * routes, step.fixed_capacity}, singles, apply, results);
-  groups_.tensor->Sum(results);
+  communicators_.tensor->Sum(results);
   backend_.SumRows(results, single_rows_.Shaped(out.rows, routes), out);
   if (partial) {
-    groups_.tensor->Sum(partial);
+    communicators_.tensor->Sum(partial);
     backend_.Add(partial, out);
   }
 }
 
-// Compares the rows that a rank sends for each token of its group, under uniform routing.
+// Under kAuto, chooses whichever kind sends fewer rows for each token of a data-parallel group, assuming uniform
+// routing. `visits` is the chance that a row goes to a given rank.
 bool TokenExchange::UsesAllToAll(bool fixed_capacity) const {
   if (options_.kind != ExchangeKind::kAuto) return options_.kind == ExchangeKind::kAllToAll;
   const double ranks = topology_.ranks();
@@ -108,7 +110,7 @@ void TokenExchange::Deliver(const ExchangeStep& step, const Tokens& tokens, Appl
   } else if (topology_.ep_size() > 1 && topology_.dp_size > 1) {
     ByAllGather(step, tokens, apply, out);
   } else {
-    apply(tokens, out);  // Every rank that has an expert has the tokens already.
+    apply(tokens, out);  // No token needs to move: every rank that holds one of its experts already has it.
   }
 }
 
@@ -126,23 +128,26 @@ void TokenExchange::Pack(const Tokens& tokens, int ranks, int64_t capacity, cons
                  .places = places_.Shaped(tokens.x.rows, ranks)});
 }
 
+// Every data-parallel group gets all the tokens of all groups. A reduce-scatter then sums the results, and returns each
+// group's rows to it.
 void TokenExchange::ByAllGather(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
   const int64_t capacity = step.most_rows;
   const Tokens all = incoming_.Rows(0, capacity * topology_.dp_size);
   // Packing for one destination copies the rows that are not padding, and marks the rest as unused.
   Pack(tokens, 1, capacity, all.Rows(capacity * topology_.dp_rank(), capacity));
-  groups_.data->AllGather(ViewsOf(all));
+  communicators_.data->AllGather(ViewsOf(all));
   const View results = results_.Rows(0, all.x.rows);
   apply(all, results);
   if (out.rows == capacity && !options_.padding_anywhere) {
-    groups_.data->ReduceScatter(results, out);
+    communicators_.data->ReduceScatter(results, out);
   } else {
-    groups_.data->ReduceScatter(results, outgoing_.x.Rows(0, capacity));
+    communicators_.data->ReduceScatter(results, outgoing_.x.Rows(0, capacity));
     backend_.GatherRows(outgoing_.x, places_.as<int32_t>(), out);
   }
 }
 
-// Each rank of a group sends its own share of the group's tokens, once to every rank that they visit.
+// The tensor-parallel ranks of a group divide its tokens among them. Each sends its own tokens, once to every rank that
+// holds one of their experts.
 void TokenExchange::ByAllToAll(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
   const int ranks = topology_.ranks();
   const int64_t capacity = CeilDiv(step.most_rows, topology_.tp_size);
@@ -152,9 +157,9 @@ void TokenExchange::ByAllToAll(const ExchangeStep& step, const Tokens& tokens, A
   if (step.fixed_capacity) {
     const Tokens received = incoming_.Rows(0, packed.x.rows);
     const View results = results_.Rows(0, packed.x.rows);
-    groups_.all->AllToAll(ViewsOf(packed), ViewsOf(received));
+    communicators_.all->AllToAll(ViewsOf(packed), ViewsOf(received));
     apply(received, results);
-    groups_.all->AllToAll({&results, 1}, {&packed.x, 1});
+    communicators_.all->AllToAll({&results, 1}, {&packed.x, 1});
   } else {
     ExchangeCounted(packed, apply);
   }
@@ -166,7 +171,7 @@ void TokenExchange::ExchangeCounted(const Tokens& packed, Apply apply) {
   const int ranks = topology_.ranks();
   const int me = topology_.rank;
   const int64_t capacity = packed.x.rows / ranks;
-  groups_.all->AllGather({&counts_, 1});
+  communicators_.all->AllGather({&counts_, 1});
   backend_.device().Copy(counts_, host_counts_);
   counted_->Record();
   Await(*counted_, world_);
@@ -188,9 +193,9 @@ void TokenExchange::ExchangeCounted(const Tokens& packed, Apply apply) {
       received += rows;
     }
   }
-  groups_.all->Exchange(sends, receives);
+  communicators_.all->Exchange(sends, receives);
   apply(incoming_.Rows(0, received), results_.Rows(0, received));
-  groups_.all->Exchange(answers, returns);
+  communicators_.all->Exchange(answers, returns);
 }
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// Counts what a rank hands to its communicators.
+// Counts the collectives that a rank takes part in and the bytes that it sends, for `moiety generate --report`.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,11 @@ namespace moiety {
 
 struct Traffic {
   int64_t collectives = 0;
-  int64_t sent_bytes = 0;  // To other ranks. For sums and gathers, the least that any algorithm sends.
+  int64_t sent_bytes = 0;  // To other ranks only. A sum or gather counts as the least that any algorithm could send.
 };
 
-// `traffic` must outlive the result. A graph's calls count when it is captured, not when it is replayed.
+// Wraps `inner` so that every call adds to `traffic`, which must outlive the result. The calls in a CUDA graph are
+// counted when it is captured, not each time that it is replayed.
 std::unique_ptr<Communicator> CountTraffic(std::unique_ptr<Communicator> inner, Traffic& traffic);
 
 }  // namespace moiety

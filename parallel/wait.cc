@@ -17,7 +17,8 @@ double Backoff::Pause() {
 }
 
 void Await(Event& event, World& world) {
-  // Longer than the rank timeout, so that a silent peer, the usual cause, is named first.
+  // The usual cause of a stalled device is a dead peer. This deadline is longer than the heartbeat's, so that the
+  // heartbeat names that peer first.
   const double deadline = 2 * world.timeout_seconds();
   for (Backoff backoff;;) {
     const StatusOr<bool> done = event.Done();

@@ -1,4 +1,4 @@
-// Waiting by polling, with a deadline.
+// Waiting for a device or a peer by polling, so that the wait can have a deadline.
 #pragma once
 
 #include <chrono>
@@ -8,7 +8,8 @@
 
 namespace moiety {
 
-// Yields at first, then sleeps for a small share of the time waited, so ranks can share cores.
+// The pause between two polls. It only yields at first, and later sleeps for a small fraction of the time waited so
+// far, which keeps latency low and lets ranks share cores.
 class Backoff {
  public:
   // Returns the seconds waited so far.
@@ -18,7 +19,7 @@ class Backoff {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-// Ends the job if the device fails, or does not reach the event in time.
+// Waits until the device reaches `event`. Ends the job if the device fails, or takes over twice --rank-timeout.
 void Await(Event& event, World& world);
 
 }  // namespace moiety

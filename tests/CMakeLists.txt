@@ -10,12 +10,15 @@ function(moiety_test folder)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()
 
+# Ranks that are threads of the test process.
+moiety_library(test_ranks SOURCES ranks/*.cc PUBLIC moiety_parallel GTest::gtest)
+
 moiety_test(core moiety_core)
 moiety_test(kernels moiety_kernels)
-moiety_test(parallel moiety_parallel)
+moiety_test(parallel moiety_test_ranks)
 add_test(NAME parallel_on_two_ranks
   COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 2
-          $<TARGET_FILE:parallel_test> --gtest_filter=TakeSeat.*)
+          $<TARGET_FILE:parallel_test> --gtest_filter=AssignGpuAndCores.*)
 moiety_test(eplb moiety_eplb)
 moiety_test(lora moiety_lora)
 moiety_test(runtime/weights moiety_model)

@@ -1,10 +1,10 @@
-// Tensors in GPU memory, over NCCL, on the device's own stream.
+// The communicator for tensors in GPU memory. It queues NCCL calls on the device's own stream.
 #include <nccl.h>
 
 #include <algorithm>
 
 #include "core/wire.h"
-#include "parallel/transport.h"
+#include "parallel/cuda/communicators.h"
 
 namespace moiety {
 namespace {
@@ -80,7 +80,7 @@ StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(World& world, Devic
   RETURN_IF_ERROR(world.Agree(rank == 0 ? NcclStatus(ncclGetUniqueId(&id)) : OkStatus()));
   id = wire::Decode<ncclUniqueId>(world.AllGather(wire::Encode(id))[members.front()]);
   ncclComm_t comm = nullptr;
-  // The peers of a rank that fails here may never return from the call, so there is no agreeing on it.
+  // If one rank fails here, its peers may never return from the call, so World::Agree cannot be used.
   if (const Status status = NcclStatus(ncclCommInitRank(&comm, size, id, rank)); !status.ok()) {
     world.Abort(absl::StrCat("rank ", world.rank(), " cannot connect its GPU: ", status.message()));
   }

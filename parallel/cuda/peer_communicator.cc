@@ -1,18 +1,19 @@
-// Small collectives among the GPUs of one host, through each other's memory. The rest go to another communicator.
+// The communicator for small collectives among the GPUs of one host, which write into each other's memory (see
+// peer_kernel.h). It passes larger ones on to another communicator.
 #include <algorithm>
 #include <set>
 
 #include "core/log.h"
 #include "core/wire.h"
+#include "parallel/cuda/communicators.h"
 #include "parallel/cuda/peer_kernel.h"
-#include "parallel/transport.h"
 
 namespace moiety {
 namespace {
 
 Status CudaStatus(cudaError_t result) {
   if (result == cudaSuccess) return OkStatus();
-  cudaGetLastError();  // Clears it, since running on without peer memory is fine.
+  cudaGetLastError();  // Clears the error, since the engine can run on without peer memory.
   return absl::UnavailableError(cudaGetErrorString(result));
 }
 
@@ -60,7 +61,8 @@ class PeerCommunicator final : public Communicator {
     return Run({&segment, 1}, out.dtype == DType::kF32 ? PeerResult::kSumF32 : PeerResult::kSumBf16);
   }
 
-  // False if the message does not suit peer memory. Only sizes decide, so every rank agrees.
+  // Launches one round, or returns false if the message does not suit peer memory. That depends only on sizes, so every
+  // rank makes the same choice.
   bool Run(std::span<const PeerSegment> segments, PeerResult result) {
     int64_t bytes = 0;
     for (const PeerSegment& segment : segments) {
@@ -116,10 +118,11 @@ std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large,
   const bool local = large->size() <= kMostPeers && std::ranges::all_of(members, on_this_host);
   if (std::ranges::count(world.AllGather(local ? "local" : ""), "local") < world.size()) return large;
 
-  // After the host's own deadlines, whose messages say more.
+  // The kernel gives up later than the waits on the CPU do, because their messages say more.
   const auto deadline = static_cast<uint64_t>(std::min(3 * world.timeout_seconds(), 1e9) * 1e9);
-  // A waiting block keeps kernels that need a whole multiprocessor off its own. On a shared GPU those may be the very
-  // kernels that it waits for, so a rank there holds just one.
+  // A thread block that waits for a peer occupies a multiprocessor, which kernels that need a whole one then cannot
+  // use. When ranks share a GPU, those may be the very kernels that it is waiting for, so each rank uses one block
+  // only.
   const std::vector<std::string> gpus = world.AllGather(device.id());
   const bool shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
   PeerRound peers{.rank = large->rank(),

@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A caller's buffer may be unaligned or end within a piece. Inboxes never are.
+// A piece is the 16 bytes that one thread moves at a time. A caller's buffer may be unaligned or end within a piece, so
+// these two functions handle that. Inboxes are always aligned and padded.
 __device__ uint4 LoadPiece(const char* from, int64_t bytes_left) {
   if (bytes_left >= kPeerAlignment && reinterpret_cast<uintptr_t>(from) % kPeerAlignment == 0) {
     return *reinterpret_cast<const uint4*>(from);
@@ -35,7 +36,8 @@ __device__ void StorePiece(char* to, int64_t bytes_left, uint4 piece) {
   }
 }
 
-// Calls visit(segment, offset in the segment, offset in an inbox). A piece has the same thread on every rank.
+// Calls visit(segment, offset in the segment, offset in an inbox) for this thread's pieces. A piece falls to the same
+// block and thread on every rank, so a block needs to wait only for the same block of each peer.
 template <typename Visit>
 __device__ void ForEachPiece(const PeerRound& round, Visit visit) {
   int64_t start = 0;
@@ -101,7 +103,8 @@ __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ P
   if (threadIdx.x == 0) *counter = number;
   if (threadIdx.x < round.ranks) SignalAndWait(round, threadIdx.x, number);
   __syncthreads();
-  // Not before: where ranks share a GPU, waiting dependents could take the multiprocessors that a peer needs.
+  // The next kernel may start only now. When ranks share a GPU, its waiting blocks could otherwise take the
+  // multiprocessors that a peer needs to send its data.
   cuda::LaunchDependents();
 
   ForEachPiece(round, [&](const PeerSegment& segment, int64_t at, int64_t place) {

@@ -1,4 +1,6 @@
-// One round of traffic through peer memory: every rank writes into every inbox, signals, waits, and reads its own.
+// The kernel behind small collectives among the GPUs of one host. Each launch is one round: every rank writes its data
+// straight into an inbox in every peer's GPU memory, signals those peers, waits for their signals, and then reads its
+// own inboxes.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,31 +13,32 @@ inline constexpr int kMostPeers = 16;
 inline constexpr int kMostPeerSegments = 4;
 inline constexpr int kMostPeerBlocks = 32;
 inline constexpr int kPeerAlignment = 16;
-inline constexpr int64_t kPeerMessageBytes = 1 << 20;  // From one rank to another, in a round.
+inline constexpr int64_t kPeerMessageBytes = 1 << 20;  // The most that one rank sends to one peer in a round.
 
-// The start of a rank's peer memory. Two sets of inboxes follow, used in turn: a rank can be one round ahead of
-// another, but never two.
+// The header of the memory that a rank shares with its peers. Two sets of inboxes follow it, and rounds use them in
+// turn. Two are enough, because a rank can be one round ahead of another but never two.
 struct PeerSignals {
   uint32_t arrived[kMostPeerBlocks][kMostPeers];  // The last round whose data each peer's block has delivered.
-  uint32_t round[kMostPeerBlocks];
+  uint32_t round[kMostPeerBlocks];                // How many rounds each of this rank's blocks has begun.
 };
 
 constexpr int64_t PeerMemoryBytes(int ranks) { return sizeof(PeerSignals) + 2 * kPeerMessageBytes * ranks; }
 
+// One of the tensors that a round carries.
 struct PeerSegment {
   const char* send = nullptr;
   int64_t send_step = 0;    // Rank p gets the bytes at send + p * send_step.
-  char* receive = nullptr;  // The ranks' bytes one after the other, or their sum.
-  int64_t bytes = 0;        // Even.
+  char* receive = nullptr;  // Receives every rank's bytes, one after the other, or their sum.
+  int64_t bytes = 0;        // From each rank. It must be an even number.
 };
 
 enum class PeerResult { kSlices, kSumF32, kSumBf16 };
 
 struct PeerRound {
-  char* memory[kMostPeers] = {};  // Every rank's, as this one maps it.
+  char* memory[kMostPeers] = {};  // Every rank's shared memory, at the address where this rank has mapped it.
   int rank = 0;
   int ranks = 0;
-  int blocks = 0;  // The same in every round, on every rank.
+  int blocks = 0;  // Thread blocks. The number must be the same in every round, on every rank.
   uint64_t deadline_nanoseconds = 0;
   PeerResult result = PeerResult::kSlices;
   int segment_count = 0;

@@ -7,7 +7,7 @@
 
 #include "core/files.h"
 #include "core/log.h"
-#include "parallel/seating.h"
+#include "parallel/affinity.h"
 
 namespace moiety {
 namespace {
@@ -48,8 +48,9 @@ void LetRanksShareGpus(const World& world) {
 
 StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
   ASSIGN_OR_RETURN(const std::vector<VisibleGpu> gpus, AgreeOnGpus(options, world));
-  const Seat seat = TakeSeat(world, gpus);  // First, so that the host memory of the back end is near too.
-  int cores = std::max(1, static_cast<int>(std::min(seat.share, CoreQuota() / world.host_size()) + 1e-6));
+  const RankAssignment assignment =
+      AssignGpuAndCores(world, gpus);  // First, so that the host memory of the back end is near too.
+  int cores = std::max(1, static_cast<int>(std::min(assignment.share, CoreQuota() / world.host_size()) + 1e-6));
   if (const char* text = std::getenv("OMP_NUM_THREADS"); text != nullptr) {
     if (const int64_t most = std::strtol(text, nullptr, 10); most > 0 && most < cores) cores = static_cast<int>(most);
   }
@@ -61,7 +62,7 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
     return binding;
   }
 
-  backend.gpu = seat.gpu;
+  backend.gpu = assignment.gpu;
   StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
   RETURN_IF_ERROR(world.Agree(made.status()));
   binding.backend = *std::move(made);

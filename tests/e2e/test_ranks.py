@@ -46,11 +46,11 @@ def test_ranks_of_different_builds_end_with_one_message(tmp_path):
 @pytest.mark.gpu
 def test_ranks_take_the_gpu_that_they_see_and_the_cores_that_they_log():
     with serve(tiny_model("llama"), 2, device="cuda") as client:
-        seats = re.findall(r"rank (\d) has GPU \d \(([\da-f:.]+)\) and cores (\S+)", client.output)
+        assignments = re.findall(r"rank (\d) has GPU \d \(([\da-f:.]+)\) and cores (\S+)", client.output)
         listed = run(["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader"]).stdout.lower()
-        assert len(seats) == 2 and all(bus in listed for _, bus, _ in seats), (client.output, listed)
+        assert len(assignments) == 2 and all(bus in listed for _, bus, _ in assignments), (client.output, listed)
         for process in psutil.Process(client.process.pid).children():
-            _, _, cores = seats[int(process.environ()["PMIX_RANK"])]
+            _, _, cores = assignments[int(process.environ()["PMIX_RANK"])]
             spans = [[int(core) for core in span.split("-")] for span in cores.split(",")]
             assert process.cpu_affinity() == [core for span in spans for core in range(span[0], span[-1] + 1)]
 

@@ -19,7 +19,7 @@ function(fuzz_sources target)
   list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   list(FILTER sources EXCLUDE REGEX
-    "/(eplb/(descent|heatmap|moves|packing|planner|window)|sync/(coordinator|rank_sync|transaction)|seating)\\.cc$")
+    "/(eplb/(descent|heatmap|moves|packing|planner|window)|sync/(coordinator|rank_sync|transaction)|affinity)\\.cc$")
   target_sources(${target} PRIVATE ${sources})
   target_precompile_headers(${target} PRIVATE
     <algorithm> <functional> <map> <set> <unordered_map> <absl/status/statusor.h> <absl/strings/str_join.h>)
