@@ -19,7 +19,7 @@ int CoresFor(int sharers) {
   return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? std::min(share, CPU_COUNT(&allowed)) : share;
 }
 
-void RunAside(std::function<void()> work) {
+void RunDetached(std::function<void()> work) {
   const auto shared = std::make_shared<std::function<void()>>(std::move(work));
   const auto run = [shared] { std::exchange(*shared, nullptr)(); };
   try {
@@ -39,14 +39,15 @@ Status CatchExhaustion(const std::function<Status()>& work) {
   }
 }
 
-Status ParallelFor(int64_t count, const Crew& crew, const std::function<Status(int thread, int64_t index)>& work) {
+Status ParallelFor(int64_t count, const ThreadLimit& thread_limit,
+                   const std::function<Status(int thread, int64_t index)>& work) {
   std::atomic<int64_t> next = 0;
   std::mutex mutex;
   int64_t failed_at = count;
   Status failure;
   const auto run = [&](int thread) {
     for (int64_t index = next++; index < count; index = next++) {
-      const bool cancelled = crew.cancelled != nullptr && *crew.cancelled;
+      const bool cancelled = thread_limit.cancelled != nullptr && *thread_limit.cancelled;
       Status status =
           cancelled ? absl::CancelledError("called off") : CatchExhaustion([&] { return work(thread, index); });
       if (status.ok()) continue;
@@ -60,7 +61,8 @@ Status ParallelFor(int64_t count, const Crew& crew, const std::function<Status(i
   };
   RETURN_IF_ERROR(CatchExhaustion([&] {
     std::vector<std::jthread> others;
-    for (int thread = 1; thread < std::min<int64_t>(crew.threads, count); ++thread) others.emplace_back(run, thread);
+    for (int thread = 1; thread < std::min<int64_t>(thread_limit.threads, count); ++thread)
+      others.emplace_back(run, thread);
     run(0);
     return OkStatus();
   }));

@@ -42,7 +42,7 @@ void Unmap(const std::byte* data, int64_t bytes) {
 // Giving back a gigabyte takes about 0.1 s, and the last owner of an adapter is often the thread that runs steps.
 void UnmapAside(const std::byte* data, int64_t bytes) {
   if (bytes < kUnmapAsideBytes) return Unmap(data, bytes);
-  RunAside([data, bytes] { Unmap(data, bytes); });
+  RunDetached([data, bytes] { Unmap(data, bytes); });
 }
 
 bool LinksTo(const std::string& path, const std::string& name) {

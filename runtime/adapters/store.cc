@@ -27,7 +27,7 @@ std::shared_ptr<const Adapter> FreedAside(std::shared_ptr<Adapter> adapter) {
   const Adapter* const pointer = adapter.get();
   return {pointer, [owned = std::move(adapter)](const Adapter*) mutable {
             owned->source.owners.clear();
-            RunAside([last = std::move(owned)] {});
+            RunDetached([last = std::move(owned)] {});
           }};
 }
 

@@ -169,7 +169,8 @@ Status BaseStage::Run(Task& task, Range rows, Scratch& scratch) {
   return Invalid("tensor ", Quoted(*task.name), " differs from the one that tie_word_embeddings ties it to");
 }
 
-StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arrivals, const Crew& crew) {
+StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arrivals,
+                                                 const ThreadLimit& thread_limit) {
   std::vector<HostTensor> dense;
   std::vector<Delta> deltas;
   for (const Arrival& arrival : arrivals) {
@@ -180,18 +181,18 @@ StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arr
       dense.push_back({arrival.spec->name, arrival.spec->dtype, arrival.spec->shape, arrival.data});
     }
   }
-  RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), crew, [&](int, int64_t i) { return deltas[i].Check(); }));
+  RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), thread_limit, [&](int, int64_t i) { return deltas[i].Check(); }));
   ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, dense));
   RETURN_IF_ERROR(Place(tasks));
 
-  std::vector<Scratch> scratch(crew.threads);
+  std::vector<Scratch> scratch(thread_limit.threads);
   for (const bool comparing : {false, true}) {
     std::vector<std::pair<Task*, Range>> blocks;
     for (Task& task : tasks) {
       if ((task.action == Task::Action::kCompare) != comparing) continue;
       for (const Range& rows : RowBlocks(task.target)) blocks.emplace_back(&task, rows);
     }
-    RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), crew, [&](int thread, int64_t i) {
+    RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), thread_limit, [&](int thread, int64_t i) {
       return Run(*blocks[i].first, blocks[i].second, scratch[thread]);
     }));
   }

@@ -41,7 +41,7 @@ class BaseStage {
 
   // Checks, converts and cuts all tensors declared since the last call; in place, into live memory. Returns, for each
   // that is a delta, this rank's part of its checksum.
-  StatusOr<std::vector<uint64_t>> Stage(const std::vector<Arrival>& arrivals, const Crew& crew);
+  StatusOr<std::vector<uint64_t>> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit);
 
   // Queues the copies into live memory. The stage must live until they are done.
   void Apply();

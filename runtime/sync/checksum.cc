@@ -84,7 +84,8 @@ StatusOr<std::vector<MatrixId>> FindMatrices(const ParameterTable& table, const 
 }
 
 StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& table, Device& device,
-                                                      const std::vector<MatrixId>& matrices, const Crew& crew) {
+                                                      const std::vector<MatrixId>& matrices,
+                                                      const ThreadLimit& thread_limit) {
   struct Block {
     size_t region = 0;
     View live;
@@ -102,8 +103,8 @@ StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& tabl
       regions.push_back({matrix, region.rows, region.cols, region.primary});
     }
   }
-  std::vector<Scratch> scratch(crew.threads);
-  RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), crew, [&](int thread, int64_t i) {
+  std::vector<Scratch> scratch(thread_limit.threads);
+  RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), thread_limit, [&](int thread, int64_t i) {
     const Block& block = blocks[i];
     const View host = ScratchLike(block.live, scratch[thread]);
     RETURN_IF_ERROR(device.Transfer(block.live, host));

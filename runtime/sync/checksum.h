@@ -43,7 +43,8 @@ struct RegionChecksum {
 
 // Reads this rank's live weights beside the device's queue. The placement must be frozen.
 StatusOr<std::vector<RegionChecksum>> ChecksumRegions(const ParameterTable& table, Device& device,
-                                                      const std::vector<MatrixId>& matrices, const Crew& crew);
+                                                      const std::vector<MatrixId>& matrices,
+                                                      const ThreadLimit& thread_limit);
 
 // Adds up all ranks' regions into one checksum per matrix. Copies of a region that disagree are DATA_LOSS.
 StatusOr<std::vector<uint64_t>> CombineChecksums(const ParameterTable& table, const std::vector<MatrixId>& matrices,
