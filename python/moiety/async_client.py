@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import grpc
@@ -14,7 +14,7 @@ from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.generation import Generation, Prompt, RequestFields
 from moiety.push.transaction import PushReport
 from moiety.sample import Sample
-from moiety.text import Tokenizer
+from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import engine_pb2_grpc
 
 if TYPE_CHECKING:
@@ -80,13 +80,14 @@ class AsyncClient:
         api_key: str | None = None,
         admin_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: TokenizerSource | None = None,
     ) -> None:
         self.address = address
         self._client = Client(
             address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
         )
         self._channel: grpc.aio.Channel | None = None  # Opened within the event loop.
+        self._has_tokenizer = False
 
     @staticmethod
     async def from_ready_file(path: str | os.PathLike[str], timeout: float = 600, **options: Any) -> "AsyncClient":
@@ -107,8 +108,7 @@ class AsyncClient:
 
     async def generate(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> list[Sample]:
         """The `n` samples of each prompt (token ids or text), prompt by prompt."""
-        await self._connect()
-        generation = Generation(prompts, fields, lambda: self.tokenizer, stream=False)
+        generation = await self._prepare(prompts, fields, stream=False)
         async for _ in self._run(generation):
             pass
         return generation.samples()
@@ -117,18 +117,24 @@ class AsyncClient:
         self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]"
     ) -> AsyncGenerator[Sample, None]:
         """Yields a sample with all its tokens so far each time it grows. `aclose` cancels the rest."""
-        await self._connect()
-        samples = self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
+        samples = self._run(await self._prepare(prompts, fields, stream=True))
         try:
             async for sample in samples:
                 yield sample
         finally:
             await samples.aclose()
 
-    async def _connect(self) -> None:
+    async def _prepare(self, prompts: Iterable[Prompt], fields: RequestFields, *, stream: bool) -> Generation:
+        """Does in a thread what would block the event loop: the first contact, and loading the tokenizer."""
         if self._channel is None:
             await asyncio.to_thread(self._client.connection.instance)
             self._channel = self._channel or self._client.connection.open_async_channel()
+        if isinstance(prompts, Iterator):
+            prompts = list(prompts)  # They are read twice.
+        if not self._has_tokenizer and isinstance(prompts, Iterable) and any(isinstance(p, str) for p in prompts):
+            await asyncio.to_thread(lambda: self.tokenizer)
+            self._has_tokenizer = True
+        return Generation(prompts, fields, lambda: self.tokenizer, stream=stream)
 
     async def _run(self, generation: Generation) -> AsyncGenerator[Sample, None]:
         if not generation.request.prompts:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from moiety import demo, gateway, watch
 from moiety.client import DEFAULT_ADDRESS, Client
+from moiety.detokenizer import Detokenizer
 from moiety.errors import Error, did_you_mean
 from moiety.generation import RequestFields
 from moiety.launcher import launch
@@ -21,7 +23,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Parser(argparse.ArgumentParser):
-    """Names a misspelt flag with the nearest one. With abbreviations, `--api-key KEY` would pass for a path."""
+    """Suggests the nearest flag for a misspelt one.
+
+    It allows no abbreviations, or `--api-key KEY` would be read as `--api-key-file` and print the key in an error.
+    """
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self.allow_abbrev = False
@@ -48,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _printable(text: str) -> str:
-    """A model's output must not steer the terminal."""
+    """Escapes control characters, so that a model's output cannot send commands to the terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -60,7 +65,8 @@ def _credentials(args: argparse.Namespace) -> grpc.ChannelCredentials | None:
 
 
 def _connect(args: argparse.Namespace) -> Client:
-    api_key, admin_key = (path.read_text() if path else None for path in (args.api_key_file, args.admin_key_file))
+    key_files = (args.api_key_file, args.admin_key_file)
+    api_key, admin_key = (path.read_text("utf-8") if path else None for path in key_files)
     options = dict(api_key=api_key, admin_key=admin_key, credentials=_credentials(args), tokenizer=args.tokenizer)
     if args.model:
         return launch(args.model, ranks=args.ranks, args=shlex.split(args.engine_args), **options)
@@ -99,14 +105,14 @@ def _chat(client: Client, args: argparse.Namespace) -> None:
         if not question.strip():
             continue
         messages.append({"role": "user", "content": question})
-        prompt, shown = tokenizer.encode_chat(messages), ""
+        prompt = tokenizer.encode_chat(messages)
+        detokenizer, pieces = Detokenizer(tokenizer, after=prompt), []
         for sample in client.stream([prompt], **_fields(args)):
-            text = tokenizer.decode(sample.token_ids, after=prompt)
-            text = text if sample.finish_reason else text.rstrip("\ufffd")
-            print(_printable(text[len(shown) :]), end="", flush=True)
-            shown = text
-        print()
-        messages.append({"role": "assistant", "content": shown})
+            pieces.append("".join(map(detokenizer.add, sample.new_token_ids)))
+            print(_printable(pieces[-1]), end="", flush=True)
+        pieces.append(detokenizer.finish())
+        print(pieces[-1])
+        messages.append({"role": "assistant", "content": "".join(pieces)})
 
 
 def _push(client: Client, args: argparse.Namespace) -> None:
@@ -128,9 +134,14 @@ def _push(client: Client, args: argparse.Namespace) -> None:
 def _status(client: Client, args: argparse.Namespace) -> None:
     if args.watch is not None:
         return watch.run(client, args.watch)
-    status = client.status()
-    values = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields}
-    print(json.dumps(values, indent=1, default=list))
+    print(json.dumps(client.status(), indent=1, default=_as_json))
+
+
+def _as_json(value: Any) -> Any:
+    """A message as a dict, and a repeated field as a list. Protobuf's own JSON would put 64-bit numbers in quotes."""
+    if isinstance(value, Message):
+        return {field.name: getattr(value, field.name) for field in value.DESCRIPTOR.fields}
+    return list(value)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -14,7 +14,7 @@ from moiety.generation import Generation, Prompt, RequestFields
 from moiety.push import WeightsClient
 from moiety.ready_file import wait_for_engine
 from moiety.sample import Sample
-from moiety.text import Tokenizer
+from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc
 
 if TYPE_CHECKING:
@@ -27,8 +27,9 @@ _Self = TypeVar("_Self", bound="Client")
 class Client(WeightsClient):
     """Talks to `moiety serve` at `host:port`, from any number of threads.
 
-    It connects at its first call. `credentials` are gRPC's, for TLS. `tokenizer` is a folder or hub id for text
-    prompts; the default is the engine's model folder, which this host must then be able to read.
+    It connects at its first call. `credentials` are gRPC's, for TLS. `tokenizer` encodes text prompts, and is a
+    folder, a hub id or a transformers tokenizer; the default is the engine's model folder, which this host must then
+    be able to read.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Client(WeightsClient):
         api_key: str | None = None,
         admin_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: TokenizerSource | None = None,
     ) -> None:
         self.address = address
         self.connection = Connection(address, api_key=api_key, admin_key=admin_key, credentials=credentials)
@@ -55,7 +56,7 @@ class Client(WeightsClient):
         api_key: str | None = None,
         admin_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: TokenizerSource | None = None,
     ) -> "Client":
         """Waits until the engine that wrote the file answers. A stale file is read again until it is replaced."""
         make_client = functools.partial(

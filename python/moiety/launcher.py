@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
+import psutil
 
 from moiety.client import Client
 from moiety.errors import Error
 from moiety.hub import model_folder
+from moiety.text import TokenizerSource
 
 _STOP_SECONDS = 30.0
 _ORDERLY_SECONDS = 10.0
@@ -43,20 +44,14 @@ def engine_command(arguments: Sequence[str], *, ranks: int = 1) -> list[str]:
 
 
 def engine_environment() -> dict[str, str]:
-    """This process's, without its place in a Slurm or MPI job, and with leave to run as root, as in a container."""
+    """The environment for a new engine: this process's, without the variables that tie it to a Slurm or MPI job.
+
+    It also lets mpirun run as root, as it must in many containers.
+    """
     in_job = "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ
     dropped = ("SLURM_", "OMPI_", "PMIX_", "PMI_") if in_job else ("SLURM_",)
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", **kept}
-
-
-def _children(parent: int) -> list[int]:
-    children = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):  # It has ended.
-            if int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[1]) == parent:
-                children.append(int(pid))
-    return children
 
 
 class _Job:
@@ -76,7 +71,7 @@ class _Job:
             errors="replace",
             start_new_session=True,  # Ctrl-C is for the caller to handle.
         )
-        # Its input closes when this process ends, even by SIGKILL.
+        # The guard stops the engine when its input closes, which happens when this process ends, even by SIGKILL.
         self._guard = subprocess.Popen(
             ["sh", "-c", 'read -r _; kill "$0"', str(self.process.pid)],
             stdin=subprocess.PIPE,
@@ -102,31 +97,38 @@ class _Job:
         while not ready_file.exists():
             if self.process.poll() is not None:
                 self._reader.join(_STOP_SECONDS)
-                message = f"the engine ended with status {self.process.returncode}:\n{self._last_words()}"
+                message = f"the engine ended with status {self.process.returncode}:\n{self._log_tail()}"
                 raise Error(message, grpc.StatusCode.UNAVAILABLE)
             if time.monotonic() > deadline:
                 raise Error(f"the engine was not ready after {timeout:g} s", grpc.StatusCode.DEADLINE_EXCEEDED)
             time.sleep(0.02)
         return ready_file.read_text().strip()
 
-    def _last_words(self) -> str:
-        """After a refusal (status 1 or 2), mpirun's notices only bury the cause. After a crash they hold it."""
+    def _log_tail(self) -> str:
+        """The end of the log. mpirun's notices explain a crash, but only hide a refusal (status 1 or 2)."""
         output = "".join(self.lines)
         if self.process.returncode in (1, 2):
             output = _MPIRUN_NOTICE.sub("", output).strip() or output
         return "\n".join(output.strip().splitlines()[-30:])
 
     def _signal_ranks(self) -> None:
-        """A signalled mpirun kills them within a second. Under MPS, that can fault the GPU's other processes too."""
-        ranks = _children(self.process.pid) if self.process.poll() is None and self._under_mpirun else []
+        """Sends SIGTERM to the ranks themselves.
+
+        If mpirun gets the signal, it kills them within a second. Under NVIDIA MPS, killing a process in the middle of a
+        kernel can fault the GPU's other processes too.
+        """
+        ranks = []
+        if self._under_mpirun and self.process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                ranks = psutil.Process(self.process.pid).children()
         for rank in ranks:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(rank, signal.SIGTERM)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.terminate()
         if not ranks:
             self.process.terminate()
 
     def stop(self) -> None:
-        if os.getpid() != self._owner:  # A forked child, such as a data loader.
+        if os.getpid() != self._owner:  # A forked child, such as a data loader, must leave the engine running.
             return
         ends = {self._signal_ranks: _ORDERLY_SECONDS, self.process.terminate: _STOP_SECONDS, self.process.kill: None}
         for end, patience in ends.items():
@@ -147,7 +149,7 @@ class LaunchedClient(Client):
 
     @property
     def process(self) -> "subprocess.Popen[str]":
-        """mpirun, or the engine itself if it has one rank."""
+        """The mpirun process, or the engine's own if it has one rank."""
         return self._job.process
 
     @property
@@ -168,7 +170,7 @@ def launch(
     api_key: str | None = None,
     admin_key: str | None = None,
     credentials: grpc.ChannelCredentials | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
+    tokenizer: TokenizerSource | None = None,
     timeout: float | None = None,
     quiet: bool = False,
 ) -> LaunchedClient:
@@ -184,12 +186,12 @@ def launch(
         raise Error(f"launch sets {clash.pop()} itself; leave it out of args")
     command = engine_command(["serve"], ranks=ranks)  # Fails before any download.
     with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moiety-")))  # Ours alone to read.
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moiety-")))  # Private to this user.
         command += ["--model", str(model_folder(model).absolute()), "--ready-file", str(folder / "ready")]
         command += [] if "--port" in given else ["--port", "0"]
         for flag, key in (("api-key-file", api_key), ("admin-key-file", admin_key)):
             if key is not None and f"--{flag}" not in given:
-                (folder / flag).write_text(key)
+                (folder / flag).write_text(key, "utf-8")
                 command += [f"--{flag}", str(folder / flag)]
         job = _Job(command + flags, quiet)
         cleanup.callback(weakref.finalize(job, job.stop))  # Also runs at exit.

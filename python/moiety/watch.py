@@ -29,13 +29,18 @@ def run(client: Client, interval: float) -> None:
         time.sleep(interval)
 
 
-def rank_loads(loads: Sequence[Sequence[int]], slots: Sequence[Sequence[int]], ranks: int) -> npt.NDArray[np.float64]:
-    """Tokens as [MoE layer, rank], from loads by expert and experts by slot. Replicas share their expert's evenly."""
+def rank_loads(
+    loads: Sequence[Sequence[int]], expert_map: Sequence[Sequence[int]], ranks: int
+) -> npt.NDArray[np.float64]:
+    """The tokens of each [MoE layer, rank], given each expert's tokens and the expert in each expert slot.
+
+    An expert's replicas are taken to share its tokens evenly.
+    """
     rows = []
-    for tokens, layer in zip(loads, slots, strict=True):
+    for tokens, layer in zip(loads, expert_map, strict=True):
         experts = np.array(layer)
-        by_slot = np.array(tokens, np.float64)[experts] / np.bincount(experts)[experts]
-        rows.append(by_slot.reshape(ranks, -1).sum(axis=1))
+        by_expert_slot = np.array(tokens, np.float64)[experts] / np.bincount(experts)[experts]
+        rows.append(by_expert_slot.reshape(ranks, -1).sum(axis=1))
     return np.array(rows)
 
 
@@ -57,10 +62,16 @@ def _engine_lines(
         f"generated  {counter('generated_tokens')} tokens",
         f"KV cache   {status.used_pages:,} of {status.total_pages:,} pages, {status.preemptions:,} preemptions",
     ]
+    if status.dummy_weights:
+        lines.append("weights    dummy: some are still random")
+    for push in status.open_pushes:
+        target = f"adapter {push.adapter}" if push.adapter else "base weights"
+        lines.append(f"push       {target}, from {push.sender}, open for {push.age_seconds:.0f} s")
     if status.draft_tokens:
         accepted = status.accepted_draft_tokens / status.draft_tokens
         lines.append(f"drafts     {counter('draft_tokens')} tokens, {accepted:.0%} accepted")
-    return [line if line.isprintable() else ascii(line)[1:-1] for line in lines]  # A path must not steer the terminal.
+    # Control characters in a path or a name must not reach the terminal.
+    return [line if line.isprintable() else ascii(line)[1:-1] for line in lines]
 
 
 def _expert_lines(client: Client, status: engine_pb2.StatusResponse) -> list[str]:
@@ -74,8 +85,8 @@ def _expert_lines(client: Client, status: engine_pb2.StatusResponse) -> list[str
             raise
         return [f"experts    {error.message}"]
     placement = client.connection.call(stub.ExpertMap, balance_pb2.ExpertMapRequest())
-    slots = [layer.experts for layer in placement.layers]
-    table = rank_loads([layer.tokens for layer in loads.layers], slots, placement.ranks)
+    expert_map = [layer.experts for layer in placement.layers]
+    table = rank_loads([layer.tokens for layer in loads.layers], expert_map, placement.ranks)
     if not table.any():
         return ["experts    no tokens counted yet"]
     totals = table.sum(axis=0)

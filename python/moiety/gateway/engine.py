@@ -22,6 +22,7 @@ class Engine:
         self.facts = connection.instance()
         self.errors = connection.errors
         self.metadata = tuple(entry for entry in connection.metadata() if entry[0] != "authorization")
+        self.metadata += (("moiety-forwarded", "1"),)  # Nor with the rights of the user who runs the gateway.
         self.channel = connection.open_async_channel()
         self.stub = engine_pb2_grpc.EngineStub(self.channel)
         self.weights = weights_pb2_grpc.WeightsStub(self.channel)
