@@ -46,7 +46,7 @@ class Tokenizer:
     """
 
     def __init__(self, model: TokenizerSource) -> None:
-        self._tokenizer: Any = _load(model) if isinstance(model, str | os.PathLike) else model
+        self._tokenizer = _load(model)
         # A base model that was tuned for chat often names its end of turn here, and not in its config files.
         end = self._tokenizer.eos_token_id
         self.stop_token_ids: list[int] = [] if end is None else [end]
@@ -97,7 +97,9 @@ class Tokenizer:
         return ChatPrompt(ids, self.stop_token_ids)
 
 
-def _load(model: str | os.PathLike[str]) -> Any:
+def _load(model: TokenizerSource) -> Any:
+    if not isinstance(model, str | os.PathLike):
+        return model
     name = os.fspath(model)
     if not os.path.isdir(name):
         check_hub_id(model)
