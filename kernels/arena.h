@@ -1,4 +1,4 @@
-// Several matrices in one allocation.
+// Places several matrices in one device or host allocation: plan each one, then allocate them all at once.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,7 @@ class Arena {
  public:
   static constexpr int64_t kAlignment = 256;
 
-  // Gives `view` its shape now, and its memory at Allocate; it must not move until then.
+  // Gives `view` its shape now and its memory at Allocate. The View object must stay at its address until then.
   void Plan(View& view, DType dtype, int64_t rows, int64_t cols) {
     view = View::Dense(nullptr, dtype, rows, cols);
     views_.push_back(&view);

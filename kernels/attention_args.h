@@ -1,4 +1,7 @@
-// Arguments of paged attention.
+// Arguments of Backend::Attention and Backend::LatentAttention, which attend over a paged KV cache.
+//
+// A step's tokens are the rows of each activation matrix. The cache is divided into pages of kPageSize tokens, and a
+// page table lists each sequence's pages in order of position.
 #pragma once
 
 #include <cstdint>
@@ -11,30 +14,36 @@ namespace moiety {
 
 inline constexpr int kPageSize = 16;  // Tokens.
 
-// Consecutive rows that hold consecutive positions of one sequence.
+// The rows that one sequence prefills in a step: consecutive rows, for consecutive positions.
 struct PrefillSpan {
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t first_position = 0;
 };
 
-// The rows of a step: `decode_rows` single tokens, then the spans in order. A row attends to the positions of its
-// sequence up to its own. Decode launches depend on nothing else that the host knows, so a graph can replay them.
+// Says which sequence and position each row of a step belongs to. First come `decode_rows` rows of one token each, then
+// the prefill spans in order. A row attends to its sequence's positions up to its own. The kernel launches for decode
+// rows depend only on how many there are, so a CUDA graph can replay them for any sequences.
 //
-// Kernels read the device arrays, and what earlier steps have cached, while the kernels before them still run. So only
-// copies, ScatterInts and kernels that end with FinishBeforeDependents may write these arrays, and one of those
-// must come between two calls that use the same cache.
+// On a GPU, attention kernels start to read these device arrays, and the cache entries of earlier steps, while the
+// kernels before them are still running (see cuda/launch.cuh). So the arrays may be written only by an operation that
+// later kernels cannot overlap: a copy, ScatterInts, or a kernel that ends with FinishBeforeDependents. One such
+// operation must also come between two attention calls that use the same cache.
 struct AttentionBatch {
   int32_t decode_rows = 0;
-  std::span<const PrefillSpan> spans;         // Host.
-  const PrefillSpan* device_spans = nullptr;  // The same, on the device.
+  std::span<const PrefillSpan> spans;         // In host memory.
+  const PrefillSpan* device_spans = nullptr;  // The same spans, in device memory.
   const int32_t* positions = nullptr;         // Device: [rows].
-  const int32_t* sequences = nullptr;  // Device: [rows], a row of page_table. -1 pads a decode row: its output is 0.
-  View page_table;                     // I32 [sequences, pages of the longest context].
-  // Several decode rows may hold positions of one sequence. Each then sees the entries of those before it.
+  // Device: [rows], each row's sequence index, which is its row of `page_table`. -1 marks a decode row as padding,
+  // whose output is 0.
+  const int32_t* sequences = nullptr;
+  View page_table;  // I32 [sequences, pages of the longest context].
+  // Set when drafts are verified: several decode rows then hold positions of one sequence, and each must see the cache
+  // entries that the rows before it append in the same call.
   bool rows_share_sequences = false;
 };
 
+// Which two channels rotary position embedding (RoPE) rotates together: i and i + width / 2, or 2i and 2i + 1.
 enum class RopePairing { kHalfSplit, kAdjacent };
 
 struct Rope {
@@ -42,31 +51,35 @@ struct Rope {
   RopePairing pairing = RopePairing::kHalfSplit;
 };
 
-// A cache is [pages * kPageSize, width] in the activation type; the order inside a page is the back end's own.
-// Entries past a sequence's end hold anything, NaN included.
+// Each `cache` below is [pages * kPageSize, width] in the activation type. A back end chooses the layout inside a page.
+// Entries past a sequence's end may hold anything, NaN included.
 
-// Grouped-query attention: norm each head, clip, rotate, append to the cache, attend.
+// Grouped-query attention. In order: apply RMSNorm to each Q and K head, clip, apply RoPE, append K and V to the cache,
+// and attend.
 struct AttentionArgs {
   View qkv;  // [rows, (heads + 2 * kv_heads) * head_dim]: Q, K, V. May be overwritten.
   int heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;  // Even; the rope is as wide.
+  int head_dim = 0;  // Even. RoPE covers the whole head.
   View q_norm;       // [1, head_dim] RMSNorm weights, both or neither.
   View k_norm;
   float eps = 0;
   float clip = 0;  // If positive, Q, K and V are clamped to [-clip, clip].
   Rope rope;
   float scale = 0;
-  // If positive, a row sees only this many positions, its own among them. Pages that lie wholly before the window of
-  // a sequence's first row in the step are not read, nor are their entries in the page table.
+  // A sliding window: if positive, a row sees only this many positions, its own included. Pages that lie wholly before
+  // the window of a sequence's first row in the step are never read, and neither are their page table entries.
   int window = 0;
   View cache;  // Width 2 * kv_heads * head_dim.
   View out;    // [rows, heads * head_dim]
-  // F32 [1, heads]: for each head one more score, which is not scaled and has no value. Optional.
+  // Attention sinks, F32 [1, heads]. Each is one more score in its head's softmax, which is not multiplied by `scale`
+  // and has no value vector. Optional.
   View sinks;
 };
 
-// Latent attention over a compressed cache: rotate, append, attend, and project through kv_b.
+// Multi-head latent attention (MLA). The cache holds one latent vector and one RoPE key for each token, and kv_b maps a
+// latent to each head's key and value. "nope" is the part of a query or key that RoPE leaves alone. In order: apply
+// RoPE, append to the cache, and attend.
 struct LatentAttentionArgs {
   View q;       // [rows, heads * (nope_dim + rope width)], each head [nope | rope]. May be overwritten.
   View latent;  // [rows, kv_b.in() + rope width]: the normalised latent, then the unrotated key. May be overwritten.
@@ -74,12 +87,13 @@ struct LatentAttentionArgs {
   int nope_dim = 0;
   int value_dim = 0;
   Weight kv_b;    // [heads * (nope_dim + value_dim), latent width], each head [key | value]. Plain or block FP8.
-  LoraArgs lora;  // On kv_b: one part, whole factors, no bias, no reducer.
+  LoraArgs lora;  // The adapters on kv_b. They have one part, unsharded factors, no bias and no reducer.
   Rope rope;
   float scale = 0;
   View cache;  // As wide as `latent`.
   View out;    // [rows, heads * value_dim]
-  // I32 [rows, top-k], as SelectArgs leaves it: the only positions that each row attends to. Optional.
+  // For sparse attention: I32 [rows, top-k], the output of Backend::Select. A row attends only to these positions.
+  // Optional.
   View selection;
 };
 

@@ -1,4 +1,7 @@
-// The operations that a model is written in.
+// The operations that models are written in. kernels/cpu/ and kernels/cuda/ each implement all of them.
+//
+// An operation's arguments, and what it computes, are described in the *_args.h header of its struct. In those headers
+// a "row" is one token of the step, and "Device:" marks a pointer to device memory.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +22,13 @@ namespace moiety {
 
 struct DraftArgs;  // kernels/draft_args.h
 
-// Calls queue work on the device and never wait for it. Unless an argument says otherwise, a view has the activation
-// type, vectors (norm weights, biases) have the weights' float type, any view may be strided, and any size works,
-// zero rows included. Sums are kept in F32, and equal inputs give equal bits. Scratch memory grows in place to fit the
-// largest call so far, so the largest step should run before the rest of memory is handed out.
+// Calls queue work on the device and never wait for it. Unless an argument says otherwise:
+// - a view has the activation type, and norm weights and biases have the weights' float type;
+// - any view may be strided, and any size works, zero rows included;
+// - sums are accumulated in F32, and equal inputs give equal bits.
+//
+// Scratch memory grows to fit the largest call so far, so run the largest step before giving the remaining memory to
+// the KV cache.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -41,7 +47,8 @@ class Backend {
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;
   virtual void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) = 0;
   virtual void Select(const AttentionBatch& batch, const SelectArgs& args) = 0;
-  // Select, then LatentAttention over that selection. A GPU prepares the queries while it selects.
+  // Select, then LatentAttention over that selection. It is one call so that a GPU can prepare the queries while it
+  // selects.
   virtual void SelectAndAttend(const AttentionBatch& batch, const SelectArgs& select,
                                const LatentAttentionArgs& args) = 0;
   virtual void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) = 0;
@@ -58,7 +65,8 @@ class Backend {
   virtual void GatherRows(View from, const int32_t* rows, View out) = 0;
   // out[r] = the sum, in order, of from[rows[r, j]] where rows[r, j] >= 0. `rows` is dense I32 [out.rows, n].
   virtual void SumRows(View from, View rows, View out) = 0;
-  // out = the sum, in order, of the from.rows / out.rows slices of `from`. Both are dense, and both F32 or neither.
+  // `from` is several matrices of the shape of `out`, stacked, and `out` becomes their sum, taken in order. Both are
+  // dense, and either both or neither are F32.
   virtual void SumSlices(View from, View out) = 0;
   // out += x
   virtual void Add(View x, View out) = 0;
@@ -66,17 +74,18 @@ class Backend {
   virtual void Scale(float factor, View values) = 0;
   // to[updates[i, 0]] = updates[i, 1], for dense I32 `updates` [n, 2] with distinct indices.
   virtual void ScatterInts(View updates, int32_t* to) = 0;
-  // Where tokens[r] < 0 and sequences[r] >= 0: tokens[r] = last_tokens[sequences[r]]. `tokens` is I32 [rows, 1].
+  // Fills in the input tokens that the host did not yet know when it planned the step: where tokens[r] < 0 and
+  // sequences[r] >= 0, tokens[r] = last_tokens[sequences[r]]. `tokens` is I32 [rows, 1].
   virtual void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) = 0;
   using Fill = moiety::Fill;
   virtual void FillRandom(const Fill& fill, View out) = 0;
 };
 
 struct BackendOptions {
-  int threads = 1;  // CPU.
-  int gpu = 0;      // CUDA ordinal.
-  // A row's bits depend on nothing but that row's own inputs: not on the other rows, on their number, on the slot
-  // that holds an expert or adapter, nor on how its sequence was cut into steps.
+  int threads = 1;  // For the CPU back end.
+  int gpu = 0;      // For the CUDA back end: the device ordinal.
+  // Makes a row's result depend, bit for bit, only on that row's own inputs: not on the other rows or their number, on
+  // which expert slot or adapter slot is used, or on how its sequence was split into steps.
   bool deterministic = false;
   bool fp8_activations = false;  // See kLeastRowsToQuantise.
 
@@ -87,7 +96,8 @@ struct BackendOptions {
 
 std::unique_ptr<Backend> MakeCpuBackend(const BackendOptions& options);
 
-// The number of GPUs, at least one; or why none can be used (no CUDA in this build, no driver, no device).
+// The number of GPUs, which is at least one, or an error that says why none can be used (no CUDA in this build, no
+// driver, no device).
 StatusOr<int> CountGpus();
 StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const BackendOptions& options);
 

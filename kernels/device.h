@@ -1,4 +1,4 @@
-// Memory, copies and ordering on one device.
+// The Device interface: memory, copies, events and graphs on one GPU, or on the host for the CPU back end.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace moiety {
 
-// What an allocation holds. kWeights (adapter slots too) and kKvCache can sleep.
+// What an allocation holds. Device::Sleep can release kWeights, which includes the adapter slots, and kKvCache.
 enum class MemoryTag { kWeights, kKvCache, kScratch };
 
 // Owns an allocation. It must not outlive its device.
@@ -22,7 +22,7 @@ struct MemoryInfo {
   int64_t total_bytes = 0;
 };
 
-// Device memory that another process owns. Only Transfer may read it.
+// Device memory that another process owns, mapped through CUDA IPC. Only Device::Transfer may read it.
 struct ForeignMemory {
   Buffer mapping;
   int64_t bytes = 0;
@@ -46,15 +46,16 @@ class Graph {
   virtual void Launch() = 0;
 };
 
-// One in-order queue, fed by one thread unless a call says otherwise. The CPU runs each call before it returns.
-// A queued call that fails poisons the device: Synchronize and Event::Done then return its error.
+// A device has one in-order queue of work. One thread makes all calls, except those marked "any thread". On the CPU
+// each call has finished when it returns. Once queued work has failed, Synchronize and Event::Done keep returning its
+// error.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual bool is_gpu() const = 0;
   virtual std::string name() const = 0;
-  // Tells GPUs apart, whichever of them a process is shown. Empty on the CPU.
+  // The GPU's UUID, which is the same in every process whatever CUDA_VISIBLE_DEVICES says. Empty on the CPU.
   virtual std::string id() const { return ""; }
   // The queue's cudaStream_t, for collectives. Null on the CPU.
   virtual void* stream() const = 0;
@@ -64,11 +65,12 @@ class Device {
   virtual StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) = 0;
   // Host memory that queued copies use without waiting (pinned, on a GPU). Any thread.
   virtual StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
-  // Maps the allocation that a CUDA IPC handle stands for. The handle may be any bytes. Any thread.
+  // Maps the allocation that a CUDA IPC handle stands for. A malformed handle gives an error. Any thread.
   virtual StatusOr<ForeignMemory> OpenForeign(const std::string& handle) = 0;
 
-  // Gives back the memory of every allocation with `tag`, parking its contents on the host if `keep`.
-  // Wake maps it again at the same addresses, restored or zeroed. Both wait for the queue.
+  // Sleep releases the memory of every allocation with `tag`, after copying its contents to the host if `keep`. Wake
+  // maps memory at the same addresses again, with those contents or with zeros. Both first wait for the queue to
+  // finish.
   virtual Status Sleep(MemoryTag tag, bool keep) = 0;
   virtual Status Wake(MemoryTag tag) = 0;
 
@@ -76,8 +78,8 @@ class Device {
   virtual void Copy(View from, View to) = 0;
   virtual void Zero(View view) = 0;
 
-  // Copies beside the queue, unordered against it, and returns when done. Any thread; either side may be ordinary
-  // host memory. It does not delay queued work.
+  // Copies outside the queue, neither waiting for queued work nor delaying it, and returns when the copy is done.
+  // Either side may be ordinary host memory. Any thread.
   virtual Status Transfer(View from, View to) = 0;
 
   virtual std::unique_ptr<Event> NewEvent() = 0;

@@ -1,4 +1,11 @@
-// The bookkeeping of drafting. It lives on the device, so that no step waits to learn how many drafts were accepted.
+// Arguments and implementation of Backend::Draft, the bookkeeping of speculative decoding (see docs/drafting.md).
+//
+// A decoding sequence has 1 + `drafts` rows in a step: its last sampled token, then the tokens that the draft head
+// guessed would follow. The model runs on all of them. They are then sampled one round at a time, until a sample
+// differs from the next draft. Last, the draft head proposes new drafts, one in each round.
+//
+// All of this state lives on the device, so that the host never waits to learn how many drafts were accepted. Both back
+// ends run the functions below.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +17,13 @@ namespace moiety {
 
 // A sequence that samples in this step.
 struct DraftSequence {
-  int32_t slot = -1;  // -1 marks padding.
-  int32_t row = 0;    // The first of the rows that may be sampled.
-  int32_t rows = 1;   // More than one if they are the last sampled token and its drafts.
+  int32_t slot = -1;  // The sequence index. -1 marks padding.
+  int32_t row = 0;    // Its first row in the step that may be sampled.
+  int32_t rows = 1;   // 1 at the end of a prefill; otherwise the last sampled token and its drafts.
   int32_t limit = 0;  // A row at this position or later is padding.
 };
 
-// Where the rows of a forward pass are described.
+// The device arrays that describe the rows of a forward pass: each row's token, position and sequence index.
 struct DraftRows {
   int32_t* tokens = nullptr;
   int32_t* positions = nullptr;
@@ -24,31 +31,32 @@ struct DraftRows {
 };
 
 enum class DraftPhase : int32_t {
-  kLayOut,   // Before the model runs: fills in the rows that verify.
-  kAccept,   // After the model has sampled row `round` of each sequence: goes on only if that token was the draft.
-  kPropose,  // After the head has sampled draft `round`: keeps it, and describes the head's next pass.
+  kLayOut,   // Before the model runs: fills in each sequence's rows from its last token and drafts.
+  kAccept,   // After row `round` was sampled: a sequence goes on only if that token was its next draft.
+  kPropose,  // After the draft head sampled draft `round`: stores it, and fills in the head's next row.
 };
 
 // All pointers are device memory, with an entry for each sequence unless they say otherwise.
 struct DraftArgs {
   DraftPhase phase = DraftPhase::kLayOut;
   int32_t round = 0;
-  int32_t count = 0;
+  int32_t count = 0;  // The number of entries in `sequences`.
   int32_t drafts = 0;
   const DraftSequence* sequences = nullptr;
-  // [slots, drafts + 2], kept between steps: the last sampled token's position, that token, and its drafts.
+  // [sequence indices, drafts + 2], kept between steps: the last sampled token's position, that token, and its drafts.
   int32_t* state = nullptr;
 
-  DraftRows step;                  // [rows]. Rejected rows become padding.
-  int32_t* next_tokens = nullptr;  // [rows]: the head's input. Sampled rows are filled in.
-  SampleRow* samples = nullptr;    // The model's next round.
-  const int32_t* sampled = nullptr;
-  int32_t* counts = nullptr;     // Out: how many rounds were sampled.
-  int32_t* last_rows = nullptr;  // Out: the last row that was, or -1.
+  DraftRows step;                    // The model's rows. Those of rejected drafts become padding.
+  int32_t* next_tokens = nullptr;    // [rows]: the draft head's input, the token sampled at each row.
+  SampleRow* samples = nullptr;      // What Backend::Sample is to draw in the next round.
+  const int32_t* sampled = nullptr;  // The tokens that it drew in this round.
+  int32_t* counts = nullptr;         // Out: how many tokens the sequence has gained.
+  int32_t* last_rows = nullptr;      // Out: the sequence's last sampled row, or -1.
 
-  // The head samples into `deeper.tokens`. Each sequence counts as slot i there, and has a copy of its seen tokens.
+  // What Backend::Sample is to draw from the draft head, into `deeper.tokens`. These use i, the entry's place in
+  // `sequences`, as the sequence index, since drafts update a copy of the repetition penalty's seen tokens.
   SampleRow* draft_samples = nullptr;
-  DraftRows deeper;
+  DraftRows deeper;  // The rows of the draft head's later passes: one for each sequence.
 };
 
 namespace draft {
@@ -104,7 +112,7 @@ MOIETY_HOST_DEVICE inline void Propose(const DraftArgs& args, int i, int32_t* st
 
 }  // namespace draft
 
-// One sequence's part of Backend::Draft. It touches nothing of another's.
+// Backend::Draft for entry i of `sequences`. Entries share no data, so they can run in parallel.
 MOIETY_HOST_DEVICE inline void DraftOne(const DraftArgs& args, int i) {
   const int slot = args.sequences[i].slot;
   int32_t* state = args.state + (slot < 0 ? 0 : slot) * (args.drafts + 2);

@@ -1,4 +1,8 @@
-// Arguments of routing, of the expert MLP, and of moving rows between ranks.
+// Arguments of an MoE layer's operations: Backend::Route chooses each token's experts, Pack groups tokens by the rank
+// that holds those experts, and Experts runs the experts' MLPs.
+//
+// A route is one pair of a token and an expert that it chose. A logical id is an expert's number in the checkpoint. An
+// expert slot is a place for one expert's weights on some rank; a replicated expert has several.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +16,13 @@ namespace moiety {
 enum class RouterScore { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class GroupScore { kBestTwo, kBest };
 
-// score = that function of the logits; choice = score + bias. With groups, only the `top_groups` contiguous groups
-// whose two best choices sum highest (or whose best is highest) are open. The top_k best choices are taken, best first,
-// ties to the lower id. weight = scale * score, divided by (the sum of the chosen scores + 1e-20) if `normalize`; a
-// normalised softmax is thus a softmax over the chosen logits.
+// How a router turns a token's logits into experts and weights:
+// 1. An expert's score is the `score` function of the logits, and its choice value is score + RouteArgs::bias.
+// 2. With `groups`, the experts form that many contiguous expert groups. Each is rated by the sum of its two best
+//    choice values, or by its best, and only the `top_groups` best stay open.
+// 3. The `top_k` open experts with the best choice values are taken, best first, with ties going to the lower id.
+// 4. An expert's weight is scale * score, divided by (the sum of the chosen scores + 1e-20) if `normalize`. A
+//    normalised softmax is thus a softmax over the chosen logits.
 struct RouterRule {
   int top_k = 0;
   RouterScore score = RouterScore::kSoftmax;
@@ -26,7 +33,7 @@ struct RouterRule {
   GroupScore group_score = GroupScore::kBestTwo;
 };
 
-// Where each row goes. Both are dense [rows, k].
+// The k routes of each row. Both views are dense [rows, k].
 struct Routes {
   View slots;    // I32: expert slots, counted over all ranks; -1 for none.
   View weights;  // F32
@@ -36,45 +43,54 @@ struct RouteArgs {
   View x;           // [rows, hidden]
   Weight weight;    // [experts, hidden]. If empty, `logits` already holds the product.
   View logits;      // Dense F32 [rows, experts]; scratch when `weight` is given.
-  View logit_bias;  // [1, experts], added to the product, whoever made it. Optional.
-  View bias;        // F32 [1, experts]. Optional.
+  View logit_bias;  // [1, experts], added to the logits, whether or not `weight` is given. Optional.
+  View bias;        // F32 [1, experts]. It affects which experts are chosen, but not their weights. Optional.
   RouterRule rule;
-  // I32 [vocabulary, top_k]. If given, row r takes the experts in row tokens[r], in that order; one may be named twice.
+  // Hash routing: I32 [vocabulary, top_k]. If given, row r takes the experts listed for tokens[r], in that order. The
+  // list may name an expert twice.
   View token_experts;
   const int32_t* tokens = nullptr;  // Device: [rows].
-  int appended = 0;  // The logical ids experts .. experts + appended - 1 follow every row's choices, with weight 1.
-  const int32_t* sequences = nullptr;  // Device: [rows]. -1 marks padding: no routes, no load, `chosen` -1. Optional.
-  // I32 [experts + appended, 1 + most replicas]: a count, then that many slots. Row r takes replica
-  // (r + *rotation) mod count. If empty, slot = logical id.
+  // Shared experts that run as routed ones. They have the logical ids from `experts` on, and every row gets a route of
+  // weight 1 to each, after its own choices.
+  int appended = 0;
+  // Device: [rows]. -1 marks a padding row, which gets no routes, adds no load, and has -1 in `chosen`. Optional.
+  const int32_t* sequences = nullptr;
+  // Maps logical ids to expert slots: I32 [experts + appended, 1 + most replicas]. An expert's row has its count of
+  // replicas, then their expert slots. Row r takes replica (r + *rotation) mod count. If this is empty, an expert's
+  // slot is its logical id.
   View replicas;
   const int32_t* rotation = nullptr;  // Device: one non-negative number.
-  int32_t* loads = nullptr;           // Device: [experts + appended]; gains one for each route. Optional.
+  int32_t* loads = nullptr;           // Device: [experts + appended], counts the routes to each expert. Optional.
   View chosen;                        // Out: I32 [rows, top_k], logical ids. Always in range, even for NaN logits.
   Routes routes;                      // Out: k = top_k + appended.
 };
 
-// out[r] = sum over j, in order, of weights[r, j] * down(activation(gate x[r], up x[r])) for the expert in slots[r, j],
-// where each of the three products includes its bias and the adapter's term.
-// Routes outside [first_slot, first_slot + gate_up.count) are skipped, and a row with none left gives 0 whatever its
-// `x` holds. A row may name a slot twice.
+// out[r] = the sum over j, in order, of weights[r, j] * down(activation(gate x[r], up x[r])), with the expert in
+// slots[r, j]. Each of the three products includes its bias and the adapter's term.
+//
+// This rank holds the expert slots [first_slot, first_slot + gate_up.count), and skips routes to any other. A row with
+// no route here gives 0, whatever its `x` holds. A row may name an expert slot twice.
 struct ExpertsArgs {
   View x;  // [rows, hidden]
   Routes routes;
   int first_slot = 0;
-  int total_slots = 0;  // Over all ranks: a hint for how many routes stay here.
+  int total_slots = 0;  // Expert slots on all ranks. Only used to estimate how many routes stay here.
   Weight gate_up;       // Each [2 * width, hidden]: gate rows, then up rows.
   Weight down;          // Each [hidden, width].
   View gate_up_bias;    // [gate_up.count, 2 * width]. Optional.
-  View down_bias;       // [gate_up.count, hidden]. Optional: of ranks that split the width, only one passes it.
+  // [gate_up.count, hidden]. Optional. Where ranks shard the width and sum their outputs, only one passes it.
+  View down_bias;
   Activation activation;
-  LoraArgs gate_up_lora;  // Two parts. Tables go by local slot; row_slots by row of x.
+  // Has two parts, gate and up. Both tables are indexed by this rank's expert slots, from 0, and row_slots by row of x.
+  LoraArgs gate_up_lora;
   LoraArgs down_lora;
   View out;                 // [rows, hidden]
-  bool accumulate = false;  // Add to `out`, as for a second pool of slots in another format.
+  bool accumulate = false;  // Adds to `out`, for a second call with experts in another weight format.
 };
 
-// Copies each row once to every rank that holds one of its routes, keeping the rows' order. Rank p's rows start at
-// p * capacity in the packed outputs. Places left over get slots -1 and adapter -1.
+// Fills the send buffers of an all-to-all dispatch. Each row is copied once for every rank that holds one of its
+// experts, and the rows keep their order. Rank p's rows start at p * capacity in the packed outputs. Unused packed rows
+// get -1 for their expert slots and their adapter slot.
 struct PackArgs {
   View x;  // [rows, hidden], rows <= capacity. There may be no rows.
   Routes routes;
@@ -85,8 +101,8 @@ struct PackArgs {
   View packed_x;                       // Out: dense [ranks * capacity, hidden].
   Routes packed_routes;                // Out: [ranks * capacity, k], a row's routes unchanged.
   int32_t* packed_adapters = nullptr;  // Out: [ranks * capacity].
-  int32_t* counts = nullptr;           // Out: [ranks].
-  View places;                         // Out: dense I32 [rows, ranks]: the packed row, or -1.
+  int32_t* counts = nullptr;           // Out: [ranks], how many rows go to each.
+  View places;                         // Out: dense I32 [rows, ranks], each row's packed row for each rank, or -1.
 };
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// The GPUs that this process may use.
+// Lists the GPUs that this process may use, so that they can be assigned to ranks.
 #pragma once
 
 #include <string>
@@ -11,12 +11,12 @@ namespace moiety {
 
 struct VisibleGpu {
   std::string id;   // As Device::id.
-  std::string bus;  // Its PCI address as Linux spells it, "0000:3b:00.0". The parts of a MIG card have the same.
+  std::string bus;  // The PCI address as Linux spells it, "0000:3b:00.0". MIG instances of one card share it.
 
   static auto Fields(auto& self) { return std::tie(self.id, self.bus); }
 };
 
-// By CUDA ordinal, at least one; or the error of CountGpus. It opens none of them.
+// The GPUs in order of CUDA ordinal, or the error of CountGpus if there is none. It creates no CUDA context.
 StatusOr<std::vector<VisibleGpu>> ListGpus();
 
 }  // namespace moiety

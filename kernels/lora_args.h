@@ -1,4 +1,8 @@
-// How kernels find adapter factors.
+// How an operation finds the LoRA adapter of each row.
+//
+// An adapted product is y = W x + B (scale * A x). Computing scale * A x is the "shrink" stage, and multiplying that by
+// B is the "expand" stage. Each row names an adapter slot, and a table on the device holds one LoraFactors record for
+// each adapter slot and matrix.
 #pragma once
 
 #include <array>
@@ -12,8 +16,9 @@ inline constexpr int kMaxLoraParts = 3;
 inline constexpr int kLoraRankAlignment = 8;
 inline constexpr int kMaxLoraRank = 512;
 
-// One adapter's factors for one matrix, as this rank holds them. It lives in device memory, so an adapter changes
-// without a new graph. All zeros means "not adapted": such a row costs no reads beyond this record.
+// This rank's shard of one adapter's factors for one matrix. The record lives in device memory, so loading another
+// adapter needs no new CUDA graph. A record of all zeros means "not adapted", and nothing else is read for it. Below,
+// `rank` is the LoRA rank.
 //
 //   shrunk[a_begin + i] = scale * dot(a[i], x)     for i < a_rows; the rest of shrunk[0, rank) is 0
 //   shrunk is summed over ranks, if LoraArgs::reduce is set
@@ -22,11 +27,12 @@ inline constexpr int kMaxLoraRank = 512;
 // `a`, `b` and `replacement` have the base weight's float_type(), are dense, and start on 16 bytes. Several records
 // may point at one factor.
 struct LoraFactors {
-  const void* a = nullptr;            // [a_rows, in]. For an embedding it is transposed: [vocabulary rows, rank].
-  const void* b = nullptr;            // [b_rows, rank]
-  const float* bias = nullptr;        // [b_rows], already scaled. Optional.
-  const void* replacement = nullptr;  // Read in place of the base weight, whatever `rank` is. Optional.
-  int32_t rank = 0;                   // Zero-padded to a multiple of kLoraRankAlignment.
+  const void* a = nullptr;      // [a_rows, in]. For an embedding it is transposed: [vocabulary rows, rank].
+  const void* b = nullptr;      // [b_rows, rank]
+  const float* bias = nullptr;  // [b_rows], already scaled. Optional.
+  // A whole matrix to use in place of the base weight, even if `rank` is 0. Optional.
+  const void* replacement = nullptr;
+  int32_t rank = 0;  // The LoRA rank, padded with zeros to a multiple of kLoraRankAlignment.
   int32_t a_begin = 0;
   int32_t a_rows = 0;
   int32_t b_begin = 0;  // Within this part's outputs.
@@ -34,8 +40,9 @@ struct LoraFactors {
   float scale = 0;
 };
 
-// Sums a dense F32 matrix over ranks, in place, on the device's queue. An operation calls it between its stages, the
-// same number of times and with the same layout on every rank, and with every element written.
+// An all-reduce that an operation calls between its stages: it sums a dense F32 matrix over ranks, in place, on the
+// device's queue. The operation must call it the same number of times and with the same layout on every rank, and must
+// have written every element.
 class Reducer {
  public:
   virtual ~Reducer() = default;
@@ -43,15 +50,17 @@ class Reducer {
 };
 
 struct LoraArgs {
-  const LoraFactors* table = nullptr;  // Device: [slots][experts, or 1][parts]. Null: no adapter stage runs.
-  const int32_t* row_slots = nullptr;  // Device: [rows], each an adapter slot or -1. Equal slots tend to be adjacent.
-  int slots = 0;
-  int max_rank = 0;  // No record's rank is greater.
+  const LoraFactors* table = nullptr;  // Device: [adapter slots][experts, or 1][parts]. If null, no adapter is applied.
+  // Device: [rows], each row's adapter slot or -1. Rows with the same one tend to be adjacent.
+  const int32_t* row_slots = nullptr;
+  int slots = 0;     // The number of adapter slots.
+  int max_rank = 0;  // No record has a greater LoRA rank.
   int parts = 1;     // Matrices that are stacked in the weight, such as Q, K and V.
   std::array<int32_t, kMaxLoraParts + 1> part_begin = {};  // Part p has the outputs [part_begin[p], part_begin[p + 1]).
-  bool replaces = false;  // A record may have a replacement. Then parts is 1, and the weight plain.
+  // Whether a record may have a replacement. If so, `parts` is 1 and the weight is not quantised.
+  bool replaces = false;
   Reducer* reduce = nullptr;
-  int matrices = 0;  // The table's experts, if it has more than the weight.
+  int matrices = 0;  // The length of the table's expert axis, or 0 if that is the weight's own count of experts.
 
   explicit operator bool() const { return table != nullptr; }
 };

@@ -1,4 +1,4 @@
-// Random weights of any format.
+// Fills a weight of any format (plain, FP8 or MXFP4) with random values, for dummy models and tests.
 #pragma once
 
 #include <cmath>
@@ -8,14 +8,16 @@
 
 namespace moiety {
 
-// Backend::FillRandom for a weight. A packed one has mean 0 and about the deviation that `fill.spread` gives.
-// `fill.first` and `fill.row_step` count inputs in every format.
+// Backend::FillRandom for a weight's values and scales. A quantised weight ignores `fill.mean`: it gets mean 0, and
+// about the standard deviation of a plain one. `fill.first` and `fill.row_step` count weights, not bytes, in every
+// format.
 inline void FillRandomWeight(Backend& backend, Fill fill, const Weight& weight) {
   if (weight.format() == WeightFormat::kFp8) {
     backend.FillRandom({.mean = fill.spread / kLargestE4m3}, weight.scales);
     fill = {fill.key, fill.first, fill.row_step, 0, kLargestE4m3};
   } else if (weight.format() == WeightFormat::kMxfp4) {
-    constexpr float kSpreadOfCodes = 5.07F;  // The uniform distribution with the deviation of random E2M1 codes.
+    // A uniform distribution of this spread varies as much as random E2M1 codes.
+    constexpr float kSpreadOfCodes = 5.07F;
     const float exponent = std::round(std::log2(std::fmax(fill.spread / kSpreadOfCodes, 0x1p-126F)));
     backend.FillRandom({.mean = 127 + exponent}, weight.scales);
     fill = {fill.key, fill.first / 2, fill.row_step / 2, 128, 128};

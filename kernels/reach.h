@@ -1,4 +1,5 @@
-// The cached entries that a row attends to, in the order in which both back ends sum them.
+// Lists the cache entries that a row attends to under sparse or latent attention. Both back ends use this list, so they
+// sum the entries in the same order.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,8 @@
 
 namespace moiety {
 
-// First come the tokens of the window, then the entries of `past`. The fields are those of GatheredAttentionArgs.
+// A row's list has the tokens of its sliding window, from `recent`, and then its selected entries of `past` (all
+// visible ones, if there is no selection). The fields are those of GatheredAttentionArgs.
 struct Reach {
   int window = 0;
   PagedEntries recent;
@@ -19,10 +21,10 @@ struct Reach {
     const int visible = past.entries.data == nullptr ? 0 : past.Visible(position);
     return InWindow(position) + (selection.data == nullptr ? visible : std::min<int>(visible, selection.cols));
   }
-  // Whether entry i is the same one for all rows of a sequence that have so many.
+  // Whether the list of each row of a sequence is a prefix of the next row's, so that rows can share what they load.
   constexpr bool same_for_all_rows() const { return window == 0 && selection.data == nullptr; }
 
-  // Entry `index` of the step's `row`, which is at `position` of `sequence`.
+  // Entry `index` of the list for `row` of the step, which is at `position` of `sequence`.
   template <typename T>
   constexpr const T* Entry(int64_t row, int sequence, int position, int index) const {
     index -= InWindow(position);

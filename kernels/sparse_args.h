@@ -1,19 +1,20 @@
-// Arguments of sparse attention: an indexer chooses some of a sequence's cached entries, and attention reads only
-// those.
+// Arguments of sparse attention (see docs/sparse-attention.md). A small "indexer" with its own cache of keys scores a
+// sequence's cache entries, Backend::Select takes the best for each row, and attention then reads only those.
 #pragma once
 
 #include "kernels/attention_args.h"
 
 namespace moiety {
 
-// A paged cache whose entries are plain rows. Entry j stands for tokens_per_entry positions from j * tokens_per_entry.
+// A paged cache with one row for each entry. Entry j of a sequence covers the `tokens_per_entry` positions that start
+// at j * tokens_per_entry.
 struct PagedEntries {
   View entries;     // Dense [pages * entries_per_page, width], in the activation type.
-  View page_table;  // I32 [sequences, pages], under the rules of AttentionBatch's own.
+  View page_table;  // I32 [sequences, pages]. AttentionBatch's rule on who may write it applies here too.
   int tokens_per_entry = 1;
   int entries_per_page = kPageSize;
 
-  // A row sees the entries whose last token is not after its own.
+  // How many entries a row at `position` can see: those whose last token is not after its own.
   constexpr int Visible(int position) const { return (position + 1) / tokens_per_entry; }
   constexpr int64_t most_visible() const { return page_table.cols * entries_per_page; }
   // The row of `entries` that holds an entry.
@@ -23,7 +24,8 @@ struct PagedEntries {
   }
 };
 
-// Gives each key a LayerNorm, rotates the start of it and of each query head, and appends the keys to the cache.
+// Prepares the indexer's keys and queries: applies LayerNorm to each key, applies RoPE to the first channels of each
+// key and each query head, and appends the keys to the cache.
 struct IndexKeysArgs {
   View keys;     // [rows, dim]
   View queries;  // [rows, heads * dim], rotated in place.
@@ -34,10 +36,12 @@ struct IndexKeysArgs {
   PagedEntries cache;  // An entry for each token.
 };
 
-// Each row chooses the selection.cols visible entries of highest score; of equal scores the earlier entry wins.
+// Each row chooses the selection.cols visible entries with the highest scores. Of equal scores the earlier entry wins.
+//
 //   score(entry) = the sum over heads h of weights[h] * max(dot(queries[h], key of the entry), 0)
-// A row of `selection` lists its entries in rising order, and then -1 if it sees too few. Padding rows get only -1.
-// The cache already holds the step's own entries.
+//
+// A row of `selection` lists its entries in ascending order, padded with -1 if it sees too few. Padding rows get only
+// -1. The cache must already hold the step's own entries.
 struct SelectArgs {
   View queries;  // [rows, heads * key width]
   View weights;  // [rows, heads], in the activation type or F32.
@@ -45,8 +49,9 @@ struct SelectArgs {
   View selection;  // Out: I32 [rows, top-k].
 };
 
-// Attention in which an entry is both key and value for every head. One softmax covers the latest `window` tokens and
-// the chosen entries of `past`, of which either may be absent. Both caches already hold the step's own entries.
+// Attention in which each cache entry is both the key and the value, for every head. One softmax covers the latest
+// `window` tokens in `recent` and the selected entries of `past`; either part may be absent. Both caches must already
+// hold the step's own entries.
 struct GatheredAttentionArgs {
   View queries;  // [rows, heads * width]
   int heads = 0;
@@ -55,7 +60,7 @@ struct GatheredAttentionArgs {
   int window = 0;
   PagedEntries recent;  // An entry for each token. Nothing before the window is read.
   PagedEntries past;    // Optional.
-  View selection;       // Of `past`, as SelectArgs leaves it. If absent, a row reads all the entries that it sees.
+  View selection;       // Entries of `past`, from Backend::Select. If absent, a row reads all that it can see.
   View out;             // [rows, heads * width]. May be `queries`.
 };
 

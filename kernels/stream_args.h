@@ -1,4 +1,5 @@
-// Arguments of hyper-connections, which keep a token's residual state as several streams.
+// Arguments of Backend::MixStreams, for hyper-connections (DeepSeek-V4). These replace a token's one residual vector
+// with several, called streams. They have nothing to do with CUDA streams.
 #pragma once
 
 #include "core/view.h"
@@ -7,13 +8,15 @@ namespace moiety {
 
 inline constexpr int kMostStreams = 4;
 
-// What happens between two sublayers, for n streams X_i, in F32 and with e = mix_eps:
+// Runs between two sublayers (attention or MLP), in place of the residual add and norm. It adds the previous sublayer's
+// output, `update`, to the n streams X_i, and then mixes the streams into the next sublayer's input, `out`. A token's
+// "joins" are the weights for that addition: a vector post and an n by n matrix C. In F32, and with e = mix_eps:
 //
 //   X_i = post_i * update + sum_j C[j][i] * X_j, with post and C from `joins`; without them, X_i += update
 //   m = fn * rms(X), the rms taken over all streams at once
 //   pre = sigmoid(scale[0] * m[0, n) + base[0, n)) + e, and out = weight * rms(sum_j pre_j * X_j)
 //
-// With `next_joins`, the rest of m says how the next update joins:
+// With `next_joins`, the rest of m gives the joins for the next call. C is normalised by Sinkhorn's iteration:
 //
 //   post = 2 * sigmoid(scale[1] * m[n, 2n) + base[n, 2n))
 //   C = the softmax of each row of (scale[2] * m[2n, ...) + base[2n, ...)), plus e. Then each column is divided by
@@ -28,7 +31,7 @@ struct MixStreamsArgs {
   int iterations = 0;
   float mix_eps = 0;
   View weight;      // [1, hidden]
-  float eps = 0;    // Of both rms.
+  float eps = 0;    // Of both RMS normalisations.
   View next_joins;  // Out; may be `joins`. Optional.
   View out;         // [rows, hidden]
 };

@@ -1,3 +1,5 @@
+// Dense causal attention on the CPU. A task takes one tile of rows and some query heads of one KV head. It computes all
+// their scores page by page, takes the softmax, and sums the values page by page.
 #include "kernels/cpu/attend.h"
 
 #include <algorithm>
@@ -9,10 +11,11 @@
 namespace moiety::cpu {
 namespace {
 
-// The queries that share one pass over the cache.
+// How many queries (rows times heads) share one pass over the cache.
 constexpr int kTileQueries = 4 * kTileRows;
 
-// Some heads of one KV head, for a tile's rows. Queries are numbered row by row.
+// One task: the query heads `heads`, which all use one KV head, for the rows of a tile. Query q is head q % heads.size
+// of row q / heads.size.
 class TileAttention {
  public:
   TileAttention(const AttentionBatch& batch, const AttendArgs& args, Range rows, Range heads)
@@ -58,7 +61,7 @@ class TileAttention {
            (heads_.begin + query % heads_.size) * dim;
   }
 
-  // Column c of `scores` is position origin_ + c.
+  // scores[q, c] = dot(query q, the key at position origin_ + c).
   void Compare(const View& scores) const {
     thread_local Scratch memory;
     const int dim = args_.cache.key_dim;
@@ -75,6 +78,7 @@ class TileAttention {
     }
   }
 
+  // sums = weights V. A page that every row sees whole takes one product; the others are cut for each row.
   void SumValues(const View& weights, const View& sums) const {
     FillZeros(sums);
     for (int64_t start = origin_; start < end_; start += kPageSize) {
@@ -163,7 +167,7 @@ void Attend(const Threads& threads, const AttentionBatch& batch, std::span<const
     if (batch.sequences[tile.begin] >= 0) pairs += tile.size * (batch.positions[tile.begin] + tile.size);
   }
   const int64_t cost = pairs / std::ssize(tiles) * head_runs[0].size * 2 * (cache.key_dim + cache.value_dim);
-  // Consecutive tasks read the same keys and values.
+  // Tiles vary fastest, so that consecutive tasks tend to read the same keys and values.
   threads.For(std::ssize(tiles) * std::ssize(head_runs), cost, [&](int64_t task) {
     const Range& rows = tiles[task % std::ssize(tiles)];
     const Range& heads = head_runs[task / std::ssize(tiles)];

@@ -1,4 +1,5 @@
-// Causal attention over a paged cache, once queries are ready and the cache holds the step's own tokens.
+// The core of the CPU's attention, softmax(scale * Q K^T) V over a paged cache, shared by all its kinds. The caller has
+// already prepared the queries and appended the step's own tokens to the cache.
 #pragma once
 
 #include <span>
@@ -9,8 +10,9 @@
 
 namespace moiety::cpu {
 
-// A page holds, for each KV head in turn, its keys [kPageSize, key_dim] and then its values [kPageSize, value_dim].
-// With `shared`, it holds keys only, and a value is the start of its key.
+// The CPU's layout of a KV cache. A page holds, for each KV head in turn, its keys [kPageSize, key_dim] and then its
+// values [kPageSize, value_dim]. With `shared`, as in latent attention, it holds only keys, and a token's value is the
+// first value_dim channels of its key.
 struct PagedCache {
   View memory;
   int kv_heads = 0;
@@ -22,13 +24,13 @@ struct PagedCache {
   View Values(int page, int kv_head) const;
 };
 
-// Rotates the start of `x`, as wide as the rope. `out` may be `x`.
+// Applies RoPE to the first rope.table.cols channels of `x`. `out` may be `x`.
 void Rotate(const Rope& rope, int position, const float* x, float* out);
 
 // The page that holds a row's own position.
 int PageOf(const AttentionBatch& batch, int64_t row);
 
-// Cuts a step's rows into tiles: runs of one sequence that are short enough to attend together.
+// Splits a step's rows into tiles. A tile is a few consecutive rows of one sequence, which share a pass over the cache.
 std::vector<Range> TilesOf(const AttentionBatch& batch, int heads_per_kv_head);
 
 struct AttendArgs {
@@ -42,13 +44,16 @@ struct AttendArgs {
   View out;               // [rows, heads * value_dim]
 };
 
-// Turns a head's scores into weights, and returns their sum with the sink's.
+// Replaces a head's scores with their unnormalised softmax weights, and returns the softmax's denominator, which
+// includes the head's sink.
 float Weigh(const AttendArgs& args, int64_t head, float* scores, int64_t count);
 
-// A row's sums run over its own positions in order, so its bits do not depend on its tile.
+// Causal attention for the rows of `tiles`. Each row sums over its own positions in order, so its result does not
+// depend, even in the last bit, on which tile it is in.
 void Attend(const Threads& threads, const AttentionBatch& batch, std::span<const Range> tiles, const AttendArgs& args);
 
-// The same for entries that differ from row to row. Of `args.cache` only the widths count. `out` may be `queries`.
+// Sparse attention: each row attends to the entries that `reach` lists for it. Only key_dim and value_dim of
+// `args.cache` are used. `out` may be `queries`.
 void AttendWithin(const Threads& threads, const AttentionBatch& batch, const Reach& reach, const AttendArgs& args);
 
 }  // namespace moiety::cpu

@@ -1,4 +1,7 @@
-// The indexer's selection, and attention over entries that lie anywhere in their caches.
+// Sparse attention on the CPU: the indexer's keys, its top-k selection, and attention over the selected entries.
+//
+// Each row has its own list of entries, so each is a task of its own (one for every 32 heads). A task copies its
+// entries into a dense matrix and attends over that.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -16,7 +19,7 @@ View HeadsOfRow(const View& view, int64_t row, Range heads, int64_t width) {
   return View::Dense(RowOf(view, row) + heads.begin * width, DType::kF32, heads.size, width);
 }
 
-// NaN counts as the lowest score, so that scores can be sorted.
+// The indexer's score for each of a row's `visible` entries. NaN becomes -inf, so that the scores can be sorted.
 std::vector<float> ScoreEntries(const SelectArgs& args, int64_t row, int sequence, int visible) {
   thread_local Scratch query_memory;
   thread_local Scratch product_memory;

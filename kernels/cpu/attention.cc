@@ -1,3 +1,5 @@
+// Backend::Attention and Backend::LatentAttention on the CPU. This file prepares the queries and appends to the cache,
+// and attend.h does the attention itself.
 #include <algorithm>
 
 #include "core/quantise.h"
@@ -8,8 +10,9 @@
 namespace moiety::cpu {
 namespace {
 
-// Latent attention never expands the cache. It moves each query into the latent space through the key half of kv_b,
-// attends there, and moves the result out through the value half.
+// The two products with kv_b, adapters included, in the "absorbed" form of latent attention. It never expands cached
+// latents into keys and values. Instead Absorb maps each query into the latent space through the key half of kv_b,
+// attention runs there, and Release maps the result out through the value half.
 class LatentProjections {
  public:
   LatentProjections(const AttentionBatch& batch, const LatentAttentionArgs& args, Range rows)
@@ -19,7 +22,7 @@ class LatentProjections {
         dtype_(args.kv_b.float_type()),
         segments_(SegmentsOf(args.lora, rows.begin, rows.size)) {}
 
-  // `queries` is [rows, latent + rope width], for one head.
+  // Writes one head's queries, [rows, latent + rope width]: the absorbed part, then the part with RoPE applied.
   void Absorb(int64_t head, const View& queries) const {
     thread_local Scratch memory;
     const int64_t width = args_.nope_dim + args_.rope.table.cols;
@@ -43,7 +46,7 @@ class LatentProjections {
     }
   }
 
-  // `latents` is [rows, latent], for one head.
+  // Writes one head's columns of args.out, from its attention results `latents` [rows, latent].
   void Release(int64_t head, const View& latents) const {
     thread_local Scratch packed_memory;
     thread_local Scratch shrunk_memory;
@@ -68,7 +71,7 @@ class LatentProjections {
  private:
   int64_t KeyRow(int64_t head) const { return head * (args_.nope_dim + args_.value_dim); }
 
-  // Rows of kv_b as floats. Those of a packed weight last until this thread's next call.
+  // Rows of kv_b as F32 or BF16. Quantised rows are expanded into memory that lasts until this thread's next call.
   View WeightRows(int64_t first, int64_t count) const {
     if (!args_.kv_b.packed()) return args_.kv_b.values.Rows(first, count);
     thread_local Scratch memory;
@@ -152,7 +155,7 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
     std::copy_n(RowOf(args.latent, r), latent_dim, entry);
     Rotate(args.rope, batch.positions[r], RowOf(args.latent, r) + latent_dim, entry + latent_dim);
   });
-  // Queries in the latent space are large, so only some tiles have them at a time.
+  // Absorbed queries are large, so the tiles are taken in batches, to bound the scratch memory.
   constexpr size_t kTilesAtOnce = 48;
   const std::vector<Range> tiles = TilesOf(batch, args.heads);
   for (size_t first = 0; first < tiles.size(); first += kTilesAtOnce) {

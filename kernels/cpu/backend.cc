@@ -1,4 +1,6 @@
-// The CPU back end. It is always deterministic: no sum's order depends on the batch or on the number of threads.
+// The CPU's Backend. It has the small element-wise operations itself, and passes the others on to ops.h.
+//
+// It is always deterministic: the order of a sum never depends on the batch or on the number of threads.
 #include <algorithm>
 #include <cmath>
 

@@ -1,3 +1,5 @@
+// Backend::RotateHeads and Backend::Compress on the CPU, with a task for each row. kernels/compress_args.h has the
+// formulas.
 #include <algorithm>
 #include <cmath>
 
@@ -8,6 +10,7 @@
 namespace moiety::cpu {
 namespace {
 
+// Applies RoPE to the last rope.table.cols of the `width` channels of `x`, pairing adjacent channels.
 void RotateEnd(const Rope& rope, int position, bool backwards, float* x, int64_t width) {
   const int64_t pairs = rope.table.cols / 2;
   const float* cosines = RowOf(rope.table, position);
@@ -20,7 +23,8 @@ void RotateEnd(const Rope& rope, int position, bool backwards, float* x, int64_t
   }
 }
 
-// The weighted mean of the tokens that the entry ending at `position` covers.
+// Writes the softmax-weighted mean of the block of tokens that ends at `position`. The first pass finds each channel's
+// largest logit, and the second takes the sums.
 void PoolBlock(const CompressArgs& args, int sequence, int position, float* entry) {
   thread_local Scratch memory;
   const int64_t width = args.pooled.entries.cols;

@@ -1,3 +1,4 @@
+// Backend::Embed, Norm and Linear on the CPU. Embed and Norm have a task for each row, and Linear uses the Projector.
 #include <algorithm>
 
 #include "kernels/cpu/ops.h"

@@ -1,3 +1,4 @@
+// The CPU's Device. Allocations are anonymous mappings, an event is a time stamp, and a graph is a stored function.
 #include "kernels/cpu/device.h"
 
 #include <sys/mman.h>
@@ -38,7 +39,7 @@ class HostGraph : public Graph {
   std::function<void()> work_;
 };
 
-// The part of a mapping that the system has not yet had to find memory for.
+// How many bytes of a mapping are not yet resident. The system still counts them as free, though they are spoken for.
 int64_t UntouchedBytes(void* data, int64_t bytes) {
   const int64_t page_size = sysconf(_SC_PAGESIZE);
   std::vector<unsigned char> pages(CeilDiv(bytes, page_size));
@@ -75,7 +76,8 @@ class HostDevice : public Device {
                                                        " MiB of host memory; ", Memory().free_bytes >> 20,
                                                        " MiB are free, of ", total_bytes_ >> 20));
     }
-    // Only advice: weights stream faster from huge pages, and a cache grows more gently without them.
+    // Weights are read faster from huge pages, but those would make the KV cache take memory in large jumps. Failure is
+    // harmless.
     madvise(data, bytes, tag == MemoryTag::kWeights ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     const std::lock_guard lock(mutex_);
     mappings_[data] = {bytes, tag};
@@ -88,7 +90,7 @@ class HostDevice : public Device {
     return absl::FailedPreconditionError("the engine runs on the CPU");
   }
 
-  // Contents that are kept are on the host already.
+  // With `keep` there is nothing to do, since the contents are already in host memory.
   Status Sleep(MemoryTag tag, bool keep) override {
     if (keep) return OkStatus();
     const std::lock_guard lock(mutex_);

@@ -1,4 +1,4 @@
-// The host as a device: every call has finished when it returns.
+// The host as a Device, for the CPU back end. It has no queue: every call has finished when it returns.
 #pragma once
 
 #include <memory>

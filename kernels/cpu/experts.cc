@@ -1,3 +1,8 @@
+// Backend::Experts on the CPU.
+//
+// The routes to this rank's experts are sorted by expert and adapter, so that each expert's weights are read once for
+// all its tokens. The gate, up and down products run over that sorted list, with one row for each route. Each token
+// then sums its routes' results in their original order.
 #include <algorithm>
 #include <tuple>
 
@@ -10,10 +15,11 @@ namespace {
 struct LocalRoute {
   int expert = 0;
   int adapter = 0;
-  int64_t index = 0;  // row * k + choice, with rows counted from the first of this turn.
+  int64_t index = 0;  // row * k + choice, with rows counted from the start of the range being run.
 };
 
-// The routes that stay here. Every rank that shares these experts finds the same order.
+// The routes of `rows` to this rank's experts, sorted. All ranks that shard these experts find the same order, which
+// the adapters' all-reduce relies on.
 std::vector<LocalRoute> SortedRoutes(const ExpertsArgs& args, Range rows) {
   const LoraArgs& lora = args.gate_up_lora ? args.gate_up_lora : args.down_lora;
   const int64_t k = args.routes.slots.cols;
@@ -34,7 +40,7 @@ void AddBias(const View& biases, int expert, float* y) {
   if (biases) AddScaled(Widened(biases, expert).data(), 1, biases.cols, y);
 }
 
-// Each route's expert applied to its row of `x`.
+// Returns [routes, hidden]: each route's expert applied to its row of `x`, not yet weighted.
 View ApplyExperts(Context& context, const ExpertsArgs& args, const View& x, const std::vector<LocalRoute>& routes) {
   const int64_t count = std::ssize(routes);
   const int64_t width = args.down.in();

@@ -1,4 +1,4 @@
-// The CPU's operations, as kernels/backend.h describes them.
+// Declares the CPU's operations, by the file that defines them. kernels/backend.h says what each computes.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace moiety::cpu {
 
-// What lasts from one operation to the next.
+// The threads and scratch memory that all operations share.
 struct Context {
   explicit Context(const BackendOptions& backend_options)
       : options(backend_options), threads(options.threads), projector(threads) {}
@@ -20,7 +20,7 @@ struct Context {
   std::array<Scratch, 2> scratch;  // An operation may use these as it likes.
 };
 
-// Operations on more rows than this take them in turns, which bounds their scratch memory.
+// Linear and Experts take a larger call this many rows at a time, which bounds their scratch memory.
 inline constexpr int64_t kMostRowsAtOnce = 1024;
 
 // dense.cc

@@ -1,3 +1,6 @@
+// Divides an adapted matrix product among threads. The base product is cut into tasks of some rows times some output
+// columns, sized for the L2 cache. The adapters follow in two rounds of tasks, shrink and expand, with the all-reduce
+// of sharded adapters between them.
 #include "kernels/cpu/projector.h"
 
 #include <algorithm>
@@ -10,7 +13,7 @@
 namespace moiety::cpu {
 namespace {
 
-// A task's inputs and weights stay in the second-level cache.
+// Sized so that a task's inputs and weights stay in the L2 cache.
 constexpr int64_t kTaskInputBytes = 512 << 10;
 constexpr int64_t kTaskWeightBytes = 256 << 10;
 constexpr int64_t kAdapterTaskRows = 4 * kTileRows;
@@ -22,7 +25,7 @@ struct Product {
   int64_t first = 0;  // The matrix's first row in `weight`.
 };
 
-// Joins the segments that differ only in their adapters.
+// Merges neighbouring segments that use the same base matrix, since the base product ignores their adapters.
 std::vector<Product> ProductsOf(std::span<const Segment> segments, const Weight& weight, const LoraArgs& lora) {
   std::vector<Product> products;
   for (const Segment& segment : segments) {
@@ -41,13 +44,13 @@ std::vector<Product> ProductsOf(std::span<const Segment> segments, const Weight&
   return products;
 }
 
-// The size of even pieces of `total`: about `most` at the most, and a multiple of `unit`.
+// The size of nearly equal pieces that cover `total`: a multiple of `unit`, and not much over `most`.
 int64_t PieceSize(int64_t total, int64_t most, int64_t unit) {
   return RoundUp(CeilDiv(total, CeilDiv(total, std::max(most, 4 * unit))), unit);
 }
 
-// Rows of `weight` as Multiply takes them. Packed ones are expanded, until this thread's next call, into the order
-// that PackRow gave the inputs.
+// Rows of `weight` in a form that Multiply takes. Quantised rows are expanded to F32 and given the same element order
+// as the packed inputs, in memory that lasts until this thread's next call.
 View PlainRows(const Weight& weight, int64_t first, int64_t count) {
   if (!weight.packed()) return weight.values.Rows(first, count);
   thread_local Scratch scratch;
@@ -131,7 +134,8 @@ void Projector::Project(std::span<const float* const> packed_rows, std::span<con
   if (lora) AddAdapters(packed_rows, segments, weight, lora, out);
 }
 
-// PackRow moves no value out of its group.
+// Rounds each group of kFp8Group inputs to FP8 and back. This works on packed rows because PackRow only reorders values
+// within such a group.
 std::vector<const float*> Projector::RoundToFp8(std::span<const float* const> packed_rows, int64_t in) {
   const View rounded = rounded_.Matrix(std::ssize(packed_rows), PackedSize(in));
   std::vector<const float*> rows(rounded.rows);

@@ -1,3 +1,5 @@
+// Backend::Route and Backend::Pack on the CPU. Rows choose their experts in parallel. One thread then maps the choices
+// to expert slots and counts the loads. RouterRule, in kernels/expert_args.h, has the steps of the choice.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -9,7 +11,8 @@
 namespace moiety::cpu {
 namespace {
 
-// Indices, with the `count` best of `values` first and ties to the lower. No value is NaN.
+// All indices of `values`, with those of the `count` largest first, in order, and ties going to the lower index. No
+// value may be NaN.
 std::vector<int32_t> BestFirst(const std::vector<float>& values, int count) {
   std::vector<int32_t> order(values.size());
   std::iota(order.begin(), order.end(), 0);
@@ -31,6 +34,7 @@ std::vector<float> ScoresOf(const float* logits, int64_t experts, RouterScore sc
   return scores;
 }
 
+// Sets the choice values to -inf in all but the rule.top_groups best expert groups.
 void CloseGroups(const RouterRule& rule, std::vector<float>& choices) {
   const int64_t size = std::ssize(choices) / rule.groups;
   std::vector<float> sums(rule.groups);
@@ -47,7 +51,7 @@ void CloseGroups(const RouterRule& rule, std::vector<float>& choices) {
   for (int i = rule.top_groups; i < rule.groups; ++i) std::fill_n(choices.begin() + order[i] * size, size, -HUGE_VALF);
 }
 
-// The row's experts come first.
+// Returns a list of logical ids whose first top_k are the row's experts. `choices` comes in as the scores.
 std::vector<int32_t> PickExperts(const RouteArgs& args, int64_t row, std::vector<float> choices) {
   const RouterRule& rule = args.rule;
   if (args.token_experts) {
@@ -74,7 +78,7 @@ void Choose(const RouteArgs& args, int64_t row) {
   for (int j = 0; j < rule.top_k; ++j) RowOf(args.routes.weights, row)[j] = scores[order[j]] / divisor * rule.scale;
 }
 
-// Writes a row's slots and its appended weights, and counts its routes.
+// Writes a row's expert slots and the weights of its appended routes, and adds its routes to the loads.
 void Place(const RouteArgs& args, int64_t row) {
   const int top_k = args.rule.top_k;
   for (int j = 0; j < top_k + args.appended; ++j) {

@@ -1,3 +1,7 @@
+// Backend::Sample and Backend::Score on the CPU, with a task for each row of logits.
+//
+// Sampling sorts nothing. Top-k and top-p are turned into the least logit that they keep, and the token is drawn by the
+// Gumbel-max trick: it is the kept token whose scaled logit plus Gumbel noise is largest.
 #include <algorithm>
 #include <bit>
 #include <cfloat>
@@ -14,7 +18,7 @@ namespace {
 
 constexpr int64_t kCostPerToken = 32;
 
-// softmax(logits / temperature), unnormalised. `memory` holds its weights.
+// softmax(logits / temperature), unnormalised: the best token has weight 1. The weights are stored in `memory`.
 struct Softmax {
   Softmax(std::span<const float> logits, float temperature, Scratch& memory)
       : top(Largest(logits.data(), std::ssize(logits))),
@@ -46,7 +50,8 @@ double MassOf(std::span<const Candidate> candidates) {
   return mass;
 }
 
-// The logit at which the weights, summed from the best down, reach `mass`. It bisects rather than sorts.
+// The logit at which the weights, summed from the best token down, reach `mass`. Each round partitions the candidates
+// at their median and keeps the half that holds the answer, which takes linear time in all.
 float LogitReaching(std::span<Candidate> candidates, double mass) {
   while (candidates.size() > 1) {
     const size_t half = candidates.size() / 2;
@@ -77,12 +82,12 @@ float LeastKept(std::span<const float> logits, const Softmax& softmax, const Sam
 
 struct Draw {
   int32_t token = kNoToken;
-  float logprob = NAN;  // Among the kept tokens.
+  float logprob = NAN;  // Normalised over the kept tokens.
 };
 
 Draw DrawToken(std::span<const float> logits, const Softmax& softmax, const SampleRow& row) {
   const float least_logit = LeastKept(logits, softmax, row.params);
-  // No noise lifts a token whose weight is 0.
+  // The weights are relative to the best token's, so min-p is a bound on them. A token of weight 0 can never win.
   const float least_weight = std::max(row.params.min_p, FLT_MIN);
   const uint64_t key = NoiseKey(row.params.seed, row.position);
   int32_t winner = kNoToken;
@@ -92,7 +97,8 @@ Draw DrawToken(std::span<const float> logits, const Softmax& softmax, const Samp
   for (int32_t t = 0; t < std::ssize(logits); ++t) {
     if (logits[t] < least_logit || (softmax.weights[t] < least_weight && logits[t] < softmax.top)) continue;
     mass += softmax.weights[t];
-    // The noise is at most -log(uniform), which rules out nearly every token without a logarithm.
+    // The noise is at most -log(u), for the token's uniform number u. So a token can beat `best` only if u < weight *
+    // exp(-best), which rules out nearly all of them without taking a logarithm.
     if (static_cast<float>(static_cast<int64_t>(RandomBits(key, t) >> 1)) * 0x1p-63F > softmax.weights[t] * bound)
       continue;
     const float noisy = softmax.Exponent(logits[t]) + GumbelNoise(key, t);
@@ -104,6 +110,7 @@ Draw DrawToken(std::span<const float> logits, const Softmax& softmax, const Samp
   return {winner, softmax.Exponent(logits[winner]) - static_cast<float>(std::log(mass))};
 }
 
+// A copy of `logits`, in `memory`, with the repetition penalty applied to the tokens in the bit set `seen`.
 std::span<const float> Penalized(std::span<const float> logits, const uint32_t* seen, float penalty, Scratch& memory) {
   auto* out = memory.Matrix(1, std::ssize(logits)).as<float>();
   std::copy(logits.begin(), logits.end(), out);
@@ -141,7 +148,7 @@ Draw SampleOne(std::span<const float> logits, const SampleRow& row, const uint32
   return {draw.token, Softmax(logits, temperature, weight_memory).Logprob(logits[draw.token])};
 }
 
-// Fills `tokens`, best first and ties to the lower id.
+// Fills `tokens` with the likeliest ones, best first, with ties going to the lower id.
 void FindLikeliest(std::span<const float> logits, std::span<int32_t> tokens) {
   size_t count = 0;
   for (int32_t t = 0; !tokens.empty() && t < std::ssize(logits); ++t) {

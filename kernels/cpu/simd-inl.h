@@ -1,4 +1,5 @@
-// What the vectorised files share. Highway includes it once for each instruction set.
+// Vector types, loads and stores for simd_products.cc and simd_rows.cc. The Highway library compiles those files once
+// for each instruction set, and the toggling include guard lets this header be included each time.
 #if defined(MOIETY_KERNELS_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef MOIETY_KERNELS_CPU_SIMD_INL_H_
 #undef MOIETY_KERNELS_CPU_SIMD_INL_H_
@@ -21,7 +22,7 @@ using Vec = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 
-// The first `count` lanes, and zeros after them. Reads nothing beyond.
+// Loads `count` values and fills the other lanes with zeros. It reads no memory beyond those values.
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> LoadFirst(Tag tag, const hn::TFromD<Tag>* from, int64_t count) {
 #if HWY_MEM_OPS_MIGHT_FAULT

@@ -1,7 +1,8 @@
-// Matrix products on weights as the checkpoint stores them.
+// The CPU's matrix kernels. They read F32 or BF16 weights in the checkpoint's own row-major layout, and work on tiles
+// of a few input rows times a few outputs, whose sums stay in registers.
 //
-// Multiply keeps a vector of partial sums for each output and adds its lanes in a fixed tree, so one row in a tile of
-// its own gets the bits that it would get in a large batch.
+// Multiply keeps a vector of partial sums for each output, and adds its lanes in a fixed tree. So a row gets the same
+// bits whether it is alone or in a large batch.
 #include <algorithm>
 
 #include "kernels/cpu/simd.h"
@@ -19,11 +20,12 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Without AVX-512 there are only 16 registers.
+// Without AVX-512 there are only 16 vector registers, so a tile has half the rows.
 constexpr int kRows = kLanes == 16 ? kTileRows : kTileRows / 2;
 constexpr int kCols = kTileCols;
 
-// A load of BF16 weights fills two vectors: a shift gives the even elements, and a mask the odd ones.
+// How many weights one vector load holds. A load of BF16 weights widens to two F32 vectors: a shift gives the even
+// elements, and a mask the odd ones.
 template <typename T>
 constexpr int64_t kStep = kLanes * sizeof(float) / sizeof(T);
 
@@ -70,7 +72,8 @@ HWY_INLINE void StoreTotals(Vec* sums, float* totals) {
   }
 }
 
-// totals[r * kCols + c] = dot(x[r], w[c]) over `columns`. Meanwhile the weights `ahead` elements on are prefetched.
+// totals[r * kCols + c] = dot(x[r], w[c]) over `columns`. It also prefetches the next tile's weights, which lie `ahead`
+// elements further on.
 template <int kHeight, typename T>
 HWY_INLINE void DotTile(const float* const* x, const T* const* w, Range columns, int64_t ahead, float* totals) {
   Vec sums[kHeight * kCols];
@@ -107,7 +110,7 @@ HWY_INLINE void PutTotals(const float* totals, int64_t cols, bool accumulate, fl
   }
 }
 
-// The rows of `x` stay in the first-level cache while all the weights pass by.
+// Multiplies up to kHeight rows of `x` by all the weights. The rows stay in the L1 cache while the weights stream past.
 template <int kHeight, typename T>
 HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& weight, Range columns, bool accumulate,
                                float* out, int64_t out_stride) {
@@ -126,7 +129,8 @@ HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& 
   }
 }
 
-// Adds to kHeight rows and kWidth vectors of `out`, from (row, col). The last vector has `last` lanes.
+// out += a b for the tile of kHeight rows and kWidth vectors that starts at (row, col). Each vector has `last` lanes,
+// which is less than kLanes only at the right edge, where kWidth is 1.
 template <int kHeight, int kWidth, typename T>
 HWY_INLINE void AddProductTile(const View& a, const View& b, const View& out, int64_t row, int64_t col, int64_t last) {
   float* to = out.as<float>() + row * out.stride + col;
@@ -186,7 +190,7 @@ void Multiply(std::span<const float* const> packed_rows, const View& weight, boo
   const int64_t depth = PassDepth(weight.cols);
   for (int64_t k = 0; k == 0 || k < weight.cols; k += depth) {
     const Range columns = {k, std::min(depth, weight.cols - k)};
-    // Tiles of even height: a short one would wait for the weights.
+    // The rows are shared equally among the tiles, since a short last tile would be limited by loading the weights.
     int64_t row = 0;
     for (int64_t tiles = CeilDiv(std::ssize(packed_rows), kRows); tiles > 0; --tiles) {
       const int64_t rows = CeilDiv(std::ssize(packed_rows) - row, tiles);

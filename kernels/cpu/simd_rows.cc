@@ -1,4 +1,5 @@
-// Functions of one row. The last, partial vector takes the same instructions as the others.
+// The vectorised functions of one row in simd.h: maximum, exponentials, sum of squares and the MLP's activation. A
+// last, partial vector takes the same instructions as the others, so an element's result does not depend on its place.
 #include <algorithm>
 #include <cmath>
 
@@ -16,14 +17,15 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// For x <= 0. Tiny results become 0, since subnormal numbers are slow; NaN stays, which Highway's Exp alone would hide.
+// exp(x) for x <= 0. Tiny results become 0, since subnormal numbers are slow. NaN is passed through, which Highway's
+// Exp would not do.
 HWY_INLINE Vec ExpOfNegative(Vec x) {
   const Vec least = hn::Set(kFloats, -80.0F);
   const Vec power = hn::Exp(kFloats, hn::Max(x, least));
   return hn::IfThenZeroElse(hn::Lt(x, least), hn::IfThenElse(hn::IsNaN(x), x, power));
 }
 
-// NaN stays.
+// min(x, limit), but NaN is passed through.
 HWY_INLINE Vec AtMost(Vec x, Vec limit) { return hn::IfThenElse(hn::Gt(x, limit), limit, x); }
 
 HWY_INLINE float Total(Vec sums) { return hn::GetLane(hn::SumOfLanes(kFloats, sums)); }

@@ -1,3 +1,4 @@
+// Backend::MixStreams (hyper-connections) on the CPU, with a task for each row. kernels/stream_args.h has the formulas.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -11,6 +12,7 @@ namespace {
 
 float Logistic(float x) { return 1 / (1 + std::exp(-x)); }
 
+// X_i = post_i * update + sum_j C[j][i] * X_j, for one row's streams.
 void JoinUpdate(const MixStreamsArgs& args, int64_t row, int64_t streams) {
   thread_local Scratch memory;
   const int64_t hidden = args.update.cols;
@@ -31,7 +33,7 @@ void JoinUpdate(const MixStreamsArgs& args, int64_t row, int64_t streams) {
   }
 }
 
-// Turns the logits in `matrix` into nearly doubly stochastic weights.
+// Turns the n by n logits in `matrix` into weights whose rows and columns each sum to nearly 1.
 void Sinkhorn(const MixStreamsArgs& args, int64_t n, float* matrix) {
   for (float* row = matrix; row < matrix + n * n; row += n) {
     const float top = *std::max_element(row, row + n);

@@ -1,3 +1,4 @@
+// The parallel loop (on OpenMP), scratch memory and row helpers of work.h.
 #include "kernels/cpu/work.h"
 
 #include <algorithm>
@@ -7,7 +8,8 @@
 namespace moiety::cpu {
 namespace {
 
-// Each is some microseconds of work.
+// The least cost of a loop that is run in parallel, and of the tasks that a thread takes at a time. Each is some
+// microseconds of work.
 constexpr int64_t kLeastSharedCost = 1 << 18;
 constexpr int64_t kLeastChunkCost = 1 << 15;
 

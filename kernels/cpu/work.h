@@ -1,4 +1,4 @@
-// What every CPU operation works with: threads, scratch memory and rows of floats.
+// Helpers that every CPU operation uses: a parallel loop, scratch memory, and small functions on rows of floats.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -14,17 +14,17 @@ class Threads {
  public:
   explicit Threads(int count) : count_(count) {}
 
-  // Calls work(0) .. work(tasks - 1) in any order. `cost` is a task's multiply-adds in a matrix product, or the
-  // equivalent: work that is not worth waking other threads for stays on this one.
+  // Calls work(0) .. work(tasks - 1), in any order and in parallel. `cost` estimates one task's time, as a number of
+  // multiply-adds. If the total is too small to be worth waking other threads, all tasks run on the calling one.
   void For(int64_t tasks, int64_t cost, absl::FunctionRef<void(int64_t)> work) const;
-  // Calls `work` with each row number of `view`, for a few operations on each element.
+  // Calls `work` with each row number of `view`, assuming a cost of a few operations for each element.
   void ForRows(const View& view, absl::FunctionRef<void(int64_t)> work) const { For(view.rows, 4 * view.cols, work); }
 
  private:
   int count_;
 };
 
-// Grows to the largest request. Contents do not last from one call to the next.
+// Temporary memory that grows to the largest request so far. Each call of Matrix invalidates the previous result.
 class Scratch {
  public:
   // Dense F32, starting on a cache line.

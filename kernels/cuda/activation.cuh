@@ -1,11 +1,11 @@
-// The gated activation of an MLP.
+// The gated activation of an MLP, for one element. Activation, in kernels/dense_args.h, has the formula.
 #pragma once
 
 #include "kernels/dense_args.h"
 
 namespace moiety::cuda {
 
-// NaN stays.
+// min(value, limit), but NaN is passed through, where fminf would hide it.
 __device__ __forceinline__ float AtMost(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;

@@ -1,4 +1,4 @@
-// Pieces of an adapter's term, for operations that apply it a row at a time.
+// Helpers for kernels that apply a LoRA adapter to one row at a time: the embedding, and latent attention's kv_b.
 #pragma once
 
 #include "kernels/cuda/chunks.cuh"
@@ -6,13 +6,13 @@
 
 namespace moiety::cuda {
 
-// The record of `row` in a table with one record a slot. All zeros if the row has no adapter.
+// The adapter record of `row`, from a table with one record for each adapter slot. All zeros if the row has no adapter.
 __device__ __forceinline__ LoraFactors FactorsOf(const LoraArgs& lora, int64_t row) {
   const int slot = lora.table == nullptr ? -1 : lora.row_slots[row];
   return slot < 0 ? LoraFactors{} : lora.table[slot];
 }
 
-// The dot product of `shrunk` with row `index` of `matrix` [rows, rank].
+// The dot product of `shrunk` with row `index` of the BF16 `matrix` [rows, rank], where `rank` is the LoRA rank.
 __device__ __forceinline__ float DotRank(const void* matrix, int64_t index, int rank, const float* shrunk) {
   const Bf16* row = static_cast<const Bf16*>(matrix) + index * rank;
   float sum = 0;

@@ -1,3 +1,5 @@
+// Each large allocation is a region of virtual memory of its own, and small ones share a region. A sleep that keeps the
+// contents "parks" them: it copies them to the host, in pieces of 64 MiB on several threads.
 #include "kernels/cuda/arena.h"
 
 #include <algorithm>
@@ -79,7 +81,7 @@ Status Arena::Park(const Regions& regions) {
     to_come += region->memory->reserved();
   }
   return ForParkedPieces(regions, [&](const View& piece, Buffer& host) -> Status {
-    // For each piece, since the host's other ranks are taking memory too.
+    // Checked again for each piece, since the host's other ranks are taking memory at the same time.
     RETURN_IF_ERROR(RequireHostBytes(to_come, "keeping the weights", "sleep at level 2"));
     ASSIGN_OR_RETURN(host, AllocatePages(piece.cols));
     to_come -= piece.cols;

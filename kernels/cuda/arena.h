@@ -1,4 +1,5 @@
-// The allocations of one tag, which sleep and wake together.
+// Allocates the GPU memory of one MemoryTag, and implements Device::Sleep and Device::Wake for it. Sleeping releases
+// the physical memory but keeps the addresses, so that CUDA graphs stay valid.
 #pragma once
 
 #include <functional>
@@ -11,13 +12,14 @@
 
 namespace moiety::cuda {
 
-// Any thread whose current GPU is ours may call. Callers see to it that no queued work uses what is freed or sleeps.
+// Any thread may call, once it has made this GPU its current one. The caller must ensure that no queued work uses
+// memory that is freed or put to sleep.
 class Arena {
  public:
   Arena(int gpu, Transfers& transfers) : gpu_(gpu), transfers_(transfers) {}
 
   StatusOr<Buffer> Allocate(int64_t bytes);
-  // After a failure either can be called again, and nothing is lost.
+  // If either fails, no contents are lost and it can be called again.
   Status Sleep(bool keep);
   Status Wake();
 
@@ -28,15 +30,17 @@ class Arena {
 
   StatusOr<std::shared_ptr<Region>> NewRegion(int64_t bytes);
   Regions LiveRegions();
+  // Copies the regions' contents to host memory.
   Status Park(const Regions& regions);
-  // On several threads.
+  // Calls `work` with each piece of the regions and its host copy, on several threads.
   Status ForParkedPieces(const Regions& regions, const PieceWork& work) const;
 
   int gpu_;
   Transfers& transfers_;
   std::mutex mutex_;
   std::vector<std::weak_ptr<Region>> regions_;
-  std::weak_ptr<Region> shared_;  // Small allocations fill one granule, which goes when the last of them does.
+  // The one-granule region that small allocations are being taken from. It is freed with the last of them.
+  std::weak_ptr<Region> shared_;
   int64_t shared_used_ = 0;
 };
 

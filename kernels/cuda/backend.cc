@@ -1,4 +1,5 @@
-// The CUDA back end: which GPUs it takes, and the operations behind each call.
+// The CUDA Backend. It checks that the GPU is supported and that arguments have the types that the kernels assume, and
+// passes each call on to ops.h, attention/ or gemm/.
 #include "kernels/backend.h"
 
 #include "kernels/cuda/attention/attention.h"
@@ -11,7 +12,7 @@ namespace moiety {
 namespace cuda {
 namespace {
 
-// Kernels read these as BF16 whatever they hold.
+// The kernels read these views as BF16 without looking at their type, so any other type must be caught here.
 void CheckBf16(const char* operation, std::initializer_list<View> views) {
   for (const View& view : views) {
     MOIETY_CHECK(!view || view.dtype == DType::kBF16, operation, " on a GPU takes BF16, not ", NameOf(view.dtype));
@@ -110,7 +111,7 @@ class CudaBackend final : public Backend {
   void FillRandom(const Fill& fill, View out) override { cuda::FillRandom(Bound(), fill, out); }
 
  private:
-  // The thread that feeds the queue need not be the one that made the back end.
+  // Makes our GPU the calling thread's current one, since that thread need not be the one that made the back end.
   Context& Bound() {
     context_.Bind();
     return context_;

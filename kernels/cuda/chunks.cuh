@@ -1,4 +1,7 @@
-// Rows of any width and alignment, read and written a chunk of eight values at a time.
+// Loads and stores of "chunks": eight consecutive values of a row, F32 or BF16 in memory and F32 in registers.
+//
+// Element-wise kernels give each thread one chunk. If a view's chunks are all complete and aligned ("whole"), they move
+// as 16-byte vectors. Otherwise they move value by value, so any width and alignment works.
 #pragma once
 
 #include <algorithm>
@@ -11,13 +14,13 @@ namespace moiety::cuda {
 inline constexpr int kChunk = 8;
 using Chunk = float[kChunk];
 
-// Whether every chunk of the view is whole and starts on 16 bytes. An absent view is.
+// Whether every chunk of the view is complete and aligned to 16 bytes. True for an absent view.
 inline bool HasWholeChunks(const View& view) {
   return !view ||
          (reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && view.cols % kChunk == 0 && view.stride % kChunk == 0);
 }
 
-// Unless `whole`, only `count` values exist and the rest read as 0.
+// Unless `whole`, only the first `count` values are read, and the rest are set to 0.
 __device__ __forceinline__ void LoadChunk(const Bf16* from, bool whole, int count, Chunk& values) {
   if (whole) return Unpack8(*reinterpret_cast<const uint4*>(from), values);
 #pragma unroll
@@ -62,7 +65,7 @@ __device__ __forceinline__ void StoreChunk(float* to, bool whole, int count, con
   }
 }
 
-// A view of F32 or BF16 values, as a kernel's parameter.
+// A view of F32 or BF16 values that a kernel takes as a parameter, and reads or writes in chunks.
 class Chunked {
  public:
   explicit Chunked(const View& view) : view_(view), whole_(HasWholeChunks(view)) {}
@@ -90,7 +93,7 @@ class Chunked {
   bool whole_;
 };
 
-// A thread for each chunk of a matrix. Short rows share a block.
+// The launch shape that has a thread for each chunk of a matrix. Short rows share a block.
 inline LaunchShape ThreadPerChunk(int64_t rows, int64_t cols) {
   constexpr int kThreads = 256;
   return {Blocks(rows * CeilDiv(cols, kChunk), kThreads), kThreads};
@@ -101,7 +104,7 @@ struct ChunkPlace {
   int64_t col;
 };
 
-// This thread's chunk under ThreadPerChunk. Its row may be past the end.
+// Where this thread's chunk starts, in a kernel launched with ThreadPerChunk. The row may be past the end.
 __device__ __forceinline__ ChunkPlace PlaceOfThread(int64_t cols) {
   const int64_t index = static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
   const int64_t across = CeilDiv(cols, kChunk);

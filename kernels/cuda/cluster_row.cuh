@@ -1,4 +1,8 @@
-// A row of logits spread over a cluster of blocks. The cut depends only on the vocabulary, and so does every sum.
+// Lets a cluster of thread blocks work together on one row of logits, for sample.cu and score.cu.
+//
+// Each of the cluster's kRowBlocks blocks copies one slice of the row into its shared memory, where later passes read
+// it. Reductions go over a warp, then a block, then the cluster. The slices depend only on the size of the vocabulary,
+// so the order of every sum is the same in any batch.
 #pragma once
 
 #include <cfloat>
@@ -12,7 +16,7 @@ namespace moiety::cuda {
 inline constexpr int kRowBlocks = 8;
 inline constexpr int kRowThreads = 512;
 
-// A number that orders as the floats do.
+// Maps a float to an unsigned number that sorts in the same order.
 __device__ __forceinline__ uint32_t OrderedBits(float value) {
   const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 becomes +0.
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
@@ -21,6 +25,7 @@ __device__ __forceinline__ float FromOrderedBits(uint32_t bits) {
   return __uint_as_float((bits >> 31) != 0 ? bits & 0x7fffffffU : ~bits);
 }
 
+// A token and its value. Merging keeps the higher value, with ties going to the lower token.
 struct Candidate {
   float value = -INFINITY;
   int32_t token = INT32_MAX;
@@ -33,7 +38,7 @@ struct Candidate {
   }
 };
 
-// The best candidate, and a sum.
+// The best candidate and a sum, so that one reduction finds both.
 struct Tally {
   Candidate best;
   float sum = 0;
@@ -44,7 +49,8 @@ struct Tally {
   }
 };
 
-// Where the blocks keep their slices: in shared memory, or in `spill` for a vocabulary too large for that.
+// Where the blocks keep their slices of `slice` tokens: in shared memory, or in the global memory at `spill` if the
+// vocabulary is too large for that.
 struct RowStorage {
   int slice;
   float* spill;
@@ -58,7 +64,8 @@ struct RowStorage {
   }
 };
 
-// Each thread owns every kRowThreads-th token of its block's slice, and touches no other.
+// One thread's view of the row. It owns every kRowThreads-th token of its block's slice, and keeps a working value for
+// each. No thread touches another's values. rank() is the block's number within the cluster.
 class ClusterRow {
  public:
   // Call before WaitForInputs.
@@ -69,7 +76,7 @@ class ClusterRow {
     extern __shared__ float shared_slice[];
     values_ =
         storage.spill != nullptr ? storage.spill + static_cast<int64_t>(blockIdx.x) * storage.slice : shared_slice;
-    SyncCluster();  // A block's shared memory exists only once it has started.
+    SyncCluster();  // Reduce writes to other blocks' shared memory, so they must all have started.
   }
 
   __device__ static int row() { return blockIdx.x / kRowBlocks; }
@@ -98,7 +105,7 @@ class ClusterRow {
     }
   }
 
-  // Calls visit(token, value) in rising order.
+  // Calls visit(token, value) for this thread's tokens, in ascending order.
   template <typename Visit>
   __device__ __forceinline__ void ForEach(const Visit& visit) const {
 #pragma unroll 4
@@ -116,7 +123,8 @@ class ClusterRow {
   __device__ T Reduce(T value) {
     constexpr int kWarps = kRowThreads / kWarpSize;
     __shared__ __align__(16) char of_warps[kWarps * sizeof(T)];
-    __shared__ __align__(16) char of_blocks[2][kRowBlocks * sizeof(T)];  // A fast block may be one round ahead.
+    // Two buffers take turns, since a fast block may already be writing the next reduction's value.
+    __shared__ __align__(16) char of_blocks[2][kRowBlocks * sizeof(T)];
     T* warps = reinterpret_cast<T*>(of_warps);
     T* blocks = reinterpret_cast<T*>(of_blocks[rounds_++ % 2]);
     MergeLanes<kWarpSize>(value);

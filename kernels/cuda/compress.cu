@@ -1,4 +1,7 @@
-// Rotation of heads, and the pooling of blocks of tokens into entries.
+// Backend::RotateHeads and Backend::Compress on a GPU. kernels/compress_args.h has the formulas.
+//
+// RotateHeads has a warp for each head of each row. Compress is two kernels: the first appends the rows to the cache of
+// recent tokens, and the second pools each block of tokens that is now complete into one entry.
 #include "kernels/compress_args.h"
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
@@ -19,7 +22,8 @@ __device__ __forceinline__ Bf16* Bf16Row(const View& view, int64_t row) {
   return static_cast<Bf16*>(view.data) + row * view.stride;
 }
 
-// Rotates channels `col` and the next of `width`, if the rope covers them.
+// Applies RoPE to x and y, which are channels `col` and `col` + 1 of `width`, if they are among the last channels that
+// it covers.
 __device__ __forceinline__ void RotatePair(const Rope& rope, int position, bool backwards, int col, int width, float& x,
                                            float& y) {
   const int pairs = static_cast<int>(rope.table.cols) / 2;
@@ -33,7 +37,7 @@ __device__ __forceinline__ void RotatePair(const Rope& rope, int position, bool 
   x = rotated;
 }
 
-// A warp for each head.
+// A warp takes one head of one row. `whole` says that all chunks are complete and aligned.
 __global__ void __launch_bounds__(kRotateWarps* kWarpSize)
     RotateHeadsKernel(RowPlaces places, RotateHeadsArgs args, int heads, bool whole) {
   LaunchDependents();
@@ -62,6 +66,7 @@ __global__ void __launch_bounds__(kRotateWarps* kWarpSize)
     }
     factor = rsqrtf(WarpSum(squares) / static_cast<float>(dim) + args.eps);
   }
+  // In place and without a norm, the chunks before the rotated channels need no work.
   const int unchanged =
       args.eps > 0 || to != from ? 0 : (dim - static_cast<int>(args.rope.table.cols)) / kChunk * kChunk;
   for (int col = unchanged + lane_col; col < dim; col += kWarpSize * kChunk) {
@@ -91,8 +96,9 @@ __global__ void AppendRecentKernel(RowPlaces places, View x, PagedEntries recent
   StoreChunk(Bf16Row(recent.entries, entry) + place.col, whole, count, values);
 }
 
-// A block for each row, and a thread for each channel. Shared memory holds the entry, then each token's row of
-// `recent`.
+// A thread block takes one row, and exits unless that row ends a block of tokens. A thread takes one channel, and
+// computes its softmax online, kTokensInFlight tokens at a time. Shared memory holds the entry, and then the row of
+// `recent` for each pooled token.
 __global__ void __launch_bounds__(kMostPoolThreads) PoolKernel(RowPlaces places, CompressArgs args) {
   extern __shared__ float pool_memory[];
   __shared__ float warp_sums[kMostPoolThreads / kWarpSize];

@@ -1,3 +1,5 @@
+// Creates the stream, sets each kernel's attributes at its first launch, and grows the scratch memory. Scratch reserves
+// addresses for the GPU's whole memory at the start, and maps only what is used.
 #include "kernels/cuda/context.h"
 
 #include <unordered_map>
@@ -67,12 +69,13 @@ void Context::Allow(const void* kernel, int bytes) {
   const auto [entry, first] = allowances_->shared_bytes.try_emplace(kernel, 0);
   if (first) {
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
-    // Kernels overlap on a multiprocessor only if they divide its memory between L1 and shared alike.
+    // Two kernels can share a multiprocessor only if both ask for the same split between L1 cache and shared memory.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "preferring shared memory");
   }
   if (bytes <= entry->second) return;
-  // The limit belongs to the process, so it goes to the most there is: another context must never lower it.
+  // A kernel's limit is shared by all contexts in the process. Raising it to the maximum means that none ever lowers
+  // it.
   cudaFuncAttributes attributes = {};
   int most = 0;
   constexpr const char* kWhat = "raising a kernel's shared memory";

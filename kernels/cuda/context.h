@@ -1,4 +1,5 @@
-// What every CUDA operation shares: the queue, scratch memory and the first error. Free of abseil, for nvcc's sake.
+// What every CUDA operation shares: the stream, scratch memory and the first error. It includes no Abseil headers,
+// since nvcc compiles it with every kernel.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,7 +12,8 @@
 
 namespace moiety::cuda {
 
-// A function of the driver API as CUDA 12.0 declares it, or null. The driver is never linked.
+// Looks up a function of the driver API, as CUDA 12.0 declares it, or returns null. The driver library is never linked,
+// so that the program also starts on machines without one.
 void* FindDriverEntry(const char* name);
 
 // MOIETY_DRIVER_ENTRY(cuMemMap) is that function with its own type. Needs <cuda.h>.
@@ -37,14 +39,14 @@ class Context {
   int multiprocessors() const { return multiprocessors_; }
   bool deterministic() const { return deterministic_; }
 
-  // Device: kCounters numbers that are zero between operations. A kernel that counts in them sets them back.
+  // Device: kCounters integers that are zero between operations. A kernel that counts in them must reset them.
   int32_t* counters() const { return counters_; }
 
-  // The first failure sticks. After it nothing may be queued, since scratch memory may be missing.
+  // Only the first failure is kept. After it nothing may be queued, since scratch memory may be missing.
   bool ok() const { return !failed_.load(std::memory_order_acquire); }
   std::string error() const;
   void Fail(const std::string& message);
-  // Fails unless `result` is success, and returns whether it is.
+  // Records a failure unless `result` is cudaSuccess, and returns whether it is.
   bool Check(cudaError_t result, const char* what);
 
   // Lets `kernel` have `bytes` of dynamic shared memory, and clusters of up to 16 blocks. Cheap when repeated.
@@ -67,8 +69,9 @@ class Context {
   std::string error_;
 };
 
-// Device memory for the work queued during this object's life. Scopes nest. The memory grows in place, so the same
-// calls always get the same addresses, as graphs need.
+// Temporary device memory for the work that is queued during this object's life. It is a stack: objects may nest, and
+// each frees what it took when it is destroyed. The memory grows in place, so the same calls always get the same
+// addresses, as CUDA graphs need.
 class Scratch {
  public:
   explicit Scratch(Context& context) : context_(context), mark_(context.scratch_used_) {}
@@ -76,7 +79,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch() { context_.scratch_used_ = mark_; }
 
-  // Aligned to 1,024 bytes and holding anything, NaN included. Fails the context if the GPU is full.
+  // Aligned to 1,024 bytes and uninitialised, so it may hold NaN. If the GPU is full, the context records a failure.
   template <typename T>
   T* Take(int64_t count) {
     return static_cast<T*>(TakeBytes(count * static_cast<int64_t>(sizeof(T))));

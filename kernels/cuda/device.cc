@@ -1,3 +1,5 @@
+// The CUDA Device. Weights and the KV cache come from an Arena each, so that they can sleep, and scratch buffers from
+// cudaMalloc. Events and graphs wrap CUDA's own.
 #include "kernels/cuda/device.h"
 
 #include <cuda.h>
@@ -107,7 +109,8 @@ class CudaDevice final : public Device {
   StatusOr<Buffer> AllocateHost(int64_t bytes) override {
     context_.Bind();
     const std::string what = absl::StrCat("pinning ", BytesText(bytes), " of host memory");
-    // cudaMallocHost would make small pages, while it holds a lock that the steps need.
+    // For a large buffer, cudaMallocHost would fault in small pages while it holds a driver lock that running steps
+    // need. So the pages are allocated first, and only then registered.
     if (bytes >= kLargeHostBytes) {
       ASSIGN_OR_RETURN(const Buffer pages, AllocatePages(bytes));
       RETURN_IF_ERROR(CudaStatus(cudaHostRegister(pages.get(), bytes, cudaHostRegisterDefault), what.c_str()));
@@ -207,7 +210,7 @@ class CudaDevice final : public Device {
     return tag == MemoryTag::kWeights ? weights_ : kv_cache_;
   }
 
-  // Queued work may still use a buffer that its owner drops.
+  // Wraps `buffer` so that freeing it first waits for the queue, whose work may still use it.
   Buffer FreedAfterQueue(Buffer buffer) {
     void* data = buffer.get();
     return {data, [this, buffer = std::move(buffer)](void* /*data*/) mutable {
@@ -224,7 +227,7 @@ class CudaDevice final : public Device {
   Transfers transfers_;
   Arena weights_;
   Arena kv_cache_;
-  std::recursive_mutex capture_mutex_;  // Waiting for a stream ruins its capture.
+  std::recursive_mutex capture_mutex_;  // Synchronising with a stream during a graph capture would abort the capture.
 };
 
 }  // namespace

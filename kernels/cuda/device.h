@@ -1,4 +1,4 @@
-// A GPU as a Device.
+// Makes the Device of one GPU, whose queue is the context's CUDA stream.
 #pragma once
 
 #include <memory>

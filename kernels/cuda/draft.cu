@@ -1,3 +1,5 @@
+// Backend::Draft on a GPU: a thread for each sequence runs DraftOne, from kernels/draft_args.h. It writes the positions
+// and sequence indices that attention reads early, so later kernels must not overlap it.
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops.h"
 

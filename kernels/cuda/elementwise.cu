@@ -1,4 +1,5 @@
-// Operations in which each output depends on the same column of a few rows.
+// The element-wise operations of Backend: SiluMul, Add, Scale, SumRows, SumSlices and FillRandom. Each thread computes
+// one chunk of eight output values, from the same columns of a few input rows.
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -8,7 +9,7 @@
 namespace moiety::cuda {
 namespace {
 
-// Calls compute(row, col, values) for each chunk of `out`, with `values` zero, and stores the result.
+// Calls compute(row, col, values) for this thread's chunk of `out`, with `values` zeroed, and stores the result.
 template <typename Compute>
 __device__ __forceinline__ void ForEachChunk(const Chunked& out, const Compute& compute) {
   LaunchDependents();
@@ -74,7 +75,7 @@ __global__ void FillRandomKernel(Fill fill, Chunked out) {
   });
 }
 
-// For I32 and the types of one byte.
+// FillRandom for I32 and the one-byte types.
 __global__ void FillCodesKernel(Fill fill, View out) {
   LaunchDependents();
   const auto [row, first] = PlaceOfThread(out.cols);
@@ -123,7 +124,7 @@ void FillRandom(Context& context, const Fill& fill, View out) {
   } else {
     Launch(context, "fill_codes", FillCodesKernel, Over(out), fill, out);
   }
-  // This writes weights, which later kernels read without waiting.
+  // FillRandom writes weights, which later kernels read before their WaitForInputs, so those must not start early.
   Launch(context, "fence", FenceKernel, {1, 1});
 }
 

@@ -1,4 +1,5 @@
-// Embedding look-up, a block for each row.
+// Backend::Embed on a GPU. A block takes one row: it looks up the token's embedding and adds its adapter's term. If the
+// adapter's A factor is sharded over ranks, an earlier kernel looks up this rank's part of it for an all-reduce.
 #include "kernels/cuda/adapter.cuh"
 #include "kernels/cuda/ops.h"
 
@@ -7,12 +8,13 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The token's row of this rank's table, or -1.
+// The row of this rank's table for the block's token, or -1 if another rank holds the token.
 __device__ int64_t TableRow(const EmbedArgs& args) {
   const int64_t index = static_cast<int64_t>(args.tokens[blockIdx.x]) - args.first_token;
   return index >= 0 && index < args.table.values.rows ? index : -1;
 }
 
+// shrunk[0, count) = the token's row of A, scaled, and padded with zeros.
 __device__ void Shrink(const LoraFactors& factors, int64_t table_row, int count, float* shrunk) {
   for (int i = threadIdx.x; i < count; i += kThreads) {
     const bool held = table_row >= 0 && i < factors.rank && factors.a != nullptr;
@@ -27,7 +29,8 @@ __global__ void ShrinkKernel(EmbedArgs args, float* shrunk) {
   Shrink(FactorsOf(args.lora, row), TableRow(args), args.lora.max_rank, shrunk + row * args.lora.max_rank);
 }
 
-// `reduced` is null if the adapters' first stage needs no other rank.
+// `reduced` is [rows, max_rank], ShrinkKernel's output after the all-reduce. If it is null, this kernel does the shrink
+// itself.
 __global__ void EmbedKernel(EmbedArgs args, bool whole, const float* reduced) {
   __shared__ float shrunk[kMaxLoraRank];
   LaunchDependents();

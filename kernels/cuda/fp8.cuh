@@ -1,4 +1,4 @@
-// Converting pairs of F8_E4M3 codes. The first of a pair is its low byte.
+// Converts between floats and FP8 (E4M3) codes, two at a time. The first of a pair is its low byte.
 #pragma once
 
 #include <cstdint>

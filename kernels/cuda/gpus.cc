@@ -1,3 +1,4 @@
+// ListGpus, from the CUDA runtime's device properties.
 #include "kernels/gpus.h"
 
 #include <cuda_runtime_api.h>

@@ -1,3 +1,4 @@
+// The one place where kernels are launched, always with programmatic dependent launch. launch.cuh has the rules.
 #include "kernels/cuda/launch.cuh"
 
 namespace moiety::cuda {

@@ -1,9 +1,15 @@
-// Launching kernels so that each overlaps the one before (programmatic dependent launch).
+// Launches kernels so that each overlaps the one before it (CUDA's programmatic dependent launch). A decode step is
+// many short kernels, and this lets each load its weights while its inputs are still being computed.
 //
-// Every kernel calls LaunchDependents() early, and every block calls WaitForInputs(). Before its wait a block writes
-// nothing and reads only weights and adapter factors: any number of earlier kernels may still be running. Activations
-// are read through plain pointers, never __restrict__ or __ldg, since the compiler may hoist such loads over the wait.
-// Attention also reads its batch's indices and old cache entries early; see FinishBeforeDependents.
+// Every kernel must follow these rules:
+// - It calls LaunchDependents() early, which lets the next kernel start.
+// - Each of its blocks calls WaitForInputs(). Before that, any number of earlier kernels may still be running, so the
+//   block writes no global memory, and reads only weights and adapter factors.
+// - It reads activations through plain pointers, never with __restrict__ or __ldg, since the compiler may move such
+//   loads above the wait.
+//
+// Attention also reads its batch's indices and old cache entries before its wait. The kernels that write those use
+// FinishBeforeDependents() in place of LaunchDependents().
 #pragma once
 
 #include <cuda_runtime.h>
@@ -20,18 +26,18 @@ __device__ __forceinline__ void LaunchDependents() { asm volatile("griddepcontro
 // Returns once all earlier kernels have finished and their writes are visible.
 __device__ __forceinline__ void WaitForInputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Ends a kernel that writes what later ones read before their wait. It must not call LaunchDependents(), so that they
-// start only once all its blocks have waited, written and come here.
+// The last call of a kernel whose output later kernels read before their WaitForInputs(). Such a kernel must not call
+// LaunchDependents(), so that the next one starts only when all its blocks have finished writing.
 __device__ __forceinline__ void FinishBeforeDependents() { __threadfence(); }
 
 struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;  // Dynamic.
-  dim3 cluster;          // Divides the grid.
+  dim3 cluster;          // Blocks in a cluster. Each extent must divide the grid's.
 };
 
-// A grid's extent.
+// How many blocks cover `count` items.
 inline unsigned Blocks(int64_t count, int64_t per_block = 1) {
   return static_cast<unsigned>((count + per_block - 1) / per_block);
 }

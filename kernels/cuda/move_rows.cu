@@ -1,4 +1,7 @@
-// Operations that move rows and indices without arithmetic.
+// The operations of Backend that only move data: GatherRows, Pack, ScatterInts and ResolveTokens.
+//
+// Rows are copied with a thread for each 16 bytes. Pack is two kernels: PlaceRowsKernel gives each row its place in
+// every rank's send buffer, and SpreadRowsKernel copies the rows there.
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 
@@ -8,13 +11,13 @@ namespace {
 constexpr int kIndexThreads = 256;
 constexpr int kPlaceThreads = 1024;
 
-// The same memory in units of two bytes.
+// The same memory as two-byte elements, so that one kernel copies rows of any type.
 View AsHalfWords(const View& view) {
   const int64_t units = SizeOf(view.dtype) / 2;
   return {view.data, DType::kI16, view.rows, view.cols * units, view.stride * units};
 }
 
-// One chunk, of zeros if `from_row` is negative.
+// Copies one chunk of row `from_row` to `place`, or writes zeros there if `from_row` is negative.
 __device__ void CopyChunk(const View& from, int64_t from_row, const View& to, ChunkPlace place, bool whole) {
   const uint16_t* source = static_cast<const uint16_t*>(from.data) + from_row * from.stride + place.col;
   uint16_t* target = static_cast<uint16_t*>(to.data) + place.row * to.stride + place.col;
@@ -42,7 +45,8 @@ __global__ void SpreadRowsKernel(View from, const int32_t* places, int ranks, Vi
   }
 }
 
-// How many earlier threads of the block have `flag`; `total` gains the number that do.
+// A prefix count: returns how many earlier threads of the block have `flag` set, and adds the whole block's count to
+// `total`.
 __device__ int CountBefore(bool flag, int& total) {
   __shared__ int warp_counts[kPlaceThreads / kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
@@ -56,7 +60,8 @@ __device__ int CountBefore(bool flag, int& total) {
   return __reduce_add_sync(kAllLanes, lane < warp ? count : 0) + __popc(flags & ((1U << lane) - 1));
 }
 
-// Writes the routes and adapter of `row`, or of nothing if it is negative, to a packed place.
+// Writes the routes and the adapter slot of `row` to the packed row `place`. A negative `row` marks the place as
+// unused.
 __device__ void PackRoutes(const PackArgs& args, int row, int64_t place) {
   const int64_t k = args.packed_routes.slots.cols;
   const auto* slots = static_cast<const int32_t*>(args.routes.slots.data);
@@ -70,7 +75,7 @@ __device__ void PackRoutes(const PackArgs& args, int row, int64_t place) {
   }
 }
 
-// A block for each rank.
+// A block takes one destination rank, and numbers in order the rows that have a route to one of its expert slots.
 __global__ void __launch_bounds__(kPlaceThreads) PlaceRowsKernel(PackArgs args) {
   LaunchDependents();
   WaitForInputs();

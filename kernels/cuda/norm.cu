@@ -1,4 +1,6 @@
-// RMSNorm, a block for each row. A thread keeps its first chunk in registers and reads any others twice.
+// Backend::Norm on a GPU: RMSNorm, fused with the residual add. A block takes one row, and makes two passes over it:
+// one for the mean square and one for the output. A thread keeps its first chunk of eight values in registers between
+// the passes, so only rows wider than 8,192 are read twice.
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 
@@ -7,7 +9,8 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
-// With a reducer, one launch writes this rank's share of the mean squares, and another reads their sum.
+// kWhole does everything in one launch. With a reducer, kMeasure writes this rank's share of the mean squares, and
+// kApply reads their sum after the all-reduce.
 enum class Stage { kWhole, kMeasure, kApply };
 
 __device__ __forceinline__ float BlockSum(float value) {

@@ -1,4 +1,5 @@
-// The operations of kernels/backend.h, but for the matrix products and attention.
+// Declares the CUDA operations other than the matrix products (gemm/) and attention (attention/). kernels/backend.h
+// says what each computes.
 #pragma once
 
 #include "kernels/cuda/context.h"

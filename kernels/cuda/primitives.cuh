@@ -1,4 +1,5 @@
-// Single instructions and warp-wide steps that kernels are built from.
+// Small device functions that kernels are built from: BF16 conversions, reductions over a warp, and wrappers of the PTX
+// instructions for asynchronous copies, tensor cores (mma.sync) and clusters.
 #pragma once
 
 #include <cstdint>
@@ -37,7 +38,8 @@ __device__ __forceinline__ uint4 Pack8(const float (&values)[8]) {
           PackBf16(values[6], values[7])};
 }
 
-// Over aligned groups of kLanes lanes. The whole warp calls, and every lane gets its group's result.
+// The sum, or the maximum, over each aligned group of kLanes lanes. The whole warp must call, and every lane gets its
+// group's result.
 template <int kLanes = kWarpSize, typename T>
 __device__ __forceinline__ T WarpSum(T value) {
 #pragma unroll
@@ -66,8 +68,9 @@ __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8x8 BF16 matrices; lanes 8i to 8i + 7 give the row addresses of matrix i. Lane l gets, of each, row l / 4 and
-// columns 2 * (l % 4) and the next; or the same of its transpose.
+// Loads four 8x8 BF16 matrices from shared memory. Lanes 8i to 8i + 7 give the row addresses of matrix i. Of each
+// matrix, lane l gets the two values in row l / 4 from column 2 * (l % 4). The second function transposes each matrix
+// first.
 __device__ __forceinline__ void LoadMatrices(uint32_t (&fragment)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -81,9 +84,12 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&fragment)[4], 
                : "memory");
 }
 
-// c [16, 8] += a [16, 16] b [16, 8]. With g = lane / 4 and t = 2 * (lane % 4), and pairs along k:
-// a = {(g, t), (g + 8, t), (g, t + 8), (g + 8, t + 8)}; b0 = (k = t, n = g), b1 = (k = t + 8, n = g);
-// c = {(g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)}.
+// c [16, 8] += a [16, 16] b [16, 8] on tensor cores, with the operands spread over the warp. A register of a or b holds
+// two BF16 values that are adjacent along k. With g = lane / 4 and t = 2 * (lane % 4), a lane holds:
+//
+//   a = {(g, t), (g + 8, t), (g, t + 8), (g + 8, t + 8)}
+//   b0 = (k = t, n = g), b1 = (k = t + 8, n = g)
+//   c = {(g, t), (g, t + 1), (g + 8, t), (g + 8, t + 1)}
 __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
@@ -91,12 +97,12 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Every thread of the cluster calls. Shared and global writes before it are visible after it.
+// A barrier for all threads of the cluster. Shared and global writes before it are visible after it.
 __device__ __forceinline__ void SyncCluster() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// The same shared variable in block `rank` of the cluster.
+// The address of the same shared variable in block number `rank` of the cluster.
 template <typename T>
 __device__ __forceinline__ T* InBlock(T* shared, int rank) {
   return static_cast<T*>(__cluster_map_shared_rank(shared, rank));

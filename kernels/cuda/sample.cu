@@ -1,4 +1,10 @@
-// Sampling without a sort: top-k and top-p become a floor under the logits, found by radix selection.
+// Backend::Sample on a GPU: draws one token from each row of logits [rows, vocabulary], without sorting it.
+//
+// A cluster of blocks takes one row (see cluster_row.cuh), and works in three steps:
+// 1. LoadRow applies the repetition penalty and finds the best logit.
+// 2. Truncate turns top-k, top-p and min-p into a "floor", the least logit that is kept. For the first two it uses
+//    radix selection.
+// 3. Draw takes the kept token whose scaled logit plus Gumbel noise is largest, which is a sample from their softmax.
 #include "kernels/cuda/cluster_row.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/noise.h"
@@ -8,9 +14,10 @@ namespace {
 
 constexpr int kBins = 256;
 
+// What the first pass learns about a row.
 struct Survey {
   Candidate best;             // After the penalty.
-  float raw_max = -INFINITY;  // +inf if the row holds a NaN.
+  float raw_max = -INFINITY;  // The largest logit before the penalty, or +inf if the row holds a NaN.
 
   __device__ void Merge(const Survey& other) {
     best.Merge(other.best);
@@ -18,7 +25,8 @@ struct Survey {
   }
 };
 
-// The logits at or above `floor`, moved so that the best is 0 and divided by the temperature.
+// The distribution over the logits at or above `floor`. Of() gives a logit's unnormalised log-probability: 0 for the
+// best.
 struct Distribution {
   float max;
   float inverse_temperature;
@@ -42,7 +50,8 @@ __device__ __forceinline__ Survey LoadRow(ClusterRow& row, const uint32_t* seen,
   return row.Reduce(survey);
 }
 
-// Integer sums do not depend on their order. Shared memory has no 64-bit atomic add, so the carry is added by hand.
+// Adds to a histogram's bin. The weights are integers, so the sum does not depend on the order of the atomics. Shared
+// memory has no native 64-bit atomic add, so this adds the two halves and carries by hand.
 __device__ __forceinline__ void AddToBin(uint64_t* bin, uint64_t weight) {
   auto* halves = reinterpret_cast<uint32_t*>(bin);
   const auto low = static_cast<uint32_t>(weight);
@@ -50,7 +59,8 @@ __device__ __forceinline__ void AddToBin(uint64_t* bin, uint64_t weight) {
   if (high != 0) atomicAdd(halves + 1, high);
 }
 
-// The first bin at which the running sum of `totals` reaches target(sum of all), and how much of it that takes.
+// Returns the first bin at which the running sum of `totals` reaches target_of(the sum of all bins). `rest` becomes the
+// part of the target that falls within that bin.
 template <typename Target>
 __device__ __forceinline__ int FindBin(const uint64_t* totals, const Target& target_of, uint64_t& rest) {
   constexpr int kPerLane = kBins / kWarpSize;
@@ -72,11 +82,16 @@ __device__ __forceinline__ int FindBin(const uint64_t* totals, const Target& tar
   return bin;
 }
 
-// The highest floor that keeps `count` tokens or, if that is 0, `share` of the probability. A token's key is five
-// bytes, the lowest key the best: its distance from the best logit, which spreads the first pass's atomics over many
-// bins, and then the logit's own bits. `passes` counts the row's passes so far.
+// Returns the highest floor that keeps `count` tokens or, if `count` is 0, that keeps `share` of the probability.
+//
+// Each token has a key of five bytes, and the best token has the lowest key. Each of five passes builds a histogram of
+// one byte, over the tokens that match the bytes found so far. A token adds 1 to its bin for top-k, and its probability
+// in fixed point for top-p. The first byte is the token's distance from the best logit, which spreads the first pass's
+// atomics over many bins. The other four are the logit's own bits.
+//
+// `passes` is how many passes earlier calls made over this row, which decides the histogram buffer to start with.
 __device__ __noinline__ float FindFloor(ClusterRow row, Distribution kept, int count, float share, int passes) {
-  __shared__ uint64_t histograms[2][kBins];  // Other blocks may still be reading the last pass's.
+  __shared__ uint64_t histograms[2][kBins];  // Two take turns, as other blocks may still be reading the previous one.
   __shared__ uint64_t totals[kBins];
   uint64_t prefix = 0;
   uint64_t rest = 0;
@@ -117,13 +132,17 @@ __device__ __forceinline__ void Truncate(const ClusterRow& row, const SamplingPa
   if (params.min_p > 0) kept.floor = fmaxf(kept.floor, kept.max + params.temperature * logf(params.min_p));
 }
 
-// No less than GumbelNoise, close to it where that is large, and a third of the work.
+// An upper bound on the token's GumbelNoise, for a third of the work. It is tight where the noise is large.
 __device__ __forceinline__ float NoiseBound(uint64_t key, int token) {
   const auto fraction = static_cast<uint32_t>(RandomBits(key, token) >> 41);
   return 1e-3F - __logf(__uint_as_float(0x3f800000U | fraction) - 1.0F);
 }
 
-// This thread's best noisy logit, if it can be the block's best, and its part of the kept probability.
+// Returns this thread's share of the kept probability, and its best token by noisy logit (exact if that token can be
+// the block's best).
+//
+// A thread ranks its tokens by NoiseBound, and computes the exact noise only for the first. The best such exact value
+// in the block is the "bar". Only a thread whose second-best bound reaches the bar has to go through its tokens again.
 __device__ __forceinline__ Tally Draw(const ClusterRow& row, const Distribution& kept, uint64_t key) {
   __shared__ uint32_t bar_bits;
   if (threadIdx.x == 0) bar_bits = OrderedBits(-FLT_MAX);
@@ -186,6 +205,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
     Truncate(row, params, static_cast<int>(args.logits.cols), kept);
     tally = Draw(row, kept, NoiseKey(params.seed, request.position));
   }
+  // The log-probability may be asked for under another distribution than the one that was sampled.
   Distribution reported = kept;
   if (mode != LogprobsMode::kProcessed) {
     reported = {survey.raw_max, mode == LogprobsMode::kRaw ? 1.0F : kept.inverse_temperature};
@@ -195,7 +215,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
   }
   tally = row.Reduce(tally);
 
-  // The thread that owns the token has its value after the penalty.
+  // The thread that owns the drawn token writes the result, since only it has the token's logit after the penalty.
   if (const int token = tally.best.token; row.Owns(token)) {
     const bool own_logit = seen != nullptr && mode != LogprobsMode::kProcessed;
     finish(token, reported.Of(own_logit ? row.logit(token) : row.value(token)) - logf(tally.sum));

@@ -1,11 +1,15 @@
-// Log-probabilities of given tokens and of the likeliest ones.
+// Backend::Score on a GPU: for each row of logits, the log-probability of a given token and of the n likeliest ones.
+//
+// A cluster of blocks takes one row (see cluster_row.cuh). The likeliest tokens are found one at a time: each thread
+// offers its best remaining token, and only the thread that won has to search again.
 #include "kernels/cuda/cluster_row.cuh"
 #include "kernels/cuda/ops.h"
 
 namespace moiety::cuda {
 namespace {
 
-// This thread's best token among those that `last` beats. NaN counts as -inf, so the ids are always real.
+// This thread's best token among those that rank below `last`. NaN counts as -inf, so the result is a real token id
+// even for such a row.
 __device__ __forceinline__ Candidate BestAfter(const ClusterRow& row, const Candidate& last) {
   Candidate best;
   row.ForEach([&](int token, float logit) {

@@ -1,6 +1,12 @@
-// Hyper-connections in two launches. The first cuts the hidden size among blocks, so that a single token still reads
-// `fn` on many multiprocessors: it updates the streams and leaves each slice's share of their products. The second has
-// a block for each row. The cut is fixed, so a row's bits depend on no other row.
+// Backend::MixStreams (hyper-connections) on a GPU, in two kernels. kernels/stream_args.h has the formulas and terms.
+//
+// 1. JoinStreamsKernel adds the update to the streams. A block takes a tile of rows and a slice of 128 hidden columns,
+//    so that even a single token reads `fn` on many multiprocessors. It writes its slice's share of the product of `fn`
+//    with the streams, and of their sum of squares.
+// 2. CollapseStreamsKernel has a block for each row. It adds up the shares to get the "mixes" (m in the formulas,
+//    scaled and offset), and from those computes the output and the next joins.
+//
+// The slices are fixed, so a row's result does not depend on the other rows.
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/stream_args.h"
@@ -9,7 +15,7 @@ namespace moiety::cuda {
 namespace {
 
 constexpr int kMostMixes = kMostStreams * (kMostStreams + 2);
-constexpr int kSquares = kMostMixes;  // The place of the sum of squares among a row's kWarpSize sums.
+constexpr int kSquares = kMostMixes;  // A share has kWarpSize sums: the mixes, then the sum of squares at this index.
 constexpr int kSliceCols = 128;
 constexpr int kSliceWarps = kSliceCols / kWarpSize;
 constexpr int kMostTileRows = 32;
@@ -21,7 +27,7 @@ __device__ __forceinline__ T* StartOf(const View& view, int64_t row) {
   return static_cast<T*>(view.data) + row * view.stride;
 }
 
-// Lane l returns the warp's sum of values[l].
+// Does kWarpSize reductions at once: lane l returns the sum of values[l] over the warp.
 template <int kCount = kWarpSize>
 __device__ __forceinline__ float SumToLanes(float (&values)[kWarpSize]) {
   if constexpr (kCount == 1) {
@@ -39,7 +45,8 @@ __device__ __forceinline__ float SumToLanes(float (&values)[kWarpSize]) {
   }
 }
 
-// A thread has one column of every stream. `shares` is [rows, slices, kWarpSize].
+// A thread takes one hidden column of every stream, and keeps that column of `fn` in registers for all the tile's rows.
+// `shares` is [rows, slices, kWarpSize].
 __global__ void __launch_bounds__(kSliceCols)
     JoinStreamsKernel(MixStreamsArgs args, int n, int tile_rows, float* shares) {
   __shared__ float joins[kMostTileRows][kMostStreams + 1][kMostStreams];  // The rows of C, then post.
@@ -110,7 +117,8 @@ __global__ void __launch_bounds__(kSliceCols)
 
 __device__ __forceinline__ float Logistic(float x) { return 1 / (1 + expf(-x)); }
 
-// Lane i has the i-th scaled mix. Lane 4j + i of each half of the warp then works on C[j][i].
+// Writes the row's next joins, with one warp in which lane i holds mix i. For Sinkhorn's iteration, lane 4j + i of each
+// half of the warp holds C[j][i].
 __device__ __forceinline__ void WriteJoins(const MixStreamsArgs& args, int n, float mix) {
   const int lane = threadIdx.x % kWarpSize;
   const int i = lane % kMostStreams;
@@ -137,7 +145,8 @@ __device__ __forceinline__ void WriteJoins(const MixStreamsArgs& args, int n, fl
   if (live && lane < kMostStreams * kMostStreams) joins[n + j * n + i] = value;
 }
 
-// Every warp works out the mixes. The last one then writes the joins, while the others collapse the streams.
+// Every warp computes the row's mixes for itself, one in each lane. The last warp then writes the next joins, while the
+// others take the weighted sum of the streams and normalise it.
 __global__ void __launch_bounds__(kMostCollapseThreads)
     CollapseStreamsKernel(MixStreamsArgs args, int n, bool whole, int slices, const float* shares) {
   __shared__ float warp_sums[kMostCollapseThreads / kWarpSize];
@@ -175,7 +184,7 @@ __global__ void __launch_bounds__(kMostCollapseThreads)
       for (int i = 0; i < kChunk; ++i) values[i] = fmaf(pre[j], x[i], values[i]);
     }
   };
-  // A thread keeps its last chunk in registers, and works out any others twice.
+  // A thread keeps its last chunk in registers for the second pass, and computes any others twice.
   Chunk values;
   float squares = 0;
   int col = threadIdx.x * kChunk;

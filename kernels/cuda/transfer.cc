@@ -1,3 +1,5 @@
+// Each call borrows a Lane, which is a CUDA stream with two pinned "bounce" buffers. Device and pinned memory are
+// copied directly. Ordinary host memory passes through the bounce buffers in pieces of 2 MiB.
 #include "kernels/cuda/transfer.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Copies that run beside the queue.
+// Implements Device::Transfer: copies to, from and within the GPU on streams of their own, so that loading or pushing
+// weights does not delay the steps.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -15,7 +16,8 @@ namespace moiety::cuda {
 // Queues a copy between views of one shape, each in device or pinned memory.
 cudaError_t CopyAsync(const View& from, const View& to, cudaStream_t stream);
 
-// Any thread whose current GPU is ours may call. Calls return when done, and each has a stream to itself.
+// Any thread may call, once it has made this GPU its current one. Each call has a stream to itself, and returns when
+// its copy is done.
 class Transfers {
  public:
   Transfers();

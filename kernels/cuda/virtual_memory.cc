@@ -1,3 +1,4 @@
+// VirtualMemory on the CUDA driver's virtual memory functions, which are looked up at run time.
 #include "kernels/cuda/virtual_memory.h"
 
 #include <cuda.h>
@@ -40,7 +41,7 @@ CUdeviceptr Address(const char* pointer) { return reinterpret_cast<CUdeviceptr>(
 
 Status CudaStatus(int error, const char* what) {
   if (error == cudaSuccess) return OkStatus();
-  cudaGetLastError();  // Or a library's next check would take the error for its own.
+  cudaGetLastError();  // Clears the error, or the next library that checks for one would take it for its own.
   return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
           absl::StrCat(what, ": ", cudaGetErrorString(static_cast<cudaError_t>(error)))};
 }

@@ -1,4 +1,5 @@
-// Device addresses that stay put while the memory behind them comes and goes.
+// A range of device addresses that stays fixed while physical memory is mapped to it and released. This lets scratch
+// memory grow, and weights sleep, without invalidating the pointers in CUDA graphs.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ namespace moiety::cuda {
 // OK, or "`what`: <CUDA's message>" for a cudaError_t.
 Status CudaStatus(int error, const char* what);
 
-// Reserved addresses, of which a prefix has memory. The GPU must be the calling thread's current one.
+// The first mapped() of the reserved() bytes have memory. The GPU must be the calling thread's current one.
 class VirtualMemory {
  public:
   static constexpr int64_t kGranule = int64_t{2} << 20;
@@ -27,9 +28,9 @@ class VirtualMemory {
   int64_t reserved() const { return reserved_; }
   int64_t mapped() const { return mapped_; }
 
-  // Maps memory, holding anything, until the prefix has `bytes`.
+  // Maps uninitialised memory until at least the first `bytes` have some.
   Status Grow(int64_t bytes);
-  // No queued work may still use the memory.
+  // Releases all the memory and keeps the addresses. No queued work may still use it.
   void Unmap();
 
  private:

@@ -1,3 +1,4 @@
+// Describes a Product to cuBLASLt, asks its heuristic for a kernel, and launches that.
 #include "kernels/cuda/gemm/blas.h"
 
 #include <string>
@@ -21,7 +22,8 @@ cublasStatus_t Set(cublasLtMatmulPreferenceOpaque_t& wishes, cublasLtMatmulPrefe
 
 }  // namespace
 
-// The library's matrices are column-major, so it computes y^T = W x^T.
+// The descriptors and the chosen kernel for one shape. The library's matrices are column-major, so it computes y^T = W
+// x^T.
 struct Blas::Plan {
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t weight;

@@ -1,4 +1,4 @@
-// Large dense products through cuBLASLt.
+// Runs large dense BF16 products without adapters through cuBLASLt, and remembers its choice of kernel for each shape.
 #pragma once
 
 #include <cublasLt.h>
@@ -13,13 +13,14 @@ namespace moiety::cuda {
 
 class Blas {
  public:
-  // Fails the context if the library does not start.
+  // Records a failure in the context if the library does not start.
   explicit Blas(Context& context);
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;
   ~Blas();
 
-  // For an aligned dense product without adapters. False, with nothing queued, if the library has no kernel for it.
+  // Queues a dense product that has no adapters and satisfies Aligned(). Returns false, with nothing queued, if the
+  // library has no kernel for it.
   bool Multiply(const Product& product);
 
  private:

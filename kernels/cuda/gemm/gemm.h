@@ -1,4 +1,5 @@
-// The CUDA back end's matrix products: Linear, Route and Experts, with their adapter stages.
+// The entry point of this folder: the CUDA back end's Linear, Route and Experts, with their LoRA adapters. gemm.cc
+// chooses the kernels for each call, and product.h lists them.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,7 @@
-// The product for operands that the tensor-core kernels cannot read: a warp to an output.
+// GenericProduct: the slow fallback for operands whose size or alignment the tensor-core kernels cannot read. It takes
+// every weight format, adapters, biases and gating.
+//
+// A block takes one tile of rows and some output columns. A warp computes one output at a time, as a dot product.
 #include <algorithm>
 
 #include "core/quantise.h"
@@ -10,18 +13,20 @@ namespace {
 
 constexpr int kWarps = 8;
 
+// One dequantised element of an FP8 or MXFP4 weight. `row` is counted over all experts.
 __device__ float PackedWeight(const Product& p, int64_t row, int input) {
   const uint8_t* codes = static_cast<const uint8_t*>(p.weight) + row * WeightRowBytes(p);
   if (p.format == WeightFormat::kFp8) {
     return E4m3ToFloats(codes[input]).x * reinterpret_cast<const float*>(ScalesOf(p, row))[input / kFp8Group];
   }
-  // As E4M3, these bits are 2^-6 of their value.
+  // An MXFP4 code is decoded by moving its bits into an E4M3 code, which gives 2^-6 times its value.
   const int code = codes[input / 2] >> input % 2 * 4;
   const int exponent = static_cast<uint8_t>(ScalesOf(p, row)[input / kMxfp4Group]);
   return ldexpf(E4m3ToFloats((code & 8) << 4 | (code & 7) << 2).x, exponent - 127 + 6);
 }
 
-// The whole warp calls, and every lane gets the result.
+// The dot product of a quantised weight's row with x, which is first rounded to FP8 if p.fp8_tokens. The whole warp
+// must call, and every lane gets the result.
 __device__ float PackedDot(const Product& p, int64_t row, const Bf16* x) {
   float sum = 0;
   for (int begin = 0; begin < p.in; begin += kFp8Group) {

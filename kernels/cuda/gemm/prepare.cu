@@ -1,4 +1,8 @@
-// Copies of a product's tokens in the form that its packed weights want.
+// PrepareTokens: copies a product's input x into the form that the tiled kernel needs for quantised weights.
+//
+// - For MXFP4 weights, ShuffleKernel reorders each group of 32 inputs to match the order in which tiled_expand.cuh
+//   unpacks the weights.
+// - With FP8 activations, QuantiseKernel turns each group of 128 inputs into E4M3 codes and one F32 scale.
 #include "core/quantise.h"
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
@@ -8,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Whether a row of x is in use. Sorted rows end early if some routes are not on this rank.
+// Whether a row of x is in use. If x is sorted by expert, its last rows are unused when some routes go to other ranks.
 __device__ bool InUse(const Product& p, int row) {
   if (!p.x_sorted) return row < p.rows.count / p.rows.per_token;
   const int tiles = TileCount(p.rows);
@@ -17,7 +21,7 @@ __device__ bool InUse(const Product& p, int row) {
   return row < last.first + last.count;
 }
 
-// A thread has one group of 32 inputs. Input 8t + i + 4h goes to place 8i + 2t + h.
+// A thread takes one group of 32 inputs. Input 8t + 4h + i goes to place 8i + 2t + h, for t, i < 4 and h < 2.
 __global__ void __launch_bounds__(kThreads) ShuffleKernel(const __grid_constant__ Product p, uint4* shuffled) {
   SettleRows(p.rows);
   const int groups = p.in / kMxfp4Group;
@@ -37,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) ShuffleKernel(const __grid_constant_
   }
 }
 
-// Sixteen lanes have one group of 128 inputs.
+// Sixteen lanes take one group of 128 inputs, eight each.
 __global__ void __launch_bounds__(kThreads)
     QuantiseKernel(const __grid_constant__ Product p, uint8_t* codes, float* scales) {
   constexpr int kLanes = kFp8Group / 8;

@@ -1,4 +1,5 @@
-// Finding a product's rows and adapter records on the device.
+// Device helpers that all the kernels of a Product share: finding its tiles, rows, adapter records and scales, storing
+// an output, and hints for the L2 cache. product.h defines the terms.
 #pragma once
 
 #include "kernels/cuda/activation.cuh"
@@ -7,6 +8,7 @@
 
 namespace moiety::cuda {
 
+// Returns the `value` of another lane, which may be a pointer. The whole warp must call.
 template <typename T>
 __device__ __forceinline__ T FromLane(int lane, T value) {
   if constexpr (std::is_pointer_v<T>) {
@@ -16,7 +18,8 @@ __device__ __forceinline__ T FromLane(int lane, T value) {
   }
 }
 
-// After this the lists of `rows` may be read, here and at the start of every later kernel.
+// Takes the place of LaunchDependents(). If the sort that writes the lists in `rows` may still be running, it first
+// waits for that. Afterwards this kernel, and every later one, may read the lists before its WaitForInputs().
 __device__ __forceinline__ void SettleRows(const Rows& rows) {
   if (!rows.settled) WaitForInputs();
   LaunchDependents();
@@ -33,6 +36,7 @@ __device__ __forceinline__ RowTile TileAt(const Rows& rows, int index) {
   return {tile.x, tile.y, tile.z};
 }
 
+// Where a row of the product comes from: its route, that route's token, and the row of x that holds its input.
 struct RowOrigin {
   int route;
   int token;
@@ -50,6 +54,7 @@ __device__ __forceinline__ const LoraFactors& FactorsOf(const Product& p, int sl
   return p.adapters.table[(static_cast<int64_t>(slot) * p.adapters.experts + expert) * p.adapters.parts + part];
 }
 
+// adapters.part_begin[part], written with constant indices so that the array need not be copied to local memory.
 __device__ __forceinline__ int PartBegin(const Adapters& adapters, int part) {
   static_assert(kMaxLoraParts == 3);
   return part == 0 ? adapters.part_begin[0] : part == 1 ? adapters.part_begin[1] : adapters.part_begin[2];
@@ -74,14 +79,15 @@ __device__ __forceinline__ void StoreOutput(const Product& p, int row, int colum
   }
 }
 
-// The whole warp calls, and every lane gets the result.
+// The dot product of two BF16 vectors. The whole warp must call, and every lane gets the result.
 __device__ __forceinline__ float WarpDot(const Bf16* a, const Bf16* b, int count) {
   float sum = 0;
   for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) sum += ToFloat(a[i]) * ToFloat(b[i]);
   return WarpSum(sum);
 }
 
-// Asks L2 for `count` values, a multiple of 8 that starts on 16 bytes. `threads` threads call, numbered by `thread`.
+// Prefetches `count` BF16 values into the L2 cache. `count` must be a multiple of 8, and `values` aligned to 16 bytes.
+// The work is shared by `threads` callers, numbered by `thread`.
 __device__ __forceinline__ void Prefetch(const void* values, int64_t count, int thread, int threads) {
   constexpr int kPiece = 4096;
   for (int64_t at = static_cast<int64_t>(thread) * kPiece; at < count; at += threads * kPiece) {

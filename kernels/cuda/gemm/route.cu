@@ -1,4 +1,8 @@
-// Choosing each token's experts: a warp to a token, working in shared memory.
+// Backend::Route on a GPU: turns each token's logits [experts] into its top-k experts, their weights and their expert
+// slots. RouterRule, in kernels/expert_args.h, has the steps.
+//
+// One warp does all of that for a token, in shared memory (Select). SelectKernel runs it on logits that an earlier
+// product wrote. For small batches, FusedRouteKernel computes the logits too, which saves a launch.
 #include "kernels/cuda/gemm/skinny.cuh"
 
 namespace moiety::cuda {
@@ -7,7 +11,8 @@ namespace {
 constexpr int kFusedThreads = 512;
 constexpr int kSelectWarps = 4;
 
-// Choices are compared as unsigned keys. These three lie below that of every number.
+// Choice values are compared as unsigned keys that sort as the floats do. These three keys lie below that of every
+// number: for an expert that is already taken, one in a closed expert group, and one whose value is NaN.
 constexpr uint32_t kTakenKey = 0;
 constexpr uint32_t kClosedKey = 1;
 constexpr uint32_t kNanKey = 2;
@@ -18,7 +23,7 @@ __device__ uint32_t KeyOf(float value) {
   return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
 }
 
-// One warp's shared memory.
+// The shared memory in which one warp routes one token.
 struct Workspace {
   __host__ __device__ static int Words(const RouteArgs& args) {
     return 2 * static_cast<int>(args.logits.cols) + 2 * args.rule.groups + args.rule.top_k;
@@ -32,11 +37,11 @@ struct Workspace {
         picks(closed + args.rule.groups) {}
 
   int experts;
-  float* scores;  // The logits at first.
+  float* scores;  // [experts]: first the logits, then the scores.
   uint32_t* keys;
   uint32_t* group_keys;
-  uint32_t* closed;  // By group.
-  uint32_t* picks;
+  uint32_t* closed;  // [groups]: nonzero if no expert of that expert group may be chosen.
+  uint32_t* picks;   // [top_k]: the chosen experts, best first.
 };
 
 __device__ float Choice(const RouteArgs& args, int expert, float score) {
@@ -47,8 +52,8 @@ __device__ float LogitBias(const RouteArgs& args, int expert) {
   return args.logit_bias.data != nullptr ? ToFloat(static_cast<const Bf16*>(args.logit_bias.data)[expert]) : 0.0F;
 }
 
-// Replaces each score by map(score), and returns the lane's sum of them. One warp alone is bound by latency,
-// so a lane works on several at once. Past the end it repeats a score and drops the result.
+// Replaces each score by map(score), and returns the sum of this lane's results. A single warp is limited by latency,
+// so each lane works on several scores at once. Past the last expert it repeats a score and drops the result.
 template <typename Map>
 __device__ __forceinline__ float MapScores(const Workspace& w, Map map) {
   constexpr int kAtOnce = 4;
@@ -89,6 +94,7 @@ __device__ void ScoreExperts(const RouteArgs& args, const Workspace& w) {
   __syncwarp();
 }
 
+// Rates each expert group, and marks all but the rule.top_groups best as closed.
 __device__ void CloseGroups(const RouteArgs& args, const Workspace& w) {
   const int size = w.experts / args.rule.groups;
   for (int group = Lane(); group < args.rule.groups; group += kWarpSize) {
@@ -118,7 +124,8 @@ __device__ uint32_t KeyUnlessClosed(const RouteArgs& args, const Workspace& w, i
   return closed ? kClosedKey : KeyOf(choice);
 }
 
-// Fills w.picks. A lane holds its first keys in registers, and any others in w.keys.
+// Fills w.picks in top_k rounds, each of which takes the warp's best remaining key. A lane holds the keys of its first
+// kHeld experts in registers, and any others in w.keys.
 __device__ void PickBest(const RouteArgs& args, const Workspace& w) {
   constexpr int kHeld = 8;
   float choices[kHeld];
@@ -165,7 +172,7 @@ __device__ void PickBest(const RouteArgs& args, const Workspace& w) {
   __syncwarp();
 }
 
-// What a row needs besides its logits, read early to hide the latency.
+// What a row needs from global memory besides its logits. It is read early, to hide the latency.
 struct RowFacts {
   __device__ RowFacts(const RouteArgs& args, int row)
       : row(row),
@@ -183,7 +190,7 @@ __device__ int SlotOf(const RouteArgs& args, const RowFacts& facts, int expert) 
   return replicas[1 + (facts.row + facts.rotation) % replicas[0]];
 }
 
-// Fills w.picks from the token's row of the table.
+// Hash routing: fills w.picks from the token's row of args.token_experts.
 __device__ void PickNamed(const RouteArgs& args, const RowFacts& facts, const Workspace& w) {
   const int64_t token = facts.sequence < 0 ? 0 : args.tokens[facts.row];
   const int32_t* named = static_cast<const int32_t*>(args.token_experts.data) + token * args.token_experts.stride;
@@ -191,6 +198,7 @@ __device__ void PickNamed(const RouteArgs& args, const RowFacts& facts, const Wo
   __syncwarp();
 }
 
+// Routes one token, whose logits are in w.scores, and writes all its outputs. The whole warp must call.
 __device__ void Select(const RouteArgs& args, const RowFacts& facts, const Workspace& w) {
   const RouterRule& rule = args.rule;
   ScoreExperts(args, w);
@@ -235,8 +243,8 @@ __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
   Select(args, facts, w);
 }
 
-// A cluster of 8 blocks has 8 tokens. The blocks share out the experts, send each token's logits to one block's shared
-// memory, and there the choice is made.
+// A cluster of 8 blocks takes 8 tokens. For the product, each block takes some of the experts and all 8 tokens. It
+// writes token t's logits into the shared memory of block t, whose first warp then routes that token.
 __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteArgs args) {
   extern __shared__ uint32_t words[];
   __shared__ float4 partial_sums[kFusedThreads];

@@ -1,8 +1,11 @@
-// Sixteen weight rows times eight tokens, straight from global memory, with the inputs split among a block's warps.
-// For small weights (routers, adapter factors), beside kernels that fill shared memory.
+// A small tensor-core product: 16 weight rows times 8 tokens, read straight from global memory into registers. The
+// input dimension is split among the block's warps, in "spans" of kSpan inputs, and their sums are added at the end.
 //
-// Lane l reads 16 bytes at a time from weight rows l / 4 and l / 4 + 8 and from token l / 4. That is not the order in
-// which mma.sync takes its inputs, but both operands are shuffled alike, so the sums are the same.
+// It serves small weights (routers and adapters' A factors). It needs almost no shared memory, so it can run on a
+// multiprocessor at the same time as a kernel that uses most of that.
+//
+// Lane l reads 16 bytes at a time from weight rows l / 4 and l / 4 + 8, and from token l / 4. That is not the order in
+// which mma.sync expects its inputs, but both operands are permuted in the same way, so the dot products are the same.
 #pragma once
 
 #include "kernels/cuda/gemm/product.cuh"
@@ -18,14 +21,15 @@ __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int Warp() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ int Warps() { return blockDim.x / kWarpSize; }
 
-// A lane's two weight rows. Null reads as zeros, as do inputs from `in` on.
+// A lane's two weight rows, each of `in` values. A null row reads as zeros, as does anything past the end of a row.
 struct WeightRows {
   const Bf16* low;
   const Bf16* high;
   int in;
 };
 
-// The lane's rows among [first, first + 16) of a dense matrix [rows, in]. `first` may be negative.
+// The lane's two rows among [first, first + 16) of a dense matrix [rows, in]. Those outside the matrix are null, and
+// `first` may be negative.
 __device__ __forceinline__ WeightRows RowsOf(const Bf16* matrix, int rows, int in, int first) {
   const auto row = [&](int r) { return r >= 0 && r < rows ? matrix + static_cast<int64_t>(r) * in : nullptr; };
   return {row(first + Lane() / 4), row(first + Lane() / 4 + 8), in};
@@ -58,7 +62,8 @@ __device__ __forceinline__ WeightSpan LoadSpan(const WeightRows& rows, int begin
   return span;
 }
 
-// `x` is the row of token Lane() / 4, or null for zeros. `sums` is laid out as Mma's c.
+// Adds the product over the span that starts at input `begin` to `sums`, which is laid out as Mma's c. `x` is the row
+// of token Lane() / 4, or null for zeros.
 __device__ __forceinline__ void MultiplySpan(const WeightSpan& span, const Bf16* x, int begin, int in,
                                              float (&sums)[4]) {
   uint4 values[kSpanLoads];
@@ -74,8 +79,8 @@ __device__ __forceinline__ void MultiplySpan(const WeightSpan& span, const Bf16*
   }
 }
 
-// Adds this warp's share of the product to `sums`. It waits for the kernel's inputs once its first weights are on
-// their way.
+// Adds the product over this warp's spans to `sums`, for kGroups groups of 8 tokens. It calls WaitForInputs() itself,
+// after it has issued the loads of its first weights.
 template <int kGroups>
 __device__ __forceinline__ void MultiplyShare(const WeightRows& rows, const Bf16* const (&x)[kGroups],
                                               float (&sums)[kGroups][4]) {
@@ -92,7 +97,8 @@ __device__ __forceinline__ void MultiplyShare(const WeightRows& rows, const Bf16
   WaitForInputs();
 }
 
-// Leaves the sum over the block's warps, in their order, in warp 0. `shared` has a place for each thread.
+// Adds up `sums` over the block's warps, in order, and leaves the result in warp 0. `shared` needs an element for each
+// thread.
 __device__ __forceinline__ void SumOverWarps(float (&sums)[4], float4* shared) {
   shared[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
   __syncthreads();

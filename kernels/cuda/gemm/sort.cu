@@ -1,6 +1,13 @@
-// Sorting routes by expert slot, and summing the experts' outputs back in route order.
+// The steps before and after the experts' products: sorting the routes by expert slot, and summing the results back
+// into their tokens.
 //
-// The order of one expert's rows may vary from run to run. No result depends on it.
+// - SortRoutes is a counting sort. It gives each route to this rank's experts a row of the sorted order, and cuts each
+//   expert's rows into tiles. Each block takes a range of routes: CountKernel counts them by expert, and PlaceKernel
+//   takes prefix sums of the counts and assigns the rows. With one block, PlaceKernel does both.
+// - Spread copies the tokens into the sorted order.
+// - Combine takes each token's weighted sum of its routes' results, in top-k order.
+//
+// Rows are assigned with atomics, so their order within one expert may vary from run to run. No result depends on it.
 #include <algorithm>
 
 #include "kernels/cuda/gemm/product.cuh"
@@ -27,7 +34,8 @@ struct Sort {
   int32_t* row_of_route;
 };
 
-// Calls visit(route, its local slot or -1) for this thread's share of the block's routes.
+// Calls visit(route, expert) for this thread's share of the block's routes. `expert` counts from this rank's first
+// expert slot, and is -1 for a route to another rank.
 template <typename Visit>
 __device__ void ForEachRoute(const Sort& p, Visit visit) {
   const int end = min(p.routes, static_cast<int>(blockIdx.x + 1) * p.per_block);
@@ -54,7 +62,8 @@ __global__ void __launch_bounds__(kSortThreads) CountKernel(const __grid_constan
   for (int e = threadIdx.x; e < p.experts; e += kSortThreads) p.block_counts[blockIdx.x * p.experts + e] = counts[e];
 }
 
-// The sum of `value` over the threads before this one, plus `total`, which then gains the whole block's.
+// An exclusive prefix sum: returns `total` plus the sum of `value` over the block's earlier threads, and then adds the
+// whole block's sum to `total`.
 __device__ int2 SumBefore(int2 value, int2& total) {
   __shared__ int2 warp_sums[kSortThreads / kWarpSize];
   const int lane = threadIdx.x % kWarpSize;
@@ -76,7 +85,8 @@ __device__ int2 SumBefore(int2 value, int2& total) {
 }
 
 __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constant__ Sort p) {
-  extern __shared__ int next_row[];  // By expert. With one block it first holds the counts.
+  // This block's next free row for each expert. With one block it first holds the counts.
+  extern __shared__ int next_row[];
   LaunchDependents();
   if (gridDim.x == 1) CountRoutes(p, next_row);
   WaitForInputs();
@@ -108,7 +118,8 @@ __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constan
   });
 }
 
-// A thread copies 8 columns of token blockIdx.x. Strides and `chunks` count 16 bytes.
+// A thread copies 8 columns of token blockIdx.x to each of that token's sorted rows. `x_stride` and `chunks` are in
+// units of 16 bytes.
 __global__ void __launch_bounds__(kCombineThreads)
     SpreadKernel(const uint4* x, int64_t x_stride, const int32_t* row_of_route, int per_token, int chunks,
                  uint4* sorted_x) {

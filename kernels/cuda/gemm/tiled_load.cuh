@@ -1,12 +1,16 @@
-// The loading warpgroup of the tiled product. Weights, and tokens that lie in order, come by tensor map; other
-// tokens, scales and adapter factors are gathered by the threads. A stage is full after an arrival from each thread and
-// one more with the note.
+// The loading warpgroup of the tiled product. tiled_ring.cuh describes the design and its terms.
+//
+// It chooses the block's pieces of work and fills the ring's stages for each. Weights are copied by TMA, and so are
+// tokens whose rows are consecutive in x. Other tokens, scales and adapter factors are gathered by the threads, with
+// cp.async.
 #pragma once
 
 #include "kernels/cuda/gemm/tiled_ring.cuh"
 
 namespace moiety::cuda {
 
+// A stage is full when each loading thread has arrived at its barrier, thread 0 has arrived once more after writing the
+// note, and the bytes of its TMA copies have landed.
 inline constexpr int kFullArrivals = kWarpgroupSize + 1;
 
 template <typename Shape>
@@ -32,7 +36,8 @@ class Loader {
       int slots[kOwnRows];
       if (tiling_.token_box == 0 || adapted) ListRows(slots);
       if constexpr (Shape::kPacked) FindScales();
-      // Gathering needs the list of rows. And next_work needs some barrier between its readers and its next writer.
+      // GatherBase needs the lists that ListRows wrote. Also, a barrier must separate the reads of control_.next_work
+      // from its next write; with adapters, the barrier after LoadAdapters does that.
       if (tiling_.token_box == 0 || !adapted) SyncWarpgroup<kBarrier>();
       if (tiling_.token_box > 0) {
         CopyBase(ahead);
@@ -68,18 +73,20 @@ class Loader {
     int first_output = 0;
   };
 
-  // Further inputs of the product for one adapter's rows: `matrix` against `x`.
+  // An extension of the product's input dimension for the rows of one adapter: y += x matrix^T. It is either the
+  // adapter's B with its shrunk vectors, or a replacement weight with the tokens themselves.
   struct Extension {
-    const Bf16* matrix;  // [rows, inputs], for the weight's rows from `first` on.
+    const Bf16* matrix;  // [rows, inputs]. Its row 0 adds to the weight's row `first`.
     int first;
     int rows;
     int inputs;
     const Bf16* x;
     int64_t x_stride;
-    bool replaces;  // x is indexed by Control::x_starts, not by route.
+    bool replaces;  // A replacement weight: x is indexed by Control::x_starts, not by route.
   };
 
-  // Work goes across a band of row tiles before it moves to the next outputs, so blocks share both operands in L2.
+  // The piece with number `work`. Consecutive numbers go through a band of kBand row tiles before moving to the next
+  // output tile, so that blocks that run at the same time share both tokens and weights in L2.
   __device__ Piece Select(int work, int tiles) const {
     const int first_tile = work / (kBand * tiling_.output_tiles) * kBand;
     const int within = work - first_tile * tiling_.output_tiles;
@@ -87,6 +94,7 @@ class Loader {
     return {TileAt(p_.rows, first_tile + within % band), within / band * tiling_.tile_outputs};
   }
 
+  // Writes the note of base stage `step`, and starts the TMA copy of its weights. One thread calls.
   __device__ void CopyWeights(const Ring<Shape>& ring, int step) const {
     ring.note() = {piece_.tile.first, piece_.tile.count, piece_.first_output, piece_.tile.expert};
     ring.full().ArriveExpecting(Shape::kWeightTiles * Shape::kWeightRows * Shape::kCodeRowBytes);
@@ -101,7 +109,7 @@ class Loader {
     }
   }
 
-  // Fills the ring with weights while earlier kernels finish, and returns how many stages that took.
+  // Starts to copy the first piece's weights while earlier kernels are still running, and returns for how many stages.
   __device__ int LoadWeightsAhead() const {
     const int steps = min(tiling_.stages, tiling_.base_stages);
     Ring<Shape> ring = ring_;
@@ -109,7 +117,8 @@ class Loader {
     return steps;
   }
 
-  // Each row's adapter slot stays in a register for now, so that the base stages need not wait for it.
+  // Fills Control::x_starts and Control::routes for the piece's rows. Their adapter slots are returned in registers,
+  // and ListSlots stores them later, so that the base stages need not wait for that load.
   __device__ void ListRows(int (&slots)[kOwnRows]) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -127,7 +136,8 @@ class Loader {
     }
   }
 
-  // Thread i copies the scales of the tile's weight row i, and of its token i.
+  // Finds the scales that this thread will copy for each stage: thread i takes those of the tile's weight row i, and of
+  // its token i.
   __device__ void FindScales() {
     const int row = WeightRow(thread_);
     const bool exists = row - (p_.gated ? thread_ / 8 % 2 * p_.out : 0) < p_.out && thread_ < Shape::kWeightRows;
@@ -148,7 +158,9 @@ class Loader {
     }
   }
 
-  // Token rows past the tile's count keep whatever they held: they reach only sums that are never stored.
+  // Fills the base stages, gathering each token's row from wherever it lies in x. The first `ahead` stages already have
+  // their weights. A stage's token rows past the piece's count keep old data, which only affects sums that are never
+  // stored.
   __device__ void GatherBase(int ahead) {
     constexpr int kCopies = Shape::kRows / kRowsAtOnce;
     const int columns = TokenColumns(p_);
@@ -175,7 +187,8 @@ class Loader {
     }
   }
 
-  // For tokens that lie in order. The second warp copies them, so that the two kinds of copy are issued side by side.
+  // Fills the base stages when the tokens' rows are consecutive in x, so that TMA can copy them. The first warp issues
+  // the weights' copies and the second the tokens', in parallel.
   __device__ void CopyBase(int ahead) {
     const int box = tiling_.token_box;
     const int rows = (piece_.tile.count + box - 1) / box * box;
@@ -213,8 +226,11 @@ class Loader {
     }
   }
 
+  // Sends the stages of each adapter that the piece's rows use, in order of adapter slot, and then the stage that ends
+  // the piece.
   __device__ void LoadAdapters() {
-    // Loads queue behind the weights in flight, so each lane fetches one record and all arrive together.
+    // A load from global memory is slow here, as it queues behind the weights in flight. So each lane fetches one
+    // adapter record, and up to 32 arrive in one wait.
     const int parts = p_.adapters.parts;
     const int lane = thread_ % kWarpSize;
     for (unsigned next = LowestSlotFrom(0); next != kNoSlot;) {
@@ -232,6 +248,7 @@ class Loader {
     SendEmptyStage();
   }
 
+  // The lowest adapter slot, from `least` on, that a row of the piece uses, or kNoSlot.
   __device__ unsigned LowestSlotFrom(int least) const {
     unsigned lowest = kNoSlot;
     for (int row = thread_ % kWarpSize; row < piece_.tile.count; row += kWarpSize) {
@@ -240,7 +257,8 @@ class Loader {
     return __reduce_min_sync(kAllLanes, lowest);
   }
 
-  // The record is `own` of lane `lane`.
+  // Sends the stages for one part of one adapter, unless it adds nothing to this piece's outputs. Its record is the
+  // `own` that lane number `lane` holds.
   __device__ void LoadAdapter(int slot, int part, const LoraFactors& own, int lane) {
     const Adapters& adapters = p_.adapters;
     const LoraFactors f = {.b = FromLane(lane, own.b),
@@ -260,6 +278,7 @@ class Loader {
     if (f.bias != nullptr) ExtendByBias(slot, f.bias, first, f.b_rows);
   }
 
+  // Sends an extension as stages of up to kTileInputs inputs. Rows that are not in adapter slot `slot` get zeros.
   __device__ void Extend(int slot, const Extension& e) {
 #pragma unroll 1
     for (int begin = 0; begin < e.inputs; begin += kTileInputs, ring_.Advance()) {
@@ -284,7 +303,8 @@ class Loader {
     }
   }
 
-  // An F32 bias is the sum of three BF16 numbers, which meet three ones.
+  // Adds an adapter's F32 bias through one more stage. To keep its precision, each bias is split into three BF16
+  // numbers that sum to it, which are multiplied by three ones in the rows of this adapter.
   __device__ void ExtendByBias(int slot, const float* bias, int first, int count) {
     constexpr uint32_t kOne = 0x3f80;
     ring_.WaitUntilEmpty();
@@ -321,15 +341,18 @@ class Loader {
     ring_.full().Arrive();
   }
 
-  // The weight's row in row `row` of a tile. Gated tiles alternate 8 gate rows and 8 up rows, as the tensor map does.
+  // Which row of the expert's weight is row `row` of the piece's weight tile. A gated tile alternates 8 gate rows and
+  // their 8 up rows, as the tensor map does.
   __device__ int WeightRow(int row) const {
     return piece_.first_output + (p_.gated ? row / 8 % 2 * p_.out + row / 16 * 8 + row % 8 : row);
   }
 
-  // The rows that this thread lists. The first warps, which issue the tensor copies, have the least to wait for.
+  // The i-th row that this thread handles in ListRows. Rows are dealt from the last thread down, to spare the first
+  // warps, which issue the TMA copies.
   __device__ int OwnRow(int i) const { return (i + 1) * kWarpgroupSize - 1 - thread_; }
 
-  // What this thread copies of any tile.
+  // When the threads gather a tile, each copies the 16-byte chunk Chunk() of the rows CopyRow(0), CopyRow(1), and so
+  // on.
   __device__ int Chunk() const { return thread_ % 8; }
   __device__ int CopyRow(int i) const { return thread_ / 8 + i * kRowsAtOnce; }
   __device__ uint32_t CopyOffset(int i) const {

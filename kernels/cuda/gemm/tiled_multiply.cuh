@@ -1,4 +1,8 @@
-// A multiplying warpgroup of the tiled product: 64 weight rows against the stage's tokens, then the outputs.
+// A multiplying warpgroup of the tiled product. tiled_ring.cuh describes the design and its terms.
+//
+// For each piece of work, the warpgroup multiplies its 64 weight rows by the piece's tokens, stage by stage, with the
+// F32 sums [64, tokens] in its registers. It then adds the bias, applies the activation if the product is gated, and
+// stores the outputs. In a gated product its 64 rows are 32 gate rows and their 32 up rows, and give 32 outputs.
 #pragma once
 
 #include "kernels/cuda/gemm/tiled_expand.cuh"
@@ -12,7 +16,9 @@ class Multiplier {
       : p_(p), tiling_(tiling), ring_(ring), warpgroup_(warpgroup) {}
 
   __device__ void Run() {
-    if (!p_.x_ready) WaitForInputs();  // Otherwise the adapters' stages come after the loader's wait.
+    // With x_ready only the shrunk vectors may be unfinished, and the loader waits for those before it sends adapter
+    // stages.
+    if (!p_.x_ready) WaitForInputs();
     while (true) {
       ring_.WaitUntilFull();
       Note work = ring_.note();
@@ -27,13 +33,14 @@ class Multiplier {
   // Tells the compiler that the warp branches as one, which wgmma needs.
   __device__ static int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+  // Does one piece with the narrowest wgmma that covers its rows, halving kRows down to 32.
   template <int kRows>
   __device__ __forceinline__ void DoNarrowest(const Note& work) {
     if constexpr (kRows > 32) {
       if (work.count <= kRows / 2) return DoNarrowest<kRows / 2>(work);
     }
     float sums[kRows / 2] = {};
-    // A narrow tile's work is short, so the wait for its biases should pass meanwhile.
+    // With one warpgroup a piece is short, so the biases are loaded first and their latency is hidden by the product.
     uint2 biases = {};
     if constexpr (Shape::kWarpgroups == 1) biases = LoadBiases(work);
     MultiplyBase(sums);
@@ -59,6 +66,7 @@ class Multiplier {
           tokens.At(step / 4 * Shape::kTokenBytes + step % 4 * 32));
   }
 
+  // Hands the current stage back to the loader, with one arrival from each warp, and moves to the next.
   __device__ void Release() {
     __syncwarp();
     if (lane_ == 0) ring_.empty().Arrive();
@@ -85,13 +93,15 @@ class Multiplier {
       }
       Release();
     }
+    // Expander made every weight too small by this factor; see tiled_expand.cuh.
     if constexpr (Shape::kPacked && !Shape::kFp8Tokens) {
 #pragma unroll
       for (float& sum : sums) sum *= kLargestScale;
     }
   }
 
-  // Each token tile's weights are expanded while those of the one before are multiplied.
+  // One stage with quantised weights and BF16 tokens. The weights for each token tile are expanded to BF16 in registers
+  // while the wgmma of the previous tile runs.
   template <int kCount>
   __device__ __forceinline__ void ExpandAndMultiply(float (&sums)[kCount]) const {
     const Expander<Shape> expander(ring_, FirstWeightRow(), lane_);
@@ -111,7 +121,8 @@ class Multiplier {
     FinishWgmma(sums);
   }
 
-  // A stage is one group of both operands, so its sums are scaled afterwards.
+  // One stage with FP8 weights and FP8 tokens. A stage is exactly one quantisation group of both, so the codes are
+  // multiplied as they are, and the two scales are applied to the result.
   template <int kCount>
   __device__ __forceinline__ void MultiplyCodes(float (&sums)[kCount]) const {
     const TileDescriptor weights = Weights();
@@ -136,6 +147,7 @@ class Multiplier {
 
   __device__ int FirstWeightRow() const { return 64 * warpgroup_ + 16 * warp_; }
 
+  // Adds adapter stages to the sums, up to the stage without data that ends the piece.
   template <int kCount>
   __device__ __forceinline__ void MultiplyAdapters(float (&sums)[kCount]) {
     int steps = 0;
@@ -155,12 +167,13 @@ class Multiplier {
     } while (steps != 0);
   }
 
-  // The output of sums[i], within the warpgroup's. A gated product keeps its results where the gates were.
+  // The output column of sums[i], counted from the warpgroup's first. In a gated product, Finish leaves each result in
+  // the place of its gate.
   __device__ int OutputOf(int i) const {
     return p_.gated ? 8 * warp_ + lane_ / 4 : 16 * warp_ + lane_ / 4 + 8 * (i / 2 % 2);
   }
 
-  // The bits for this thread's two weight rows.
+  // The BF16 biases of this thread's two weight rows, each in the low half of a word.
   __device__ uint2 LoadBiases(const Note& work) const {
     if (p_.bias == nullptr) return {};
     const Bf16* biases = p_.bias + work.expert * p_.bias_stride;
@@ -182,7 +195,7 @@ class Multiplier {
     }
   }
 
-  // For F32 or unaligned outputs, which are never gated.
+  // Stores the outputs one by one. This is for F32 or unaligned outputs, which are never gated.
   template <int kCount>
   __device__ __forceinline__ void StoreSingly(const float (&sums)[kCount], const Note& work) const {
 #pragma unroll
@@ -193,7 +206,8 @@ class Multiplier {
     }
   }
 
-  // Transposes through shared memory, so that each token's outputs leave together.
+  // A thread's sums belong to many tokens, but y is stored by token. So this transposes them through the staging tile,
+  // and then stores 16 bytes of one token from each thread.
   template <int kCount>
   __device__ __forceinline__ void StoreStaged(const float (&sums)[kCount], const Note& work) const {
     constexpr int kPassRows = 2 * kCount < Shape::kStagingRows ? 2 * kCount : Shape::kStagingRows;

@@ -1,9 +1,21 @@
-// What the loading and the multiplying warps of the tiled product share: a ring of stages in shared memory.
+// The design of the tiled product (tiled.cu), and the shared memory through which its warps communicate.
 //
-// Weights are wgmma's 64-row operand and tokens its narrow one, so a few tokens waste little. A piece of work is one
-// tile of rows times one tile of outputs. Its stages are: the base product; then, if the product has adapters, further
-// inputs (columns of B, against shrunk vectors that are zero for other adapters' rows) and an empty stage.
-// Those further inputs are BF16 whatever the base product's operands are.
+// The kernel computes y = x W^T, plus bias and adapters, for a dense matrix or for rows sorted by expert. A "piece" of
+// work is one tile of rows (16 to 256 tokens of one expert) times one tile of 64 or 128 weight rows. Blocks are
+// persistent: each does one piece after another. The weights are the 64-row operand of Hopper's wgmma instruction and
+// the tokens are its operand of variable width, so a small batch wastes little.
+//
+// In a block, one warpgroup (128 threads) loads (tiled_load.cuh), and one or two multiply (tiled_multiply.cuh). Between
+// them is a ring buffer of "stages". A stage holds the weights and the tokens for a slice of the input dimension. The
+// loader waits until a stage is empty and fills it; the multipliers wait until it is full, add its product to the sums
+// in their registers, and mark it empty.
+//
+// The stages of one piece are, in order:
+// 1. The base stages, which cover the input dimension of W.
+// 2. If the product has adapters, stages for each adapter that the tile's rows use. These extend the input dimension:
+//    in place of weights they hold columns of the adapter's B, and in place of tokens its shrunk vectors (scale * A x),
+//    with zeros for the rows of other adapters. They are BF16 whatever the base weights are.
+// 3. If the product has adapters, one stage with no data, which ends the piece.
 #pragma once
 
 #include <algorithm>
@@ -15,26 +27,28 @@ namespace moiety::cuda {
 
 inline constexpr int kMostStages = 12;
 
-// What the base product multiplies. Whatever is not named is BF16.
+// The formats of the base product's operands. An operand that is not named is BF16.
 enum class Operands { kPlain, kFp8Weights, kMxfp4Weights, kFp8Both };
 
+// The compile-time sizes of one variant of the kernel. A "tile" in shared memory has rows of kTileRowBytes, which is
+// kTileInputs BF16 values.
 template <Operands kBaseOperands, int kWarpgroupCount, int kRowCount, int kTilesPerStage>
 struct TileShape {
   static constexpr Operands kOperands = kBaseOperands;
   static constexpr bool kPacked = kOperands != Operands::kPlain;
   static constexpr bool kMxfp4 = kOperands == Operands::kMxfp4Weights;
   static constexpr bool kFp8Tokens = kOperands == Operands::kFp8Both;
-  static constexpr int kWarpgroups = kWarpgroupCount;  // That multiply. One more loads.
+  static constexpr int kWarpgroups = kWarpgroupCount;  // Warpgroups that multiply. One more loads.
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
   static constexpr int kWeightRows = 64 * kWarpgroups;
   static constexpr int kRows = kRowCount;
-  static constexpr int kDepth = kTilesPerStage;  // A stage has its weight tiles, then that many token tiles.
+  static constexpr int kDepth = kTilesPerStage;  // Token tiles in a stage. They follow its kWeightTiles weight tiles.
   static constexpr int kStageInputs = kDepth * (kFp8Tokens ? 2 * kTileInputs : kTileInputs);
   static constexpr int kWeightTiles = kPacked ? 1 : kDepth;
-  // A row of a base stage's weight tile. Rows of 64 bytes are swizzled in pairs.
+  // The bytes in a row of a base stage's weight tile. Rows of only 64 bytes are swizzled in pairs.
   static constexpr int kCodeRowBytes = kMxfp4 ? kStageInputs / 2 : kTileRowBytes;
   static_assert(!kPacked || kMxfp4 || kStageInputs == kFp8Group);
-  // A stage's scales: for each weight row, then for each token.
+  // With quantised operands a stage also has scales: first those of each weight row, then one for each FP8 token.
   static constexpr int kScaleRowBytes = kMxfp4 ? kStageInputs / kMxfp4Group : kPacked ? sizeof(float) : 0;
   static constexpr int kTokenScaleOffset = kWeightRows * kScaleRowBytes;
   static constexpr int kScaleBytes = kTokenScaleOffset + (kFp8Tokens ? kRows * sizeof(float) : 0);
@@ -42,28 +56,33 @@ struct TileShape {
   static constexpr int kTokenBytes = kRows * kTileRowBytes;
   static constexpr int kTokenOffset = kWeightTiles * kWeightBytes;
   static constexpr int kStageBytes = kTokenOffset + kDepth * kTokenBytes;
-  // Outputs pass through a tile for each warpgroup.
+  // Each multiplying warpgroup has a staging tile, in which it transposes its outputs before storing them.
   static constexpr int kStagingRows = std::min(kRows, kPacked ? 64 : 128);
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
 };
 
+// Descriptors for the Tensor Memory Accelerator (TMA), which copies a "box" of a matrix into shared memory.
 struct TensorMaps {
   CUtensorMap weight;
   CUtensorMap tokens;
 };
 
+// The sizes that the host chooses for one launch.
 struct Tiling {
-  int stages;
+  int stages;  // Stages in the ring.
+  // The columns of y are cut into `output_tiles` tiles of `tile_outputs` each.
   int output_tiles;
   int tile_outputs;
-  int base_stages;  // In a piece of work.
-  int token_box;    // Rows in a box of the tokens' tensor map; 0 if the tokens are gathered.
-  bool read_once;   // The weights.
-  bool y_aligned;
+  int base_stages;  // Base stages in one piece of work.
+  int token_box;    // Rows in one TMA copy of tokens, or 0 if threads gather the tokens row by row.
+  bool read_once;   // Each weight is expected to be read only once, so L2 should evict the weights first.
+  bool y_aligned;   // y is BF16 and can be stored 16 bytes at a time.
 };
 
-// Comes with a stage. A base stage's note names the work, and no rows end the kernel. An adapter stage's has only
-// `count`: its inputs / 16.
+// The loader's message to the multipliers, one for each stage. Its meaning depends on the kind of stage:
+// - In a base stage it describes the piece: `count` rows from `first_row`, the first output column, and the expert. A
+//   `count` of 0 where a piece would start means that there is no more work.
+// - In an adapter stage only `count` is set, to the number of wgmma steps, of 16 inputs each. 0 ends the piece.
 struct Note {
   int first_row;
   int count;
@@ -71,20 +90,24 @@ struct Note {
   int expert;
 };
 
+// The barriers and notes of the ring's stages, in shared memory.
 template <typename Shape>
 struct Control {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
   Note notes[kMostStages];
-  // The rest is the loading warps' own, and describes the rows of their current work.
+  // Only the loading warps use the rest: the number of their next piece, and three lists about the rows of the current
+  // one.
   int next_work;
-  int x_starts[Shape::kRows];  // In units of 16 bytes. Complemented where an adapter replaces the weight.
+  // Where each row's input starts in x, in units of 16 bytes. If the row's adapter replaces the whole weight, this is
+  // stored as ~start, which is negative and makes the base stages load zeros for the row.
+  int x_starts[Shape::kRows];
   int routes[Shape::kRows];
-  int16_t slots[Shape::kRows];
+  int16_t slots[Shape::kRows];  // Each row's adapter slot, or -1.
 };
 
-// A thread's place in the ring. Shared memory holds the stages, then the staging tiles, the stages' scales, and
-// Control.
+// One thread's cursor into the ring: its current stage, and the parity of its lap, which the barriers need. Shared
+// memory holds, in order, the stages, the staging tiles, the stages' scales, and Control.
 template <typename Shape>
 class Ring {
  public:
