@@ -13,8 +13,8 @@ _FILES = [
     "config.json",
     "generation_config.json",
     "model*.safetensors*",
-    "adapter_config.json",
-    "adapter_model.safetensors",
+    "adapter_config.json",  # So that the engine sees an adapter that lies beside the model.
+    "adapter_model*.safetensors*",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",

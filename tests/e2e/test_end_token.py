@@ -9,6 +9,8 @@ from moiety import bundled
 from rig.engine import serve
 from test_gateway import ANSWER, CHAT, QUESTION, gateway
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI's view of /v1/completions.
+
 GREEDY = dict(temperature=0, max_tokens=30)
 
 
