@@ -1,4 +1,4 @@
-// Guards against two flags that name one file.
+// Tells whether two paths name the same file, so that a command does not overwrite its own input.
 #pragma once
 
 #include <sys/stat.h>

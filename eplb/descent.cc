@@ -57,7 +57,7 @@ void Descent::FindSwap(int rank, Move& best) const {
     if (!problem_->Allows(slots_[mine], rank) || Holds(rank, slots_[mine])) continue;
     for (int theirs = rank * per_rank_; theirs < (rank + 1) * per_rank_; ++theirs) {
       const double shift = slot_loads_[mine] - slot_loads_[theirs];
-      // One comparison, since two would be mispredicted half the time.
+      // Tests least < shift < most with one branch, since two would be mispredicted half the time.
       if ((shift - least) * (most - shift) <= 0) continue;
       const double gain = gain_of(shift);
       if (gain > best.gain && problem_->Allows(slots_[theirs], busiest_) && !Holds(busiest_, slots_[theirs])) {
@@ -85,7 +85,9 @@ bool Descent::HandOverHelps(int slot, int expert) {
   return helps;
 }
 
-// The gain is summed from the loser's side and the winner's, which slightly underrates ranks that hold both.
+// In a hand-over, the loser is the expert that gives up a replica and the winner is the one that gains it. Their
+// effects on the objective are computed separately and added, which slightly underrates the gain on ranks that hold
+// both.
 void Descent::FindHandOver(Move& best) {
   struct Winner {
     int expert;
@@ -126,7 +128,7 @@ void Descent::FindHandOver(Move& best) {
 
 bool Descent::Step() {
   Move best;
-  // The lightest rank goes first: what it offers lets most of the others be skipped.
+  // Try the lightest rank first. It usually offers the best swap, which lets FindSwap skip most other ranks at once.
   const int lightest = std::ranges::min_element(rank_loads_) - rank_loads_.begin();
   for (int i = 0; i < problem_->ranks; ++i) FindSwap((lightest + i) % problem_->ranks, best);
   if (problem_->slots > problem_->experts()) FindHandOver(best);

@@ -1,4 +1,5 @@
-// Local search on one layer: each step takes load off the busiest rank, with the best gain per expert sent.
+// The planner's local search on one layer. Each step takes load off the busiest rank, by whichever change gains most
+// for each expert that would have to be sent.
 #pragma once
 
 #include <limits>
@@ -9,17 +10,18 @@
 
 namespace moiety {
 
-// A step either swaps two experts or hands a spare replica's slot to another expert. It lowers the busiest rank and
-// raises none to its level, so the search ends. Among such steps it takes the one that most lowers the sum of squares
-// of the ranks' loads above `level`. Valid slots (see Repair) stay valid.
+// A step is either a swap of two experts between ranks, or a hand-over: an expert with several replicas gives one of
+// its expert slots to another expert. A step must lower the busiest rank's load (the peak) without raising another rank
+// to it, so the search always ends. Among such steps, Descent takes the one that most lowers the objective, which is
+// the sum of the squares of the ranks' loads above `level`. A valid placement (see Repair) stays valid.
 class Descent {
  public:
   // `problem` must outlive this.
   Descent(const LayerProblem& problem, Slots slots, double level);
 
-  // False if there is no step to take.
+  // Takes the best step, or returns false if no step helps.
   bool Step();
-  // Steps until the peak is at most `goal`, or there is no step.
+  // Takes steps until the peak is at most `goal`, or no step helps.
   void Run(double goal);
 
   const Slots& slots() const { return slots_; }
@@ -30,9 +32,9 @@ class Descent {
 
  private:
   struct Move {
-    double gain = -std::numeric_limits<double>::infinity();  // Per expert sent.
+    double gain = -std::numeric_limits<double>::infinity();  // For each expert that is sent.
     int slot = -1;
-    int other_slot = -1;  // To swap with, or -1 if `slot` goes to `expert`.
+    int other_slot = -1;  // The expert slot to swap with, or -1 to hand `slot` over to `expert`.
     int expert = -1;
   };
 
@@ -40,7 +42,7 @@ class Descent {
   std::span<const int> Holders(int expert) const {
     return std::span(holders_).subspan(starts_[expert], replicas(expert));
   }
-  // By how much the objective falls if `rank` gains `change`.
+  // How much the objective falls if the load of `rank` rises by `change`.
   double Gain(int rank, double change) const;
   void FindSwap(int rank, Move& best) const;
   void FindHandOver(Move& best);
@@ -51,12 +53,12 @@ class Descent {
   double level_;
   int per_rank_;
   int busiest_ = 0;
-  double ceiling_ = 0;  // Just under the peak, so that rounding is never taken for a gain.
+  double ceiling_ = 0;  // Just under the peak. A step must get below it, so a rounding error never counts as a gain.
   std::vector<double> rank_loads_;
   std::vector<double> slot_loads_;
-  std::vector<int> starts_;      // By expert, into holders_.
-  std::vector<int> holders_;     // The rank of each replica.
-  std::vector<double> changes_;  // By rank; zero between calls.
+  std::vector<int> starts_;  // Where each expert's entries start in holders_.
+  std::vector<int> holders_;  // The rank of every replica, ordered by expert.
+  std::vector<double> changes_;  // Scratch for HandOverHelps: each rank's change in load. All zero between calls.
 };
 
 }  // namespace moiety

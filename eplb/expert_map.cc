@@ -1,9 +1,8 @@
 #include "eplb/expert_map.h"
 
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 
 #include "core/files.h"
 #include "core/json.h"
@@ -14,7 +13,7 @@ namespace {
 
 using Slots = std::vector<int32_t>;
 
-// Null unless `object` has a list under `key`.
+// The list under `key` in `object`, or null if there is none.
 const Json* FindList(const Json& object, const char* key) {
   const auto found = object.find(key);
   return found != object.end() && found->is_array() ? &*found : nullptr;
@@ -24,7 +23,7 @@ Status AppendExperts(const Json& ids, const PlacementShape& shape, Slots& slots)
   for (const Json& id : ids) {
     const double value = id.is_number() ? id.get<double>() : -1;
     if (value < 0 || value >= shape.experts || value != std::floor(value)) {
-      return Invalid("slot ", slots.size(), " holds ", id.is_number() ? id.dump() : Quoted(id.dump()),
+      return Invalid("expert slot ", slots.size(), " holds ", id.is_number() ? id.dump() : Quoted(id.dump()),
                      ", but the experts are numbered 0 to ", shape.experts - 1,
                      value >= shape.experts ? "; a map with shared experts needs --mix-placement" : "");
     }
@@ -35,7 +34,7 @@ Status AppendExperts(const Json& ids, const PlacementShape& shape, Slots& slots)
 
 Status CheckLayer(const Slots& slots, const PlacementShape& shape) {
   if (std::ssize(slots) != shape.slots) {
-    return Invalid("it has ", slots.size(), " slots, not ", shape.slots,
+    return Invalid("it has ", slots.size(), " expert slots, not ", shape.slots,
                    "; plan again with that many, or change --num-redundant-experts (--slots of moiety plan)");
   }
   const int per_rank = shape.slots / shape.ranks;
@@ -43,19 +42,20 @@ Status CheckLayer(const Slots& slots, const PlacementShape& shape) {
   for (int slot = 0; slot < shape.slots; ++slot) {
     const int in_pool = slot % per_rank - (per_rank - shape.pooled());
     if (in_pool < 0 ? slots[slot] < first_pooled : slots[slot] == first_pooled + in_pool) continue;
-    return Invalid("slot ", slot, " holds expert ", slots[slot], ", but the shared experts are stored in another ",
+    return Invalid("expert slot ", slot, " holds expert ", slots[slot], ", but the shared experts are stored in another ",
                    "format than the routed ones, so they take the last ", shape.pooled(),
-                   " slots of every rank, in order; plan with --shared-pool");
+                   " expert slots of every rank, in order; plan with --shared-pool");
   }
   std::vector<bool> held(shape.experts);
   for (const int32_t expert : slots) held[expert] = true;
   const auto lost = std::find(held.begin(), held.end(), false) - held.begin();
   if (lost == shape.experts) return OkStatus();
   const bool shared = lost >= shape.experts - shape.shared_experts;
-  return Invalid("no slot holds expert ", lost, shared ? ", a shared one that --mix-placement places too" : "");
+  return Invalid("no expert slot holds expert ", lost, shared ? ", a shared one that --mix-placement places too" : "");
 }
 
-// Lists go by position. An id that disagrees means the writer meant something else.
+// Entries are read by their position in the list. An entry whose id says otherwise is refused, since its writer meant
+// another order.
 Status CheckId(const Json& entry, const char* key, int position) {
   const auto id = entry.find(key);
   if (id == entry.end() || *id == position) return OkStatus();
@@ -73,7 +73,7 @@ StatusOr<Slots> ParseAscendLayer(const Json& layer, const PlacementShape& shape)
     const Json* ids = FindList((*devices)[rank], "device_expert");
     if (ids == nullptr) return Invalid("device ", rank, " has no \"device_expert\"");
     if (slots.size() != rank * ids->size()) {
-      return Invalid("device ", rank, " has ", ids->size(), " slots, but device 0 has ", slots.size() / rank);
+      return Invalid("device ", rank, " has ", ids->size(), " expert slots, but device 0 has ", slots.size() / rank);
     }
     RETURN_IF_ERROR(CheckId((*devices)[rank], "device_id", rank));
     RETURN_IF_ERROR(AppendExperts(*ids, shape, slots));
@@ -88,8 +88,8 @@ StatusOr<Slots> ParseSglangLayer(const Json& layer, const PlacementShape& shape)
   return slots;
 }
 
-// What SGLang leaves in the row of a dense layer: slot s holds expert s mod experts.
-bool IsUntouchedRow(const Json& row, int experts) {
+// Whether `row` is what SGLang writes for a dense layer: expert slot s holds expert s mod `experts`.
+bool IsDenseLayerRow(const Json& row, int experts) {
   if (!row.is_array()) return false;
   for (int slot = 0; slot < std::ssize(row); ++slot) {
     if (row[slot] != slot % experts) return false;
@@ -102,10 +102,11 @@ StatusOr<std::vector<bool>> MoeRows(const Json& rows, bool sglang, const Placeme
   const auto wanted = std::count(shape.moe_layers.begin(), shape.moe_layers.end(), true);
   const auto extra = std::ssize(rows) - wanted;
   if (sglang && rows.size() == shape.moe_layers.size()) return shape.moe_layers;
-  // Where the dense layers are not known, as for a loads CSV, untouched rows at the front are taken for them.
+  // A loads CSV does not say which layers are dense. In that case, extra rows at the front that look like dense layers'
+  // are taken to be so.
   const bool dense_first = sglang && extra > 0 && wanted == std::ssize(shape.moe_layers) &&
                            std::all_of(rows.begin(), rows.begin() + extra,
-                                       [&](const Json& row) { return IsUntouchedRow(row, shape.experts); });
+                                       [&](const Json& row) { return IsDenseLayerRow(row, shape.experts); });
   if (extra != 0 && !dense_first) return Invalid("it has ", rows.size(), " layers, but ", wanted, " have experts");
   std::vector<bool> moe(rows.size(), true);
   std::fill_n(moe.begin(), extra, false);
@@ -145,18 +146,17 @@ StatusOr<Placement> ReadExpertMap(const std::string& path, const PlacementShape&
 
 std::string FormatExpertMap(const Placement& placement) {
   const int per_rank = placement.slots_per_rank();
-  std::string text = absl::StrCat("{\"moe_layer_count\": ", placement.layers.size(), ", \"layer_list\": [");
-  for (size_t layer = 0; layer < placement.layers.size(); ++layer) {
-    absl::StrAppend(&text, layer > 0 ? "," : "", "\n  {\"layer_id\": ", layer, ", \"device_count\": ", placement.ranks,
-                    ", \"device_list\": [");
+  using OrderedJson = nlohmann::ordered_json;  // Keeps the keys in the order of vllm-ascend's own files.
+  OrderedJson layers = OrderedJson::array();
+  for (const Slots& slots : placement.layers) {
+    OrderedJson devices = OrderedJson::array();
     for (int rank = 0; rank < placement.ranks; ++rank) {
-      const auto first = placement.layers[layer].begin() + rank * per_rank;
-      absl::StrAppend(&text, rank > 0 ? "," : "", "\n    {\"device_id\": ", rank, ", \"device_expert\": [",
-                      absl::StrJoin(first, first + per_rank, ", "), "]}");
+      const auto first = slots.begin() + std::ptrdiff_t{rank} * per_rank;
+      devices.push_back({{"device_id", rank}, {"device_expert", Slots(first, first + per_rank)}});
     }
-    text += "]}";
+    layers.push_back({{"layer_id", layers.size()}, {"device_count", placement.ranks}, {"device_list", devices}});
   }
-  return text + "\n]}\n";
+  return OrderedJson{{"moe_layer_count", layers.size()}, {"layer_list", layers}}.dump() + "\n";
 }
 
 }  // namespace moiety

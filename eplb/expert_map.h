@@ -1,4 +1,5 @@
-// Expert map files: vllm-ascend's JSON, read and written, and SGLang's, read.
+// Expert map files, which store a Placement. Moiety reads and writes vllm-ascend's JSON format, and also reads
+// SGLang's.
 #pragma once
 
 #include <string>
@@ -8,7 +9,7 @@
 
 namespace moiety {
 
-// Refuses a map that has another shape or loses an expert, naming the layer.
+// Refuses a map that does not have `shape` or that leaves out an expert, and names the layer at fault.
 StatusOr<Placement> ParseExpertMap(std::string_view text, const PlacementShape& shape);
 StatusOr<Placement> ReadExpertMap(const std::string& path, const PlacementShape& shape);
 

@@ -10,8 +10,9 @@
 namespace moiety {
 namespace {
 
-// From each group's node. A node left without a group takes one from a node that has several.
-std::vector<int> HomesOf(const LayerProblem& problem, Groups groups, std::vector<int> nodes) {
+// Turns each expert group's node into each expert's home. A node with no expert group first takes one from a node that
+// has several.
+std::vector<int> HomesOf(const LayerProblem& problem, ExpertGroups groups, std::vector<int> nodes) {
   for (int node = 0; node < problem.nodes; ++node) {
     if (std::ranges::count(nodes, node) > 0) continue;
     *std::ranges::find_if(nodes, [&](int other) { return std::ranges::count(nodes, other) > 1; }) = node;
@@ -23,8 +24,8 @@ std::vector<int> HomesOf(const LayerProblem& problem, Groups groups, std::vector
 
 }  // namespace
 
-std::vector<int> CurrentHomes(const LayerProblem& problem, Groups groups, const Slots& slots) {
-  std::vector<int> held(groups.count * problem.nodes);  // [group][node]
+std::vector<int> CurrentHomes(const LayerProblem& problem, ExpertGroups groups, const Slots& slots) {
+  std::vector<int> held(groups.count * problem.nodes);  // [expert group][node]: how many of its replicas are there.
   for (int slot = 0; slot < problem.slots; ++slot) {
     const int group = slots[slot] / groups.size;
     if (group < groups.count) ++held[group * problem.nodes + slot / (problem.slots / problem.nodes)];
@@ -45,8 +46,9 @@ std::vector<int> CurrentHomes(const LayerProblem& problem, Groups groups, const 
   return HomesOf(problem, groups, std::move(nodes));
 }
 
-// The same problem one level up: groups for experts and nodes for ranks, padded with groups of no load.
-std::vector<int> BalancedHomes(const LayerProblem& problem, Groups groups) {
+// Balancing expert groups over nodes is the same problem as balancing experts over ranks, so it uses the same search.
+// ExpertGroups with no load pad every node to the same count.
+std::vector<int> BalancedHomes(const LayerProblem& problem, ExpertGroups groups) {
   const int per_node = CeilDiv(groups.count, problem.nodes);
   std::vector<double> loads(per_node * problem.nodes);
   for (int expert = 0; expert < groups.count * groups.size; ++expert) {

@@ -1,4 +1,5 @@
-// Which node each group of experts lives on.
+// Assigns expert groups to nodes. Some routers pick a token's experts from only a few expert groups, so keeping each
+// group on one node limits the number of nodes that a token is sent to.
 #pragma once
 
 #include <vector>
@@ -7,19 +8,19 @@
 
 namespace moiety {
 
-// The first `count * size` experts form contiguous groups; the others may go anywhere. A node has at least one group,
-// and at most its share, rounded up.
-struct Groups {
+// The first `count * size` experts form `count` groups of consecutive experts; any others may go anywhere. Every node
+// gets at least one expert group, and at most count / nodes, rounded up.
+struct ExpertGroups {
   int count = 1;
   int size = 0;
 };
 
-// These return LayerProblem::homes.
+// Both functions return a value for LayerProblem::homes.
 
-// Each group's node is the one that holds most of it in `slots`, while there is room.
-std::vector<int> CurrentHomes(const LayerProblem& problem, Groups groups, const Slots& slots);
+// Gives each expert group the node that already holds most of it in `slots`, as long as that node has room.
+std::vector<int> CurrentHomes(const LayerProblem& problem, ExpertGroups groups, const Slots& slots);
 
-// Evens out the nodes' loads, starting from `problem.homes` if there are any.
-std::vector<int> BalancedHomes(const LayerProblem& problem, Groups groups);
+// Assigns the expert groups so that the nodes' loads are even, starting from `problem.homes` if that is set.
+std::vector<int> BalancedHomes(const LayerProblem& problem, ExpertGroups groups);
 
 }  // namespace moiety

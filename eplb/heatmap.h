@@ -1,4 +1,4 @@
-// A picture of rank loads before and after a plan.
+// Draws the heat map of `moiety plan --heatmap`: every rank's load before and after a plan.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// One layer as the parts of the planner see it.
+// The planning problem for one MoE layer, which all parts of the planner share. A node is a host with several ranks.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,19 @@
 
 namespace moiety {
 
-using Slots = std::vector<int32_t>;  // The expert in each slot.
+using Slots = std::vector<int32_t>;  // The logical expert in each expert slot of a layer.
 
-inline constexpr int32_t kVacant = -1;
+inline constexpr int32_t kVacant = -1;  // In Slots: an expert slot that is not filled yet.
 inline constexpr int kAnyNode = -1;
 
 struct LayerProblem {
   std::span<const double> loads;  // By expert.
-  int slots = 0;
+  int slots = 0;  // Expert slots, over all ranks.
   int ranks = 1;
-  int nodes = 1;           // Each has an equal run of ranks.
-  std::vector<int> homes;  // By expert: the node of all its replicas, or kAnyNode. Empty if all may go anywhere.
+  int nodes = 1;  // Every node has the same number of consecutive ranks.
+  // Each expert's home, the node that must hold all of its replicas, or kAnyNode. Empty if every expert may go
+  // anywhere.
+  std::vector<int> homes;
 
   int experts() const { return static_cast<int>(loads.size()); }
   int slots_per_rank() const { return slots / ranks; }

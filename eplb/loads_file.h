@@ -1,4 +1,5 @@
-// Loads files: CSV with a row per MoE layer and a column per expert, or SGLang's JSON with `logical_count`.
+// Reads a loads file, the input of `moiety plan`: UTF-8 text that is either plain CSV (see loads_csv.h) or SGLang's JSON
+// with the key "logical_count".
 #pragma once
 
 #include <string>
@@ -7,18 +8,17 @@
 
 #include "core/status.h"
 #include "eplb/loads.h"
+#include "eplb/loads_csv.h"
 
 namespace moiety {
 
 struct LoadsFile {
-  Loads loads;                     // At least one layer and one expert; finite, none negative.
-  std::vector<bool> moe_layers;    // For each layer of the file. SGLang lists dense layers too, with no load.
-  std::vector<std::string> notes;  // Numbers that were not taken for loads, for the user to see.
+  Loads loads;  // At least one layer and one expert, and every value passes IsLoad.
+  // For each layer in the file, whether it is in `loads`. SGLang also lists dense layers, with all counts zero.
+  std::vector<bool> moe_layers;
 };
 
 StatusOr<LoadsFile> ParseLoads(std::string_view bytes);
 StatusOr<LoadsFile> ReadLoads(const std::string& path);
-
-std::string FormatLoadsCsv(const Loads& loads);
 
 }  // namespace moiety

@@ -21,7 +21,7 @@ MoveSchedule::MoveSchedule(std::span<const int32_t> from, std::span<const int32_
     for (int source = 0; source < std::ssize(from); ++source) {
       if (from[source] == to[slot] && (best < 0 || cost(source) < cost(best))) best = source;
     }
-    MOIETY_CHECK(best >= 0, "no slot holds expert ", to[slot]);
+    MOIETY_CHECK(best >= 0, "no expert slot holds expert ", to[slot]);
     ++sent[best / per_rank_];
     left_.push_back({.from_slot = best, .to_slot = slot, .bytes = limits.expert_bytes});
   }

@@ -1,4 +1,5 @@
-// From one placement to the next: who sends what to whom, and in which step.
+// Schedules the transfers that take a layer from one placement to the next: which rank sends which bytes to which, in
+// which engine step.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace moiety {
 
-// A run of one expert's bytes, on its way from a slot of the old placement to one of the new.
+// A range of one expert's bytes, to be copied from an expert slot of the old placement to one of the new placement.
 struct MovePiece {
   int32_t from_slot = 0;
   int32_t to_slot = 0;
@@ -19,13 +20,15 @@ struct MovePiece {
 
 struct MoveLimits {
   int64_t expert_bytes = 0;
-  int64_t step_bytes = 0;  // What a rank may send in one step, and what it may receive.
+  int64_t step_bytes = 0;  // The most that a rank may send in one step, and also the most that it may receive.
 };
 
-// Hands out the pieces of one layer's move, a step at a time.
+// Splits one layer's move into pieces, and hands out as many in each step as MoveLimits allows.
 class MoveSchedule {
  public:
-  // `hosts` names each rank's host. An expert comes from the nearest replica, and among those from the least busy.
+  // `from` and `to` are the layer in the two placements, and `hosts` identifies each rank's host. An expert is copied
+  // from its nearest replica (same rank, then same host), and among those from the rank with the fewest experts to
+  // send.
   MoveSchedule(std::span<const int32_t> from, std::span<const int32_t> to, std::span<const int> hosts,
                MoveLimits limits);
 
@@ -39,7 +42,7 @@ class MoveSchedule {
   std::vector<MovePiece> left_;
 };
 
-// The slots that hold another expert.
+// The number of expert slots whose expert differs between the two placements.
 int64_t CountMoves(std::span<const int32_t> from, std::span<const int32_t> to);
 int64_t CountMoves(const Placement& from, const Placement& to);
 

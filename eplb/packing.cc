@@ -28,8 +28,8 @@ std::vector<int> CountReplicas(const LayerProblem& problem, const Slots& slots) 
   return replicas;
 }
 
-// If any expert is on the wrong node, keeps only one replica of each expert that is at home. That leaves every node
-// room for all that it lacks.
+// If any replica is away from its home node, vacates every expert slot except one at home for each expert that has a
+// home. Every node then has room for the experts that it lacks.
 void VacateStrays(const LayerProblem& problem, Slots& slots) {
   const auto at_home = [&](int slot) {
     return slots[slot] == kVacant || problem.Allows(slots[slot], slot / problem.slots_per_rank());
@@ -49,7 +49,8 @@ void VacateStrays(const LayerProblem& problem, Slots& slots) {
   }
 }
 
-// Decides whose replicas fill the vacant slots, and on which node. Adds them to `replicas`.
+// Decides which experts get new replicas in the vacant expert slots, and on which nodes. Adds them to the counts in
+// `replicas`.
 std::vector<Replica> ChooseReplicas(const LayerProblem& problem, const Slots& slots, std::vector<int>& replicas) {
   const int per_node = problem.slots / problem.nodes;
   std::vector<int> room(problem.nodes);
@@ -57,7 +58,9 @@ std::vector<Replica> ChooseReplicas(const LayerProblem& problem, const Slots& sl
   for (int slot = 0; slot < problem.slots; ++slot) {
     ++(slots[slot] == kVacant ? room[slot / per_node] : on_node[slot / per_node][slots[slot]]);
   }
-  // First those with no slot, the ones tied to a node foremost; last those that every rank could hold already.
+  // An expert's priority for the next vacancy. Experts with no replica come first, and among them those with a home
+  // node. Experts with enough replicas for every rank that may hold them come last. Otherwise the load per replica
+  // decides.
   const auto claim = [&](int expert) {
     const bool tied = problem.home(expert) != kAnyNode;
     const int count = replicas[expert];
@@ -123,7 +126,8 @@ void FillVacancies(const LayerProblem& problem, Slots& slots) {
   }
 }
 
-// Gives each repeated slot to the hottest expert that its rank lacks, if there is one.
+// Where a rank holds an expert twice, replaces the repeat with the expert of the highest load per replica that the rank
+// lacks, if there is one.
 void ReplaceRepeats(const LayerProblem& problem, Slots& slots) {
   std::vector<int> replicas = CountReplicas(problem, slots);
   std::vector<int> here(problem.experts());
@@ -161,7 +165,7 @@ Slots MatchRanks(const LayerProblem& problem, const Slots& plan, const Slots& cu
   const int per_rank = problem.slots_per_rank();
   std::vector<std::vector<int>> holders(problem.experts());
   for (int slot = 0; slot < problem.slots; ++slot) holders[current[slot]].push_back(slot / per_rank);
-  std::vector<std::tuple<int, int, int>> pairs;  // Minus the experts in common, planned rank, current rank.
+  std::vector<std::tuple<int, int, int>> pairs;  // (-experts in common, rank in `plan`, rank in `current`)
   std::vector<int> common;
   for (int planned = 0; planned < problem.ranks; ++planned) {
     common.assign(problem.ranks, 0);
@@ -184,7 +188,8 @@ Slots MatchRanks(const LayerProblem& problem, const Slots& plan, const Slots& cu
   for (const auto& [unused, planned, rank] : pairs) {
     if (!placed[planned] && matched[rank * per_rank] == kVacant) place(planned, rank);
   }
-  // Each node has as many ranks left over on both sides, so taking both in order keeps them on their node.
+  // Pair up the remaining ranks in order. Each node has equally many left in both placements, so no expert changes
+  // node.
   for (int planned = 0, rank = 0; planned < problem.ranks; ++planned) {
     if (placed[planned]) continue;
     while (matched[rank * per_rank] != kVacant) ++rank;

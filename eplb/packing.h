@@ -1,21 +1,22 @@
-// Building a layer's placement greedily, and lining one up with another.
+// Greedy construction of a layer's placement, and reordering of a new placement so that few experts must move to reach
+// it.
 #pragma once
 
 #include "eplb/layer_problem.h"
 
 namespace moiety {
 
-// Makes `slots` valid: every expert has a slot, on its node, and no rank holds one twice while it could hold another.
-// Valid slots come back unchanged. Spare slots go to the experts with the most load per replica, and replicas go,
-// heaviest first, to the lightest rank.
+// Makes `slots` valid: every expert has a replica, all replicas are on their expert's home node, and no rank holds an
+// expert twice while it could hold another. A valid placement is returned unchanged. Vacant expert slots go to the
+// experts with the most load per replica, and those replicas are placed, heaviest first, on the lightest rank.
 Slots Repair(const LayerProblem& problem, Slots slots);
 
 inline Slots PackAfresh(const LayerProblem& problem) { return Repair(problem, Slots(problem.slots, kVacant)); }
 
-// Renumbers the ranks of each node so that they keep much of what they hold in `current`.
+// Permutes the ranks of each node in `plan`, so that each rank keeps many of the experts that it holds in `current`.
 Slots MatchRanks(const LayerProblem& problem, const Slots& plan, const Slots& current);
 
-// Reorders each rank's slots so that an expert which stays on the rank stays in its slot.
+// Reorders the experts within each rank, so that an expert which stays on a rank also stays in the same expert slot.
 Slots KeepSlots(Slots plan, const Slots& current, int slots_per_rank);
 
 }  // namespace moiety

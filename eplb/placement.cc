@@ -9,8 +9,9 @@
 namespace moiety {
 namespace {
 
-// The expert for a spare slot: one that the rank holds least often, then one with no slot yet, then a shared one, then
-// the one with the fewest replicas. Ties go to the first from `start` on.
+// Chooses the expert for an expert slot that is left over. It prefers the expert that this rank holds least often, then
+// one with no replica yet, then a shared one, then the one with the fewest replicas. Ties go to the first from `start`
+// on.
 int ChooseSpare(const std::vector<int>& on_rank, const std::vector<int>& replicas, int routed, int start) {
   const int experts = static_cast<int>(replicas.size());
   const auto order = [&](int e) { return std::tuple(on_rank[e], replicas[e] > 0, e < routed, replicas[e]); };
@@ -22,6 +23,7 @@ int ChooseSpare(const std::vector<int>& on_rank, const std::vector<int>& replica
   return best;
 }
 
+// Gives each rank an equal run of the routed experts, and fills its remaining expert slots by ChooseSpare.
 std::vector<int32_t> LayerInOrder(const PlacementShape& shape) {
   std::vector<int32_t> slots(shape.slots);
   std::iota(slots.begin(), slots.end(), 0);
@@ -52,14 +54,14 @@ Status CheckShape(const PlacementShape& shape) {
   if (shape.ranks < 1) return Invalid("there must be at least one rank, not ", shape.ranks);
   if (shape.slots > kMostSlots) return Invalid(shape.slots, " expert slots are more than the limit of ", kMostSlots);
   if (shape.slots < shape.experts) {
-    return Invalid(shape.slots, " slots cannot hold ", shape.experts, " experts; each needs at least one");
+    return Invalid(shape.slots, " expert slots cannot hold ", shape.experts, " experts; each needs at least one");
   }
   if (shape.slots - int64_t{shape.pooled()} * shape.ranks < shape.experts - shape.pooled()) {
-    return Invalid(shape.slots, " slots cannot hold ", shape.experts - shape.pooled(), " routed experts, and ",
+    return Invalid(shape.slots, " expert slots cannot hold ", shape.experts - shape.pooled(), " routed experts, and ",
                    shape.pooled(), " shared ones on each of ", shape.ranks, " ranks");
   }
   if (shape.slots % shape.ranks != 0) {
-    return Invalid(shape.slots, " slots do not divide among ", shape.ranks, " ranks; the next number that does is ",
+    return Invalid(shape.slots, " expert slots do not divide among ", shape.ranks, " ranks; the next number that does is ",
                    (shape.slots / shape.ranks + 1) * int64_t{shape.ranks});
   }
   return OkStatus();

@@ -1,4 +1,8 @@
-// Which logical expert each slot holds.
+// The placement of experts on ranks.
+//
+// A logical expert is an expert as the checkpoint numbers it. An expert slot is room for one expert's weights on one
+// rank. A placement says, for every MoE layer, which logical expert each expert slot holds. An expert that is in
+// several of them has that many replicas.
 #pragma once
 
 #include <cstdint>
@@ -9,20 +13,20 @@
 
 namespace moiety {
 
-// Slot s is on rank s / slots_per_rank(). Every expert has at least one slot in every layer.
+// Expert slot s is on rank s / slots_per_rank(). Every expert has at least one replica in every layer.
 struct Placement {
-  int experts = 0;  // Logical; under mix placement the shared ones come after the routed ones.
-  int slots = 0;
+  int experts = 0;  // Logical experts. Under --mix-placement, the shared experts come after the routed ones.
+  int slots = 0;  // Expert slots in one layer, over all ranks.
   int ranks = 1;
-  std::vector<std::vector<int32_t>> layers;  // [MoE layer][slot]
-  // Shared experts that are stored in another format than the routed ones have a pool of their own: the last `pooled`
-  // slots of every rank, which always hold all of them in order.
+  std::vector<std::vector<int32_t>> layers;  // [MoE layer][expert slot]: the logical expert there.
+  // Shared experts that are stored in another format than the routed ones cannot use the same expert slots, so they get
+  // a pool of their own. The last `pooled` expert slots of every rank always hold all of them, in order.
   int pooled = 0;
 
   int slots_per_rank() const { return slots / ranks; }
 };
 
-// What a model and its layout ask of a placement.
+// The dimensions that a placement must have to fit a model and its parallel layout.
 struct PlacementShape {
   int experts = 0;
   int shared_experts = 0;  // How many of `experts`, the last ones, are shared.
@@ -34,16 +38,16 @@ struct PlacementShape {
   int pooled() const { return shared_pool ? shared_experts : 0; }
 };
 
-inline constexpr int kMostSlots = 16384;  // In one layer.
+inline constexpr int kMostSlots = 16384;  // The most expert slots in one layer.
 
-// Refuses slots that are too few, too many, or do not divide among the ranks.
+// Refuses a number of expert slots that is too small, too large, or does not divide among the ranks.
 Status CheckShape(const PlacementShape& shape);
 
-// A placement without its pool of shared experts, and with it again.
+// Removes the pool of shared experts from a placement, and adds it back.
 Placement WithoutPool(const Placement& placement);
 Placement WithPool(const Placement& routed, int pooled);
 
-// The placement to start from: that of the file `expert_map`, or without one the experts in order.
+// The placement to start from: the one in the file `expert_map` or, if that is empty, the experts in order.
 StatusOr<Placement> InitialPlacement(const PlacementShape& shape, const std::string& expert_map);
 
 }  // namespace moiety

@@ -15,14 +15,14 @@
 namespace moiety {
 namespace {
 
-// As shares of the mean rank load.
-constexpr double kCloseEnough = 2e-4;
-constexpr double kWorthKicking = 0.01;
-constexpr double kWorthRebuilding = 0.01;
+// The peak is the load of a layer's busiest rank. These three are differences in it, as fractions of the mean rank load.
+constexpr double kCloseEnough = 2e-4;  // Too small to search for.
+constexpr double kWorthKicking = 0.01;  // Large enough for Search to try kicks.
+constexpr double kWorthRebuilding = 0.01;  // Large enough for LayerPlan::Rebuild.
 
-constexpr int kKickBudget = 2048;  // Kicks times slots, in one layer.
+constexpr int kKickBudget = 2048;  // Search tries at most this many kicks, divided by the layer's expert slots.
 
-Groups GroupsOf(const PlanSettings& settings, int experts) {
+ExpertGroups GroupsOf(const PlanSettings& settings, int experts) {
   return {settings.groups, (experts - settings.shared_experts) / settings.groups};
 }
 
@@ -32,7 +32,7 @@ double MeanLoad(const LayerProblem& problem) {
   return std::accumulate(problem.loads.begin(), problem.loads.end(), 0.0) / problem.ranks;
 }
 
-// No placement with these homes has a lower peak.
+// A lower bound on the peak of any placement that respects the problem's home nodes.
 double LowestPeak(const LayerProblem& problem) {
   std::vector<double> nodes(problem.nodes);
   for (int expert = 0; expert < problem.experts(); ++expert) {
@@ -41,8 +41,9 @@ double LowestPeak(const LayerProblem& problem) {
   return std::max(MeanLoad(problem), std::ranges::max(nodes) / problem.ranks_per_node());
 }
 
-// Descends as far as it can. With few slots on a rank, better replica counts often lie beyond a worse peak, so it then
-// hands a spare slot to another expert regardless, descends again, and keeps what is better.
+// Runs Descent until no step helps, then tries kicks. When ranks have few expert slots, better replica counts can often
+// be reached only through a worse peak. A kick therefore hands a random spare replica's place to another expert,
+// whatever that costs, and descends again; the result is kept if it is better.
 Descent Search(const LayerProblem& problem, Slots slots, double goal) {
   const double mean = MeanLoad(problem);
   const double lowest = LowestPeak(problem);
@@ -67,7 +68,9 @@ Descent Search(const LayerProblem& problem, Slots slots, double goal) {
   return best;
 }
 
-// One layer on its way down from a valid start. slots() follows the search only once the gain is worth a move.
+// The planning of one layer, from a valid start. The search runs ahead of slots(), which adopts a result only when its
+// gain is worth moving experts. If `start_is_live`, the start is what the ranks hold now, so that every change has a
+// cost.
 class LayerPlan {
  public:
   LayerPlan(LayerProblem problem, const Slots& start, const PlanSettings& settings, bool start_is_live)
@@ -80,17 +83,17 @@ class LayerPlan {
         peak_(start_peak_),
         live_(start_is_live),
         threshold_(live_ ? Threshold() : 0),
-        excused_(start_peak_ - mean_ <= threshold_),
-        stuck_(excused_) {}
+        within_noise_(start_peak_ - mean_ <= threshold_),
+        stuck_(within_noise_) {}
   LayerPlan(const LayerPlan&) = delete;
   LayerPlan& operator=(const LayerPlan&) = delete;
 
   const Slots& slots() const { return slots_; }
   bool stuck() const { return stuck_; }
-  // Other layers need not make up for one that is within noise of even.
+  // A layer that is even to within noise counts as on target, so that other layers are not moved to make up for it.
   double imbalance() const {
     const double imbalance = mean_ > 0 ? peak_ / mean_ : 1;
-    return excused_ ? std::min(imbalance, settings_.target) : imbalance;
+    return within_noise_ ? std::min(imbalance, settings_.target) : imbalance;
   }
 
   void Step() {
@@ -98,9 +101,10 @@ class LayerPlan {
     Offer(descent_.slots(), descent_.peak(), live_ ? kCloseEnough : 0);
   }
 
-  // For a layer that single steps take no further: kicks, then other homes for its groups, then a fresh start.
+  // For a layer that Step cannot improve further: tries kicks, then other nodes for its expert groups, then a fresh
+  // start.
   void Rebuild() {
-    if (excused_ || peak_ <= mean_ * (1 + kWorthRebuilding)) return;
+    if (within_noise_ || peak_ <= mean_ * (1 + kWorthRebuilding)) return;
     const Descent kicked = Search(problem_, descent_.slots(), 0);
     Offer(kicked.slots(), kicked.peak(), live_ ? kWorthRebuilding / 2 : 0);
     if (!live_ || peak_ <= mean_ * (1 + kWorthRebuilding)) return;
@@ -116,8 +120,9 @@ class LayerPlan {
   }
 
  private:
-  // The least fall of the peak that is worth a move. Whole-numbered loads are taken for Poisson counts, drawn once for
-  // the plan that is in place and once now; the bound holds for the largest of the ranks' errors but in about 1 of 200.
+  // The smallest fall of the peak that is worth moving experts. Whole-numbered loads are treated as Poisson counts that
+  // were sampled twice, once for the placement in use and once now. `noise` bounds the largest sampling error of any
+  // rank, except in about 1 case of 200.
   double Threshold() const {
     double noise = 0;
     if (std::ranges::all_of(problem_.loads, [](double load) { return load == std::floor(load); })) {
@@ -132,6 +137,8 @@ class LayerPlan {
                     std::min(noise, settings_.sure_gain * std::log2(problem_.ranks) * mean_));
   }
 
+  // Adopts `slots` if it reaches the target, or if it beats both the start by threshold_ and the best so far by
+  // `least_gain`.
   void Offer(const Slots& slots, double peak, double least_gain) {
     const bool on_target = peak <= mean_ * settings_.target && peak_ > mean_ * settings_.target;
     if (!on_target && (start_peak_ - peak < threshold_ || peak_ - peak <= least_gain * mean_)) return;
@@ -148,12 +155,13 @@ class LayerPlan {
   double peak_;
   bool live_;
   double threshold_;
-  bool excused_;
+  bool within_noise_;
   bool stuck_;
 };
 
-// Always works on the worst layer, and takes cheap steps in every layer before it rebuilds any.
-void Lower(std::deque<LayerPlan>& layers, double target) {
+// Improves the layers until their mean imbalance reaches `target`, always working on the worst one. It exhausts the
+// cheap steps in all layers before it rebuilds any.
+void ImproveLayers(std::deque<LayerPlan>& layers, double target) {
   double excess = 0;
   std::vector<std::pair<double, size_t>> heap;
   const auto work = [&](const auto& advance) {
@@ -188,7 +196,7 @@ void Lower(std::deque<LayerPlan>& layers, double target) {
 Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSettings& settings, bool keep_current) {
   MOIETY_CHECK(loads.size() == current.layers.size(), "loads and placement differ in layers");
   const bool hierarchical = IsHierarchical(settings);
-  const Groups groups = GroupsOf(settings, current.experts);
+  const ExpertGroups groups = GroupsOf(settings, current.experts);
   std::deque<LayerPlan> layers;
   for (size_t layer = 0; layer < loads.size(); ++layer) {
     MOIETY_CHECK(std::ssize(loads[layer]) == current.experts, "loads and placement differ in experts");
@@ -197,11 +205,12 @@ Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSe
     const bool keep = keep_current || MeanLoad(problem) == 0;
     if (hierarchical) problem.homes = keep ? CurrentHomes(problem, groups, slots) : BalancedHomes(problem, groups);
     const Slots start = keep ? Repair(problem, slots) : PackAfresh(problem);
-    // A layer that must change in much of its slots anyway is worth finishing.
+    // If making the layer valid already changes over an eighth of its expert slots, further changes are treated as
+    // free.
     const bool live = keep && CountMoves(slots, start) * 8 <= current.slots;
     layers.emplace_back(std::move(problem), start, settings, live);
   }
-  Lower(layers, settings.target);
+  ImproveLayers(layers, settings.target);
   Placement plan = current;
   for (size_t layer = 0; layer < loads.size(); ++layer) {
     plan.layers[layer] = KeepSlots(layers[layer].slots(), current.layers[layer], current.slots_per_rank());
@@ -209,7 +218,7 @@ Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSe
   return plan;
 }
 
-// A pool of shared experts puts the same load on every rank, so only the rest is planned.
+// A pool of shared experts puts the same load on every rank, so only the routed experts are planned.
 Placement Plan(Loads loads, const Placement& current, PlanSettings settings, bool keep_current) {
   if (current.pooled == 0) return PlanOnePool(loads, current, settings, keep_current);
   for (std::vector<double>& layer : loads) layer.resize(current.experts - current.pooled);

@@ -1,4 +1,4 @@
-// Expert loads over the latest steps.
+// A sliding window that sums the expert loads of the engine's latest steps.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,8 @@
 
 namespace moiety {
 
-// It slides by whole readings, and drops the oldest only while the others cover `steps`.
+// Counts arrive as readings, each of which covers several steps. The window drops its oldest reading only if the others
+// still cover `steps`, so it may hold somewhat more than that.
 class LoadWindow {
  public:
   LoadWindow(int layers, int experts, int64_t steps);
@@ -19,7 +20,7 @@ class LoadWindow {
 
   Loads Sum() const;
   int64_t steps() const { return steps_; }
-  // How often to read for the window to slide smoothly.
+  // How many steps a reading should cover for the window to slide smoothly.
   int64_t steps_per_reading() const { return steps_per_reading_; }
 
  private:

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <ctime>
-#include <filesystem>
 
 #include "core/files.h"
 #include "core/log.h"
+#include "core/same_file.h"
 #include "core/text.h"
 #include "eplb/expert_map.h"
 #include "eplb/heatmap.h"
@@ -18,12 +18,11 @@
 namespace moiety {
 namespace {
 
-bool SamePath(const std::string& a, const std::string& b) {
-  std::error_code unused;
-  return !a.empty() && (a == b || std::filesystem::equivalent(a, b, unused));
-}
+// Unlike SameFile alone, this also holds for two outputs that do not exist yet.
+bool SamePath(const std::string& a, const std::string& b) { return !a.empty() && (a == b || SameFile(a, b)); }
 
-// The new map may replace the current one.
+// Refuses an output that would overwrite another of the command's files. --output may be the same as --current, to
+// update a map in place.
 Status CheckOutputs(const PlanOptions& options) {
   if (SamePath(options.output, options.loads)) return Invalid("--output would overwrite the loads");
   for (const std::string& other : {options.loads, options.current, options.output}) {
@@ -56,7 +55,9 @@ void PrintFigures(const Loads& loads, const Placement& before, const Placement& 
 Status RunPlan(const PlanOptions& options) {
   RETURN_IF_ERROR(CheckOutputs(options));
   ASSIGN_OR_RETURN(const LoadsFile file, ReadLoads(options.loads));
-  for (const std::string& note : file.notes) LogWarning("loads: ", note);
+  if (const auto dense = std::count(file.moe_layers.begin(), file.moe_layers.end(), false); dense > 0) {
+    LogWarning("loads: ", dense, " of its layers have no load, and are taken for dense ones");
+  }
   const Loads& loads = file.loads;
   const PlacementShape shape{.experts = static_cast<int>(loads[0].size()),
                              .shared_experts = options.num_shared_experts,

@@ -1,4 +1,4 @@
-// `moiety plan`: an expert map from a loads file, with no model and no device.
+// The command `moiety plan`, which computes an expert map from a loads file. It needs no model and no device.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,14 @@
 
 namespace moiety {
 
+// The command's flags, which docs/balancing.md describes.
 struct PlanOptions {
   std::string loads;
   int ranks = 0;
   int slots = 0;
   int nodes = 1;
   int groups = 1;
-  int num_shared_experts = 0;  // The last columns of the loads; they belong to no group.
+  int num_shared_experts = 0;  // How many of the last columns of the loads are shared experts.
   bool shared_pool = false;
   std::string current;
   std::optional<double> target;
@@ -22,7 +23,7 @@ struct PlanOptions {
   std::string heatmap;  // An SVG file to write.
 };
 
-// Checks every option, and prints its figures to standard output.
+// Checks the options, writes the map, and prints the imbalance before and after to standard output.
 Status RunPlan(const PlanOptions& options);
 
 }  // namespace moiety

@@ -30,10 +30,10 @@ def test_it_prints_figures_and_draws_them(plan, tmp_path):
     assert [cell.split(": ")[1] for cell in cells] == ["1.400", "0.600", "1.000", "1.000"]
 
 
-def test_a_spreadsheets_file_gives_the_clean_files_map(plan):
+def test_a_file_saved_on_windows_gives_the_clean_files_map(plan):
     flags = ["--ranks", 2, "--slots", 6]
     clean = plan("90,10,30,5\n1,50,2,70\n", *flags)
-    saved = plan("\ufeffa;b;c;d\r\n90;10;30;5\r\n;;;\r\n1;50;2;70\r\n\r\n", *flags)
+    saved = plan("\ufeffa,b,c,d\r\n90,10,30,5\r\n\r\n1,50,2,70\r\n\r\n", *flags)
     assert clean[0] == saved[0] == 0 and clean[2] == saved[2]
 
 
@@ -55,11 +55,12 @@ def test_groups_stay_on_a_node_and_shared_experts_need_not(plan):
 @pytest.mark.parametrize(
     ("loads", "flags", "message"),
     [
-        ("5,2,3", ["--ranks", 2, "--slots", 2], "2 slots cannot hold 3 experts"),
+        ("5,2,3", ["--ranks", 2, "--slots", 2], "2 expert slots cannot hold 3 experts"),
         ("5,2,3", ["--ranks", 2, "--slots", 5], "do not divide among 2 ranks"),
         ("5,2,3", ["--ranks", 1, "--slots", 2**30], "more than the limit"),
         ("5,2,3", ["--ranks", 2, "--slots", 4, "--target", 0.02], "--target"),
         ("5,2\n3,x", ["--ranks", 2, "--slots", 2], "line 2, column 2"),
+        ("5;2\n3;4", ["--ranks", 2, "--slots", 2], "with commas between them"),
     ],
 )
 def test_bad_input_is_named_and_writes_no_map(plan, loads, flags, message):

@@ -75,7 +75,7 @@ bool TryLoads(const std::string& input) {
 }
 
 std::vector<std::string> LoadsSeeds() {
-  return {"5,0,7\n1,2e3,4.5\n", "\xef\xbb\xbflayer;e0;e1\r\n0;\"12\";3\r\n1;8;9\r\n",
+  return {"5,0,7\n1,2e3,4.5\n", "\xef\xbb\xbfx0,x1\r\n\"12\",3\r\n\r\n8,9\r\n",
           R"({"logical_count": [[[0, 0], [4, 9]], [[0, 0], [1, 2]]]})"};
 }
 
