@@ -16,9 +16,11 @@ moiety_library(test_ranks SOURCES ranks/*.cc PUBLIC moiety_parallel GTest::gtest
 moiety_test(core moiety_core)
 moiety_test(kernels moiety_kernels)
 moiety_test(parallel moiety_test_ranks)
+set(mpirun ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none)
 add_test(NAME parallel_on_two_ranks
-  COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -n 2
-          $<TARGET_FILE:parallel_test> --gtest_filter=AssignGpuAndCores.*)
+  COMMAND ${mpirun} -n 2 $<TARGET_FILE:parallel_test> --gtest_filter=AssignGpuAndCores.*)
+add_test(NAME parallel_on_four_ranks
+  COMMAND ${mpirun} -n 4 $<TARGET_FILE:parallel_test> --gtest_filter=World.*:Communicator.*:TokenExchange.*)
 moiety_test(eplb moiety_eplb)
 moiety_test(lora moiety_lora)
 moiety_test(runtime/weights moiety_model)

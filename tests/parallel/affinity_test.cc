@@ -11,7 +11,7 @@
 #include <map>
 #include <random>
 
-#include "parallel/world.h"
+#include "tests/parallel/job.h"
 
 namespace moiety {
 namespace {
@@ -121,7 +121,7 @@ TEST(PlanAssignments, SharesGpusAsLittleAsAnyAssignmentCan) {
 
 // Also runs on two ranks. Every other core stands for a socket, with a GPU on each.
 TEST(AssignGpuAndCores, PinsEveryThreadByWhatTheHostSays) {
-  const std::unique_ptr<World> world = World::Start(60).value();
+  World& world = ProcessWorld();
   const Cores allowed = AllowedCores();
   if (allowed.count() < 2) GTEST_SKIP() << "needs two cores";
   const std::string root = absl::StrCat(testing::TempDir(), "moiety-sysfs-", getpid(), "/");
@@ -139,12 +139,12 @@ TEST(AssignGpuAndCores, PinsEveryThreadByWhatTheHostSays) {
   auto earlier = std::async(std::launch::async, [&assigned] { return assigned.get_future().wait(), AllowedCores(); });
 
   // The first rank sees both, and must give way to the second.
-  const RankAssignment assignment = AssignGpuAndCores(*world, world->rank() == 0 ? gpus : std::vector{gpus[0]}, root);
+  const RankAssignment assignment = AssignGpuAndCores(world, world.rank() == 0 ? gpus : std::vector{gpus[0]}, root);
   assigned.set_value();
   std::filesystem::remove_all(root);
 
-  const int card = world->size() == 2 && world->rank() == 0 ? 1 : 0;
-  const bool too_few = world->size() == 1 && sockets[0].count() < 4;
+  const int card = world.size() == 2 && world.rank() == 0 ? 1 : 0;
+  const bool too_few = world.size() == 1 && sockets[0].count() < 4;
   EXPECT_EQ(assignment.gpu, card);
   EXPECT_THAT((std::vector{assignment.cores, AllowedCores(), earlier.get()}), Each(too_few ? allowed : sockets[card]));
 }
