@@ -56,8 +56,8 @@ class Descent {
   double ceiling_ = 0;  // Just under the peak. A step must get below it, so a rounding error never counts as a gain.
   std::vector<double> rank_loads_;
   std::vector<double> slot_loads_;
-  std::vector<int> starts_;  // Where each expert's entries start in holders_.
-  std::vector<int> holders_;  // The rank of every replica, ordered by expert.
+  std::vector<int> starts_;      // Where each expert's entries start in holders_.
+  std::vector<int> holders_;     // The rank of every replica, ordered by expert.
   std::vector<double> changes_;  // Scratch for HandOverHelps: each rank's change in load. All zero between calls.
 };
 

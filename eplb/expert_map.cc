@@ -42,7 +42,8 @@ Status CheckLayer(const Slots& slots, const PlacementShape& shape) {
   for (int slot = 0; slot < shape.slots; ++slot) {
     const int in_pool = slot % per_rank - (per_rank - shape.pooled());
     if (in_pool < 0 ? slots[slot] < first_pooled : slots[slot] == first_pooled + in_pool) continue;
-    return Invalid("expert slot ", slot, " holds expert ", slots[slot], ", but the shared experts are stored in another ",
+    return Invalid("expert slot ", slot, " holds expert ", slots[slot],
+                   ", but the shared experts are stored in another ",
                    "format than the routed ones, so they take the last ", shape.pooled(),
                    " expert slots of every rank, in order; plan with --shared-pool");
   }

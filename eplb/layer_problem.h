@@ -14,7 +14,7 @@ inline constexpr int kAnyNode = -1;
 
 struct LayerProblem {
   std::span<const double> loads;  // By expert.
-  int slots = 0;  // Expert slots, over all ranks.
+  int slots = 0;                  // Expert slots, over all ranks.
   int ranks = 1;
   int nodes = 1;  // Every node has the same number of consecutive ranks.
   // Each expert's home, the node that must hold all of its replicas, or kAnyNode. Empty if every expert may go

@@ -55,7 +55,8 @@ Status CheckHeader(const Row& header) {
     const size_t digits = name.find_last_not_of("0123456789") + 1;
     int number = 0;
     if (!absl::SimpleAtoi(name.substr(digits), &number)) return std::string();
-    return absl::StrFormat("%s%0*d", name.substr(0, digits), static_cast<int>(name.size() - digits), int64_t{number} + 1);
+    return absl::StrFormat("%s%0*d", name.substr(0, digits), static_cast<int>(name.size() - digits),
+                           int64_t{number} + 1);
   };
   for (size_t column = 0; column < header.cells.size(); ++column) {
     const std::string& name = header.cells[column];
@@ -97,9 +98,11 @@ bool IsNumbering(const std::vector<double>& values) {
 
 // A data frame saved with its default labels has numbers for a header, and may have row numbers. Both parse as loads.
 Status CheckNoNumbering(const Loads& loads, int first_line, bool has_header) {
-  // The engine counts every token in every layer, so in its own files the rows have equal sums. Labels would break that.
+  // The engine counts every token in every layer, so in its own files the rows have equal sums. Labels would break
+  // that.
   const auto sum = [](const std::vector<double>& layer) { return std::accumulate(layer.begin(), layer.end(), 0.0); };
-  if (std::ranges::all_of(loads, [&](const auto& layer) { return sum(layer) == sum(loads.front()); })) return OkStatus();
+  if (std::ranges::all_of(loads, [&](const auto& layer) { return sum(layer) == sum(loads.front()); }))
+    return OkStatus();
   if (!has_header && IsNumbering(loads.front())) {
     return Invalid("line ", first_line, " counts up by one, so it may be a header or a layer's loads; delete it if it ",
                    "is a header (pandas: header=False), or else put a header such as e0,e1,e2 above it");

@@ -62,7 +62,8 @@ StatusOr<LoadsFile> ParseSglang(std::string_view text) {
 StatusOr<LoadsFile> ParseLoads(std::string_view bytes) {
   const StatusOr<std::string_view> text = Utf8Text(bytes);
   if (!text.ok()) {
-    return Invalid(text.status().message(), ". Loads are plain CSV or JSON, so export a workbook or a PyTorch file as one of those");
+    return Invalid(text.status().message(),
+                   ". Loads are plain CSV or JSON, so export a workbook or a PyTorch file as one of those");
   }
   const size_t start = text->find_first_not_of(" \t\r\n");
   if (start != std::string_view::npos && ((*text)[start] == '{' || (*text)[start] == '[')) return ParseSglang(*text);

@@ -1,5 +1,5 @@
-// Reads a loads file, the input of `moiety plan`: UTF-8 text that is either plain CSV (see loads_csv.h) or SGLang's JSON
-// with the key "logical_count".
+// Reads a loads file, the input of `moiety plan`: UTF-8 text that is either plain CSV (see loads_csv.h) or SGLang's
+// JSON with the key "logical_count".
 #pragma once
 
 #include <string>

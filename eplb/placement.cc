@@ -61,8 +61,8 @@ Status CheckShape(const PlacementShape& shape) {
                    shape.pooled(), " shared ones on each of ", shape.ranks, " ranks");
   }
   if (shape.slots % shape.ranks != 0) {
-    return Invalid(shape.slots, " expert slots do not divide among ", shape.ranks, " ranks; the next number that does is ",
-                   (shape.slots / shape.ranks + 1) * int64_t{shape.ranks});
+    return Invalid(shape.slots, " expert slots do not divide among ", shape.ranks,
+                   " ranks; the next number that does is ", (shape.slots / shape.ranks + 1) * int64_t{shape.ranks});
   }
   return OkStatus();
 }

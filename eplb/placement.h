@@ -16,7 +16,7 @@ namespace moiety {
 // Expert slot s is on rank s / slots_per_rank(). Every expert has at least one replica in every layer.
 struct Placement {
   int experts = 0;  // Logical experts. Under --mix-placement, the shared experts come after the routed ones.
-  int slots = 0;  // Expert slots in one layer, over all ranks.
+  int slots = 0;    // Expert slots in one layer, over all ranks.
   int ranks = 1;
   std::vector<std::vector<int32_t>> layers;  // [MoE layer][expert slot]: the logical expert there.
   // Shared experts that are stored in another format than the routed ones cannot use the same expert slots, so they get

@@ -15,9 +15,10 @@
 namespace moiety {
 namespace {
 
-// The peak is the load of a layer's busiest rank. These three are differences in it, as fractions of the mean rank load.
-constexpr double kCloseEnough = 2e-4;  // Too small to search for.
-constexpr double kWorthKicking = 0.01;  // Large enough for Search to try kicks.
+// The peak is the load of a layer's busiest rank. These three are differences in it, as fractions of the mean rank
+// load.
+constexpr double kCloseEnough = 2e-4;      // Too small to search for.
+constexpr double kWorthKicking = 0.01;     // Large enough for Search to try kicks.
 constexpr double kWorthRebuilding = 0.01;  // Large enough for LayerPlan::Rebuild.
 
 constexpr int kKickBudget = 2048;  // Search tries at most this many kicks, divided by the layer's expert slots.

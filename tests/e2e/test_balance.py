@@ -245,7 +245,10 @@ def test_flags_that_make_no_sense_are_refused(family, flags, message):
 
 @pytest.mark.parametrize(
     ("last_layer", "message"),
-    [([*range(15), 0], "layer 2: no expert slot holds expert 15"), ([*range(16)] * 2, "layer 2: it has 32 expert slots, not 16")],
+    [
+        ([*range(15), 0], "layer 2: no expert slot holds expert 15"),
+        ([*range(16)] * 2, "layer 2: it has 32 expert slots, not 16"),
+    ],
 )
 def test_a_bad_map_is_refused_by_layer(last_layer, message, tmp_path):
     path = tmp_path / "map.json"

@@ -84,10 +84,9 @@ TEST(ExpertMapTest, NamesTheLayerAtFault) {
 // Whatever a damaged file is taken for must be safe to plan on.
 TEST(DamagedFileTest, IsRefusedOrWellFormed) {
   const std::string alphabet = "0123456789,;.\t\n\"[]{}-e ";
-  const std::vector<std::string> samples = {"e0,e1,e2,e3\n0,1,2,3\n1,\"4\",5,9\n",
-                                            R"({"logical_count": [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]})",
-                                            R"({"physical_to_logical_map": [[0, 1, 3, 2, 3, 0], [3, 3, 2, 1, 0, 0]]})",
-                                            AscendMap("")};
+  const std::vector<std::string> samples = {
+      "e0,e1,e2,e3\n0,1,2,3\n1,\"4\",5,9\n", R"({"logical_count": [[[1, 2], [3, 4]], [[5, 6], [7, 8]]]})",
+      R"({"physical_to_logical_map": [[0, 1, 3, 2, 3, 0], [3, 3, 2, 1, 0, 0]]})", AscendMap("")};
   std::mt19937 random(1);
   for (int trial = 0; trial < 20000; ++trial) {
     std::string text = samples[trial % samples.size()];

@@ -58,7 +58,8 @@ void OnCommunicators(const std::vector<int>& sizes, bool ordered, const Check& c
         SCOPED_TRACE(absl::StrCat(colors, " colors", ordered ? ", ordered" : ""));
         std::vector<int> members;
         for (int rank = world.rank() % colors; rank < ranks; rank += colors) members.push_back(rank);
-        const auto communicator = MakeCommunicator(world, *backend, world.rank() % colors, {.ordered = ordered}).value();
+        const auto communicator =
+            MakeCommunicator(world, *backend, world.rank() % colors, {.ordered = ordered}).value();
         EXPECT_EQ(communicator->size(), std::ssize(members));
         EXPECT_EQ(communicator->rank(), world.rank() / colors);
         check(*communicator, members);
@@ -176,7 +177,8 @@ TEST(Communicator, CountsOnlyTheBytesThatLeaveARank) {
       counted->Sum(ViewOf(values));
       EXPECT_EQ(values, Floats(values.size(), static_cast<float>(ranks)));
       Floats copy(values.size());
-      counted->Exchange(std::array{Message{world.rank(), ViewOf(values)}}, std::array{Message{world.rank(), ViewOf(copy)}});
+      counted->Exchange(std::array{Message{world.rank(), ViewOf(values)}},
+                        std::array{Message{world.rank(), ViewOf(copy)}});
       // A ring all-reduce sends each other rank's slice twice.
       EXPECT_EQ(traffic.sent_bytes, 2 * (ranks - 1) * 40);
       EXPECT_EQ(traffic.collectives, ranks > 1 ? 1 : 0);

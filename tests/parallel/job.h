@@ -1,5 +1,5 @@
-// Runs the tests of this folder on several ranks. Started alone, the program runs them on threads. Started by mpirun, it
-// runs them on its MPI ranks, so the same assertions hold both implementations of World to one contract.
+// Runs the tests of this folder on several ranks. Started alone, the program runs them on threads. Started by mpirun,
+// it runs them on its MPI ranks, so the same assertions hold both implementations of World to one contract.
 #pragma once
 
 #include <vector>

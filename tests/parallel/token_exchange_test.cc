@@ -132,7 +132,8 @@ class ExchangeRank {
     Batch batch = scenario.batches[topology_.dp_rank()];
     std::vector<int32_t> slots = batch.experts;
     for (int32_t& slot : slots) {
-      if (slot >= 0) slot = static_cast<int32_t>(std::ranges::find(scenario.expert_in, slot) - scenario.expert_in.begin());
+      if (slot >= 0)
+        slot = static_cast<int32_t>(std::ranges::find(scenario.expert_in, slot) - scenario.expert_in.begin());
     }
     std::vector<float> partial(batch.x.size());
     for (size_t i = 0; i < partial.size(); ++i) partial[i] = PartialOf(topology_.tp_rank(), i);
@@ -184,7 +185,8 @@ void OnEveryLayout(const std::vector<ExchangeKind>& kinds, bool ordered, const R
       if (ranks % tp_size != 0) continue;
       for (const ExchangeKind kind : kinds) {
         for (const bool padding_anywhere : {false, true}) {
-          const Layout layout{tp_size, ranks / tp_size,
+          const Layout layout{tp_size,
+                              ranks / tp_size,
                               {kind, kMaxRows, kHidden, kTopK, kExpertSlotsPerRank, ordered, padding_anywhere},
                               /*fractions=*/ordered};
           ++seed;
@@ -232,7 +234,8 @@ TEST(TokenExchange, ACountedAllToAllSendsATokenOnceToEachRankThatItNeeds) {
     for (int step = 0; step < 6 && layout.ranks() > 1; ++step) {
       Scenario scenario = RandomScenario(layout, Routing::kUniform, random);
       scenario.fixed_capacity = false;
-      const auto mine = std::span(scenario.expert_in).subspan(rank.topology().rank * size_t{kExpertSlotsPerRank}, kExpertSlotsPerRank);
+      const auto mine = std::span(scenario.expert_in)
+                            .subspan(rank.topology().rank * size_t{kExpertSlotsPerRank}, kExpertSlotsPerRank);
       int64_t needed = 0;
       for (const Batch& batch : scenario.batches) {
         for (auto row = batch.experts.begin(); row != batch.experts.end(); row += kTopK) {
