@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "core/wire.h"
 #include "kernels/arena.h"
 
 namespace moiety {
 namespace {
 
-constexpr char kReplayCommand[] = "bench.replay";
 constexpr int kRepeats = 7;
 
 // The rows that an all-to-all exchange would bring to one rank.
@@ -17,9 +15,10 @@ struct Delivery {
   int32_t moe_layer = 0;
   int32_t routes_per_row = 0;
   std::vector<int32_t> slots;  // [rows, routes_per_row]
-
-  static auto Fields(auto& self) { return std::tie(self.rank, self.moe_layer, self.routes_per_row, self.slots); }
 };
+
+// The rank that the delivery names replies with the seconds that its experts take, and the others with 0.
+constexpr StepCommand<Delivery, double> kTimeExperts{"time experts"};
 
 // The median of several runs.
 StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
@@ -98,11 +97,9 @@ std::vector<Delivery> Deliver(const Worker& worker, const Placement& placement, 
 }  // namespace
 
 void AddReplayCommand(Worker& worker) {
-  worker.AddCommand(kReplayCommand, [&worker](const std::string& argument) -> StatusOr<std::string> {
-    auto delivery = wire::Decode<Delivery>(argument);
-    if (delivery.rank != worker.world().rank() || delivery.slots.empty()) return wire::Encode(0.0);
-    ASSIGN_OR_RETURN(const double seconds, TimeExperts(worker, std::move(delivery)));
-    return wire::Encode(seconds);
+  worker.commands().Add(kTimeExperts, [&worker](Delivery delivery) -> StatusOr<double> {
+    if (delivery.rank != worker.world().rank() || delivery.slots.empty()) return 0.0;
+    return TimeExperts(worker, std::move(delivery));
   });
 }
 
@@ -114,8 +111,8 @@ StatusOr<ReplayFigures> ReplayRoutes(Worker& worker, Executor& executor, const s
     std::vector<double> routes(placement.ranks);
     double slowest = 0;
     for (const Delivery& delivery : Deliver(worker, placement, layer, chosen, mixed_in, routes)) {
-      ASSIGN_OR_RETURN(const std::vector<std::string> replies, executor.Call(kReplayCommand, wire::Encode(delivery)));
-      slowest = std::max(slowest, wire::Decode<double>(replies[delivery.rank]));
+      ASSIGN_OR_RETURN(const std::vector<double> seconds, executor.Call(kTimeExperts, delivery));
+      slowest = std::max(slowest, seconds[delivery.rank]);
       figures.mean_routes += routes[delivery.rank] / placement.ranks;
     }
     figures.slowest_seconds += slowest;

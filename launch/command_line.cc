@@ -142,6 +142,9 @@ void AddLoraFlags(CLI::App& app, EngineOptions& engine) {
   AddCount(app, "--max-loras", engine.max_loras, "Device slots; 0 for none", 0, 1024);
   AddCount(app, "--max-lora-rank", engine.max_lora_rank, "The rank that a slot has room for");
   AddCount(app, "--max-cpu-loras", engine.max_cpu_loras, "Names that the host cache may hold");
+  Whole(app.add_option("--max-cpu-lora-bytes", engine.max_cpu_lora_bytes,
+                       "Host memory that loaded adapters may take (a quarter of the host's)"),
+        1, 1e15);
   AddWords(app, "--lora-target-modules", engine.lora_target_modules, "The modules that a slot has room for")
       ->delimiter(',')
       ->type_name("NAME");

@@ -12,6 +12,7 @@
 #include "launch/signals.h"
 #include "runtime/batch/batch_job.h"
 #include "runtime/rank/rank.h"
+#include "runtime/worker/commands.h"
 
 namespace moiety {
 namespace {
@@ -28,13 +29,17 @@ Status OpenFiles(const GenerateOptions& generate, Files& files) {
 }
 
 StatusOr<Json> DescribeRanks(Executor& executor) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> reports, executor.Call("report", ""));
-  ASSIGN_OR_RETURN(const std::vector<std::string> adapter_bytes, executor.Call(kAdapterBytesCommand, ""));
+  ASSIGN_OR_RETURN(const std::vector<RankReport> reports, executor.Call(kReportRank));
+  ASSIGN_OR_RETURN(const std::vector<int64_t> adapter_bytes, executor.Call(kReportAdapterBytes));
   Json ranks = Json::array();
   for (size_t rank = 0; rank < reports.size(); ++rank) {
-    ASSIGN_OR_RETURN(Json report, ParseJson(reports[rank]));
-    ASSIGN_OR_RETURN(report["adapter_bytes"], ParseJson(adapter_bytes[rank]));
-    ranks.push_back(std::move(report));
+    const RankReport& report = reports[rank];
+    ranks.push_back({{"weight_bytes", report.weight_bytes},
+                     {"kv_cache_bytes", report.kv_cache_bytes},
+                     {"graph_steps", report.graph_steps},
+                     {"collectives", report.collectives},
+                     {"sent_bytes", report.sent_bytes},
+                     {"adapter_bytes", adapter_bytes[rank]}});
   }
   return ranks;
 }

@@ -1,39 +1,36 @@
-// What the registry asks of every rank's store.
+// The rank commands with which rank 0's AdapterRegistry drives the AdapterStore of every rank.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <tuple>
 #include <vector>
+
+#include "runtime/engine/command.h"
 
 namespace moiety {
 
-// Takes SlotOrders, and replies with a vector of SlotReport, one for each slot.
-inline constexpr const char* kAdapterSlotsCommand = "adapter_slots";
-// Takes a bool: whether the base weights will be discarded. Returns once nothing touches the device's weights.
-inline constexpr const char* kAdapterSleepCommand = "adapter_sleep";
-// Takes a bool: whether the slots lost their contents. Returns once they are whole again.
-inline constexpr const char* kAdapterWakeCommand = "adapter_wake";
-inline constexpr const char* kAdapterBytesCommand = "adapter_bytes";
-
 struct SlotLoad {
-  uint64_t id = 0;
-  int64_t slot = 0;
+  uint64_t id = 0;  // Of an adapter version that every rank keeps.
+  int32_t slot = 0;
 };
 
-struct SlotOrders {
-  std::vector<SlotLoad> loads;
-  std::vector<uint64_t> drops;  // Ids to forget, after the loads have started.
-
-  bool empty() const { return loads.empty() && drops.empty(); }
-  static auto Fields(auto& self) { return std::tie(self.loads, self.drops); }
+struct SlotLoadEnd {
+  int32_t slot = 0;
+  bool filled = false;  // On every rank.
 };
 
-struct SlotReport {
-  bool loading = false;
-  std::string error;  // Of the last load.
+// Loading an adapter slot takes three commands; see SlotPool. The first and the last only order the load against the
+// steps and expert moves in the device's queue, and the copying is all in the second.
+inline constexpr StepCommand<std::vector<SlotLoad>> kBeginSlotLoads{"begin adapter slot loads"};
+inline constexpr BackgroundCommand<int32_t> kFillSlot{"fill adapter slot"};
+inline constexpr StepCommand<SlotLoadEnd> kEndSlotLoad{"end adapter slot load"};
 
-  static auto Fields(auto& self) { return std::tie(self.loading, self.error); }
-};
+// Loads every adapter slot again, after sleep at level 2 has discarded their contents.
+inline constexpr StepCommand<NoRequest> kRefillSlots{"refill adapter slots"};
+
+// Frees the host memory of the adapter version with this id, on the ranks that keep it.
+inline constexpr BackgroundCommand<uint64_t> kForgetAdapter{"forget adapter"};
+
+// The device memory that each rank has reserved for adapter slots.
+inline constexpr StepCommand<NoRequest, int64_t> kReportAdapterBytes{"report adapter bytes"};
 
 }  // namespace moiety

@@ -1,4 +1,5 @@
-// Remembers how the last adapter was matched. A trainer sends the same tens of thousands of names at every step.
+// Remembers how the last adapter's tensors were matched to the model's layers. Matching tens of thousands of names is
+// slow, and a trainer sends the same ones at every step.
 #pragma once
 
 #include <memory>
@@ -9,13 +10,13 @@
 
 namespace moiety {
 
-// Any thread.
+// Any thread may call.
 class MatchCache {
  public:
-  // If the config and every name, type and shape are as remembered: that match, made of `tensors`, which it takes.
-  // Otherwise null.
+  // If the config and every name, type and shape are as remembered, moves `tensors` into a new adapter with the
+  // remembered match. Otherwise returns null and leaves `tensors` alone.
   std::shared_ptr<Adapter> Find(const std::string& config, TensorSet& tensors) const;
-  // `adapter` must be as MatchAdapter returned it. Its bytes are not held.
+  // `adapter` must be as MatchAdapter returned it. The cache does not keep its bytes alive.
   void Remember(const std::string& config, const Adapter& adapter);
 
  private:

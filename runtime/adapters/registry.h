@@ -1,62 +1,69 @@
-// Rank 0's books on adapters: which version each name means, who uses it, and which device slot has it.
+// Rank 0's record of adapters: which version each name stands for, who uses it, and which adapter slot holds it.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
-#include <map>
+#include <future>
 #include <memory>
-#include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "runtime/adapters/commands.h"
+#include "runtime/adapters/names.h"
 #include "runtime/engine/adapter_directory.h"
 #include "runtime/engine/executor.h"
-#include "runtime/options/options.h"
+#include "runtime/engine/sleep_commands.h"
 
 namespace moiety {
 
 class AdapterStore;
 class Engine;
 
+// What the registry needs to know of an adapter version that the ranks keep.
+struct AdapterSummary {
+  LoraStages stages = LoraStages::kAll;
+  int64_t host_bytes = 0;
+};
+
 struct AdapterListing {
   std::string name;
   int64_t version = 0;
   bool pinned = false;
-  bool resident = false;
+  bool resident = false;  // It is in an adapter slot.
 };
 
-// For the step thread alone, but for NewId. It only keeps books, and Update carries its decisions to the ranks. After
-// Commit, Copy or Unload the caller calls StepContext::AdapterChanged.
+// For the step thread, except where a method says otherwise. After Commit, Copy or Unload, the caller must call
+// StepContext::AdapterChanged.
 class AdapterRegistry final : public AdapterDirectory {
  public:
-  // On rank 0 before Engine::Run: becomes the engine's directory, and loads --lora-modules as version 0.
+  // Call it on rank 0 before Engine::Run. It becomes the engine's adapter directory, and loads the adapters of
+  // --lora-modules as version 0.
   static StatusOr<std::unique_ptr<AdapterRegistry>> Attach(AdapterStore& store, Engine& engine);
 
-  // `max_names` of 0 is no limit. `stages_of` is asked about every adopted id.
-  AdapterRegistry(int slots, int max_names, std::function<LoraStages(uint64_t)> stages_of);
+  AdapterRegistry(Executor& executor, int slots, HostAdapterLimits limits);
 
-  // Any thread.
+  // Any thread may call these three.
   uint64_t NewId() { return next_id_++; }
-  // Takes over an id that every rank keeps, and starts to load it if a slot is idle. The caller holds a reference, and
-  // must Release it, after a commit or in place of one.
-  void Adopt(uint64_t id);
-  // Whether a slot is being filled with it just now. A commit that waits for this keeps no request waiting.
-  bool Loading(uint64_t id) const;
+  const AdapterNames& names() const { return names_; }
+  Status CheckLoaded(const std::string& name) const override { return names_.CheckKnown(name); }
 
-  std::optional<int64_t> VersionOf(const std::string& name) const;
-  // What Commit could refuse: a malformed name, or a new one beyond --max-cpu-loras.
-  Status CheckName(const std::string& name) const;
+  // Takes charge of a version that every rank keeps under `id`, and starts to load it if an adapter slot is idle. The
+  // caller gets a reference, which it must Release whether or not it commits.
+  void Adopt(uint64_t id, const AdapterSummary& summary);
+  // Whether an adapter slot is being filled with this version. A commit that waits for that keeps no request waiting.
+  bool Loading(uint64_t id) const;
+  // Makes `name` stand for an adopted version. Refuses what AdapterNames::CheckPush does.
   Status Commit(const std::string& name, uint64_t id, int64_t version);
-  // `to` must be a new name. It shares the weights, slot and version that `from` has now. Returns the version.
+
+  // Gives the current version of `from` the new name `to` as well. Returns its version number.
   StatusOr<int64_t> Copy(const std::string& from, const std::string& to);
-  // Requests that hold it go on.
+  // Requests that already use the adapter go on.
   Status Unload(const std::string& name);
-  // A pinned name's current version stays in a slot. One slot always stays unpinned.
+  // A pinned name's current version stays in an adapter slot. One adapter slot always stays unpinned.
   Status Pin(const std::string& name, bool pinned);
-  // By name.
+  // Sorted by name.
   std::vector<AdapterListing> List() const;
 
   StatusOr<AdapterVersion> Acquire(const std::string& name) override;
@@ -64,49 +71,45 @@ class AdapterRegistry final : public AdapterDirectory {
   StatusOr<SlotClaim> ClaimSlot(uint64_t id) override;
   void ReleaseSlot(uint64_t id) override;
 
-  // The engine's hook; true while it should be called again soon.
-  bool Update(Executor& executor, bool weights_asleep);
-  // The engine's sleep guard.
-  void BeforeSleep(Executor& executor, int level);
+  // The engine's hook: ends the loads that have completed, and begins those that were decided since the last call.
+  // Returns true if it should be called again at once.
+  bool Update(bool weights_asleep);
+  // The engine's sleep hook: waits until nothing writes to an adapter slot.
+  void PrepareSleep(SleepLevel level);
 
  private:
-  struct Weights {
-    LoraStages stages = LoraStages::kAll;
-    int references = 0;  // Names, requests and pushes.
+  struct Version {
+    AdapterSummary summary;
+    int references = 0;  // From names, requests and pushes.
     int slot = -1;
-    Status failure;  // Of its last load.
-  };
-  struct Name {
-    uint64_t id = 0;
-    int64_t version = 0;
-    bool pinned = false;
+    Status load_failure;
   };
   struct Slot {
     uint64_t id = 0;  // 0 if empty.
     bool loading = false;
     int claims = 0;
-    int grace = 0;  // Updates for which it is kept for the request that asked for it.
+    int reserved_updates = 0;  // For this many more updates it is kept for the request that asked for the load.
     int64_t last_used = 0;
   };
 
-  Status LoadNamed(const std::vector<NamedAdapter>& named, Executor& executor);
-  Status Unknown(const std::string& name) const;
+  void SetName(const std::string& name, uint64_t id, int64_t version);
   bool Pinned(uint64_t id) const;
-  bool StartLoad(uint64_t id);
-  bool AnyLoading() const;
-  void Exchange(Executor& executor);
-  void FinishLoad(Slot& slot, const std::string& error);
+  bool ChooseSlot(uint64_t id);
+  void BeginLoads();
+  void EndLoad(int index);
+  void FinishAllLoads();
 
-  int max_names_;
-  std::function<LoraStages(uint64_t)> stages_of_;
+  Executor& executor_;
   std::atomic<uint64_t> next_id_ = 1;
-  std::unordered_map<uint64_t, Weights> weights_;
-  std::map<std::string, Name> names_;
+  AdapterNames names_;
+  std::set<std::string> pinned_names_;
+  std::unordered_map<uint64_t, Version> versions_;
   std::vector<Slot> slots_;
-  SlotOrders orders_;  // Not sent yet.
-  int64_t clock_ = 0;
+  std::vector<SlotLoad> loads_to_begin_;
+  std::vector<std::future<Status>> fills_;  // For each adapter slot; valid from BeginLoads until EndLoad.
+  int64_t clock_ = 0;                       // Counts uses of adapter slots, for `last_used`.
   bool asleep_ = false;
-  bool lost_ = false;  // The slots have to be filled again on waking.
+  bool slots_discarded_ = false;  // They must be filled again on waking.
 };
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// What the adapter code needs to know of the flags and of the model.
+// Translates the engine's flags and parameter table into the plain inputs that lora/ works with.
 #pragma once
 
 #include "lora/slot_plan.h"
@@ -14,7 +14,7 @@ SlotFlags SlotFlagsOf(const EngineOptions& options);
 // Refuses malformed and repeated names in --lora-modules, and more of them than --max-cpu-loras.
 Status CheckNamedAdapters(const EngineOptions& options);
 
-// The status with the adapter's name before its message.
+// The same status, with the adapter's name put before an error's message.
 Status AboutAdapter(const Status& status, const std::string& name);
 
 }  // namespace moiety

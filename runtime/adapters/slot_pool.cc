@@ -2,21 +2,19 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <cstring>
 #include <numeric>
-#include <thread>
 
 #include "core/parallel_for.h"
 #include "core/text.h"
 #include "lora/pack.h"
+#include "parallel/wait.h"
 
 namespace moiety {
 namespace {
 
 constexpr int64_t kBufferBytes = 4 << 20;
 constexpr int64_t kSlotAlignment = 256;
-constexpr std::chrono::microseconds kEventPoll(100);
 
 View Bytes(void* data, int64_t bytes) { return View::Dense(data, DType::kU8, 1, bytes); }
 View Bytes(uintptr_t address, int64_t bytes) { return Bytes(reinterpret_cast<void*>(address), bytes); }
@@ -24,10 +22,9 @@ View Bytes(uintptr_t address, int64_t bytes) { return Bytes(reinterpret_cast<voi
 int64_t RecordBytes(size_t count) { return static_cast<int64_t>(count * sizeof(LoraFactors)); }
 
 Status WaitFor(Event& event) {
-  while (true) {
+  for (Backoff backoff;; backoff.Pause()) {
     ASSIGN_OR_RETURN(const bool done, event.Done());
     if (done) return OkStatus();
-    std::this_thread::sleep_for(kEventPoll);
   }
 }
 
@@ -36,8 +33,6 @@ Status WaitFor(Event& event) {
 SlotPool::SlotPool(std::deque<LoraTarget>& targets, const Placement& placement, const Sharding& sharding,
                    Device& device)
     : targets_(targets), placement_(placement), sharding_(sharding), device_(device) {}
-
-SlotPool::~SlotPool() { Wait(); }
 
 StatusOr<std::unique_ptr<SlotPool>> SlotPool::Create(const SlotPlan& plan, std::deque<LoraTarget>& targets,
                                                      const Placement& placement, const Sharding& sharding,
@@ -62,7 +57,7 @@ Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
     ASSIGN_OR_RETURN(buffer, device_.AllocateHost(std::min(kBufferBytes, slot_stride_)));
   }
   slots_.resize(plan.slots);
-  for (Slot& slot : slots_) slot.free = device_.NewEvent();
+  for (Slot& slot : slots_) slot.last_read = device_.NewEvent();
   addresses_.assign(plan.slots, std::vector<uintptr_t>(targets_.size()));
 
   const auto* table = static_cast<const LoraFactors*>(records_.get());
@@ -88,21 +83,30 @@ LoraFactors* SlotPool::Records(size_t target, int slot) const {
   return const_cast<LoraFactors*>(targets_[target].binding.table) + slot * RecordsPerSlot(targets_[target]);
 }
 
-void SlotPool::Load(int slot, std::shared_ptr<const Adapter> adapter) {
+void SlotPool::BeginLoad(int slot, std::shared_ptr<const Adapter> adapter) {
+  const std::lock_guard lock(handoff_mutex_);
   Slot& state = slots_[slot];
-  MOIETY_CHECK(!state.load.valid(), "adapter slot ", slot, " is being filled already");
+  MOIETY_CHECK(!state.loading, "adapter slot ", slot, " is being filled already");
+  state.loading = true;
   state.adapter = adapter;
-  state.status = OkStatus();
+  state.to_fill = std::move(adapter);
   state.experts.clear();
   for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) state.experts.push_back(LocalExperts(layer));
-  state.free->Record();
-  state.load = std::async(std::launch::async, [this, slot, adapter = std::move(adapter), experts = state.experts] {
-    return Fill(slot, *adapter, experts);
-  });
+  state.last_read->Record();
 }
 
-Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::vector<int32_t>>& experts) {
+Status SlotPool::Fill(int slot) {
+  std::unique_lock handoff(handoff_mutex_);
+  const std::shared_ptr<const Adapter> adapter = std::move(slots_[slot].to_fill);
+  handoff.unlock();
+  Status status = CopyToDevice(slot, *adapter);
+  const std::lock_guard hand_back(handoff_mutex_);
+  return status;
+}
+
+Status SlotPool::CopyToDevice(int slot, const Adapter& adapter) {
   const std::lock_guard lock(fill_mutex_);
+  const std::vector<std::vector<int32_t>>& experts = slots_[slot].experts;
   const uintptr_t start = reinterpret_cast<uintptr_t>(factors_.get()) + slot * slot_stride_;
   const auto threads = static_cast<int>(buffers_.size());
   const auto for_bound_targets = [&](const std::function<void(int64_t)>& work) {
@@ -129,7 +133,7 @@ Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::v
   for (const std::vector<Block>& own : blocks)
     std::ranges::copy(MakeBatches(own, kBufferBytes), std::back_inserter(batches));
 
-  RETURN_IF_ERROR(WaitFor(*slots_[slot].free));
+  RETURN_IF_ERROR(WaitFor(*slots_[slot].last_read));
   RETURN_IF_ERROR(ParallelFor(std::ssize(batches), {threads}, [&](int thread, int64_t index) {
     const Batch& batch = batches[index];
     MOIETY_CHECK(batch.bytes() <= kBufferBytes, "a row of an adapter has ", BytesText(batch.bytes()));
@@ -145,63 +149,49 @@ Status SlotPool::Fill(int slot, const Adapter& adapter, const std::vector<std::v
   });
 }
 
-StatusOr<bool> SlotPool::Poll(int slot) {
+Status SlotPool::EndLoad(int slot, bool filled) {
+  const std::lock_guard lock(handoff_mutex_);
   Slot& state = slots_[slot];
-  if (state.load.valid()) {
-    if (state.load.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return true;
-    state.status = state.load.get();
-    for (int layer = 0; state.status.ok() && layer < std::ssize(state.experts); ++layer) {
-      state.status = Refresh(slot, layer);
-    }
-    if (!state.status.ok()) state.adapter.reset();
-  }
-  if (!state.status.ok()) return state.status;
-  return false;
-}
-
-void SlotPool::Wait() {
-  for (const Slot& slot : slots_) {
-    if (slot.load.valid()) slot.load.wait();
-  }
+  state.loading = false;
+  if (!filled) state.adapter.reset();
+  for (int layer = 0; layer < std::ssize(state.experts); ++layer) RETURN_IF_ERROR(Refresh(slot, layer));
+  return OkStatus();
 }
 
 Status SlotPool::Refill() {
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
-    if (slots_[slot].adapter == nullptr) continue;
-    Load(slot, slots_[slot].adapter);
-    Wait();
-    RETURN_IF_ERROR(Poll(slot).status());
+    std::shared_ptr<const Adapter> adapter = slots_[slot].adapter.lock();
+    if (adapter == nullptr) continue;
+    BeginLoad(slot, std::move(adapter));
+    Status status = Fill(slot);
+    status.Update(EndLoad(slot, status.ok()));
+    RETURN_IF_ERROR(status);
   }
   return OkStatus();
 }
 
-void SlotPool::Forget(const Adapter& adapter) {
-  for (Slot& slot : slots_) {
-    if (slot.adapter.get() == &adapter) slot.adapter.reset();
-  }
-}
-
 Status SlotPool::RefreshExperts(int moe_layer) {
   for (int slot = 0; slot < std::ssize(slots_); ++slot) {
-    if (!slots_[slot].load.valid()) RETURN_IF_ERROR(Refresh(slot, moe_layer));
+    if (!slots_[slot].loading) RETURN_IF_ERROR(Refresh(slot, moe_layer));
   }
   return OkStatus();
 }
 
 Status SlotPool::Refresh(int slot, int moe_layer) {
   Slot& state = slots_[slot];
-  if (state.adapter == nullptr) return OkStatus();
+  const std::shared_ptr<const Adapter> adapter = state.adapter.lock();
+  if (adapter == nullptr) return OkStatus();
   const std::vector<int32_t> experts = LocalExperts(moe_layer);
   if (experts == state.experts[moe_layer]) return OkStatus();
 
-  // Every record of a target is written again, and the factors of the slots that changed.
+  // All records of a target are written again, but only the factors of the expert slots that changed.
   std::vector<Block> blocks;
   std::vector<Block> unchanged;
   std::vector<std::pair<LoraFactors*, std::vector<LoraFactors>>> tables;
   for (size_t i = 0; i < targets_.size(); ++i) {
     const LoraTarget& target = targets_[i];
-    if (target.moe_layer != moe_layer || !state.adapter->targets[i].adapted()) continue;
-    const TargetLayout layout(target, state.adapter->targets[i], sharding_, addresses_[slot][i]);
+    if (target.moe_layer != moe_layer || !adapter->targets[i].adapted()) continue;
+    const TargetLayout layout(target, adapter->targets[i], sharding_, addresses_[slot][i]);
     const std::span records(tables.emplace_back(Records(i, slot), RecordsPerSlot(target)).second);
     const size_t parts = target.parts.size();
     for (int local = 0; local < sharding_.expert_slots; ++local) {

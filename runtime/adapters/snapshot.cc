@@ -13,9 +13,7 @@ constexpr int64_t kAlignment = 64;
 
 struct Announcement {
   int64_t bytes = 0;
-  SharedFileAddress address;  // From a host's leader.
-
-  static auto Fields(auto& self) { return std::tie(self.bytes, self.address); }
+  SharedFileAddress address;  // Set by each host's first rank, which makes the copy.
 };
 
 Status CopyInto(const std::vector<HostTensor>& tensors, const std::vector<int64_t>& offsets,

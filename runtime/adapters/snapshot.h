@@ -1,4 +1,4 @@
-// Keeping a folder's tensors safe from a trainer that overwrites the file.
+// Copies an adapter's tensors out of their mapped file, so that a trainer that later overwrites it cannot change them.
 #pragma once
 
 #include "core/safetensors.h"
@@ -6,7 +6,7 @@
 
 namespace moiety {
 
-// Collective, with the same status on every rank. The same tensors, in memory that the ranks of a host share.
+// Collective, with the same status on every rank. Returns the same tensors, in one copy per host that its ranks share.
 StatusOr<TensorSet> Snapshot(TensorSet mapped, World& world);
 
 }  // namespace moiety

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "core/host_memory.h"
 #include "core/log.h"
 #include "core/parallel_for.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "lora/folder.h"
 #include "lora/match.h"
-#include "runtime/adapters/base_reader.h"
+#include "runtime/adapters/base_copies.h"
 #include "runtime/adapters/commands.h"
 #include "runtime/adapters/match_cache.h"
 #include "runtime/adapters/settings.h"
@@ -19,11 +20,15 @@ namespace moiety {
 namespace {
 
 constexpr int kMostThreads = 16;
-constexpr int kServingCores = 2;  // For the steps and their results, while a slot is filled.
+constexpr int kServingCores = 2;  // Left to the steps and their results while an adapter slot is filled.
+// A tensor's name and shape, and the matrices that point into it.
+constexpr int64_t kOverheadPerTensor = 512;
+// Adapters may take a quarter of a host's memory by default, since a trainer often shares the host.
+constexpr int kDefaultHostShare = 4;
 
-// Freeing the names and shapes of an expert adapter takes a step's time. Its bytes go at once, so that the next push
-// can be staged in them.
-std::shared_ptr<const Adapter> FreedAside(std::shared_ptr<Adapter> adapter) {
+// Freeing the names and shapes of an adapter for all experts takes as long as a step, so another thread does it. The
+// adapter's bytes are released at once, so that the next push can reuse their memory.
+std::shared_ptr<const Adapter> FreedInBackground(std::shared_ptr<Adapter> adapter) {
   const Adapter* const pointer = adapter.get();
   return {pointer, [owned = std::move(adapter)](const Adapter*) mutable {
             owned->source.owners.clear();
@@ -31,14 +36,30 @@ std::shared_ptr<const Adapter> FreedAside(std::shared_ptr<Adapter> adapter) {
           }};
 }
 
+void SetReplacements(Adapter& adapter, const std::vector<uint8_t>& copies_differ) {
+  for (size_t i = 0; i < adapter.copies.size(); ++i) adapter.copies[i].differs = copies_differ.at(i) != 0;
+  ApplyCopies(adapter);
+}
+
+// Collective.
+HostAdapterLimits ChooseHostLimits(const EngineOptions& options, World& world) {
+  int64_t smallest_host = HostMemory().total_bytes;
+  for (const std::string& theirs : world.AllGather(wire::Encode(smallest_host))) {
+    smallest_host = std::min(smallest_host, wire::Decode<int64_t>(theirs));
+  }
+  const int64_t bytes = options.max_cpu_lora_bytes > 0 ? options.max_cpu_lora_bytes : smallest_host / kDefaultHostShare;
+  return {options.max_cpu_loras, bytes};
+}
+
 }  // namespace
+
+int64_t AdapterHostBytes(int64_t tensor_bytes, int64_t tensors) { return tensor_bytes + tensors * kOverheadPerTensor; }
 
 AdapterStore::AdapterStore(Worker& worker)
     : worker_(worker),
       threads_(std::clamp(CoresFor(worker.world().host_size()) - kServingCores, 1, kMostThreads)),
       sharding_(ShardingOf(worker.options(), worker.parameters(), worker.weight_dtype())),
       model_(std::make_unique<ModelTargets>(TargetsOf(worker.parameters()))),
-      base_(std::make_unique<BaseReader>(worker.parameters(), worker.backend().device())),
       matches_(std::make_unique<MatchCache>()) {}
 
 AdapterStore::~AdapterStore() = default;
@@ -53,16 +74,17 @@ StatusOr<std::unique_ptr<AdapterStore>> AdapterStore::Create(Worker& worker) {
 Status AdapterStore::Start() {
   World& world = worker_.world();
   RETURN_IF_ERROR(CheckNamedAdapters(options()));
+  host_limits_ = ChooseHostLimits(options(), world);
   std::vector<const Adapter*> named;
   for (const NamedAdapter& source : options().lora_modules) {
     StatusOr<std::shared_ptr<Adapter>> adapter = ReadNamed(source);
     if (!adapter.ok()) return AboutAdapter(adapter.status(), source.name);
     for (const std::string& warning : (*adapter)->warnings) LogWarning("adapter ", Quoted(source.name), ": ", warning);
     named.push_back(adapter->get());
-    cache_.emplace(named.size(), *std::move(adapter));
+    kept_.emplace(named.size(), *std::move(adapter));
   }
 
-  // Comfortable slots leave the larger half to the steps and the KV cache.
+  // Adapter slots fit comfortably if they leave half of the spare memory to the steps and the KV cache.
   const int64_t spare = worker_.SpareBytes();
   const FitsMemory fits = [&](int64_t bytes, bool comfortably) {
     return world.Agree(bytes <= (comfortably ? spare / 2 : spare) ? OkStatus() : Invalid("too large")).ok();
@@ -90,25 +112,28 @@ StatusOr<std::shared_ptr<Adapter>> AdapterStore::ReadNamed(const NamedAdapter& n
   RETURN_IF_ERROR(world.Agree(files.status()));
   ASSIGN_OR_RETURN(TensorSet tensors, Snapshot(std::move(files->tensors), world));
   StatusOr<std::shared_ptr<Adapter>> adapter = MatchAdapter(files->config, std::move(tensors), *model_);
-  RETURN_IF_ERROR(world.Agree(adapter.ok() ? CheckValues(**adapter) : adapter.status()));
-  AgreeOnCopies(**adapter);
+  RETURN_IF_ERROR(world.Agree(adapter.ok() ? CheckFinite(**adapter) : adapter.status()));
+  const StatusOr<std::vector<uint8_t>> mine = CompareCopies(**adapter);
+  RETURN_IF_ERROR(world.Agree(mine.status()));
+  std::vector<std::vector<uint8_t>> by_rank;
+  for (const std::string& theirs : world.AllGather(wire::Encode(*mine))) {
+    by_rank.push_back(wire::Decode<std::vector<uint8_t>>(theirs));
+  }
+  const std::vector<uint8_t> copies_differ = DiffersOnAnyRank(by_rank);
+  RETURN_IF_ERROR(world.Agree(copies_differ.size() == mine->size()
+                                  ? OkStatus()
+                                  : Invalid("the ranks see different files; is it still being written?")));
+  SetReplacements(**adapter, copies_differ);
   return adapter;
 }
 
-Status AdapterStore::CheckValues(Adapter& adapter, bool finite) const {
+Status AdapterStore::CheckFinite(const Adapter& adapter) const {
   const World& world = worker_.world();
-  if (!finite) RETURN_IF_ERROR(CheckFinite(adapter, world.host_rank(), world.host_size(), threads_));
-  return base_->Compare(adapter.copies);
+  return moiety::CheckFinite(adapter, world.host_rank(), world.host_size(), threads_);
 }
 
-// A copy that differs anywhere replaces the weight everywhere, or a later base push would reach only part of it.
-void AdapterStore::AgreeOnCopies(Adapter& adapter) {
-  std::string mine;
-  for (const BaseCopy& copy : adapter.copies) mine += copy.differs ? '1' : '0';
-  for (const std::string& theirs : worker_.world().AllGather(mine)) {
-    for (size_t i = 0; i < std::min(theirs.size(), mine.size()); ++i) adapter.copies[i].differs |= theirs[i] == '1';
-  }
-  ApplyCopies(adapter);
+StatusOr<std::vector<uint8_t>> AdapterStore::CompareCopies(const Adapter& adapter) const {
+  return CompareWithBase(adapter.copies, worker_.parameters(), worker_.backend().device());
 }
 
 StatusOr<std::shared_ptr<Adapter>> AdapterStore::Match(const std::string& config, TensorSet manifest) const {
@@ -119,56 +144,56 @@ StatusOr<std::shared_ptr<Adapter>> AdapterStore::Match(const std::string& config
   return adapter;
 }
 
-Status AdapterStore::Keep(uint64_t id, std::shared_ptr<Adapter> adapter) {
-  AgreeOnCopies(*adapter);
+Status AdapterStore::Keep(uint64_t id, std::shared_ptr<Adapter> adapter, const std::vector<uint8_t>& copies_differ) {
+  SetReplacements(*adapter, copies_differ);
   if (std::ranges::any_of(adapter->copies, &BaseCopy::differs)) {
-    RETURN_IF_ERROR(worker_.world().Agree(CheckRoom(*plan_, *adapter, *model_, sharding_)));
+    RETURN_IF_ERROR(CheckRoom(*plan_, *adapter, *model_, sharding_));
   }
+  const std::lock_guard lock(mutex_);
   for (const std::string& warning : adapter->warnings) {
     if (warning != last_warning_) LogWarning("a pushed adapter: ", warning);
     last_warning_ = warning;
   }
-  cache_.emplace(id, FreedAside(std::move(adapter)));
+  kept_.emplace(id, FreedInBackground(std::move(adapter)));
   return OkStatus();
 }
 
-void AdapterStore::SetBaseWhole(bool whole) { base_->SetWhole(whole); }
+std::shared_ptr<const Adapter> AdapterStore::Find(uint64_t id) const {
+  const std::lock_guard lock(mutex_);
+  return kept_.at(id);
+}
+
+void AdapterStore::Forget(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto forgotten = kept_.extract(id);
+  lock.unlock();  // Before the adapter's memory is freed.
+}
+
+AdapterSummary AdapterStore::SummaryOf(uint64_t id) const {
+  const std::shared_ptr<const Adapter> adapter = Find(id);
+  int64_t bytes = 0;
+  for (const HostTensor& tensor : adapter->source.tensors) bytes += tensor.bytes();
+  return {StagesOf(*adapter, *model_), AdapterHostBytes(bytes, std::ssize(adapter->source.tensors))};
+}
 
 Status AdapterStore::RefreshExperts(int moe_layer) { return pool_->RefreshExperts(moe_layer); }
 
 int AdapterStore::slots() const { return plan_->slots; }
 
-LoraStages AdapterStore::StagesOf(uint64_t id) const { return moiety::StagesOf(*cache_.at(id), *model_); }
-
 void AdapterStore::AddCommands() {
-  worker_.AddCommand(kAdapterSlotsCommand, [this](const std::string& argument) { return ChangeSlots(argument); });
-  worker_.AddCommand(kAdapterBytesCommand, [this](const std::string&) { return std::to_string(plan_->bytes()); });
-  worker_.AddCommand(kAdapterSleepCommand, [this](const std::string& discarded) {
-    pool_->Wait();
-    base_->SetAsleep(true);
-    if (wire::Decode<bool>(discarded)) base_->SetWhole(false);
-    return std::string();
+  CommandTable& commands = worker_.commands();
+  commands.Add(kBeginSlotLoads, [this](const std::vector<SlotLoad>& loads) {
+    for (const SlotLoad& load : loads) pool_->BeginLoad(load.slot, Find(load.id));
+    return OkStatus();
   });
-  worker_.AddCommand(kAdapterWakeCommand, [this](const std::string& lost) -> StatusOr<std::string> {
-    base_->SetAsleep(false);
-    if (wire::Decode<bool>(lost)) RETURN_IF_ERROR(pool_->Refill());
-    return std::string();
+  commands.Add(kFillSlot, [this](int32_t slot) { return pool_->Fill(slot); });
+  commands.Add(kEndSlotLoad, [this](SlotLoadEnd end) { return pool_->EndLoad(end.slot, end.filled); });
+  commands.Add(kRefillSlots, [this](NoRequest) { return pool_->Refill(); });
+  commands.Add(kForgetAdapter, [this](uint64_t id) {
+    Forget(id);
+    return OkStatus();
   });
-}
-
-std::string AdapterStore::ChangeSlots(const std::string& argument) {
-  const auto orders = wire::Decode<SlotOrders>(argument);
-  for (const SlotLoad& load : orders.loads) pool_->Load(static_cast<int>(load.slot), cache_.at(load.id));
-  for (const uint64_t id : orders.drops) {
-    pool_->Forget(*cache_.at(id));
-    cache_.erase(id);
-  }
-  std::vector<SlotReport> reports;
-  for (int slot = 0; slot < slots(); ++slot) {
-    const StatusOr<bool> loading = pool_->Poll(slot);
-    reports.push_back({loading.ok() && *loading, std::string(loading.status().message())});
-  }
-  return wire::Encode(reports);
+  commands.Add(kReportAdapterBytes, [this](NoRequest) { return plan_->bytes(); });
 }
 
 }  // namespace moiety

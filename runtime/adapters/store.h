@@ -1,76 +1,86 @@
-// One rank's adapters: the host cache of every version, and the device slots that some of them are in.
+// One rank's adapters: every version that is kept in host memory, and the adapter slots on the device that hold some of
+// them. The store handles the commands of commands.h; rank 0's AdapterRegistry makes all decisions.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "core/safetensors.h"
 #include "lora/adapter.h"
 #include "lora/layout.h"
+#include "runtime/adapters/registry.h"
 #include "runtime/worker/worker.h"
 
 namespace moiety {
 
-class BaseReader;
 class MatchCache;
 class ModelTargets;
 class SlotPool;
 struct SlotPlan;
 
-// Adds the command "adapter_bytes", whose reply is the bytes reserved for factors on each rank, in decimal.
 // Destroy it before the worker.
 class AdapterStore {
  public:
-  // Collective, between Worker::Load and Worker::Start, with the same status on every rank. Reads --lora-modules as
-  // the ids from 1 on, reserves the slots and binds the model's targets.
+  // Collective, with the same status on every rank; call it between Worker::Load and Worker::Start. Reads the adapters
+  // of --lora-modules under the ids 1, 2 and so on, reserves the adapter slots, and binds the model's layers to them.
   static StatusOr<std::unique_ptr<AdapterStore>> Create(Worker& worker);
   AdapterStore(const AdapterStore&) = delete;
   AdapterStore& operator=(const AdapterStore&) = delete;
   ~AdapterStore();
 
-  // Any thread. Refuses whatever can be from adapter_config.json's text and the tensors' names, types and shapes. The
-  // adapter keeps the tensors in their order; the caller gives them their bytes and owners.
+  // A pushed adapter passes through these four in order. Any thread may call them.
+
+  // Matches an adapter to the model from the text of adapter_config.json and its tensors' names, types and shapes. The
+  // adapter keeps the tensors in their order, and the caller gives them their bytes and owners later.
   StatusOr<std::shared_ptr<Adapter>> Match(const std::string& config, TensorSet manifest) const;
-  // Any thread; it takes a while. The other checks, after which the bytes must not change. The ranks of a host share
-  // the search for NaN, unless it is known to be `finite`, so all must succeed.
-  Status CheckValues(Adapter& adapter, bool finite = false) const;
-  // Main thread, collective, with the same status on every rank. Caches a checked adapter under an id from
-  // AdapterRegistry::NewId. If it succeeds, rank 0 must call AdapterRegistry::Adopt.
-  Status Keep(uint64_t id, std::shared_ptr<Adapter> adapter);
+  // Refuses NaN and infinity. The ranks of a host divide the bytes among them, so all ranks must succeed.
+  Status CheckFinite(const Adapter& adapter) const;
+  // See CompareWithBase in base_copies.h.
+  StatusOr<std::vector<uint8_t>> CompareCopies(const Adapter& adapter) const;
+  // Keeps the adapter under an id from AdapterRegistry::NewId. `copies_differ` is from DiffersOnAnyRank. Rank 0 must
+  // then either call AdapterRegistry::Adopt or run kForgetAdapter.
+  Status Keep(uint64_t id, std::shared_ptr<Adapter> adapter, const std::vector<uint8_t>& copies_differ);
 
-  // Main thread. While the base weights are not whole, CheckValues refuses an adapter with copies of them.
-  void SetBaseWhole(bool whole);
+  // Any thread. The version must be kept.
+  AdapterSummary SummaryOf(uint64_t id) const;
 
-  // Main thread, after ExpertTables::SetLayer. Queues every resident adapter's factors for the experts that are new to
-  // this rank's slots.
+  // Main thread, after ExpertTables::SetLayer. Queues the copies that give every filled adapter slot its factors for
+  // the experts that have just moved to this rank.
   Status RefreshExperts(int moe_layer);
 
   const EngineOptions& options() const { return worker_.options(); }
   int slots() const;
-  // Main thread.
-  LoraStages StagesOf(uint64_t id) const;
+  // From the flags, or by default from the memory of the job's smallest host.
+  HostAdapterLimits host_limits() const { return host_limits_; }
 
  private:
   explicit AdapterStore(Worker& worker);
 
-  StatusOr<std::shared_ptr<Adapter>> ReadNamed(const NamedAdapter& named);
-  void AgreeOnCopies(Adapter& adapter);
   Status Start();
+  StatusOr<std::shared_ptr<Adapter>> ReadNamed(const NamedAdapter& named);
   void AddCommands();
-  std::string ChangeSlots(const std::string& argument);
+  std::shared_ptr<const Adapter> Find(uint64_t id) const;
+  void Forget(uint64_t id);
 
   Worker& worker_;
   int threads_;
   Sharding sharding_;
+  HostAdapterLimits host_limits_;
   std::unique_ptr<ModelTargets> model_;
-  std::unique_ptr<BaseReader> base_;
   std::unique_ptr<MatchCache> matches_;
   std::unique_ptr<SlotPlan> plan_;
-  std::unordered_map<uint64_t, std::shared_ptr<const Adapter>> cache_;
   std::unique_ptr<SlotPool> pool_;
-  std::string last_warning_;  // A trainer would repeat it at every step.
+
+  mutable std::mutex mutex_;  // Guards the rest.
+  std::unordered_map<uint64_t, std::shared_ptr<const Adapter>> kept_;
+  std::string last_warning_;  // Not logged again, since a trainer would repeat it at every step.
 };
+
+// The host memory that an adapter of this many bytes and tensors takes, names and shapes included.
+int64_t AdapterHostBytes(int64_t tensor_bytes, int64_t tensors);
 
 }  // namespace moiety

@@ -5,7 +5,9 @@
 #include <atomic>
 #include <chrono>
 #include <future>
+#include <limits>
 #include <optional>
+#include <thread>
 
 #include "core/log.h"
 #include "eplb/planner.h"
@@ -19,9 +21,10 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// The last per cent costs more moves than all the rest, and the next batch undoes it.
+// Plans stop at 1% of imbalance. Removing that last per cent takes more moves than all the rest, and the next batch
+// would undo it.
 constexpr PlanSettings kScheduled = {.target = 1.01, .least_gain = 0.01};
-// Whoever asks vouches for the counts, however few.
+// A plan that a user asks for trusts the loads even if they come from few tokens.
 constexpr PlanSettings kOnDemand = {.target = 1.01, .least_gain = 0.01, .sure_gain = 0.01};
 
 struct Plan {
@@ -35,29 +38,27 @@ Plan MakePlan(const Loads& loads, const Placement& current, const PlanSettings& 
   return plan;
 }
 
-// A call of Rebalance. It is served by the first plan that starts after it.
+// A waiting call of Rebalance. It is answered when the first plan that started after it has been carried out.
 struct Caller {
-  std::shared_ptr<std::promise<StatusOr<RebalanceResult>>> answer;
+  std::shared_ptr<std::optional<StatusOr<RebalanceResult>>> answer;
   int64_t moved_before = 0;
   bool planned = false;
   Clock::time_point since = Clock::now();
 };
 
-// From the first freeze that holds up a layer until that layer switches.
+// Lasts from the first freeze that holds up a layer's move until that layer switches.
 struct Stall {
   Clock::time_point since = Clock::now();
   bool logged = false;
 };
 
-int64_t Given(int64_t flag, int64_t otherwise) { return flag > 0 ? flag : otherwise; }
+int64_t FlagOr(int64_t flag, int64_t otherwise) { return flag > 0 ? flag : otherwise; }
 
 Status NotEnabled() {
   return absl::FailedPreconditionError("expert loads are not counted; start the engine with --enable-eplb");
 }
 
-Status Stopped() { return absl::UnavailableError("the engine is shutting down"); }
-
-// A cycle is: read loads, plan on another thread, move. All state belongs to the step thread.
+// One cycle reads the loads, plans on another thread, and moves the experts. Only the step thread touches the state.
 class LeadBalancer final : public Balancer {
  public:
   LeadBalancer(Worker& worker, Engine& engine, const PlanSettings& grouping)
@@ -67,23 +68,22 @@ class LeadBalancer final : public Balancer {
         live_(worker.parameters().placement()),
         grouping_(grouping),
         enabled_(worker.options().enable_eplb),
-        interval_(Given(worker.options().eplb_step_interval, kDefaultEplbStepInterval)),
-        step_bytes_(Given(worker.options().eplb_move_bytes, kDefaultEplbMoveBytes)),
-        reader_(context_.executor(), worker.limits().groups, live_,
-                Given(worker.options().eplb_window_size, kDefaultEplbWindowSize)),
+        interval_(FlagOr(worker.options().eplb_step_interval, kDefaultEplbStepInterval)),
+        step_bytes_(FlagOr(worker.options().eplb_move_bytes, kDefaultEplbMoveBytes)),
+        reader_(context_.executor(), live_, FlagOr(worker.options().eplb_window_size, kDefaultEplbWindowSize)),
         next_plan_(interval_) {
     if (!enabled_) return;
     engine.AddHook([this](StepContext&) {
-      // Some ranks may have switched a layer and others not.
+      // After an error, some ranks may have switched a layer and others not, so the job cannot go on.
       if (const Status status = Tick(); !status.ok()) {
         worker_.world().Abort(absl::StrCat("expert balancing failed: ", status.message()));
       }
-      return !context_.weights_asleep() && (InCycle() || reader_.busy() || !callers_.empty());
+      return !context_.weights().asleep() && (InCycle() ? runner_ && freezes_ == 0 : !callers_.empty());
     });
-    // Level 2 loses the move buffer, but not the draft head, whose experts may be half way through it.
-    engine.AddSleepGuard([this](StepContext&, int level) {
-      if (runner_ && level == 2) runner_->RestartLayer();
-      return OkStatus();
+    // Sleep at level 2 discards the move buffer. The draft head survives that sleep, and its experts may be half way
+    // through a move.
+    engine.AddSleepHook([this](SleepLevel level) {
+      if (runner_ && level == SleepLevel::kDiscardWeights) runner_->RestartLayer();
     });
   }
 
@@ -95,7 +95,7 @@ class LeadBalancer final : public Balancer {
   void Thaw() override { MOIETY_CHECK(--freezes_ >= 0); }
 
   Status Finish() override {
-    if (!enabled_ || context_.weights_asleep()) return OkStatus();
+    if (!enabled_ || context_.weights().asleep()) return OkStatus();
     RETURN_IF_ERROR(reader_.CatchUp(context_.steps()));
     if (!InCycle() && reader_.steps_read() >= next_plan_) StartPlan(kScheduled);
     if (plan_.valid()) TakePlan();
@@ -108,14 +108,10 @@ class LeadBalancer final : public Balancer {
 
   StatusOr<RebalanceResult> Rebalance() override {
     if (!enabled_) return NotEnabled();
-    const auto answer = std::make_shared<std::promise<StatusOr<RebalanceResult>>>();
-    auto result = answer->get_future();
+    const auto answer = std::make_shared<std::optional<StatusOr<RebalanceResult>>>();
     engine_.Post([this, answer](StepContext&) { callers_.push_back({answer, experts_moved_}); });
-    // An engine that stops runs no more hooks, and refuses tasks.
-    while (engine_.Post([](StepContext&) {})) {
-      if (result.wait_for(std::chrono::milliseconds(100)) == std::future_status::ready) return result.get();
-    }
-    return Stopped();
+    RETURN_IF_ERROR(engine_.Await([&answer](StepContext&) { return answer->has_value(); }));
+    return answer->value_or(RebalanceResult{});
   }
 
   StatusOr<LoadsSnapshot> CurrentLoads() override {
@@ -149,7 +145,7 @@ class LeadBalancer final : public Balancer {
   Status Tick() {
     const int64_t steps = context_.steps();
     const bool idle = steps == std::exchange(steps_at_last_tick_, steps);
-    if (context_.weights_asleep()) {
+    if (context_.weights().asleep()) {
       AnswerIf([](const Caller&) { return true; },
                absl::FailedPreconditionError("the weights are asleep; call wake_up before rebalance"));
       return OkStatus();
@@ -159,11 +155,12 @@ class LeadBalancer final : public Balancer {
       for (Caller& caller : callers_) caller.planned = true;
       StartPlan(kOnDemand);
     }
-    RETURN_IF_ERROR(reader_.Poll(steps, /*wanted=*/!InCycle() && steps >= next_plan_));
+    RETURN_IF_ERROR(reader_.Update(steps, InCycle() ? std::numeric_limits<int64_t>::max() : next_plan_));
     if (!InCycle() && reader_.steps_read() >= next_plan_) StartPlan(kScheduled);
-    if (plan_.valid() && plan_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) TakePlan();
+    if (IsReady(plan_)) TakePlan();
     if (!runner_) return OkStatus();
-    // With no steps to pace them, moves would pile up in the queue ahead of the next request.
+    // An idle engine waits for each part of a move. Otherwise the parts would pile up in the device's queue, ahead of
+    // the next request.
     if (freezes_ == 0) return Move(/*wait=*/idle);
     ReportStall();
     return OkStatus();
@@ -174,7 +171,13 @@ class LeadBalancer final : public Balancer {
     settings.groups = grouping_.groups;
     settings.shared_experts = grouping_.shared_experts;
     next_plan_ = reader_.steps_read() + interval_;
-    plan_ = std::async(std::launch::async, MakePlan, reader_.window().Sum(), live_, settings);
+    std::promise<Plan> plan;
+    plan_ = plan.get_future();
+    planner_ = std::jthread([&engine = engine_, plan = std::move(plan), loads = reader_.window().Sum(), current = live_,
+                             settings]() mutable {
+      plan.set_value(MakePlan(loads, current, settings));
+      engine.Wake();
+    });
   }
 
   void TakePlan() {
@@ -200,17 +203,19 @@ class LeadBalancer final : public Balancer {
     AnswerIf([](const Caller& caller) { return caller.planned; }, figures_);
   }
 
-  // A rank or device that stalls ends the job. What is left is a freeze that lasts, or keeps coming back.
+  // Tells the log, and the callers of Rebalance, when freezes have held up a move for longer than --rank-timeout.
   void ReportStall() {
     const double timeout = worker_.world().timeout_seconds();
-    const auto deadline = Clock::now() - std::chrono::duration<double>(timeout);
+    const auto patience = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(timeout));
+    const Clock::time_point deadline = Clock::now() - patience;
     if (!stall_) stall_.emplace();
-    if (stall_->since > deadline) return;
+    if (stall_->since > deadline) return engine_.WakeAt(stall_->since + patience);
     const std::string message =
         absl::StrCat("an open push of base weights has held up the move of experts for ", timeout,
                      " s (--rank-timeout); the move goes on once the push commits or aborts");
     if (!std::exchange(stall_->logged, true)) LogWarning(message);
     AnswerIf([&](const Caller& caller) { return caller.since <= deadline; }, absl::DeadlineExceededError(message));
+    if (!callers_.empty()) engine_.WakeAt(callers_.front().since + patience);
   }
 
   template <typename Chosen>
@@ -218,7 +223,7 @@ class LeadBalancer final : public Balancer {
     for (const Caller& caller : callers_) {
       if (!chosen(caller)) continue;
       if (result.ok()) result->experts_moved = experts_moved_ - caller.moved_before;
-      caller.answer->set_value(result);
+      *caller.answer = result;
     }
     std::erase_if(callers_, chosen);
   }
@@ -232,9 +237,10 @@ class LeadBalancer final : public Balancer {
   const int64_t interval_;
   const int64_t step_bytes_;
   LoadReader reader_;
-  int64_t next_plan_;  // In steps read.
+  int64_t next_plan_;  // The next scheduled plan starts once the window includes this step.
   int64_t steps_at_last_tick_ = 0;
   std::future<Plan> plan_;
+  std::jthread planner_;
   std::optional<PlanRunner> runner_;
   RebalanceResult figures_;  // Of the latest plan.
   std::vector<Caller> callers_;

@@ -1,4 +1,5 @@
-// Rank 0's half of balancing: keeps the window of loads, has plans made, and drives the moves.
+// Rank 0's half of expert balancing. It keeps a sliding window of expert loads, has a better placement planned on
+// another thread, and moves the experts to it between steps.
 #pragma once
 
 #include <cstdint>
@@ -23,25 +24,27 @@ struct LoadsSnapshot {
   double imbalance = 1;
 };
 
-// Exists in every engine; without --enable-eplb it only reports the map.
+// Every engine has one. Without --enable-eplb it only reports the placement.
 class Balancer {
  public:
   // On the main thread, before Engine::Run. It adds its own hook, so it must outlive Run.
   static StatusOr<std::unique_ptr<Balancer>> Create(Worker& worker, Engine& engine);
   virtual ~Balancer() = default;
 
-  // Step thread. From Freeze to the matching Thaw no layer switches, and whatever has reached the move buffer is sent
-  // again afterwards. Freezes nest. The copies of an earlier switch may still be in the devices' queues.
+  // For the step thread. No expert moves from Freeze until the matching Thaw, and freezes nest. Experts that were on
+  // their way are sent again afterwards, since a push may have changed them. The copies of an earlier move may still be
+  // in the devices' queues.
   virtual void Freeze() = 0;
   virtual void Thaw() = 0;
 
-  // Main thread, after Engine::Run: completes a plan that has started.
+  // For the main thread, after Engine::Run. Completes a plan that has started or is due.
   virtual Status Finish() = 0;
 
   // Any thread.
   virtual int64_t experts_moved() const = 0;
 
   // Any thread but the step thread. Once the engine has stopped they return UNAVAILABLE.
+  // Rebalance plans from the loads so far, and returns when the experts have moved.
   virtual StatusOr<RebalanceResult> Rebalance() = 0;
   virtual StatusOr<LoadsSnapshot> CurrentLoads() = 0;
   virtual StatusOr<Placement> CurrentMap() = 0;

@@ -1,4 +1,4 @@
-// The bytes of one layer's experts on this rank.
+// Presents each expert of one MoE layer on this rank as a flat sequence of bytes, so that a move can be cut anywhere.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,9 @@
 
 namespace moiety {
 
-// An expert's bytes are its values and scales in each of the layer's storages, one after the other. So whatever a model
-// declares per slot moves with it. A pool of shared experts never changes, and is left out.
+// An expert's bytes are its values and scales in each of the layer's weight arrays, one after the other. So whatever a
+// model declares for each expert slot moves with the expert. Shared experts that every rank holds never move, and are
+// left out.
 class ExpertMemory {
  public:
   ExpertMemory(const ParameterTable& table, int moe_layer) {
@@ -28,7 +29,7 @@ class ExpertMemory {
 
   int64_t expert_bytes() const { return expert_bytes_; }
 
-  // Calls visit(offset, live) for each contiguous run of the bytes `range` of a local slot.
+  // Calls visit(offset, live) for each contiguous piece of the bytes `range` of one of this rank's expert slots.
   template <typename Visit>
   void ForEachRun(int local_slot, Range range, Visit visit) const {
     int64_t start = 0;
@@ -41,7 +42,7 @@ class ExpertMemory {
   }
 
  private:
-  std::vector<View> parts_;  // U8 [local slots, bytes]
+  std::vector<View> parts_;  // U8 [this rank's expert slots, bytes]
   int64_t expert_bytes_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// The balancing flags of an engine.
+// The defaults and checks of the flags for expert balancing.
 #pragma once
 
 #include "core/status.h"
@@ -10,7 +10,7 @@ inline constexpr int kDefaultEplbStepInterval = 3000;
 inline constexpr int kDefaultEplbWindowSize = 1000;
 inline constexpr int64_t kDefaultEplbMoveBytes = int64_t{128} << 20;
 
-// Refuses flags that make no sense together. Needs no model, so it comes before loading one.
+// Refuses flags that make no sense together. It needs no model, so call it before loading one.
 Status CheckBalanceFlags(const EngineOptions& options);
 
 }  // namespace moiety

@@ -5,7 +5,7 @@
 namespace moiety {
 namespace {
 
-// The planner takes a node for a run of ranks, as long as every other.
+// The planner assumes that every host has the same number of ranks, numbered consecutively.
 StatusOr<int> CountHosts(const std::vector<int>& leaders) {
   const auto per_host = std::ranges::count(leaders, 0);
   bool regular = std::ssize(leaders) % per_host == 0;

@@ -1,4 +1,4 @@
-// --eplb-groups: keeping each group of experts on one host.
+// Turns --eplb-groups, which keeps each expert group on one host, into settings for the planner.
 #pragma once
 
 #include "core/status.h"
@@ -7,7 +7,8 @@
 
 namespace moiety {
 
-// The nodes, groups and shared experts of this engine's plans. Every rank gets the same answer.
+// Sets the numbers of hosts, expert groups and shared experts, or refuses a layout that cannot keep expert groups
+// together. Every rank gets the same answer.
 StatusOr<PlanSettings> GroupSettings(Worker& worker);
 
 }  // namespace moiety

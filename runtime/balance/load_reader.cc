@@ -2,54 +2,50 @@
 
 #include <algorithm>
 
-#include "core/wire.h"
+#include "runtime/balance/commands.h"
 
 namespace moiety {
 namespace {
 
-constexpr int64_t kMostStepsUnread = 256;  // The devices count in 32 bits.
+constexpr int64_t kMostStepsUnread = 256;  // So that the devices' 32-bit counts cannot overflow.
 
 }  // namespace
 
-LoadReader::LoadReader(Executor& executor, int groups, const Placement& shape, int64_t window_steps)
+LoadReader::LoadReader(Executor& executor, const Placement& shape, int64_t window_steps)
     : executor_(executor),
-      groups_(groups),
       counts_size_(shape.layers.size() * shape.experts),
       window_(shape.layers.size(), shape.experts, window_steps) {}
 
-Status LoadReader::Poll(int64_t steps, bool wanted) {
-  if (busy()) return Ask({});
-  const int64_t unread = steps - steps_read_;
-  const bool due = unread >= (wanted ? 1 : std::min(window_.steps_per_reading(), kMostStepsUnread));
-  return due ? Start(steps, /*wait=*/false) : OkStatus();
+Status LoadReader::Update(int64_t steps, int64_t wanted_steps) {
+  if (IsReady(reading_)) RETURN_IF_ERROR(FinishReading());
+  if (reading_.valid()) return OkStatus();
+  const bool wanted = steps >= wanted_steps && steps_read_ < wanted_steps;
+  const bool due = steps - steps_read_ >= std::min(window_.steps_per_reading(), kMostStepsUnread);
+  return wanted || due ? StartReading(steps) : OkStatus();
 }
 
 Status LoadReader::CatchUp(int64_t steps) {
-  if (busy()) RETURN_IF_ERROR(Ask({.wait = true}));
-  return steps > steps_read_ ? Start(steps, /*wait=*/true) : OkStatus();
+  if (reading_.valid()) RETURN_IF_ERROR(FinishReading());
+  if (steps == steps_read_) return OkStatus();
+  RETURN_IF_ERROR(StartReading(steps));
+  return FinishReading();
 }
 
-Status LoadReader::Start(int64_t steps, bool wait) {
-  steps_started_ = steps;
-  replies_due_ = groups_;
-  counts_.assign(counts_size_, 0);
-  return Ask({.start = true, .wait = wait});
+Status LoadReader::StartReading(int64_t steps) {
+  RETURN_IF_ERROR(executor_.Call(kCopyLoads));
+  reading_ = executor_.Start(kFetchLoads);
+  reading_steps_ = steps;
+  return OkStatus();
 }
 
-Status LoadReader::Ask(ReadOrder order) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> replies, executor_.Call(kReadLoadsCommand, wire::Encode(order)));
-  for (std::string_view reply : replies) {
-    if (reply.empty()) continue;
-    --replies_due_;
-    for (int64_t& count : counts_) {
-      int32_t theirs = 0;
-      wire::Read(reply, theirs);
-      count += theirs;
-    }
+Status LoadReader::FinishReading() {
+  ASSIGN_OR_RETURN(const std::vector<std::vector<int32_t>> by_rank, reading_.get());
+  std::vector<int64_t> counts(counts_size_);
+  for (const std::vector<int32_t>& theirs : by_rank) {
+    for (size_t i = 0; i < std::min(theirs.size(), counts.size()); ++i) counts[i] += theirs[i];
   }
-  if (busy()) return OkStatus();
-  window_.Add(std::move(counts_), steps_started_ - steps_read_);
-  steps_read_ = steps_started_;
+  window_.Add(std::move(counts), reading_steps_ - steps_read_);
+  steps_read_ = reading_steps_;
   return OkStatus();
 }
 

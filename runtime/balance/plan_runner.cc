@@ -1,6 +1,5 @@
 #include "runtime/balance/plan_runner.h"
 
-#include "core/wire.h"
 #include "runtime/balance/commands.h"
 #include "runtime/balance/expert_memory.h"
 
@@ -28,7 +27,7 @@ StatusOr<int64_t> PlanRunner::Advance(bool wait) {
     switched = CountMoves(live_.layers[layer_], slots);
     schedule_.reset();
   }
-  RETURN_IF_ERROR(executor_.Call(kMoveCommand, wire::Encode(order)).status());
+  RETURN_IF_ERROR(executor_.Call(kMoveExperts, order));
   SkipUnchangedLayers();
   return switched;
 }

@@ -1,4 +1,5 @@
-// Carries out one plan, a step's worth at a time, on rank 0's step thread.
+// Moves experts from their live placement to a planned one, layer by layer and a limited number of bytes between any
+// two steps. It runs on rank 0's step thread.
 #pragma once
 
 #include <cstdint>
@@ -18,9 +19,10 @@ class PlanRunner {
   bool done() const { return layer_ == std::ssize(plan_.layers); }
   int layer() const { return layer_; }
 
-  // Sends up to the budget, and switches the layer once all of it has arrived. Returns the experts that switched.
+  // Has each rank send up to `step_bytes`, and switches the layer once all its experts are in the move buffers. Returns
+  // the number of experts that switched. With `wait`, it returns only when the devices have done this.
   StatusOr<int64_t> Advance(bool wait);
-  // Forgets what the move buffers hold.
+  // Sends the current layer again from its start, because the move buffers are lost or out of date.
   void RestartLayer() { schedule_.reset(); }
 
  private:

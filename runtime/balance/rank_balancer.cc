@@ -1,10 +1,10 @@
 #include "runtime/balance/rank_balancer.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "core/log.h"
 #include "core/text.h"
-#include "core/wire.h"
 #include "kernels/arena.h"
 #include "parallel/wait.h"
 #include "runtime/balance/commands.h"
@@ -40,7 +40,8 @@ class Mover final : public RankBalancer {
     return host_memory_.AllocateHost(device_);
   }
 
-  // NCCL connects two ranks, and takes the memory for it, at their first message. That must not be in mid-service.
+  // NCCL connects two ranks at their first message, which takes time and device memory. So every pair exchanges one at
+  // start-up, before the KV cache takes the memory.
   void Connect() {
     const View half = buffer_.Shaped(2, std::min<int64_t>(buffer_.elements() / 2, 1 << 20));
     for (int distance = 1; distance < placement_.ranks; ++distance) {
@@ -52,33 +53,36 @@ class Mover final : public RankBalancer {
     AwaitOrAbort(*moved_, "connecting the ranks for expert moves");
   }
 
-  StatusOr<std::string> Read(ReadOrder order) {
+  void CopyLoads() {
+    const std::lock_guard lock(counts_mutex_);
     const View loads = worker_.expert_tables().loads();
-    if (order.start) {
-      reading_ = worker_.parameters().topology().tp_rank() == 0;
-      if (reading_) device_.Copy(loads, counts_);
-      device_.Zero(loads);
-      read_->Record();
-    }
-    if (!reading_) return "";
-    if (order.wait) AwaitOrAbort(*read_, "reading expert loads");
-    ASSIGN_OR_RETURN(const bool done, read_->Done());
-    if (!done) return "";
-    reading_ = false;
-    return std::string(counts_.as<char>(), counts_.bytes());
+    if (reports_loads()) device_.Copy(loads, counts_);
+    device_.Zero(loads);
+    read_->Record();
   }
 
-  StatusOr<std::string> Move(const MoveOrder& order) {
+  // Any thread.
+  std::vector<int32_t> FetchLoads() {
+    if (!reports_loads()) return {};
+    const std::lock_guard lock(counts_mutex_);
+    AwaitOrAbort(*read_, "reading expert loads");
+    return {counts_.as<int32_t>(), counts_.as<int32_t>() + counts_.elements()};
+  }
+
+  Status Move(const MoveOrder& order) {
     Transfer(layers_[order.moe_layer], order.pieces);
     if (!order.slots.empty()) RETURN_IF_ERROR(Switch(order.moe_layer, order.slots));
     if (order.wait) {
       moved_->Record();
       AwaitOrAbort(*moved_, absl::StrCat("the move of MoE layer ", order.moe_layer));
     }
-    return "";
+    return OkStatus();
   }
 
  private:
+  // The ranks of a tensor-parallel group all count the same tokens.
+  bool reports_loads() const { return worker_.parameters().topology().tp_rank() == 0; }
+
   View InBuffer(int local_slot, int64_t offset, int64_t bytes) const {
     return buffer_.Rows(local_slot, 1).Cols(offset, bytes).Shaped(1, bytes);
   }
@@ -98,7 +102,7 @@ class Mover final : public RankBalancer {
     if (!sends.empty() || !receives.empty()) worker_.all_ranks().Exchange(sends, receives);
   }
 
-  // All of it is queued between two steps, so no step sees a slot half changed.
+  // All of it is queued between two steps, so no step sees an expert slot half changed.
   Status Switch(int moe_layer, const std::vector<int32_t>& slots) {
     const ExpertMemory& memory = layers_[moe_layer];
     const int first = rank_ * placement_.slots_per_rank();
@@ -133,9 +137,9 @@ class Mover final : public RankBalancer {
   std::vector<ExpertMemory> layers_;
   Arena memory_;
   Arena host_memory_;
-  View buffer_;  // U8 [local slots, bytes of an expert]
-  View counts_;  // On the host.
-  bool reading_ = false;
+  View buffer_;              // The move buffer: U8 [this rank's expert slots, bytes of an expert]
+  View counts_;              // The host's copy of the expert loads.
+  std::mutex counts_mutex_;  // Guards `counts_` and `read_`.
   std::unique_ptr<Event> read_;
   std::unique_ptr<Event> moved_;
 };
@@ -149,12 +153,13 @@ StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, Lay
   auto mover = std::make_unique<Mover>(worker, std::move(layer_switched));
   RETURN_IF_ERROR(worker.world().Agree(mover->Allocate()));
   mover->Connect();
-  worker.AddCommand(kReadLoadsCommand, [self = mover.get()](const std::string& order) {
-    return self->Read(wire::Decode<ReadOrder>(order));
+  Mover* const self = mover.get();
+  worker.commands().Add(kCopyLoads, [self](NoRequest) {
+    self->CopyLoads();
+    return OkStatus();
   });
-  worker.AddCommand(kMoveCommand, [self = mover.get()](const std::string& order) {
-    return self->Move(wire::Decode<MoveOrder>(order));
-  });
+  worker.commands().Add(kFetchLoads, [self](NoRequest) { return self->FetchLoads(); });
+  worker.commands().Add(kMoveExperts, [self](const MoveOrder& order) { return self->Move(order); });
   return mover;
 }
 

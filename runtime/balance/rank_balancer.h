@@ -1,4 +1,5 @@
-// Every rank's half of balancing: the commands that read loads and move experts.
+// Every rank's half of expert balancing: it handles the commands that read expert loads and move experts. Arriving
+// experts collect in a move buffer, and are copied into their expert slots all at once when their layer switches.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,8 @@
 
 namespace moiety {
 
-// Called on every rank's main thread once a layer has switched, to queue whatever else belongs in its slots.
+// Called on every rank's main thread once a layer has switched, to queue whatever else follows its experts, such as
+// adapter factors.
 using LayerSwitched = std::function<Status(int moe_layer)>;
 
 class RankBalancer {

@@ -1,4 +1,4 @@
-// Holds on an adapter version and on its slot, which end with their owners.
+// RAII holders for what a request takes from the AdapterDirectory: an adapter version, and the adapter slot it is in.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,7 @@
 
 namespace moiety {
 
-// Takes over one Acquire.
+// Owns the result of one Acquire, and calls Release when destroyed.
 class AdapterLease {
  public:
   AdapterLease(AdapterDirectory& directory, const AdapterVersion& version) : directory_(directory), version_(version) {}
@@ -24,7 +24,8 @@ class AdapterLease {
   AdapterVersion version_;
 };
 
-// Takes over one ready claim. A running sequence shares it with its steps in flight.
+// Owns one ready claim from ClaimSlot, and calls ReleaseSlot when destroyed. A running sequence shares it with its
+// steps in flight, so the adapter slot is not rewritten while the device may read it.
 class SlotLease {
  public:
   SlotLease(std::shared_ptr<AdapterLease> adapter, int slot) : adapter_(std::move(adapter)), slot_(slot) {}

@@ -4,14 +4,14 @@ namespace moiety {
 
 void SlotBroker::BeginStep() {
   refused_.clear();
-  favoured_ = std::exchange(next_favoured_, 0);
+  priority_id_ = std::exchange(next_priority_id_, 0);
 }
 
 bool SlotBroker::Obtain(Sequence& sequence) {
   Job& job = *sequence.job;
   if (!job.adapter || sequence.adapter_slot) return true;
   const uint64_t id = job.adapter->version().id;
-  if (favoured_ != 0 && id != favoured_ && !job.started) return false;
+  if (priority_id_ != 0 && id != priority_id_ && !job.started) return false;
   if (refused_.contains(id)) return false;
 
   const StatusOr<SlotClaim> claim = job.adapter->directory().ClaimSlot(id);
@@ -25,9 +25,9 @@ bool SlotBroker::Obtain(Sequence& sequence) {
     return true;
   }
   refused_.insert(id);
-  const bool impatient = claim->state == SlotClaim::State::kNoFreeSlot && ++job.steps_without_slot > kSlotPatience;
-  // The favour lasts through the load, or two adapters could evict each other for ever.
-  if (id == favoured_ || (impatient && next_favoured_ == 0)) next_favoured_ = id;
+  const bool starving = claim->state == SlotClaim::State::kNoFreeSlot && ++job.steps_without_slot > kSlotPatience;
+  // Priority lasts until the load has ended. Otherwise two adapters could evict each other for ever.
+  if (id == priority_id_ || (starving && next_priority_id_ == 0)) next_priority_id_ = id;
   return false;
 }
 

@@ -1,4 +1,4 @@
-// Gets adapter slots for sequences, and sees that no adapter waits for ever.
+// Gets adapter slots for the sequences that the scheduler wants to run, and keeps any adapter from waiting for ever.
 #pragma once
 
 #include <absl/container/flat_hash_set.h>
@@ -12,22 +12,23 @@
 
 namespace moiety {
 
-// Requests whose adapter is resident overtake one that waits for a slot. After this many steps they stop starting,
-// so that a slot comes free.
+// A request whose adapter is already in an adapter slot may overtake one that waits for a free adapter slot. After this
+// many steps the waiting adapter gets priority: no request for another adapter starts, so an adapter slot comes free.
 inline constexpr int kSlotPatience = 64;
 
 class SlotBroker {
  public:
+  // Call it before planning each step.
   void BeginStep();
-  // Whether `sequence` may run now: it needs no slot, or holds one.
+  // Whether `sequence` may run now: it uses no adapter, or it holds an adapter slot after this call.
   bool Obtain(Sequence& sequence);
-  // The jobs whose adapter cannot be loaded. One may appear twice.
+  // The jobs whose adapter could not be loaded since the last call. A job may appear twice.
   std::vector<std::pair<JobKey, Status>> TakeFailures() { return std::exchange(failures_, {}); }
 
  private:
-  absl::flat_hash_set<uint64_t> refused_;  // In this step.
-  uint64_t favoured_ = 0;                  // The adapter that has run out of patience, if any.
-  uint64_t next_favoured_ = 0;
+  absl::flat_hash_set<uint64_t> refused_;  // Ids of the adapters that got no adapter slot in this step.
+  uint64_t priority_id_ = 0;               // The id of the adapter that has priority in this step, or 0.
+  uint64_t next_priority_id_ = 0;
   std::vector<std::pair<JobKey, Status>> failures_;
 };
 

@@ -7,8 +7,11 @@
 namespace moiety {
 
 StepLoop::StepLoop(const EngineLimits& limits, bool prefix_caching, Executor& executor,
-                   std::function<void(EngineStatus)> observer)
-    : scheduler_(limits, prefix_caching), executor_(executor), observer_(std::move(observer)) {}
+                   std::function<void(EngineStatus)> observer, WeightsState weights)
+    : scheduler_(limits, prefix_caching),
+      executor_(executor),
+      observer_(std::move(observer)),
+      weights_(std::move(weights)) {}
 
 bool StepLoop::Advance() {
   const StepPlan* plan = stepping() ? scheduler_.Plan(admission_holds_ == 0) : nullptr;
@@ -22,12 +25,13 @@ bool StepLoop::Advance() {
 void StepLoop::Flush() {
   const int running = scheduler_.running_samples();
   observer_({.counters = scheduler_.counters(),
+             .step_commands = executor_.step_commands(),
              .running = running,
              .waiting = scheduler_.unfinished_samples() - running,
              .used_pages = scheduler_.used_pages(),
-             .base_version = base_version(),
+             .base = {base_version(), weights_.id(), weights_.dummy(), weights_.whole(), weights_.CheckReadable()},
              .paused = paused_,
-             .weights_asleep = weights_asleep_,
+             .weights_asleep = weights_.asleep(),
              .kv_cache_asleep = kv_cache_asleep_,
              .refusal = std::string(Refusal().message())});
   for (Delivery& delivery : scheduler_.outbox()) (*delivery.sink)(std::move(delivery.output));
@@ -35,10 +39,10 @@ void StepLoop::Flush() {
 }
 
 Status StepLoop::Refusal() const {
-  if (weights_asleep_ || kv_cache_asleep_) {
+  if (weights_.asleep() || kv_cache_asleep_) {
     return absl::FailedPreconditionError("the engine is asleep; call wake_up first");
   }
-  return refusal_.empty() ? OkStatus() : absl::FailedPreconditionError(refusal_);
+  return weights_.refusal();
 }
 
 void StepLoop::SetPaused(bool paused) {
@@ -48,22 +52,23 @@ void StepLoop::SetPaused(bool paused) {
 
 Status StepLoop::Sleep(int level) {
   if (level != 1 && level != 2) return Invalid("the sleep level must be 1 or 2, not ", level);
-  if (weights_asleep_ && kv_cache_asleep_ && level == sleep_level_) return OkStatus();
-  if (weights_asleep_ || kv_cache_asleep_) {
+  if (weights_.asleep() && kv_cache_asleep_ && level == last_sleep_level_) return OkStatus();
+  if (weights_.asleep() || kv_cache_asleep_) {
     return absl::FailedPreconditionError(
-        absl::StrCat("the engine has not fully woken from sleep at level ", sleep_level_, "; call wake_up first"));
+        absl::StrCat("the engine has not fully woken from sleep at level ", last_sleep_level_, "; call wake_up first"));
   }
+  const auto depth = static_cast<SleepLevel>(level);
+  for (const SleepGuard& guard : sleep_guards_) RETURN_IF_ERROR(guard());
+  RETURN_IF_ERROR(executor_.Call(kCheckSleep, depth));
+
   Settle();
-  // The first guard may prepare for the sleep, since no other can refuse after it.
-  for (auto guard = sleep_guards_.rbegin(); guard != sleep_guards_.rend(); ++guard) {
-    RETURN_IF_ERROR((*guard)(*this, level));
-  }
+  for (const SleepHook& hook : sleep_hooks_) hook(depth);
   scheduler_.DropCache();
-  if (level == 2) refusal_ = "sleep at level 2 discarded the weights; push all base weights before generating";
-  sleep_level_ = level;
-  weights_asleep_ = kv_cache_asleep_ = true;
-  Status slept = executor_.Call("sleep", absl::StrCat(level)).status();
-  // Some ranks may have succeeded.
+  last_sleep_level_ = level;
+  weights_.Sleep(depth);
+  kv_cache_asleep_ = true;
+  Status slept = executor_.Call(kSleep, depth);
+  // Some ranks may have fallen asleep although another failed to.
   if (!slept.ok()) WakeUp({}).IgnoreError();
   return slept;
 }
@@ -71,12 +76,18 @@ Status StepLoop::Sleep(int level) {
 Status StepLoop::WakeUp(const std::vector<std::string>& tags) {
   const std::vector<std::string> known = {"weights", "kv_cache"};
   for (const std::string& tag : tags) {
-    if (std::count(known.begin(), known.end(), tag) == 0) {
+    if (std::ranges::count(known, tag) == 0) {
       return Invalid("a tag must be \"weights\" or \"kv_cache\", not ", Quoted(tag), DidYouMean(tag, known));
     }
   }
-  for (const std::string& tag : tags.empty() ? known : tags) {
-    RETURN_IF_ERROR(Wake(tag, tag == known[0] ? weights_asleep_ : kv_cache_asleep_));
+  const auto wanted = [&tags](const char* tag) { return tags.empty() || std::ranges::count(tags, tag) > 0; };
+  if (weights_.asleep() && wanted("weights")) {
+    RETURN_IF_ERROR(executor_.Call(kWake, SleepingMemory::kWeights));
+    weights_.Wake();
+  }
+  if (kv_cache_asleep_ && wanted("kv_cache")) {
+    RETURN_IF_ERROR(executor_.Call(kWake, SleepingMemory::kKvCache));
+    kv_cache_asleep_ = false;
   }
   return OkStatus();
 }
@@ -86,40 +97,31 @@ void StepLoop::Settle() {
   Flush();
 }
 
-void StepLoop::AdapterChanged(const std::string& name, RunningPolicy running) {
-  scheduler_.AdapterChanged(name, running);
-}
-
-void StepLoop::BaseChanged(int64_t version, RunningPolicy running) { scheduler_.BaseChanged(version, running); }
-
 void StepLoop::HoldAdmission(bool hold) {
   admission_holds_ += hold ? 1 : -1;
   MOIETY_CHECK(admission_holds_ >= 0);
 }
 
-void StepLoop::SuspendSteps(bool suspend) {
-  suspensions_ += suspend ? 1 : -1;
-  MOIETY_CHECK(suspensions_ >= 0);
-  if (suspend) Settle();
+void StepLoop::AdapterChanged(const std::string& name, RunningPolicy running) {
+  scheduler_.AdapterChanged(name, running);
 }
 
-bool StepLoop::stepping() const {
-  return !paused_ && suspensions_ == 0 && !weights_asleep_ && !kv_cache_asleep_ && refusal_.empty();
-}
-
-void StepLoop::RefuseGeneration(const std::string& reason) {
-  refusal_ = reason;
+void StepLoop::BeginOverwrite(BaseCoverage push) {
   Settle();
-  scheduler_.FailAll(absl::FailedPreconditionError(reason));
-  scheduler_.DropCache();
-  Flush();
+  weights_.BeginOverwrite(push);
 }
 
-Status StepLoop::Wake(const std::string& tag, bool& asleep) {
-  if (!asleep) return OkStatus();
-  RETURN_IF_ERROR(executor_.Call("wake", tag).status());
-  asleep = false;
-  return OkStatus();
+void StepLoop::CommitBase(BaseCoverage push, int64_t version, RunningPolicy running) {
+  weights_.Commit(push);
+  BaseChanged(version, running);
 }
+
+void StepLoop::FailOverwrite(const Status& cause) {
+  weights_.FailOverwrite(cause);
+  scheduler_.FailAll(weights_.refusal());
+  scheduler_.DropCache();
+}
+
+void StepLoop::BaseChanged(int64_t version, RunningPolicy running) { scheduler_.BaseChanged(version, running); }
 
 }  // namespace moiety

@@ -78,7 +78,7 @@ void AddEngine(Families& out, const Engine& engine) {
   AddGauge(out, "kv_cache_usage_ratio", "Share of KV pages in use", static_cast<double>(status.used_pages) / pages);
   AddGauge(out, "paused", "1 while paused", status.paused);
   AddGauge(out, "asleep", "1 while weights or KV cache sleep", status.weights_asleep || status.kv_cache_asleep);
-  AddGauge(out, "base_version", "Version of the base weights", status.base_version);
+  AddGauge(out, "base_version", "Version of the base weights", status.base.version);
 }
 
 // Unlike resident memory, this leaves out what the allocator keeps for later, so it shows a leak.

@@ -48,6 +48,7 @@ struct EngineOptions {
   int max_loras = -1;  // -1 is "not given"; 0 reserves no slots.
   int max_lora_rank = 0;
   int max_cpu_loras = 0;
+  int64_t max_cpu_lora_bytes = 0;
   std::vector<std::string> lora_target_modules;
 
   bool enable_eplb = false;

@@ -19,7 +19,8 @@ StatusOr<std::unique_ptr<Leader>> Leader::Start(Rank& rank, int max_queued_reque
   auto leader = std::make_unique<Leader>();
   leader->executor = worker.Lead();
   const EngineSettings settings = {.enable_prefix_caching = worker.options().enable_prefix_caching,
-                                   .max_queued_requests = max_queued_requests};
+                                   .max_queued_requests = max_queued_requests,
+                                   .dummy_weights = worker.options().dummy_weights};
   leader->engine = std::make_unique<Engine>(worker.limits(), settings, *leader->executor);
   ASSIGN_OR_RETURN(leader->adapters, AdapterRegistry::Attach(*rank.adapters, *leader->engine));
   ASSIGN_OR_RETURN(leader->balancer, Balancer::Create(worker, *leader->engine));

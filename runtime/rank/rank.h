@@ -1,4 +1,4 @@
-// Start-up that `serve` and `generate` share.
+// Assembles the parts of a rank, in the way that `moiety serve`, `moiety generate` and the benchmarks all need.
 #pragma once
 
 #include <memory>
@@ -13,9 +13,9 @@
 
 namespace moiety {
 
-// What every rank has.
+// The parts that every rank has.
 struct Rank {
-  // Collective, with the same status on every rank. Worker::Start comes next.
+  // Collective, with the same status on every rank. The caller calls Worker::Start next.
   static StatusOr<Rank> Load(const EngineOptions& options, World& world);
 
   std::unique_ptr<Worker> worker;
@@ -23,7 +23,7 @@ struct Rank {
   std::unique_ptr<RankBalancer> balancer;
 };
 
-// What the first rank has as well. Destroying it, or failing to make it, lets the others go.
+// The parts that only rank 0 has. When it is destroyed, or Start fails, Worker::Follow returns on the other ranks.
 struct Leader {
   static StatusOr<std::unique_ptr<Leader>> Start(Rank& rank, int max_queued_requests);
 

@@ -92,7 +92,10 @@ void Fill(const Engine& engine, v1::StatusResponse& message) {
   message.set_total_pages(int64_t{limits.pages} * limits.groups);
 
   const EngineStatus status = engine.status();
-  message.set_base_version(status.base_version);
+  message.set_base_version(status.base.version);
+  message.set_base_commit_id(status.base.id);
+  message.set_dummy_weights(status.base.dummy);
+  message.set_step_commands(status.step_commands);
   message.set_paused(status.paused);
   if (status.weights_asleep) message.add_asleep("weights");
   if (status.kv_cache_asleep) message.add_asleep("kv_cache");

@@ -7,6 +7,7 @@
 #include "runtime/adapters/registry.h"
 #include "runtime/engine/engine.h"
 #include "runtime/server/access.h"
+#include "runtime/sync/base_reading.h"
 #include "runtime/sync/coordinator.h"
 
 namespace moiety {
@@ -72,6 +73,7 @@ StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
   request.read_only = message.dry_run();
   if (message.has_version()) request.version = message.version();
   if (message.has_if_version()) request.if_version = message.if_version();
+  if (message.has_if_base_id()) request.if_base_id = message.if_base_id();
   if (message.idle_timeout_seconds() != 0) request.idle_timeout = message.idle_timeout_seconds();
   ASSIGN_OR_RETURN(request.running, ReadPolicy(message));
   return request;
@@ -92,7 +94,7 @@ void WriteDeclaration(const Declared& declared, v1::Declaration& message) {
 class WeightsService final : public v1::Weights::Service {
  public:
   WeightsService(PushCoordinator& pushes, const Access& access)
-      : pushes_(pushes), adapters_(pushes.scene().adapters), access_(access) {}
+      : pushes_(pushes), adapters_(pushes.context().adapters), access_(access) {}
 
   grpc::Status BeginPush(ServerContext* context, const v1::BeginPushRequest* message,
                          v1::BeginPushResponse* response) override {
@@ -126,6 +128,10 @@ class WeightsService final : public v1::Weights::Service {
     return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const Committed committed, pushes_.Commit(request->push_id()));
       response->set_version(committed.version);
+      response->set_commit_id(committed.commit_id);
+      response->set_base_id(committed.base_id);
+      response->set_quantised_elements(committed.quantised.elements);
+      response->set_changed_codes(committed.quantised.changed_codes);
       response->set_staging_seconds(committed.staging_seconds);
       response->set_switch_seconds(committed.switch_seconds);
       return OkStatus();
@@ -140,7 +146,7 @@ class WeightsService final : public v1::Weights::Service {
                          v1::ChecksumsResponse* response) override {
     return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
       ASSIGN_OR_RETURN(const WeightChecksums sums,
-                       pushes_.Checksums({request->names().begin(), request->names().end()}));
+                       ReadChecksums(pushes_.context(), {request->names().begin(), request->names().end()}));
       response->set_version(sums.version);
       for (const WeightChecksums::Tensor& sum : sums.tensors) {
         v1::TensorChecksum& tensor = *response->add_tensors();
@@ -155,7 +161,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status CopyAdapter(ServerContext* context, const v1::CopyAdapterRequest* request,
                            v1::CopyAdapterResponse* response) override {
-    return BetweenSteps(context, Right::kAdmin, [&](StepContext& step) -> Status {
+    return ChangeAdapter(context, request->source(), [&](StepContext& step) -> Status {
       ASSIGN_OR_RETURN(const int64_t version, adapters_.Copy(request->source(), request->destination()));
       step.AdapterChanged(request->destination(), RunningPolicy::kFinish);
       response->set_version(version);
@@ -165,7 +171,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status UnloadAdapter(ServerContext* context, const v1::UnloadAdapterRequest* request,
                              v1::UnloadAdapterResponse*) override {
-    return BetweenSteps(context, Right::kAdmin, [&](StepContext& step) -> Status {
+    return ChangeAdapter(context, request->name(), [&](StepContext& step) -> Status {
       RETURN_IF_ERROR(adapters_.Unload(request->name()));
       step.AdapterChanged(request->name(), RunningPolicy::kFinish);
       return OkStatus();
@@ -174,8 +180,8 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status PinAdapter(ServerContext* context, const v1::PinAdapterRequest* request,
                           v1::PinAdapterResponse*) override {
-    return BetweenSteps(context, Right::kAdmin,
-                        [&](StepContext&) { return adapters_.Pin(request->name(), request->pinned()); });
+    return ChangeAdapter(context, request->name(),
+                         [&](StepContext&) { return adapters_.Pin(request->name(), request->pinned()); });
   }
 
   grpc::Status ListAdapters(ServerContext* context, const v1::ListAdaptersRequest*,
@@ -194,7 +200,16 @@ class WeightsService final : public v1::Weights::Service {
 
  private:
   grpc::Status BetweenSteps(ServerContext* context, Right right, const std::function<Status(StepContext&)>& task) {
-    return access_.Serve(*context, right, [&] { return pushes_.scene().engine.Call(task); });
+    return access_.Serve(*context, right, [&] { return pushes_.context().engine.Call(task); });
+  }
+
+  // An unknown name is refused on this thread, since looking for a similar one would hold up a step.
+  grpc::Status ChangeAdapter(ServerContext* context, const std::string& name,
+                             const std::function<Status(StepContext&)>& task) {
+    return access_.Serve(*context, Right::kAdmin, [&] {
+      RETURN_IF_ERROR(adapters_.CheckLoaded(name));
+      return pushes_.context().engine.Call(task);
+    });
   }
 
   PushCoordinator& pushes_;

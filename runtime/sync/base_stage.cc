@@ -13,7 +13,7 @@
 namespace moiety {
 namespace {
 
-// Pinning holds a lock of the driver's, so it goes in pieces.
+// Pinning host memory holds a lock in the CUDA driver that stalls steps, so staging memory comes in pieces.
 constexpr int64_t kBufferBytes = 256 << 20;
 constexpr int64_t kAlignment = 256;
 
@@ -21,24 +21,25 @@ int64_t StagedBytes(View live) { return RoundUp(live.bytes(), kAlignment); }
 
 }  // namespace
 
-// One region of one incoming tensor.
+// The work on one shard of one incoming tensor.
 struct BaseStage::Task {
   enum class Action : uint8_t {
     kWriteHost,    // `target` is host memory.
-    kWriteDevice,  // It may be the device's.
+    kWriteDevice,  // `target` may be device memory.
     kLeave,        // A delta changes nothing here.
-    kCompare,      // A tied weight under its second name; `target` holds it from the first.
+    kCompare,      // The second name of a tied weight, whose values must equal those in `target`.
   };
 
   Cut cut;
   std::optional<Delta> delta;
-  size_t arrival = 0;  // Of a delta.
+  size_t arrival = 0;  // The index of the tensor, if it is a delta.
   const std::string* name = nullptr;
   Action action = Action::kLeave;
   View target;
   uint64_t checksum = 0;
+  QuantisationCounts quantised;
 
-  // Of the region from this row on, in the incoming tensor.
+  // Where the elements of the shard, from this row on, lie in the incoming tensor.
   Indexing IndexingFrom(int64_t row) const {
     const Indexing whole{cut.piece.offset, cut.piece.row_step, cut.piece.col_step};
     return whole.From(cut.region.rows.begin + row, cut.region.cols.begin);
@@ -100,7 +101,7 @@ StatusOr<std::vector<BaseStage::Task>> BaseStage::PlanTasks(const std::vector<Ar
   return tasks;
 }
 
-StatusOr<BaseStage::Copy> BaseStage::Take(View live, int64_t bytes_to_come) {
+StatusOr<BaseStage::Copy> BaseStage::AllocateCopy(View live, int64_t bytes_to_come) {
   const int64_t bytes = StagedBytes(live);
   if (bytes > free_bytes_) {
     const int64_t size = std::max(bytes, std::min(bytes_to_come, kBufferBytes));
@@ -124,7 +125,7 @@ StatusOr<BaseStage::Copy> BaseStage::Take(View live, int64_t bytes_to_come) {
   return copy;
 }
 
-Status BaseStage::Place(std::vector<Task>& tasks) {
+Status BaseStage::ChooseTargets(std::vector<Task>& tasks) {
   for (Task& task : tasks) {
     const View live = task.cut.region.live;
     const auto [place, first] = new_values_.try_emplace(live.data, live);
@@ -135,7 +136,7 @@ Status BaseStage::Place(std::vector<Task>& tasks) {
     } else if (in_place_) {
       task.action = Task::Action::kWriteDevice;
     } else {
-      ASSIGN_OR_RETURN(const Copy copy, Take(live, awaited_bytes_));
+      ASSIGN_OR_RETURN(const Copy copy, AllocateCopy(live, awaited_bytes_));
       awaited_bytes_ -= StagedBytes(live);
       task.action = copy.on_host ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
       place->second = copy.staged;
@@ -158,6 +159,7 @@ Status BaseStage::Run(Task& task, Range rows, Scratch& scratch) {
     if (task.cut.region.primary) std::atomic_ref(task.checksum) += Checksum(host, indexing);
   } else {
     RETURN_IF_ERROR(ReadCut(task.cut, rows.begin, host));
+    RETURN_IF_ERROR(CountChangedCodes(task, rows, host));
   }
   if (task.action == Task::Action::kWriteDevice) return device_.Transfer(host, target);
   if (task.action != Task::Action::kCompare) return OkStatus();
@@ -169,8 +171,29 @@ Status BaseStage::Run(Task& task, Range rows, Scratch& scratch) {
   return Invalid("tensor ", Quoted(*task.name), " differs from the one that tie_word_embeddings ties it to");
 }
 
-StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arrivals,
-                                                 const ThreadLimit& thread_limit) {
+// Call it before `codes` can have overwritten the live ones.
+Status BaseStage::CountChangedCodes(Task& task, Range rows, View codes) {
+  const Cut& cut = task.cut;
+  const bool counts = cut.piece.quantise && cut.parameter->role == Role::kCodes && cut.region.primary;
+  if (!counts || task.action == Task::Action::kCompare) return OkStatus();
+  Scratch scratch;
+  const View live = ScratchLike(codes, scratch);
+  RETURN_IF_ERROR(device_.Transfer(cut.region.live.Rows(rows.begin, rows.size), live));
+  const bool two_per_byte = cut.parameter->format() != WeightFormat::kFp8;
+  const auto* const before = live.as<uint8_t>();
+  const auto* const after = codes.as<uint8_t>();
+  const int64_t bytes = codes.bytes();
+  int64_t changed = 0;
+  for (int64_t i = 0; i < bytes; ++i) {
+    const int difference = before[i] ^ after[i];
+    changed += two_per_byte ? int{(difference & 0x0f) != 0} + int{(difference & 0xf0) != 0} : int{difference != 0};
+  }
+  std::atomic_ref(task.quantised.elements) += two_per_byte ? 2 * bytes : bytes;
+  std::atomic_ref(task.quantised.changed_codes) += changed;
+  return OkStatus();
+}
+
+StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit) {
   std::vector<HostTensor> dense;
   std::vector<Delta> deltas;
   for (const Arrival& arrival : arrivals) {
@@ -183,7 +206,7 @@ StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arr
   }
   RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), thread_limit, [&](int, int64_t i) { return deltas[i].Check(); }));
   ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, dense));
-  RETURN_IF_ERROR(Place(tasks));
+  RETURN_IF_ERROR(ChooseTargets(tasks));
 
   std::vector<Scratch> scratch(thread_limit.threads);
   for (const bool comparing : {false, true}) {
@@ -196,13 +219,18 @@ StatusOr<std::vector<uint64_t>> BaseStage::Stage(const std::vector<Arrival>& arr
       return Run(*blocks[i].first, blocks[i].second, scratch[thread]);
     }));
   }
-  std::vector<uint64_t> checksums(arrivals.size());
-  for (const Task& task : tasks) checksums[task.arrival] += task.checksum;
-  return checksums;
+  StagedBatch staged{.delta_checksums = std::vector<uint64_t>(arrivals.size())};
+  for (const Task& task : tasks) {
+    staged.delta_checksums[task.arrival] += task.checksum;
+    staged.quantised.elements += task.quantised.elements;
+    staged.quantised.changed_codes += task.quantised.changed_codes;
+  }
+  return staged;
 }
 
-void BaseStage::Apply() {
+Status BaseStage::Apply() {
   for (const Copy& copy : copies_) device_.Copy(copy.staged, copy.live);
+  return device_.Synchronize();
 }
 
 }  // namespace moiety

@@ -1,10 +1,10 @@
-// One rank's share of a push of base weights, from the manifest to live memory.
+// One rank's part in a push of base weights: it checks the declared tensors, converts and shards their bytes into
+// staging memory, and copies the result over the live weights.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <string>
-#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -15,23 +15,34 @@
 
 namespace moiety {
 
-// What a rank makes of some declared tensors, with an entry for each.
+// A rank's answer to some declared tensors, with an entry for each.
 struct Needs {
-  std::vector<uint8_t> needed;
+  std::vector<uint8_t> needed;             // 1 if this rank holds a shard of it.
   std::vector<std::string> stored_dtypes;  // Empty for a tensor that the model skips.
-
-  static auto Fields(auto& self) { return std::tie(self.needed, self.stored_dtypes); }
 };
 
-// The placement must stay frozen for its life. Calls come from one thread at a time, which may be any but for Apply.
+// How much of an update survived, where floats were pushed to packed (FP8 or MXFP4) weights. Only one of the ranks that
+// hold the same shard counts it, so the ranks' counts add up.
+struct QuantisationCounts {
+  int64_t elements = 0;
+  int64_t changed_codes = 0;  // Elements whose new code differs from the live one.
+};
+
+struct StagedBatch {
+  std::vector<uint64_t> delta_checksums;  // For each tensor that is a delta, this rank's part of its checksum.
+  QuantisationCounts quantised;
+};
+
+// Experts must not move while it lives. Calls come one at a time, from any thread, except that Apply needs the main
+// one.
 class BaseStage {
  public:
-  // It takes up to `device_bytes` of the device, and pinned host memory for the rest. In place it takes neither.
+  // It stages up to `device_bytes` on the device, and the rest in pinned host memory. In place, it stages nothing.
   BaseStage(const ParameterTable& table, Device& device, bool in_place, int64_t device_bytes);
 
   // Refuses unknown, repeated and misshapen tensors.
   StatusOr<Needs> Declare(std::span<const TensorSpec> specs);
-  // Refuses a missing tensor: any, or if `partial` only one that a declared tensor needs.
+  // Refuses a missing tensor. If `partial`, only one that a declared tensor needs, as codes need their scales.
   Status RequireComplete(bool partial) const {
     return partial ? coverage_.RequireCompanions() : coverage_.RequireAll();
   }
@@ -39,12 +50,11 @@ class BaseStage {
   // The host memory that staging what has been declared will take.
   int64_t awaited_host_bytes() const;
 
-  // Checks, converts and cuts all tensors declared since the last call; in place, into live memory. Returns, for each
-  // that is a delta, this rank's part of its checksum.
-  StatusOr<std::vector<uint64_t>> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit);
+  // Checks, converts and shards all tensors declared since the last call. In place, it writes them to live memory.
+  StatusOr<StagedBatch> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit);
 
-  // Queues the copies into live memory. The stage must live until they are done.
-  void Apply();
+  // Copies all that has been staged over the live weights, and waits for the device.
+  Status Apply();
 
  private:
   struct Task;
@@ -56,22 +66,23 @@ class BaseStage {
 
   StatusOr<std::vector<Task>> PlanTasks(const std::vector<Arrival>& arrivals,
                                         const std::vector<HostTensor>& dense) const;
-  Status Place(std::vector<Task>& tasks);
-  StatusOr<Copy> Take(View live, int64_t bytes_to_come);
+  Status ChooseTargets(std::vector<Task>& tasks);
+  StatusOr<Copy> AllocateCopy(View live, int64_t bytes_to_come);
   Status Run(Task& task, Range rows, Scratch& scratch);
+  Status CountChangedCodes(Task& task, Range rows, View codes);
 
   const ParameterTable& table_;
   Device& device_;
   bool in_place_;
   int64_t device_bytes_;
-  int64_t awaited_bytes_ = 0;
+  int64_t awaited_bytes_ = 0;  // Staging memory that the declared tensors will take.
   Coverage coverage_;
 
   std::vector<Buffer> buffers_;
-  char* free_ = nullptr;  // The rest of the last buffer.
+  char* free_ = nullptr;  // The unused end of the last buffer.
   int64_t free_bytes_ = 0;
   bool free_on_host_ = false;
-  std::unordered_map<void*, View> new_values_;  // By live address: where what it will hold is now.
+  std::unordered_map<void*, View> new_values_;  // For each live address, where its new values are.
   std::vector<Copy> copies_;
 };
 

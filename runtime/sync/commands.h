@@ -1,68 +1,92 @@
-// What the coordinator asks of every rank about a push. Each argument is a PushCommand.
+// The rank commands with which a Transaction on rank 0 takes one push through the RankSync of every rank.
+//
+// All but one are background commands, so generation goes on during them. They come one at a time for each push, except
+// that kCancelPush may come at any moment.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
+#include "runtime/adapters/registry.h"
+#include "runtime/engine/command.h"
 #include "runtime/sync/base_stage.h"
+#include "runtime/sync/checksum.h"
+#include "runtime/sync/inbox.h"
 #include "runtime/sync/manifest.h"
 
 namespace moiety {
 
-inline constexpr const char* kPushCommand = "push";
-
-enum class PushStep : uint8_t {
-  // These run on the main thread.
-  kOpen,   // PushTarget.
-  kPoll,   // Replies with the job's reply, once, when it is done.
-  kIdle,   // Host leaders reply with Inbox::IdleSeconds.
-  kKeep,   // An adapter's id.
-  kApply,  // Base weights go live.
-  kDrop,   // Calls the job off. Replies only when it has ended and the push is gone.
-  // These start a job on another thread, and reply as kPoll does.
-  kDeclare,   // DeclareOrder -> DeclareReply.
-  kReserve,   // A ReserveOrder per host -> HostLayout from host leaders.
-  kSeal,      // -> HostLayout from host leaders.
-  kStage,     // A HostLayout per host -> this rank's part of each delta's checksum.
-  kChecksum,  // MatrixIds -> RegionChecksums.
-};
-
-struct PushCommand {
-  PushStep step = PushStep::kPoll;
+// A request about the open push `id`.
+template <typename Body = NoRequest>
+struct ForPush {
   std::string id;
-  std::string argument;
-
-  static auto Fields(auto& self) { return std::tie(self.step, self.id, self.argument); }
+  Body body;
 };
 
-using PushReply = std::optional<std::string>;
+struct OpenOrder {
+  PushTarget target;
+  int64_t spare_device_bytes = 0;  // That each rank may take to stage base weights.
+};
 
 struct DeclareOrder {
   std::vector<TensorSpec> specs;
-  bool last = false;  // What is missing now is an error.
-
-  static auto Fields(auto& self) { return std::tie(self.specs, self.last); }
+  bool last = false;  // No more tensors will be declared, so one that is still missing is an error.
 };
 
 struct DeclareReply {
   Needs needs;
-  int64_t host_bytes = 0;  // That this rank will take to stage what is declared.
-
-  static auto Fields(auto& self) { return std::tie(self.needs, self.host_bytes); }
+  int64_t host_bytes = 0;       // That this rank will take to stage the base weights declared so far.
+  int64_t adapter_bytes = 0;    // Of all tensors of an adapter, once the last has been declared.
+  bool has_draft_head = false;  // Among the base weights declared so far.
 };
 
-// The replies of a host's ranks, taken together.
+// What the ranks of one host need, taken together.
 struct ReserveOrder {
-  std::vector<uint8_t> needed;
+  std::vector<uint8_t> needed;  // For each tensor just declared.
   int64_t host_bytes = 0;
-
-  static auto Fields(auto& self) { return std::tie(self.needed, self.host_bytes); }
 };
 
-// For every rank the number of its host, counting in the order of the leaders.
+struct StageReply {
+  StagedBatch base;
+  std::string first_base_copy;  // The name of an adapter's first tensor that copies a base weight, if it has any.
+};
+
+struct KeepOrder {
+  uint64_t adapter_id = 0;
+  std::vector<uint8_t> copies_differ;
+};
+
+inline constexpr BackgroundCommand<ForPush<OpenOrder>> kOpenPush{"open push"};
+// Checks the names, types and shapes of the next tensors.
+inline constexpr BackgroundCommand<ForPush<DeclareOrder>, DeclareReply> kDeclareTensors{"declare tensors"};
+
+// Only each host's first rank acts on these three; the others reply with nothing.
+// Makes room for the tensors just declared. The request has an entry for each host.
+inline constexpr BackgroundCommand<ForPush<std::vector<ReserveOrder>>, std::optional<HostLayout>> kReserveStaging{
+    "reserve staging"};
+// The seconds since a chunk last arrived, or the error that a chunk met.
+inline constexpr BackgroundCommand<ForPush<>, std::optional<double>> kReportIdleSeconds{"report idle seconds"};
+// Ends the batch that has been uploaded, so that its bytes can no longer change.
+inline constexpr BackgroundCommand<ForPush<>, std::optional<HostLayout>> kSealBatch{"seal batch"};
+
+// Checks and converts the sealed batch. The request has an entry for each host.
+inline constexpr BackgroundCommand<ForPush<std::vector<HostLayout>>, StageReply> kStageBatch{"stage batch"};
+// For an adapter: AdapterStore::CompareCopies, then AdapterStore::Keep.
+inline constexpr BackgroundCommand<ForPush<>, std::vector<uint8_t>> kCompareBaseCopies{"compare base copies"};
+inline constexpr BackgroundCommand<ForPush<KeepOrder>, AdapterSummary> kKeepAdapter{"keep adapter"};
+// For base weights: copies what has been staged over the live weights, and waits for the device.
+inline constexpr StepCommand<ForPush<>> kApplyBase{"apply base weights"};
+
+// Makes a kStageBatch that is running, or any later one, fail soon.
+inline constexpr BackgroundCommand<ForPush<>> kCancelPush{"cancel push"};
+inline constexpr BackgroundCommand<ForPush<>> kClosePush{"close push"};
+
+// Belongs to no push; see ReadChecksums in base_reading.h.
+inline constexpr BackgroundCommand<std::vector<MatrixId>, std::vector<RegionChecksum>> kChecksumBase{"checksum base"};
+
+// For every rank, the number of its host. Hosts are numbered in the order of their first ranks.
 inline std::vector<int> HostNumbers(const std::vector<int>& host_leaders) {
   std::vector<int> hosts(host_leaders.size());
   int count = 0;

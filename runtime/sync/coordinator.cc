@@ -4,9 +4,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "core/wire.h"
 #include "runtime/engine/engine.h"
-#include "runtime/sync/checksum.h"
 #include "runtime/worker/worker.h"
 
 namespace moiety {
@@ -17,7 +15,6 @@ constexpr size_t kRememberedPushes = 1024;
 constexpr size_t kMaxConfigBytes = 16 << 20;
 constexpr double kMaxIdleTimeout = 24 * 3600;
 constexpr std::chrono::milliseconds kWatchPeriod{250};
-constexpr int kChecksumAttempts = 3;
 
 Status AlreadyCommitted() { return absl::FailedPreconditionError("the push has been committed"); }
 
@@ -33,21 +30,20 @@ Status CheckRequest(const PushRequest& request) {
 }  // namespace
 
 PushCoordinator::PushCoordinator(Worker& worker, Engine& engine, AdapterRegistry& adapters, Balancer& balancer)
-    : table_(worker.parameters()),
-      scene_{engine, adapters, balancer, worker.world().host_leaders()},
+    : context_{engine, adapters, balancer, worker.parameters(), worker.world().host_leaders()},
       watcher_([this](const std::stop_token& stop) { Watch(stop); }) {
-  engine.AddSleepGuard([this](StepContext&, int) {
+  engine.AddSleepGuard([this] {
     const std::lock_guard lock(mutex_);
     const auto base = [](const auto& open) { return open.second->push.request().target.base; };
     if (std::ranges::none_of(open_, base)) return OkStatus();
-    return absl::FailedPreconditionError("the base weights are being pushed or read; wait for that, or abort the push");
+    return absl::FailedPreconditionError("the base weights are being pushed; wait for that, or abort the push");
   });
 }
 
 void PushCoordinator::SetAddresses(const std::vector<std::string>& by_rank) {
   addresses_ = {""};
   for (int rank = 1; rank < std::ssize(by_rank); ++rank) {
-    if (scene_.host_leaders[rank] == rank) addresses_.push_back(by_rank[rank]);
+    if (context_.host_leaders[rank] == rank) addresses_.push_back(by_rank[rank]);
   }
 }
 
@@ -63,7 +59,7 @@ StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushReq
       return absl::AbortedError("a push in place needs the base weights to itself, and another call is using them");
     }
   }
-  auto entry = std::make_shared<Entry>(scene_, std::move(request));
+  auto entry = std::make_shared<Entry>(context_, std::move(request));
   open_[entry->push.id()] = entry;
   opened_.notify_one();
   return entry;
@@ -76,7 +72,7 @@ StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Find(const st
   if (ended == ended_.end()) {
     return absl::NotFoundError(absl::StrCat("no push has the id ", Quoted(id), ", or it ended long ago"));
   }
-  auto entry = std::make_shared<Entry>(scene_, PushRequest{});
+  auto entry = std::make_shared<Entry>(context_, PushRequest{});
   entry->ended = true;
   entry->outcome = ended->second;
   return entry;
@@ -198,39 +194,6 @@ void PushCoordinator::Watch(const std::stop_token& stop) {
       End(*entry, cause);
     }
     lock.lock();
-  }
-}
-
-// Reading needs what a partial push needs: whole weights, awake, with the placement frozen and no commit in between.
-StatusOr<WeightChecksums> PushCoordinator::ReadChecksums(const std::vector<std::string>& names) {
-  ASSIGN_OR_RETURN(const std::vector<MatrixId> matrices, FindMatrices(table_, names));
-  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry,
-                   Admit({.target = {.base = true, .partial = true}, .version = 0, .read_only = true}));
-  WeightChecksums result;
-  std::vector<std::vector<RegionChecksum>> regions;
-  RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) -> Status {
-    RETURN_IF_ERROR(push.Open());
-    RETURN_IF_ERROR(scene_.engine.Call([&](StepContext& context) {
-      result.version = context.base_version();
-      return OkStatus();
-    }));
-    ASSIGN_OR_RETURN(const auto replies, push.Run(PushStep::kChecksum, wire::Encode(matrices)));
-    for (const std::string& reply : replies) regions.push_back(wire::Decode<std::vector<RegionChecksum>>(reply));
-    End(*entry, Committed{});
-    return OkStatus();
-  }));
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> sums, CombineChecksums(table_, matrices, regions));
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    const Parameter& parameter = table_.parameters()[matrices[i].parameter];
-    result.tensors.push_back({parameter.NameOf(matrices[i].expert), parameter.dtype(), parameter.shape, sums[i]});
-  }
-  return result;
-}
-
-StatusOr<WeightChecksums> PushCoordinator::Checksums(const std::vector<std::string>& names) {
-  for (int attempt = 1;; ++attempt) {
-    StatusOr<WeightChecksums> result = ReadChecksums(names);
-    if (!absl::IsAborted(result.status()) || attempt == kChecksumAttempts) return result;
   }
 }
 

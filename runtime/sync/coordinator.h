@@ -23,17 +23,6 @@ struct Begun {
   Declared declared;
 };
 
-struct WeightChecksums {
-  struct Tensor {
-    std::string name;
-    DType dtype = DType::kF32;
-    Shape shape;
-    uint64_t checksum = 0;
-  };
-  int64_t version = 0;
-  std::vector<Tensor> tensors;
-};
-
 // Calls come from any thread but the step thread. Pushes to one target may be open together: the first to commit ends
 // the others. An error ends its push.
 class PushCoordinator {
@@ -45,10 +34,10 @@ class PushCoordinator {
   void SetAddresses(const std::vector<std::string>& by_rank);
   // One per host, the first empty: a client knows best how it reaches rank 0.
   const std::vector<std::string>& addresses() const { return addresses_; }
-  // Before the first push: hears how each push ends, once, on any thread. Dry runs and checksums are not pushes.
+  // Before the first push: hears how each push ends, once, on any thread. Dry runs are not pushes.
   using Observer = std::function<void(const PushRequest&, const StatusOr<Committed>&)>;
   void SetObserver(Observer observer) { observer_ = std::move(observer); }
-  const PushScene& scene() const { return scene_; }
+  const PushContext& context() const { return context_; }
 
   StatusOr<Begun> Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors);
   // If `specs` could not be read, that error ends the push like any other.
@@ -57,13 +46,11 @@ class PushCoordinator {
   StatusOr<Committed> Commit(const std::string& id);
   Status Abort(const std::string& id);
 
-  StatusOr<WeightChecksums> Checksums(const std::vector<std::string>& names);
-
  private:
   using Clock = std::chrono::steady_clock;
 
   struct Entry {
-    Entry(const PushScene& scene, PushRequest request) : push(scene, std::move(request)) {}
+    Entry(const PushContext& context, PushRequest request) : push(context, std::move(request)) {}
 
     std::mutex turn;  // Held for a whole call, and guards the rest.
     Transaction push;
@@ -78,10 +65,8 @@ class PushCoordinator {
   void End(Entry& entry, StatusOr<Committed> outcome);
   void CancelRivals(const Transaction& winner);
   void Watch(const std::stop_token& stop);
-  StatusOr<WeightChecksums> ReadChecksums(const std::vector<std::string>& names);
 
-  const ParameterTable& table_;
-  const PushScene scene_;
+  const PushContext context_;
   std::vector<std::string> addresses_;
   Observer observer_;
 

@@ -1,4 +1,5 @@
-// The changed elements of a tensor, as they were sent: ascending indices, then values.
+// Reads a delta: the changed elements of one tensor, which a push sends as ascending indices followed by their new
+// values.
 #pragma once
 
 #include <cstddef>
@@ -15,9 +16,10 @@ class Delta {
 
   // Refuses indices out of order or range. The other calls need it to have passed.
   Status Check() const;
-  // Whether anything changes between the first element of `window` and its last.
+  // `window` is a part of the tensor that `indexing` locates. Returns whether any index lies between those of its first
+  // and last elements.
   bool Touches(View window, const Indexing& indexing) const;
-  // `window` is host memory.
+  // Writes the changes that fall into `window`, which is host memory.
   void Apply(View window, const Indexing& indexing) const;
 
  private:

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "core/safetensors.h"
@@ -16,19 +15,15 @@ inline constexpr int64_t kMaxPushedBytes = int64_t{1} << 46;
 // In place of an offset: no rank of the host needs the tensor.
 inline constexpr int64_t kNotNeeded = -1;
 
+// What a push replaces, and how.
 struct PushTarget {
-  bool base = false;
-  bool partial = false;
-  bool in_place = false;
+  bool base = false;      // The base weights, or else the adapter named below.
+  bool partial = false;   // Base weights that are left out keep their values.
+  bool in_place = false;  // Base weights are overwritten batch by batch, instead of being staged first.
   bool unshared = false;  // No sender writes to shared memory.
   std::string adapter;
   std::string config;           // The text of adapter_config.json.
-  std::string same_tensors_as;  // The id of an earlier push.
-
-  static auto Fields(auto& self) {
-    return std::tie(self.base, self.partial, self.in_place, self.unshared, self.adapter, self.config,
-                    self.same_tensors_as);
-  }
+  std::string same_tensors_as;  // The id of an earlier push, whose list of tensors this one repeats.
 };
 
 struct TensorSpec {
@@ -36,20 +31,16 @@ struct TensorSpec {
   DType dtype = DType::kF32;
   Shape shape;
   bool delta = false;
-  int64_t changed = 0;    // Of a delta: the elements sent,
-  uint64_t checksum = 0;  // and the checksum of the whole tensor afterwards.
+  int64_t changed = 0;    // For a delta: the number of elements sent.
+  uint64_t checksum = 0;  // For a delta: the checksum of the whole tensor once it is applied.
 
   // These need a spec that CheckSpec has passed.
   int64_t elements() const;
   int64_t index_bytes() const { return elements() > (int64_t{1} << 32) ? 8 : 4; }
   int64_t sent_bytes() const { return delta ? changed * (index_bytes() + SizeOf(dtype)) : elements() * SizeOf(dtype); }
-
-  static auto Fields(auto& self) {
-    return std::tie(self.name, self.dtype, self.shape, self.delta, self.changed, self.checksum);
-  }
 };
 
-// Refuses what is out of bounds whatever the model.
+// Refuses a name, shape or size that no model could have.
 Status CheckSpec(const TensorSpec& spec);
 
 // Element (r, c) of a matrix has the index first + r * row_step + c * col_step in its tensor.
@@ -59,11 +50,11 @@ struct Indexing {
   int64_t col_step = 1;
 
   int64_t Of(int64_t row, int64_t col) const { return first + row * row_step + col * col_step; }
-  // Of the matrix that starts at this element.
+  // The indexing of the submatrix that starts at this element.
   Indexing From(int64_t row, int64_t col) const { return {Of(row, col), row_step, col_step}; }
 };
 
-// A tensor whose bytes have all come, in memory that the caller keeps alive.
+// A tensor whose bytes have all arrived, in memory that the caller keeps alive.
 struct Arrival {
   const TensorSpec* spec = nullptr;
   const std::byte* data = nullptr;  // Null if this host did not need it.

@@ -3,46 +3,50 @@
 #include <algorithm>
 #include <chrono>
 #include <limits>
-#include <thread>
+#include <utility>
 
 #include "core/text.h"
-#include "core/wire.h"
-#include "runtime/adapters/registry.h"
+#include "runtime/adapters/base_copies.h"
+#include "runtime/adapters/store.h"
 #include "runtime/balance/balancer.h"
 #include "runtime/engine/engine.h"
+#include "runtime/worker/commands.h"
 
 namespace moiety {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::microseconds kShortestPause{200};
-constexpr std::chrono::microseconds kLongestPause{20'000};
-
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 template <typename... Parts>
-Status Unready(const Parts&... parts) {
+Status NotNow(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
-// The replies of the hosts' leaders.
+// The replies of a command that only each host's first rank answers, in the order of the hosts.
 template <typename T>
-std::vector<T> FromHosts(const std::vector<std::string>& replies, const std::vector<int>& host_leaders) {
+std::vector<T> OnePerHost(std::vector<std::optional<T>> replies) {
   std::vector<T> values;
-  for (int rank = 0; rank < std::ssize(replies); ++rank) {
-    if (host_leaders[rank] == rank) values.push_back(wire::Decode<T>(replies[rank]));
+  for (std::optional<T>& reply : replies) {
+    if (reply) values.push_back(*std::move(reply));
   }
   return values;
 }
 
 }  // namespace
 
-Transaction::Transaction(const PushScene& scene, PushRequest request) : scene_(scene), request_(std::move(request)) {}
+Transaction::Transaction(const PushContext& context, PushRequest request)
+    : context_(context), request_(std::move(request)), coverage_{.partial = request_.target.partial} {}
 
 void Transaction::Cancel(const Status& cause) {
-  const std::lock_guard lock(mutex_);
-  cancelled_.Update(cause);
+  {
+    const std::lock_guard lock(mutex_);
+    if (!cancelled_.ok()) return;
+    cancelled_ = cause;
+  }
+  if (opened_) context_.engine.executor().Start(kCancelPush, {id_});
+  context_.engine.Wake();
 }
 
 Status Transaction::cancelled() const {
@@ -50,83 +54,74 @@ Status Transaction::cancelled() const {
   return cancelled_;
 }
 
-StatusOr<std::vector<std::string>> Transaction::Send(StepContext& context, PushStep step, const std::string& argument) {
-  return context.executor().Call(kPushCommand, wire::Encode(PushCommand{step, id_, argument}));
-}
-
-// Asks between steps, ever more rarely, so that the waiting costs generation little.
-Status Transaction::WaitUntil(const std::function<StatusOr<bool>(StepContext&)>& reached, bool cancellable) {
-  const Clock::time_point start = Clock::now();
-  while (true) {
-    bool done = false;
-    RETURN_IF_ERROR(scene_.engine.Call([&](StepContext& context) -> Status {
-      if (cancellable) RETURN_IF_ERROR(cancelled());
-      ASSIGN_OR_RETURN(done, reached(context));
-      return OkStatus();
-    }));
-    if (done) return OkStatus();
-    std::this_thread::sleep_for(
-        std::clamp<Clock::duration>((Clock::now() - start) / 32, kShortestPause, kLongestPause));
-  }
-}
-
-StatusOr<std::vector<std::string>> Transaction::Collect(PushStep first, PushStep again, const std::string& argument) {
-  std::vector<PushReply> replies(scene_.host_leaders.size());
-  bool started = false;
-  const auto all_replied = [&](StepContext& context) -> StatusOr<bool> {
-    ASSIGN_OR_RETURN(const auto answers, started ? Send(context, again) : Send(context, first, argument));
-    started = true;
-    for (size_t rank = 0; rank < replies.size(); ++rank) {
-      if (!replies[rank]) replies[rank] = wire::Decode<PushReply>(answers[rank]);
-    }
-    return std::ranges::all_of(replies, &PushReply::has_value);
-  };
-  RETURN_IF_ERROR(WaitUntil(all_replied, /*cancellable=*/first != PushStep::kDrop));
-  std::vector<std::string> result;
-  result.reserve(replies.size());
-  for (PushReply& reply : replies) result.push_back(std::move(reply).value_or(""));
+template <typename Body, typename Reply>
+CommandResult<Reply> Transaction::RunOnRanks(BackgroundCommand<ForPush<Body>, Reply> command, Body body) {
+  RETURN_IF_ERROR(cancelled());
+  CommandResult<Reply> result = context_.engine.executor().Run(command, {id_, std::move(body)});
+  RETURN_IF_ERROR(cancelled());
   return result;
 }
 
-StatusOr<std::vector<std::string>> Transaction::Run(PushStep step, const std::string& argument) {
-  return Collect(step, PushStep::kPoll, argument);
+Status Transaction::Await(const std::function<StatusOr<bool>(StepContext&)>& condition) {
+  return context_.engine.Await([&](StepContext& step) -> StatusOr<bool> {
+    RETURN_IF_ERROR(cancelled());
+    return condition(step);
+  });
 }
 
-StatusOr<int64_t> Transaction::NextVersion(StepContext& context) const {
+// Checks the push's conditions against the version that it would replace, and returns the new version's number.
+StatusOr<int64_t> Transaction::NextVersion(const std::optional<int64_t>& current, uint64_t base_id) const {
   const PushTarget& target = request_.target;
-  if (!target.base) RETURN_IF_ERROR(scene_.adapters.CheckName(target.adapter));
-  const std::optional<int64_t> current =
-      target.base ? context.base_version() : scene_.adapters.VersionOf(target.adapter);
   if (request_.if_version && request_.if_version != current) {
     const std::string what = target.base ? "the base weights are" : "adapter " + Quoted(target.adapter) + " is";
-    return Unready("the push builds on version ", *request_.if_version, ", but ", what,
-                   current ? absl::StrCat(" at version ", *current) : " not loaded");
+    return NotNow("the push builds on version ", *request_.if_version, ", but ", what,
+                  current ? absl::StrCat(" at version ", *current) : " not loaded");
+  }
+  if (request_.if_base_id && request_.if_base_id != base_id) {
+    return NotNow("the push was made for the base weights with the id ", *request_.if_base_id,
+                  ", but a push has replaced them, and their id is now ", base_id, "; check the base and push again");
   }
   if (request_.version) return *request_.version;
   if (current == std::numeric_limits<int64_t>::max()) return Invalid("no version follows ", *current, "; name one");
   return current.value_or(0) + 1;
 }
 
+std::optional<int64_t> Transaction::AdapterVersionNow() const {
+  const std::optional<NamedVersion> named = context_.adapters.names().Find(request_.target.adapter);
+  return named ? std::optional(named->version) : std::nullopt;
+}
+
 Status Transaction::Open() {
-  return scene_.engine.Call([this](StepContext& context) -> Status {
-    const PushTarget& target = request_.target;
-    if (target.base && context.weights_asleep())
-      return Unready("the weights are asleep; wake the tag \"weights\" first");
-    if (target.partial && context.generation_refused()) {
-      return Unready("the engine has no whole set of weights; push all of them first");
-    }
-    RETURN_IF_ERROR(NextVersion(context).status());
-    opened_ = true;
-    if (target.base) scene_.balancer.Freeze();
-    return Send(context, PushStep::kOpen, wire::Encode(target)).status();
+  OpenOrder order{request_.target};
+  if (request_.target.base) {
+    RETURN_IF_ERROR(OpenBase(order));
+  } else {
+    RETURN_IF_ERROR(context_.adapters.names().CheckPush(request_.target.adapter, /*host_bytes=*/0));
+    RETURN_IF_ERROR(NextVersion(AdapterVersionNow(), context_.engine.status().base.id).status());
+  }
+  opened_ = true;
+  return RunOnRanks(kOpenPush, std::move(order));
+}
+
+Status Transaction::OpenBase(OpenOrder& order) {
+  return context_.engine.Call([&](StepContext& step) -> Status {
+    // Whether the push brings the draft head is not known yet.
+    RETURN_IF_ERROR(step.weights().CheckPush({.partial = coverage_.partial, .draft_head = true}));
+    RETURN_IF_ERROR(NextVersion(step.base_version(), step.weights().id()).status());
+    context_.balancer.Freeze();
+    balancer_frozen_ = true;
+    // Staging touches live memory outside the devices' queues, where the last expert move may still be.
+    RETURN_IF_ERROR(step.executor().Call(kSynchronizeDevice));
+    ASSIGN_OR_RETURN(const std::vector<int64_t> spare_bytes, step.executor().Call(kSpareGpuBytes));
+    order.spare_device_bytes = spare_bytes.front();
+    return OkStatus();
   });
 }
 
-StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> specs, bool last) {
+// The checks that need no other rank.
+Status Transaction::AddToBatch(const std::vector<TensorSpec>& specs) {
   tensors_ += std::ssize(specs);
   if (tensors_ > kMaxPushedTensors) return Invalid("a push has at most ", kMaxPushedTensors, " tensors");
-  const bool repeated = tensors_ == 0 && !request_.target.same_tensors_as.empty();
-  if (last && tensors_ == 0 && !repeated) return Invalid("the push has no tensors; was the iterator used up already?");
   const size_t known_deltas = deltas_.size();
   for (size_t i = 0; i < specs.size(); ++i) {
     RETURN_IF_ERROR(CheckSpec(specs[i]));
@@ -134,24 +129,38 @@ StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> s
     if (bytes_ > kMaxPushedBytes) return absl::ResourceExhaustedError("the push is larger than any host holds");
     if (specs[i].delta) deltas_.push_back({batch_tensors_ + i, specs[i].name, specs[i].checksum});
   }
-  if (deltas_.size() > known_deltas) {
-    if (!request_.target.base || request_.target.in_place) return Invalid("only staged base weights take deltas");
-    if (!request_.if_version) return Invalid("a delta needs if_version, the version that it builds on");
-    RETURN_IF_ERROR(scene_.engine.Call([](StepContext& context) {
-      return context.generation_refused() ? Unready("the engine has no weights for a delta to build on") : OkStatus();
-    }));
-  }
+  batch_tensors_ += specs.size();
+  if (deltas_.size() == known_deltas) return OkStatus();
+  if (!request_.target.base || request_.target.in_place) return Invalid("only staged base weights take deltas");
+  if (!request_.if_version) return Invalid("a delta needs if_version, the version that it builds on");
+  if (!context_.engine.status().base.whole) return NotNow("the engine has no weights for a delta to build on");
+  coverage_.has_deltas = true;
+  return OkStatus();
+}
 
-  const size_t first = std::exchange(batch_tensors_, batch_tensors_ + specs.size());
-  ASSIGN_OR_RETURN(const auto answers, Run(PushStep::kDeclare, wire::Encode(DeclareOrder{std::move(specs), last})));
-  std::vector<DeclareReply> replies;
-  replies.reserve(answers.size());
-  for (const std::string& answer : answers) replies.push_back(wire::Decode<DeclareReply>(answer));
-  if (repeated) tensors_ = std::ssize(replies[0].needs.needed);
+StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> specs, bool last) {
+  const size_t first = batch_tensors_;
+  RETURN_IF_ERROR(AddToBatch(specs));
+  const bool listed_earlier = tensors_ == 0 && !request_.target.same_tensors_as.empty();
+  if (last && tensors_ == 0 && !listed_earlier) {
+    return Invalid("the push has no tensors; was the iterator used up already?");
+  }
+  ASSIGN_OR_RETURN(auto replies, RunOnRanks(kDeclareTensors, DeclareOrder{std::move(specs), last}));
+  const DeclareReply& reply = replies.front();
+  if (listed_earlier) tensors_ = std::ssize(reply.needs.needed);
+  coverage_.draft_head = reply.has_draft_head;
   // A tensor that the model skips has no checksum to verify.
   std::erase_if(deltas_, [&](const PendingDelta& delta) {
-    return delta.index >= first && replies[0].needs.stored_dtypes[delta.index - first].empty();
+    return delta.index >= first && reply.needs.stored_dtypes[delta.index - first].empty();
   });
+
+  // The switch checks these again, but here the refusal comes before the bytes are sent.
+  if (!request_.target.base) {
+    const int64_t host_bytes = AdapterHostBytes(std::max(bytes_, reply.adapter_bytes), tensors_);
+    RETURN_IF_ERROR(context_.adapters.names().CheckPush(request_.target.adapter, host_bytes));
+  } else if (last) {
+    RETURN_IF_ERROR(context_.engine.Call([this](StepContext& step) { return step.weights().CheckPush(coverage_); }));
+  }
   return replies;
 }
 
@@ -160,141 +169,177 @@ StatusOr<Declared> Transaction::Declare(std::vector<TensorSpec> specs, bool last
   ASSIGN_OR_RETURN(std::vector<DeclareReply> replies, Check(std::move(specs), last));
   const size_t count = replies[0].needs.needed.size();
 
-  const std::vector<int> hosts = HostNumbers(scene_.host_leaders);
+  const std::vector<int> hosts = HostNumbers(context_.host_leaders);
   std::vector<ReserveOrder> orders(std::ranges::max(hosts) + 1, {.needed = std::vector<uint8_t>(count)});
   for (size_t rank = 0; rank < replies.size(); ++rank) {
     ReserveOrder& order = orders[hosts[rank]];
     order.host_bytes += replies[rank].host_bytes;
     for (size_t i = 0; i < count; ++i) order.needed[i] |= replies[rank].needs.needed[i];
   }
-  ASSIGN_OR_RETURN(const auto layouts, Run(PushStep::kReserve, wire::Encode(orders)));
-  declared.hosts = FromHosts<HostLayout>(layouts, scene_.host_leaders);
+  ASSIGN_OR_RETURN(auto layouts, RunOnRanks(kReserveStaging, std::move(orders)));
+  declared.hosts = OnePerHost(std::move(layouts));
   declared.stored_dtypes = std::move(replies[0].needs.stored_dtypes);
   return declared;
 }
 
 StatusOr<double> Transaction::IdleSeconds() {
-  ASSIGN_OR_RETURN(const auto replies, Run(PushStep::kIdle));
-  return std::ranges::min(FromHosts<double>(replies, scene_.host_leaders));
+  ASSIGN_OR_RETURN(auto replies, RunOnRanks(kReportIdleSeconds));
+  return std::ranges::min(OnePerHost(std::move(replies)));
 }
 
-Status Transaction::Drain() {
-  return WaitUntil([this](StepContext& context) -> StatusOr<bool> {
-    if (!std::exchange(holding_admission_, true)) context.HoldAdmission(true);
-    if (!context.stepping()) context.Settle();
-    if (context.drained()) return true;
-    if (context.stepping()) return false;
-    if (context.generation_refused()) {
-      return Unready("running requests cannot finish, since their weights are gone; choose another policy");
+// Lets no request start, and waits until those that have started have finished.
+Status Transaction::DrainRequests() {
+  return Await([this](StepContext& step) -> StatusOr<bool> {
+    if (!std::exchange(holding_admission_, true)) step.HoldAdmission(true);
+    if (step.drained()) return true;
+    if (step.stepping()) return false;
+    if (!step.weights().refusal().ok()) {
+      return NotNow("running requests cannot finish, since their weights are gone; choose another policy");
     }
-    return Unready("running requests cannot finish while the engine stands still; resume or wake it, or choose ",
-                   "another policy");
+    return NotNow("running requests cannot finish while the engine stands still; resume or wake it, or choose ",
+                  "another policy");
   });
 }
 
-Status Transaction::Stage() {
+Status Transaction::BeginOverwrite(StepContext& step) {
+  // A later batch may still bring the draft head, which the switch checks.
+  BaseCoverage so_far = coverage_;
+  so_far.draft_head = true;
+  RETURN_IF_ERROR(step.weights().CheckPush(so_far));
+  step.BeginOverwrite(coverage_);
+  overwriting_ = true;
+  return OkStatus();
+}
+
+StatusOr<std::vector<StageReply>> Transaction::Stage() {
   const Clock::time_point start = Clock::now();
-  ASSIGN_OR_RETURN(const auto sealed, Run(PushStep::kSeal));
-  if (request_.target.in_place && !suspended_) {
-    if (request_.running == RunningPolicy::kFinish) RETURN_IF_ERROR(Drain());
-    RETURN_IF_ERROR(WaitUntil([this](StepContext& context) {
-      context.SuspendSteps(true);
-      return suspended_ = damaging_ = true;
+  ASSIGN_OR_RETURN(auto sealed, RunOnRanks(kSealBatch));
+  if (request_.target.in_place) {
+    if (request_.running == RunningPolicy::kFinish && !overwriting_) RETURN_IF_ERROR(DrainRequests());
+    const auto no_readers = context_.engine.ExcludeBaseReaders();
+    RETURN_IF_ERROR(Await([this](StepContext& step) -> StatusOr<bool> {
+      RETURN_IF_ERROR(BeginOverwrite(step));
+      return true;
     }));
   }
-  const auto layouts = FromHosts<HostLayout>(sealed, scene_.host_leaders);
-  ASSIGN_OR_RETURN(const auto replies, Run(PushStep::kStage, wire::Encode(layouts)));
+  ASSIGN_OR_RETURN(auto replies, RunOnRanks(kStageBatch, OnePerHost(std::move(sealed))));
+  batch_tensors_ = 0;
+  RETURN_IF_ERROR(VerifyDeltas(replies));
+  for (const StageReply& reply : replies) {
+    committed_.quantised.elements += reply.base.quantised.elements;
+    committed_.quantised.changed_codes += reply.base.quantised.changed_codes;
+  }
+  committed_.staging_seconds += SecondsSince(start);
+  return replies;
+}
 
-  std::vector<uint64_t> sums(std::exchange(batch_tensors_, 0));
-  for (size_t rank = 0; rank < replies.size() && !deltas_.empty(); ++rank) {
-    const auto parts = wire::Decode<std::vector<uint64_t>>(replies[rank]);
-    for (size_t i = 0; i < sums.size(); ++i) sums[i] += parts[i];
-  }
+Status Transaction::VerifyDeltas(const std::vector<StageReply>& replies) {
   for (const PendingDelta& delta : std::exchange(deltas_, {})) {
-    if (sums[delta.index] == delta.checksum) continue;
+    uint64_t sum = 0;
+    for (const StageReply& reply : replies) sum += reply.base.delta_checksums[delta.index];
+    if (sum == delta.checksum) continue;
     return absl::DataLossError(absl::StrCat("with its delta, ", Quoted(delta.name),
-                                            " does not match its checksum: the ",
-                                            "delta builds on other values than the engine has; send the whole tensor"));
+                                            " does not match its checksum: the delta builds on other values than the "
+                                            "engine has; send the whole tensor"));
   }
-  staging_seconds_ += SecondsSince(start);
   return OkStatus();
 }
 
 Status Transaction::Flush() {
   if (!request_.target.base) return Invalid("an adapter is checked as a whole, so it cannot be flushed");
-  return Stage();
-}
-
-// Has the adapter in a slot before the switch, if one is idle, so that no request waits for it.
-Status Transaction::LoadAdapter() {
-  return WaitUntil([this](StepContext& context) -> StatusOr<bool> {
-    if (adapter_id_ == 0) {
-      RETURN_IF_ERROR(NextVersion(context).status());
-      const uint64_t id = scene_.adapters.NewId();
-      RETURN_IF_ERROR(Send(context, PushStep::kKeep, wire::Encode(id)).status());
-      scene_.adapters.Adopt(adapter_id_ = id);
-    }
-    return context.weights_asleep() || !scene_.adapters.Loading(adapter_id_);
-  });
-}
-
-Status Transaction::SwitchBase(StepContext& context, int64_t version) {
-  damaging_ = true;
-  Status applied = Send(context, PushStep::kApply).status();
-  if (!applied.ok()) {
-    context.RefuseGeneration("a push failed on the device; push all weights again");
-    return applied;
-  }
-  damaging_ = false;
-  context.BaseChanged(version, request_.running);
-  if (context.generation_refused()) context.AllowGeneration();
-  return OkStatus();
+  return Stage().status();
 }
 
 StatusOr<Committed> Transaction::Commit(const std::function<void()>& switched) {
-  const PushTarget& target = request_.target;
-  if (target.base || tensors_ == 0) RETURN_IF_ERROR(Check({}, /*last=*/true).status());
-  RETURN_IF_ERROR(Stage());
-  if (!target.base) RETURN_IF_ERROR(LoadAdapter());
-  if (target.base && request_.running == RunningPolicy::kFinish) RETURN_IF_ERROR(Drain());
+  if (request_.target.base || tensors_ == 0) RETURN_IF_ERROR(Check({}, /*last=*/true).status());
+  RETURN_IF_ERROR(request_.target.base ? CommitBase(switched) : CommitAdapter(switched));
+  return committed_;
+}
 
-  Committed committed{.staging_seconds = staging_seconds_};
-  RETURN_IF_ERROR(WaitUntil([&](StepContext& context) -> StatusOr<bool> {
-    const Clock::time_point start = Clock::now();
-    ASSIGN_OR_RETURN(committed.version, NextVersion(context));
-    if (target.base) {
-      RETURN_IF_ERROR(SwitchBase(context, committed.version));
-    } else {
-      RETURN_IF_ERROR(scene_.adapters.Commit(target.adapter, adapter_id_, committed.version));
-      context.AdapterChanged(target.adapter, request_.running);
+StatusOr<AdapterSummary> Transaction::KeepAdapter(const std::string& first_base_copy) {
+  KeepOrder order;
+  if (!first_base_copy.empty()) {
+    StatusOr<std::vector<std::vector<uint8_t>>> by_rank;
+    const Status readable = context_.engine.ReadBase([&](const BaseStatus&) {
+      by_rank = RunOnRanks(kCompareBaseCopies);
+      return OkStatus();
+    });
+    if (!readable.ok()) {
+      return NotNow("tensor ", Quoted(first_base_copy), " has to be compared with the base weights, but ",
+                    readable.message(), ", or leave the tensor out");
     }
+    RETURN_IF_ERROR(by_rank.status());
+    order.copies_differ = DiffersOnAnyRank(*by_rank);
+  }
+  order.adapter_id = adapter_id_ = context_.adapters.NewId();
+  ASSIGN_OR_RETURN(const std::vector<AdapterSummary> summaries, RunOnRanks(kKeepAdapter, std::move(order)));
+  return summaries.front();
+}
+
+Status Transaction::CommitAdapter(const std::function<void()>& switched) {
+  ASSIGN_OR_RETURN(const std::vector<StageReply> staged, Stage());
+  ASSIGN_OR_RETURN(const AdapterSummary summary, KeepAdapter(staged.front().first_base_copy));
+  AdapterRegistry& adapters = context_.adapters;
+  return Await([&](StepContext& step) -> StatusOr<bool> {
+    const Clock::time_point start = Clock::now();
+    ASSIGN_OR_RETURN(committed_.version, NextVersion(AdapterVersionNow(), step.weights().id()));
+    // If an adapter slot is idle, the switch waits until it has been filled, so that no request has to.
+    if (!std::exchange(adapter_adopted_, true)) adapters.Adopt(adapter_id_, summary);
+    if (adapters.Loading(adapter_id_)) return false;
+
+    RETURN_IF_ERROR(adapters.Commit(request_.target.adapter, adapter_id_, committed_.version));
+    step.AdapterChanged(request_.target.adapter, request_.running);
+    committed_.commit_id = std::exchange(adapter_id_, 0);
+    committed_.base_id = step.weights().id();
+    adapters.Release(committed_.commit_id);
     switched();
-    committed.switch_seconds = SecondsSince(start);
+    committed_.switch_seconds = SecondsSince(start);
     return true;
-  }));
-  return committed;
+  });
+}
+
+Status Transaction::CommitBase(const std::function<void()>& switched) {
+  RETURN_IF_ERROR(Stage().status());
+  if (request_.running == RunningPolicy::kFinish) RETURN_IF_ERROR(DrainRequests());
+  const auto no_readers = context_.engine.ExcludeBaseReaders();
+  return Await([&](StepContext& step) -> StatusOr<bool> {
+    const Clock::time_point start = Clock::now();
+    ASSIGN_OR_RETURN(committed_.version, NextVersion(step.base_version(), step.weights().id()));
+    RETURN_IF_ERROR(step.weights().CheckPush(coverage_));
+    step.BeginOverwrite(coverage_);
+    overwriting_ = false;
+    if (Status applied = step.executor().Call(kApplyBase, {id_}); !applied.ok()) {
+      step.FailOverwrite(applied);
+      return applied;
+    }
+    step.CommitBase(coverage_, committed_.version, request_.running);
+    committed_.commit_id = committed_.base_id = step.weights().id();
+    switched();
+    committed_.switch_seconds = SecondsSince(start);
+    return true;
+  });
 }
 
 Status Transaction::Close(const Status& failure) {
-  if (!opened_) return failure;
-  // These fail only once the engine has stopped, and then nothing is left to undo.
-  Collect(PushStep::kDrop, PushStep::kDrop, "").IgnoreError();
-  scene_.engine
-      .Call([&](StepContext& context) {
-        if (damaging_) {
-          context.RefuseGeneration(absl::StrCat("the weights are half written, since a push failed (",
-                                                failure.message(), "); push all of them again"));
-        }
-        if (suspended_) context.SuspendSteps(false);
-        if (holding_admission_) context.HoldAdmission(false);
-        if (adapter_id_ != 0) scene_.adapters.Release(adapter_id_);
-        if (request_.target.base) scene_.balancer.Thaw();
-        return OkStatus();
-      })
-      .IgnoreError();
-  if (!damaging_) return failure;
-  return {failure.code(),
-          absl::StrCat(failure.message(), "; the engine will not generate until a whole push succeeds")};
+  Executor& executor = context_.engine.executor();
+  if (opened_) executor.Run(kClosePush, {id_}).IgnoreError();
+  if (adapter_id_ != 0 && !adapter_adopted_) executor.Start(kForgetAdapter, std::exchange(adapter_id_, 0));
+  if (!balancer_frozen_ && adapter_id_ == 0) return failure;
+
+  const auto undo = [&](StepContext& step) {
+    if (overwriting_) step.FailOverwrite(failure);
+    if (holding_admission_) step.HoldAdmission(false);
+    if (balancer_frozen_) context_.balancer.Thaw();
+    if (adapter_id_ != 0) context_.adapters.Release(adapter_id_);
+    return OkStatus();
+  };
+  context_.engine.Call(undo).IgnoreError();  // It fails only once the engine has stopped.
+  if (!overwriting_) return failure;
+  Status explained(failure.code(),
+                   absl::StrCat(failure.message(), "; the engine will not generate until a whole push succeeds"));
+  failure.ForEachPayload(
+      [&](absl::string_view type, const absl::Cord& payload) { explained.SetPayload(type, payload); });
+  return explained;
 }
 
 }  // namespace moiety

@@ -1,48 +1,41 @@
 #include "runtime/worker/cluster.h"
 
-#include <algorithm>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "core/wire.h"
+#include "runtime/worker/background.h"
 
 namespace moiety {
 namespace {
 
-enum class OrderKind : uint8_t { kLaunch, kCollect, kCall, kStop };
+// The first byte of each broadcast.
+enum class OrderKind : uint8_t { kLaunch, kCollect, kStepCommand, kStop };
 
-struct CallOrder {
-  std::string command;
-  std::string argument;
-
-  static auto Fields(auto& self) { return std::tie(self.command, self.argument); }
+struct StepCommandOrder {
+  std::string name;
+  std::string request;
 };
 
-struct CallReply {
-  absl::StatusCode code = absl::StatusCode::kOk;
-  std::string text;  // The reply, or the error's message.
-
-  static auto Fields(auto& self) { return std::tie(self.code, self.text); }
-};
-
-std::vector<std::string> GatherResults(const RankContext& context) {
+// The ranks of a tensor-parallel group all have the same result, so only the first sends it.
+std::vector<std::string> GatherStepResults(const RankContext& context) {
   return context.world.Gather(context.topology.tp_rank() == 0 ? wire::Encode(context.runner.Collect()) : "");
 }
 
-std::vector<std::string> GatherReplies(const RankContext& context, const CallOrder& order) {
-  const auto command = context.commands.find(order.command);
-  MOIETY_CHECK(command != context.commands.end(), "no command ", order.command);
-  StatusOr<std::string> reply = command->second(order.argument);
-  const absl::StatusCode code = reply.status().code();
-  return context.world.Gather(
-      wire::Encode(CallReply{code, reply.ok() ? *std::move(reply) : std::string(reply.status().message())}));
+std::vector<std::string> RunStepCommand(const RankContext& context, const StepCommandOrder& order) {
+  return context.world.Gather(wire::Encode(context.commands.Run(order.name, order.request)));
 }
 
-class Leader final : public Executor {
+class ClusterExecutor final : public Executor {
  public:
-  explicit Leader(const RankContext& context) : context_(context) {}
-  ~Leader() override { Send(OrderKind::kStop); }
+  explicit ClusterExecutor(const RankContext& context)
+      : context_(context), background_(context.world, context.commands) {}
+  ~ClusterExecutor() override { Broadcast(OrderKind::kStop); }
 
   void Launch(const StepPlan& plan) override {
-    Send(OrderKind::kLaunch, plan);
+    Broadcast(OrderKind::kLaunch, plan);
     context_.runner.Launch(plan);
   }
 
@@ -52,35 +45,31 @@ class Leader final : public Executor {
       result.groups.push_back(context_.runner.Collect());
       return result;
     }
-    Send(OrderKind::kCollect);
-    const std::vector<std::string> results = GatherResults(context_);
+    Broadcast(OrderKind::kCollect);
+    const std::vector<std::string> results = GatherStepResults(context_);
     for (size_t rank = 0; rank < results.size(); rank += context_.topology.tp_size) {
       result.groups.push_back(wire::Decode<GroupResult>(results[rank]));
     }
     return result;
   }
 
-  StatusOr<std::vector<std::string>> Call(const std::string& command, const std::string& argument) override {
-    const CallOrder order{command, argument};
-    Send(OrderKind::kCall, order);
-    const std::vector<std::string> encoded = GatherReplies(context_, order);
-    std::vector<std::string> replies;
-    for (const std::string& message : encoded) {
-      auto reply = wire::Decode<CallReply>(message);
-      if (reply.code != absl::StatusCode::kOk) {
-        const Status error(reply.code, reply.text);
-        return std::ranges::count(encoded, message) == std::ssize(encoded)
-                   ? error
-                   : WithContext(error, absl::StrCat("rank ", replies.size()));
-      }
-      replies.push_back(std::move(reply.text));
+ private:
+  EncodedReplies CallEncoded(const char* name, std::string request) override {
+    const StepCommandOrder order{name, std::move(request)};
+    Broadcast(OrderKind::kStepCommand, order);
+    std::vector<EncodedReply> replies;
+    for (const std::string& bytes : RunStepCommand(context_, order)) {
+      replies.push_back(wire::Decode<EncodedReply>(bytes));
     }
-    return replies;
+    return CombineReplies(std::move(replies));
   }
 
- private:
+  void StartEncoded(const char* name, std::string request, Completion done) override {
+    background_.Start(name, std::move(request), std::move(done));
+  }
+
   template <typename... Body>
-  void Send(OrderKind kind, const Body&... body) {
+  void Broadcast(OrderKind kind, const Body&... body) {
     if (context_.world.size() == 1) return;
     std::string message = wire::Encode(kind);
     (wire::Write(body, message), ...);
@@ -88,13 +77,15 @@ class Leader final : public Executor {
   }
 
   RankContext context_;
+  BackgroundDispatcher background_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> LeadRanks(const RankContext& context) { return std::make_unique<Leader>(context); }
+std::unique_ptr<Executor> LeadRanks(const RankContext& context) { return std::make_unique<ClusterExecutor>(context); }
 
 void FollowOrders(const RankContext& context) {
+  const std::jthread background([&context] { ServeBackgroundCommands(context.world, context.commands); });
   for (std::string message;;) {
     context.world.Broadcast(message);
     std::string_view body = message;
@@ -105,10 +96,10 @@ void FollowOrders(const RankContext& context) {
         context.runner.Launch(wire::Decode<StepPlan>(body));
         break;
       case OrderKind::kCollect:
-        GatherResults(context);
+        GatherStepResults(context);
         break;
-      case OrderKind::kCall:
-        GatherReplies(context, wire::Decode<CallOrder>(body));
+      case OrderKind::kStepCommand:
+        RunStepCommand(context, wire::Decode<StepCommandOrder>(body));
         break;
       case OrderKind::kStop:
         return;

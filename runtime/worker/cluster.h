@@ -1,24 +1,28 @@
-// How rank 0 drives the others: every order is one broadcast, carried out by all ranks in the same sequence.
+// How rank 0 drives the other ranks. It broadcasts each step and each step command, and all ranks carry them out on
+// their main threads in that order. Background commands take another route; see background.h.
 #pragma once
 
-#include <map>
 #include <memory>
-#include <string>
 
+#include "parallel/topology.h"
+#include "parallel/world.h"
+#include "runtime/engine/command_table.h"
+#include "runtime/engine/executor.h"
 #include "runtime/worker/step_runner.h"
-#include "runtime/worker/worker.h"
 
 namespace moiety {
 
-// A rank's side of it. All of it outlives the two functions' use of it.
+// The parts of one rank that carry out orders. They must outlive the executor, or the call of FollowOrders.
 struct RankContext {
   World& world;
   Topology topology;
   StepRunner& runner;
-  const std::map<std::string, Command>& commands;
+  const CommandTable& commands;
 };
 
+// For rank 0.
 std::unique_ptr<Executor> LeadRanks(const RankContext& context);
+// For every other rank. Returns when rank 0 destroys its executor.
 void FollowOrders(const RankContext& context);
 
 }  // namespace moiety

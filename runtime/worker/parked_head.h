@@ -1,4 +1,5 @@
-// Keeps the draft head on the host while the other weights are discarded, since trainers seldom have one to push.
+// Keeps the draft head's weights in host memory while sleep at level 2 discards all others. The push that follows the
+// sleep comes from a trainer, which seldom has a draft head to send.
 #pragma once
 
 #include <map>
@@ -11,11 +12,11 @@ namespace moiety {
 class ParkedHead {
  public:
   Status Save(const ParameterTable& table, Device& device);
-  // Does nothing unless the head was saved.
+  // Copies the saved weights back to the device. Does nothing if none are saved.
   Status Restore(Device& device);
 
  private:
-  std::map<const View*, std::vector<char>> saved_;
+  std::map<const View*, std::vector<char>> saved_;  // The bytes of each live matrix.
 };
 
 }  // namespace moiety

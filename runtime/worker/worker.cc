@@ -3,15 +3,18 @@
 #include <algorithm>
 #include <set>
 
+#include "core/host_memory.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
 #include "parallel/traffic.h"
 #include "runtime/engine/pools.h"
+#include "runtime/engine/sleep_commands.h"
 #include "runtime/weights/fingerprint.h"
 #include "runtime/weights/loader.h"
 #include "runtime/worker/binding.h"
 #include "runtime/worker/cluster.h"
+#include "runtime/worker/commands.h"
 #include "runtime/worker/parked_head.h"
 #include "runtime/worker/sizing.h"
 
@@ -20,7 +23,8 @@ namespace {
 
 constexpr int kMostLoadThreads = 8;
 
-// A step with every row in use and every sequence sampling. The page tables are still all zeros, so one page serves.
+// The step that needs the most memory: every row is in use, and every sequence samples. The page tables are still all
+// zeros when it runs, so a KV cache of one page is enough.
 StepPlan LargestStep(const EngineLimits& limits) {
   GroupPlan group;
   int rows_left = limits.max_num_batched_tokens;
@@ -81,12 +85,13 @@ class RankWorker final : public Worker {
   DType weight_dtype() const override { return model_.weight_dtype; }
 
   int64_t SpareBytes() override {
-    world_.AllGather("");  // Ranks that share this device have made their allocations.
+    world_.AllGather("");  // Waits until the ranks that share this device have made their allocations.
     const MemoryInfo memory = device().Memory();
     const auto allowed =
         static_cast<int64_t>(options_.gpu_memory_utilization * static_cast<double>(memory.total_bytes));
     const int64_t within_share = allowed - (free_at_start_ - memory.free_bytes);
-    // Graphs and libraries allocate a little later on, even if another program has taken the rest of the margin.
+    // CUDA graphs and libraries allocate some memory later. Leave them a margin even if another program has taken the
+    // part of the device that --gpu-memory-utilization left free.
     const int64_t margin = std::min(memory.total_bytes - allowed, memory.free_bytes / 10);
     int64_t least = std::min(within_share, memory.free_bytes - margin) / binding_.sharers;
     for (const std::string& theirs : world_.AllGather(wire::Encode(least)))
@@ -94,10 +99,7 @@ class RankWorker final : public Worker {
     return std::max<int64_t>(least, 0);
   }
 
-  void AddCommand(const std::string& name, Command command) override {
-    const bool added = commands_.emplace(name, std::move(command)).second;
-    MOIETY_CHECK(added, "two commands are called ", name);
-  }
+  CommandTable& commands() override { return commands_; }
 
   std::unique_ptr<Executor> Lead() override { return LeadRanks({world_, topology(), *runner_, commands_}); }
   void Follow() override { FollowOrders({world_, topology(), *runner_, commands_}); }
@@ -129,7 +131,8 @@ class RankWorker final : public Worker {
     return OkStatus();
   }
 
-  // Collective. Dummy weights have no tensors.
+  // Collective. Returns the checkpoint's tensors (none for dummy weights) once all ranks are known to see the same
+  // ones.
   StatusOr<TensorSet> TakeCheckpoint() {
     TensorSet checkpoint = std::move(model_.checkpoint);
     const StatusOr<std::string> mine = Fingerprint(options_.model, checkpoint);
@@ -178,7 +181,8 @@ class RankWorker final : public Worker {
 
   Status AllocateCaches() { return caches_->Allocate(PoolsOf(limits_), device()); }
 
-  // Lets the back end and NCCL take the memory that they need, before the cache takes the rest.
+  // Runs the largest step once, so that the back end and NCCL take the memory that they need before the KV cache takes
+  // the rest.
   Status WarmUp() {
     RETURN_IF_ERROR(world_.Agree(AllocateCaches()));
     runner_->Launch(LargestStep(limits_));
@@ -186,6 +190,7 @@ class RankWorker final : public Worker {
     return world_.Agree(device().Synchronize());
   }
 
+  // The kinds of adapter work that a step can have, each of which needs CUDA graphs of its own.
   std::vector<LoraStages> BoundStages() {
     std::set<LoraStages> stages = {LoraStages::kNone};
     for (const LoraTarget& target : parameters().lora_targets()) {
@@ -195,25 +200,31 @@ class RankWorker final : public Worker {
   }
 
   void AddOwnCommands() {
-    AddCommand("report", [this](const std::string& /*argument*/) {
-      return absl::StrCat(R"({"weight_bytes": )", parameters().bytes(), R"(, "kv_cache_bytes": )", caches_->bytes(),
-                          R"(, "graph_steps": )", runner_->graph_steps(), R"(, "collectives": )", traffic_.collectives,
-                          R"(, "sent_bytes": )", traffic_.sent_bytes, "}");
+    commands_.Add(kReportRank, [this](NoRequest) {
+      return RankReport{parameters().bytes(), caches_->bytes(), runner_->graph_steps(), traffic_.collectives,
+                        traffic_.sent_bytes};
     });
-    AddCommand("sleep", [this](const std::string& level) -> StatusOr<std::string> {
-      if (level == "2") RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
+    commands_.Add(kSynchronizeDevice, [this](NoRequest) { return device().Synchronize(); });
+    commands_.Add(kSpareGpuBytes, [this](NoRequest) { return device().is_gpu() ? SpareBytes() : 0; });
+    commands_.Add(kCheckSleep, [this](SleepLevel level) {
+      if (level != SleepLevel::kMoveWeightsToHost || !device().is_gpu()) return OkStatus();
+      return RequireHostBytes(parameters().bytes() * world_.host_size(), "keeping the weights", "sleep at level 2");
+    });
+    commands_.Add(kSleep, [this](SleepLevel level) {
+      const bool keep_weights = level == SleepLevel::kMoveWeightsToHost;
+      if (!keep_weights) RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
-      RETURN_IF_ERROR(device().Sleep(MemoryTag::kWeights, /*keep=*/level == "1"));
-      return "";
+      return device().Sleep(MemoryTag::kWeights, keep_weights);
     });
-    AddCommand("wake", [this](const std::string& tag) -> StatusOr<std::string> {
-      RETURN_IF_ERROR(device().Wake(tag == "weights" ? MemoryTag::kWeights : MemoryTag::kKvCache));
-      if (tag == "weights") RETURN_IF_ERROR(parked_head_.Restore(device()));
-      return "";
+    commands_.Add(kWake, [this](SleepingMemory memory) {
+      if (memory == SleepingMemory::kKvCache) return device().Wake(MemoryTag::kKvCache);
+      RETURN_IF_ERROR(device().Wake(MemoryTag::kWeights));
+      return parked_head_.Restore(device());
     });
   }
 
-  // Destroyed from the last: graphs before communicators, and all memory before its device.
+  // The order matters, since members are destroyed last to first: CUDA graphs must go before the communicators, and all
+  // device memory before the device.
   EngineOptions options_;
   World& world_;
   Binding binding_;
@@ -229,7 +240,7 @@ class RankWorker final : public Worker {
   std::unique_ptr<ForwardPass> pass_;
   std::unique_ptr<StepRunner> runner_;
   ParkedHead parked_head_;
-  std::map<std::string, Command> commands_;
+  CommandTable commands_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <random>
 
@@ -91,7 +92,6 @@ struct Item {
   std::optional<std::string> note;
   std::vector<int64_t> values;
 
-  static auto Fields(auto& self) { return std::tie(self.name, self.note, self.values); }
   bool operator==(const Item&) const = default;
 };
 
@@ -100,7 +100,6 @@ struct Message {
   std::optional<int32_t> limit;
   std::vector<Item> items;
 
-  static auto Fields(auto& self) { return std::tie(self.kind, self.limit, self.items); }
   bool operator==(const Message&) const = default;
 };
 
@@ -117,6 +116,23 @@ TEST(WireTest, RandomMessagesSurviveTheTrip) {
     }
     ASSERT_TRUE(wire::Decode<Message>(wire::Encode(message)) == message) << "round " << round;
   }
+}
+
+struct Nested {
+  std::optional<Item> first;
+  Item second;
+  std::array<int32_t, 3> fixed = {};
+  std::optional<int32_t> preset = 7;
+  std::vector<std::vector<uint8_t>> ragged;
+  bool last = false;
+
+  bool operator==(const Nested&) const = default;
+};
+
+TEST(WireTest, EveryMemberTravelsWithoutBeingListed) {
+  const Nested sent = {Item{"a", "b", {1}}, {"c", std::nullopt, {2, 3}}, {4, 5, 6}, std::nullopt, {{}, {8, 9}}, true};
+  EXPECT_EQ(wire::CountMembers<Nested>(), 6);
+  EXPECT_TRUE(wire::Decode<Nested>(wire::Encode(sent)) == sent);
 }
 
 TEST(WireDeathTest, AShortMessageEndsTheProcess) {

@@ -1,12 +1,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <list>
 #include <set>
 
-#include "core/wire.h"
 #include "kernels/backend.h"
 #include "runtime/adapters/registry.h"
 #include "runtime/adapters/slot_pool.h"
+#include "runtime/engine/command_table.h"
 #include "tests/lora/toy_model.h"
 
 namespace moiety {
@@ -33,8 +34,8 @@ class Rank {
     ASSERT_TRUE(pool_->RefreshExperts(0).ok());
   }
   void Finish(int slot) {
-    pool_->Wait();
-    ASSERT_FALSE(pool_->Poll(slot).value());
+    ASSERT_TRUE(pool_->Fill(slot).ok());
+    ASSERT_TRUE(pool_->EndLoad(slot, /*filled=*/true).ok());
   }
 
   // Everything that kernels would read for the slot's experts.
@@ -81,7 +82,7 @@ TEST(SlotPool, MovesDuringLoadsAndSleepEndLikeAFreshLoad) {
   for (int round = 0; round < 60; ++round) {
     const int slot = static_cast<int>(random() % 3);
     resident[slot] = adapters[random() % adapters.size()];
-    live.pool().Load(slot, resident[slot]);
+    live.pool().BeginLoad(slot, resident[slot]);
     for (int move = 0; move < 4; ++move) {
       if (move == 2) live.Finish(slot);
       std::swap(slots[random() % slots.size()], slots[random() % slots.size()]);
@@ -94,50 +95,76 @@ TEST(SlotPool, MovesDuringLoadsAndSleepEndLikeAFreshLoad) {
     }
     Rank fresh(backend->device(), slots);
     for (int i = 0; i < 3; ++i) {
-      if (resident[i]) fresh.pool().Load(i, resident[i]);
-      fresh.Finish(i);
+      if (resident[i]) {
+        fresh.pool().BeginLoad(i, resident[i]);
+        fresh.Finish(i);
+      }
       ASSERT_EQ(live.Contents(i), fresh.Contents(i)) << "round " << round << ", slot " << i;
     }
   }
 }
 
-// Two ranks whose loads take a random number of polls.
+// Stands for all ranks. Its background commands complete in any order, when the test lets them.
 class Ranks : public Executor {
  public:
   static constexpr int kSlots = 3;
 
+  Ranks() {
+    commands_.Add(kBeginSlotLoads, [this](const std::vector<SlotLoad>& loads) {
+      for (const SlotLoad& load : loads) {
+        EXPECT_TRUE(kept.contains(load.id) && !asleep && claims[load.slot] == 0 && !loading[load.slot]);
+        contents[load.slot] = load.id;
+        loading[load.slot] = true;
+      }
+      return OkStatus();
+    });
+    commands_.Add(kFillSlot, [this](int32_t slot) {
+      EXPECT_TRUE(loading[slot] && !asleep);
+      return fill_status;
+    });
+    commands_.Add(kEndSlotLoad, [this](SlotLoadEnd end) {
+      EXPECT_TRUE(std::exchange(loading[end.slot], false) && !asleep);
+      return OkStatus();
+    });
+    commands_.Add(kRefillSlots, [](NoRequest) { return OkStatus(); });
+    commands_.Add(kForgetAdapter, [this](uint64_t id) {
+      EXPECT_EQ(kept.erase(id), 1);
+      return OkStatus();
+    });
+  }
+
   void Launch(const StepPlan&) override {}
   StepResult Collect() override { return {}; }
-  StatusOr<std::vector<std::string>> Call(const std::string& command, const std::string& argument) override {
-    if (command == kAdapterSleepCommand) polls_left = {};
-    if (command != kAdapterSlotsCommand) {
-      asleep = command == kAdapterSleepCommand;
-      return std::vector<std::string>(2);
-    }
-    const auto orders = wire::Decode<SlotOrders>(argument);
-    for (const SlotLoad& load : orders.loads) {
-      EXPECT_TRUE(cached.contains(load.id) && !asleep && claims[load.slot] == 0 && !Loading(load.slot));
-      contents[load.slot] = load.id;
-      for (auto& left : polls_left) left[load.slot] = static_cast<int>(random() % 4);
-    }
-    for (const uint64_t id : orders.drops) EXPECT_EQ(cached.erase(id), 1);
-    std::vector<std::string> replies;
-    for (auto& rank : polls_left) {
-      std::vector<SlotReport> reports;
-      for (int& left : rank) reports.push_back({(left = std::max(left - 1, 0)) > 0, error});
-      replies.push_back(wire::Encode(reports));
-    }
-    return replies;
-  }
-  bool Loading(int64_t slot) const { return polls_left[0][slot] + polls_left[1][slot] > 0; }
 
-  std::mt19937 random;
-  std::set<uint64_t> cached;
+  // Completes each open background command with a probability of 1 in `odds`.
+  void Complete(int odds) {
+    open_.remove_if([&](const std::function<void()>& complete) {
+      if (random_() % odds != 0) return false;
+      complete();
+      return true;
+    });
+  }
+
+  std::set<uint64_t> kept;
   std::array<uint64_t, kSlots> contents = {};
   std::array<int, kSlots> claims = {};
-  std::array<std::array<int, kSlots>, 2> polls_left = {};
+  std::array<bool, kSlots> loading = {};
   bool asleep = false;
-  std::string error;
+  bool complete_at_once = false;
+  Status fill_status;
+
+ private:
+  EncodedReplies CallEncoded(const char* name, std::string request) override {
+    return CombineReplies({commands_.Run(name, request)});
+  }
+  void StartEncoded(const char* name, std::string request, Completion done) override {
+    open_.emplace_back([=, this] { done(CallEncoded(name, request)); });
+    if (complete_at_once) Complete(1);
+  }
+
+  CommandTable commands_;
+  std::list<std::function<void()>> open_;
+  std::mt19937 random_;
 };
 
 class Registry : public ::testing::Test {
@@ -149,22 +176,24 @@ class Registry : public ::testing::Test {
 
   void Push(const std::string& name, bool commit = true) {
     const uint64_t id = registry_.NewId();
-    ranks_.cached.insert(id);
-    registry_.Adopt(id);
+    ranks_.kept.insert(id);
+    registry_.Adopt(id, {});
     EXPECT_TRUE(!commit || registry_.Commit(name, id, static_cast<int64_t>(id)).ok());
     registry_.Release(id);
   }
 
   // What the engine does for a step.
   void Step(bool asleep = false) {
-    registry_.Update(ranks_, asleep);
+    ranks_.asleep = asleep;
+    ranks_.Complete(3);
+    registry_.Update(asleep);
     for (Request& request : requests_) {
       if (asleep) break;
       if (request.slot < 0) {
         request.slot = registry_.ClaimSlot(request.id)->slot;
         if (request.slot >= 0) ++ranks_.claims[request.slot];
       }
-      ASSERT_TRUE(request.slot < 0 || (ranks_.contents[request.slot] == request.id && !ranks_.Loading(request.slot)));
+      ASSERT_TRUE(request.slot < 0 || (ranks_.contents[request.slot] == request.id && !ranks_.loading[request.slot]));
     }
   }
 
@@ -179,7 +208,7 @@ class Registry : public ::testing::Test {
   }
 
   Ranks ranks_;
-  AdapterRegistry registry_{Ranks::kSlots, 0, [](uint64_t) { return LoraStages::kAll; }};
+  AdapterRegistry registry_{ranks_, Ranks::kSlots, {}};
   std::vector<Request> requests_;
 };
 
@@ -198,7 +227,10 @@ TEST_F(Registry, NoSlotInUseIsRewrittenEveryRequestIsServedAndNothingLeaks) {
     if (action >= 9 && action < 13 && !requests_.empty()) End(random() % requests_.size());
     if (action >= 13) Step();
     if (round % 97 == 0) {
-      registry_.BeforeSleep(ranks_, 2);
+      ranks_.Complete(1);
+      ranks_.complete_at_once = true;
+      registry_.PrepareSleep(SleepLevel::kDiscardWeights);
+      ranks_.complete_at_once = false;
       Push(name());
       Step(/*asleep=*/true);
       Step();
@@ -212,19 +244,19 @@ TEST_F(Registry, NoSlotInUseIsRewrittenEveryRequestIsServedAndNothingLeaks) {
     }
   }
   for (const AdapterListing& listing : registry_.List()) EXPECT_TRUE(registry_.Unload(listing.name).ok());
-  while (registry_.Update(ranks_, false)) {
-  }
-  EXPECT_THAT(ranks_.cached, ::testing::IsEmpty());
+  ranks_.Complete(1);
+  EXPECT_THAT(ranks_.kept, ::testing::IsEmpty());
 }
 
 TEST_F(Registry, AFailedLoadFailsItsRequestAndIsTriedAgain) {
-  ranks_.error = "no memory";
+  ranks_.complete_at_once = true;
+  ranks_.fill_status = absl::InternalError("no memory");
   Push("a");
   const uint64_t id = registry_.Acquire("a")->id;
-  while (registry_.Update(ranks_, false)) {
-  }
+  Step();
+  Step();
   EXPECT_THAT(std::string(registry_.ClaimSlot(id).status().message()), ::testing::HasSubstr("no memory"));
-  ranks_.error.clear();
+  ranks_.fill_status = OkStatus();
   requests_.push_back({id});
   for (int step = 0; step < 6; ++step) Step();
   EXPECT_GE(requests_[0].slot, 0);

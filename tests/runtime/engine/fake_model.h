@@ -16,6 +16,7 @@
 #include "runtime/engine/executor.h"
 #include "runtime/engine/pools.h"
 #include "runtime/engine/request.h"
+#include "runtime/engine/sleep_commands.h"
 
 namespace moiety::fake {
 
@@ -127,10 +128,14 @@ class Model final : public Executor {
     return std::move(flight.result);
   }
 
-  StatusOr<std::vector<std::string>> Call(const std::string& command, const std::string& argument) override {
-    commands.push_back(command + " " + argument);
-    if (command == "sleep") LoseCache();
+  EncodedReplies CallEncoded(const char* name, std::string /*request*/) override {
+    commands.emplace_back(name);
+    if (commands.back() == kSleep.name) LoseCache();
     return std::vector<std::string>(1);
+  }
+
+  void StartEncoded(const char* /*name*/, std::string /*request*/, Completion done) override {
+    done(std::vector<std::string>(1));
   }
 
  private:

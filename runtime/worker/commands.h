@@ -1,0 +1,26 @@
+// The rank commands that the worker itself handles, besides those for sleep (runtime/engine/sleep_commands.h).
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/engine/command.h"
+
+namespace moiety {
+
+struct RankReport {
+  int64_t weight_bytes = 0;
+  int64_t kv_cache_bytes = 0;
+  int64_t graph_steps = 0;  // Steps that replayed a CUDA graph.
+  int64_t collectives = 0;
+  int64_t sent_bytes = 0;
+};
+
+inline constexpr StepCommand<NoRequest, RankReport> kReportRank{"report rank"};
+
+// Waits until the device has finished all work queued so far.
+inline constexpr StepCommand<NoRequest> kSynchronizeDevice{"synchronize device"};
+
+// Worker::SpareBytes on a GPU, and 0 on the CPU. Every rank gives the same answer.
+inline constexpr StepCommand<NoRequest, int64_t> kSpareGpuBytes{"spare GPU bytes"};
+
+}  // namespace moiety
