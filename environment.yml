@@ -14,6 +14,7 @@ dependencies:
   - libabseil
   - libgrpc
   - libhwy
+  - libmicrohttpd
   - libprotobuf
   - nlohmann_json
   - openmpi

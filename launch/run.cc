@@ -19,7 +19,8 @@ namespace {
 
 constexpr int kUsageStatus = 2;
 
-// For commands that start no MPI.
+// A command that starts no MPI may still be run under mpirun or srun. Only the first of its processes should do the
+// work.
 bool IsFirstRank() {
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
     if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
@@ -27,7 +28,8 @@ bool IsFirstRank() {
   return true;
 }
 
-// Ranks exchange raw structs and work out their layout alone, so a difference would go wrong in silence.
+// Ranks exchange raw structs, and each derives its share of the model from its own flags. Ranks with different builds
+// or flags would therefore compute wrong results without any error.
 Status CheckRanksAlike(const std::vector<std::string>& arguments, World& world) {
   if (world.size() == 1) return OkStatus();
   const std::string my_flags = absl::StrJoin(arguments, " ");
@@ -49,8 +51,8 @@ Status CheckRanksAlike(const std::vector<std::string>& arguments, World& world) 
   return OkStatus();
 }
 
-// gRPC's threads come and go, and each of the allocator's arenas keeps what its last one freed. With glibc's eight to a
-// core, a server's resident memory would creep up for a long time.
+// gRPC's threads come and go, and each of malloc's arenas keeps the memory that its threads have freed. With glibc's
+// default of eight arenas for each core, a server's resident memory would creep up for a long time.
 void LimitArenas() {
   constexpr int kArenas = 4;
   if (std::getenv("MALLOC_ARENA_MAX") == nullptr) mallopt(M_ARENA_MAX, kArenas);
@@ -78,7 +80,7 @@ int Report(const Status& status, bool first_rank) {
 }  // namespace
 
 int Run(const std::vector<std::string>& arguments) {
-  // These come back as errors from the write that caused them.
+  // When these signals are ignored, the write that would raise them returns an error instead.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 
@@ -87,7 +89,8 @@ int Run(const std::vector<std::string>& arguments) {
 
   if (line.ok() && line->command == Subcommand::kServe) LimitArenas();
 
-  // Even for a usage error: were another rank to exit first, the launcher would kill rank 0 before it had spoken.
+  // MPI starts even after a usage error. If another rank exited first, the launcher would kill rank 0 before it had
+  // printed the error.
   const StatusOr<std::unique_ptr<World>> started =
       World::Start((line.ok() ? line->engine : EngineOptions()).rank_timeout);
   if (!started.ok()) return Report(started.status(), true);

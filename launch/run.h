@@ -1,4 +1,4 @@
-// The program, on every rank.
+// The body of `main`, on every rank: parses the command line, starts MPI if the command needs it, and runs the command.
 #pragma once
 
 #include <string>

@@ -1,8 +1,6 @@
 #include "launch/serve.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <absl/strings/str_format.h>
 
@@ -12,13 +10,15 @@
 #include <functional>
 #include <random>
 
-#include "core/files.h"
 #include "core/log.h"
 #include "core/same_file.h"
 #include "launch/follow.h"
+#include "launch/ready_file.h"
 #include "launch/signals.h"
 #include "runtime/metrics/metrics.h"
+#include "runtime/metrics/metrics_server.h"
 #include "runtime/rank/rank.h"
+#include "runtime/server/acceptor.h"
 #include "runtime/server/addresses.h"
 #include "runtime/server/balance_service.h"
 #include "runtime/server/engine_service.h"
@@ -31,9 +31,6 @@
 namespace moiety {
 namespace {
 
-// A longer file was not written as a ready file.
-constexpr int kLongestAddress = 300;
-
 std::string AgreeOnInstanceId(World& world) {
   std::random_device entropy;
   std::string id = absl::StrFormat("%08x%08x%08x%08x", entropy(), entropy(), entropy(), entropy());
@@ -41,18 +38,18 @@ std::string AgreeOnInstanceId(World& world) {
   return id;
 }
 
-Status ClearReadyFile(const std::string& path) {
-  if (path.empty()) return OkStatus();
-  struct stat facts = {};
-  if (stat(path.c_str(), &facts) == 0 && (!S_ISREG(facts.st_mode) || facts.st_size > kLongestAddress)) {
-    return Invalid("--ready-file ", path, " exists and is not a ready file");
+// Null if there is no --ready-file, and on every rank but the first.
+StatusOr<std::unique_ptr<ReadyFile>> ClaimReadyFile(const ServerOptions& options, const World& world,
+                                                    const std::string& instance_id) {
+  const std::string& path = options.ready_file;
+  if (world.rank() != 0 || path.empty()) return std::unique_ptr<ReadyFile>();
+  if (SameFile(path, options.api_key_file) || SameFile(path, options.admin_key_file)) {
+    return Invalid("--ready-file ", path, " is a key file");
   }
-  unlink(path.c_str());
-  const std::string folder = path.substr(0, path.rfind('/') + 1) + ".";
-  return access(folder.c_str(), W_OK) == 0 ? OkStatus() : ErrnoError("cannot write " + path);
+  return ReadyFile::Claim(path, instance_id);
 }
 
-// Another host's endpoint takes pushes alone, and is as widely reachable as the first.
+// Every host after the first listens only for pushed bytes: on a free port, and beyond loopback if the first does.
 ServerOptions OptionsForHost(ServerOptions options, const World& world) {
   if (world.rank() == 0) return options;
   options.port = 0;
@@ -60,18 +57,10 @@ ServerOptions OptionsForHost(ServerOptions options, const World& world) {
   return options;
 }
 
-// Whatever can be refused before the model loads.
-StatusOr<Access> Prepare(const ServerOptions& options, const World& world, const std::string& instance_id) {
+// Reads the keys and tries this host's endpoint, so that a bad flag is refused before the model loads.
+StatusOr<Access> PrepareEndpoint(const ServerOptions& options, const World& world, const std::string& instance_id) {
   if (world.host_rank() != 0) return Access();
-  StatusOr<Access> access = Access::Load(options, instance_id);
-  if (world.rank() == 0) {
-    const std::string& ready = options.ready_file;
-    if (!ready.empty() && (SameFile(ready, options.api_key_file) || SameFile(ready, options.admin_key_file))) {
-      return Invalid("--ready-file ", ready, " is a key file");
-    }
-    RETURN_IF_ERROR(ClearReadyFile(ready));
-  }
-  RETURN_IF_ERROR(access.status());
+  ASSIGN_OR_RETURN(Access access, Access::Load(options, instance_id));
   RETURN_IF_ERROR(Listener::Check(options));
   return access;
 }
@@ -81,11 +70,17 @@ Status CheckMetrics(const ServeOptions& serve, const Access& access) {
   if (serve.metrics_port > 0 && serve.metrics_port == serve.server.port) {
     return Invalid("--metrics-port and --port are both ", serve.metrics_port, "; they must differ");
   }
-  if (!serve.server.ssl_certfile.empty() && !serve.server.insecure && !IsLoopback(serve.metrics_host).value_or(true)) {
+  ASSIGN_OR_RETURN(const bool loopback, IsLoopback(serve.metrics_host, "--metrics-"));
+  const bool exposed = !loopback && !serve.server.insecure;
+  if (exposed && !serve.server.ssl_certfile.empty()) {
     return Invalid("metrics never use TLS, and other machines can reach --metrics-host ", serve.metrics_host,
                    "; keep them on loopback, or pass --insecure");
   }
-  return Metrics::Check(serve.metrics_host, serve.metrics_port, access, serve.server.insecure);
+  if (exposed && access.MayGenerate("")) {
+    return Invalid("other machines can reach --metrics-host ", serve.metrics_host,
+                   "; pass --api-key-file, or --insecure");
+  }
+  return CheckCanListen(serve.metrics_host, serve.metrics_port, "--metrics-");
 }
 
 EngineFacts FactsOf(Worker& worker) {
@@ -97,9 +92,10 @@ EngineFacts FactsOf(Worker& worker) {
           .ranks = worker.world().size()};
 }
 
-// `addresses` has an entry for each rank, which is empty unless it leads a host.
+// Rank 0's part: serves until a signal arrives. `addresses` has an entry for each rank: the address of its endpoint if
+// it is the first rank of a further host, and otherwise empty.
 Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::Service& staging,
-            std::vector<std::string> addresses) {
+            std::vector<std::string> addresses, std::unique_ptr<ReadyFile> ready) {
   Worker& worker = *rank.worker;
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, serve.max_queued_requests));
   Engine& engine = *leader->engine;
@@ -112,7 +108,7 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
   const auto weights = MakeWeightsService(pushes, access);
   const auto balance = MakeBalanceService(*leader->balancer, access);
   ASSIGN_OR_RETURN(const auto listener,
-                   Listener::Start(serve.server, {generation.get(), weights.get(), &staging, balance.get()}));
+                   Listener::Start(serve.server, access, {generation.get(), weights.get(), &staging, balance.get()}));
   addresses[0] = listener->address();
   for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = addresses[worker.world().host_leaders()[i]];
   pushes.SetAddresses(addresses);
@@ -121,26 +117,33 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
     LogInfo("stopping on ", signal);
     engine.Stop();
   });
-  const std::string& ready = serve.server.ready_file;
-  Status announced =
-      serve.metrics_port < 0 ? OkStatus() : metrics.Expose(serve.metrics_host, serve.metrics_port, access);
-  if (announced.ok() && !ready.empty()) announced = WriteFileAtomically(ready, listener->address() + "\n");
+  StatusOr<std::unique_ptr<MetricsServer>> metrics_server = std::unique_ptr<MetricsServer>();
+  if (serve.metrics_port >= 0) {
+    metrics_server =
+        MetricsServer::Start(serve.metrics_host, serve.metrics_port, access, [&metrics] { return metrics.Scrape(); });
+  }
+  Status announced = metrics_server.status();
+  if (announced.ok() && ready != nullptr) announced = ready->Announce(listener->address());
   if (announced.ok()) {
     LogInfo("serving on ", listener->address());
   } else {
     engine.Stop();  // Run still answers the calls that have come in.
   }
   engine.Run();
-  if (!ready.empty()) unlink(ready.c_str());
+  ready.reset();  // At once, since mpirun may kill this rank before the listener has shut down.
   return announced;
 }
 
 }  // namespace
 
 Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& world) {
+  RaiseDescriptorLimit();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const ServerOptions local = OptionsForHost(serve.server, world);
-  const StatusOr<Access> access = Prepare(local, world, AgreeOnInstanceId(world));
+  const std::string instance_id = AgreeOnInstanceId(world);
+  StatusOr<std::unique_ptr<ReadyFile>> ready = ClaimReadyFile(local, world, instance_id);
+  RETURN_IF_ERROR(world.Agree(ready.status()));
+  const StatusOr<Access> access = PrepareEndpoint(local, world, instance_id);
   RETURN_IF_ERROR(world.Agree(access.status()));
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? CheckMetrics(serve, *access) : OkStatus()));
   if (world.host_size() < world.size() && IsLoopback(local.host).value_or(false)) {
@@ -154,10 +157,10 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
 
   const std::unique_ptr<grpc::Service> staging = MakeStagingService(sync, *access);
   StatusOr<std::unique_ptr<Listener>> endpoint = std::unique_ptr<Listener>();
-  if (world.host_rank() == 0 && world.rank() != 0) endpoint = Listener::Start(local, {staging.get()});
+  if (world.host_rank() == 0 && world.rank() != 0) endpoint = Listener::Start(local, *access, {staging.get()});
   RETURN_IF_ERROR(world.Agree(endpoint.status()));
   std::vector<std::string> addresses = world.Gather(*endpoint == nullptr ? "" : (*endpoint)->address());
-  if (world.rank() == 0) return Lead(serve, rank, *access, *staging, std::move(addresses));
+  if (world.rank() == 0) return Lead(serve, rank, *access, *staging, std::move(addresses), *std::move(ready));
   FollowLeader(*rank.worker);
   return OkStatus();
 }

@@ -17,7 +17,7 @@ struct ServeOptions {
   int metrics_port = -1;  // 0 picks a free one, and -1 is off.
 };
 
-// Collective.
+// Every rank calls this.
 Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& world);
 
 }  // namespace moiety

@@ -11,7 +11,7 @@ namespace {
 sem_t arrived;
 std::atomic<int> last_signal = 0;
 
-void Note(int number) {
+void OnSignal(int number) {
   last_signal = number;
   sem_post(&arrived);
 }
@@ -27,7 +27,7 @@ SignalWatch::SignalWatch(std::function<void(const char*)> handler, std::chrono::
   sem_init(&arrived, 0, 0);
   for (const int number : {SIGTERM, SIGINT, SIGUSR1}) {
     struct sigaction action = {};
-    action.sa_handler = Note;
+    action.sa_handler = OnSignal;
     action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
     sigaction(number, &action, nullptr);
   }

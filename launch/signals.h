@@ -1,4 +1,4 @@
-// SIGTERM, SIGINT and SIGUSR1 as a call on an ordinary thread.
+// Turns SIGTERM, SIGINT and SIGUSR1 into a call on an ordinary thread, where the handler may lock, allocate and log.
 #pragma once
 
 #include <chrono>
@@ -8,7 +8,8 @@
 
 namespace moiety {
 
-// One at a time. Once one has existed, these signals no longer end the process by themselves, but for a second SIGINT.
+// Only one may exist at a time. From the first one on, these signals no longer end the process, except that a second
+// SIGINT does.
 class SignalWatch {
  public:
   // Calls `handler` with the first signal's name, `delay` after it, unless the watch has ended by then.

@@ -6,7 +6,7 @@ set -euo pipefail
 declare -A groups=(
   [engine]="g++ cmake ninja-build ccache pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler
     protobuf-compiler-grpc libabsl-dev libopenmpi-dev openmpi-bin libhwy-dev libcli11-dev nlohmann-json3-dev
-    libspdlog-dev libxxhash-dev libre2-dev prometheus-cpp-dev python3-venv"
+    libspdlog-dev libxxhash-dev libre2-dev prometheus-cpp-dev libmicrohttpd-dev python3-venv"
   [test]="libgtest-dev libgmock-dev"
   [lint]="clang-format clang-tidy git"
   [fuzz]="clang libclang-rt-dev"

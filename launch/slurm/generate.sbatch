@@ -25,7 +25,8 @@ while
   kill -0 "$engine" 2>/dev/null # A signal ends `wait` early.
 do :; done
 
-# 75 is the engine's "stopped"; srun reports more if a rank died of a signal. A cancelled job was not warned.
+# The engine exits with 75 when a signal stops it, and srun reports a higher status if a signal killed a rank. A job
+# that was cancelled got no warning, and is not requeued.
 if $warned && ((status >= 75)); then
   if ((${SLURM_RESTART_COUNT:-0} < ${MOIETY_MAX_REQUEUES:-20})); then
     echo "Near the time limit: requeueing job $SLURM_JOB_ID"

@@ -36,6 +36,11 @@ trainers=$((${#nodes[@]} - engines))
 export MOIETY_RUN_DIR=${MOIETY_RUN_DIR:-$PWD/moiety-$SLURM_JOB_ID} MASTER_ADDR=${nodes[engines]}
 run=$MOIETY_RUN_DIR
 mkdir -p "$run"
+# The engine would refuse a ready file that is in use, but by then the trainer could have reached the other job's engine.
+if [[ -e $run/ready.instance ]]; then
+  flock --nonblock --conflict-exit-code 75 "$run/ready.instance" true || (($? != 75)) ||
+    fail "another job's engine is using $run; give each job its own MOIETY_RUN_DIR"
+fi
 for key in "$run/api.key" "$run/admin.key"; do
   [[ -s $key ]] || (umask 077 && od -An -vtx1 -N32 /dev/urandom | tr -d ' \n' >"$key")
 done

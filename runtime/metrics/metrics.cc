@@ -1,17 +1,15 @@
 #include "runtime/metrics/metrics.h"
 
 #include <malloc.h>
-#include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
 
 #include <array>
 #include <atomic>
 #include <chrono>
 
 #include "core/json.h"
-#include "core/log.h"
-#include "runtime/server/addresses.h"
 #include "runtime/sync/transaction.h"
 
 namespace moiety {
@@ -35,7 +33,7 @@ struct PushRecord {
   std::atomic<int64_t> failed = 0;
 };
 
-// The samples of one name must be added one after another.
+// The series of one metric must be added one after another.
 void Add(Families& families, const char* name, const char* help, MetricType type, prometheus::ClientMetric sample) {
   const std::string full = absl::StrCat("moiety_", name);
   if (families.empty() || families.back().name != full) families.push_back({.name = full, .help = help, .type = type});
@@ -64,13 +62,14 @@ void AddEngine(Families& out, const Engine& engine) {
   const EngineStatus status = engine.status();
   const EngineCounters& counters = status.counters;
   const double pages = static_cast<double>(engine.limits().pages) * engine.limits().groups;
-  AddCounter(out, "prompt_tokens_total", "Of every sample that has started", counters.prompt_tokens);
+  AddCounter(out, "prompt_tokens_total", "Prompt tokens of every sample that has started", counters.prompt_tokens);
   AddCounter(out, "prompt_tokens_cached_total", "Prompt tokens from the prefix cache", counters.cached_tokens);
   AddCounter(out, "generation_tokens_total", "Tokens generated", counters.generated_tokens);
   AddCounter(out, "spec_decode_num_draft_tokens_total", "Drafts that were verified", counters.draft_tokens);
   AddCounter(out, "spec_decode_num_accepted_tokens_total", "Drafts that were accepted", counters.accepted_draft_tokens);
   AddCounter(out, "finished_samples_total", "Samples that have ended", counters.finished_samples);
-  AddCounter(out, "num_preemptions_total", "Samples that gave up their pages", counters.preemptions);
+  AddCounter(out, "num_preemptions_total", "Samples that were preempted, and gave up their KV cache pages",
+             counters.preemptions);
   AddCounter(out, "steps_total", "Forward passes", counters.steps);
   AddCounter(out, "device_seconds_total", "Time that steps took", counters.device_seconds);
   AddGauge(out, "num_requests_running", "Samples that hold pages", status.running);
@@ -112,7 +111,7 @@ void AddBalance(Families& out, Balancer& balancer) {
   }
 }
 
-// By whether the push is of base weights.
+// `pushes` holds the record of adapter pushes, and then that of base weights.
 void AddPushes(Families& out, const std::array<PushRecord, 2>& pushes) {
   const std::array<Labels, 2> labels = {Labels{{"target", "adapter"}}, Labels{{"target", "base"}}};
   for (const int i : {0, 1}) {
@@ -128,11 +127,11 @@ void AddPushes(Families& out, const std::array<PushRecord, 2>& pushes) {
 
 }  // namespace
 
-class Metrics::Collector final : public prometheus::Collectable {
+class Metrics::Collector {
  public:
   explicit Collector(const Leader& leader) : leader_(leader) {}
 
-  Families Collect() const override {
+  Families Collect() const {
     Families out;
     AddAdapters(out, leader_);
     AddEngine(out, *leader_.engine);
@@ -154,21 +153,12 @@ class Metrics::Collector final : public prometheus::Collectable {
   const Leader& leader_;
 };
 
-Status Metrics::Check(const std::string& host, int port, const Access& access, bool insecure) {
-  const StatusOr<bool> loopback = IsLoopback(host, "--metrics-");
-  RETURN_IF_ERROR(loopback.status());
-  if (!*loopback && access.MayGenerate("") && !insecure) {
-    return Invalid("other machines can reach --metrics-host ", host, "; pass --api-key-file, or --insecure");
-  }
-  return CheckCanListen(host, port, "--metrics-");
-}
-
 Metrics::Metrics(const Leader& leader) : collector_(std::make_shared<Collector>(leader)) {}
 
 Metrics::~Metrics() = default;
 
 OutputSink Metrics::Time(const std::vector<Request>& requests, OutputSink sink) {
-  std::vector<bool> before_first;
+  std::vector<bool> before_first;  // For each request: it is streamed, and its first token is still to come.
   before_first.reserve(requests.size());
   for (const Request& request : requests) before_first.push_back(request.stream);
   return [record = collector_, start = Clock::now(), before_first = std::move(before_first),
@@ -196,19 +186,6 @@ void Metrics::NotePush(bool base, const StatusOr<Committed>& outcome) {
   record.switching.Observe(outcome->switch_seconds);
 }
 
-Status Metrics::Expose(const std::string& host, int port, const Access& access) {
-  try {
-    exposer_ = std::make_unique<prometheus::Exposer>(JoinHostPort(host, port));
-  } catch (const std::exception& error) {
-    return Invalid("cannot serve metrics on ", JoinHostPort(host, port), ": ", error.what());
-  }
-  if (!access.MayGenerate("")) {
-    exposer_->RegisterAuth([&access](const std::string&, const std::string& key) { return access.MayGenerate(key); },
-                           "moiety");
-  }
-  exposer_->RegisterCollectable(collector_);
-  LogInfo("metrics on http://", JoinHostPort(ReachableHost(host), exposer_->GetListeningPorts().front()), "/metrics");
-  return OkStatus();
-}
+std::string Metrics::Scrape() const { return prometheus::TextSerializer().Serialize(collector_->Collect()); }
 
 }  // namespace moiety

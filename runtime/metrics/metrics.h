@@ -1,4 +1,4 @@
-// Prometheus metrics of a serving engine.
+// The Prometheus metrics of a serving engine. metrics_server.h serves them over HTTP.
 #pragma once
 
 #include <memory>
@@ -7,22 +7,14 @@
 
 #include "core/status.h"
 #include "runtime/rank/rank.h"
-#include "runtime/server/access.h"
-
-namespace prometheus {
-class Exposer;
-}  // namespace prometheus
 
 namespace moiety {
 
 struct Committed;
 
-// Keeps the times of requests and pushes. The rest is read from the engine at each scrape.
+// Records how long requests and pushes take. Every other metric is read from the engine at each scrape.
 class Metrics {
  public:
-  // What Expose would refuse, found before the model loads.
-  static Status Check(const std::string& host, int port, const Access& access, bool insecure);
-
   explicit Metrics(const Leader& leader);
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
@@ -30,17 +22,16 @@ class Metrics {
 
   // Any thread. Returns a sink that times the requests from now, and passes their outputs on.
   OutputSink Time(const std::vector<Request>& requests, OutputSink sink);
-  // Any thread.
+  // Any thread. Records a push, of base weights or of an adapter, that has ended.
   void NotePush(bool base, const StatusOr<Committed>& outcome);
 
-  // Serves /metrics. A scrape waits for the step thread, so Engine::Run must follow.
-  Status Expose(const std::string& host, int port, const Access& access);
+  // Any thread but the step thread, which it waits for. Returns all metrics in Prometheus's text format.
+  std::string Scrape() const;
 
  private:
   class Collector;
 
   std::shared_ptr<Collector> collector_;
-  std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
 }  // namespace moiety

@@ -6,8 +6,6 @@
 #include <netdb.h>
 #include <unistd.h>
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
@@ -19,45 +17,49 @@
 namespace moiety {
 namespace {
 
-union Address {
-  sockaddr any;
-  sockaddr_in v4;
-  sockaddr_in6 v6;
-
-  bool is_v4() const { return any.sa_family == AF_INET; }
-  bool loopback() const {
-    return is_v4() ? ntohl(v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET : IN6_IS_ADDR_LOOPBACK(&v6.sin6_addr);
-  }
-  bool wildcard() const { return is_v4() ? v4.sin_addr.s_addr == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(&v6.sin6_addr); }
-};
-
 // Never empty.
-StatusOr<std::vector<Address>> Resolve(const std::string& host, int port = 0, const char* flags = "--") {
+StatusOr<std::vector<SocketAddress>> Resolve(const std::string& host, const char* flag_prefix = "--") {
   const std::string bare = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(bare.c_str(), std::to_string(port).c_str(), &hints, &found); error != 0) {
-    return Invalid(flags, "host ", Quoted(host), " is no name or address (the port goes in ", flags,
+  if (const int error = getaddrinfo(bare.c_str(), nullptr, &hints, &found); error != 0) {
+    return Invalid(flag_prefix, "host ", Quoted(host), " is no name or address (the port goes in ", flag_prefix,
                    "port): ", gai_strerror(error));
   }
-  std::vector<Address> addresses;
+  std::vector<SocketAddress> addresses;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    std::memcpy(&addresses.emplace_back(), entry->ai_addr, entry->ai_addrlen);
+    const auto same = [entry](const SocketAddress& known) {  // /etc/hosts may list an address twice.
+      return std::memcmp(&known.any, entry->ai_addr, entry->ai_addrlen) == 0;
+    };
+    if (std::ranges::none_of(addresses, same))
+      std::memcpy(&addresses.emplace_back(), entry->ai_addr, entry->ai_addrlen);
   }
   freeaddrinfo(found);
   return addresses;
 }
 
-// Returns errno, or 0.
-int TryBind(const Address& address) {
-  const int probe = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (probe < 0) return errno;
-  const absl::Cleanup closer = [probe] { close(probe); };
+// Returns the socket, or minus errno.
+int ListenAt(SocketAddress address, int port) {
+  (address.is_v4() ? address.v4.sin_port : address.v6.sin6_port) = htons(port);
+  const int opened = socket(address.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (opened < 0) return -errno;
   const int on = 1;
-  setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  return bind(probe, &address.any, address.is_v4() ? sizeof(address.v4) : sizeof(address.v6)) == 0 ? 0 : errno;
+  const int off = 0;
+  setsockopt(opened, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  if (!address.is_v4()) setsockopt(opened, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
+  if (bind(opened, &address.any, address.size()) == 0 && listen(opened, SOMAXCONN) == 0) return opened;
+  const int error = errno;
+  close(opened);
+  return -error;
 }
 
+// A wildcard stands for IPv4 and IPv6 alike, since the machine's name, which clients are given, may resolve to either.
+int ListenEverywhere(int port) {
+  const int both = ListenAt({.v6 = {.sin6_family = AF_INET6}}, port);
+  return both >= 0 || both == -EADDRINUSE ? both : ListenAt({.v4 = {.sin_family = AF_INET}}, port);
+}
+
+// The IPv4 address of the first interface that is up and is not loopback, or else 127.0.0.1.
 std::string FirstOutsideAddress() {
   ifaddrs* interfaces = nullptr;
   std::array<char, INET_ADDRSTRLEN> text = {"127.0.0.1"};
@@ -74,27 +76,57 @@ std::string FirstOutsideAddress() {
 
 }  // namespace
 
-StatusOr<bool> IsLoopback(const std::string& host, const char* flags) {
-  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, 0, flags));
-  return std::ranges::all_of(addresses, [](const Address& address) { return address.loopback(); });
+bool SocketAddress::is_loopback() const {
+  if (!is_v4() && !IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr)) return IN6_IS_ADDR_LOOPBACK(&v6.sin6_addr);
+  return ntohl(is_v4() ? v4.sin_addr.s_addr : v6.sin6_addr.s6_addr32[3]) >> 24 == IN_LOOPBACKNET;
 }
 
-Status CheckCanListen(const std::string& host, int port, const char* flags) {
-  ASSIGN_OR_RETURN(const std::vector<Address> addresses, Resolve(host, port, flags));
-  std::vector<int> errors;
-  errors.reserve(addresses.size());
-  for (const Address& address : addresses) errors.push_back(TryBind(address));
-  // One of a name's addresses will do, but another server on any of them would get some of our clients.
-  const bool in_use = std::ranges::count(errors, EADDRINUSE) > 0;
-  if (!in_use && std::ranges::count(errors, 0) > 0) return OkStatus();
-  return Invalid("cannot listen on ", JoinHostPort(host, port), ": ", std::strerror(in_use ? EADDRINUSE : errors[0]),
-                 in_use ? absl::StrCat("; choose another ", flags, "port, or 0 for a free one")
-                        : absl::StrCat("; check ", flags, "host and ", flags, "port"));
+bool SocketAddress::is_wildcard() const {
+  return is_v4() ? v4.sin_addr.s_addr == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(&v6.sin6_addr);
+}
+
+SocketAddress LocalAddress(int socket) {
+  SocketAddress address = {};
+  socklen_t size = sizeof(address);
+  getsockname(socket, &address.any, &size);
+  return address;
+}
+
+StatusOr<bool> IsLoopback(const std::string& host, const char* flag_prefix) {
+  ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(host, flag_prefix));
+  return std::ranges::all_of(addresses, [](const SocketAddress& address) { return address.is_loopback(); });
+}
+
+StatusOr<std::vector<int>> Listen(const std::string& host, int port, const char* flag_prefix) {
+  ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(host, flag_prefix));
+  std::vector<int> sockets;
+  int error = 0;
+  for (const SocketAddress& address : addresses) {
+    const int shared_port = sockets.empty() ? port : LocalAddress(sockets.front()).port();
+    const int opened = address.is_wildcard() ? ListenEverywhere(shared_port) : ListenAt(address, shared_port);
+    if (opened >= 0) {
+      sockets.push_back(opened);
+    } else if (error != EADDRINUSE) {
+      error = -opened;
+    }
+  }
+  // One of a name's addresses is enough, but another server on any of them would get some of our clients.
+  if (!sockets.empty() && error != EADDRINUSE) return sockets;
+  for (const int socket : sockets) close(socket);
+  return Invalid("cannot listen on ", JoinHostPort(host, port), ": ", std::strerror(error),
+                 error == EADDRINUSE ? absl::StrCat("; choose another ", flag_prefix, "port, or 0 for a free one")
+                                     : absl::StrCat("; check ", flag_prefix, "host and ", flag_prefix, "port"));
+}
+
+Status CheckCanListen(const std::string& host, int port, const char* flag_prefix) {
+  ASSIGN_OR_RETURN(const std::vector<int> sockets, Listen(host, port, flag_prefix));
+  for (const int socket : sockets) close(socket);
+  return OkStatus();
 }
 
 std::string ReachableHost(const std::string& host) {
-  const StatusOr<std::vector<Address>> addresses = Resolve(host);
-  if (!addresses.ok() || !addresses->front().wildcard()) return host;
+  const StatusOr<std::vector<SocketAddress>> addresses = Resolve(host);
+  if (!addresses.ok() || !addresses->front().is_wildcard()) return host;
   std::array<char, 256> name = {};
   gethostname(name.data(), name.size() - 1);
   return IsLoopback(name.data()).value_or(true) ? FirstOutsideAddress() : name.data();

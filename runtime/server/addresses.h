@@ -1,18 +1,46 @@
-// Where a server listens, and what clients should dial.
+// Network addresses: opening the sockets that a server listens on, and naming the address that clients should dial.
+// Error messages put `flag_prefix` before "host" and "port", as in "--metrics-port".
 #pragma once
 
+#include <netinet/in.h>
+
 #include <string>
+#include <vector>
 
 #include "core/status.h"
 
 namespace moiety {
 
-// Whether only this machine can reach `host`. An error if it does not resolve. Errors put `flags` before
-// "host" and "port".
-StatusOr<bool> IsLoopback(const std::string& host, const char* flags = "--");
+union SocketAddress {
+  sockaddr_in6 v6;
+  sockaddr_in v4;
+  sockaddr any;
 
-// Tries the address, and lets it go again.
-Status CheckCanListen(const std::string& host, int port, const char* flags = "--");
+  bool is_v4() const { return any.sa_family == AF_INET; }
+  bool is_loopback() const;
+  bool is_wildcard() const;
+  int port() const { return ntohs(is_v4() ? v4.sin_port : v6.sin6_port); }
+  socklen_t size() const { return is_v4() ? sizeof(v4) : sizeof(v6); }
+};
+
+// An accepted TCP connection.
+struct Connection {
+  int socket = -1;
+  SocketAddress local = {};
+  SocketAddress peer = {};
+};
+
+// The address that a socket is bound to.
+SocketAddress LocalAddress(int socket);
+
+// Whether only this machine can reach `host`. An error if it does not resolve.
+StatusOr<bool> IsLoopback(const std::string& host, const char* flag_prefix = "--");
+
+// Non-blocking sockets that listen on one port at each address of `host`; at least one. The caller closes them.
+StatusOr<std::vector<int>> Listen(const std::string& host, int port, const char* flag_prefix = "--");
+
+// What Listen would refuse.
+Status CheckCanListen(const std::string& host, int port, const char* flag_prefix = "--");
 
 // `host` itself, unless it is a wildcard: then this machine's name, or else one of its addresses.
 std::string ReachableHost(const std::string& host);

@@ -13,7 +13,7 @@ class BalanceService final : public v1::Balance::Service {
 
   grpc::Status Rebalance(grpc::ServerContext* context, const v1::RebalanceRequest* /*request*/,
                          v1::RebalanceResponse* response) override {
-    if (grpc::Status status = access_.Authorize(*context, Right::kAdmin); !status.ok()) return status;
+    if (grpc::Status status = access_.CheckInstance(*context); !status.ok()) return status;
     const StatusOr<RebalanceResult> result = balancer_.Rebalance();
     if (!result.ok()) return ToGrpc(result.status());
     response->set_experts_moved(result->experts_moved);
@@ -24,7 +24,7 @@ class BalanceService final : public v1::Balance::Service {
 
   grpc::Status ExpertLoads(grpc::ServerContext* context, const v1::ExpertLoadsRequest* /*request*/,
                            v1::ExpertLoadsResponse* response) override {
-    if (grpc::Status status = access_.Authorize(*context, Right::kGenerate); !status.ok()) return status;
+    if (grpc::Status status = access_.CheckInstance(*context); !status.ok()) return status;
     const StatusOr<LoadsSnapshot> snapshot = balancer_.CurrentLoads();
     if (!snapshot.ok()) return ToGrpc(snapshot.status());
     for (const std::vector<double>& loads : snapshot->loads) {
@@ -39,11 +39,11 @@ class BalanceService final : public v1::Balance::Service {
 
   grpc::Status ExpertMap(grpc::ServerContext* context, const v1::ExpertMapRequest* /*request*/,
                          v1::ExpertMapResponse* response) override {
-    if (grpc::Status status = access_.Authorize(*context, Right::kGenerate); !status.ok()) return status;
+    if (grpc::Status status = access_.CheckInstance(*context); !status.ok()) return status;
     const StatusOr<Placement> placement = balancer_.CurrentMap();
     if (!placement.ok()) return ToGrpc(placement.status());
-    for (const std::vector<int32_t>& slots : placement->layers) {
-      response->add_layers()->mutable_experts()->Add(slots.begin(), slots.end());
+    for (const std::vector<int32_t>& experts : placement->layers) {
+      response->add_layers()->mutable_experts()->Add(experts.begin(), experts.end());
     }
     response->set_ranks(placement->ranks);
     response->set_experts_moved(balancer_.experts_moved());

@@ -1,4 +1,4 @@
-// The moiety.v1.Balance service.
+// The gRPC service moiety.v1.Balance: reads expert loads and the expert map, and moves experts on request.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>

@@ -1,21 +1,31 @@
 #include "runtime/server/listener.h"
 
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/auth_metadata_processor.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <unistd.h>
 
 #include <chrono>
+#include <map>
+#include <optional>
 
 #include "core/files.h"
+#include "runtime/server/acceptor.h"
+#include "runtime/server/access.h"
 #include "runtime/server/addresses.h"
+#include "runtime/server/peer_users.h"
 
 namespace moiety {
 namespace {
 
-// A client whose machine vanishes closes no socket; pings find that out.
+using ConnectionSink = grpc::experimental::ExternalConnectionAcceptor;
+
+// A client whose machine vanishes closes no socket, so keepalive pings have to detect it.
 constexpr int kKeepaliveMilliseconds = 60'000;
-constexpr int kClientPingMilliseconds = 1000;
+constexpr int kClientPingMilliseconds = 1000;  // Clients may ping this often.
 // Open MPI kills its ranks a second after it passes on SIGTERM.
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
@@ -30,7 +40,8 @@ StatusOr<std::string> ReadPem(const char* flag, const std::string& path, const c
 
 StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const ServerOptions& options) {
   if (options.ssl_certfile.empty() && options.ssl_keyfile.empty() && options.ssl_ca_certs.empty()) {
-    return grpc::InsecureServerCredentials();
+    // gRPC's insecure credentials cannot hold a CallGate. The xDS wrapper can, and with no xDS server it adds nothing.
+    return grpc::XdsServerCredentials(grpc::InsecureServerCredentials());
   }
   if (options.ssl_certfile.empty() || options.ssl_keyfile.empty()) {
     return Invalid("TLS needs both --ssl-certfile and --ssl-keyfile");
@@ -46,24 +57,70 @@ StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const ServerOptio
   return grpc::SslServerCredentials(tls);
 }
 
+// gRPC runs this on the headers of each call, and ends the call without reading its message if it fails.
+class CallGate final : public grpc::AuthMetadataProcessor {
+ public:
+  CallGate(const Access& access, PeerUser user) : access_(access), user_(user) {}
+
+  bool IsBlocking() const override { return false; }
+  grpc::Status Process(const InputMetadata& headers, grpc::AuthContext* connection, OutputMetadata* /*consumed*/,
+                       OutputMetadata* /*response*/) override {
+    return access_.Admit(headers, user_, *connection);
+  }
+
+ private:
+  const Access& access_;
+  PeerUser user_;
+};
+
+// gRPC does not tell a CallGate who the peer is. So there is a gate for each kind of user, and each new connection is
+// handed to gRPC through the sink that has the right one.
+using SinksByUser = std::map<PeerUser, std::shared_ptr<ConnectionSink>>;
+
+StatusOr<SinksByUser> AddSinks(grpc::ServerBuilder& builder, const ServerOptions& options, const Access& access) {
+  using Type = grpc::ServerBuilder::experimental_type::ExternalConnectionType;
+  SinksByUser sinks;
+  for (const PeerUser user : {PeerUser::kEngineOwner, PeerUser::kAnother, PeerUser::kUnknown}) {
+    ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+    credentials->SetAuthMetadataProcessor(std::make_shared<CallGate>(access, user));
+    sinks[user] = builder.experimental().AddExternalConnectionAcceptor(Type::FROM_FD, credentials);
+  }
+  return sinks;
+}
+
+void HandToGrpc(const SinksByUser& sinks, const std::vector<Connection>& connections) {
+  const std::vector<std::optional<uid_t>> uids = FindPeerUsers(connections);
+  for (size_t i = 0; i < connections.size(); ++i) {
+    PeerUser user = PeerUser::kUnknown;
+    if (uids[i].has_value()) user = uids[i] == geteuid() ? PeerUser::kEngineOwner : PeerUser::kAnother;
+    ConnectionSink::NewConnectionParameters parameters;
+    parameters.fd = connections[i].socket;
+    sinks.at(user)->HandleNewConnection(&parameters);
+  }
+}
+
+// gRPC reports credentials that it cannot use only for a port that it opens itself, so this starts an empty server.
+Status TryCredentials(const std::shared_ptr<grpc::ServerCredentials>& credentials) {
+  grpc::CallbackGenericService no_methods;
+  grpc::ServerBuilder builder;
+  builder.RegisterCallbackGenericService(&no_methods).AddListeningPort("127.0.0.1:0", credentials);
+  if (builder.BuildAndStart() != nullptr) return OkStatus();
+  return Invalid("cannot use TLS; check that --ssl-keyfile is the key of --ssl-certfile, and that every file is whole");
+}
+
 }  // namespace
 
 Status Listener::Check(const ServerOptions& options) {
-  RETURN_IF_ERROR(Credentials(options).status());
+  ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+  if (!options.ssl_certfile.empty()) RETURN_IF_ERROR(TryCredentials(credentials));
   return CheckCanListen(options.host, options.port);
 }
 
-StatusOr<std::unique_ptr<Listener>> Listener::Start(const ServerOptions& options,
+StatusOr<std::unique_ptr<Listener>> Listener::Start(const ServerOptions& options, const Access& access,
                                                     const std::vector<grpc::Service*>& services) {
-  RETURN_IF_ERROR(CheckCanListen(options.host, options.port));
-  ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
-  const std::string wanted = JoinHostPort(options.host, options.port);
-  int port = 0;
-  builder.AddListeningPort(wanted, credentials, &port);
-  // With it, two engines would share a port in silence.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  ASSIGN_OR_RETURN(const SinksByUser sinks, AddSinks(builder, options, access));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMilliseconds);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
@@ -71,16 +128,20 @@ StatusOr<std::unique_ptr<Listener>> Listener::Start(const ServerOptions& options
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   for (grpc::Service* service : services) builder.RegisterService(service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr || port == 0) {
-    return Invalid("cannot listen on ", wanted,
-                   options.ssl_certfile.empty() ? "" : "; check that --ssl-keyfile is the key of --ssl-certfile");
-  }
-  return std::make_unique<Listener>(std::move(server), JoinHostPort(ReachableHost(options.host), port));
+  if (server == nullptr) return absl::InternalError("gRPC could not start its server");
+
+  const auto hand_over = [sinks](const std::vector<Connection>& connections) { HandToGrpc(sinks, connections); };
+  ASSIGN_OR_RETURN(auto acceptor, Acceptor::Start(options.host, options.port, Acceptor::Purpose::kClients, hand_over));
+  std::string address = JoinHostPort(ReachableHost(options.host), acceptor->port());
+  return std::make_unique<Listener>(std::move(server), std::move(acceptor), std::move(address));
 }
 
-Listener::Listener(std::unique_ptr<grpc::Server> server, std::string address)
-    : server_(std::move(server)), address_(std::move(address)) {}
+Listener::Listener(std::unique_ptr<grpc::Server> server, std::unique_ptr<Acceptor> acceptor, std::string address)
+    : server_(std::move(server)), acceptor_(std::move(acceptor)), address_(std::move(address)) {}
 
-Listener::~Listener() { server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace); }
+Listener::~Listener() {
+  acceptor_.reset();
+  server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+}
 
 }  // namespace moiety

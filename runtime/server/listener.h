@@ -1,4 +1,4 @@
-// One gRPC endpoint, with the health service.
+// One gRPC endpoint: its port, its TLS, the access check in front of every call, and the health service.
 #pragma once
 
 #include <memory>
@@ -15,16 +15,20 @@ class Service;
 
 namespace moiety {
 
-inline constexpr int kMaxMessageBytes = 128 << 20;  // Received.
+class Acceptor;
+class Access;
+
+inline constexpr int kMaxMessageBytes = 128 << 20;  // The largest message that the engine receives.
 
 class Listener {
  public:
-  // What Start would refuse, found without accepting a connection.
+  // What Start would refuse. Call it first, before the model loads: it alone finds a TLS key that does not match its
+  // certificate.
   static Status Check(const ServerOptions& options);
-  // The services, synchronous or not, must outlive the listener.
-  static StatusOr<std::unique_ptr<Listener>> Start(const ServerOptions& options,
+  // `access` and the services must outlive the listener.
+  static StatusOr<std::unique_ptr<Listener>> Start(const ServerOptions& options, const Access& access,
                                                    const std::vector<grpc::Service*>& services);
-  Listener(std::unique_ptr<grpc::Server> server, std::string address);
+  Listener(std::unique_ptr<grpc::Server> server, std::unique_ptr<Acceptor> acceptor, std::string address);
   // Gives open calls a moment, cancels the rest, and waits for their handlers.
   ~Listener();
 
@@ -33,6 +37,7 @@ class Listener {
 
  private:
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> acceptor_;
   std::string address_;
 };
 

@@ -1,4 +1,4 @@
-// The flags of "moiety serve" beyond those of the engine.
+// The flags of "moiety serve" that say where it listens and who may call it.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ struct ServerOptions {
   bool insecure = false;  // Listen beyond loopback without keys.
   std::string ssl_certfile;
   std::string ssl_keyfile;
-  std::string ssl_ca_certs;  // Clients must show a certificate that these sign.
+  std::string ssl_ca_certs;  // Clients must show a certificate that one of these has signed.
 };
 
 }  // namespace moiety

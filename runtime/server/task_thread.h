@@ -1,4 +1,4 @@
-// A thread that runs what it is given, in order.
+// A thread that runs the tasks posted to it, one at a time and in order.
 #pragma once
 
 #include <condition_variable>
@@ -15,7 +15,7 @@ class TaskThread {
   TaskThread() : thread_([this] { Run(); }) {}
   TaskThread(const TaskThread&) = delete;
   TaskThread& operator=(const TaskThread&) = delete;
-  // Runs what is left first.
+  // Waits for the tasks that are still queued.
   ~TaskThread() {
     Post([this] { stopping_ = true; });
     thread_.join();

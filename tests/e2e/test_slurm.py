@@ -1,5 +1,6 @@
 """The scripts of launch/slurm/ on a real two-node Slurm, and mpirun across the same hosts."""
 
+import fcntl
 import json
 import os
 import re
@@ -123,6 +124,16 @@ def test_a_trainer_finds_the_engine_beside_it(cluster, adapted):
     seen = json.loads((run / "seen.json").read_text())
     assert (seen["host"], seen["engine"][:3], seen["logprobs"]) == ("n2", "n1:", [adapted])
     assert not (run / "ready").exists()
+
+
+def test_a_second_job_in_a_live_run_folder_starts_no_trainer(cluster):
+    run = cluster.folder / "taken"
+    run.mkdir()
+    with open(run / "ready.instance", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # As a running engine does.
+        job = Job(cluster, "train.sbatch", "--model", MODEL, "--", "touch", run / "trained", MOIETY_RUN_DIR=run)
+        job.assert_exits_with(2)
+    assert "its own MOIETY_RUN_DIR" in job.log() and not (run / "trained").exists()
 
 
 def test_a_trainer_does_not_outlive_its_engine(cluster):
