@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <tuple>
 
 #include "core/status.h"
 
@@ -15,8 +14,6 @@ struct SharedFileAddress {
   int32_t pid = 0;
   int32_t fd = -1;
   std::string name;  // Unique, so that a reused pid or descriptor is noticed.
-
-  static auto Fields(auto& self) { return std::tie(self.pid, self.fd, self.name); }
 };
 
 // A memfd: /dev/shm is tiny in containers, and leaves files behind after a crash.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "core/status.h"
@@ -12,8 +11,6 @@ namespace moiety {
 struct VisibleGpu {
   std::string id;   // As Device::id.
   std::string bus;  // The PCI address as Linux spells it, "0000:3b:00.0". MIG instances of one card share it.
-
-  static auto Fields(auto& self) { return std::tie(self.id, self.bus); }
 };
 
 // The GPUs in order of CUDA ordinal, or the error of CountGpus if there is none. It creates no CUDA context.

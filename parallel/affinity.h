@@ -3,7 +3,6 @@
 
 #include <bitset>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "kernels/gpus.h"
@@ -28,8 +27,6 @@ struct RankResources {
   std::vector<VisibleGpu> gpus;  // By CUDA ordinal. Empty when the engine runs on the CPU.
   // For each of `gpus`, the cores on its NUMA node; an empty set if Linux does not say.
   std::vector<Cores> near;
-
-  static auto Fields(auto& self) { return std::tie(self.cores, self.gpus, self.near); }
 };
 
 // The GPU and the cores chosen for one rank.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <tuple>
 
 #include "core/log.h"
 #include "core/wire.h"
@@ -14,8 +13,6 @@ namespace {
 struct SentStatus {
   absl::StatusCode code = absl::StatusCode::kOk;
   std::string message;
-
-  static auto Fields(auto& self) { return std::tie(self.code, self.message); }
 };
 
 }  // namespace
