@@ -6,10 +6,12 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <variant>
 
 #include "bench/kinds.h"
 #include "core/log.h"
 #include "runtime/layers/attention.h"
+#include "runtime/layers/indexer.h"
 #include "runtime/models/model.h"
 #include "runtime/weights/formats.h"
 #include "runtime/weights/loader.h"
@@ -36,11 +38,13 @@ class AttentionBed {
   Status Open(World& world, DType weight_dtype, int context, int sequences, int rows) {
     const Formats formats;
     Builder builder(config_, weight_dtype, formats, table_);
-    const int top_k = config_.indexer.top_k;
+    const MlaConfig selecting = std::get<MlaConfig>(config_.layers[0].attention);
+    const IndexerConfig indexer = selecting.sparse.value_or(SparseConfig{}).indexer;
     for (int form = 0; form < kForms; ++form) {
-      config_.indexer.top_k = form == kDenseForm ? 0 : top_k;
-      config_.layers[0].has_indexer = config_.layers[0].selects = form == kSelectingForm;
-      layers_[form] = MakeLatentAttention(builder, absl::StrCat("form", form), 0);
+      MlaConfig attention = selecting;
+      if (form == kDenseForm) attention.sparse.reset();
+      if (form == kReusingForm) attention.sparse = SparseConfig{.indexer = indexer, .selects = false};
+      layers_[form] = MakeAttention(builder, absl::StrCat("form", form), attention);
     }
     RETURN_IF_ERROR(builder.status());
     RETURN_IF_ERROR(table_.Allocate(backend_.device()));
@@ -53,17 +57,17 @@ class AttentionBed {
     memory_.Plan(scratch_, DType::kU8, 1, rows * row_bytes + 16 * Arena::kAlignment);
     memory_.Plan(x_, dtype, rows, config_.hidden);
     memory_.Plan(out_, dtype, rows, config_.hidden);
-    memory_.Plan(selection_, DType::kI32, rows, top_k);
     memory_.Plan(indices_, DType::kI32, 1, 2 * rows + 3);
-    memory_.Plan(rope_, DType::kF32, context, config_.rope.width());
+    buffers_.Plan(builder.buffers(), context, rows, memory_);
     memory_.Plan(page_table_, DType::kI32, sequences, pages);
     caches_.resize(builder.caches().size());
     for (size_t i = 0; i < caches_.size(); ++i) {
       memory_.Plan(caches_[i].entries, dtype, sequences * pages * kPageSize, builder.caches()[i].width);
     }
     RETURN_IF_ERROR(memory_.Allocate(backend_.device(), MemoryTag::kScratch));
+    selection_ = buffers_.row_buffer(DeclareSelection(builder, indexer), rows);
     Randomise(x_, 1);
-    Randomise(rope_, std::sqrt(0.5F));
+    Randomise(buffers_.rope(builder.DeclareRope(selecting.rope)).table, std::sqrt(0.5F));
     for (CacheView& cache : caches_) {
       Randomise(cache.entries, 1);
       cache.page_table = page_table_;
@@ -88,15 +92,14 @@ class AttentionBed {
   void Run(int form) const {
     const Step step = {.backend = &backend_,
                        .group = group_.get(),
-                       .rope = {rope_, config_.rope.pairing},
+                       .buffers = &buffers_,
                        .caches = caches_,
                        .attention = {.decode_rows = spans_.empty() ? rows_ : 0,
                                      .spans = spans_,
                                      .device_spans = indices_.as<PrefillSpan>(),
                                      .positions = indices_.as<int32_t>() + 3,
                                      .sequences = indices_.as<int32_t>() + 3 + rows_,
-                                     .page_table = page_table_},
-                       .selection = selection_.Rows(0, rows_)};
+                                     .page_table = page_table_}};
     layers_[form]->Forward(step, Scratch(scratch_, x_.dtype), x_.Rows(0, rows_), out_.Rows(0, rows_));
   }
 
@@ -143,10 +146,11 @@ class AttentionBed {
   Backend& backend_;
   ModelConfig config_;
   ParameterTable table_;
-  std::array<std::unique_ptr<Attention>, kForms> layers_;
+  std::array<std::unique_ptr<Sublayer>, kForms> layers_;
   std::unique_ptr<Communicator> group_;
   Arena memory_;
-  View scratch_, x_, out_, selection_, rope_, page_table_;
+  LayerBuffers buffers_;
+  View scratch_, x_, out_, selection_, page_table_;
   View indices_;  // A span, then positions, then sequences.
   std::vector<CacheView> caches_;
   std::vector<PrefillSpan> spans_;
@@ -204,7 +208,8 @@ StatusOr<Json> BenchAttention(const BenchOptions& bench, const EngineOptions& op
   ASSIGN_OR_RETURN(const Binding binding, BindDevice(options, world));
   Backend& backend = *binding.backend;
   ASSIGN_OR_RETURN(const Model model, DeclareModel(options, 0, 1, backend.device().is_gpu()));
-  if (model.config.indexer.top_k == 0 || model.config.attention.latent_dim == 0) {
+  const auto* attention = std::get_if<MlaConfig>(&model.config.layers[0].attention);
+  if (attention == nullptr || !attention->sparse) {
     return Invalid("`moiety bench attention` needs a deepseek_v32 or glm_moe_dsa model");
   }
   const int context = bench.input_len;

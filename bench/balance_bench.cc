@@ -17,6 +17,7 @@
 #include "runtime/balance/flags.h"
 #include "runtime/balance/rank_balancer.h"
 #include "runtime/models/describe.h"
+#include "runtime/weights/loader.h"
 
 namespace moiety {
 namespace {
@@ -31,12 +32,12 @@ double SecondsSince(Clock::time_point start) { return std::chrono::duration<doub
 void SkewRouters(Worker& worker, int routed_experts) {
   const ParameterTable& table = worker.parameters();
   for (const LoraTarget& target : table.lora_targets()) {
-    if (!target.replaceable || target.parts[0].out != routed_experts) continue;
-    const auto router = std::ranges::find(table.parameters(), target.parts[0].modules[0] + ".weight", &Parameter::name);
+    if (!target.replaceable || target.base.parts[0].out != routed_experts) continue;
+    const auto router = std::ranges::find(table.parameters(), target.base.parts[0].modules[0] + ".weight", &Parameter::name);
     const auto index = static_cast<int>(router - table.parameters().begin());
     const View rows = table.Regions(index, 0).at(0).live;
     for (int expert = 0; expert < routed_experts; ++expert) {
-      const float spread = router->spread * std::exp2(1 - 2.0F * expert / routed_experts);
+      const float spread = DummySpread(*router) * std::exp2(1 - 2.0F * expert / routed_experts);
       worker.backend().FillRandom({.key = MixBits(index), .first = expert * rows.cols, .spread = spread},
                                   rows.Rows(expert, 1));
     }
@@ -191,7 +192,7 @@ StatusOr<Json> RunOnce(const BenchOptions& bench, const EngineOptions& options, 
   ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker, Worker::Load(options, world));
   ASSIGN_OR_RETURN(const std::unique_ptr<RankBalancer> mover,
                    RankBalancer::Create(*worker, [](int) { return OkStatus(); }));
-  const int routed = std::ranges::max(worker->parameters().lora_targets(), {}, &LoraTarget::experts).experts;
+  const int routed = std::ranges::max(worker->parameters().parameters(), {}, &Parameter::experts).experts;
   if (options.dummy_weights) SkewRouters(*worker, routed);
   AddReplayCommand(*worker);
   RETURN_IF_ERROR(worker->Start());

@@ -40,6 +40,8 @@ struct Activation {
   float limit = std::numeric_limits<float>::infinity();
   float sharpness = 1;
   float up_offset = 0;
+
+  bool operator==(const Activation&) const = default;
 };
 
 // With BackendOptions::fp8_activations, Linear and Experts round their inputs to FP8 before multiplying them by FP8

@@ -31,6 +31,8 @@ struct RouterRule {
   bool normalize = false;
   float scale = 1;
   GroupScore group_score = GroupScore::kBestTwo;
+
+  bool operator==(const RouterRule&) const = default;
 };
 
 // The k routes of each row. Both views are dense [rows, k].

@@ -36,7 +36,7 @@ class Survey {
   void AddExperts(const LoraTarget& target, const MatrixShard& part, bool adapted) {
     // Where experts are fused, old PEFT lets the names of their projections match nothing.
     for (const std::string& module : part.modules) AddModule(ExpertPath(module, 0), adapted, false);
-    for (const std::string& parameter : target.fused_parameters) {
+    for (const std::string& parameter : target.base.fused_parameters) {
       AddParameter(parameter, adapted);
       if (adapted) AddModule(parameter, true, false);
     }
@@ -119,7 +119,7 @@ Status RequireSavedModules(const AdapterConfig& config, const ModelTargets& mode
   for (const std::string& entry : config.modules_to_save) {
     bool known = false;
     for (int index = 0; index < model.size(); ++index) {
-      const std::vector<std::string>& modules = model[index].parts[0].modules;
+      const std::vector<std::string>& modules = model[index].base.parts[0].modules;
       const auto named = [&entry](const std::string& module) { return module.ends_with(entry); };
       if (!model[index].replaceable || std::ranges::none_of(modules, named)) continue;
       known = true;
@@ -138,7 +138,7 @@ Status RequireSavedModules(const AdapterConfig& config, const ModelTargets& mode
 }  // namespace
 
 bool TargetsAllExperts(const AdapterConfig& config, const LoraTarget& target) {
-  return std::ranges::any_of(target.fused_parameters,
+  return std::ranges::any_of(target.base.fused_parameters,
                              [&](const std::string& name) { return config.target_parameters.Contains(name); });
 }
 
@@ -151,7 +151,7 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
   const auto part_allowed = [&](const MatrixShard& part) {
     return std::ranges::any_of(site.kind == Site::Kind::kShared ? part.shared_modules : part.modules, allowed);
   };
-  return site.all_parts ? std::ranges::all_of(target.parts, part_allowed) : part_allowed(target.parts[site.part]);
+  return site.all_parts ? std::ranges::all_of(target.base.parts, part_allowed) : part_allowed(target.base.parts[site.part]);
 }
 
 Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter) {
@@ -159,10 +159,10 @@ Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Ad
   Survey survey(config);
   for (int index = 0; index < model.size(); ++index) {
     const LoraTarget& target = model[index];
-    for (size_t i = 0; i < target.parts.size(); ++i) {
-      const MatrixShard& part = target.parts[i];
+    for (size_t i = 0; i < target.base.parts.size(); ++i) {
+      const MatrixShard& part = target.base.parts[i];
       const PartFactors& factors = adapter.targets[index].parts[i];
-      if (target.moe_layer < 0) {
+      if (!target.base.routed()) {
         survey.AddDense(part.modules, !factors.pairs.empty());
         continue;
       }
@@ -172,7 +172,7 @@ Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Ad
     }
     const PartFactors& first = adapter.targets[index].parts[0];
     survey.AddFused(target.fused_modules,
-                    target.moe_layer < 0 ? !first.pairs.empty() : static_cast<bool>(first.shared));
+                    !target.base.routed() ? !first.pairs.empty() : static_cast<bool>(first.shared));
   }
   return survey.Conclude(adapter.warnings);
 }

@@ -10,7 +10,7 @@ int64_t Padded(int64_t rank) { return RoundUp(rank, kLoraRankAlignment); }
 
 // The shared MLP's factors for its slice that is one logical expert.
 Pair SliceOf(const LoraTarget& target, const MatrixShard& part, Pair pair, int slice) {
-  if (target.parts.size() == 2) {
+  if (target.base.parts.size() == 2) {
     const Range outputs = {slice * part.out, part.out};
     pair.b = pair.b.Rows(outputs);
     if (pair.bias) pair.bias = pair.bias.Cols(outputs);
@@ -49,7 +49,7 @@ class TargetLayout::Cutter {
   const Stored& stored() const { return stored_; }
 
   void PutA(const MatrixShard& part, const Pair& pair, LoraFactors& record) {
-    if (target_.cut == ShardAxis::kEmbedding) {
+    if (target_.base.axis == ShardAxis::kEmbedding) {
       record.a = Put(pair.a.Cols(part.cols).Transposed(), Padded(pair.rank()));
       record.a_rows = static_cast<int32_t>(Padded(pair.rank()));
       return;
@@ -81,12 +81,12 @@ class TargetLayout::Cutter {
 
   const void* PutReplacement(const MatrixShard& part, const HostTensor& weight) {
     const Matrix whole = Matrix::Of(weight);
-    const Matrix mine = whole.Rows(target_.cut == ShardAxis::kEmbedding ? part.cols : part.rows);
+    const Matrix mine = whole.Rows(target_.base.axis == ShardAxis::kEmbedding ? part.cols : part.rows);
     return Put(mine, mine.cols);
   }
 
  private:
-  bool partial() const { return target_.cut == ShardAxis::kInputs || target_.cut == ShardAxis::kEmbedding; }
+  bool partial() const { return target_.base.axis == ShardAxis::kInputs || target_.base.axis == ShardAxis::kEmbedding; }
 
   const void* Put(const Matrix& matrix, int64_t width) {
     for (const Stored* list : std::array<const Stored*, 2>{&common_, &stored_}) {
@@ -122,7 +122,7 @@ class TargetLayout::Cutter {
 };
 
 bool Sharding::Reduces(const LoraTarget& target) const {
-  return fully_sharded && topology.tp_size > 1 && target.cut != ShardAxis::kNone && target.cut != ShardAxis::kLatentUp;
+  return fully_sharded && topology.tp_size > 1 && target.base.axis != ShardAxis::kNone && target.base.axis != ShardAxis::kHeads;
 }
 
 TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factors, const Sharding& sharding,
@@ -132,7 +132,7 @@ TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factor
   CutCommon(cutter);
   common_ = cutter.stored();
   common_bytes_ = static_cast<int64_t>(cutter.next() - address);
-  if (target.moe_layer < 0) return;
+  if (!target.base.routed()) return;
 
   size_t experts = 0;
   for (const PartFactors& part : factors.parts) experts = std::max(experts, part.pairs.size());
@@ -145,46 +145,46 @@ TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factor
 }
 
 void TargetLayout::CutCommon(Cutter& cutter) {
-  const size_t parts = target_.parts.size();
-  if (target_.moe_layer < 0) {
+  const size_t parts = target_.base.parts.size();
+  if (!target_.base.routed()) {
     for (size_t i = 0; i < parts; ++i) {
       const std::vector<Pair>& pairs = factors_.parts[i].pairs;
-      common_records_.push_back(cutter.PutPair(target_.parts[i], pairs.empty() ? Pair{} : pairs[0]));
+      common_records_.push_back(cutter.PutPair(target_.base.parts[i], pairs.empty() ? Pair{} : pairs[0]));
     }
     if (factors_.replacement != nullptr) {
-      common_records_[0].replacement = cutter.PutReplacement(target_.parts[0], *factors_.replacement);
+      common_records_[0].replacement = cutter.PutReplacement(target_.base.parts[0], *factors_.replacement);
     }
-    if (target_.groups > 1) common_records_ = ByGroup(common_records_[0], target_.groups, sharding_.dtype);
+    if (target_.base.groups > 1) common_records_ = ByGroup(common_records_[0], target_.base.groups, sharding_.dtype);
     return;
   }
   for (size_t i = 0; i < parts; ++i) {
     const PartFactors& part = factors_.parts[i];
     LoraFactors ignored;
-    if (part.one_a) cutter.PutA(target_.parts[i], part.pairs[0], ignored);
-    if (part.one_b) cutter.PutB(target_.parts[i], part.pairs[0], ignored);
+    if (part.one_a) cutter.PutA(target_.base.parts[i], part.pairs[0], ignored);
+    if (part.one_b) cutter.PutB(target_.base.parts[i], part.pairs[0], ignored);
   }
   // Shared experts have ranks of their own and replicas on most ranks, so they stay out of the cells.
-  for (int slice = 0; slice < target_.shared_experts; ++slice) {
+  for (int slice = 0; slice < target_.base.shared_experts; ++slice) {
     for (size_t i = 0; i < parts; ++i) {
       const Pair& whole = factors_.parts[i].shared;
-      const MatrixShard& part = target_.parts[i];
+      const MatrixShard& part = target_.base.parts[i];
       common_records_.push_back(cutter.PutPair(part, whole ? SliceOf(target_, part, whole, slice) : Pair{}));
     }
   }
 }
 
 void TargetLayout::CutExpert(Cutter& cutter, int expert, std::span<LoraFactors> records) const {
-  for (size_t i = 0; i < target_.parts.size(); ++i) {
+  for (size_t i = 0; i < target_.base.parts.size(); ++i) {
     const std::vector<Pair>& pairs = factors_.parts[i].pairs;
-    records[i] = cutter.PutPair(target_.parts[i], pairs.empty() ? Pair{} : pairs[expert]);
+    records[i] = cutter.PutPair(target_.base.parts[i], pairs.empty() ? Pair{} : pairs[expert]);
   }
 }
 
 void TargetLayout::LayOutExpert(int expert_slot, int expert, std::vector<Block>& blocks,
                                 std::span<LoraFactors> records) const {
-  const auto parts = std::ssize(target_.parts);
-  if (expert >= target_.experts) {
-    std::copy_n(common_records_.begin() + (expert - target_.experts) * parts, parts, records.begin());
+  const auto parts = std::ssize(target_.base.parts);
+  if (expert >= target_.base.experts) {
+    std::copy_n(common_records_.begin() + (expert - target_.base.experts) * parts, parts, records.begin());
     return;
   }
   Cutter cutter(*this, address_ + common_bytes_ + expert_slot * cell_bytes_, &blocks);
@@ -193,8 +193,8 @@ void TargetLayout::LayOutExpert(int expert_slot, int expert, std::vector<Block>&
 
 std::vector<LoraFactors> TargetLayout::LayOut(std::span<const int32_t> experts, std::vector<Block>& blocks) const {
   blocks.insert(blocks.end(), common_blocks_.begin(), common_blocks_.end());
-  if (target_.moe_layer < 0) return common_records_;
-  const size_t parts = target_.parts.size();
+  if (!target_.base.routed()) return common_records_;
+  const size_t parts = target_.base.parts.size();
   std::vector<LoraFactors> records(experts.size() * parts);
   for (int slot = 0; slot < std::ssize(experts); ++slot) {
     LayOutExpert(slot, experts[slot], blocks, std::span(records).subspan(slot * parts, parts));

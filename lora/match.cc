@@ -16,9 +16,9 @@ Status Refuse(const HostTensor& tensor, const Parts&... parts) {
   return Invalid("tensor ", Quoted(tensor.name), " ", parts...);
 }
 
-// PEFT saves these along with a router. They may only repeat the base model's.
-bool IsRouterState(std::string_view leaf) {
-  return leaf == "bias" || leaf == "e_score_correction_bias" || leaf == "tid2eid";
+// Whether `leaf` names another tensor of a replaceable module, such as a router's bias.
+bool IsCompanion(const LoraTarget& target, const std::string& leaf) {
+  return std::ranges::any_of(target.companions, [&](const std::string& name) { return name.ends_with("." + leaf); });
 }
 
 // The factors of one module.
@@ -37,7 +37,7 @@ class Matcher {
   Matcher(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter, std::vector<TensorUse>* uses)
       : config_(config), model_(model), adapter_(adapter), uses_(uses) {
     adapter.targets.resize(model.size());
-    for (int index = 0; index < model.size(); ++index) adapter.targets[index].parts.resize(model[index].parts.size());
+    for (int index = 0; index < model.size(); ++index) adapter.targets[index].parts.resize(model[index].base.parts.size());
   }
 
   Status Run() {
@@ -64,7 +64,7 @@ class Matcher {
       return OkStatus();
     }
     if (!key.ok()) return Refuse(tensor, key.status().message());
-    if (!IsPlainFloat(tensor.dtype) && key->leaf != "tid2eid") {
+    if (!IsPlainFloat(tensor.dtype) && (key->role != TensorKey::Role::kWhole || key->leaf == "weight")) {
       return Refuse(tensor, "has the type ", NameOf(tensor.dtype), "; save adapters as F32, F16 or BF16");
     }
     if (own_name_.empty()) own_name_ = key->adapter;
@@ -99,10 +99,10 @@ class Matcher {
     }
     Group& group = groups_[found->second];
     const LoraTarget& target = model_[group.site.target];
-    if (group.site.kind == Site::Kind::kOneExpert && group.site.expert >= target.experts) {
-      return Refuse(tensor, "is for expert ", group.site.expert, ", but the model has ", target.experts);
+    if (group.site.kind == Site::Kind::kOneExpert && group.site.expert >= target.base.experts) {
+      return Refuse(tensor, "is for expert ", group.site.expert, ", but the model has ", target.base.experts);
     }
-    if (key.embedding && target.cut != ShardAxis::kEmbedding) return Refuse(tensor, "is not on an embedding");
+    if (key.embedding && target.base.axis != ShardAxis::kEmbedding) return Refuse(tensor, "is not on an embedding");
     const bool is_a = key.role == TensorKey::Role::kA;
     const HostTensor*& place = is_a ? group.a : key.role == TensorKey::Role::kB ? group.b : group.bias;
     if (place != nullptr) return Refuse(tensor, "repeats ", Quoted(place->name));
@@ -113,12 +113,12 @@ class Matcher {
   Status AddWhole(const HostTensor& tensor, const TensorKey& key) {
     const std::optional<Site> site = model_.Find(key.module);
     const bool weight = key.leaf == "weight";
-    if (!site || !model_[site->target].replaceable || !(weight || IsRouterState(key.leaf))) {
+    if (!site || !model_[site->target].replaceable || !(weight || IsCompanion(model_[site->target], key.leaf))) {
       return Refuse(tensor, "is not a LoRA factor, and an adapter can replace only the weight of a router, the ",
                     "embedding or the head (modules_to_save); leave it out, or push it as a base weight");
     }
-    const MatrixShard& part = model_[site->target].parts[0];
-    const bool embedding = model_[site->target].cut == ShardAxis::kEmbedding;
+    const MatrixShard& part = model_[site->target].base.parts[0];
+    const bool embedding = model_[site->target].base.axis == ShardAxis::kEmbedding;
     const Shape stored = embedding ? Shape{part.in, part.out} : Shape{part.out, part.in};
     if (weight && tensor.shape != stored) {  // The others are checked when they are compared with the base.
       return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
@@ -142,7 +142,7 @@ class Matcher {
   void LinkTiedCopies() {
     for (BaseCopy& copy : adapter_.copies) {
       const std::optional<int> twin = copy.targets.empty() ? std::nullopt : model_.Twin(copy.targets[0]);
-      if (twin && !wholes_.contains(model_[*twin].parts[0].modules.front() + ".weight")) copy.targets.push_back(*twin);
+      if (twin && !wholes_.contains(model_[*twin].base.parts[0].modules.front() + ".weight")) copy.targets.push_back(*twin);
     }
   }
 
@@ -151,14 +151,14 @@ class Matcher {
       const HostTensor* present = group.a != nullptr ? group.a : group.b != nullptr ? group.b : group.bias;
       return Refuse(*present, "comes without its ", group.a == nullptr ? "lora_A" : "lora_B", "; send both factors");
     }
-    const ShardAxis cut = model_[group.site.target].cut;
+    const ShardAxis cut = model_[group.site.target].base.axis;
     const bool takes_bias = !group.stacked() && cut != ShardAxis::kEmbedding;
     if (group.bias == nullptr) {
       if (!config_.lora_bias || !takes_bias) return OkStatus();
       return Refuse(*group.b, "comes without its lora_B.bias, though \"lora_bias\" is set; send it, or unset that");
     }
     if (!config_.lora_bias) return Refuse(*group.bias, "is a bias, but \"lora_bias\" is not set in the config");
-    if (!takes_bias || cut == ShardAxis::kLatentUp) {
+    if (!takes_bias || cut == ShardAxis::kHeads) {
       return Refuse(*group.bias,
                     "is not applied: kv_b_proj, wo_a, embeddings and stacked experts take no \"lora_bias\"; ",
                     "train without it, or without this target");
@@ -168,8 +168,8 @@ class Matcher {
 
   StackShape ShapeOf(const Site& site) const {
     const LoraTarget& target = model_[site.target];
-    const MatrixShard& part = target.parts[site.part];
-    return {target.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
+    const MatrixShard& part = target.base.parts[site.part];
+    return {target.base.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
   // PEFT's names do not say which projection a stack adapts, nor its orientation, but shapes nearly always do.
@@ -192,7 +192,7 @@ class Matcher {
       return OkStatus();
     }
     return Refuse(*group.a, ShapeText(group.a->shape), " and its lora_B ", ShapeText(group.b->shape), " do not fit ",
-                  model_[group.site.target].experts, " experts of [out, in] = ", expected,
+                  model_[group.site.target].base.experts, " experts of [out, in] = ", expected,
                   ": they must be [E * r, in] and [out, E * r], or [E or 1, r, in] and [E or 1, out, r]");
   }
 
@@ -210,15 +210,15 @@ class Matcher {
   // The whole matrix that a pair of factors adapts in one part.
   StackShape MatrixOf(const Site& site, int index) const {
     const LoraTarget& target = model_[site.target];
-    StackShape shape = {1, target.parts[index].out, target.parts[index].in};
-    if (site.kind == Site::Kind::kShared) (target.parts.size() == 2 ? shape.out : shape.in) *= target.shared_experts;
+    StackShape shape = {1, target.base.parts[index].out, target.base.parts[index].in};
+    if (site.kind == Site::Kind::kShared) (target.base.parts.size() == 2 ? shape.out : shape.in) *= target.base.shared_experts;
     return shape;
   }
 
   Status PlacePair(const Group& group) {
     const Site& site = group.site;
     const LoraTarget& target = model_[site.target];
-    const int parts = site.all_parts ? static_cast<int>(target.parts.size()) : 1;
+    const int parts = site.all_parts ? static_cast<int>(target.base.parts.size()) : 1;
     int64_t out = 0;
     for (int i = 0; i < parts; ++i) out += MatrixOf(site, site.part + i).out;
     const int64_t in = MatrixOf(site, site.part).in;
@@ -235,11 +235,11 @@ class Matcher {
 
     const Pair whole = {Matrix::Of(*group.a), Matrix::Of(*group.b),
                         group.bias != nullptr ? Matrix::Of(*group.bias) : Matrix{}, scale};
-    const bool interleaved = site.all_parts && site.kind == Site::Kind::kOneExpert && target.interleaved;
+    const bool interleaved = site.all_parts && site.kind == Site::Kind::kOneExpert && target.base.interleaved;
     Range rows;
     for (int index = site.part; index < site.part + parts; ++index) {
       PartFactors& factors = adapter_.targets[site.target].parts[index];
-      if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.experts, 1));
+      if (site.kind != Site::Kind::kShared) factors.pairs.resize(std::max(target.base.experts, 1));
       Pair& place = site.kind == Site::Kind::kShared ? factors.shared : factors.pairs[site.expert];
       if (place) return Repeats(group, place);
       rows = {rows.end(), MatrixOf(site, index).out};
@@ -258,7 +258,7 @@ class Matcher {
   std::string PathOf(const Site& site, int parts) const {
     std::string name;
     for (int index = site.part; index < site.part + parts; ++index) {
-      const MatrixShard& part = model_[site.target].parts[index];
+      const MatrixShard& part = model_[site.target].base.parts[index];
       const std::string& module = (site.kind == Site::Kind::kShared ? part.shared_modules : part.modules).front();
       name += name.empty() ? module : "+" + module.substr(module.rfind('.') + 1);
     }
@@ -288,7 +288,7 @@ class Matcher {
     const bool usual = stack.Rank(ShapeOf(group.site), false).has_value();
     if (!usual || !stack.Rank(ShapeOf(group.site), true)) return !usual;
     if (reversed_) return *reversed_;
-    if (const std::optional<bool> known = config_.Reverses(model_[group.site.target].interleaved)) return *known;
+    if (const std::optional<bool> known = config_.Reverses(model_[group.site.target].base.interleaved)) return *known;
     return Refuse(*group.a, "is on square experts, so its shape does not show which way round PEFT stored it; set ",
                   "\"peft_version\" in the config to the version that trained it");
   }
@@ -305,9 +305,9 @@ class Matcher {
       for (const Pair& other : factors.pairs) {
         if (other) return Repeats(group, other);
       }
-      const int64_t out = target.parts[0].out;
+      const int64_t out = target.base.parts[0].out;
       for (const Pair& pair : pairs) {
-        const Matrix b = fused && target.interleaved ? pair.b.EveryNthRow(half, 2) : pair.b.Rows({half * out, out});
+        const Matrix b = fused && target.base.interleaved ? pair.b.EveryNthRow(half, 2) : pair.b.Rows({half * out, out});
         factors.pairs.push_back({pair.a, b, {}, scale});
       }
       factors.one_a = pairs.front().a == pairs.back().a;

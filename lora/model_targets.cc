@@ -32,32 +32,32 @@ ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
   for (const std::string& prefix : draft_prefixes) draft_prefixes_.emplace_back(Bare(prefix));
   for (int index = 0; index < size(); ++index) {
     const LoraTarget& target = targets_[index];
-    const Site::Kind whole = target.moe_layer >= 0 ? Site::Kind::kShared : Site::Kind::kDense;
+    const Site::Kind whole = target.base.routed() ? Site::Kind::kShared : Site::Kind::kDense;
     for (const std::string& module : target.fused_modules) {
       sites_.emplace(Bare(module), Site{.kind = whole, .target = index, .all_parts = true});
     }
-    if (target.moe_layer >= 0) {
+    if (target.base.routed()) {
       AddExperts(index);
       continue;
     }
-    for (int part = 0; part < std::ssize(target.parts); ++part) {
-      for (const std::string& module : target.parts[part].modules) {
+    for (int part = 0; part < std::ssize(target.base.parts); ++part) {
+      for (const std::string& module : target.base.parts[part].modules) {
         const Site site = {.target = index, .part = part};
         sites_.emplace(Bare(module), site);
         sites_.emplace(Bare(absl::StrReplaceAll(module, {{".self_attn.", ".attn."}})), site);  // Tinker's, in gpt-oss.
       }
     }
-    if (target.cut == ShardAxis::kEmbedding) embedding_ = index;
-    if (target.cut == ShardAxis::kOutputs && target.replaceable) head_ = index;
+    if (target.base.axis == ShardAxis::kEmbedding) embedding_ = index;
+    if (target.base.axis == ShardAxis::kOutputs && target.replaceable) head_ = index;
   }
   if (head_ >= 0) sites_.emplace("unembed_tokens", Site{.target = head_});  // Tinker's name.
 }
 
 void ModelTargets::AddExperts(int index) {
   const LoraTarget& target = targets_[index];
-  const bool gate_up = target.parts.size() == 2;
-  for (int part = 0; part < std::ssize(target.parts); ++part) {
-    for (const std::string& module : target.parts[part].modules) {
+  const bool gate_up = target.base.parts.size() == 2;
+  for (int part = 0; part < std::ssize(target.base.parts); ++part) {
+    for (const std::string& module : target.base.parts[part].modules) {
       const std::string container(Bare(std::string_view(module).substr(0, module.find(kExpertMark) - 1)));
       const Site one = {Site::Kind::kOneExpert, index, part};
       sites_.emplace(Bare(module), one);
@@ -71,11 +71,11 @@ void ModelTargets::AddExperts(int index) {
       Site& both = sites_.try_emplace(container, Site{Site::Kind::kContainer}).first->second;
       (gate_up ? both.target : both.down) = index;
     }
-    for (const std::string& shared : target.parts[part].shared_modules) {
+    for (const std::string& shared : target.base.parts[part].shared_modules) {
       sites_.emplace(Bare(shared), Site{Site::Kind::kShared, index, part});
     }
   }
-  for (std::string_view parameter : target.fused_parameters) {
+  for (std::string_view parameter : target.base.fused_parameters) {
     if (parameter.ends_with(".weight")) parameter = parameter.substr(0, parameter.rfind('.'));
     sites_.emplace(Bare(parameter), Site{gate_up ? Site::Kind::kFused : Site::Kind::kAllExperts, index});
   }

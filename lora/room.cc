@@ -43,7 +43,7 @@ Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTarget
     const TargetRoom& room = plan.rooms[index];
     const TargetFactors& factors = adapter.targets[index];
     for (size_t i = 0; i < factors.parts.size(); ++i) {
-      const MatrixShard& part = model[index].parts[i];
+      const MatrixShard& part = model[index].base.parts[i];
       const PartFactors& own = factors.parts[i];
       for (const Pair& pair : own.pairs) {
         RETURN_IF_ERROR(CheckRank(pair, part.modules.front(), room.ranks[i], room.max_rank, own.fused));
@@ -52,7 +52,7 @@ Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTarget
       RETURN_IF_ERROR(CheckRank(own.shared, part.shared_modules.front(), room.shared_ranks[i], room.max_rank, false));
     }
     if (factors.replacement == nullptr) continue;
-    const std::string& module = model[index].parts[0].modules.front();
+    const std::string& module = model[index].base.parts[0].modules.front();
     if (!room.replaces) return Unreserved(*factors.replacement, module, ".weight");
     if (model.IsVocabulary(index)) {
       vocabulary = factors.replacement;

@@ -39,7 +39,7 @@ class Selection {
     return std::ranges::any_of(modules, [this](const std::string& module) { return Names(module); });
   }
   bool NamesPart(const LoraTarget& target, const MatrixShard& part) const {
-    return NamesAny(part.modules) || NamesAny(target.moe_layer < 0 ? target.fused_modules : target.fused_parameters);
+    return NamesAny(part.modules) || NamesAny(!target.base.routed() ? target.fused_modules : target.base.fused_parameters);
   }
   bool NamesShared(const LoraTarget& target, const MatrixShard& part) const {
     return NamesAny(part.shared_modules) || NamesAny(target.fused_modules);
@@ -55,13 +55,13 @@ class Selection {
     std::vector<std::string> modules;
     std::vector<std::string> leaves;
     for (int index = 0; index < model.size(); ++index) {
-      for (const MatrixShard& part : model[index].parts) {
+      for (const MatrixShard& part : model[index].base.parts) {
         modules.insert(modules.end(), part.modules.begin(), part.modules.end());
         modules.insert(modules.end(), part.shared_modules.begin(), part.shared_modules.end());
         leaves.push_back(modules.back().substr(modules.back().rfind('.') + 1));
       }
       modules.insert(modules.end(), model[index].fused_modules.begin(), model[index].fused_modules.end());
-      modules.insert(modules.end(), model[index].fused_parameters.begin(), model[index].fused_parameters.end());
+      modules.insert(modules.end(), model[index].base.fused_parameters.begin(), model[index].base.fused_parameters.end());
     }
     for (const std::string& entry : entries_) {
       if (std::ranges::any_of(modules, [&entry](const std::string& module) { return Matches(entry, module); }))
@@ -100,18 +100,18 @@ struct Choice {
 // Factors without values, which stand for the largest adapter that a target is to take.
 class Specimen {
  public:
-  explicit Specimen(const LoraTarget& target) : target_(target) { factors_.parts.resize(target.parts.size()); }
+  explicit Specimen(const LoraTarget& target) : target_(target) { factors_.parts.resize(target.base.parts.size()); }
 
   const TargetFactors& factors() const { return factors_; }
 
   void AddPair(size_t index, int rank, bool bias) {
-    const MatrixShard& part = target_.parts[index];
+    const MatrixShard& part = target_.base.parts[index];
     factors_.parts[index].pairs = {{Blank(rank, part.in), Blank(part.out, rank), bias ? Blank(1, part.out) : Matrix{}}};
   }
   void AddShared(size_t index, int rank) {
-    const MatrixShard& part = target_.parts[index];
-    const int64_t out = part.out * target_.shared_experts;
-    factors_.parts[index].shared = {Blank(rank, part.in * target_.shared_experts), Blank(out, rank), Blank(1, out)};
+    const MatrixShard& part = target_.base.parts[index];
+    const int64_t out = part.out * target_.base.shared_experts;
+    factors_.parts[index].shared = {Blank(rank, part.in * target_.base.shared_experts), Blank(out, rank), Blank(1, out)};
   }
   void Fuse(int rank) {
     AddPair(0, rank, false);
@@ -119,8 +119,8 @@ class Specimen {
     factors_.parts[1].pairs[0].a = factors_.parts[0].pairs[0].a;
   }
   void AddReplacement() {
-    const MatrixShard& part = target_.parts[0];
-    const bool embedding = target_.cut == ShardAxis::kEmbedding;
+    const MatrixShard& part = target_.base.parts[0];
+    const bool embedding = target_.base.axis == ShardAxis::kEmbedding;
     factors_.replacement = (embedding ? Blank(part.in, part.out) : Blank(part.out, part.in)).tensor;
   }
 
@@ -225,11 +225,11 @@ class Planner {
   TargetRoom MakeRoom(int index, const Choice& choice, Specimen& specimen) const {
     const LoraTarget& target = model_[index];
     const TargetRoom& needs = needs_[index];
-    const bool routed = target.moe_layer >= 0;
+    const bool routed = target.base.routed();
     TargetRoom room;
     std::array<int, kMaxLoraParts> open = {};
-    for (size_t i = 0; i < target.parts.size(); ++i) {
-      const MatrixShard& part = target.parts[i];
+    for (size_t i = 0; i < target.base.parts.size(); ++i) {
+      const MatrixShard& part = target.base.parts[i];
       if (Chosen(selection_.NamesPart(target, part), needs.ranks[i] > 0) && (!routed || choice.routed_experts)) {
         open[i] = OpenRank(needs.ranks[i], choice);
         room.ranks[i] = open[i] > 0 ? open[i] : needs.ranks[i];
@@ -249,8 +249,8 @@ class Planner {
       room.max_rank = std::max(room.max_rank, doubled);
     }
     if (target.replaceable &&
-        Chosen(selection_.NamesPart(target, target.parts[0]), needs.replaces || needs.max_rank > 0)) {
-      const bool asked = selection_.NamesWhole(target.parts[0]);
+        Chosen(selection_.NamesPart(target, target.base.parts[0]), needs.replaces || needs.max_rank > 0)) {
+      const bool asked = selection_.NamesWhole(target.base.parts[0]);
       room.replaces = needs.replaces || flags_.serving || asked;
       // The vocabulary's weights are large: unless asked for, they fit where an adapter leaves the room.
       if (asked || (flags_.serving && !model_.IsVocabulary(index))) specimen.AddReplacement();

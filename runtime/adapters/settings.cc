@@ -10,8 +10,8 @@ namespace {
 
 bool TiesEmbeddings(const ParameterTable& table) {
   for (const LoraTarget& target : table.lora_targets()) {
-    if (!target.replaceable || target.cut != ShardAxis::kOutputs) continue;
-    const MatrixShard& head = target.parts[0];
+    if (!target.replaceable || target.base.axis != ShardAxis::kOutputs) continue;
+    const MatrixShard& head = target.base.parts[0];
     const StatusOr<Resolution> found =
         table.Resolve(head.modules.front() + ".weight", DType::kF32, {head.out, head.in});
     return found.ok() && found->tied;

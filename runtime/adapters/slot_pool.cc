@@ -49,7 +49,7 @@ Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
   ASSIGN_OR_RETURN(factors_, device_.Allocate(plan.slots * slot_stride_, MemoryTag::kWeights));
   int64_t records = 1;
   for (size_t i = 0; i < targets_.size(); ++i) {
-    if (plan.rooms[i].bound()) records += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].groups;
+    if (plan.rooms[i].bound()) records += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].base.groups;
   }
   ASSIGN_OR_RETURN(records_, device_.Allocate(RecordBytes(records), MemoryTag::kWeights));
   buffers_.resize(std::min<int64_t>(threads, CeilDiv(slot_stride_, kBufferBytes)));
@@ -65,7 +65,7 @@ Status SlotPool::Allocate(const SlotPlan& plan, int threads) {
     const TargetRoom& room = plan.rooms[i];
     if (!room.bound()) continue;
     targets_[i].binding = {table, plan.slots, room.max_rank, sharding_.Reduces(targets_[i]), room.replaces};
-    table += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].groups;
+    table += plan.slots * RecordsPerSlot(targets_[i]) * targets_[i].base.groups;
   }
   return OkStatus();
 }
@@ -76,7 +76,7 @@ std::vector<int32_t> SlotPool::LocalExperts(int moe_layer) const {
 }
 
 int64_t SlotPool::RecordsPerSlot(const LoraTarget& target) const {
-  return std::ssize(target.parts) * (target.moe_layer >= 0 ? sharding_.expert_slots : 1);
+  return std::ssize(target.base.parts) * (target.base.routed() ? sharding_.expert_slots : 1);
 }
 
 LoraFactors* SlotPool::Records(size_t target, int slot) const {
@@ -127,7 +127,7 @@ Status SlotPool::CopyToDevice(int slot, const Adapter& adapter) {
     const LoraTarget& target = targets_[i];
     const TargetLayout layout(target, adapter.targets[i], sharding_, addresses_[slot][i]);
     records[i] =
-        layout.LayOut(target.moe_layer >= 0 ? std::span(experts[target.moe_layer]) : std::span<int32_t>(), blocks[i]);
+        layout.LayOut(target.base.routed() ? std::span(experts[target.base.moe_layer]) : std::span<int32_t>(), blocks[i]);
   }));
   std::vector<Batch> batches;
   for (const std::vector<Block>& own : blocks)
@@ -142,7 +142,7 @@ Status SlotPool::CopyToDevice(int slot, const Adapter& adapter) {
   }));
   return ParallelFor(std::ssize(records), {threads}, [&](int, int64_t i) {
     if (records[i].empty()) return OkStatus();
-    const int groups = targets_[i].groups;
+    const int groups = targets_[i].base.groups;
     const int64_t bytes = RecordBytes(records[i].size()) / groups;
     return device_.Transfer(View::Dense(records[i].data(), DType::kU8, groups, bytes),
                             {Records(i, slot), DType::kU8, groups, bytes, bytes * std::ssize(slots_)});
@@ -190,10 +190,10 @@ Status SlotPool::Refresh(int slot, int moe_layer) {
   std::vector<std::pair<LoraFactors*, std::vector<LoraFactors>>> tables;
   for (size_t i = 0; i < targets_.size(); ++i) {
     const LoraTarget& target = targets_[i];
-    if (target.moe_layer != moe_layer || !adapter->targets[i].adapted()) continue;
+    if (target.base.moe_layer != moe_layer || !adapter->targets[i].adapted()) continue;
     const TargetLayout layout(target, adapter->targets[i], sharding_, addresses_[slot][i]);
     const std::span records(tables.emplace_back(Records(i, slot), RecordsPerSlot(target)).second);
-    const size_t parts = target.parts.size();
+    const size_t parts = target.base.parts.size();
     for (int local = 0; local < sharding_.expert_slots; ++local) {
       layout.LayOutExpert(local, experts[local], experts[local] == state.experts[moe_layer][local] ? unchanged : blocks,
                           records.subspan(local * parts, parts));

@@ -20,7 +20,7 @@ StatusOr<PlanSettings> Derive(Worker& worker) {
   PlanSettings settings{.groups = worker.options().eplb_groups};
   ASSIGN_OR_RETURN(settings.nodes, CountHosts(worker.world().host_leaders()));
   for (const LoraTarget& target : worker.parameters().lora_targets()) {
-    settings.shared_experts = std::max(settings.shared_experts, target.shared_experts);
+    settings.shared_experts = std::max(settings.shared_experts, target.base.shared_experts);
   }
   const int routed = placement.experts - settings.shared_experts;
   if (routed % settings.groups != 0) return Invalid(routed, " routed experts do not divide into that many groups");

@@ -1,4 +1,5 @@
-// Self-attention, cut across its tensor-parallel group by heads.
+// Builds the attention sublayer for each kind of AttentionConfig. Every kind divides its heads among the ranks of the
+// tensor-parallel group, and sums its output over them.
 #pragma once
 
 #include <memory>
@@ -9,11 +10,9 @@
 
 namespace moiety {
 
-class Attention : public Sublayer {};
-
-std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer);
-std::unique_ptr<Attention> MakeLatentAttention(Builder& builder, const std::string& module, int layer);
-std::unique_ptr<Attention> MakeCompressedAttention(Builder& builder, const std::string& module,
-                                                   const LayerConfig& layer);
+// `module` is the sublayer's path, such as "model.layers.3.self_attn".
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const GqaConfig& config);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const MlaConfig& config);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const CompressedConfig& config);
 
 }  // namespace moiety

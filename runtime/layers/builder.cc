@@ -7,20 +7,22 @@
 namespace moiety {
 namespace {
 
-constexpr float kDummyVectorSpread = 0.01F;
 constexpr int64_t kNarrowestShare = 32;
-// A GPU's fast kernels need rows of whole runs of 8 values. Shares this wide stay about even when cut so.
+// The GPU's fast kernels need a row's length to be a multiple of 8. Shards are aligned to that only if they are at least
+// 64 wide, since narrower ones would become too uneven.
 constexpr int64_t kPlainRun = 8;
 constexpr int64_t kLeastShareToAlign = 8 * kPlainRun;
 
-// Share `index` of `count`, of `size` values in units of `unit`. The first shares are the larger ones.
+// Divides `size` values into `count` shards that begin at multiples of `unit`, and returns shard `index`. The first
+// shards are the larger ones.
 Range UnevenShare(int64_t size, int64_t unit, int64_t index, int64_t count) {
   const int64_t units = CeilDiv(size, unit);
   const auto edge = [&](int64_t i) { return std::min(size, (units / count * i + std::min(i, units % count)) * unit); };
   return {edge(index), edge(index + 1) - edge(index)};
 }
 
-// Whole blocks; or if there are more ranks than blocks, a part of one. It is empty if there are too many.
+// A rank's shard of a packed width: whole blocks of scales or, if there are more ranks than blocks, a part of one block.
+// The shard is empty if there are too many ranks even for that.
 Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
   const int64_t blocks = CeilDiv(width, block);
   if (blocks >= ranks) return UnevenShare(width, block, rank, ranks);
@@ -35,6 +37,13 @@ Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
         UnevenShare(std::min(block, width - i * block), kNarrowestShare, rank - holders.begin, holders.size);
     return {i * block + part.begin, part.size};
   }
+}
+
+template <typename Spec>
+int FindOrAppend(std::vector<Spec>& specs, const Spec& spec) {
+  const auto index = static_cast<int>(std::ranges::find(specs, spec) - specs.begin());
+  if (index == std::ssize(specs)) specs.push_back(spec);
+  return index;
 }
 
 }  // namespace
@@ -95,7 +104,7 @@ Parameter Builder::Vector(const std::string& name, int64_t size, Range share, co
           .cols = share,
           .primary = FirstHolder(share.size, size),
           .storage = &storage,
-          .spread = kDummyVectorSpread};
+          .purpose = Purpose::kVector};
 }
 
 Parameter Builder::WholeMatrix(const std::string& name, DType dtype, int64_t rows, int64_t cols) {
@@ -110,7 +119,7 @@ Parameter Builder::WholeMatrix(const std::string& name, DType dtype, int64_t row
 const Storage& Builder::DeclareNorm(const std::string& module, int64_t size, Range share) {
   const Storage& storage = table_.AddStorage(dtype_, 1, share.size);
   Parameter parameter = Vector(module + ".weight", size, share, storage);
-  parameter.mean = 1;
+  parameter.purpose = Purpose::kNormWeight;
   table_.Add(std::move(parameter));
   return storage;
 }
@@ -127,9 +136,9 @@ const Storage& Builder::DeclareFloatVector(const std::string& name, int64_t size
   return storage;
 }
 
-const Storage& Builder::DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, float dummy_spread) {
+const Storage& Builder::DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, Purpose purpose) {
   Parameter parameter = WholeMatrix(name, DType::kF32, rows, cols);
-  parameter.spread = dummy_spread;
+  parameter.purpose = purpose;
   table_.Add(parameter);
   return *parameter.storage;
 }
@@ -141,6 +150,15 @@ const Storage& Builder::DeclareIndexTable(const std::string& name, int64_t rows,
   table_.Add(parameter);
   return *parameter.storage;
 }
+
+int Builder::DeclareCache(const CacheSpec& spec) {
+  caches_.push_back(spec);
+  return static_cast<int>(caches_.size()) - 1;
+}
+
+int Builder::DeclareRope(const RopeConfig& rope) { return FindOrAppend(buffers_.ropes, rope); }
+
+int Builder::DeclareRowBuffer(const RowBufferSpec& spec) { return FindOrAppend(buffers_.row_buffers, spec); }
 
 void Builder::NeedScratch(int64_t activations, int64_t words) {
   scratch_.activations = std::max(scratch_.activations, activations);

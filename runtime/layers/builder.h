@@ -1,10 +1,13 @@
-// Layers declare their weights through this, which needs no device.
+// Layers declare their weights, KV caches and buffers through a Builder while they are constructed. It only records
+// them, so a model can be described without a device.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "lora/target.h"
+#include "parallel/sharded_weight.h"
+#include "runtime/layers/buffers.h"
 #include "runtime/layers/cache.h"
 #include "runtime/layers/config.h"
 #include "runtime/weights/parameter_table.h"
@@ -13,26 +16,32 @@ namespace moiety {
 
 class Formats;
 
-// Matrices stacked by rows into one weight, which adapters may target.
+// A linear weight, as a layer declares it.
 struct WeightSpec {
-  LoraTarget target;
-  bool bias = false;     // For routed experts, a row per slot.
-  float dummy_gain = 1;  // The size of dummy outputs, for inputs of size 1.
-  bool plain = false;    // Never packed. Nor is a target that adapters may replace.
+  ShardedWeight weight;
+  Purpose purpose = Purpose::kProjection;
+  bool bias = false;
+  bool never_packed = false;  // It stays in floats whatever the model's quantisation is. So does a replaceable weight.
+
+  // What adapters may do with it. LoraTarget explains these.
+  LoraStages stage = LoraStages::kAll;
+  bool replaceable = false;
+  bool trainer_may_lack = false;
+  std::vector<std::string> fused_modules;
+  std::vector<std::string> companions;
 };
 
 struct DeclaredWeight {
   const Storage* weight = nullptr;
-  const Storage* bias = nullptr;  // Optional.
+  const Storage* bias = nullptr;  // Null without a bias. For routed experts it has a row for each local expert slot.
   const LoraTarget* target = nullptr;
-  std::vector<int> parameters;    // One per part.
-  const Storage* pool = nullptr;  // The shared experts, if the placement has a pool for them.
+  const Storage* pool = nullptr;  // The shared experts, if the placement keeps them in a pool of their own.
 };
 
-// Scratch values for each row: of the activation type, and of four bytes.
+// The scratch memory that a sublayer takes for each row of a step.
 struct ScratchNeed {
-  int64_t activations = 0;
-  int64_t words = 0;
+  int64_t activations = 0;  // Values of the activation type.
+  int64_t words = 0;        // Values of four bytes.
 };
 
 class Builder {
@@ -45,56 +54,63 @@ class Builder {
   DType dtype() const { return dtype_; }
   ParameterTable& table() { return table_; }
 
-  // This rank's share of `count` units of `width` values. A count that does not divide is kept as the builder's error.
-  Range Share(int64_t count, int64_t width, const std::string& what);
-  Range ShareOrRepeat(int64_t count, int64_t width, const std::string& what);
-  // This rank's share of the intermediate size of a dense MLP or of a routed expert. The cuts keep to the blocks of
-  // scales, or to what fast kernels can read, so shares may differ in size.
-  Range ShareOfWidth(int64_t width, bool routed, const std::string& what);
+  // The first error of any declaration. Declaring goes on after an error, so that layers need no error paths.
   const Status& status() const { return status_; }
-  // Shared experts were mixed in with routed ones of another format: declare the model again, with a pool for them.
+  // True if mix placement put shared experts among routed experts of another format. The model must then be declared
+  // again, with a placement that has a pool for the shared ones.
   bool needs_pool() const { return needs_pool_; }
 
-  // In the format that the checkpoint or config gives it, with its scales.
+  // This rank's range of values, when `count` units (such as heads) of `width` values each are divided among the
+  // tensor-parallel group. If they do not divide, the error calls the count `what`.
+  Range Share(int64_t count, int64_t width, const std::string& what);
+  // The same, but with fewer units than ranks, several ranks hold the same unit.
+  Range ShareOrRepeat(int64_t count, int64_t width, const std::string& what);
+  // This rank's range of the intermediate size of a dense MLP or of a routed expert. Shards begin where a block of
+  // quantisation scales does, or where fast kernels can read, so they may differ in size.
+  Range ShareOfWidth(int64_t width, bool routed, const std::string& what);
+
+  // The weight gets the format that the checkpoint or the config gives it, and scales if that format is packed.
   DeclaredWeight DeclareWeight(WeightSpec spec);
   const Storage& DeclareNorm(const std::string& module, int64_t size, Range share);
   const Storage& DeclareNorm(const std::string& module, int64_t size) { return DeclareNorm(module, size, {0, size}); }
-  // These take a tensor's whole name. A bias has the weights' float type, and the "float" ones are F32.
+  // These take a tensor's whole name. A bias is stored in the type of the weights, and the "Float" ones in F32.
   const Storage& DeclareBias(const std::string& name, int64_t size);
   const Storage& DeclareFloatVector(const std::string& name, int64_t size, Range share);
   const Storage& DeclareFloatVector(const std::string& name, int64_t size) {
     return DeclareFloatVector(name, size, {0, size});
   }
-  const Storage& DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, float dummy_spread);
-  // I32, with values below `limit`.
+  const Storage& DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, Purpose purpose);
+  // An I32 matrix whose values must be below `limit`.
   const Storage& DeclareIndexTable(const std::string& name, int64_t rows, int64_t cols, int limit);
-  void AddAlias(const std::string& declared, const std::string& name) { table_.AddAlias(declared, name); }
 
-  // Returns the cache's place in Step::caches.
-  int DeclareCache(const CacheSpec& spec) {
-    caches_.push_back(spec);
-    return static_cast<int>(caches_.size()) - 1;
-  }
+  // Returns the cache's index in Step::caches.
+  int DeclareCache(const CacheSpec& spec);
   const std::vector<CacheSpec>& caches() const { return caches_; }
 
-  // Each sublayer says what it takes; scratch() is enough for any.
+  // These return a number for Step::buffers. Equal declarations get the same number, and so share their memory.
+  int DeclareRope(const RopeConfig& rope);
+  int DeclareRowBuffer(const RowBufferSpec& spec);
+  const BufferSpecs& buffers() const { return buffers_; }
+
+  // Each sublayer declares what it takes. Sublayers run one at a time, so scratch() is the largest need so far.
   void NeedScratch(int64_t activations, int64_t words = 0);
   ScratchNeed scratch() const { return scratch_; }
 
  private:
   Range Scaled(const StatusOr<Range>& share, int64_t width);
-  // Whether no lower rank holds this rank's share of `total`.
+  // Whether this is the lowest of the ranks that hold the same `share` values out of `total`.
   bool FirstHolder(int64_t share, int64_t total) const;
   Parameter Vector(const std::string& name, int64_t size, Range share, const Storage& storage) const;
   Parameter WholeMatrix(const std::string& name, DType dtype, int64_t rows, int64_t cols);
 
-  // In declare_weight.cc. `shared` is about the shared MLP that is mixed in with routed experts.
+  // The steps of DeclareWeight, in declare_weight.cc. With `shared` they handle the shared MLP that mix placement puts
+  // among the routed experts, instead of the weight's own matrices.
   WeightFormat ChooseFormat(const WeightSpec& spec, bool shared);
-  const Storage& StoreMatrices(const LoraTarget& target, WeightFormat format, Range slots);
+  const Storage& StoreMatrices(const ShardedWeight& sharded, WeightFormat format, Range expert_slots);
   int DeclarePart(const WeightSpec& spec, size_t index, const Storage& storage, bool shared);
   void CheckColumnCut(const std::string& module, WeightFormat format, int64_t in, Range cols);
-  void DeclareStacks(const LoraTarget& target, const std::vector<int>& parameters);
-  const Storage& DeclareBiases(const LoraTarget& target, const Weight& weight);
+  void DeclareStacks(const ShardedWeight& sharded, const std::vector<int>& parameters);
+  const Storage& DeclareBiases(const ShardedWeight& sharded, const Weight& weight);
 
   const ModelConfig& config_;
   DType dtype_;
@@ -104,9 +120,10 @@ class Builder {
   bool needs_pool_ = false;
   ScratchNeed scratch_;
   std::vector<CacheSpec> caches_;
+  BufferSpecs buffers_;
 };
 
-// A matrix that is whole on every rank, one cut by `rows`, and one cut by `cols`.
+// An [out, in] matrix that is whole on every rank, one of which this rank holds `rows`, and one of which it holds `cols`.
 MatrixShard WholePart(std::string module, int64_t out, int64_t in);
 MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows);
 MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols);

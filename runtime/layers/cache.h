@@ -1,4 +1,4 @@
-// What a layer keeps of earlier tokens, in pages.
+// The KV caches in which layers keep what they need of earlier tokens. Each is stored in pages.
 #pragma once
 
 #include <cstdint>
@@ -8,23 +8,24 @@
 
 namespace moiety {
 
-// An entry may depend only on the tokens up to its last. A position can be computed again, and then overwrites.
+// An entry stands for `tokens_per_entry` consecutive tokens, and must not depend on any later token. The engine may
+// compute a position again, after a preemption or a rejected draft, and the layer must then overwrite the entry.
 struct CacheSpec {
-  int64_t width = 0;           // Values in an entry, on this rank.
+  int64_t width = 0;           // The values in an entry, on this rank.
   std::optional<DType> dtype;  // By default the activation type.
-  int window = 0;              // If positive, a row reads entries of only this many tokens, its own among them.
+  int window = 0;              // If positive, a token reads the entries of only this many tokens, its own included.
   int tokens_per_entry = 1;
   int entries_per_page = kPageSize;
 
-  // A multiple of kPageSize. The prefix cache cuts only between pages, so small is better.
+  // Must be a multiple of kPageSize. A cached prefix can end only between pages, so small pages give longer hits.
   int page_tokens() const { return tokens_per_entry * entries_per_page; }
   int64_t PageBytes(DType activation_dtype) const {
     return entries_per_page * width * SizeOf(dtype.value_or(activation_dtype));
   }
 };
 
-// A sequence's entry e is row e % entries_per_page of page page_table[sequence][e / entries_per_page]. A step has the
-// pages of its rows and of their windows; the rest of the table names pages of other sequences.
+// Entry e of a sequence is row e % entries_per_page of the page page_table[sequence index][e / entries_per_page]. Only
+// the pages of the step's own tokens and of their windows are valid: the rest of the table may name other sequences'.
 struct CacheView {
   View entries;     // [pages * entries_per_page, width]
   View page_table;  // I32 [sequences, pages of the longest context], strided.

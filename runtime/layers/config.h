@@ -1,8 +1,11 @@
-// A model's architecture as plain data. Each family fills it in from its config.json.
+// A model's architecture as plain data. A function for each family in runtime/models/ fills it in from config.json, and
+// the layers build themselves from it, so no layer knows which family it belongs to.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/names.h"
@@ -11,134 +14,259 @@
 
 namespace moiety {
 
+// Rotary position embedding.
 struct RopeConfig {
-  std::vector<float> frequencies;  // One per pair of channels.
+  std::vector<float> frequencies;  // One for each pair of channels.
   float magnitude = 1;             // Multiplies the cosines and sines.
   RopePairing pairing = RopePairing::kHalfSplit;
 
   int width() const { return 2 * static_cast<int>(frequencies.size()); }
+  bool operator==(const RopeConfig&) const = default;
 };
 
+// The RMS norm on queries and keys: none, over each head, or over all heads together.
 enum class QkNorm { kNone, kPerHead, kAllHeads };
 
-struct AttentionConfig {
+// Grouped-query attention, which includes plain multi-head attention.
+struct GqaConfig {
   int heads = 0;
-  float scale = 0;
-  bool bias = false;
-
-  // Grouped-query attention.
   int kv_heads = 0;
   int head_dim = 0;
+  float scale = 0;  // Multiplies the scores before the softmax.
+  bool bias = false;
   QkNorm qk_norm = QkNorm::kNone;
-  float clip = 0;
-  bool sinks = false;
+  float clip = 0;      // If positive, queries, keys and values are clamped to this magnitude.
+  bool sinks = false;  // Each head has a learned logit that takes part in the softmax but has no value.
+  int window = 0;      // If positive, a token attends to only this many tokens, itself included.
+  RopeConfig rope;
 
-  // Latent attention, if latent_dim is not 0.
-  int latent_dim = 0;
-  int query_latent_dim = 0;  // 0: queries come straight from the hidden state.
-  int nope_dim = 0;
-  int value_dim = 0;
-  float latent_eps = 0;
-
-  // Compressed attention, if output_groups is not 0. It has a head_dim and a query_latent_dim too.
-  int output_groups = 0;  // Of heads, each projected to output_rank values.
-  int output_rank = 0;
+  bool operator==(const GqaConfig&) const = default;
 };
 
-// Hyper-connections: see MixStreamsArgs.
-struct StreamsConfig {
-  int count = 1;
-  int iterations = 0;  // 0: the residual state is a plain sum.
-  float eps = 0;
-
-  bool mixed() const { return iterations > 0; }
-};
-
-// Chooses the tokens that sparse attention reads.
+// An indexer scores the cached entries for each token, and attention then reads only the `top_k` best.
 struct IndexerConfig {
   int heads = 0;
   int head_dim = 0;
-  int top_k = 0;  // 0: attention is dense.
+  int top_k = 0;
   RopePairing pairing = RopePairing::kHalfSplit;
-  bool unmarked = false;  // The checkpoint may or may not hold indexers for the layers that need none.
+
+  bool operator==(const IndexerConfig&) const = default;
 };
 
-// Module paths within a layer. Each list has the released spelling first.
+// Makes latent attention sparse.
+struct SparseConfig {
+  // What the checkpoint holds for the indexer of a layer that does not select.
+  enum class UnusedWeights { kAbsent, kLoaded, kSkippedIfPresent };
+
+  IndexerConfig indexer;
+  bool selects = true;  // If false, the layer reuses the selection of the latest layer that made one.
+  UnusedWeights unused_weights = UnusedWeights::kAbsent;
+
+  bool operator==(const SparseConfig&) const = default;
+};
+
+// Multi-head latent attention: the cache holds one low-rank latent for each token, from which keys and values follow.
+struct MlaConfig {
+  int heads = 0;
+  int latent_dim = 0;
+  int query_latent_dim = 0;  // 0 if queries are projected straight from the hidden state.
+  int nope_dim = 0;          // The channels of a query or key head that are not rotated.
+  int value_dim = 0;
+  float scale = 0;
+  float latent_eps = 0;  // The epsilon of the norms on the two latents.
+  bool bias = false;
+  RopeConfig rope;
+  std::optional<SparseConfig> sparse;
+
+  bool operator==(const MlaConfig&) const = default;
+};
+
+// Attention over a window of recent tokens, and over cached entries that each summarise a block of earlier tokens.
+struct CompressedConfig {
+  int heads = 0;
+  int head_dim = 0;
+  int query_latent_dim = 0;
+  int output_groups = 0;  // The heads form this many groups, and each group is projected to `output_rank` values.
+  int output_rank = 0;
+  float scale = 0;
+  int window = 0;
+  int compress_ratio = 0;    // The tokens in a block. With 0 the layer attends only to its window.
+  bool overlapping = false;  // An entry summarises the block before its own as well.
+  RopeConfig rope;
+  std::optional<IndexerConfig> indexer;  // Without one, a token attends to every entry.
+
+  bool operator==(const CompressedConfig&) const = default;
+};
+
+// How a layer mixes information across tokens. A new mechanism adds its config here and an overload of MakeAttention.
+using AttentionConfig = std::variant<GqaConfig, MlaConfig, CompressedConfig>;
+
+// A dense gated MLP.
+struct MlpConfig {
+  int width = 0;
+  bool bias = false;
+
+  bool operator==(const MlpConfig&) const = default;
+};
+
+// A mixture of experts. Its sizes are in ModelConfig::moe, since all layers share one shape of placement.
+struct MoeLayerConfig {
+  // If not empty, the name within the router of a table that gives each token id its experts (hash routing). The
+  // router then only weights them, and has no correction bias.
+  std::string token_table;
+
+  bool operator==(const MoeLayerConfig&) const = default;
+};
+
+using FeedForwardConfig = std::variant<MlpConfig, MoeLayerConfig>;
+
+struct LayerConfig {
+  AttentionConfig attention;
+  FeedForwardConfig feed_forward;
+
+  bool has_experts() const { return std::holds_alternative<MoeLayerConfig>(feed_forward); }
+  bool operator==(const LayerConfig&) const = default;
+};
+
+// Module paths within a layer. Each list has the spelling of the released checkpoints first.
 struct MoeNames {
   std::vector<std::string> router = {"mlp.gate"};
   std::vector<std::string> experts = {"mlp.experts"};
   std::vector<std::string> gate = {"gate_proj"};  // These three name the shared MLP's projections too.
   std::vector<std::string> up = {"up_proj"};
   std::vector<std::string> down = {"down_proj"};
-  // Tensors that hold all experts, besides `experts`.gate_up_proj and `experts`.down_proj.
+  // Tensors that hold all experts, if the family has names for them besides `experts`.gate_up_proj and .down_proj.
   std::string stacked_gate_up;
   std::string stacked_down;
   std::string shared = "mlp.shared_experts";
   std::string correction_bias = "e_score_correction_bias";  // Within the router.
+
+  bool operator==(const MoeNames&) const = default;
 };
 
+// What all layers with experts have in common.
 struct MoeConfig {
   int experts = 0;
-  int width = 0;
+  int width = 0;  // The intermediate size of one expert.
   int shared_experts = 0;
   RouterRule rule;
-  bool correction_bias = false;  // Steers the choice alone.
-  bool router_bias = false;      // Is added to the logits.
+  bool correction_bias = false;  // A bias that affects which experts are chosen, but not their weights.
+  bool router_bias = false;      // A bias that is added to the router's logits.
   bool expert_bias = false;
-  bool interleaved = false;  // See LoraTarget.
-  Activation activation;     // Of routed and shared experts.
+  bool interleaved = false;  // See ShardedWeight::interleaved.
+  Activation activation;     // Of both routed and shared experts.
   MoeNames names;
+
+  bool operator==(const MoeConfig&) const = default;
 };
 
-struct LayerConfig {
-  bool moe = false;
-  int window = 0;
-  bool hash_routed = false;  // The token id chooses the experts, so there is no correction bias.
-  bool has_indexer = false;  // In the checkpoint.
-  bool selects = false;      // Otherwise a sparse layer reuses the latest selection.
-  int compress_ratio = 0;    // The tokens in an entry of compressed attention; 0 leaves only the window.
+// Hyper-connections keep the residual as several streams, and mix them around each sublayer with weights that depend on
+// the token. MixStreamsArgs gives the arithmetic.
+struct HyperConnectionsConfig {
+  // The tensors that give the mixing weights at one place.
+  struct Names {
+    std::string projection;
+    std::string bias;
+    std::string scale;
+
+    bool operator==(const Names&) const = default;
+  };
+
+  int streams = 1;
+  int iterations = 0;  // Of the Sinkhorn normalisation.
+  float eps = 0;
+  Names before_attention;  // Within a layer.
+  Names before_mlp;        // Within a layer.
+  Names before_head;       // At the top of the model, and within a draft head.
+
+  bool operator==(const HyperConnectionsConfig&) const = default;
 };
 
-// Module paths as released: whole ones, and then those within a layer.
+// A draft head's input is one projection of the next token's embedding and the model's final hidden state, concatenated.
+struct ConcatenatedDraftInput {
+  std::string projection;
+
+  bool operator==(const ConcatenatedDraftInput&) const = default;
+};
+
+// Each residual stream of a draft head starts as a projection of the embedding plus one of the model's own stream.
+struct PerStreamDraftInput {
+  std::string token_projection;
+  std::string state_projection;
+
+  bool operator==(const PerStreamDraftInput&) const = default;
+};
+
+// A multi-token prediction head: one more decoder layer. All of its names are within `prefix`.
+struct DraftHeadConfig {
+  std::string prefix;  // Ends with a dot.
+  std::variant<ConcatenatedDraftInput, PerStreamDraftInput> input;
+  LayerConfig layer;
+  std::string token_norm;
+  std::string state_norm;
+  std::string final_norm;
+  std::vector<std::string> vocabulary_copies;  // Tensors that repeat the model's embedding and head, and are skipped.
+
+  bool operator==(const DraftHeadConfig&) const = default;
+};
+
+// Tensors of a checkpoint that belong to a drafter. They are skipped, unless they are those of the draft head in use.
+struct DraftTensors {
+  std::string prefix;
+  std::string description;  // For the log.
+  std::string marker;       // If not empty, they are skipped only if a tensor of this name is among them.
+
+  bool operator==(const DraftTensors&) const = default;
+};
+
+struct DraftConfig {
+  std::optional<DraftHeadConfig> head;  // What --num-speculative-tokens runs.
+  std::string unsupported_drafter;      // The name of another kind of drafter, if the checkpoint has one instead.
+  std::vector<DraftTensors> stored;
+
+  bool operator==(const DraftConfig&) const = default;
+};
+
+// Module paths as the released checkpoints spell them.
 struct DecoderNames {
   std::string embedding = "model.embed_tokens";
   std::string layers = "model.layers";
   std::string final_norm = "model.norm";
   std::string head = "lm_head";
+  // Within a layer.
   std::string attention_norm = "input_layernorm";
   std::string attention = "self_attn";
   std::string mlp_norm = "post_attention_layernorm";
+
+  bool operator==(const DecoderNames&) const = default;
 };
 
+// A pushed config must give an equal struct, apart from the fields that runtime/models/config_comparison.cc clears.
 struct ModelConfig {
   std::string model_type;
   int hidden = 0;
   int vocab = 0;
   int max_positions = 0;
-  float eps = 0;
+  float eps = 0;  // Of the RMS norms.
   bool tied_embeddings = false;
   bool stored_in_bf16 = false;
   std::vector<int32_t> eos_token_ids;
-  Renames renames;                              // From other spellings of tensors and modules to the released ones.
-  std::string scale_leaf = "weight_scale_inv";  // The released name of a packed matrix's scales.
+  float embedding_scale = 1;
+  float residual_scale = 1;  // Multiplies each sublayer's output before it is added to the residual.
+  float logit_scale = 1;
 
   std::vector<LayerConfig> layers;
-  int draft_layers = 0;  // Stored after the model's own, and not loaded.
-  // If not empty, the name of a drafter that the checkpoint has in place of a multi-token prediction head.
-  std::string other_drafter;
-  DecoderNames names;
-  StreamsConfig streams;
-  RopeConfig rope;
-  RopeConfig compressed_rope;  // For layers with a compress_ratio.
-  AttentionConfig attention;
-  IndexerConfig indexer;
-  int mlp_width = 0;
-  bool mlp_bias = false;
   MoeConfig moe;
+  std::optional<HyperConnectionsConfig> hyper_connections;  // Without them, the residual is a plain sum.
+  DraftConfig draft;
 
-  float embedding_scale = 1;
-  float residual_scale = 1;
-  float logit_scale = 1;
+  DecoderNames names;
+  Renames renames;                              // From other spellings of tensors and modules to the released ones.
+  std::string scale_leaf = "weight_scale_inv";  // The last segment of the released name of a packed matrix's scales.
+
+  // The path of a layer, with a final dot.
+  std::string LayerPrefix(size_t layer) const { return names.layers + "." + std::to_string(layer) + "."; }
+  bool operator==(const ModelConfig&) const = default;
 };
 
 }  // namespace moiety

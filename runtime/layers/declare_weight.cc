@@ -1,6 +1,6 @@
-// Builder::DeclareWeight: a weight's format, its storage, and every name that its values, scales and biases come by.
+// Builder::DeclareWeight: it chooses a weight's format, reserves its storage, and registers every name under which its
+// values, scales and biases may arrive.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "core/text.h"
@@ -16,42 +16,43 @@ const std::vector<std::string>& ModulesOf(const MatrixShard& part, bool shared) 
   return shared ? part.shared_modules : part.modules;
 }
 
-int64_t RowsBefore(const LoraTarget& target, size_t part) {
+int64_t RowsBefore(const ShardedWeight& sharded, size_t part) {
   int64_t rows = 0;
-  for (size_t i = 0; i < part; ++i) rows += target.parts[i].rows.size;
+  for (size_t i = 0; i < part; ++i) rows += sharded.parts[i].rows.size;
   return rows;
 }
 
-// The most rows that can share stored FP8 scales: every share, part, slice, group and expert begins at a multiple.
-int SharingRows(const LoraTarget& target) {
+// How many consecutive rows can share one stored row of FP8 scales. That is a block's 128 rows, unless a shard, a part,
+// a slice of the shared MLP, a group or an expert begins within a block.
+int SharingRows(const ShardedWeight& sharded) {
   int64_t rows = kFp8Group;
-  for (size_t i = 0; i < target.parts.size(); ++i) {
-    rows = std::gcd(rows, std::gcd(target.parts[i].rows.begin, RowsBefore(target, i)));
-    if (target.shared_experts > 1) rows = std::gcd(rows, target.parts[i].out);
+  for (size_t i = 0; i < sharded.parts.size(); ++i) {
+    rows = std::gcd(rows, std::gcd(sharded.parts[i].rows.begin, RowsBefore(sharded, i)));
+    if (sharded.shared_experts > 1) rows = std::gcd(rows, sharded.parts[i].out);
   }
-  if (target.groups > 1) rows = std::gcd(rows, target.parts.front().rows.size / target.groups);
-  if (target.moe_layer >= 0) rows = std::gcd(rows, RowsBefore(target, target.parts.size()));
+  if (sharded.groups > 1) rows = std::gcd(rows, sharded.parts.front().rows.size / sharded.groups);
+  if (sharded.routed()) rows = std::gcd(rows, RowsBefore(sharded, sharded.parts.size()));
   return static_cast<int>(rows);
 }
 
-// The released tensor that holds a matrix for all experts, or "".
-std::string StackName(const LoraTarget& target, const char* if_interleaved, const char* otherwise) {
-  if (target.fused_parameters.empty()) return "";
-  return target.fused_parameters.front() + (target.interleaved ? if_interleaved : otherwise);
+// For messages, the released name of the tensor that holds a weight for all experts, or "" for a dense weight.
+std::string StackName(const ShardedWeight& sharded, const char* if_interleaved, const char* otherwise) {
+  if (sharded.fused_parameters.empty()) return "";
+  return sharded.fused_parameters.front() + (sharded.interleaved ? if_interleaved : otherwise);
 }
 
 }  // namespace
 
 WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
-  const LoraTarget& target = spec.target;
-  if (spec.plain || target.replaceable) return WeightFormat::kPlain;
-  const bool routed = target.moe_layer >= 0 && !shared;
+  const ShardedWeight& sharded = spec.weight;
+  if (spec.never_packed || spec.replaceable) return WeightFormat::kPlain;
+  const bool routed = sharded.routed() && !shared;
   const auto format_of = [&](const MatrixShard& part) {
-    return formats_.Of(ModulesOf(part, shared), routed ? target.fused_parameters : std::vector<std::string>(), routed);
+    return formats_.Of(ModulesOf(part, shared), routed ? sharded.fused_parameters : std::vector<std::string>(), routed);
   };
-  const WeightFormat format = format_of(target.parts.front());
-  const std::string first = Quoted(ModulesOf(target.parts.front(), shared).front());
-  for (const MatrixShard& part : target.parts) {
+  const WeightFormat format = format_of(sharded.parts.front());
+  const std::string first = Quoted(ModulesOf(sharded.parts.front(), shared).front());
+  for (const MatrixShard& part : sharded.parts) {
     if (format_of(part) == format) continue;
     status_.Update(Invalid(first, " is ", NameOf(format), " and ", Quoted(ModulesOf(part, shared).front()), " is ",
                            NameOf(format_of(part)), ", but they run as one matrix; store them in one format"));
@@ -62,7 +63,8 @@ WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
   return format;
 }
 
-// A share's scales begin with its first column, so it begins a block or lies within one.
+// Kernels count a shard's blocks of scales from its first column. So a shard must begin where a block does, or lie
+// entirely within one block.
 void Builder::CheckColumnCut(const std::string& module, WeightFormat format, int64_t in, Range cols) {
   const int group = GroupSize(format);
   if (format == WeightFormat::kMxfp4 && in % group != 0) {
@@ -75,41 +77,42 @@ void Builder::CheckColumnCut(const std::string& module, WeightFormat format, int
                          table_.placement().experts > config_.moe.experts ? ", or leave out --mix-placement" : ""));
 }
 
-const Storage& Builder::StoreMatrices(const LoraTarget& target, WeightFormat format, Range slots) {
-  const int64_t rows = slots.size * RowsBefore(target, target.parts.size());
-  const int64_t in = target.parts.front().cols.size;
-  Weight weight{.values = View::Dense(nullptr, dtype_, rows, in), .count = slots.size, .factor_type = dtype_};
+const Storage& Builder::StoreMatrices(const ShardedWeight& sharded, WeightFormat format, Range expert_slots) {
+  const int64_t rows = expert_slots.size * RowsBefore(sharded, sharded.parts.size());
+  const int64_t in = sharded.parts.front().cols.size;
+  Weight weight{.values = View::Dense(nullptr, dtype_, rows, in), .count = expert_slots.size, .factor_type = dtype_};
   if (format != WeightFormat::kPlain) {
     weight.values = View::Dense(nullptr, CodeType(format), rows, CodeCols(format, in));
-    weight.scale_rows = format == WeightFormat::kFp8 ? SharingRows(target) : 1;
+    weight.scale_rows = format == WeightFormat::kFp8 ? SharingRows(sharded) : 1;
     weight.scales = View::Dense(nullptr, ScaleType(format), CeilDiv(rows, weight.scale_rows), ScaleCols(format, in));
   }
-  return table_.AddStorage({weight, target.moe_layer, static_cast<int>(slots.begin)});
+  return table_.AddStorage({weight, sharded.moe_layer, static_cast<int>(expert_slots.begin)});
 }
 
 int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& storage, bool shared) {
-  const LoraTarget& target = spec.target;
-  const MatrixShard& part = target.parts[index];
+  const ShardedWeight& sharded = spec.weight;
+  const MatrixShard& part = sharded.parts[index];
   const std::vector<std::string>& modules = ModulesOf(part, shared);
   const WeightFormat format = storage.weight.format();
   const bool packed = storage.weight.packed();
-  const bool spread_over_all = target.moe_layer >= 0 && topology().expert_parallel;
+  const bool spread_over_all = sharded.routed() && topology().expert_parallel;
   Parameter parameter{.name = modules.front() + ".weight",
-                      .fused_name = shared ? "" : StackName(target, packed ? "_blocks" : "", ""),
+                      .fused_name = shared ? "" : StackName(sharded, packed ? "_blocks" : "", ""),
                       .shape = {part.out, CodeCols(format, part.in)},
-                      .experts = shared ? 0 : target.experts,
+                      .experts = shared ? 0 : sharded.experts,
                       .rows = part.rows,
                       .cols = {CodeCols(format, part.cols.begin), CodeCols(format, part.cols.size)},
                       .primary = spread_over_all || FirstHolder(part.rows.size * part.cols.size, part.out * part.in),
                       .storage = &storage,
-                      .storage_row = RowsBefore(target, index),
-                      .spread = spec.dummy_gain * std::sqrt(3.0F / static_cast<float>(part.in)),
+                      .storage_row = RowsBefore(sharded, index),
+                      .purpose = spec.purpose,
+ .experts_per_token = sharded.routed() && !shared ? config_.moe.rule.top_k : 0,
                       .role = packed ? Role::kCodes : Role::kFloats,
                       .power_of_two = formats_.power_of_two_scales()};
   if (shared) {
-    parameter.slices = target.shared_experts;
-    parameter.first_expert = target.experts;
-    parameter.sliced_by_rows = target.parts.size() > 1;  // Gate and up; the intermediate axis is down's columns.
+    parameter.slices = sharded.shared_experts;
+    parameter.first_expert = sharded.experts;
+    parameter.sliced_by_rows = sharded.parts.size() > 1;  // Gate and up; the intermediate axis is down's columns.
     parameter.shape[parameter.sliced_by_rows ? 0 : 1] *= parameter.slices;
   }
   const int values = table_.Add(parameter);
@@ -119,71 +122,72 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
   for (int slice = 0; slice < (parameter.sliced_by_rows ? 1 : parameter.slices); ++slice)
     CheckColumnCut(modules.front(), format, part.in, {slice * part.in + part.cols.begin, part.cols.size});
   const int scales = table_.AddScales(values, absl::StrCat(modules.front(), ".", config_.scale_leaf),
-                                      shared ? "" : StackName(target, "_scales", "_scale_inv"));
+                                      shared ? "" : StackName(sharded, "_scales", "_scale_inv"));
   for (const std::string& module : modules) {
     for (const char* leaf : kScaleLeaves) table_.AddSpelling(scales, module + leaf);
   }
   return values;
 }
 
-void Builder::DeclareStacks(const LoraTarget& target, const std::vector<int>& parameters) {
+void Builder::DeclareStacks(const ShardedWeight& sharded, const std::vector<int>& parameters) {
   std::vector<int> scales;
   scales.reserve(parameters.size());
   for (const int parameter : parameters) scales.push_back(table_.parameters()[parameter].partner);
   const WeightFormat format = table_.parameters()[parameters.front()].format();
-  // Otherwise a block of the stack has rows of two parts, and no part's own scales can stand for it.
+  // Fused scales are accepted only if no block has rows of both gate and up, since each part keeps scales of its own.
   const bool whole_blocks =
-      format == WeightFormat::kMxfp4 || parameters.size() == 1 || target.parts.front().out % kFp8Group == 0;
-  for (const std::string& name : target.fused_parameters) {
-    table_.AddFusedSpelling(parameters, name, target.interleaved ? Stacking::kTransposed : Stacking::kByRows);
-    if (target.interleaved && format == WeightFormat::kMxfp4) {
+      format == WeightFormat::kMxfp4 || parameters.size() == 1 || sharded.parts.front().out % kFp8Group == 0;
+  for (const std::string& name : sharded.fused_parameters) {
+    table_.AddFusedSpelling(parameters, name, sharded.interleaved ? Stacking::kTransposed : Stacking::kByRows);
+    if (sharded.interleaved && format == WeightFormat::kMxfp4) {
       table_.AddFusedSpelling(parameters, name + "_blocks", Stacking::kInGroups);
       table_.AddFusedSpelling(scales, name + "_scales", Stacking::kInterleaved);
-    } else if (!target.interleaved && format != WeightFormat::kPlain && whole_blocks) {
+    } else if (!sharded.interleaved && format != WeightFormat::kPlain && whole_blocks) {
       table_.AddFusedSpelling(scales, name + "_scale_inv");
     }
   }
 }
 
-const Storage& Builder::DeclareBiases(const LoraTarget& target, const Weight& weight) {
+const Storage& Builder::DeclareBiases(const ShardedWeight& sharded, const Weight& weight) {
   const Storage& storage =
-      table_.AddStorage({{View::Dense(nullptr, dtype_, weight.count, weight.out()), weight.count}, target.moe_layer});
+      table_.AddStorage({{View::Dense(nullptr, dtype_, weight.count, weight.out()), weight.count}, sharded.moe_layer});
   std::vector<int> parameters;
-  for (size_t index = 0; index < target.parts.size(); ++index) {
-    const MatrixShard& part = target.parts[index];
+  for (size_t index = 0; index < sharded.parts.size(); ++index) {
+    const MatrixShard& part = sharded.parts[index];
     Parameter parameter = Vector(part.modules.front() + ".bias", part.out, part.rows, storage);
-    parameter.fused_name = target.interleaved ? StackName(target, "_bias", "") : "";
-    parameter.experts = target.experts;
-    parameter.primary |= target.moe_layer >= 0 && topology().expert_parallel;
-    parameter.storage_col = RowsBefore(target, index);
+    parameter.fused_name = sharded.interleaved ? StackName(sharded, "_bias", "") : "";
+    parameter.experts = sharded.experts;
+    parameter.primary |= sharded.routed() && topology().expert_parallel;
+    parameter.storage_col = RowsBefore(sharded, index);
     parameters.push_back(table_.Add(std::move(parameter)));
     for (const std::string& module : part.modules) table_.AddSpelling(parameters.back(), module + ".bias");
   }
-  for (const std::string& name : target.fused_parameters) {
-    if (target.interleaved) table_.AddFusedSpelling(parameters, name + "_bias", Stacking::kInterleaved);
+  for (const std::string& name : sharded.fused_parameters) {
+    if (sharded.interleaved) table_.AddFusedSpelling(parameters, name + "_bias", Stacking::kInterleaved);
   }
   return storage;
 }
 
 DeclaredWeight Builder::DeclareWeight(WeightSpec spec) {
-  const LoraTarget& target = spec.target;
+  const ShardedWeight& sharded = spec.weight;
   const Placement& placement = table_.placement();
-  const int slots = target.moe_layer < 0 ? 1 : placement.slots_per_rank() - placement.pooled;
+  const int matrices = sharded.routed() ? placement.slots_per_rank() - placement.pooled : 1;
   const WeightFormat format = ChooseFormat(spec, /*shared=*/false);
-  DeclaredWeight declared{.weight = &StoreMatrices(target, format, {0, slots})};
-  if (target.shared_experts > 0) {
+  DeclaredWeight declared{.weight = &StoreMatrices(sharded, format, {0, matrices})};
+  if (sharded.shared_experts > 0) {
     const WeightFormat shared_format = ChooseFormat(spec, /*shared=*/true);
     needs_pool_ |= placement.pooled == 0 && shared_format != format;
-    if (placement.pooled > 0) declared.pool = &StoreMatrices(target, shared_format, {slots, placement.pooled});
+    if (placement.pooled > 0) declared.pool = &StoreMatrices(sharded, shared_format, {matrices, placement.pooled});
   }
-  for (size_t part = 0; part < target.parts.size(); ++part) {
-    declared.parameters.push_back(DeclarePart(spec, part, *declared.weight, /*shared=*/false));
-    if (target.shared_experts > 0)
+  std::vector<int> parameters;
+  for (size_t part = 0; part < sharded.parts.size(); ++part) {
+    parameters.push_back(DeclarePart(spec, part, *declared.weight, /*shared=*/false));
+    if (sharded.shared_experts > 0)
       DeclarePart(spec, part, declared.pool != nullptr ? *declared.pool : *declared.weight, /*shared=*/true);
   }
-  DeclareStacks(target, declared.parameters);
-  if (spec.bias) declared.bias = &DeclareBiases(target, declared.weight->weight);
-  declared.target = &table_.AddLoraTarget(std::move(spec.target));
+  DeclareStacks(sharded, parameters);
+  if (spec.bias) declared.bias = &DeclareBiases(sharded, declared.weight->weight);
+  declared.target = &table_.AddLoraTarget({.base = std::move(spec.weight), .stage = spec.stage, .replaceable = spec.replaceable, .trainer_may_lack = spec.trainer_may_lack, .fused_modules = std::move(spec.fused_modules), .companions = std::move(spec.companions)});
   return declared;
 }
 

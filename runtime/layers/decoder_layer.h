@@ -1,28 +1,26 @@
-// Attention and then an MLP or experts, each behind its junction.
+// One pre-norm transformer layer: attention, and then a dense MLP or a mixture of experts.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "runtime/layers/attention.h"
 #include "runtime/layers/residual.h"
 
 namespace moiety {
 
 class DecoderLayer {
  public:
-  // `prefix` is the layer's path, with its final dot. A draft head's layer has the `index` after the model's last.
-  // `moe_layer` is its layer of the placement, if it has experts.
-  DecoderLayer(Builder& builder, const std::string& prefix, const LayerConfig& layer, int index, int moe_layer);
+  // `prefix` is the layer's path, with a final dot. If the layer has experts, `moe_layer` is their layer of the placement.
+  DecoderLayer(Builder& builder, const std::string& prefix, const LayerConfig& config, int moe_layer);
 
-  // Leaves its result in `residual.update`, for the next junction.
+  // Leaves the last sublayer's output in `residual.update`, for the next ResidualNorm to add.
   void Forward(const Step& step, Scratch scratch, Residual& residual) const;
 
  private:
-  Junction before_attention_;
-  std::unique_ptr<Attention> attention_;
-  Junction before_mlp_;
-  std::unique_ptr<Sublayer> mlp_;
+  ResidualNorm before_attention_;
+  std::unique_ptr<Sublayer> attention_;
+  ResidualNorm before_mlp_;
+  std::unique_ptr<Sublayer> feed_forward_;
 };
 
 }  // namespace moiety

@@ -13,7 +13,7 @@ Status ExpertTables::Allocate(Placement& placement, bool count_loads, Device& de
   const auto layers = std::ssize(placement.layers);
   std::vector<int32_t> in_order(placement.experts);
   std::iota(in_order.begin(), in_order.end(), 0);
-  // Loads are counted only in order to move experts.
+  // Experts move only if loads are counted. If they never move and start in order, routers need no table.
   if (layers == 0 || (!count_loads && std::ranges::count(placement.layers, in_order) == layers)) return OkStatus();
 
   const int most_replicas = placement.slots - placement.experts + 1;
@@ -29,11 +29,11 @@ Status ExpertTables::Allocate(Placement& placement, bool count_loads, Device& de
   return OkStatus();
 }
 
-void ExpertTables::SetLayer(int moe_layer, const std::vector<int32_t>& slots) {
-  MOIETY_CHECK(replicas_ && std::ssize(slots) == placement_->slots);
-  // An error also ends the wait; the next step reports it.
+void ExpertTables::SetLayer(int moe_layer, const std::vector<int32_t>& experts) {
+  MOIETY_CHECK(replicas_ && std::ssize(experts) == placement_->slots);
+  // Waits for the previous upload from the host's copy. A device error ends the wait too, and the next step reports it.
   for (Backoff backoff; !uploaded_[moe_layer]->Done().value_or(true);) backoff.Pause();
-  placement_->layers[moe_layer] = slots;
+  placement_->layers[moe_layer] = experts;
   Upload(moe_layer);
 }
 

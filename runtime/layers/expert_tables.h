@@ -1,4 +1,5 @@
-// The placement as routers read it, and the loads that they count.
+// The device tables that routers use: one maps each logical expert to the expert slots that hold it, and in the other
+// they count how many tokens choose each expert, for the balancer.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,14 @@ class ExpertTables {
   // `placement` must outlive this. Without `count_loads` the routers count nothing.
   Status Allocate(Placement& placement, bool count_loads, Device& device);
 
-  // Switches a layer, on the host at once and on the device after the work queued so far.
-  void SetLayer(int moe_layer, const std::vector<int32_t>& slots);
+  // Gives a layer a new placement: `experts` holds the logical id in each expert slot. The host's copy changes at once,
+  // and the device's after the work that is queued so far.
+  void SetLayer(int moe_layer, const std::vector<int32_t>& experts);
 
-  // RouteArgs::replicas; empty if every expert always stays in the slot of its own number.
+  // The table for RouteArgs::replicas. It is empty if expert e always stays in expert slot e.
   View replicas(int moe_layer) const;
-  // I32 [MoE layers, logical experts]: routes since it was last zeroed, for this rank's data-parallel group. Every rank
-  // of a group counts the same. Empty if nothing is counted.
+  // I32 [MoE layers, logical experts]: how often this rank's data-parallel group has chosen each expert since the table
+  // was zeroed. All ranks of that group have the same counts. It is empty if nothing is counted.
   View loads() const { return loads_; }
 
  private:
@@ -33,7 +35,7 @@ class ExpertTables {
   View replicas_;
   View host_replicas_;
   View loads_;
-  std::vector<std::unique_ptr<Event>> uploaded_;  // Per layer: its host copy may be written again.
+  std::vector<std::unique_ptr<Event>> uploaded_;  // For each layer, completes when its host copy may be overwritten.
 };
 
 }  // namespace moiety

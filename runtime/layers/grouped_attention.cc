@@ -1,26 +1,24 @@
+// Grouped-query attention. Ranks divide the query heads; with fewer KV heads than ranks, they repeat those.
 #include "runtime/layers/attention.h"
 #include "runtime/layers/linear.h"
 
 namespace moiety {
 namespace {
 
-class GroupedAttention final : public Attention {
+class GroupedAttention final : public Sublayer {
  public:
-  GroupedAttention(Builder& builder, const std::string& module, int layer)
-      : config_(builder.config().attention),
-        eps_(builder.config().eps),
-        window_(builder.config().layers[layer].window) {
+  GroupedAttention(Builder& builder, const std::string& module, const GqaConfig& config)
+ : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
     const int hidden = builder.config().hidden;
     const int64_t q_size = int64_t{config_.heads} * config_.head_dim;
     const int64_t kv_size = int64_t{config_.kv_heads} * config_.head_dim;
     q_ = builder.Share(config_.heads, config_.head_dim, "num_attention_heads");
     kv_ = builder.ShareOrRepeat(config_.kv_heads, config_.head_dim, "num_key_value_heads");
-    qkv_ = Linear(builder, ShardAxis::kOutputs, LoraStages::kAttention,
+    qkv_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs,
                   {RowsPart(module + ".q_proj", q_size, hidden, q_), RowsPart(module + ".k_proj", kv_size, hidden, kv_),
-                   RowsPart(module + ".v_proj", kv_size, hidden, kv_)},
-                  config_.bias);
-    output_ = Linear(builder, ShardAxis::kInputs, LoraStages::kAttention,
-                     {ColsPart(module + ".o_proj", hidden, q_size, q_)}, config_.bias);
+                   RowsPart(module + ".v_proj", kv_size, hidden, kv_)}},
+                  .bias = config_.bias});
+    output_ = AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {ColsPart(module + ".o_proj", hidden, q_size, q_)}}, .purpose = Purpose::kOutputProjection, .bias = config_.bias});
     if (config_.qk_norm == QkNorm::kPerHead) {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", config_.head_dim);
       k_norm_ = &builder.DeclareNorm(module + ".k_norm", config_.head_dim);
@@ -32,7 +30,7 @@ class GroupedAttention final : public Attention {
       sinks_ = &builder.DeclareFloatVector(module + ".sinks", config_.heads,
                                            {q_.begin / config_.head_dim, q_.size / config_.head_dim});
     }
-    cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = window_});
+    cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = config_.window});
     builder.NeedScratch(2 * q_.size + 2 * kv_.size);
   }
 
@@ -52,9 +50,9 @@ class GroupedAttention final : public Attention {
                                                     .k_norm = per_head ? k_norm_->weight.values : View{},
                                                     .eps = eps_,
                                                     .clip = config_.clip,
-                                                    .rope = step.rope,
+                                                    .rope = step.buffers->rope(rope_),
                                                     .scale = config_.scale,
-                                                    .window = window_,
+                                                    .window = config_.window,
                                                     .cache = step.caches[cache_].entries,
                                                     .out = heads,
                                                     .sinks = sinks_ != nullptr ? sinks_->weight.values : View{}});
@@ -63,7 +61,8 @@ class GroupedAttention final : public Attention {
   }
 
  private:
-  // The mean over ranks is right for repeated KV heads too, since each repeats equally often.
+  // Normalises over all heads, which are spread over the tensor-parallel group. Averaging the ranks' mean squares is
+  // right for repeated KV heads too, since each is repeated equally often.
   void NormOverGroup(const Step& step, View values, const Storage& weight) const {
     const int ranks = step.group->size();
     step.backend->Norm({.x = values,
@@ -74,11 +73,11 @@ class GroupedAttention final : public Attention {
                         .out = values});
   }
 
-  AttentionConfig config_;
+  GqaConfig config_;
   float eps_;
-  int window_;
+  int rope_;
   int cache_ = 0;
-  Range q_;  // This rank's channels.
+  Range q_;  // This rank's channels of the queries, and of the keys and values.
   Range kv_;
   Linear qkv_;
   Linear output_;
@@ -89,8 +88,8 @@ class GroupedAttention final : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> MakeGroupedAttention(Builder& builder, const std::string& module, int layer) {
-  return std::make_unique<GroupedAttention>(builder, module, layer);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const GqaConfig& config) {
+  return std::make_unique<GroupedAttention>(builder, module, config);
 }
 
 }  // namespace moiety

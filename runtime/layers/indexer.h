@@ -1,4 +1,5 @@
-// The indexer of sparse latent attention. It is whole on every rank, and all choose the same tokens.
+// The indexer of sparse latent attention, which selects the cached tokens that each token attends to. Every rank holds
+// all of it, so all ranks of a tensor-parallel group select the same tokens.
 #pragma once
 
 #include <string>
@@ -7,17 +8,20 @@
 
 namespace moiety {
 
+// Declares the I32 row buffer that holds each row's selected entries. A later layer may reuse an earlier one's.
+int DeclareSelection(Builder& builder, const IndexerConfig& config);
+
 class Indexer {
  public:
-  // One that never `selects` only declares its weights.
-  Indexer(Builder& builder, const std::string& module, bool selects);
+  // In a layer that does not select, it only declares its weights, so that they load.
+  Indexer(Builder& builder, const std::string& module, const MlaConfig& attention, const SparseConfig& sparse);
 
   bool selects() const { return cache_ >= 0; }
-  // Caches the step's keys, and returns what will fill step.selection. Only if it selects.
-  SelectArgs Prepare(const Step& step, Scratch& scratch, View x, View query_latent) const;
+  // Caches the keys of the step's tokens, and returns the arguments with which the back end fills `selection`. Call it
+  // only if the indexer selects. The arguments point into `scratch`.
+  SelectArgs Prepare(const Step& step, Scratch& scratch, View x, View query_latent, View selection) const;
 
-  // For each row.
-  static ScratchNeed ScratchOf(const IndexerConfig& config) {
+  static ScratchNeed ScratchPerRow(const IndexerConfig& config) {
     return {int64_t{config.heads + 1} * config.head_dim, config.heads};
   }
 
@@ -28,7 +32,8 @@ class Indexer {
   Linear head_weights_;
   const Storage* norm_weight_;
   const Storage* norm_bias_;
-  int cache_;  // -1 if it never selects.
+  int rope_;   // The attention's table, which the indexer applies with its own pairing of channels.
+  int cache_;  // -1 if the indexer does not select.
 };
 
 }  // namespace moiety

@@ -1,4 +1,5 @@
-// Multi-head latent attention. The down-projections and the cache are whole on every rank of the group.
+// Multi-head latent attention, dense or sparse. Ranks divide the heads, and each holds the whole down-projections and
+// the whole cache.
 #include <optional>
 
 #include "runtime/layers/attention.h"
@@ -7,13 +8,10 @@
 namespace moiety {
 namespace {
 
-class LatentAttention final : public Attention {
+class LatentAttention final : public Sublayer {
  public:
-  LatentAttention(Builder& builder, const std::string& module, int layer)
-      : config_(builder.config().attention),
-        sparse_(builder.config().indexer.top_k > 0),
-        cache_width_(config_.latent_dim + builder.config().rope.width()) {
-    constexpr LoraStages kStage = LoraStages::kAttention;
+  LatentAttention(Builder& builder, const std::string& module, const MlaConfig& config)
+ : config_(config), cache_width_(config.latent_dim + config.rope.width()), rope_(builder.DeclareRope(config.rope)) {
     const int hidden = builder.config().hidden;
     const int query_latent = config_.query_latent_dim;
     const Range heads = builder.Share(config_.heads, 1, "num_attention_heads");
@@ -29,23 +27,19 @@ class LatentAttention final : public Attention {
       query_norm_ = &builder.DeclareNorm(module + ".q_a_layernorm", query_latent);
     }
     down.push_back(WholePart(module + ".kv_a_proj_with_mqa", cache_width_, hidden));
-    down_ = Linear(builder, ShardAxis::kNone, kStage, std::move(down), config_.bias);
+    down_ = AttentionLinear(builder, {.weight = {.parts = std::move(down)}, .bias = config_.bias});
     latent_norm_ = &builder.DeclareNorm(module + ".kv_a_layernorm", config_.latent_dim);
 
-    const int query_width = config_.nope_dim + builder.config().rope.width();
-    query_ = Linear(builder, ShardAxis::kOutputs, kStage,
-                    {query_latent > 0 ? by_heads(".q_b_proj", query_width, query_latent)
-                                      : by_heads(".q_proj", query_width, hidden)});
-    kv_up_ = Linear(builder, ShardAxis::kLatentUp, kStage,
-                    {by_heads(".kv_b_proj", config_.nope_dim + config_.value_dim, config_.latent_dim)});
+    const int query_width = config_.nope_dim + config_.rope.width();
+    const MatrixShard query = query_latent > 0 ? by_heads(".q_b_proj", query_width, query_latent) : by_heads(".q_proj", query_width, hidden);
+    query_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, {query}}});
     const int64_t value = config_.value_dim;
-    output_ =
-        Linear(builder, ShardAxis::kInputs, kStage,
-               {ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value})},
-               config_.bias);
+    const MatrixShard kv_up = by_heads(".kv_b_proj", config_.nope_dim + value, config_.latent_dim);
+    kv_up_ = AttentionLinear(builder, {.weight = {ShardAxis::kHeads, {kv_up}}});
+    const MatrixShard output = ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value});
+    output_ = AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {output}}, .purpose = Purpose::kOutputProjection, .bias = config_.bias});
     cache_ = builder.DeclareCache({.width = cache_width_});
-    if (sparse_) DeclareIndexer(builder, module + ".indexer", layer);
-    const ScratchNeed indexing = Indexer::ScratchOf(builder.config().indexer);
+    const ScratchNeed indexing = config.sparse ? DeclareSparse(builder, module + ".indexer", *config.sparse) : ScratchNeed{};
     builder.NeedScratch(query_latent + cache_width_ + heads.size * (query_width + value) + indexing.activations,
                         indexing.words);
   }
@@ -58,6 +52,7 @@ class LatentAttention final : public Attention {
         query_norm_ != nullptr ? Norm(step, down.Cols(0, config_.query_latent_dim), *query_norm_) : x;
     const View query = query_.Forward(step, scratch, query_input);
     const View heads = scratch.Take(x.rows, output_.weight().in());
+    const View selection = config_.sparse ? step.buffers->row_buffer(selection_, x.rows) : View{};
     const LatentAttentionArgs args = {.q = query,
                                       .latent = latent,
                                       .heads = heads_,
@@ -65,13 +60,13 @@ class LatentAttention final : public Attention {
                                       .value_dim = config_.value_dim,
                                       .kv_b = kv_up_.weight(),
                                       .lora = kv_up_.lora(step, step.adapters),
-                                      .rope = step.rope,
+                                      .rope = step.buffers->rope(rope_),
                                       .scale = config_.scale,
                                       .cache = step.caches[cache_].entries,
                                       .out = heads,
-                                      .selection = sparse_ ? step.selection : View{}};
+                                      .selection = selection};
     if (indexer_ && indexer_->selects()) {
-      step.backend->SelectAndAttend(step.attention, indexer_->Prepare(step, scratch, x, query_input), args);
+      step.backend->SelectAndAttend(step.attention, indexer_->Prepare(step, scratch, x, query_input, selection), args);
     } else {
       step.backend->LatentAttention(step.attention, args);
     }
@@ -80,15 +75,14 @@ class LatentAttention final : public Attention {
   }
 
  private:
-  // A draft head comes after the model's layers, and always has its own.
-  void DeclareIndexer(Builder& builder, const std::string& module, int layer) {
-    const ModelConfig& model = builder.config();
-    const bool drafts = layer >= std::ssize(model.layers);
-    if (drafts || model.layers[layer].has_indexer) {
-      indexer_.emplace(builder, module, drafts || model.layers[layer].selects);
-    } else if (model.indexer.unmarked) {
+  ScratchNeed DeclareSparse(Builder& builder, const std::string& module, const SparseConfig& sparse) {
+    selection_ = DeclareSelection(builder, sparse.indexer);
+    if (sparse.selects || sparse.unused_weights == SparseConfig::UnusedWeights::kLoaded) {
+      indexer_.emplace(builder, module, config_, sparse);
+    } else if (sparse.unused_weights == SparseConfig::UnusedWeights::kSkippedIfPresent) {
       builder.table().AddSkipRule({module + ".", "", "the indexers of layers that reuse a selection"});
     }
+    return Indexer::ScratchPerRow(sparse.indexer);
   }
 
   View Norm(const Step& step, View values, const Storage& weight) const {
@@ -96,9 +90,10 @@ class LatentAttention final : public Attention {
     return values;
   }
 
-  AttentionConfig config_;
-  bool sparse_;
+  MlaConfig config_;
   int64_t cache_width_;
+  int rope_;
+  int selection_ = -1;
   int cache_ = 0;
   int heads_ = 0;  // On this rank.
   Linear down_;
@@ -112,8 +107,8 @@ class LatentAttention final : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> MakeLatentAttention(Builder& builder, const std::string& module, int layer) {
-  return std::make_unique<LatentAttention>(builder, module, layer);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const MlaConfig& config) {
+  return std::make_unique<LatentAttention>(builder, module, config);
 }
 
 }  // namespace moiety

@@ -1,36 +1,31 @@
-// A dense product with its bias and adapters.
+// A linear layer: this rank's shard of a weight, with its bias and the adapters that target it.
 #pragma once
+
+#include <utility>
 
 #include "runtime/layers/builder.h"
 #include "runtime/layers/step.h"
 
 namespace moiety {
 
-// Dummy sublayers add little to the hidden state. It then stays as varied as the tokens, and so does the routing.
-inline constexpr float kDummyOutputGain = 0.25F;
-
 class Linear {
  public:
   Linear() = default;
-  explicit Linear(DeclaredWeight declared) : declared_(std::move(declared)) {}
-  Linear(Builder& builder, ShardAxis cut, LoraStages stage, std::vector<MatrixShard> parts, bool bias = false)
-      : declared_(builder.DeclareWeight({.target = {.cut = cut, .stage = stage, .parts = std::move(parts)},
-                                         .bias = bias,
-                                         .dummy_gain = cut == ShardAxis::kInputs ? kDummyOutputGain : 1})) {}
+  Linear(Builder& builder, WeightSpec spec) : declared_(builder.DeclareWeight(std::move(spec))) {}
 
-  explicit operator bool() const { return declared_.weight != nullptr; }
   const Weight& weight() const { return declared_.weight->weight; }
   View bias() const { return declared_.bias != nullptr ? declared_.bias->weight.values : View{}; }
   const Storage* pool() const { return declared_.pool; }
   LoraArgs lora(const Step& step, View adapters) const { return LoraFor(*declared_.target, step, adapters); }
 
-  // If the weight is cut by inputs, `out` is a partial sum, and the group's first rank adds the bias.
+  // If the weight is row-parallel, `out` is a partial sum, and only the group's first rank adds the bias to it.
   void Forward(const Step& step, View x, View out) const {
-    const bool biased = declared_.target->cut != ShardAxis::kInputs || step.group->rank() == 0;
+    const bool biased = declared_.target->base.axis != ShardAxis::kInputs || step.group->rank() == 0;
     step.backend->Linear(
         {.x = x, .weight = weight(), .bias = biased ? bias() : View{}, .lora = lora(step, step.adapters), .out = out});
   }
 
+  // The same, with the output taken from `scratch`.
   View Forward(const Step& step, Scratch& scratch, View x) const {
     const View out = scratch.Take(x.rows, weight().out());
     Forward(step, x, out);
@@ -40,5 +35,11 @@ class Linear {
  private:
   DeclaredWeight declared_;
 };
+
+// A linear layer within attention. A step whose adapters target only such layers skips adapter work everywhere else.
+inline Linear AttentionLinear(Builder& builder, WeightSpec spec) {
+  spec.stage = LoraStages::kAttention;
+  return {builder, std::move(spec)};
+}
 
 }  // namespace moiety

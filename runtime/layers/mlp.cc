@@ -10,13 +10,9 @@ Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
     return part;
   };
   const MatrixShard inward = RowsPart("", spec.width, hidden, mine);
-  gate_up_ =
-      Linear(builder.DeclareWeight({.target = {.cut = ShardAxis::kOutputs,
-                                               .parts = {named(inward, spec.names.gate), named(inward, spec.names.up)},
-                                               .fused_modules = {spec.module + ".gate_up_proj"}},
-                                    .bias = spec.bias}));
-  down_ = Linear(builder, ShardAxis::kInputs, LoraStages::kAll,
-                 {named(ColsPart("", hidden, spec.width, mine), spec.names.down)}, spec.bias);
+  gate_up_ = Linear(builder, {.weight = {ShardAxis::kOutputs, {named(inward, spec.names.gate), named(inward, spec.names.up)}}, .bias = spec.bias, .fused_modules = {spec.module + ".gate_up_proj"}});
+  const MatrixShard down = named(ColsPart("", hidden, spec.width, mine), spec.names.down);
+  down_ = Linear(builder, {.weight = {ShardAxis::kInputs, {down}}, .purpose = Purpose::kOutputProjection, .bias = spec.bias});
   builder.NeedScratch(scratch_per_row());
 }
 

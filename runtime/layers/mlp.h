@@ -1,4 +1,5 @@
-// The dense gated MLP.
+// The gated MLP, down(activation(gate(x)) * up(x)), of dense layers and of shared experts. Ranks divide its
+// intermediate size.
 #pragma once
 
 #include <string>
@@ -13,7 +14,7 @@ struct MlpSpec {
   int64_t width = 0;
   bool bias = false;
   Activation activation;
-  MoeNames names;  // Only those of the three projections.
+  MoeNames names;  // Only `gate`, `up` and `down` are used.
 };
 
 class Mlp final : public Sublayer {
@@ -21,7 +22,7 @@ class Mlp final : public Sublayer {
   Mlp(Builder& builder, const MlpSpec& spec);
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override;
-  // Leaves the sum over the group to the caller.
+  // Computes only this rank's partial sum, which the caller must add up over the tensor-parallel group.
   void ForwardPartial(const Step& step, Scratch scratch, View x, View out) const;
   int64_t scratch_per_row() const { return 3 * down_.weight().in(); }
 

@@ -1,7 +1,5 @@
 #include "runtime/layers/moe.h"
 
-#include <algorithm>
-
 namespace moiety {
 namespace {
 
@@ -9,16 +7,16 @@ View ValuesIfAny(const Storage* storage) { return storage != nullptr ? storage->
 
 }  // namespace
 
-Moe::Moe(Builder& builder, const std::string& prefix, int moe_layer, bool hash_routed)
+Moe::Moe(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer, int moe_layer)
     : moe_layer_(moe_layer), rule_(builder.config().moe.rule), activation_(builder.config().moe.activation) {
   const MoeConfig& config = builder.config().moe;
   const int hidden = builder.config().hidden;
   const Placement& placement = builder.table().placement();
   mixed_in_ = placement.experts - config.experts;
-  first_slot_ = builder.topology().ep_rank() * placement.slots_per_rank();
-  total_slots_ = placement.slots;
+  first_expert_slot_ = builder.topology().ep_rank() * placement.slots_per_rank();
+  total_expert_slots_ = placement.slots;
   adds_down_bias_ = builder.topology().expert_parallel || builder.topology().tp_rank() == 0;
-  DeclareRouter(builder, prefix, hash_routed);
+  DeclareRouter(builder, prefix, layer);
   DeclareExperts(builder, prefix);
   if (config.shared_experts > mixed_in_) {
     shared_.emplace(builder, MlpSpec{.module = prefix + config.names.shared,
@@ -30,20 +28,21 @@ Moe::Moe(Builder& builder, const std::string& prefix, int moe_layer, bool hash_r
                       config.experts + 2 * (rule_.top_k + mixed_in_));
 }
 
-void Moe::DeclareRouter(Builder& builder, const std::string& prefix, bool hash_routed) {
+void Moe::DeclareRouter(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer) {
   const MoeConfig& config = builder.config().moe;
   MatrixShard router = WholePart("", config.experts, builder.config().hidden);
   router.modules.clear();
   for (const std::string& name : config.names.router) router.modules.push_back(prefix + name);
   const std::string module = router.modules.front();
-  if (config.router_bias) router_bias_ = &builder.DeclareBias(module + ".bias", config.experts);
-  if (hash_routed) {
-    token_experts_ =
-        &builder.DeclareIndexTable(module + ".tid2eid", builder.config().vocab, rule_.top_k, config.experts);
+  std::vector<std::string> companions;
+  const auto companion = [&](const std::string& leaf) { return companions.emplace_back(module + "." + leaf); };
+  if (config.router_bias) router_bias_ = &builder.DeclareBias(companion("bias"), config.experts);
+  if (!layer.token_table.empty()) {
+    token_experts_ = &builder.DeclareIndexTable(companion(layer.token_table), builder.config().vocab, rule_.top_k, config.experts);
   } else if (config.correction_bias) {
-    correction_bias_ = &builder.DeclareFloatVector(module + "." + config.names.correction_bias, config.experts);
+    correction_bias_ = &builder.DeclareFloatVector(companion(config.names.correction_bias), config.experts);
   }
-  router_ = Linear(builder.DeclareWeight({.target = {.parts = {std::move(router)}, .replaceable = true}}));
+  router_ = Linear(builder, {.weight = {.parts = {std::move(router)}}, .replaceable = true, .companions = std::move(companions)});
 }
 
 void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
@@ -55,9 +54,6 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                            : builder.ShareOfWidth(config.width, /*routed=*/true,
                                                   "without --enable-expert-parallel, an expert's intermediate size");
 
-  // With few routes, one that rounding flips would change dummy outputs enough to flip the later ones.
-  const float routes = std::min(1.0F, static_cast<float>(rule_.top_k) / 8);
-  const float dummy_gain = kDummyOutputGain * routes * routes;
   const auto named = [&](MatrixShard part, const std::vector<std::string>& leaves) {
     if (mixed_in_ > 0) part.shared_modules = PathsWithin(prefix + names.shared, leaves);
     part.modules.clear();
@@ -66,22 +62,23 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
     }
     return part;
   };
-  const auto declare = [&](ShardAxis cut, std::vector<MatrixShard> parts, const std::string& fused,
+  const auto declare = [&](ShardAxis axis, std::vector<MatrixShard> parts, const std::string& fused,
                            const std::string& stacked) {
-    WeightSpec spec{.target = {.cut = whole ? ShardAxis::kNone : cut,
+    WeightSpec spec{.weight = {.axis = whole ? ShardAxis::kNone : axis,
                                .parts = std::move(parts),
                                .moe_layer = moe_layer_,
                                .experts = config.experts,
                                .shared_experts = mixed_in_,
                                .interleaved = config.interleaved},
-                    .bias = config.expert_bias,
-                    .dummy_gain = cut == ShardAxis::kInputs ? dummy_gain : 1};
-    if (mixed_in_ > 0 && cut == ShardAxis::kOutputs)
-      spec.target.fused_modules = PathsWithin(prefix + names.shared, {fused});
-    if (!stacked.empty()) spec.target.fused_parameters.push_back(prefix + stacked);
+                    .purpose = axis == ShardAxis::kInputs ? Purpose::kOutputProjection : Purpose::kProjection,
+                    .bias = config.expert_bias};
+    // Where even the released checkpoints hold all experts in one tensor, no trainer has a module for each.
+    spec.trainer_may_lack = config.interleaved || !stacked.empty();
+    if (mixed_in_ > 0 && axis == ShardAxis::kOutputs) spec.fused_modules = PathsWithin(prefix + names.shared, {fused});
+    if (!stacked.empty()) spec.weight.fused_parameters.push_back(prefix + stacked);
     for (const std::string& experts : names.experts)
-      spec.target.fused_parameters.push_back(absl::StrCat(prefix, experts, ".", fused));
-    return Linear(builder.DeclareWeight(std::move(spec)));
+      spec.weight.fused_parameters.push_back(absl::StrCat(prefix, experts, ".", fused));
+    return Linear(builder, std::move(spec));
   };
   const MatrixShard inward = RowsPart("", config.width, hidden, mine);
   gate_up_ = declare(ShardAxis::kOutputs, {named(inward, names.gate), named(inward, names.up)}, "gate_up_proj",
@@ -95,6 +92,7 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
   const View logits = scratch.Take(x.rows, router_.weight().out(), DType::kF32);
   const Routes routes = {scratch.Take(x.rows, routes_per_row, DType::kI32),
                          scratch.Take(x.rows, routes_per_row, DType::kF32)};
+  // The routing kernel computes the logits itself, unless adapters change them.
   const bool adapted = static_cast<bool>(router_.lora(step, step.adapters));
   if (adapted) router_.Forward(step, x, logits);
   const View loads = step.expert_tables->loads();
@@ -118,17 +116,17 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
 
 void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
   const Storage* pool = gate_up_.pool();
-  const auto lora_from = [&](const Linear& linear, int64_t local_slot) {
+  const auto lora_from = [&](const Linear& linear, int64_t local_expert_slot) {
     LoraArgs lora = linear.lora(step, tokens.adapters);
     if (!lora || pool == nullptr) return lora;
-    lora.table += local_slot * lora.parts;
+    lora.table += local_expert_slot * lora.parts;
     lora.matrices = pool->first_slot + static_cast<int>(pool->weight.count);
     return lora;
   };
   ExpertsArgs args = {.x = tokens.x,
                       .routes = tokens.routes,
-                      .first_slot = first_slot_,
-                      .total_slots = total_slots_,
+                      .first_slot = first_expert_slot_,
+                      .total_slots = total_expert_slots_,
                       .gate_up = gate_up_.weight(),
                       .down = down_.weight(),
                       .gate_up_bias = gate_up_.bias(),
@@ -140,7 +138,8 @@ void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
   step.backend->Experts(args);
   if (pool == nullptr) return;
 
-  // Mixed-in shared experts of another format have the last slots of each rank.
+  // Mixed-in shared experts whose format differs from the routed experts' fill the last expert slots of each rank, and
+  // run in a second call.
   args.first_slot += pool->first_slot;
   args.gate_up = pool->weight;
   args.down = down_.pool()->weight;

@@ -1,4 +1,5 @@
-// The mixture-of-experts block: router, routed experts and shared experts.
+// The mixture-of-experts sublayer. A router chooses experts for each token, the token exchange carries tokens to the
+// ranks that hold those experts and back, and shared experts process every token.
 #pragma once
 
 #include <optional>
@@ -11,13 +12,13 @@ namespace moiety {
 
 class Moe final : public Sublayer {
  public:
-  // `prefix` is the layer's path, with its final dot. If `hash_routed`, a row's token id chooses its experts.
-  Moe(Builder& builder, const std::string& prefix, int moe_layer, bool hash_routed);
+  // `prefix` is the layer's path, with a final dot, and `moe_layer` its layer of the placement.
+  Moe(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer, int moe_layer);
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override;
 
  private:
-  void DeclareRouter(Builder& builder, const std::string& prefix, bool hash_routed);
+  void DeclareRouter(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer);
   void DeclareExperts(Builder& builder, const std::string& prefix);
   Routes Route(const Step& step, Scratch& scratch, View x) const;
   void ApplyExperts(const Step& step, const Tokens& tokens, View out) const;
@@ -25,12 +26,12 @@ class Moe final : public Sublayer {
   int moe_layer_;
   RouterRule rule_;
   Activation activation_;
-  int mixed_in_;  // Shared experts that have slots like the routed ones.
-  int first_slot_;
-  int total_slots_;
-  bool adds_down_bias_;  // Of the ranks that split an expert, one does.
+  int mixed_in_;  // The shared experts that mix placement puts into expert slots, to run like routed ones.
+  int first_expert_slot_;  // The first on this rank.
+  int total_expert_slots_;  // On all ranks.
+  bool adds_down_bias_;  // If several ranks hold shards of an expert, only one of them adds its bias.
   Linear router_;
-  const Storage* router_bias_ = nullptr;  // These three are optional.
+  const Storage* router_bias_ = nullptr;  // Each of these three may be null.
   const Storage* correction_bias_ = nullptr;
   const Storage* token_experts_ = nullptr;
   Linear gate_up_;

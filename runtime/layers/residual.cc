@@ -1,17 +1,21 @@
 #include "runtime/layers/residual.h"
 
-#include <cmath>
 #include <utility>
 
 namespace moiety {
 namespace {
 
-int64_t JoinsPerRow(const StreamsConfig& streams) { return streams.mixed() ? streams.count * (streams.count + 1) : 0; }
+int64_t Streams(const ModelConfig& config) { return config.hyper_connections ? config.hyper_connections->streams : 1; }
+
+// Each stream has a weight for the update and one for every stream.
+int64_t JoinsPerRow(const ModelConfig& config) {
+  return config.hyper_connections ? Streams(config) * (Streams(config) + 1) : 0;
+}
 
 }  // namespace
 
 ResidualShape::ResidualShape(const ModelConfig& config)
-    : hidden_(config.hidden), state_width_(config.streams.count * hidden_), joins_width_(JoinsPerRow(config.streams)) {}
+    : hidden_(config.hidden), state_width_(Streams(config) * hidden_), joins_width_(JoinsPerRow(config)) {}
 
 Residual ResidualShape::Start(const Step& step, Scratch& scratch) const {
   const int64_t rows = step.tokens.rows;
@@ -23,30 +27,38 @@ Residual ResidualShape::Start(const Step& step, Scratch& scratch) const {
   return residual;
 }
 
-int64_t ResidualShape::ScratchBytes(ScratchNeed rest, int64_t rows, DType activation_dtype) const {
-  constexpr int kMostViews = 24;
-  const int64_t activations = rest.activations + 2 * hidden_;
-  const int64_t words = rest.words + state_width_ + joins_width_;
+int64_t ResidualShape::ScratchBytes(ScratchNeed sublayers, int64_t rows, DType activation_dtype) const {
+  constexpr int kMostViews = 24;  // Each view that is taken from the scratch memory is padded for alignment.
+  const int64_t activations = sublayers.activations + 2 * hidden_;
+  const int64_t words = sublayers.words + state_width_ + joins_width_;
   return rows * (activations * SizeOf(activation_dtype) + words * 4) + kMostViews * Arena::kAlignment;
 }
 
-Junction::Junction(Builder& builder, const std::string& norm, const std::string& mixer, Before before)
-    : streams_(builder.config().streams),
-      eps_(builder.config().eps),
+ResidualNorm::ResidualNorm(Builder& builder, const std::string& prefix, const std::string& norm, Before before)
+    : eps_(builder.config().eps),
       update_scale_(builder.config().residual_scale),
       before_(before),
-      norm_(&builder.DeclareNorm(norm, builder.config().hidden)) {
-  if (!streams_.mixed()) return;
-  const int64_t mixes = streams_.count + (before == Before::kHead ? 0 : JoinsPerRow(streams_));
-  const int64_t width = int64_t{streams_.count} * builder.config().hidden;
-  fn_ = &builder.DeclareFloatMatrix(mixer + "_fn", mixes, width, std::sqrt(3.0F / static_cast<float>(width)));
-  base_ = &builder.DeclareFloatVector(mixer + "_base", mixes);
-  scale_ = &builder.DeclareFloatVector(mixer + "_scale", before == Before::kHead ? 1 : 3);
+      norm_(&builder.DeclareNorm(prefix + norm, builder.config().hidden)) {
+  const ModelConfig& model = builder.config();
+  if (!model.hyper_connections) return;
+  const HyperConnectionsConfig& config = *model.hyper_connections;
+  const HyperConnectionsConfig::Names& names = before == Before::kAttention ? config.before_attention
+                                               : before == Before::kMlp     ? config.before_mlp
+                                                                            : config.before_head;
+  // Before the head the streams are only summed. No update follows, so there are no joins to compute.
+  const bool last = before == Before::kHead;
+  const int64_t weights = config.streams + (last ? 0 : JoinsPerRow(model));
+  mix_iterations_ = config.iterations;
+  mix_eps_ = config.eps;
+  mix_projection_ = &builder.DeclareFloatMatrix(prefix + names.projection, weights,
+                                                int64_t{config.streams} * model.hidden, Purpose::kProjection);
+  mix_bias_ = &builder.DeclareFloatVector(prefix + names.bias, weights);
+  mix_scale_ = &builder.DeclareFloatVector(prefix + names.scale, last ? 1 : 3);
 }
 
-void Junction::Forward(const Step& step, Residual& residual) const {
+void ResidualNorm::Forward(const Step& step, Residual& residual) const {
   const bool started = std::exchange(residual.started, true);
-  if (!streams_.mixed()) {
+  if (mix_projection_ == nullptr) {
     return step.backend->Norm({.x = residual.update,
                                .residual = residual.state,
                                .x_scale = started ? update_scale_ : 1,
@@ -57,11 +69,11 @@ void Junction::Forward(const Step& step, Residual& residual) const {
   step.backend->MixStreams({.update = residual.update,
                             .streams = residual.state,
                             .joins = started ? residual.joins : View{},
-                            .fn = fn_->weight.values,
-                            .base = base_->weight.values,
-                            .scale = scale_->weight.values,
-                            .iterations = streams_.iterations,
-                            .mix_eps = streams_.eps,
+                            .fn = mix_projection_->weight.values,
+                            .base = mix_bias_->weight.values,
+                            .scale = mix_scale_->weight.values,
+                            .iterations = mix_iterations_,
+                            .mix_eps = mix_eps_,
                             .weight = norm_->weight.values,
                             .eps = eps_,
                             .next_joins = before_ == Before::kHead ? View{} : residual.joins,

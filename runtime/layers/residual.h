@@ -1,4 +1,4 @@
-// The residual state, and the junctions at which sublayers read it and add to it.
+// The residual stream that runs through a stack of layers, and the fused add and norm that comes before each sublayer.
 #pragma once
 
 #include <string>
@@ -8,25 +8,26 @@
 
 namespace moiety {
 
-// A step's rows on their way through a stack of layers. An update is added by the junction after it, together with the
-// norm that the next sublayer needs.
+// The state of a step's rows between sublayers. A sublayer only writes `update`. The next ResidualNorm adds it to
+// `state`, in the same kernel that normalises the sum.
 struct Residual {
-  View state;   // Dense F32 [rows, streams * hidden].
-  View normed;  // The next sublayer's input.
-  View update;  // The last sublayer's output.
-  View joins;   // Under hyper-connections: see MixStreamsArgs.
-  bool started = false;
+  View state;            // Dense F32 [rows, streams * hidden]. Without hyper-connections there is one stream.
+  View normed;           // The next sublayer's input.
+  View update;           // The last sublayer's output, or at first the embedding.
+  View joins;            // Under hyper-connections, the weights with which `update` joins the streams (MixStreamsArgs).
+  bool started = false;  // False until the first ResidualNorm, which adds `update` unscaled to every stream.
 };
 
+// The sizes of a model's Residual.
 class ResidualShape {
  public:
   explicit ResidualShape(const ModelConfig& config);
 
-  // Takes the views from `scratch`, and zeroes `state`. The first junction adds `update`, such as the embedding, to
-  // every stream as it is.
+  int64_t state_width() const { return state_width_; }
+  // Takes a Residual for the step's rows from `scratch`, and zeroes its state.
   Residual Start(const Step& step, Scratch& scratch) const;
-  // For a Residual and, beyond it, what `rest` takes.
-  int64_t ScratchBytes(ScratchNeed rest, int64_t rows, DType activation_dtype) const;
+  // The scratch memory for a Residual together with what the sublayers need.
+  int64_t ScratchBytes(ScratchNeed sublayers, int64_t rows, DType activation_dtype) const;
 
  private:
   int64_t hidden_;
@@ -34,25 +35,28 @@ class ResidualShape {
   int64_t joins_width_;
 };
 
-// Adds `update` to the state, and gives `normed`: plainly, or through hyper-connections if the model has them.
-class Junction {
+// Adds a Residual's update to its state, and writes the RMS norm of the result to `normed`. If the model has
+// hyper-connections, it also mixes the streams.
+class ResidualNorm {
  public:
-  enum class Before { kSublayer, kHead };
+  enum class Before { kAttention, kMlp, kHead };
 
-  // Hyper-connections' tensors are `mixer` followed by "_fn", "_base" and "_scale".
-  Junction(Builder& builder, const std::string& norm, const std::string& mixer = "", Before before = Before::kHead);
+  // `prefix` is empty or ends with a dot. The norm's module `norm` and the hyper-connections' tensors are within it.
+  ResidualNorm(Builder& builder, const std::string& prefix, const std::string& norm, Before before);
 
   void Forward(const Step& step, Residual& residual) const;
 
  private:
-  StreamsConfig streams_;
   float eps_;
   float update_scale_;
   Before before_;
   const Storage* norm_;
-  const Storage* fn_ = nullptr;
-  const Storage* base_ = nullptr;
-  const Storage* scale_ = nullptr;
+  // Only with hyper-connections.
+  int mix_iterations_ = 0;
+  float mix_eps_ = 0;
+  const Storage* mix_projection_ = nullptr;
+  const Storage* mix_bias_ = nullptr;
+  const Storage* mix_scale_ = nullptr;
 };
 
 }  // namespace moiety

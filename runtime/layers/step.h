@@ -1,4 +1,5 @@
-// What a layer sees of a step.
+// What the layers are given for one step of the engine: the batch, the KV caches, the back end and the other ranks.
+// A row is one token of the batch. Memory that only some kinds of layer need is declared by them (see buffers.h).
 #pragma once
 
 #include <span>
@@ -7,12 +8,14 @@
 #include "kernels/backend.h"
 #include "lora/target.h"
 #include "parallel/token_exchange.h"
+#include "runtime/layers/buffers.h"
 #include "runtime/layers/cache.h"
 #include "runtime/layers/expert_tables.h"
 
 namespace moiety {
 
-// Memory for a layer's intermediate results. It is passed by value, so a callee's share is free when it returns.
+// A bump allocator for a layer's intermediate results. Pass it by value, and what the callee took is free again when it
+// returns; pass it by reference to let the callee return views into it.
 class Scratch {
  public:
   Scratch() = default;
@@ -36,24 +39,22 @@ class Scratch {
 
 struct Step {
   Backend* backend = nullptr;
-  Communicator* group = nullptr;  // Tensor-parallel.
+  Communicator* group = nullptr;  // This rank's tensor-parallel group.
   TokenExchange* exchange = nullptr;
   const ExpertTables* expert_tables = nullptr;
-  Rope rope;
-  Rope compressed_rope;
-  std::span<const CacheView> caches;  // By the numbers that Builder::DeclareCache gave.
+  const LayerBuffers* buffers = nullptr;
+  std::span<const CacheView> caches;  // Indexed by what Builder::DeclareCache returned.
 
-  View tokens;    // I32 [rows, 1]. There may be no rows.
-  View adapters;  // I32 [rows, 1]: adapter slots.
+  View tokens;    // I32 [rows, 1]. An idle data-parallel group runs a step with no rows.
+  View adapters;  // I32 [rows, 1]: each row's adapter slot.
   LoraStages lora = LoraStages::kNone;
-  // Its page table is that of caches with no window and pages of kPageSize tokens. When drafts are verified, several
-  // decode rows hold consecutive positions of one sequence, and padding may lie between them.
+  // Its page table serves the caches that have no window and pages of kPageSize tokens; BatchFor gives any other's.
+  // When drafts are verified, several decode rows hold consecutive positions of one sequence, and padding rows may lie
+  // between them.
   AttentionBatch attention;
   ExchangeStep peers;
-  const int32_t* rotation = nullptr;  // See RouteArgs.
-  View routes;                        // Out: I32 [rows, MoE layers * top_k].
-  View selection;                     // I32 [rows, the indexer's top_k]. It lasts from layer to layer.
-  View carry;                         // Out, if the step drafts: the state that a DraftHead reads, dense.
+  const int32_t* rotation = nullptr;  // Varies which replica of an expert a token goes to; see RouteArgs.
+  View routes;                        // Output: I32 [rows, MoE layers * top_k], the experts that each row chose.
 
   AttentionBatch BatchFor(int cache) const {
     AttentionBatch batch = attention;
@@ -62,7 +63,8 @@ struct Step {
   }
 };
 
-// The adapter stage of `target` in this step, if it has one.
+// The kernel arguments that apply adapters to `target`, for rows whose adapter slots are `adapters`. They are empty if
+// this step applies no adapter there.
 inline LoraArgs LoraFor(const LoraTarget& target, const Step& step, View adapters) {
   const LoraBinding& binding = target.binding;
   if (binding.table == nullptr || step.lora < target.stage) return {};
@@ -70,20 +72,20 @@ inline LoraArgs LoraFor(const LoraTarget& target, const Step& step, View adapter
                 .row_slots = adapters.as<int32_t>(),
                 .slots = binding.slots,
                 .max_rank = binding.max_rank,
-                .parts = static_cast<int>(target.parts.size()),
+                .parts = static_cast<int>(target.base.parts.size()),
                 .replaces = binding.replaces,
                 .reduce = binding.reduce ? step.group : nullptr};
   for (int part = 0; part < args.parts; ++part) {
-    args.part_begin[part + 1] = args.part_begin[part] + static_cast<int32_t>(target.parts[part].rows.size);
+    args.part_begin[part + 1] = args.part_begin[part] + static_cast<int32_t>(target.base.parts[part].rows.size);
   }
   return args;
 }
 
-// Attention or an MLP: a function of the normalised hidden state.
+// Attention, a dense MLP or a mixture of experts: it computes an update to the residual from the normalised residual.
 class Sublayer {
  public:
   virtual ~Sublayer() = default;
-  // `x` and `out` are dense [rows, hidden], and the same on every rank of the group.
+  // `x` and `out` are dense [rows, hidden], and each is the same on every rank of the tensor-parallel group.
   virtual void Forward(const Step& step, Scratch scratch, View x, View out) const = 0;
 };
 

@@ -1,7 +1,5 @@
 #include "runtime/layers/vocabulary.h"
 
-#include <cmath>
-
 namespace moiety {
 namespace {
 
@@ -20,7 +18,7 @@ Vocabulary::Vocabulary(Builder& builder)
   const DecoderNames& names = builder.config().names;
   ParameterTable& table = builder.table();
   const Range mine = topology_.ShareUnevenly(vocab_);
-  // Uneven shares are fine, but an empty one is not.
+  // Shards may differ in size. If the last one would be empty, Share records the error.
   if (CeilDiv(vocab_, topology_.tp_size) * (topology_.tp_size - 1) >= vocab_) builder.Share(vocab_, 1, "vocab_size");
 
   embedding_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
@@ -30,7 +28,7 @@ Vocabulary::Vocabulary(Builder& builder)
                       .cols = {0, hidden},
                       .primary = topology_.dp_rank() == 0,
                       .storage = embedding_,
-                      .spread = std::sqrt(3.0F / static_cast<float>(tied ? hidden : 1))};
+                      .purpose = tied ? Purpose::kProjection : Purpose::kEmbedding};
   const int embedding = table.Add(parameter);
   if (tied) {
     head_ = embedding_;
@@ -39,13 +37,13 @@ Vocabulary::Vocabulary(Builder& builder)
     head_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
     parameter.name = names.head + ".weight";
     parameter.storage = head_;
-    parameter.spread = std::sqrt(3.0F / static_cast<float>(hidden));
+    parameter.purpose = Purpose::kProjection;
     table.Add(std::move(parameter));
   }
   embedding_target_ = &table.AddLoraTarget(
-      {.cut = ShardAxis::kEmbedding, .parts = {ColsPart(names.embedding, hidden, vocab_, mine)}, .replaceable = true});
+      {.base = {ShardAxis::kEmbedding, {ColsPart(names.embedding, hidden, vocab_, mine)}}, .replaceable = true});
   head_target_ = &table.AddLoraTarget(
-      {.cut = ShardAxis::kOutputs, .parts = {RowsPart(names.head, vocab_, hidden, mine)}, .replaceable = true});
+      {.base = {ShardAxis::kOutputs, {RowsPart(names.head, vocab_, hidden, mine)}}, .replaceable = true});
 }
 
 void Vocabulary::Embed(const Step& step, View out) const {

@@ -1,4 +1,4 @@
-// The embedding and the head, each cut across the tensor-parallel group by vocabulary.
+// The token embedding and the language-model head. The ranks of a tensor-parallel group divide both by token id.
 #pragma once
 
 #include "runtime/layers/builder.h"
@@ -12,15 +12,16 @@ class Vocabulary {
 
   void Embed(const Step& step, View out) const;
 
-  // F32 values that Logits needs for each row.
+  // How many F32 values of `workspace` Logits needs for each row.
   int64_t workspace_per_row() const;
-  // F32 [rows, vocabulary] within the dense `workspace`, the same on every rank of the group.
+  // Returns F32 [rows, vocabulary], within the dense `workspace` and the same on every rank of the tensor-parallel group.
+  // `adapters` holds the adapter slot of each row of `hidden`.
   View Logits(const Step& step, View hidden, View adapters, View workspace) const;
 
  private:
   Topology topology_;
   int vocab_;
-  int64_t share_stride_;  // The largest share, padded so that rows stay aligned.
+  int64_t share_stride_;  // The largest shard, padded so that rows stay aligned.
   float embedding_scale_;
   float logit_scale_;
   const Storage* embedding_ = nullptr;

@@ -1,3 +1,5 @@
+// The parts of config.json that most families spell alike.
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/models/families.h"
@@ -7,10 +9,16 @@ namespace {
 
 constexpr int kMostLayers = 4096;
 constexpr int kMostExperts = 1024;
+constexpr int64_t kWidestMatrix = 1 << 17;  // Far beyond any real model.
 
 }  // namespace
 
-ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults) {
+void LimitWidth(ConfigReader& reader, const std::string& key, int64_t width) {
+  reader.Require(width <= kWidestMatrix, key,
+                 absl::StrCat("that makes a matrix ", width, " wide, and at most ", kWidestMatrix, " is supported"));
+}
+
+ModelConfig ReadBasics(ConfigReader& reader, double default_eps) {
   reader.OneOf("hidden_act", {"silu", "swish"});
   reader.Require(!reader.Has("is_causal") || reader.Flag("is_causal", true), "is_causal",
                  "only causal attention is supported");
@@ -18,46 +26,56 @@ ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults) {
   reader.OneOf("transformers_weights", {"model.safetensors", "model.safetensors.index.json"});
   ModelConfig config;
   config.hidden = reader.Count("hidden_size");
+  LimitWidth(reader, "hidden_size", config.hidden);
   config.vocab = reader.Count("vocab_size");
   config.max_positions = reader.Count("max_position_embeddings");
-  config.eps = static_cast<float>(reader.Positive("rms_norm_eps", defaults.eps));
+  config.eps = static_cast<float>(reader.Positive("rms_norm_eps", default_eps));
   config.tied_embeddings = reader.Flag("tie_word_embeddings", false);
   config.stored_in_bf16 = reader.Text(reader.Has("dtype") ? "dtype" : "torch_dtype", "") == "bfloat16";
   config.eos_token_ids = reader.Numbers("eos_token_id");
-  if (defaults.has_dense_mlp) config.mlp_width = reader.Count("intermediate_size");
-  config.attention.heads = reader.Count("num_attention_heads");
   const int layers = reader.Count("num_hidden_layers");
   reader.Require(layers <= kMostLayers, "num_hidden_layers", absl::StrCat("at most ", kMostLayers, " are supported"));
   config.layers.resize(std::min(layers, kMostLayers));
   return config;
 }
 
-ModelConfig ReadGroupedQueryModel(ConfigReader& reader, const FamilyDefaults& defaults) {
-  ModelConfig config = ReadBasics(reader, defaults);
-  AttentionConfig& attention = config.attention;
+GqaConfig ReadGqa(ConfigReader& reader, const ModelConfig& config, const GqaDefaults& defaults) {
+  GqaConfig attention;
+  attention.heads = reader.Count("num_attention_heads");
   const bool own_default = defaults.kv_heads > 0 && !reader.IsNull("num_key_value_heads");
   attention.kv_heads = reader.Count("num_key_value_heads", own_default ? defaults.kv_heads : attention.heads);
   reader.Require(attention.heads % attention.kv_heads == 0, "num_key_value_heads",
                  "it must divide num_attention_heads");
   attention.head_dim =
       reader.Count("head_dim", defaults.head_dim > 0 ? defaults.head_dim : config.hidden / attention.heads);
-  reader.Require(attention.head_dim > 0 && attention.head_dim % 2 == 0, "head_dim", "a head's width must be even");
+  reader.Require(attention.head_dim > 0 && attention.head_dim % 2 == 0 && attention.head_dim <= kWidestHead, "head_dim",
+                 absl::StrCat("a head's width must be even, and at most ", kWidestHead));
+  LimitWidth(reader, "num_attention_heads", int64_t{attention.heads} * attention.head_dim);
   attention.scale = static_cast<float>(1 / std::sqrt(attention.head_dim));
   attention.bias = reader.Flag("attention_bias", false);
-  config.rope = ReadRope(reader, attention.head_dim, defaults.rope_theta, config.max_positions).rope;
-  return config;
+  attention.rope =
+      ReadRope(reader, std::min(attention.head_dim, kWidestHead), defaults.rope_theta, config.max_positions).rope;
+  return attention;
 }
 
-void ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key,
-                 ModelConfig& config) {
-  MoeConfig& moe = config.moe;
+MlpConfig ReadMlp(ConfigReader& reader) {
+  const int width = reader.Count("intermediate_size");
+  LimitWidth(reader, "intermediate_size", width);
+  return {.width = width};
+}
+
+MoeConfig ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key) {
+  MoeConfig moe;
   moe.experts = reader.Count(count_key);
   reader.Require(moe.experts <= kMostExperts, count_key, absl::StrCat("at most ", kMostExperts, " are supported"));
   moe.width = reader.Count(width_key);
+  LimitWidth(reader, width_key, moe.width);
   moe.rule.top_k = reader.Count("num_experts_per_tok");
   reader.Require(moe.rule.top_k <= moe.experts, "num_experts_per_tok",
                  absl::StrCat("there are only ", moe.experts, " experts"));
-  for (LayerConfig& layer : config.layers) layer.moe = true;
+  return moe;
 }
+
+void SetEveryLayer(ModelConfig& config, const LayerConfig& layer) { std::ranges::fill(config.layers, layer); }
 
 }  // namespace moiety

@@ -17,12 +17,27 @@ bool IsCount(const Json& value, int least) {
   return value.is_number_unsigned() && value.get<uint64_t>() <= kLargestCount && value.get<int>() >= least;
 }
 
+std::string AsText(const Json& value) { return value.dump(-1, ' ', /*ensure_ascii=*/true); }
+
 }  // namespace
 
 const Json* ConfigReader::Find(const std::string& key) const {
   asked_.insert(key);
   const auto found = object_.find(key);
   return found == object_.end() || found->is_null() ? nullptr : &*found;
+}
+
+template <typename Value>
+Value ConfigReader::Record(const std::string& key, Value value) {
+  const auto first = first_spellings_.find(key);
+  findings_.values[scope_ + (first != first_spellings_.end() ? first->second : key)] = {path_ + key, AsText(value)};
+  return value;
+}
+
+ConfigReader ConfigReader::Stored() const {
+  ConfigReader stored(stored_, findings_);
+  stored.path_ = path_;
+  return stored;
 }
 
 bool ConfigReader::Has(const std::string& key) const { return Find(key) != nullptr; }
@@ -37,59 +52,65 @@ bool ConfigReader::IsNull(const std::string& key) const { return object_.contain
 
 void ConfigReader::Require(bool holds, const std::string& key, const std::string& rule) {
   if (holds) return;
-  const std::string value =
-      Has(key) ? Find(key)->dump(-1, ' ', /*ensure_ascii=*/true).substr(0, kLongestValue) : "not set";
-  status_.Update(Invalid(path_, key, " is ", value, ", but ", rule));
+  const std::string value = Has(key) ? AsText(*Find(key)).substr(0, kLongestValue) : "not set";
+  findings_.status.Update(Invalid(path_, key, " is ", value, ", but ", rule));
 }
 
 std::string ConfigReader::Either(const std::string& key, const std::string& other) {
   Require(!Has(key) || !Has(other) || *Find(key) == *Find(other), key,
           absl::StrCat("its other spelling, ", other, ", differs"));
+  first_spellings_[other] = key;
   return Has(other) ? other : key;
 }
 
 int ConfigReader::Count(const std::string& key, std::optional<int> fallback, int least) {
   const Json* value = Find(key);
-  if (value == nullptr && fallback) return *fallback;
+  if (value == nullptr && fallback) return Record(key, *fallback);
   const bool valid = value != nullptr && IsCount(*value, least);
   Require(valid, key, absl::StrCat("it must be a whole number from ", least, " to ", kLargestCount));
-  return valid ? value->get<int>() : 1;
+  return Record(key, valid ? value->get<int>() : 1);
 }
 
 double ConfigReader::Positive(const std::string& key, std::optional<double> fallback) {
   const Json* value = Find(key);
-  if (value == nullptr && fallback) return *fallback;
+  if (value == nullptr && fallback) return Record(key, *fallback);
   const bool valid =
       value != nullptr && value->is_number() && value->get<double>() >= FLT_MIN && value->get<double>() <= FLT_MAX;
   Require(valid, key, "it must be a positive number");
-  return valid ? value->get<double>() : 1;
+  return Record(key, valid ? value->get<double>() : 1);
 }
 
 double ConfigReader::NotNegative(const std::string& key, double fallback) {
-  return Has(key) && *Find(key) == 0 ? 0 : Positive(key, fallback);
+  return Has(key) && *Find(key) == 0 ? Record(key, 0.0) : Positive(key, fallback);
 }
 
 bool ConfigReader::Flag(const std::string& key, bool fallback) {
-  if (IsNull(key)) return false;  // As Python takes None.
+  if (IsNull(key)) return Record(key, false);  // transformers reads null as None, which is false in Python.
   const Json* value = Find(key);
   Require(value == nullptr || value->is_boolean(), key, "it must be true or false");
-  return value != nullptr && value->is_boolean() ? value->get<bool>() : fallback;
+  return Record(key, value != nullptr && value->is_boolean() ? value->get<bool>() : fallback);
 }
 
 std::string ConfigReader::Text(const std::string& key, const std::string& fallback) {
   const Json* value = Find(key);
   Require(value == nullptr || value->is_string(), key, "it must be a string");
-  return value != nullptr && value->is_string() ? value->get<std::string>() : fallback;
+  return Record(key, value != nullptr && value->is_string() ? value->get<std::string>() : fallback);
+}
+
+std::string ConfigReader::OneOf(const std::string& key, const std::vector<std::string>& supported) {
+  std::string value = Text(key, supported.front());
+  Require(std::ranges::count(supported, value) > 0, key, "the supported values are: " + absl::StrJoin(supported, ", "));
+  return value;
 }
 
 std::vector<int32_t> ConfigReader::Numbers(const std::string& key) {
   std::vector<int32_t> numbers;
   if (!Has(key)) return numbers;
-  for (const Json& item : *Find(key)) {  // A lone value iterates as itself.
+  for (const Json& item : *Find(key)) {  // Iterating over a single value yields that value.
     Require(IsCount(item, 0), key, "it must hold whole numbers that are not negative");
     if (IsCount(item, 0)) numbers.push_back(item.get<int32_t>());
   }
-  return numbers;
+  return Record(key, std::move(numbers));
 }
 
 std::vector<std::string> ConfigReader::Texts(const std::string& key) {
@@ -99,14 +120,22 @@ std::vector<std::string> ConfigReader::Texts(const std::string& key) {
     Require(item.is_string(), key, "it must hold strings");
     if (item.is_string()) texts.push_back(item.get<std::string>());
   }
-  return texts;
+  return Record(key, std::move(texts));
 }
 
 ConfigReader ConfigReader::Section(const std::string& key) {
   static const Json* const empty = new Json(Json::object());
   const Json* value = Find(key);
   Require(value == nullptr || value->is_object(), key, "it must be an object");
-  return {value != nullptr && value->is_object() ? *value : *empty, status_, absl::StrCat(path_, key, ".")};
+  ConfigReader section(value != nullptr && value->is_object() ? *value : *empty, findings_);
+  section.path_ = absl::StrCat(path_, key, ".");
+  return section;
+}
+
+ConfigReader ConfigReader::RecordingAs(const std::string& scope) const {
+  ConfigReader copy = *this;
+  copy.scope_ = scope + ".";
+  return copy;
 }
 
 std::vector<std::string> ConfigReader::Keys() const {
@@ -115,12 +144,6 @@ std::vector<std::string> ConfigReader::Keys() const {
     if (!item.value().is_null()) keys.push_back(item.key());
   }
   return keys;
-}
-
-std::string ConfigReader::OneOf(const std::string& key, const std::vector<std::string>& supported) {
-  std::string value = Text(key, supported.front());
-  Require(std::ranges::count(supported, value) > 0, key, "the supported values are: " + absl::StrJoin(supported, ", "));
-  return value;
 }
 
 }  // namespace moiety

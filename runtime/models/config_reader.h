@@ -1,7 +1,9 @@
-// Typed access to a config's values. The first bad value is kept as the error, and reads go on with a harmless one.
+// Typed access to the values of a config.json. After a bad value, the reader records the error and returns a harmless
+// value, so that the code for a family needs no error paths.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <set>
@@ -12,50 +14,69 @@
 
 namespace moiety {
 
+// What a reader and the readers of its sections have found.
+struct ConfigFindings {
+  struct Value {
+    std::string path;  // The key as this config spells it, with its sections.
+    std::string text;  // The value that was used, as JSON. It is the default if the key is absent.
+  };
+
+  Status status;  // The first error.
+  // Indexed by a name that does not depend on the key's spelling or section, so that two configs can be compared.
+  std::map<std::string, Value> values;
+};
+
 class ConfigReader {
  public:
-  // The objects and `status` must outlive the reader. `path` goes before keys in messages. `stored` is `object` before
-  // any overrides.
-  ConfigReader(const nlohmann::json& object, Status& status, std::string path = "",
-               const nlohmann::json* stored = nullptr)
-      : object_(object), stored_(stored != nullptr ? *stored : object), status_(status), path_(std::move(path)) {}
+  // `stored` is the checkpoint's own config, if `object` is that config with --hf-overrides applied. The arguments must
+  // outlive the reader.
+  ConfigReader(const nlohmann::json& object, ConfigFindings& findings, const nlohmann::json* stored = nullptr)
+      : object_(object), stored_(stored != nullptr ? *stored : object), findings_(findings) {}
 
-  // Reads what the checkpoint itself says.
-  ConfigReader Stored() const { return {stored_, status_, path_}; }
+  // A reader of the checkpoint's own config, without overrides.
+  ConfigReader Stored() const;
   bool Overridden(const std::string& key) const;
 
-  // A key whose value is null counts as absent, except for IsNull.
+  // A key whose value is null counts as absent, except in IsNull and Flag.
   bool Has(const std::string& key) const;
   bool IsNull(const std::string& key) const;
-  // Whichever of two spellings is present, `key` if neither. They must agree if both are.
+  // Returns whichever of two spellings of a key is present, or `key` if neither is. If both are, they must agree.
   std::string Either(const std::string& key, const std::string& other);
 
-  // Without a fallback, the key is required.
+  // A key without a fallback is required.
   int Count(const std::string& key, std::optional<int> fallback = {}, int least = 1);
   double Positive(const std::string& key, std::optional<double> fallback = {});
   double NotNegative(const std::string& key, double fallback);
   bool Flag(const std::string& key, bool fallback);
   std::string Text(const std::string& key, const std::string& fallback);
-  // A list of non-negative integers, or a single one.
+  // Reads a text that must be one of `supported`. The first of them is the default.
+  std::string OneOf(const std::string& key, const std::vector<std::string>& supported);
+  // These read a list, or a single value as a list of one. The numbers must be whole and not negative.
   std::vector<int32_t> Numbers(const std::string& key);
   std::vector<std::string> Texts(const std::string& key);
+
+  // A reader of a nested object, which is empty if the key is absent.
   ConfigReader Section(const std::string& key);
+  // A copy that records its values apart from other readers', for a config that has the same keys in two sections.
+  ConfigReader RecordingAs(const std::string& scope) const;
   std::vector<std::string> Keys() const;
-  // The keys that have been looked up, present or not.
+  // The keys that have been looked up, whether or not they are present.
   std::vector<std::string> Asked() const { return {asked_.begin(), asked_.end()}; }
 
-  // The key is absent or has one of these values.
-  std::string OneOf(const std::string& key, const std::vector<std::string>& supported);
-  // Records "`key` is <its value>, but `rule`" unless `holds`.
+  // Unless `holds`, records the error "`key` is <its value>, but `rule`".
   void Require(bool holds, const std::string& key, const std::string& rule);
 
  private:
   const nlohmann::json* Find(const std::string& key) const;
+  template <typename Value>
+  Value Record(const std::string& key, Value value);
 
   const nlohmann::json& object_;
   const nlohmann::json& stored_;
-  Status& status_;
-  std::string path_;
+  ConfigFindings& findings_;
+  std::string path_;   // The sections that lead here, each followed by a dot.
+  std::string scope_;  // From RecordingAs.
+  std::map<std::string, std::string> first_spellings_;  // For each `other` that Either was given, its `key`.
   mutable std::set<std::string> asked_;
 };
 

@@ -1,12 +1,14 @@
-// DeepSeek-V2, and what its successors kept of it.
+// DeepSeek-V2: latent attention, and shared experts beside the routed ones. Its successors reuse these readers.
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/models/families.h"
 
 namespace moiety {
 
-void ReadLatentAttention(ConfigReader& reader, ModelConfig& config) {
-  AttentionConfig& attention = config.attention;
+MlaConfig ReadMla(ConfigReader& reader, const ModelConfig& config) {
+  MlaConfig attention;
+  attention.heads = reader.Count("num_attention_heads");
   reader.Require(reader.Count("num_key_value_heads", attention.heads) == attention.heads, "num_key_value_heads",
                  "latent attention needs it to equal num_attention_heads");
   attention.bias = reader.Flag("attention_bias", false);
@@ -14,23 +16,35 @@ void ReadLatentAttention(ConfigReader& reader, ModelConfig& config) {
   attention.query_latent_dim = reader.IsNull("q_lora_rank") ? 0 : reader.Count("q_lora_rank");
   attention.nope_dim = reader.Count("qk_nope_head_dim");
   attention.value_dim = reader.Count("v_head_dim");
-  // transformers ignores rms_norm_eps in these two norms, and vLLM and SGLang do not. The key is our own.
+  // transformers builds the norms of the two latents with an epsilon of 1e-6, whatever rms_norm_eps says. The key
+  // latent_norm_eps is Moiety's own, for trainers that use another value.
   attention.latent_eps = static_cast<float>(reader.Positive("latent_norm_eps", 1e-6));
   const int rope_width = reader.Count("qk_rope_head_dim");
-  reader.Require(rope_width % 2 == 0, "qk_rope_head_dim", "it must be even");
-  RopeReading reading = ReadRope(reader, rope_width, FamilyDefaults{}.rope_theta, config.max_positions);
+  reader.Require(rope_width % 2 == 0 && rope_width <= kWidestHead, "qk_rope_head_dim",
+                 absl::StrCat("it must be even, and at most ", kWidestHead));
+  LimitWidth(reader, "kv_lora_rank", attention.latent_dim);
+  LimitWidth(reader, "q_lora_rank", attention.query_latent_dim);
+  LimitWidth(reader, "num_attention_heads",
+             attention.heads * (int64_t{attention.nope_dim} + attention.value_dim + rope_width));
+  RopeReading reading = ReadRope(reader, std::min(rope_width, kWidestHead), kUsualRopeTheta, config.max_positions);
   attention.scale = static_cast<float>(reading.latent_softmax_factor / std::sqrt(attention.nope_dim + rope_width));
-  config.rope = std::move(reading.rope);
-  config.rope.pairing = RopePairing::kAdjacent;
+  attention.rope = std::move(reading.rope);
+  attention.rope.pairing = RopePairing::kAdjacent;
+  return attention;
 }
 
 void ReadDeepseekExperts(ConfigReader& reader, const DeepseekDefaults& defaults, ModelConfig& config) {
-  ReadExperts(reader, reader.Either("n_routed_experts", defaults.count_key), "moe_intermediate_size", config);
-  config.moe.shared_experts = reader.Count("n_shared_experts", defaults.shared_experts);
-  config.moe.rule.scale = static_cast<float>(reader.Positive("routed_scaling_factor", defaults.routed_scale));
+  MoeConfig& moe = config.moe;
+  moe = ReadExperts(reader, reader.Either("n_routed_experts", defaults.count_key), "moe_intermediate_size");
+  moe.shared_experts = reader.Count("n_shared_experts", defaults.shared_experts);
+  LimitWidth(reader, "n_shared_experts", int64_t{moe.width} * moe.shared_experts);
+  moe.rule.scale = static_cast<float>(reader.Positive("routed_scaling_factor", defaults.routed_scale));
   reader.Require(reader.Count("moe_layer_freq", 1) == 1, "moe_layer_freq", "only 1 is supported");
+  const MlpConfig mlp = ReadMlp(reader);
   const int dense_layers = reader.Count("first_k_dense_replace", defaults.dense_layers, 0);
-  for (int index = 0; index < std::ssize(config.layers); ++index) config.layers[index].moe = index >= dense_layers;
+  for (int index = 0; index < std::ssize(config.layers); ++index) {
+    config.layers[index].feed_forward = index < dense_layers ? FeedForwardConfig(mlp) : MoeLayerConfig{};
+  }
 }
 
 void ReadExpertGroups(ConfigReader& reader, std::optional<int> groups, std::optional<int> top_groups, MoeConfig& moe) {
@@ -45,8 +59,8 @@ void ReadExpertGroups(ConfigReader& reader, std::optional<int> groups, std::opti
 }
 
 ModelConfig ReadDeepseekV2(ConfigReader& reader) {
-  ModelConfig config = ReadBasics(reader, {});
-  ReadLatentAttention(reader, config);
+  ModelConfig config = ReadBasics(reader);
+  SetEveryLayer(config, {.attention = ReadMla(reader, config)});
   ReadDeepseekExperts(reader, {.count_key = "num_experts", .shared_experts = 2}, config);
   reader.Require(!reader.Flag("mlp_bias", false), "mlp_bias", "it is not supported");
   reader.OneOf("scoring_func", {"softmax"});

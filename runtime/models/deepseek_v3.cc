@@ -1,15 +1,15 @@
+// DeepSeek-V3: DeepSeek-V2 with sigmoid routing, a correction bias and a multi-token prediction head.
 #include <algorithm>
 
 #include "runtime/models/families.h"
 
 namespace moiety {
 
-ModelConfig ReadDeepseekV3(ConfigReader& reader) { return ReadLikeDeepseekV3(reader, {}); }
-
 ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults) {
-  ModelConfig config = ReadBasics(reader, {.eps = defaults.eps});
-  ReadLatentAttention(reader, config);
-  if (!reader.Flag("rope_interleave", true)) config.rope.pairing = RopePairing::kHalfSplit;
+  ModelConfig config = ReadBasics(reader, defaults.eps);
+  MlaConfig attention = ReadMla(reader, config);
+  if (!reader.Flag("rope_interleave", true)) attention.rope.pairing = RopePairing::kHalfSplit;
+  SetEveryLayer(config, {.attention = attention});
   ReadDeepseekExperts(reader, {.shared_experts = 1, .dense_layers = 3, .routed_scale = 2.5}, config);
   reader.OneOf("scoring_func", {"sigmoid"});
   reader.OneOf("topk_method", {"noaux_tc"});
@@ -18,8 +18,35 @@ ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& d
   moe.rule.score = RouterScore::kSigmoid;
   moe.rule.normalize = reader.Flag("norm_topk_prob", true);
   ReadExpertGroups(reader, defaults.groups, defaults.top_groups, moe);
-  const int draft_layers = reader.Count(reader.Either("num_nextn_predict_layers", "num_mtp_layers"), 1, 0);
-  config.draft_layers = std::min(draft_layers, static_cast<int>(config.layers.size()));
+  return config;
+}
+
+DraftConfig ReadDeepseekV3Draft(ConfigReader& reader, const ModelConfig& config) {
+  const size_t layers = config.layers.size();
+  const size_t heads = reader.Count(reader.Either("num_nextn_predict_layers", "num_mtp_layers"), 1, 0);
+  DraftConfig draft;
+  for (size_t index = 0; index < std::min(heads, layers); ++index) {
+    // transformers saves a count of 1 whether or not there is a head. Only the head's input projection tells its
+    // tensors from those of a layer that the config leaves out by mistake.
+    const std::string prefix = config.LayerPrefix(layers + index);
+    draft.stored.push_back({prefix, "the multi-token prediction head", prefix + "eh_proj.weight"});
+  }
+  if (heads == 0) return draft;
+  LayerConfig layer = config.layers.front();
+  if (std::ranges::any_of(config.layers, &LayerConfig::has_experts)) layer.feed_forward = MoeLayerConfig{};
+  draft.head = DraftHeadConfig{.prefix = config.LayerPrefix(layers),
+                               .input = ConcatenatedDraftInput{"eh_proj"},
+                               .layer = std::move(layer),
+                               .token_norm = "enorm",
+                               .state_norm = "hnorm",
+                               .final_norm = "shared_head.norm",
+                               .vocabulary_copies = {"embed_tokens.weight", "shared_head.head.weight"}};
+  return draft;
+}
+
+ModelConfig ReadDeepseekV3(ConfigReader& reader) {
+  ModelConfig config = ReadLikeDeepseekV3(reader, {});
+  config.draft = ReadDeepseekV3Draft(reader, config);
   return config;
 }
 

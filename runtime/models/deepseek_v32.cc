@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <variant>
 
 #include "runtime/models/families.h"
 
@@ -13,15 +14,15 @@ constexpr const char* kTypesKey = "indexer_types";
 constexpr const char* kPatternKey = "index_topk_pattern";
 constexpr const char* kFrequencyKey = "index_topk_freq";
 constexpr const char* kOffsetKey = "index_skip_topk_offset";
-constexpr int64_t kWidestIndexer = 1 << 17;
 
-// Which layers select, according to `key`.
+// Which layers make a selection of their own, and the config key that said so.
 struct Schedule {
   std::string key;
   std::vector<bool> selects;
 };
 
-// A list of "full" and "shared", or for a pattern also a string of their first letters, which may stop short.
+// Reads a list of "full" (selects) and "shared" (reuses). A pattern may also be a string of their first letters, and may
+// be shorter than the model.
 Schedule ReadListedSchedule(ConfigReader& reader, const std::string& key, size_t layers) {
   const bool pattern = key == kPatternKey;
   Schedule schedule{key};
@@ -48,7 +49,8 @@ Schedule ReadPeriodicSchedule(ConfigReader& reader, size_t layers) {
   return schedule;
 }
 
-// From the keys that are `given`, if any is. A pattern replaces the period, and both must agree with the list of types.
+// Reads the schedule from those keys for which `given` is true, if there are any. A pattern takes precedence over a
+// frequency, and either must agree with the list of types.
 template <typename Given>
 std::optional<Schedule> ReadSchedule(ConfigReader& reader, size_t layers, const Given& given) {
   std::optional<Schedule> schedule;
@@ -68,26 +70,29 @@ std::optional<Schedule> ReadSchedule(ConfigReader& reader, size_t layers, const 
   return types;
 }
 
-// The checkpoint's config says which layers have an indexer. An override changes only which of them select.
-void ReadReuse(ConfigReader& reader, ModelConfig& config) {
+// Makes every layer sparse. The checkpoint's own config says which layers have an indexer, and --hf-overrides can only
+// change which of those select.
+void ReadSparseLayers(ConfigReader& reader, const IndexerConfig& indexer, ModelConfig& config) {
   const size_t layers = config.layers.size();
-  for (const char* key : {kTypesKey, kPatternKey, kFrequencyKey, kOffsetKey}) reader.Has(key);  // Each may be set.
+  for (const char* key : {kTypesKey, kPatternKey, kFrequencyKey, kOffsetKey}) reader.Has(key);  // Allows overrides.
   ConfigReader stored = reader.Stored();
   const Schedule saved = ReadSchedule(stored, layers, [&](const char* key) {
                            return stored.Has(key);
                          }).value_or(Schedule{kTypesKey, std::vector<bool>(layers, true)});
   const Schedule wanted =
       ReadSchedule(reader, layers, [&](const char* key) { return reader.Overridden(key); }).value_or(saved);
-  config.indexer.unmarked = !stored.Has(kTypesKey);
+  // Without the list of types, a checkpoint may or may not hold indexers for the layers that reuse a selection.
+  const bool listed = stored.Has(kTypesKey);
   reader.Require(wanted.selects[0], wanted.key, "the first layer has no earlier selection to reuse");
   for (size_t index = 0; index < layers; ++index) {
-    LayerConfig& layer = config.layers[index];
-    layer.selects = wanted.selects[index];
-    layer.has_indexer = saved.selects[index] || (config.indexer.unmarked && layer.selects);
-    reader.Require(layer.has_indexer || !layer.selects, wanted.key,
+    SparseConfig sparse{.indexer = indexer, .selects = wanted.selects[index]};
+    if (!listed) sparse.unused_weights = SparseConfig::UnusedWeights::kSkippedIfPresent;
+    if (saved.selects[index]) sparse.unused_weights = SparseConfig::UnusedWeights::kLoaded;
+    std::get<MlaConfig>(config.layers[index].attention).sparse = sparse;
+    reader.Require(!sparse.selects || saved.selects[index] || !listed, wanted.key,
                    absl::StrCat("that asks layer ", index, " to select, and it has no indexer: the checkpoint's ",
                                 kTypesKey, " marks it shared"));
-    reader.Require(reader.Flag("use_index_cache", true) || layer.selects, "use_index_cache",
+    reader.Require(reader.Flag("use_index_cache", true) || sparse.selects, "use_index_cache",
                    absl::StrCat(wanted.key, " has layer ", index, " reuse a selection"));
   }
   reader.Flag("index_share_for_mtp_iteration", false);  // The draft head always selects, which changes no output.
@@ -98,13 +103,14 @@ void ReadMlpKinds(ConfigReader& reader, ModelConfig& config) {
     reader.Require(type == "deepseek_sparse_attention", "layer_types", "only deepseek_sparse_attention is supported");
   }
   reader.Require(!reader.Flag("mlp_bias", false), "mlp_bias", "this family has no biases in its MLPs");
+  const MlpConfig mlp = ReadMlp(reader);
   const std::string key = "mlp_layer_types";
   const std::vector<std::string> types = reader.Texts(key);
   reader.Require(!reader.Has(key) || types.size() >= config.layers.size(), key, "it must name every layer");
   for (size_t index = 0; index < std::min(types.size(), config.layers.size()); ++index) {
     reader.Require(types[index] == "dense" || types[index] == "sparse", key,
                    R"(each layer must be "dense" or "sparse")");
-    config.layers[index].moe = types[index] == "sparse";
+    config.layers[index].feed_forward = types[index] == "dense" ? FeedForwardConfig(mlp) : MoeLayerConfig{};
   }
 }
 
@@ -116,18 +122,19 @@ struct SparseDefaults {
 
 ModelConfig ReadSparseModel(ConfigReader& reader, const SparseDefaults& defaults) {
   ModelConfig config = ReadLikeDeepseekV3(reader, defaults.rest);
-  reader.Require(config.attention.query_latent_dim > 0, "q_lora_rank", "the indexer reads the query's latent");
-  IndexerConfig& indexer = config.indexer;
+  const MlaConfig attention = std::get<MlaConfig>(config.layers.front().attention);
+  reader.Require(attention.query_latent_dim > 0, "q_lora_rank", "the indexer reads the query's latent");
+  IndexerConfig indexer;
   indexer.heads = reader.Count("index_n_heads", defaults.index_heads);
   indexer.head_dim = reader.Count("index_head_dim", 128);
-  reader.Require(indexer.head_dim >= config.rope.width(), "index_head_dim", "it must be at least qk_rope_head_dim");
-  reader.Require(int64_t{indexer.heads} * indexer.head_dim <= kWidestIndexer, "index_n_heads",
-                 absl::StrCat("the indexer's heads may be at most ", kWidestIndexer, " wide in all"));
-  indexer.top_k = std::min(reader.Count("index_topk", 2048), config.max_positions);
+  reader.Require(indexer.head_dim >= attention.rope.width(), "index_head_dim", "it must be at least qk_rope_head_dim");
+  LimitWidth(reader, "index_n_heads", int64_t{indexer.heads} * indexer.head_dim);
+  indexer.top_k = reader.Count("index_topk", 2048);
   const bool adjacent = reader.Flag("indexer_rope_interleave", defaults.adjacent_index_rope);
   indexer.pairing = adjacent ? RopePairing::kAdjacent : RopePairing::kHalfSplit;
   ReadMlpKinds(reader, config);
-  ReadReuse(reader, config);
+  ReadSparseLayers(reader, indexer, config);
+  config.draft = ReadDeepseekV3Draft(reader, config);
   return config;
 }
 

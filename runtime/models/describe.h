@@ -1,4 +1,5 @@
-// What a model holds on one rank, worked out from its config and at most its checkpoint's headers.
+// A summary of what a model holds on one rank, for `moiety inspect` and for tests. It is worked out from the config
+// and at most the headers of the checkpoint.
 #pragma once
 
 #include <memory>
@@ -13,7 +14,7 @@ struct ModelDescription {
   std::string model_type;
   int layers = 0;
   DType weight_dtype = DType::kBF16;
-  int64_t cache_bytes_per_token = 0;      // Over all caches without a window.
+  int64_t cache_bytes_per_token = 0;      // Summed over the KV caches that have no window.
   std::unique_ptr<ParameterTable> table;  // Not allocated, so its regions have no memory.
 };
 

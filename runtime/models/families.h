@@ -1,10 +1,17 @@
-// The model families. Each turns its config.json into a ModelConfig; absent keys take transformers' defaults.
+// The model families. Each has a function that turns its config.json into a ModelConfig, and in which a key that is
+// absent takes transformers' default. To add a family, write such a function and list it in families.cc.
 #pragma once
+
+#include <optional>
+#include <string>
 
 #include "runtime/layers/config.h"
 #include "runtime/models/config_reader.h"
 
 namespace moiety {
+
+// Calls the function of the family that "model_type" names. The result is meaningless if the reader recorded an error.
+ModelConfig ReadModelConfig(ConfigReader& reader);
 
 ModelConfig ReadDeepseekV2(ConfigReader& reader);
 ModelConfig ReadDeepseekV3(ConfigReader& reader);
@@ -19,51 +26,64 @@ ModelConfig ReadOlmoe(ConfigReader& reader);
 ModelConfig ReadQwen3(ConfigReader& reader);
 ModelConfig ReadQwen3Moe(ConfigReader& reader);
 
-// Parts that families share.
+// Parts that any family may use, in common.cc.
 
-struct FamilyDefaults {
-  double eps = 1e-6;
-  double rope_theta = 1e4;
-  int head_dim = 0;  // 0: hidden_size / num_attention_heads.
-  int kv_heads = 0;  // 0: num_attention_heads.
-  bool has_dense_mlp = true;
+inline constexpr double kUsualEps = 1e-6;
+inline constexpr double kUsualRopeTheta = 1e4;
+inline constexpr int kWidestHead = 4096;
+
+// Reads the model-wide sizes, and makes one LayerConfig for each layer, for the family to fill in.
+ModelConfig ReadBasics(ConfigReader& reader, double default_eps = kUsualEps);
+// Refuses a matrix with so many rows or columns that counts of bytes could overflow. The message blames `key`.
+void LimitWidth(ConfigReader& reader, const std::string& key, int64_t width);
+
+struct GqaDefaults {
+  double rope_theta = kUsualRopeTheta;
+  int head_dim = 0;  // 0 stands for hidden_size / num_attention_heads.
+  int kv_heads = 0;  // 0 stands for num_attention_heads.
 };
+GqaConfig ReadGqa(ConfigReader& reader, const ModelConfig& config, const GqaDefaults& defaults);
+MlpConfig ReadMlp(ConfigReader& reader);
+// Reads the number and the width of the experts from these keys. The router is a softmax until the family changes it.
+MoeConfig ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key);
+// Makes all layers alike.
+void SetEveryLayer(ModelConfig& config, const LayerConfig& layer);
 
-// Sizes, norms, and layers without experts; no attention.
-ModelConfig ReadBasics(ConfigReader& reader, const FamilyDefaults& defaults);
-// The same, with grouped-query attention and its rope.
-ModelConfig ReadGroupedQueryModel(ConfigReader& reader, const FamilyDefaults& defaults);
-// Gives every layer experts, chosen by a softmax.
-void ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key, ModelConfig& config);
+// Rotary embeddings, in rope.cc.
+
+struct RopeReading {
+  RopeConfig rope;
+  double latent_softmax_factor = 1;  // What YaRN multiplies the scores of latent attention by.
+};
+// Reads either spelling: rope_parameters, or rope_theta with rope_scaling.
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions);
+// Reads the scaling from `section`, which is within the config that `reader` reads.
+RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions);
+
+// Parts of DeepSeek-V2 and V3 that their successors keep, in deepseek_v2.cc and deepseek_v3.cc.
+
+// The rope pairs adjacent channels.
+MlaConfig ReadMla(ConfigReader& reader, const ModelConfig& config);
 
 struct DeepseekDefaults {
-  const char* count_key = "num_local_experts";  // Besides n_routed_experts.
+  const char* count_key = "num_local_experts";  // The family's other spelling of n_routed_experts.
   int shared_experts = 0;
   int dense_layers = 0;
   double routed_scale = 1;
 };
-
-// With its rope, which pairs adjacent channels.
-void ReadLatentAttention(ConfigReader& reader, ModelConfig& config);
-// Dense layers first, then layers with routed and shared experts.
+// Gives the first layers a dense MLP, and the others routed and shared experts.
 void ReadDeepseekExperts(ConfigReader& reader, const DeepseekDefaults& defaults, ModelConfig& config);
-// n_group and topk_group; one without a default is required.
+// Reads n_group and topk_group. A key without a default is required.
 void ReadExpertGroups(ConfigReader& reader, std::optional<int> groups, std::optional<int> top_groups, MoeConfig& moe);
 
 struct DeepseekV3Defaults {
-  double eps = 1e-6;
+  double eps = kUsualEps;
   int groups = 8;
   int top_groups = 4;
 };
+// Reads everything but the draft head.
 ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults);
-
-struct RopeReading {
-  RopeConfig rope;
-  double latent_softmax_factor = 1;  // YaRN's m(mscale_all_dim) squared.
-};
-// From rope_parameters, or from rope_theta and rope_scaling.
-RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions);
-// With the scaling that one section gives.
-RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions);
+// Reads the multi-token prediction head that is stored as one more layer. It attends as the model's first layer does.
+DraftConfig ReadDeepseekV3Draft(ConfigReader& reader, const ModelConfig& config);
 
 }  // namespace moiety

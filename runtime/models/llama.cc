@@ -1,10 +1,13 @@
+// Llama: grouped-query attention and a dense MLP in every layer.
 #include "runtime/models/families.h"
 
 namespace moiety {
 
 ModelConfig ReadLlama(ConfigReader& reader) {
-  ModelConfig config = ReadGroupedQueryModel(reader, {});
-  config.mlp_bias = reader.Flag("mlp_bias", false);
+  ModelConfig config = ReadBasics(reader);
+  MlpConfig mlp = ReadMlp(reader);
+  mlp.bias = reader.Flag("mlp_bias", false);
+  SetEveryLayer(config, {ReadGqa(reader, config, {}), mlp});
   return config;
 }
 

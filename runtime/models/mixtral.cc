@@ -1,12 +1,15 @@
+// Mixtral: grouped-query attention with an optional sliding window, and experts in every layer.
 #include "runtime/models/families.h"
 
 namespace moiety {
 
 ModelConfig ReadMixtral(ConfigReader& reader) {
-  ModelConfig config = ReadGroupedQueryModel(reader, {.eps = 1e-5, .rope_theta = 1e6, .kv_heads = 8});
-  reader.Require(!config.attention.bias, "attention_bias", "Mixtral has no biases");
-  for (LayerConfig& layer : config.layers) layer.window = reader.Count("sliding_window", 0);
-  ReadExperts(reader, reader.Either("num_local_experts", "num_experts"), "intermediate_size", config);
+  ModelConfig config = ReadBasics(reader, /*default_eps=*/1e-5);
+  GqaConfig attention = ReadGqa(reader, config, {.rope_theta = 1e6, .kv_heads = 8});
+  reader.Require(!attention.bias, "attention_bias", "Mixtral has no biases");
+  attention.window = reader.Count("sliding_window", 0);
+  SetEveryLayer(config, {attention, MoeLayerConfig{}});
+  config.moe = ReadExperts(reader, reader.Either("num_local_experts", "num_experts"), "intermediate_size");
   config.moe.rule.normalize = true;
   config.moe.names = {.router = {"block_sparse_moe.gate", "mlp.gate"},
                       .experts = {"block_sparse_moe.experts", "mlp.experts"},

@@ -22,10 +22,10 @@ Status RefuseModelOptimizer(const std::string& folder) {
   const std::string path = folder + "/hf_quant_config.json";
   if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return OkStatus();
   ASSIGN_OR_RETURN(const Json json, ReadJsonFile(path));
-  Status status;
-  ConfigReader section = ConfigReader(json, status).Section("quantization");
+  ConfigFindings findings;
+  ConfigReader section = ConfigReader(json, findings).Section("quantization");
   section.Require(!section.Has("quant_algo"), "quant_algo", kSupportedQuantisation);
-  return WithContext(status, path);
+  return WithContext(findings.status, path);
 }
 
 }  // namespace

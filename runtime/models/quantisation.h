@@ -1,4 +1,4 @@
-// What a model's folder says of its quantisation. Any but block FP8 and MXFP4 is refused by name.
+// Reads how a model is quantised from its config. Every scheme but block FP8 and MXFP4 is refused by name.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ namespace moiety {
 
 Quantisation ReadQuantisation(ConfigReader& reader);
 
-// Refuses the quantisations that show in the names of files, not in config.json.
+// Refuses the schemes that config.json does not show, but other files of the model do: GGUF and NVIDIA's exports.
 Status RefuseForeignFiles(const std::string& model);
 
 }  // namespace moiety

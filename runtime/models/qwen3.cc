@@ -1,9 +1,9 @@
+// Qwen3, dense and with experts: grouped-query attention whose queries and keys are normalised head by head.
 #include <algorithm>
 
 #include "runtime/models/families.h"
 
 namespace moiety {
-
 namespace {
 
 int ReadWindow(ConfigReader& reader) {
@@ -15,8 +15,10 @@ int ReadWindow(ConfigReader& reader) {
 }  // namespace
 
 ModelConfig ReadQwen3(ConfigReader& reader) {
-  ModelConfig config = ReadGroupedQueryModel(reader, {.head_dim = 128, .kv_heads = 32});
-  config.attention.qk_norm = QkNorm::kPerHead;
+  ModelConfig config = ReadBasics(reader);
+  const MlpConfig mlp = ReadMlp(reader);
+  GqaConfig attention = ReadGqa(reader, config, {.head_dim = 128, .kv_heads = 32});
+  attention.qk_norm = QkNorm::kPerHead;
   const int window = ReadWindow(reader);
   const int first_sliding = reader.Count("max_window_layers", 28, 0);
   const std::vector<std::string> types = reader.Texts("layer_types");
@@ -29,21 +31,25 @@ ModelConfig ReadQwen3(ConfigReader& reader) {
       reader.Require(slides || types[index] == "full_attention", "layer_types",
                      "only full_attention, and with use_sliding_window also sliding_attention, are supported");
     }
-    config.layers[index].window = slides ? window : 0;
+    attention.window = slides ? window : 0;
+    config.layers[index] = {attention, mlp};
   }
   return config;
 }
 
 ModelConfig ReadQwen3Moe(ConfigReader& reader) {
-  ModelConfig config = ReadGroupedQueryModel(reader, {.kv_heads = 4});
-  config.attention.qk_norm = QkNorm::kPerHead;
-  ReadExperts(reader, reader.Either("num_experts", "num_local_experts"), "moe_intermediate_size", config);
+  ModelConfig config = ReadBasics(reader);
+  const MlpConfig mlp = ReadMlp(reader);
+  GqaConfig attention = ReadGqa(reader, config, {.kv_heads = 4});
+  attention.qk_norm = QkNorm::kPerHead;
+  attention.window = ReadWindow(reader);
+  SetEveryLayer(config, {attention, MoeLayerConfig{}});
+  config.moe = ReadExperts(reader, reader.Either("num_experts", "num_local_experts"), "moe_intermediate_size");
   config.moe.rule.normalize = reader.Flag("norm_topk_prob", false);
   const int step = reader.Count("decoder_sparse_step", 1);
   const std::vector<int32_t> dense = reader.Numbers("mlp_only_layers");
   for (int index = 0; index < std::ssize(config.layers); ++index) {
-    config.layers[index] = {.moe = (index + 1) % step == 0 && std::ranges::count(dense, index) == 0,
-                            .window = ReadWindow(reader)};
+    if ((index + 1) % step != 0 || std::ranges::count(dense, index) > 0) config.layers[index].feed_forward = mlp;
   }
   return config;
 }

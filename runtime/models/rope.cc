@@ -1,4 +1,4 @@
-// Rotary frequencies and their scalings.
+// Computes the frequencies of rotary embeddings from a config, with linear, YaRN or Llama 3 scaling.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -51,7 +51,7 @@ void ApplyLlama3(ConfigReader& section, const Scaling& scaling, RopeConfig& rope
   }
 }
 
-// Any other key may change the result in a way that we would miss.
+// An unknown key might change the result, so it is refused rather than ignored.
 void RefuseUnknownKeys(ConfigReader& section) {
   static constexpr std::string_view kKnown[] = {"type",
                                                 "rope_type",
@@ -112,7 +112,8 @@ RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int widt
 }
 
 RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions) {
-  // rope_scaling wins over rope_parameters, as in transformers. The base stays, so that an override can add a scaling.
+  // As in transformers, rope_scaling takes precedence over rope_parameters. The theta in rope_parameters still counts,
+  // so that --hf-overrides can add a scaling without repeating it.
   ConfigReader parameters = reader.Section("rope_parameters");
   ConfigReader section =
       reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");

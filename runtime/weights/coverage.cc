@@ -19,9 +19,9 @@ Coverage::Coverage(const ParameterTable& table) : table_(table) {
 }
 
 Status Coverage::Add(const std::string& name, const Resolution& resolution) {
-  if (!resolution.witness.empty()) {
-    needed_witnesses_.emplace(resolution.witness, name);
-    if (ReleasedName(name, table_.renames()) == resolution.witness) witnesses_.insert(resolution.witness);
+  if (!resolution.marker.empty()) {
+    needed_markers_.emplace(resolution.marker, name);
+    if (ReleasedName(name, table_.renames()) == resolution.marker) markers_.insert(resolution.marker);
   }
   const uint8_t mark = resolution.tied ? kTiedName : kOwnName;
   for (const Piece& piece : resolution.pieces) {
@@ -47,10 +47,10 @@ Status Coverage::RequireCompanions() const {
           parameter.role == Role::kCodes ? "a packed weight needs its scales" : "scales need their packed weight");
     }
   }
-  for (const auto& [witness, name] : needed_witnesses_) {
-    if (witnesses_.contains(witness)) continue;
+  for (const auto& [marker, name] : needed_markers_) {
+    if (markers_.contains(marker)) continue;
     return Invalid("unknown tensor ", Quoted(name), ": the model's config has no place for it, and without ",
-                   Quoted(witness), " no rule skips it");
+                   Quoted(marker), " no rule skips it");
   }
   return OkStatus();
 }

@@ -1,5 +1,7 @@
-// Random weights, for --load-format dummy.
+// Random weights, for --load-format dummy. Their sizes are chosen so that activations stay near 1 and routing stays near
+// uniform, as benchmarks need.
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/noise.h"
 #include "kernels/random_weight.h"
@@ -8,7 +10,23 @@
 namespace moiety {
 namespace {
 
-// A row's indices are distinct, and all are used equally often.
+// Sublayers add little to the residual. It then stays as varied as the tokens are, and so does the routing.
+constexpr float kOutputGain = 0.25F;
+// With fewer experts per token than this, each one's output is scaled down further. Otherwise a single route that
+// rounding changes would alter a token's state enough to change its routes in all later layers.
+constexpr float kExpertsForFullGain = 8;
+constexpr float kPositionBiasSpread = 0.1F;
+constexpr float kVectorSpread = 0.01F;
+
+// The root mean square of a projection's outputs, for inputs whose root mean square is 1.
+float Gain(const Parameter& parameter) {
+  if (parameter.purpose != Purpose::kOutputProjection) return 1;
+  if (parameter.experts == 0) return kOutputGain;
+  const float share = std::min(1.0F, static_cast<float>(parameter.experts_per_token) / kExpertsForFullGain);
+  return kOutputGain * share * share;
+}
+
+// Counts up modulo the limit, so that the indices in a row are distinct and all are used equally often.
 Status FillIndices(const Parameter& parameter, View live, Device& device) {
   std::vector<int32_t> indices(live.elements());
   for (int64_t i = 0; i < live.elements(); ++i) indices[i] = static_cast<int32_t>(i % parameter.limit);
@@ -21,14 +39,32 @@ void FillRegion(const Parameter& parameter, const Region& region, uint64_t key, 
   const Fill fill{.key = key,
                   .first = (region.rows.begin * parameter.total_cols() + region.cols.begin) * inputs_per_element,
                   .row_step = parameter.total_cols() * inputs_per_element,
-                  .mean = parameter.mean,
-                  .spread = parameter.spread};
+                  .mean = parameter.purpose == Purpose::kNormWeight ? 1.0F : 0.0F,
+                  .spread = DummySpread(parameter)};
   if (!weight.packed()) return backend.FillRandom(fill, region.live);
   const int64_t row = (region.live.as<char>() - weight.values.as<char>()) / weight.values.stride;
   FillRandomWeight(backend, fill, weight.Rows(row, region.rows.size));
 }
 
 }  // namespace
+
+// Values that are uniform within sqrt(3) of their mean have a variance of 1.
+float DummySpread(const Parameter& parameter) {
+  switch (parameter.purpose) {
+    case Purpose::kNormWeight:
+    case Purpose::kVector:
+      return kVectorSpread;
+    case Purpose::kPositionBias:
+      return kPositionBiasSpread;
+    case Purpose::kEmbedding:
+      return std::sqrt(3.0F);
+    case Purpose::kProjection:
+    case Purpose::kOutputProjection:
+      break;
+  }
+  const int64_t inputs = parameter.total_cols() * (parameter.format() == WeightFormat::kMxfp4 ? 2 : 1);
+  return Gain(parameter) * std::sqrt(3.0F / static_cast<float>(inputs));
+}
 
 Status LoadDummy(const ParameterTable& table, Backend& backend) {
   for (int index = 0; index < std::ssize(table.parameters()); ++index) {

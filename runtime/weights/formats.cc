@@ -89,7 +89,7 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
       formats.Note(format, routed);
       stored.insert(format);
     }
-    // MXFP4's scales are always such, and say nothing of FP8's.
+    // E8M0 scales are powers of two. Those of routed experts may be MXFP4's, which say nothing about FP8's scales.
     if (tensor.dtype == DType::kF8E8M0 && !routed) formats.config_.power_of_two_scales = true;
     formats.types_.emplace(std::move(name), tensor.dtype);
   }

@@ -1,4 +1,5 @@
-// Which format each matrix is stored in: the checkpoint's, or without one what the config implies.
+// Decides whether each matrix is stored in floats, FP8 or MXFP4. The types of the checkpoint's tensors decide, or without a
+// checkpoint the config does. A matrix in FP8 or MXFP4 is called packed: it has codes and scales.
 #pragma once
 
 #include <optional>
@@ -24,13 +25,13 @@ WeightFormat FormatOfType(DType dtype);
 // Refuses a tensor that only another quantisation has, such as GPTQ's "qweight".
 Status RefuseForeignTensor(const std::string& name);
 
-// What a config says.
+// What config.json says about quantisation.
 struct Quantisation {
   WeightFormat dense = WeightFormat::kPlain;
-  WeightFormat experts = WeightFormat::kPlain;  // Routed.
+  WeightFormat experts = WeightFormat::kPlain;  // Of the routed experts.
   bool power_of_two_scales = false;
-  bool overridden = false;            // By --hf-overrides.
-  std::vector<std::string> excluded;  // Runs of segments of module paths; "*" is any one segment.
+  bool overridden = false;            // --hf-overrides changed it.
+  std::vector<std::string> excluded;  // Modules left in floats, as runs of path segments; "*" matches any one.
 };
 
 class Formats {
@@ -39,9 +40,9 @@ class Formats {
   // `checkpoint` is optional, and need not outlive the call.
   static StatusOr<Formats> Make(Quantisation config, const TensorSet* checkpoint, Renames renames);
 
-  // Of a matrix with these module paths, and for routed experts these fused parameters.
+  // The format of the matrix that has these module paths and, for routed experts, these fused names.
   WeightFormat Of(const std::vector<std::string>& modules, const std::vector<std::string>& fused, bool routed) const;
-  // The most inputs that share a scale in any dense matrix, or in any routed expert; 1 if none is packed.
+  // The most inputs that share one scale in any routed expert, or in any dense matrix. It is 1 if none is packed.
   int Group(bool routed) const { return routed ? routed_group_ : dense_group_; }
   bool power_of_two_scales() const { return config_.power_of_two_scales; }
 

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kBlockBytes = 8 << 20;
 
-// Compares values, so that two copies may differ in type.
+// Compares values rather than bytes, since the two copies of a tied weight may differ in type.
 bool SameValues(const HostTensor& a, const HostTensor& b) {
   constexpr int64_t kBlock = 4096;
   std::array<float, kBlock> left{};
@@ -50,7 +50,7 @@ StatusOr<std::vector<Cut>> PlanCuts(const ParameterTable& table, const std::vect
                                     std::vector<std::string>* skipped) {
   Coverage coverage(table);
   std::vector<Cut> cuts;
-  std::map<int, const HostTensor*> given;  // By parameter, for those that are not experts'.
+  std::map<int, const HostTensor*> given;  // The first tensor for each dense parameter. A second is a tied copy.
   for (const HostTensor& tensor : tensors) {
     ASSIGN_OR_RETURN(const Resolution resolution, table.Resolve(tensor.name, tensor.dtype, tensor.shape));
     RETURN_IF_ERROR(coverage.Add(tensor.name, resolution));

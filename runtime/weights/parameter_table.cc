@@ -12,7 +12,7 @@ namespace {
 
 int64_t AlignedBytes(View view) { return RoundUp(view.bytes(), Arena::kAlignment); }
 
-// The scales of a rectangle of codes, which starts in row `live_row` of `weight`.
+// Appends the regions of the scales that belong to a region of codes, which starts in row `live_row` of `weight`.
 void AppendScaleRegions(const Region& codes, const Weight& weight, int64_t live_row, std::vector<Region>& regions) {
   const View live = weight.Rows(live_row, codes.rows.size).scales;
   if (weight.format() == WeightFormat::kMxfp4) {
@@ -21,7 +21,7 @@ void AppendScaleRegions(const Region& codes, const Weight& weight, int64_t live_
     regions.push_back({codes.rows, groups, live.Cols(0, groups.size), codes.primary});
     return;
   }
-  // Of those that hold parts of a block, the one with its first element answers for its scale.
+  // Several ranks may hold parts of one block. The region of the rank with the block's first element is the primary one.
   const Range cols = {codes.cols.begin / kFp8Group, live.cols};
   const bool primary = codes.primary && codes.cols.begin % kFp8Group == 0;
   const int64_t run = weight.scale_rows == kFp8Group ? live.rows : 1;
@@ -65,7 +65,7 @@ int ParameterTable::AddScales(int codes, std::string name, std::string fused_nam
               .partner = codes});
 }
 
-// A family may list a spelling that its renames cover as well.
+// Registering a name twice for the same parameters is allowed, since a family's renames may cover a listed spelling.
 void ParameterTable::Register(const std::string& name, Spelling spelling) {
   const std::vector<int> parameters = spelling.parameters;
   const auto place = spellings_.emplace(Renamed(name, renames_), std::move(spelling)).first;
@@ -76,21 +76,18 @@ void ParameterTable::AddSpelling(int parameter, const std::string& name, bool ti
   Register(name, {.parameters = {parameter}, .tied = tied});
 }
 
-void ParameterTable::AddAlias(const std::string& declared, const std::string& name) {
-  Register(name, spellings_.at(Renamed(declared, renames_)));
-}
-
 void ParameterTable::AddFusedSpelling(std::vector<int> parameters, const std::string& name, Stacking stacking) {
   Register(name, {.parameters = std::move(parameters), .fused = true, .stacking = stacking});
 }
 
 const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
-  for (MatrixShard& part : target.parts) {
+  for (MatrixShard& part : target.base.parts) {
     AddOtherSpellings(part.modules, renames_);
     AddOtherSpellings(part.shared_modules, renames_);
   }
   AddOtherSpellings(target.fused_modules, renames_);
-  AddOtherSpellings(target.fused_parameters, renames_);
+  AddOtherSpellings(target.base.fused_parameters, renames_);
+  AddOtherSpellings(target.companions, renames_);
   return (first_draft_parameter_ < 0 ? lora_targets_ : draft_targets_).emplace_back(std::move(target));
 }
 

@@ -1,4 +1,5 @@
-// Every weight of a model, declared once: its spellings, its shape, and where this rank keeps its share.
+// The table in which layers declare every weight once: the names that it may arrive under, its shape, and where this
+// rank keeps its shard. Loading, pushes, checksums, adapters and memory estimates all read this table.
 #pragma once
 
 #include <cstdint>
@@ -19,57 +20,68 @@
 
 namespace moiety {
 
-// Memory that holds one or more parameters, stacked by rows. For routed experts it has a matrix per local slot.
+// Device memory that holds one or more parameters, stacked by rows. For routed experts it has one such matrix for each of
+// this rank's expert slots.
 struct Storage {
   Weight weight;  // Its data is null until the table is allocated.
   int moe_layer = -1;
-  int first_slot = 0;  // Local. Not 0 for a pool of shared experts.
+  int first_slot = 0;  // Its first expert slot on this rank, which is 0 except for a pool of shared experts.
 };
 
+// What a parameter's elements are.
 enum class Role : uint8_t {
   kFloats,
-  kCodes,    // Of a packed matrix. MXFP4 has two in an element.
-  kScales,   // Of a packed matrix. Its regions follow from those of its codes.
+  kCodes,    // The quantised values of a packed matrix. In MXFP4 one element holds two.
+  kScales,   // The scales of a packed matrix. Its regions follow from those of the codes.
   kIndices,  // Whole numbers below Parameter::limit.
 };
 
-// One tensor of the checkpoint, or one per routed expert. A vector counts as a matrix of one row.
+// What a parameter does in the model.
+enum class Purpose : uint8_t {
+  kProjection,        // A matrix that multiplies activations. An embedding that is tied to the head is one too.
+  kOutputProjection,  // The last matrix of a sublayer, whose product is added to the residual.
+  kEmbedding,
+  kNormWeight,
+  kPositionBias,
+  kVector,  // Any other vector, such as a bias or the attention sinks.
+};
+
+// One tensor of the checkpoint, or one for each routed expert. A vector counts as a matrix of one row.
 struct Parameter {
   std::string name;        // As released; "{e}" stands for an expert's logical id.
-  std::string fused_name;  // For messages: a tensor that holds it for all experts.
-  Shape shape;             // Of one expert.
+  std::string fused_name;  // For messages, the name of a tensor that holds it for all experts.
+  Shape shape;             // Of the whole tensor, for one expert.
   int experts = 0;         // 0 if it is not a routed expert's.
-  Range rows;              // This rank's share; for a mixed-in shared expert, its share of each slice.
+  Range rows;              // This rank's shard. For a mixed-in shared MLP, its shard of each slice.
   Range cols;
-  bool primary = true;  // No lower rank has the same share (placement aside).
+  bool primary = true;  // No lower rank holds the same shard, apart from replicas of an expert.
   const Storage* storage = nullptr;
-  int64_t storage_row = 0;  // Where the share starts within one matrix of the storage.
+  int64_t storage_row = 0;  // Where the shard starts within one matrix of the storage.
   int64_t storage_col = 0;
-  // Under mix placement, a shared MLP's matrix is `slices` logical experts from `first_expert` on.
+  // Under mix placement, a shared MLP's matrix is cut into `slices`, which run as logical experts from `first_expert` on.
   int slices = 0;
   int first_expert = 0;
   bool sliced_by_rows = true;
-  // Dummy weights are uniform in mean +- spread.
-  float mean = 0;
-  float spread = 0;
+  Purpose purpose = Purpose::kProjection;
+  int experts_per_token = 0;  // How many of the `experts` each token is routed to.
   Role role = Role::kFloats;
-  int partner = -1;           // The scales of these codes, or the codes of these scales.
-  bool power_of_two = false;  // The scales that the engine chooses when it quantises this matrix.
+  int partner = -1;           // The index of the scales of these codes, or of the codes of these scales.
+  bool power_of_two = false;  // When the engine quantises this matrix, its scales must be powers of two.
   int limit = 0;
 
   WeightFormat format() const { return storage->weight.format(); }
-  // As stored.
+  // The type in device memory.
   DType dtype() const { return (role == Role::kScales ? storage->weight.scales : storage->weight.values).dtype; }
   int64_t total_rows() const { return shape.size() == 2 ? shape[0] : 1; }
   int64_t total_cols() const { return shape.back(); }
-  // With "{e}" filled in.
+  // The name with "{e}" filled in.
   std::string NameOf(int expert) const;
 };
 
-// How a tensor holds some parameters for all experts.
+// How one incoming tensor holds one or more parameters for all experts.
 enum class Stacking : uint8_t {
   kByRows,       // [experts, rows of one parameter after the other's, cols]
-  kInterleaved,  // The parameters take turns row by row; vectors, as [experts, elements], element by element.
+  kInterleaved,  // Rows alternate between the parameters. Vectors alternate by element, as [experts, elements].
   kInGroups,     // Interleaved MXFP4 codes, [experts, rows, groups, 16].
   kTransposed,   // Interleaved floats, [experts, cols, rows].
 };
@@ -81,23 +93,23 @@ struct Piece {
   int64_t offset = 0;
   int64_t row_step = 0;
   int64_t col_step = 1;
-  bool quantise = false;  // The parameter is codes or scales, and the matrix holds the floats to make them from.
+  bool quantise = false;  // The matrix holds floats, from which the parameter's codes or scales are to be made.
 };
 
-// Names that start with `prefix` and end with `suffix` are not used.
+// Incoming tensors whose names start with `prefix` and end with `suffix` are skipped instead of refused.
 struct SkipRule {
   std::string prefix;
   std::string suffix;
   std::string reason;
-  std::string witness;  // If not empty, a checkpoint or a push may use the rule only if it has a tensor of this name.
+  std::string marker;  // If not empty, the rule holds only for a checkpoint or push that has a tensor of this name.
 };
 
-// What an incoming tensor is.
+// Which parameters an incoming tensor fills, or why it fills none.
 struct Resolution {
   std::vector<Piece> pieces;
-  std::string skipped;  // If not empty, the declared rule by which it is not used.
-  std::string witness;  // That rule's.
-  bool tied = false;    // A second name of a tied weight: either may come, and if both do they must be equal.
+  std::string skipped;  // If not empty, the reason of the SkipRule that applies.
+  std::string marker;  // The marker of that rule.
+  bool tied = false;    // It has the second name of a tied weight. If both names come, the values must be equal.
 };
 
 // A rectangle of a parameter's matrix, and the live memory on this rank that holds it.
@@ -115,7 +127,8 @@ class ParameterTable {
   ParameterTable(const ParameterTable&) = delete;
   ParameterTable& operator=(const ParameterTable&) = delete;
 
-  // Declaring. References stay valid for the table's life.
+  // Layers call these through their Builder. References stay valid for the table's life, and an int that is returned is
+  // an index into parameters().
   const Storage& AddStorage(const Storage& storage) { return storages_.emplace_back(storage); }
   const Storage& AddStorage(DType dtype, int64_t rows, int64_t cols) {
     return AddStorage({{View::Dense(nullptr, dtype, rows, cols)}});
@@ -123,25 +136,27 @@ class ParameterTable {
   int Add(Parameter parameter);
   int AddScales(int codes, std::string name, std::string fused_name);
   void AddSpelling(int parameter, const std::string& name, bool tied = false);
-  void AddAlias(const std::string& declared, const std::string& name);
   void AddFusedSpelling(std::vector<int> parameters, const std::string& name, Stacking stacking = Stacking::kByRows);
   void AddSkipRule(SkipRule rule) { skip_rules_.push_back(std::move(rule)); }
-  // Its names gain the spellings that the renames give them.
+  // Each of the target's lists of names is extended by the other spellings that the renames allow.
   const LoraTarget& AddLoraTarget(LoraTarget target);
-  // Adapter tensors under it are skipped.
+  // An adapter's tensors under `prefix` are skipped, since a draft head is never adapted.
   void AddDraftPrefix(const std::string& prefix);
-  // What is declared from now on is the draft head's. No adapter sees its targets, and `prefix` is no longer skipped.
+  // Everything that is declared after this belongs to the draft head, and is hidden from adapters. The rules that would
+  // skip the tensors under `prefix` are removed.
   void BeginDraftHead(const std::string& prefix);
   bool InDraftHead(int parameter) const { return first_draft_parameter_ >= 0 && parameter >= first_draft_parameter_; }
 
   Status Allocate(Device& device);
 
-  // Takes any declared spelling, with trainers' wrappers in it. Refuses an unknown name, a wrong shape or a wrong type,
-  // by name. Floats for a packed matrix stand for its codes and its scales. Any thread.
+  // Finds the parameters that a tensor fills. The name may be any declared spelling, and may contain the wrappers that
+  // trainers add. An unknown name, a wrong shape or a wrong type is refused. Floats for a packed matrix fill both its
+  // codes and its scales. It may be called on any thread.
   StatusOr<Resolution> Resolve(const std::string& name, DType dtype, const Shape& shape) const;
-  // The same for a checkpoint's tensor, which is never quantised.
+  // The same for a checkpoint's tensor. It refuses floats for a packed matrix, since loading never quantises.
   StatusOr<Resolution> ResolveStored(const HostTensor& tensor) const;
-  // Every copy on this rank under the current placement; none if the expert is elsewhere.
+  // Where this rank keeps a parameter under the current placement. An expert has a region for each of its replicas on
+  // this rank, so it may have none.
   std::vector<Region> Regions(int parameter, int expert) const;
 
   const Topology& topology() const { return topology_; }
@@ -181,17 +196,17 @@ class ParameterTable {
   Buffer memory_;
 };
 
-// Checks that a set of incoming tensors names each matrix at most once, and, if it is to be whole, at least once.
+// Tracks which matrices the tensors of a checkpoint or a push have filled, to refuse duplicates and omissions.
 class Coverage {
  public:
   explicit Coverage(const ParameterTable& table);
 
   Status Add(const std::string& name, const Resolution& resolution);
-  // Refuses a tensor without one that it needs: codes and scales need each other, and a skipped one its witness.
+  // Refuses codes without their scales, scales without their codes, and a skipped tensor without its rule's marker.
   Status RequireCompanions() const;
-  // The draft head may be missing, but only as a whole.
+  // Also refuses any missing matrix. The draft head may be missing, but only as a whole.
   Status RequireAll() const;
-  // Whether any of its tensors has been added.
+  // Whether any tensor of the draft head has been added.
   bool has_draft_head() const { return has_draft_head_; }
 
  private:
@@ -199,8 +214,8 @@ class Coverage {
   static constexpr uint8_t kTiedName = 2;
 
   const ParameterTable& table_;
-  std::map<std::string, std::string> needed_witnesses_;  // Each with a tensor that needs it.
-  std::set<std::string> witnesses_;
+  std::map<std::string, std::string> needed_markers_;  // Each with the name of a tensor that needs it.
+  std::set<std::string> markers_;
   std::vector<std::vector<uint8_t>> seen_;  // [parameter][expert]
   bool has_draft_head_ = false;
 };

@@ -1,4 +1,5 @@
-// From an incoming tensor's elements to stored ones: gathering, converting, quantising and checking.
+// ReadCut and CheckValues: they gather an incoming tensor's elements, convert or quantise them to the stored type, and
+// check their values.
 #include <algorithm>
 #include <cstring>
 
@@ -16,7 +17,7 @@ View ViewIn(HostBytes& memory, DType dtype, int64_t rows, int64_t cols) {
   return View::Dense(memory.data(), dtype, rows, cols);
 }
 
-// In tiles, since a transposed matrix has each element of a row in another cache line.
+// Copies in tiles, since each element of a transposed matrix's row lies in another cache line.
 template <size_t kSize>
 void GatherElements(const std::byte* first, const Piece& piece, View out) {
   constexpr int64_t kTile = 32;
@@ -31,8 +32,8 @@ void GatherElements(const std::byte* first, const Piece& piece, View out) {
   }
 }
 
-// A rectangle of the cut's piece, in the tensor's type: where it is if its rows are contiguous, else copied to
-// `memory`.
+// A rectangle of the cut's piece, in the tensor's type. It points into the tensor if its rows are contiguous there, and
+// is otherwise copied to `memory`.
 View SourceRectangle(const Cut& cut, Range rows, Range cols, HostBytes& memory) {
   const Piece& piece = cut.piece;
   const DType dtype = cut.tensor->dtype;
@@ -46,7 +47,7 @@ View SourceRectangle(const Cut& cut, Range rows, Range cols, HostBytes& memory) 
   return copy;
 }
 
-// Whatever I32 cannot hold becomes -1, which no table takes.
+// An index that does not fit I32 becomes -1, which CheckValues then refuses.
 void NarrowIndices(const std::byte* from, int32_t* to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     int64_t index = 0;

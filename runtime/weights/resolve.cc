@@ -1,4 +1,4 @@
-// What an incoming tensor is, from its name, type and shape.
+// ParameterTable::Resolve: finds the parameters that an incoming tensor fills, from its name, type and shape alone.
 #include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 
@@ -11,7 +11,7 @@
 namespace moiety {
 namespace {
 
-// Empty if a tensor of this type can fill the parameter.
+// The rule that a tensor of this type breaks, or "" if it can fill the parameter.
 std::string TypeRule(const Parameter& parameter, Stacking stacking, DType dtype) {
   const bool fp8 = parameter.format() == WeightFormat::kFp8;
   const auto unless = [](bool holds, const char* rule) { return holds ? "" : rule; };
@@ -27,7 +27,7 @@ std::string TypeRule(const Parameter& parameter, Stacking stacking, DType dtype)
                 fp8 ? "the model stores this weight as F8_E4M3" : "the model stores this weight as MXFP4, in U8 or I8");
 }
 
-// Of a tensor that holds `parts` matrices [rows, cols], or vectors, for every expert.
+// The shape of a tensor that holds `parts` matrices [rows, cols], or vectors, for every expert.
 Shape StackedShape(const Parameter& first, Stacking stacking, int64_t parts, int64_t cols) {
   constexpr int kGroupBytes = kMxfp4Group / 2;
   if (first.shape.size() == 1) return {first.experts, parts * cols};
@@ -57,7 +57,7 @@ StatusOr<Resolution> ParameterTable::SkipOrRefuse(const std::string& name, const
                                                   int expert) const {
   for (const SkipRule& rule : skip_rules_) {
     if (released.starts_with(rule.prefix) && released.ends_with(rule.suffix))
-      return Resolution{.skipped = rule.reason, .witness = rule.witness};
+      return Resolution{.skipped = rule.reason, .marker = rule.marker};
   }
   RETURN_IF_ERROR(RefuseForeignTensor(name));
   std::vector<std::string> known;

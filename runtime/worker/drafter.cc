@@ -43,6 +43,10 @@ void Drafter::LayOut(const InputLayout& layout) const {
   pass_.backend().Draft(ArgsFor(layout, DraftPhase::kLayOut, 0));
 }
 
+void Drafter::KeepCarry(const Residual& residual) const {
+  pass_.backend().device().Copy(head_.CarryOf(residual), carry_.Rows(0, residual.normed.rows));
+}
+
 // A row at a time, since the repetition penalty of each depends on the token before.
 void Drafter::Verify(const InputLayout& layout, View logits) const {
   for (int round = 0, first = 0; first < logits.rows; ++round) {
@@ -60,13 +64,14 @@ void Drafter::Propose(Step step, const PassShape& shape) const {
   step.tokens = pass_.inputs(layout.next_tokens);
   step.lora = LoraStages::kNone;
   step.routes = routes_.Rows(0, layout.rows);
-  const View all_hidden = head_.Forward(step, pass_.scratch());
+  View carry = carry_.Rows(0, layout.rows);
+  const View all_hidden = head_.Forward(step, pass_.scratch(), carry);
   if (shape.most_sampling == 0) return;
 
   View hidden = hidden_.Rows(0, count);
   backend.GatherRows(all_hidden, last_rows_.as<int32_t>(), hidden);
   backend.GatherRows(pass_.seen(), deeper_sequences_.as<int32_t>(), seen_.Rows(0, count));
-  if (drafts_ > 1) backend.GatherRows(step.carry, last_rows_.as<int32_t>(), deeper_carry_.Rows(0, count));
+  if (drafts_ > 1) backend.GatherRows(carry, last_rows_.as<int32_t>(), deeper_carry_.Rows(0, count));
 
   step.tokens = deeper_tokens_.Rows(0, count);
   step.adapters = step.adapters.Rows(0, count);
@@ -76,10 +81,9 @@ void Drafter::Propose(Step step, const PassShape& shape) const {
                     .page_table = step.attention.page_table};
   step.peers.most_rows = shape.most_sampling;
   step.routes = routes_.Rows(0, count);
-  step.selection = step.selection.Rows(0, count);
-  step.carry = deeper_carry_.Rows(0, count);
+  carry = deeper_carry_.Rows(0, count);
   for (int round = 0; round < drafts_; ++round) {
-    if (round > 0) hidden = head_.Forward(step, pass_.scratch());  // Other groups may need this one's experts.
+    if (round > 0) hidden = head_.Forward(step, pass_.scratch(), carry);  // Other groups may need this one's experts.
     if (count == 0) continue;
     backend.Sample({.logits = pass_.LogitsOf(step, hidden, step.adapters),
                     .rows = draft_samples_.as<SampleRow>(),

@@ -14,10 +14,11 @@ class Drafter {
   Drafter(const ForwardPass& pass, const DraftHead& head) : pass_(pass), head_(head) {}
 
   void Plan(const EngineLimits& limits, Arena& arena);
-  View carry() const { return carry_; }
 
   // Before the model runs.
   void LayOut(const InputLayout& layout) const;
+  // Copies what the head will read of the model's final residual out of the scratch memory.
+  void KeepCarry(const Residual& residual) const;
   // `logits` are those of the layout's sampling rows.
   void Verify(const InputLayout& layout, View logits) const;
   // Runs the head over the rows of the model's `step`, and leaves each sampling sequence with new drafts.

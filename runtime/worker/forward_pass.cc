@@ -1,7 +1,6 @@
 #include "runtime/worker/forward_pass.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "runtime/worker/drafter.h"
 
@@ -9,21 +8,6 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kLeastHeadRows = 64;  // Scoring a prompt reads the head once for this many rows, or more.
-
-Status FillRopeTable(const RopeConfig& rope, View on_device, Device& device) {
-  const size_t pairs = rope.frequencies.size();
-  if (pairs == 0) return OkStatus();
-  std::vector<float> table(on_device.elements());
-  for (int64_t position = 0; position < on_device.rows; ++position) {
-    float* row = table.data() + position * on_device.cols;
-    for (size_t pair = 0; pair < pairs; ++pair) {
-      const float angle = static_cast<float>(position) * rope.frequencies[pair];  // Rounded to F32, as trainers do.
-      row[pair] = rope.magnitude * std::cos(angle);
-      row[pairs + pair] = rope.magnitude * std::sin(angle);
-    }
-  }
-  return device.Transfer(View::Dense(table.data(), DType::kF32, on_device.rows, on_device.cols), on_device);
-}
 
 }  // namespace
 
@@ -41,17 +25,14 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
   memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
-  memory_.Plan(rope_table_, DType::kF32, limits.max_model_len, parts_.config->rope.width());
-  memory_.Plan(compressed_rope_table_, DType::kF32, limits.max_model_len, parts_.config->compressed_rope.width());
-  memory_.Plan(selection_, DType::kI32, rows, parts_.config->indexer.top_k);
+  layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows, memory_);
   memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
   memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
   memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
   outputs_.Plan(limits, memory_);
   if (drafter_) drafter_->Plan(limits, memory_);
   RETURN_IF_ERROR(memory_.Allocate(backend().device(), MemoryTag::kScratch));
-  RETURN_IF_ERROR(FillRopeTable(parts_.config->compressed_rope, compressed_rope_table_, backend().device()));
-  return FillRopeTable(parts_.config->rope, rope_table_, backend().device());
+  return layer_buffers_.FillRopes(backend().device());
 }
 
 View ForwardPass::Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const {
@@ -80,8 +61,7 @@ void ForwardPass::Run(const PassShape& shape) const {
                   .group = parts_.group,
                   .exchange = parts_.exchange,
                   .expert_tables = parts_.expert_tables,
-                  .rope = {rope_table_, parts_.config->rope.pairing},
-                  .compressed_rope = {compressed_rope_table_, parts_.config->compressed_rope.pairing},
+.buffers = &layer_buffers_,
                   .caches = caches().views(),
                   .tokens = inputs(layout.tokens),
                   .adapters = inputs(layout.adapters),
@@ -95,15 +75,15 @@ void ForwardPass::Run(const PassShape& shape) const {
                                 .rows_share_sequences = drafter_ != nullptr},
                   .peers = shape.peers,
                   .rotation = inputs(layout.rotation).as<int32_t>(),
-                  .routes = outputs_.routes.Rows(0, layout.rows),
-                  .selection = selection_.Rows(0, layout.rows),
-                  .carry = drafter_ ? drafter_->carry().Rows(0, layout.rows) : View{}};
+                  .routes = outputs_.routes.Rows(0, layout.rows)};
   if (drafter_) {
     drafter_->LayOut(layout);
   } else {
     backend().ResolveTokens(step.tokens, step.attention.sequences, last_tokens_.as<int32_t>());
   }
-  const View hidden = parts_.decoder->Forward(step, scratch());
+  const Residual residual = parts_.decoder->Forward(step, scratch());
+  if (drafter_) drafter_->KeepCarry(residual);
+  const View hidden = residual.normed;
 
   if (layout.sample_rows > 0) {
     const View logits = Logits(step, layout, hidden, 0, layout.sample_rows);

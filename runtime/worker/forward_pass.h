@@ -68,9 +68,7 @@ class ForwardPass {
   View inputs_;  // I32 [words, 1]
   View last_tokens_;
   View seen_;
-  View rope_table_;
-  View compressed_rope_table_;
-  View selection_;
+  LayerBuffers layer_buffers_;
   View scratch_;
   View head_input_;
   View logits_;

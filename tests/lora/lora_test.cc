@@ -59,23 +59,23 @@ class Group {
   }
 
   Values Apply(int expert, size_t index, const Values& x) const {
-    const size_t at = expert * targets_[0].parts.size() + index;
+    const size_t at = expert * targets_[0].base.parts.size() + index;
     std::vector<Values> shrunk(targets_.size(), Values(records_[0][at].rank));
     for (size_t rank = 0; rank < targets_.size(); ++rank) {
       const LoraFactors& record = records_[rank][at];
-      const Range cols = targets_[rank].parts[index].cols;
+      const Range cols = targets_[rank].base.parts[index].cols;
       for (int i = 0; i < record.a_rows; ++i) {
         const float* a = static_cast<const float*>(record.a) + i * cols.size;
         const float dot = std::inner_product(a, a + cols.size, x.begin() + cols.begin, 0.0F);
         shrunk[reduces_ ? 0 : rank][record.a_begin + i] += record.scale * dot;
       }
     }
-    Values y(targets_[0].parts[index].out);
-    for (size_t rank = 0; rank < (targets_[0].cut == ShardAxis::kNone ? 1 : targets_.size()); ++rank) {
+    Values y(targets_[0].base.parts[index].out);
+    for (size_t rank = 0; rank < (targets_[0].base.axis == ShardAxis::kNone ? 1 : targets_.size()); ++rank) {
       const LoraFactors& record = records_[rank][at];
       for (int j = 0; j < record.b_rows; ++j) {
         const float* b = static_cast<const float*>(record.b) + j * record.rank;
-        y[targets_[rank].parts[index].rows.begin + record.b_begin + j] += std::inner_product(
+        y[targets_[rank].base.parts[index].rows.begin + record.b_begin + j] += std::inner_product(
             b, b + record.rank, shrunk[reduces_ ? 0 : rank].begin(), record.bias != nullptr ? record.bias[j] : 0.0F);
       }
     }
@@ -90,7 +90,7 @@ class Group {
 };
 
 void ExpectSharedMlp(const Group& group, const LoraTarget& target, size_t index, const Pair& pair, const Values& x) {
-  const bool down = target.parts.size() == 1;
+  const bool down = target.base.parts.size() == 1;
   Values found(down ? toy::kHidden : 0);
   for (int slice = 0; slice < kShared; ++slice) {
     const Values y = group.Apply(toy::kExperts + slice, index, {x.begin() + (down ? slice * toy::kWidth : 0), x.end()});
@@ -123,13 +123,13 @@ TEST(Layout, EveryCutAddsUpToTheWholeAdapter) {
 
     for (int target = 0; target < model.size(); ++target) {
       const Group group(1 + static_cast<int>(random() % 5), random() % 2 == 0, target, *adapter);
-      for (size_t i = 0; i < model[target].parts.size(); ++i) {
+      for (size_t i = 0; i < model[target].base.parts.size(); ++i) {
         const PartFactors& factors = adapter->targets[target].parts[i];
-        for (int expert = 0; expert < std::max(model[target].experts, 1); ++expert) {
+        for (int expert = 0; expert < std::max(model[target].base.experts, 1); ++expert) {
           const Pair pair = factors.pairs.empty() ? Pair{} : factors.pairs[expert];
-          ASSERT_EQ(group.Apply(expert, i, x), Apply(pair, model[target].parts[i].out, x)) << "target " << target;
+          ASSERT_EQ(group.Apply(expert, i, x), Apply(pair, model[target].base.parts[i].out, x)) << "target " << target;
         }
-        if (model[target].moe_layer >= 0) ExpectSharedMlp(group, model[target], i, factors.shared, x);
+        if (model[target].base.routed()) ExpectSharedMlp(group, model[target], i, factors.shared, x);
       }
     }
   }
@@ -138,7 +138,7 @@ TEST(Layout, EveryCutAddsUpToTheWholeAdapter) {
 TEST(Layout, LargeMatricesAreSplitAndPackedWhole) {
   constexpr int64_t kRows = 70001;
   const std::deque<LoraTarget> targets = {
-      {ShardAxis::kEmbedding, LoraStages::kAll, {{{"embed"}, 4, kRows, {0, 4}, {0, kRows}}}}};
+      {.base = {ShardAxis::kEmbedding, {{{"embed"}, 4, kRows, {0, 4}, {0, kRows}}}}}};
   const auto adapter = toy::Tensors().Dense("embed", 4, kRows, 3).Match(ModelTargets(targets, false), 3);
   const Sharding sharding;
   std::vector<uint16_t> memory(TargetLayout(targets[0], adapter->targets[0], sharding).bytes() / 2, 1);
@@ -202,7 +202,7 @@ TEST(Match, AFusedPairIsCutIntoGateAndUpWithItsBias) {
   constexpr int kExpert = 4;
   for (const bool interleaved : {false, true}) {
     std::deque<LoraTarget> targets = toy::Targets({}, kShared);
-    targets[kGateUp].interleaved = interleaved;
+    targets[kGateUp].base.interleaved = interleaved;
     const std::string module = absl::StrCat(toy::kExpertsPath, ".", kExpert, ".gate_up_proj");
     const auto adapter = toy::Tensors()
                              .Dense(module, 2 * toy::kWidth, toy::kHidden, 3, true)
@@ -286,8 +286,8 @@ TEST_F(Slots, AServerTakesEveryRankUpToItsLimitOnEveryWeight) {
   for (int rank = 1; rank <= 32; ++rank) {
     toy::Tensors tensors;
     for (const LoraTarget& target : targets_) {
-      for (const MatrixShard& part : target.parts) {
-        if (target.moe_layer < 0) tensors.Dense(part.modules[0], part.out, part.in, rank, true);
+      for (const MatrixShard& part : target.base.parts) {
+        if (!target.base.routed()) tensors.Dense(part.modules[0], part.out, part.in, rank, true);
       }
     }
     tensors.Fused(2 * rank, rank);

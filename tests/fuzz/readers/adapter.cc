@@ -33,8 +33,8 @@ void FillSlot(const Adapter& adapter, const SlotPlan& plan, const ParameterTable
     MOIETY_CHECK(plan.rooms[index].bound() || !adapter.targets[index].adapted(), "a target would be dropped");
     const LoraTarget& target = table.lora_targets()[index];
     std::span<const int32_t> experts;
-    if (target.moe_layer >= 0) {
-      experts = std::span(table.placement().layers[target.moe_layer])
+    if (target.base.routed()) {
+      experts = std::span(table.placement().layers[target.base.moe_layer])
                     .subspan(sharding.topology.ep_rank() * sharding.expert_slots, sharding.expert_slots);
     }
     const TargetLayout layout(target, adapter.targets[index], sharding, address);
@@ -107,10 +107,10 @@ std::vector<std::string> AdapterSeeds() {
   std::vector<std::string> seeds;
   for (const std::string& name : SceneNames()) {
     for (const LoraTarget& target : FindScene(name)->model.table->lora_targets()) {
-      if (target.cut == ShardAxis::kEmbedding || target.parts[0].modules[0].find(".0.") != std::string::npos) continue;
+      if (target.base.axis == ShardAxis::kEmbedding || target.base.parts[0].modules[0].find(".0.") != std::string::npos) continue;
       std::string& seed = seeds.emplace_back(name + "\n" + R"({"r": 2, "lora_alpha": 4})" + "\n\n");
-      for (const MatrixShard& part : target.parts) {
-        for (int expert = 0; expert < std::max(target.experts, 1); ++expert) {
+      for (const MatrixShard& part : target.base.parts) {
+        for (int expert = 0; expert < std::max(target.base.experts, 1); ++expert) {
           const std::string module = "base_model.model." + ExpertPath(part.modules[0], expert);
           seed += TensorLine(module + ".lora_A.weight", DType::kF32, {2, part.in});
           seed += TensorLine(module + ".lora_B.weight", DType::kBF16, {part.out, 2});

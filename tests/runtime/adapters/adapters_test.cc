@@ -46,10 +46,10 @@ class Rank {
         values.insert(values.end(), static_cast<const float*>(data), static_cast<const float*>(data) + count);
     };
     for (const LoraTarget& target : targets_) {
-      const size_t count = target.moe_layer >= 0 ? kExpertSlots * target.parts.size() : 0;
+      const size_t count = target.base.routed() ? kExpertSlots * target.base.parts.size() : 0;
       for (const LoraFactors& record : std::span(target.binding.table + slot * count, count)) {
         values.push_back(record.scale);
-        append(record.a, record.a_rows * target.parts[0].in);
+        append(record.a, record.a_rows * target.base.parts[0].in);
         append(record.b, int64_t{record.b_rows} * record.rank);
         append(record.bias, record.b_rows);
       }

@@ -1,0 +1,22 @@
+#include "runtime/models/describe.h"
+
+#include "runtime/models/model.h"
+
+namespace moiety {
+
+StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank, int ranks, bool on_gpu,
+                                         const TensorSet* checkpoint) {
+  ASSIGN_OR_RETURN(Model model, DeclareModel(options, rank, ranks, on_gpu, checkpoint));
+  int64_t cache_bytes = 0;
+  for (const CacheSpec& cache : model.caches) {
+    if (cache.window == 0)
+      cache_bytes += CeilDiv(cache.PageBytes(on_gpu ? DType::kBF16 : DType::kF32), cache.page_tokens());
+  }
+  return ModelDescription{.model_type = model.config.model_type,
+                          .layers = static_cast<int>(model.config.layers.size()),
+                          .weight_dtype = model.weight_dtype,
+                          .cache_bytes_per_token = cache_bytes,
+                          .table = std::move(model.table)};
+}
+
+}  // namespace moiety
