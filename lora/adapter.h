@@ -1,4 +1,5 @@
-// An adapter matched to a model: by logical id, uncut, and still in the tensors that it came in.
+// An adapter that has been matched to a model. Its factors are views into the tensors that it arrived in: they are not
+// sharded yet, and those of experts are indexed by logical id.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +42,7 @@ struct Matrix {
   Matrix Transposed() const { return {tensor, offset, cols, rows, col_stride, row_stride}; }
 };
 
-// y += scale * (b a x + bias)
+// The two LoRA factors of one matrix: y += scale * (b a x + bias).
 struct Pair {
   Matrix a;     // [rank, in]
   Matrix b;     // [out, rank]
@@ -52,30 +53,31 @@ struct Pair {
   int rank() const { return static_cast<int>(a.rows); }
 };
 
+// The factors for one part of a target, such as its q_proj.
 struct PartFactors {
   std::vector<Pair> pairs;  // None, one, or one for each routed expert; an expert's may be empty.
-  Pair shared;              // The whole shared MLP's, under mix placement.
+  Pair shared;              // Under mix placement, the factors of the whole shared MLP.
   bool one_a = false;       // Every routed expert has the same A.
   bool one_b = false;
-  bool fused = false;  // The routed experts' gate and up are one matrix to the adapter, with one A.
+  bool fused = false;  // The adapter treats the routed experts' gate and up as one matrix, with one A.
 };
 
 struct TargetFactors {
   std::vector<PartFactors> parts;
-  const HostTensor* replacement = nullptr;
+  const HostTensor* replacement = nullptr;  // A whole weight that is used instead of the base weight.
 
   bool adapted() const;
 };
 
-// A tensor that may be nothing but the base model's own, saved along with the adapter.
+// A whole tensor that PEFT saved along with the adapter. Usually it equals the base model's, and is then ignored.
 struct BaseCopy {
   const HostTensor* tensor = nullptr;
   std::string parameter;     // Its name in the base model.
-  std::vector<int> targets;  // What it replaces if it differs. With none, a difference is refused.
+  std::vector<int> targets;  // The weights that it replaces if it differs. If empty, a difference is refused.
   bool differs = false;
 };
 
-// It points into its own tensors, so it stays where it is made.
+// It cannot be copied or moved, since its factors point into `source`.
 struct Adapter {
   Adapter() = default;
   Adapter(const Adapter&) = delete;
@@ -87,10 +89,11 @@ struct Adapter {
   std::vector<std::string> warnings;
 };
 
-// Makes replacements of the copies that differ from the base.
+// Turns the copies that were found to differ from the base into replacements.
 void ApplyCopies(Adapter& adapter);
 
-// Refuses NaN and infinity, by the tensor's name, in share `share` of `shares` of the adapter's bytes.
+// Refuses NaN and infinity, naming the tensor. Several callers can divide the work: this call reads only share `share` of
+// `shares` of the adapter's values.
 Status CheckFinite(const Adapter& adapter, int share, int shares, int threads);
 
 }  // namespace moiety

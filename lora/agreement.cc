@@ -1,107 +1,170 @@
 #include "lora/agreement.h"
 
 #include <algorithm>
+#include <optional>
+#include <vector>
 
+#include "core/names.h"
 #include "core/text.h"
 #include "lora/tensor_key.h"
 
 namespace moiety {
 namespace {
 
-// What the model and the tensors have for one entry of a list in the config.
-struct Entry {
-  std::string example;  // A module that it names, which the trainer must have adapted.
-  bool adapted = false;
+// The adapter's own name for the module that a pair of factors adapts.
+std::string ModuleOf(const Pair& pair) {
+  const StatusOr<TensorKey> key = ParseTensorKey(pair.a.tensor->name);
+  return key.ok() ? std::string(WithoutBaseLayer(key->module)) : "";
+}
+
+const Pair* FirstAdapted(const std::vector<Pair>& pairs) {
+  const auto found = std::ranges::find_if(pairs, [](const Pair& pair) { return static_cast<bool>(pair); });
+  return found == pairs.end() ? nullptr : &*found;
+}
+
+// A module's path, split around the number of its layer. Outside the layers, all of it is in `before`.
+struct LayerPath {
+  explicit LayerPath(const std::string& path) : before(path) {
+    for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {
+      const size_t end = path.find_first_not_of("0123456789", dot + 1);
+      if (end == dot + 1 || end == std::string::npos || path[end] != '.') continue;
+      before = path.substr(0, dot + 1);
+      layer = path.substr(dot + 1, end - dot - 1);
+      after = path.substr(end);
+      return;
+    }
+  }
+
+  std::string InLayer(const std::string& other) const { return before + other + after; }
+
+  std::string before;
+  std::string layer;
+  std::string after;
 };
 
-class Survey {
+// A matrix of the model, or the same projection of all of a layer's routed experts, and what the adapter has for it.
+struct Module {
+  const LoraTarget* target = nullptr;
+  const std::vector<std::string>* spellings = nullptr;
+  const Pair* factors = nullptr;  // Null if it is not adapted. For routed experts, those of any one expert.
+  bool routed = false;
+  bool any_part_adapted = false;  // Of the weight that it is a part of.
+};
+
+std::vector<Module> ListModules(const ModelTargets& model, const Adapter& adapter) {
+  std::vector<Module> modules;
+  for (int index = 0; index < model.size(); ++index) {
+    const LoraTarget& target = model[index];
+    const std::vector<PartFactors>& parts = adapter.targets[index].parts;
+    const bool any_own = std::ranges::any_of(parts, [](const PartFactors& part) { return !part.pairs.empty(); });
+    const bool any_shared = std::ranges::any_of(parts, [](const PartFactors& part) { return static_cast<bool>(part.shared); });
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const MatrixShard& part = target.base.parts[i];
+      modules.push_back({&target, &part.modules, FirstAdapted(parts[i].pairs), target.base.routed(), any_own});
+      if (part.shared_modules.empty()) continue;
+      modules.push_back({&target, &part.shared_modules, parts[i].shared ? &parts[i].shared : nullptr, false, any_shared});
+    }
+  }
+  return modules;
+}
+
+// Finds the modules that the config targets and that have no factors. PEFT matches its config against the trainer's
+// names for the modules, and a module has other names in other trainers. So the check takes the trainer's name from the
+// adapter's tensors where it can, and tries every name that the model knows where it cannot.
+class MissingTargets {
  public:
-  explicit Survey(const AdapterConfig& config)
-      : config_(config),
-        modules_(config.target_modules.names().size()),
-        parameters_(config.target_parameters.names().size()) {}
-
-  void AddDense(const std::vector<std::string>& spellings, bool adapted) {
-    for (const std::string& module : spellings) {
-      AddModule(module, adapted, true);
-      AddParameter(module + ".weight", adapted);
+  MissingTargets(const AdapterConfig& config, const std::vector<Module>& modules) : config_(config) {
+    for (const Module& module : modules) {
+      experts_are_parameters_ |= module.routed && TargetsAllExperts(config, *module.target);
+      if (module.factors == nullptr) continue;
+      has_expert_factors_ |= module.routed;
+      std::string name = ModuleOf(*module.factors);
+      if (config.TargetsModule(name) == Targeted::kYes && !config.target_parameters.Contains(name + ".weight")) {
+        TakeExpert(name);
+        examples_.try_emplace(KindOf(module), std::move(name));
+      }
     }
   }
 
-  // Paths that name all parts of a weight as one module.
-  void AddFused(const std::vector<std::string>& spellings, bool adapted) {
-    for (const std::string& module : spellings) AddModule(module, adapted, true);
-  }
-
-  void AddExperts(const LoraTarget& target, const MatrixShard& part, bool adapted) {
-    // Where experts are fused, old PEFT lets the names of their projections match nothing.
-    for (const std::string& module : part.modules) AddModule(ExpertPath(module, 0), adapted, false);
-    for (const std::string& parameter : target.base.fused_parameters) {
-      AddParameter(parameter, adapted);
-      if (adapted) AddModule(parameter, true, false);
-    }
-  }
-
-  Status Conclude(std::vector<std::string>& warnings) const {
-    RETURN_IF_ERROR(RequireTensors("target_modules", config_.target_modules, modules_));
-    RETURN_IF_ERROR(RequireTensors("target_parameters", config_.target_parameters, parameters_));
-    if (!first_absent_.empty()) {
-      warnings.push_back(absl::StrCat("its config targets modules that have no tensors, such as ",
-                                      Quoted(first_absent_), "; they are left as in the base model"));
-    }
+  Status Check(const Module& module) const {
+    if (module.factors != nullptr || (module.target->trainer_may_lack && !module.target->base.routed())) return OkStatus();
+    if (const std::optional<std::string> name = TargetedParameter(module)) return Refuse("target_parameters", *name);
+    if (const std::optional<std::string> name = TargetedModule(module)) return Refuse("target_modules", *name);
     return OkStatus();
   }
 
  private:
-  void AddModule(const std::string& module, bool adapted, bool required) {
-    const std::optional<int> entry = config_.target_modules.Find(module);
-    if (entry && adapted) modules_[*entry].adapted = true;
-    if (adapted || config_.all_linear || config_.TargetsModule(module) != Targeted::kYes) return;
-    if (entry && required && modules_[*entry].example.empty()) modules_[*entry].example = module;
-    if (first_absent_.empty()) first_absent_ = module;
+  // The same for the corresponding modules of all layers.
+  static std::string KindOf(const Module& module) { return LayerPath(module.spellings->front()).InLayer(""); }
+
+  static Status Refuse(const char* field, const std::string& name) {
+    return Invalid("\"", field, "\" covers ", Quoted(name), ", but no tensor adapts it; send the missing tensors or, if ",
+                   "it was never trained, narrow \"", field, "\" to what was");
   }
 
-  void AddParameter(const std::string& parameter, bool adapted) {
-    const std::optional<int> entry = config_.target_parameters.Find(parameter);
-    if (!entry) return;
-    parameters_[*entry].adapted |= adapted;
-    if (parameters_[*entry].example.empty()) parameters_[*entry].example = parameter;
-    if (!adapted && first_absent_.empty()) first_absent_ = parameter;
-  }
-
-  static Status RequireTensors(const char* field, const PathSet& list, const std::vector<Entry>& entries) {
-    for (size_t i = 0; i < entries.size(); ++i) {
-      if (entries[i].adapted || entries[i].example.empty()) continue;
-      return Invalid("\"", field, "\" lists ", Quoted(list.names()[i]), ", but no tensor adapts ",
-                     Quoted(entries[i].example), " or any other match; send the missing tensors, or remove the entry");
+  std::optional<std::string> TargetedParameter(const Module& module) const {
+    if (!config_.target_parameters.given()) return std::nullopt;
+    for (const std::string& name : module.routed ? module.target->base.fused_parameters : *module.spellings) {
+      std::string parameter = module.routed ? name : name + ".weight";
+      if (config_.target_parameters.Contains(parameter)) return parameter;
     }
-    return OkStatus();
+    return std::nullopt;
+  }
+
+  std::optional<std::string> TargetedModule(const Module& module) const {
+    // A trainer that holds the experts as fused parameters has no module for each, whatever target_modules lists.
+    if (module.routed && experts_are_parameters_) return std::nullopt;
+    const std::vector<std::string> spellings = PossibleNames(module);
+    const auto excluded = [this](const std::string& name) { return config_.exclude_modules.Contains(name); };
+    const auto targeted = [this](const std::string& name) { return config_.TargetsModule(name) == Targeted::kYes; };
+    std::vector<std::string> names(spellings.size());
+    for (int expert = 0; expert < (module.routed ? module.target->base.experts : 1); ++expert) {
+      for (size_t i = 0; i < names.size(); ++i) names[i] = ExpertPath(spellings[i], expert);
+      const auto found = std::ranges::find_if(names, targeted);
+      if (found != names.end() && std::ranges::none_of(names, excluded)) return *found;
+    }
+    return std::nullopt;
+  }
+
+  // The names that the trainer may have had for a module without factors, with "{e}" for an expert's number.
+  std::vector<std::string> PossibleNames(const Module& module) const {
+    if (const auto example = examples_.find(KindOf(module)); example != examples_.end()) {
+      return {LayerPath(example->second).InLayer(LayerPath(module.spellings->front()).layer)};
+    }
+    if (config_.all_linear) return {};  // Trainers differ on which kinds of module that stands for.
+    std::vector<std::string> names = *module.spellings;
+    if (module.routed && !has_expert_factors_) {
+      // The trainer may have had no module for each expert. If it had, they were named as in the released checkpoint.
+      names.resize(module.target->trainer_may_lack ? 0 : 1);
+    } else if (!module.routed && !module.any_part_adapted && !has_expert_factors_) {
+      // With factors on experts, "gate_up_proj" in a config is taken to mean them rather than a fused dense MLP.
+      names.insert(names.end(), module.target->fused_modules.begin(), module.target->fused_modules.end());
+    }
+    return names;
   }
 
   const AdapterConfig& config_;
-  std::vector<Entry> modules_;
-  std::vector<Entry> parameters_;
-  std::string first_absent_;
+  bool experts_are_parameters_ = false;
+  bool has_expert_factors_ = false;
+  StringMap<std::string> examples_;  // For each kind of module, the adapter's name for one that target_modules covers.
 };
 
-// A config that names the adapted experts as the file does is read in that spelling alone: what it leaves out under
-// that name may still match under another.
-std::vector<std::string> SpellingsOf(const AdapterConfig& config, const MatrixShard& part, const Pair& adapted) {
-  const StatusOr<TensorKey> key = ParseTensorKey(adapted.a.tensor->name);
-  if (!key.ok()) return part.modules;
-  std::string module(WithoutBaseLayer(key->module));
+// The names to look up for the experts that have no factors. If the config covers the adapted experts under the name
+// that the adapter's tensors use, only that name counts: an expert that it leaves out might still match under another.
+std::vector<std::string> ExpertSpellings(const AdapterConfig& config, const MatrixShard& part, const Pair& adapted) {
+  std::string module = ModuleOf(adapted);
   if (config.TargetsModule(module) != Targeted::kYes) return part.modules;
   const size_t leaf = module.rfind('.');
   const size_t number = module.rfind('.', leaf - 1) + 1;
   return {module.replace(number, leaf - number, "{e}")};
 }
 
+// Refuses a layer in which only some of the targeted experts have factors.
 Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const MatrixShard& part,
                               const PartFactors& factors) {
-  const auto adapted = [](const Pair& pair) { return static_cast<bool>(pair); };
-  if (std::ranges::all_of(factors.pairs, adapted)) return OkStatus();
+  if (std::ranges::all_of(factors.pairs, [](const Pair& pair) { return static_cast<bool>(pair); })) return OkStatus();
   const bool all = TargetsAllExperts(config, target);
-  const std::vector<std::string> spellings = SpellingsOf(config, part, *std::ranges::find_if(factors.pairs, adapted));
+  const std::vector<std::string> spellings = ExpertSpellings(config, part, *FirstAdapted(factors.pairs));
   for (int expert = 0; expert < std::ssize(factors.pairs); ++expert) {
     if (factors.pairs[expert]) continue;
     for (const std::string& module : spellings) {
@@ -146,7 +209,7 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
   const auto allowed = [&config](const std::string& path) {
     return config.TargetsModule(path) != Targeted::kNo || config.target_parameters.Contains(path + ".weight");
   };
-  if (allowed(module) || (config.ensure_weight_tying && model.Twin(site.target))) return true;
+  if (allowed(module) || (config.ensure_weight_tying && model.TiedTo(site.target))) return true;
   const LoraTarget& target = model[site.target];
   const auto part_allowed = [&](const MatrixShard& part) {
     return std::ranges::any_of(site.kind == Site::Kind::kShared ? part.shared_modules : part.modules, allowed);
@@ -154,27 +217,18 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
   return site.all_parts ? std::ranges::all_of(target.base.parts, part_allowed) : part_allowed(target.base.parts[site.part]);
 }
 
-Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter) {
+Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, const Adapter& adapter) {
   RETURN_IF_ERROR(RequireSavedModules(config, model, adapter));
-  Survey survey(config);
   for (int index = 0; index < model.size(); ++index) {
     const LoraTarget& target = model[index];
-    for (size_t i = 0; i < target.base.parts.size(); ++i) {
-      const MatrixShard& part = target.base.parts[i];
-      const PartFactors& factors = adapter.targets[index].parts[i];
-      if (!target.base.routed()) {
-        survey.AddDense(part.modules, !factors.pairs.empty());
-        continue;
-      }
-      RETURN_IF_ERROR(RequireTargetedExperts(config, target, part, factors));
-      survey.AddExperts(target, part, !factors.pairs.empty());
-      survey.AddDense(part.shared_modules, static_cast<bool>(factors.shared));
+    for (size_t i = 0; target.base.routed() && i < target.base.parts.size(); ++i) {
+      RETURN_IF_ERROR(RequireTargetedExperts(config, target, target.base.parts[i], adapter.targets[index].parts[i]));
     }
-    const PartFactors& first = adapter.targets[index].parts[0];
-    survey.AddFused(target.fused_modules,
-                    !target.base.routed() ? !first.pairs.empty() : static_cast<bool>(first.shared));
   }
-  return survey.Conclude(adapter.warnings);
+  const std::vector<Module> modules = ListModules(model, adapter);
+  const MissingTargets missing(config, modules);
+  for (const Module& module : modules) RETURN_IF_ERROR(missing.Check(module));
+  return OkStatus();
 }
 
 }  // namespace moiety

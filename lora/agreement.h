@@ -1,5 +1,5 @@
-// Whether an adapter's tensors are the ones that its config promises. A trainer that drops some on the way out would
-// otherwise be served a different policy in silence.
+// Checks that an adapter has exactly the tensors that its config calls for. Without this, a trainer that drops some of
+// them when it exports the adapter would be served another policy than the one that it trains.
 #pragma once
 
 #include <string>
@@ -13,11 +13,10 @@ namespace moiety {
 // Whether target_parameters names these routed experts, which then need no entry in target_modules.
 bool TargetsAllExperts(const AdapterConfig& config, const LoraTarget& target);
 
-// False if the config rules out factors on a dense or shared site, which the file calls `module`.
+// False if the config rules out factors for a dense weight or a shared MLP. `module` is the file's own name for it.
 bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Site& site, const std::string& module);
 
-// Refuses a listed target or saved module with no tensors at all, and a layer with only some of its targeted experts.
-// Other targeted modules without tensors become a warning.
-Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter);
+// Refuses an adapter that has no tensors for a module, a parameter or an expert that its config targets or saves.
+Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, const Adapter& adapter);
 
 }  // namespace moiety

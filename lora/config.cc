@@ -20,32 +20,34 @@ constexpr int kLargestRank = 1 << 20;
 constexpr double kLargestAlpha = 1e30;
 constexpr const char* kMergeIt = "merge the adapter into the model with merge_and_unload() and serve that";
 
-// Fields named like those of a LoRA variant which change nothing after training.
+// These fields are named like those that select a LoRA variant, but are applied or have no effect after training.
 constexpr std::array<std::string_view, 8> kHarmless = {"use_rslora",     "eva_config",     "corda_config",
                                                        "loftq_config",   "lora_ga_config", "megatron_config",
                                                        "runtime_config", "use_cache"};
 
-// What the parsed document forgets: the order of keys, on which patterns depend.
-struct KeyOrder {
+// What a pass over the text finds. The parsed document sorts its keys, but the first matching key of a pattern wins.
+struct KeyScan {
   std::map<std::string, std::vector<std::string>> of_field;
-  std::set<std::string> b_layouts;  // Unsloth writes the key at several depths.
+  std::set<std::string> b_layouts;  // The values of "lora_B_layout", which Unsloth writes at several depths.
+  bool by_unsloth = false;  // Unsloth adds keys of its own, such as "unsloth_fixed" within "auto_mapping".
 };
 
-KeyOrder ReadKeyOrder(std::string_view text) {
-  KeyOrder order;
+KeyScan ScanKeys(std::string_view text) {
+  KeyScan scan;
   std::string field;
   std::string key;
   const Json ignored = Json::parse(text, [&](int depth, Json::parse_event_t event, const Json& parsed) {
     if (event == Json::parse_event_t::key) {
       key = parsed.get<std::string>();
+      scan.by_unsloth |= key.starts_with("unsloth");
       if (depth == 1) field = key;
-      if (depth == 2) order.of_field[field].push_back(key);
+      if (depth == 2) scan.of_field[field].push_back(key);
     } else if (event == Json::parse_event_t::value && key == "lora_B_layout" && !parsed.is_null()) {
-      order.b_layouts.insert(parsed.is_string() ? parsed.get<std::string>() : parsed.dump());
+      scan.b_layouts.insert(parsed.is_string() ? parsed.get<std::string>() : parsed.dump());
     }
     return true;
   });
-  return order;
+  return scan;
 }
 
 // Null for a field that is absent or null.
@@ -94,12 +96,12 @@ StatusOr<PathSet> ReadPaths(const Json& json, const char* name) {
   return !names.empty() && json[name].is_string() ? PathSet::Expression(names[0]) : PathSet(std::move(names));
 }
 
-StatusOr<PatternMap> ReadPatterns(const Json& json, const char* name, KeyOrder& order, bool ranks) {
+StatusOr<PatternMap> ReadPatterns(const Json& json, const char* name, KeyScan& scan, bool ranks) {
   const Json* patterns = Field(json, name);
   if (patterns == nullptr) return PatternMap();
   if (!patterns->is_object()) return Wrong(name, *patterns, "an object");
   PatternMap::Entries entries;
-  for (const std::string& key : order.of_field[name]) {
+  for (const std::string& key : scan.of_field[name]) {
     const Json& value = patterns->at(key);
     if (!(ranks ? IsRank(value) : IsAlpha(value))) {
       return Wrong(name, value, ranks ? "an object of positive whole numbers" : "an object of numbers");
@@ -147,7 +149,7 @@ Status RefuseVariants(const Json& json) {
   return RefuseRewrittenBase(json);
 }
 
-Status ReadScales(const Json& json, KeyOrder& order, AdapterConfig& config) {
+Status ReadScales(const Json& json, KeyScan& scan, AdapterConfig& config) {
   // PEFT would assume 8 for either, and a forgotten alpha would then change every scale in silence.
   for (const char* name : {"r", "lora_alpha"}) {
     if (Field(json, name) == nullptr) return Invalid("\"", name, "\" is missing; give the value used in training");
@@ -158,8 +160,8 @@ Status ReadScales(const Json& json, KeyOrder& order, AdapterConfig& config) {
   config.alpha = json["lora_alpha"].get<double>();
   RETURN_IF_ERROR(ReadFlag(json, "use_rslora", config.use_rslora));
   RETURN_IF_ERROR(ReadFlag(json, "lora_bias", config.lora_bias));
-  ASSIGN_OR_RETURN(config.rank_pattern, ReadPatterns(json, "rank_pattern", order, true));
-  ASSIGN_OR_RETURN(config.alpha_pattern, ReadPatterns(json, "alpha_pattern", order, false));
+  ASSIGN_OR_RETURN(config.rank_pattern, ReadPatterns(json, "rank_pattern", scan, true));
+  ASSIGN_OR_RETURN(config.alpha_pattern, ReadPatterns(json, "alpha_pattern", scan, false));
   return OkStatus();
 }
 
@@ -181,7 +183,7 @@ Status ReadTargets(const Json& json, AdapterConfig& config) {
   return ReadFlag(json, "ensure_weight_tying", config.ensure_weight_tying);
 }
 
-Status ReadFusedLayout(const Json& json, const KeyOrder& order, AdapterConfig& config) {
+Status ReadFusedLayout(const Json& json, const KeyScan& scan, AdapterConfig& config) {
   if (const Json* version = Field(json, "peft_version"); version != nullptr && version->is_string()) {
     const std::vector<std::string> pieces = absl::StrSplit(version->get<std::string>(), absl::ByAnyChar(".r@+"));
     std::array<int, 3> numbers = {};
@@ -189,13 +191,14 @@ Status ReadFusedLayout(const Json& json, const KeyOrder& order, AdapterConfig& c
     for (size_t i = 0; readable && i < numbers.size(); ++i) readable = absl::SimpleAtoi(pieces[i], &numbers[i]);
     if (readable) config.peft_version = numbers;
   }
-  for (const std::string& layout : order.b_layouts) {
+  for (const std::string& layout : scan.b_layouts) {
     if (layout != "rank_major" && layout != "grouped_by_expert") {
       return Wrong("lora_B_layout", layout, "\"rank_major\" or \"grouped_by_expert\"");
     }
   }
-  if (order.b_layouts.size() > 1) return Invalid("\"lora_B_layout\" is given with both values; keep one");
-  config.grouped_by_expert = order.b_layouts.contains("grouped_by_expert");
+  if (scan.b_layouts.size() > 1) return Invalid("\"lora_B_layout\" is given with both values; keep one");
+  if (scan.b_layouts.contains("grouped_by_expert")) config.b_layout = BLayout::kByExpert;
+  if (scan.b_layouts.empty() && scan.by_unsloth) config.b_layout = BLayout::kUnknown;
   return OkStatus();
 }
 
@@ -203,15 +206,15 @@ StatusOr<AdapterConfig> Parse(std::string_view text) {
   ASSIGN_OR_RETURN(const Json json, ParseJson(text));
   if (!json.is_object()) return Invalid("must hold a JSON object");
   RETURN_IF_ERROR(RefuseVariants(json));
-  KeyOrder order = ReadKeyOrder(text);
+  KeyScan scan = ScanKeys(text);
   AdapterConfig config;
-  RETURN_IF_ERROR(ReadScales(json, order, config));
+  RETURN_IF_ERROR(ReadScales(json, scan, config));
   RETURN_IF_ERROR(ReadTargets(json, config));
-  RETURN_IF_ERROR(ReadFusedLayout(json, order, config));
+  RETURN_IF_ERROR(ReadFusedLayout(json, scan, config));
   return config;
 }
 
-// The first number in the path that follows one of `containers`, or with none of them any segment.
+// The first number in the path that follows one of `containers`, or simply the first if there are no containers.
 std::optional<int64_t> LayerNumber(std::string_view path, const std::vector<std::string>& containers) {
   const std::vector<std::string> segments = absl::StrSplit(absl::string_view(path.data(), path.size()), '.');
   for (size_t i = 1; i < segments.size(); ++i) {

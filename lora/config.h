@@ -1,4 +1,4 @@
-// adapter_config.json, as PEFT writes it.
+// Parses adapter_config.json as PEFT writes it, and answers what it says about each module.
 #pragma once
 
 #include <array>
@@ -17,7 +17,15 @@ struct Scaling {
   float scale = 0;
 };
 
+// kUnknown if the config lists no targets, or uses a regular expression that only Python can run.
 enum class Targeted { kYes, kNo, kUnknown };
+
+// The order of the columns of B, where one B holds all of a layer's experts.
+enum class BLayout {
+  kRankMajor,  // PEFT's: expert e of E has the columns e, e + E, e + 2E, and so on.
+  kByExpert,   // Each expert's columns are adjacent, as in older versions of Unsloth.
+  kUnknown,    // Unsloth wrote the config, and it has no "lora_B_layout".
+};
 
 struct AdapterConfig {
   int rank = 8;
@@ -37,16 +45,16 @@ struct AdapterConfig {
   std::vector<std::string> modules_to_save;
 
   std::optional<std::array<int, 3>> peft_version;
-  // "lora_B_layout": an expert's columns of a fused B lie together, as old Unsloth trained them.
-  bool grouped_by_expert = false;
+  BLayout b_layout = BLayout::kRankMajor;
 
-  // Whether that PEFT took the inputs of fused experts for their outputs. Nothing is known without a version.
+  // Whether the version of PEFT that saved the adapter swapped the inputs and outputs of fused experts, or nullopt if
+  // the config names no version. `transposed_experts` says that the model stores them as [in, out].
   std::optional<bool> Reverses(bool transposed_experts) const;
   // `path` is a module's, or a parameter's for one in target_parameters.
   Scaling ScalingOf(std::string_view path) const;
-  // By target_modules and the fields that narrow it.
+  // Whether target_modules covers the module, after the fields that narrow it.
   Targeted TargetsModule(std::string_view path) const;
-  // Within modules_to_save.
+  // The index of the entry of modules_to_save that names the module, if any does.
   std::optional<int> SavesModule(std::string_view path) const;
 };
 

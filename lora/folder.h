@@ -1,4 +1,4 @@
-// Adapters on disk, and the names that they go by.
+// Opens an adapter's folder, and checks the names that users give to adapters.
 #pragma once
 
 #include <string>
@@ -9,10 +9,10 @@ namespace moiety {
 
 struct AdapterFiles {
   std::string config;  // The text of adapter_config.json.
-  TensorSet tensors;   // Mapped: they change if the file is overwritten.
+  TensorSet tensors;   // Memory-mapped, so they change if the file is overwritten.
 };
 
-// A folder as PEFT saves it. Pickled weights are refused.
+// Opens a folder as PEFT saves it. Pickled weights are refused.
 StatusOr<AdapterFiles> OpenAdapterFolder(const std::string& folder);
 
 Status CheckAdapterName(const std::string& name);

@@ -8,7 +8,7 @@ namespace {
 
 int64_t Padded(int64_t rank) { return RoundUp(rank, kLoraRankAlignment); }
 
-// The shared MLP's factors for its slice that is one logical expert.
+// Under mix placement the shared MLP is sliced into logical experts. Returns its factors for one slice.
 Pair SliceOf(const LoraTarget& target, const MatrixShard& part, Pair pair, int slice) {
   if (target.base.parts.size() == 2) {
     const Range outputs = {slice * part.out, part.out};
@@ -16,7 +16,7 @@ Pair SliceOf(const LoraTarget& target, const MatrixShard& part, Pair pair, int s
     if (pair.bias) pair.bias = pair.bias.Cols(outputs);
   } else {
     pair.a = pair.a.Cols({slice * part.in, part.in});
-    if (slice > 0) pair.bias = {};  // The slices' outputs add up.
+    if (slice > 0) pair.bias = {};  // The slices' outputs are summed, so only the first adds the bias.
   }
   return pair;
 }
@@ -33,10 +33,10 @@ std::vector<LoraFactors> ByGroup(LoraFactors whole, int groups, DType dtype) {
 
 }  // namespace
 
-// Cuts factors for this rank, and hands out addresses one after the other.
+// Takes this rank's shards of factors, and gives them consecutive addresses.
 class TargetLayout::Cutter {
  public:
-  // Without `blocks` it only counts.
+  // If `blocks` is null, it only counts bytes.
   Cutter(const TargetLayout& layout, uintptr_t address, std::vector<Block>* blocks)
       : target_(layout.target_),
         sharding_(layout.sharding_),
@@ -65,7 +65,7 @@ class TargetLayout::Cutter {
     record.b = Put(pair.b.Rows(rows), Padded(pair.rank()));
     record.b_begin = static_cast<int32_t>(rows.begin - part.rows.begin);
     record.b_rows = static_cast<int32_t>(rows.size);
-    // Where every rank adds to all the outputs, one of them brings the bias.
+    // If every rank computes partial sums of all the outputs, only the first adds the bias.
     if (pair.bias && (sharded_ || !partial() || sharding_.topology.tp_rank() == 0)) {
       record.bias = static_cast<const float*>(Append({pair.bias.Cols(rows), rows.size, DType::kF32, pair.scale}));
     }
@@ -163,7 +163,7 @@ void TargetLayout::CutCommon(Cutter& cutter) {
     if (part.one_a) cutter.PutA(target_.base.parts[i], part.pairs[0], ignored);
     if (part.one_b) cutter.PutB(target_.base.parts[i], part.pairs[0], ignored);
   }
-  // Shared experts have ranks of their own and replicas on most ranks, so they stay out of the cells.
+  // Shared experts may have another LoRA rank, and are replicated on most ranks, so they are stored outside the cells.
   for (int slice = 0; slice < target_.base.shared_experts; ++slice) {
     for (size_t i = 0; i < parts; ++i) {
       const Pair& whole = factors_.parts[i].shared;
@@ -196,8 +196,8 @@ std::vector<LoraFactors> TargetLayout::LayOut(std::span<const int32_t> experts, 
   if (!target_.base.routed()) return common_records_;
   const size_t parts = target_.base.parts.size();
   std::vector<LoraFactors> records(experts.size() * parts);
-  for (int slot = 0; slot < std::ssize(experts); ++slot) {
-    LayOutExpert(slot, experts[slot], blocks, std::span(records).subspan(slot * parts, parts));
+  for (int index = 0; index < std::ssize(experts); ++index) {
+    LayOutExpert(index, experts[index], blocks, std::span(records).subspan(index * parts, parts));
   }
   return records;
 }

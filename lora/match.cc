@@ -1,6 +1,7 @@
 #include "lora/match.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/text.h"
 #include "lora/agreement.h"
@@ -21,9 +22,16 @@ bool IsCompanion(const LoraTarget& target, const std::string& leaf) {
   return std::ranges::any_of(target.companions, [&](const std::string& name) { return name.ends_with("." + leaf); });
 }
 
-// The factors of one module.
-struct Group {
-  std::string module;  // As the file has it, without "base_layer".
+// A tensor of a router, the embedding or the head that is no LoRA factor.
+struct WholeTensor {
+  const HostTensor* tensor = nullptr;
+  TensorKey key;
+  int target = 0;
+};
+
+// The factors that the adapter has for one module.
+struct ModuleFactors {
+  std::string module;  // As the adapter names it, without "base_layer".
   Site site;
   const HostTensor* a = nullptr;
   const HostTensor* b = nullptr;
@@ -43,20 +51,20 @@ class Matcher {
   Status Run() {
     if (adapter_.source.tensors.empty()) return Invalid("it has no tensors");
     group_of_.reserve(adapter_.source.tensors.size());
-    for (const HostTensor& tensor : adapter_.source.tensors) RETURN_IF_ERROR(Sort(tensor));
+    for (const HostTensor& tensor : adapter_.source.tensors) RETURN_IF_ERROR(Classify(tensor));
+    PlaceWholeTensors();
     RETURN_IF_ERROR(ReportSkipped());
-    for (Group& group : groups_) {
+    for (ModuleFactors& group : groups_) {
       RETURN_IF_ERROR(CheckComplete(group));
       if (group.stacked()) RETURN_IF_ERROR(Identify(group));
     }
-    for (const Group& group : groups_) RETURN_IF_ERROR(group.stacked() ? PlaceStack(group) : PlacePair(group));
+    for (const ModuleFactors& group : groups_) RETURN_IF_ERROR(group.stacked() ? PlaceStack(group) : PlacePair(group));
     RETURN_IF_ERROR(RefuseUntargetedExperts());
-    LinkTiedCopies();
     return CheckAgreement(config_, model_, adapter_);
   }
 
  private:
-  Status Sort(const HostTensor& tensor) {
+  Status Classify(const HostTensor& tensor) {
     StatusOr<TensorKey> key = ParseTensorKey(tensor.name);
     if (key.ok() && !model_.DraftPrefix(key->module + ".").empty()) {
       skipped_.push_back(&tensor);
@@ -97,7 +105,7 @@ class Matcher {
       }
       groups_.push_back({std::string(module), *site});
     }
-    Group& group = groups_[found->second];
+    ModuleFactors& group = groups_[found->second];
     const LoraTarget& target = model_[group.site.target];
     if (group.site.kind == Site::Kind::kOneExpert && group.site.expert >= target.base.experts) {
       return Refuse(tensor, "is for expert ", group.site.expert, ", but the model has ", target.base.experts);
@@ -120,33 +128,50 @@ class Matcher {
     const MatrixShard& part = model_[site->target].base.parts[0];
     const bool embedding = model_[site->target].base.axis == ShardAxis::kEmbedding;
     const Shape stored = embedding ? Shape{part.in, part.out} : Shape{part.out, part.in};
-    if (weight && tensor.shape != stored) {  // The others are checked when they are compared with the base.
+    if (weight && tensor.shape != stored) {  // Other tensors are checked when they are compared with the base.
       return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
                     "; serve the model that the adapter was trained on, resized if its vocabulary was");
     }
-    const std::string parameter = absl::StrCat(part.modules.front(), ".", key.leaf);
-    if (const auto [first, fresh] = wholes_.try_emplace(parameter, &tensor); !fresh) {
-      return Refuse(tensor, "repeats ", Quoted(first->second->name));
-    }
-    const bool saved = weight && config_.SavesModule(key.module).has_value();
-    if (saved) {
-      adapter_.targets[site->target].replacement = &tensor;
-    } else {
-      adapter_.copies.push_back({&tensor, parameter, weight ? std::vector{site->target} : std::vector<int>{}});
-    }
-    if (uses_ != nullptr) uses_->push_back({&tensor, saved ? "replacement" : "base copy", part.modules.front()});
-    return OkStatus();
+    const auto [first, fresh] = wholes_.try_emplace({ParameterOf(site->target, key.leaf), key.copy},
+                                                    WholeTensor{&tensor, key, site->target});
+    return fresh ? OkStatus() : Refuse(tensor, "repeats ", Quoted(first->second.tensor->name));
   }
 
-  // In the trainer, a changed copy of a tied weight was both the embedding and the head.
-  void LinkTiedCopies() {
-    for (BaseCopy& copy : adapter_.copies) {
-      const std::optional<int> twin = copy.targets.empty() ? std::nullopt : model_.Twin(copy.targets[0]);
-      if (twin && !wholes_.contains(model_[*twin].base.parts[0].modules.front() + ".weight")) copy.targets.push_back(*twin);
+  std::string ParameterOf(int target, const std::string& leaf) const {
+    return absl::StrCat(model_[target].base.parts[0].modules.front(), ".", leaf);
+  }
+
+  // The tensor that PEFT would load into the module, if the adapter has one.
+  const WholeTensor* FindWhole(int target, const std::string& leaf) const {
+    for (const TensorKey::Copy copy : {TensorKey::Copy::kPlain, TensorKey::Copy::kTrained}) {
+      if (const auto found = wholes_.find({ParameterOf(target, leaf), copy}); found != wholes_.end()) return &found->second;
+    }
+    return nullptr;
+  }
+
+  void PlaceWholeTensors() {
+    for (const auto& [name, whole] : wholes_) {
+      const auto& [tensor, key, target] = whole;
+      const bool weight = key.leaf == "weight";
+      const bool in_use = FindWhole(target, key.leaf) == &whole;
+      const bool saved = in_use && weight && config_.SavesModule(key.module).has_value();
+      std::vector<int> replaced;  // If it differs from the base weight.
+      if (in_use && weight && !saved) replaced.push_back(target);
+      // In the trainer, an untrained copy of a tied weight was both the embedding and the head.
+      const std::optional<int> tied = model_.TiedTo(target);
+      const bool untrained = !replaced.empty() || key.copy == TensorKey::Copy::kOriginal;
+      if (weight && untrained && tied && FindWhole(*tied, key.leaf) == nullptr) replaced.push_back(*tied);
+
+      const bool compared = !replaced.empty() || (in_use && !weight);
+      if (saved) adapter_.targets[target].replacement = tensor;
+      if (compared) adapter_.copies.push_back({tensor, name.first, std::move(replaced)});
+      if (uses_ == nullptr) continue;
+      const char* role = saved ? "replacement" : compared ? "base copy" : "skipped";
+      uses_->push_back({tensor, role, model_[target].base.parts[0].modules.front()});
     }
   }
 
-  Status CheckComplete(const Group& group) const {
+  Status CheckComplete(const ModuleFactors& group) const {
     if (group.a == nullptr || group.b == nullptr) {
       const HostTensor* present = group.a != nullptr ? group.a : group.b != nullptr ? group.b : group.bias;
       return Refuse(*present, "comes without its ", group.a == nullptr ? "lora_A" : "lora_B", "; send both factors");
@@ -172,8 +197,8 @@ class Matcher {
     return {target.base.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
-  // PEFT's names do not say which projection a stack adapts, nor its orientation, but shapes nearly always do.
-  Status Identify(Group& group) {
+  // Works out from the shapes which projection a stack adapts and which way round it is stored. PEFT's names say neither.
+  Status Identify(ModuleFactors& group) {
     const Stack stack = {*group.a, *group.b};
     std::vector<Site> candidates = {group.site};
     if (group.site.kind == Site::Kind::kContainer) {
@@ -196,7 +221,7 @@ class Matcher {
                   ": they must be [E * r, in] and [out, E * r], or [E or 1, r, in] and [E or 1, out, r]");
   }
 
-  StatusOr<float> ScaleOf(const Group& group, int64_t rank) const {
+  StatusOr<float> ScaleOf(const ModuleFactors& group, int64_t rank) const {
     Scaling scaling = config_.ScalingOf(group.module);
     if (config_.target_parameters.given()) {
       const std::string parameter = group.module + ".weight";
@@ -207,7 +232,7 @@ class Matcher {
                   Quoted(group.module), ", so its scale is unknown; use the config that it was trained with");
   }
 
-  // The whole matrix that a pair of factors adapts in one part.
+  // The unsharded shape of part `index` of a site. For a mixed-in shared MLP it covers all slices.
   StackShape MatrixOf(const Site& site, int index) const {
     const LoraTarget& target = model_[site.target];
     StackShape shape = {1, target.base.parts[index].out, target.base.parts[index].in};
@@ -215,7 +240,7 @@ class Matcher {
     return shape;
   }
 
-  Status PlacePair(const Group& group) {
+  Status PlacePair(const ModuleFactors& group) {
     const Site& site = group.site;
     const LoraTarget& target = model_[site.target];
     const int parts = site.all_parts ? static_cast<int>(target.base.parts.size()) : 1;
@@ -254,7 +279,7 @@ class Matcher {
     return OkStatus();
   }
 
-  // The released path of a site's first part, then "+" and the last segment of each other.
+  // For reports: the released path of a site's first part, then "+" and the last segment of each further part.
   std::string PathOf(const Site& site, int parts) const {
     std::string name;
     for (int index = site.part; index < site.part + parts; ++index) {
@@ -265,25 +290,25 @@ class Matcher {
     return name;
   }
 
-  // Exporters that split fused experts often keep a config that names no single expert's projection. It speaks for
-  // them only if it excludes one, or targets that projection in some other expert.
+  // Exporters that split fused experts often keep a config that names no single expert's projection. So an expert's
+  // factors are refused only if the config excludes that expert, or targets the same projection of other experts.
   Status RefuseUntargetedExperts() const {
     StringMap<bool> targeted;  // By the last segment of the path.
-    std::vector<const Group*> left_out;
-    const auto leaf = [](const Group& group) { return group.module.substr(group.module.rfind('.') + 1); };
-    for (const Group& group : groups_) {
+    std::vector<const ModuleFactors*> left_out;
+    const auto leaf = [](const ModuleFactors& group) { return group.module.substr(group.module.rfind('.') + 1); };
+    for (const ModuleFactors& group : groups_) {
       if (group.site.kind != Site::Kind::kOneExpert || TargetsAllExperts(config_, model_[group.site.target])) continue;
       const Targeted answer = config_.TargetsModule(group.module);
       targeted[leaf(group)] |= answer == Targeted::kYes;
       if (answer == Targeted::kNo) left_out.push_back(&group);
     }
-    for (const Group* group : left_out) {
+    for (const ModuleFactors* group : left_out) {
       if (targeted[leaf(*group)] || config_.exclude_modules.Contains(group->module)) return Untargeted(*group);
     }
     return OkStatus();
   }
 
-  StatusOr<bool> IsReversed(const Group& group) const {
+  StatusOr<bool> IsReversed(const ModuleFactors& group) const {
     const Stack stack = {*group.a, *group.b};
     const bool usual = stack.Rank(ShapeOf(group.site), false).has_value();
     if (!usual || !stack.Rank(ShapeOf(group.site), true)) return !usual;
@@ -293,10 +318,15 @@ class Matcher {
                   "\"peft_version\" in the config to the version that trained it");
   }
 
-  Status PlaceStack(const Group& group) {
+  Status PlaceStack(const ModuleFactors& group) {
     const Stack stack = {*group.a, *group.b};
     ASSIGN_OR_RETURN(const bool reversed, IsReversed(group));
-    const std::vector<Pair> pairs = stack.Split(ShapeOf(group.site), reversed, config_.grouped_by_expert);
+    const std::vector<Pair> pairs = stack.Split(ShapeOf(group.site), reversed, config_.b_layout == BLayout::kByExpert);
+    if (config_.b_layout == BLayout::kUnknown && stack.flat() && pairs[0].rank() > 1) {
+      return Refuse(*group.b, "was trained by Unsloth, whose versions order its columns in two ways, and the config does ",
+                    "not say which; set \"lora_B_layout\" to \"grouped_by_expert\" if it was trained with an unsloth_zoo ",
+                    "from before September 2026, and otherwise to \"rank_major\"");
+    }
     ASSIGN_OR_RETURN(const float scale, ScaleOf(group, pairs[0].a.rows));
     const LoraTarget& target = model_[group.site.target];
     const bool fused = group.site.kind == Site::Kind::kFused;
@@ -318,25 +348,25 @@ class Matcher {
     return OkStatus();
   }
 
-  static Status Untargeted(const Group& group) {
+  static Status Untargeted(const ModuleFactors& group) {
     return Refuse(*group.a, "adapts a module that \"target_modules\" and the fields that narrow it leave out, so ",
                   "PEFT would ignore it; use the config that it was trained with");
   }
 
-  static Status Repeats(const Group& group, const Pair& other) {
+  static Status Repeats(const ModuleFactors& group, const Pair& other) {
     return Refuse(*group.a, "adapts the same weight as ", Quoted(other.a.tensor->name), "; keep one of them");
   }
 
-  void NoteStack(const Group& group, bool reversed) {
+  void NoteStack(const ModuleFactors& group, bool reversed) {
     const PartFactors& factors = adapter_.targets[group.site.target].parts[group.site.part];
     std::string layout = factors.one_a || factors.one_b ? "shared-outer" : "stacked";
     if (group.a->shape.size() == 2) {
-      layout = absl::StrCat("fused", reversed ? ", reversed" : "", config_.grouped_by_expert ? ", B by expert" : "");
+      layout = absl::StrCat("fused", reversed ? ", reversed" : "", config_.b_layout == BLayout::kByExpert ? ", B by expert" : "");
     }
     Note(group, PathOf(group.site, factors.fused ? 2 : 1), layout, factors.pairs[0]);
   }
 
-  void Note(const Group& group, const std::string& module, const std::string& layout, const Pair& pair) {
+  void Note(const ModuleFactors& group, const std::string& module, const std::string& layout, const Pair& pair) {
     for (const auto& [tensor, role] :
          {std::pair(group.a, "A"), std::pair(group.b, "B"), std::pair(group.bias, "bias")}) {
       if (tensor != nullptr) uses_->push_back({tensor, role, module, layout, pair.rank(), pair.scale});
@@ -347,12 +377,12 @@ class Matcher {
   const ModelTargets& model_;
   Adapter& adapter_;
   std::vector<TensorUse>* uses_;
-  std::optional<bool> reversed_;  // As the stacks that are not square show.
-  std::string own_name_;
+  std::optional<bool> reversed_;  // The orientation that the shapes of any stack have revealed.
+  std::string own_name_;  // The adapter's name within its tensors' names, if they have one.
   std::vector<const HostTensor*> skipped_;
-  std::vector<Group> groups_;
+  std::vector<ModuleFactors> groups_;
   StringMap<size_t> group_of_;
-  StringMap<const HostTensor*> wholes_;  // By parameter.
+  std::map<std::pair<std::string, TensorKey::Copy>, WholeTensor> wholes_;  // By the base model's name for the tensor.
 };
 
 }  // namespace

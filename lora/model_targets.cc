@@ -13,10 +13,11 @@ namespace {
 
 constexpr std::string_view kExpertMark = "{e}";
 
-// Trainers use either naming for any family.
+// The two namings of an expert's projections. Trainers use either for any family.
 constexpr std::array<std::array<const char*, 2>, 3> kLeaves = {
     {{"gate_proj", "w1"}, {"up_proj", "w3"}, {"down_proj", "w2"}}};
 
+// The path without the prefixes that outer models add.
 std::string_view Bare(std::string_view path) {
   while (path.starts_with("model.") || path.starts_with("language_model.") || path.starts_with("base_model.")) {
     path.remove_prefix(path.find('.') + 1);
@@ -114,7 +115,7 @@ std::string_view ModelTargets::DraftPrefix(std::string_view path) const {
   return {};
 }
 
-std::optional<int> ModelTargets::Twin(int target) const {
+std::optional<int> ModelTargets::TiedTo(int target) const {
   if (!tied_ || !IsVocabulary(target)) return std::nullopt;
   return target == head_ ? embedding_ : head_;
 }

@@ -1,4 +1,4 @@
-// A model's LoRA targets, found by any of the module paths that adapters use for them.
+// An index of a model's LoRA targets by every module path that trainers use for them.
 #pragma once
 
 #include <deque>
@@ -12,7 +12,7 @@
 
 namespace moiety {
 
-// What a module path names.
+// The part of a model that a module path names. `target` is an index into ModelTargets.
 struct Site {
   enum class Kind {
     kDense,
@@ -20,14 +20,14 @@ struct Site {
     kOneExpert,   // A projection of one routed expert.
     kAllExperts,  // A projection of every routed expert.
     kFused,       // Gate and up of every routed expert.
-    kContainer,   // The experts' module: `target` has gate and up, and `down` the rest.
+    kContainer,   // The experts' module: `target` is their gate and up, and `down` their down projection.
   };
   Kind kind = Kind::kDense;
   int target = 0;
   int part = 0;
   int expert = 0;
   int down = 0;
-  bool all_parts = false;  // Of a dense weight, the shared MLP or one expert: its parts as one matrix.
+  bool all_parts = false;  // The path names all parts of a weight as one matrix, as gate_up_proj does.
 };
 
 class ModelTargets {
@@ -41,15 +41,15 @@ class ModelTargets {
 
   // The path may have any of the prefixes that outer models add, or none.
   std::optional<Site> Find(std::string_view path) const;
-  // `; did you mean "x"?`, or "".
+  // For an error message, `; did you mean "x"?`, or "" if no known path is close.
   std::string Suggest(std::string_view path) const;
 
   // The prefix of the draft head that the path starts with, or "".
   std::string_view DraftPrefix(std::string_view path) const;
 
   bool IsVocabulary(int target) const { return target == embedding_ || target == head_; }
-  // The other use of a tied weight.
-  std::optional<int> Twin(int target) const;
+  // If the embedding and the head are tied, returns the one for the other.
+  std::optional<int> TiedTo(int target) const;
 
  private:
   void AddExperts(int index);

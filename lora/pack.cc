@@ -8,7 +8,8 @@
 namespace moiety {
 namespace {
 
-// A strided tile touches a cache line for each element. The next expert's tile is in the same lines.
+// PEFT interleaves the experts' columns of B, so each element of one expert lies in another cache line, next to those of
+// the other experts. Tiles are small enough for these lines to stay cached from one expert to the next.
 constexpr int64_t kTileRows = 8;
 constexpr int64_t kTileCols = 16;
 
@@ -53,7 +54,8 @@ void GatherTile(const Block& block, Range rows, Range cols, std::byte* out) {
   }
 }
 
-// Blocks of one shape from one tensor go tile by tile together, so that interleaved experts are read only once.
+// Copies the same tile of all blocks before the next tile, so that interleaved experts are read from memory only once.
+// The blocks have one shape, and come from one tensor.
 void GatherTogether(std::span<const Block* const> blocks, uintptr_t address, std::byte* out) {
   const Matrix& first = blocks[0]->source;
   const int64_t size = SizeOf(first.tensor->dtype);

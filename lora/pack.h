@@ -1,4 +1,4 @@
-// Gathering and converting blocks into the bytes that a slot holds.
+// Gathers and converts an adapter's factors on the host, into the bytes that are then copied to an adapter slot.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,7 @@ struct Batch {
   int64_t bytes() const { return static_cast<int64_t>(blocks.back().address - address()) + blocks.back().bytes(); }
 };
 
-// Each has at most `limit` bytes, unless it is one block.
+// Groups blocks into batches of at most `limit` bytes. A larger block becomes a batch of its own.
 std::vector<Batch> MakeBatches(std::span<const Block> blocks, int64_t limit);
 
 // Writes all batch.bytes() of `out`, which is aligned for a float.

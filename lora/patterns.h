@@ -1,4 +1,4 @@
-// PEFT's rules for which module paths a config's lists and patterns name.
+// Matches module paths against the lists and regular expressions of an adapter's config, by PEFT's rules.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct StringHash {
   size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
 };
 
-// Looked up by std::string_view.
+// A map that can be searched with a std::string_view.
 template <typename Value>
 using StringMap = std::unordered_map<std::string, Value, StringHash, std::equal_to<>>;
 
@@ -71,7 +71,7 @@ class PathSet {
   bool Contains(std::string_view path) const;
 
   const std::vector<std::string>& names() const { return names_; }
-  // Within names().
+  // The index in names() of the first entry that matches.
   std::optional<int> Find(std::string_view path) const { return list_.Find(path); }
 
  private:

@@ -1,4 +1,4 @@
-// The part of slot_plan.h that measures one adapter.
+// The functions of slot_plan.h that measure one adapter against the adapter slots.
 #include <algorithm>
 
 #include "core/text.h"
@@ -62,7 +62,7 @@ Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTarget
   const int64_t bytes = PackedBytes(adapter, model, sharding);
   if (bytes <= plan.slot_bytes) return OkStatus();
   const std::string problem =
-      absl::StrCat("it takes ", BytesText(bytes), " on a rank, but a slot has ", BytesText(plan.slot_bytes));
+      absl::StrCat("it takes ", BytesText(bytes), " on a rank, but an adapter slot has ", BytesText(plan.slot_bytes));
   if (vocabulary == nullptr) return Invalid(problem, "; restart with a higher --max-lora-rank");
   return Invalid(problem, ", and ", Quoted(vocabulary->name), " replaces a whole weight; restart with ",
                  vocabulary_module, ".weight in --lora-target-modules");

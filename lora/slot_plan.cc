@@ -21,7 +21,7 @@ int HighestRank(const std::vector<Pair>& pairs) {
   return rank;
 }
 
-// --lora-target-modules. An entry names the modules that have it in their path.
+// The modules that --lora-target-modules selects. An entry selects those that have it in their path.
 class Selection {
  public:
   explicit Selection(const std::vector<std::string>& words) {
@@ -93,14 +93,14 @@ class Selection {
 // One way to fill in what the flags leave open.
 struct Choice {
   int slots = 0;
-  int rank = 0;  // For what no named adapter gives one.
+  int rank = 0;  // The LoRA rank for the weights that no adapter in --lora-modules adapts.
   bool routed_experts = true;
 };
 
-// Factors without values, which stand for the largest adapter that a target is to take.
-class Specimen {
+// Factors with shapes but no values: the largest that a target is to have room for. Laying them out gives their size.
+class LargestFactors {
  public:
-  explicit Specimen(const LoraTarget& target) : target_(target) { factors_.parts.resize(target.base.parts.size()); }
+  explicit LargestFactors(const LoraTarget& target) : target_(target) { factors_.parts.resize(target.base.parts.size()); }
 
   const TargetFactors& factors() const { return factors_; }
 
@@ -139,7 +139,7 @@ class Planner {
   Planner(const SlotFlags& flags, std::span<const Adapter* const> named, const ModelTargets& model,
           const Sharding& sharding)
       : flags_(flags), selection_(flags.target_modules), named_(named), model_(model), widest_(sharding) {
-    widest_.topology.rank = 0;  // Its share of a rank or of outputs is never smaller than another's.
+    widest_.topology.rank = 0;  // No rank's shard of a factor is larger than rank 0's.
     needs_.resize(model.size());
     need_bytes_.resize(model.size());
     for (const Adapter* adapter : named) {
@@ -159,11 +159,11 @@ class Planner {
       return Invalid("--max-lora-rank must be from 1 to ", kMaxLoraRank, ", not ", flags_.max_lora_rank);
     }
     if (flags_.max_loras > kMostSlots) return Invalid("--max-loras must be at most ", kMostSlots);
-    if (flags_.max_loras == 0 && !named_.empty()) return Invalid("--max-loras 0 leaves no slot for --lora-modules");
+    if (flags_.max_loras == 0 && !named_.empty()) return Invalid("--max-loras 0 leaves no adapter slot for --lora-modules");
     return selection_.RequireKnown(model_);
   }
 
-  // Best first.
+  // The choices to try, from the most generous to the smallest.
   std::vector<Choice> Choices() const {
     const bool counted = flags_.max_loras > 0;
     std::vector<Choice> choices;
@@ -190,9 +190,9 @@ class Planner {
   SlotPlan Make(const Choice& choice) const {
     SlotPlan plan = {.slots = choice.slots};
     for (int index = 0; index < model_.size(); ++index) {
-      Specimen specimen(model_[index]);
-      plan.rooms.push_back(MakeRoom(index, choice, specimen));
-      const int64_t bytes = TargetLayout(model_[index], specimen.factors(), widest_).bytes();
+      LargestFactors largest(model_[index]);
+      plan.rooms.push_back(MakeRoom(index, choice, largest));
+      const int64_t bytes = TargetLayout(model_[index], largest.factors(), widest_).bytes();
       // A later adapter may combine the targets of all the named ones.
       plan.slot_bytes += flags_.serving ? std::max(bytes, need_bytes_[index]) : bytes;
     }
@@ -216,13 +216,13 @@ class Planner {
 
   bool Chosen(bool selected, bool needed) const { return selection_.given() ? selected : named_.empty() || needed; }
 
-  // The rank to reserve for an adapter yet unknown; 0 where the named ones set the size.
+  // The LoRA rank to reserve for adapters that arrive later, or 0 if the adapters in --lora-modules decide the size.
   int OpenRank(int needed, const Choice& choice) const {
     if (flags_.max_lora_rank > 0) return flags_.max_lora_rank;
     return needed > 0 ? 0 : choice.rank;
   }
 
-  TargetRoom MakeRoom(int index, const Choice& choice, Specimen& specimen) const {
+  TargetRoom MakeRoom(int index, const Choice& choice, LargestFactors& largest) const {
     const LoraTarget& target = model_[index];
     const TargetRoom& needs = needs_[index];
     const bool routed = target.base.routed();
@@ -233,27 +233,27 @@ class Planner {
       if (Chosen(selection_.NamesPart(target, part), needs.ranks[i] > 0) && (!routed || choice.routed_experts)) {
         open[i] = OpenRank(needs.ranks[i], choice);
         room.ranks[i] = open[i] > 0 ? open[i] : needs.ranks[i];
-        if (open[i] > 0) specimen.AddPair(i, open[i], flags_.serving);
+        if (open[i] > 0) largest.AddPair(i, open[i], flags_.serving);
       }
       if (!part.shared_modules.empty() && Chosen(selection_.NamesShared(target, part), needs.shared_ranks[i] > 0)) {
         const int rank = OpenRank(needs.shared_ranks[i], choice);
         room.shared_ranks[i] = rank > 0 ? rank : needs.shared_ranks[i];
-        if (rank > 0) specimen.AddShared(i, rank);
+        if (rank > 0) largest.AddShared(i, rank);
       }
       room.max_rank = std::max({room.max_rank, room.ranks[i], room.shared_ranks[i]});
     }
-    // PEFT doubles the rank when it fuses gate and up.
+    // PEFT doubles the LoRA rank when it fuses gate and up.
     if (flags_.serving && routed && open[0] > 0 && open[1] > 0 && open[0] < kMaxLoraRank) {
       const int doubled = std::min(2 * open[0], kMaxLoraRank);
-      if (doubled == 2 * open[0]) specimen.Fuse(doubled);
+      if (doubled == 2 * open[0]) largest.Fuse(doubled);
       room.max_rank = std::max(room.max_rank, doubled);
     }
     if (target.replaceable &&
         Chosen(selection_.NamesPart(target, target.base.parts[0]), needs.replaces || needs.max_rank > 0)) {
       const bool asked = selection_.NamesWhole(target.base.parts[0]);
       room.replaces = needs.replaces || flags_.serving || asked;
-      // The vocabulary's weights are large: unless asked for, they fit where an adapter leaves the room.
-      if (asked || (flags_.serving && !model_.IsVocabulary(index))) specimen.AddReplacement();
+      // The embedding and the head are large. Unless the flag asks for room, they must fit in what an adapter leaves free.
+      if (asked || (flags_.serving && !model_.IsVocabulary(index))) largest.AddReplacement();
     }
     if (room.max_rank > 0 || room.replaces) {
       room.max_rank = std::min(Padded(std::max({room.max_rank, needs.max_rank, 1})), kMaxLoraRank);
@@ -276,7 +276,7 @@ class Planner {
   std::span<const Adapter* const> named_;
   const ModelTargets& model_;
   Sharding widest_;
-  std::vector<TargetRoom> needs_;  // Of the named adapters, unpadded.
+  std::vector<TargetRoom> needs_;  // What the adapters in --lora-modules need, without padding.
   std::vector<int64_t> need_bytes_;
   int64_t largest_named_ = 0;
   int highest_named_ = 0;
@@ -293,7 +293,7 @@ StatusOr<SlotPlan> PlanSlots(const SlotFlags& flags, std::span<const Adapter* co
 
   const std::vector<Choice> choices = planner.Choices();
   for (const bool comfortably : {true, false}) {
-    // Once it is tight, the smallest is best.
+    // If no choice fits comfortably, only the smallest is tried.
     for (size_t i = comfortably ? 0 : choices.size() - 1; i < choices.size(); ++i) {
       SlotPlan candidate = planner.Make(choices[i]);
       if (!fits(candidate.bytes(), comfortably)) continue;

@@ -1,4 +1,5 @@
-// What the device slots reserve, and whether an adapter fits one.
+// Plans the adapter slots, each of which is device memory for one adapter: how many there are, which weights they have
+// room for and at what LoRA rank. It also checks whether an adapter fits them.
 #pragma once
 
 #include <array>
@@ -14,23 +15,24 @@
 namespace moiety {
 
 struct SlotFlags {
-  int max_loras = -1;  // -1 and 0 mean "not given", in this order.
-  int max_lora_rank = 0;
+  int max_loras = -1;  // -1 if the flag is not given.
+  int max_lora_rank = 0;  // 0 if the flag is not given.
   std::vector<std::string> target_modules;
   bool serving = false;  // Adapters may arrive later.
 };
 
+// What an adapter slot reserves for one target.
 struct TargetRoom {
-  // The highest rank that each part takes, or 0. A fused gate and up may have twice that, up to `max_rank`.
+  // The highest LoRA rank that each part takes, or 0. A fused gate and up may have twice that, up to `max_rank`.
   std::array<int, kMaxLoraParts> ranks = {};
   std::array<int, kMaxLoraParts> shared_ranks = {};
-  int max_rank = 0;  // Padded.
+  int max_rank = 0;  // Rounded up to kLoraRankAlignment.
   bool replaces = false;
 
   bool bound() const { return max_rank > 0; }
 };
 
-// The same on every rank, but for `slot_bytes`.
+// Every rank makes the same plan, except for `slot_bytes`.
 struct SlotPlan {
   int slots = 0;
   int64_t slot_bytes = 0;
@@ -40,21 +42,21 @@ struct SlotPlan {
   int64_t bytes() const { return slots * slot_bytes; }
 };
 
-// Whether slots may take so many bytes. What the flags leave open is chosen to leave `comfortably` much for the rest.
-// It is asked the same number of times on every rank, if it answers alike.
+// Says whether the adapter slots may take `bytes` in all, and with `comfortably` whether plenty would remain for the KV
+// cache. It may be a collective: ranks that get the same answers call it equally often.
 using FitsMemory = std::function<bool(int64_t bytes, bool comfortably)>;
 
 // `named` are the adapters to load at start. They still have to pass CheckRoom.
 StatusOr<SlotPlan> PlanSlots(const SlotFlags& flags, std::span<const Adapter* const> named, const ModelTargets& model,
                              const Sharding& sharding, const FitsMemory& fits);
 
-// What the adapter takes of a slot on this rank.
+// The bytes of an adapter slot that the adapter fills on this rank.
 int64_t PackedBytes(const Adapter& adapter, const ModelTargets& model, const Sharding& sharding);
 
-// Refuses an adapter beyond the slots, naming the flag to change.
+// Refuses an adapter that does not fit an adapter slot, naming the flag to change.
 Status CheckRoom(const SlotPlan& plan, const Adapter& adapter, const ModelTargets& model, const Sharding& sharding);
 
-// The first stage that runs all of the adapter.
+// The lowest LoraStages at which a step applies all of the adapter.
 LoraStages StagesOf(const Adapter& adapter, const ModelTargets& model);
 
 }  // namespace moiety

@@ -53,6 +53,11 @@ StatusOr<TensorKey> ParseTensorKey(const std::string& name) {
   if (const size_t at = module.find(kSaved); at != kNowhere) {
     key.adapter = module.substr(at + kSaved.size());
     module = module.substr(0, at);
+    key.copy = TensorKey::Copy::kTrained;
+  } else if (RemoveSuffix(module, ".modules_to_save")) {
+    key.copy = TensorKey::Copy::kTrained;
+  } else if (RemoveSuffix(module, ".original_module")) {
+    key.copy = TensorKey::Copy::kOriginal;
   }
   key.module = module;
   return key;

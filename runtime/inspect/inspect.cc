@@ -32,7 +32,7 @@ class Inspector {
   const Inspection& found() const { return found_; }
   const Status& refusal() const { return refusal_; }
 
-  // An error means that there is nothing to show.
+  // Fails only if there is nothing to show. What the engine would refuse is kept in refusal().
   Status Run() {
     if (ranks_ < 1 || ranks_ > kMostRanks) return Invalid("--ranks must be from 1 to ", kMostRanks, ", not ", ranks_);
     RETURN_IF_ERROR(CheckNamedAdapters(options_));
@@ -170,7 +170,7 @@ class Inspector {
   bool on_gpu_;
   TensorSet checkpoint_;
   Inspection found_;
-  std::vector<std::shared_ptr<Adapter>> adapters_;  // Null for one that does not match.
+  std::vector<std::shared_ptr<Adapter>> adapters_;  // Null for an adapter that does not fit the model.
   Status refusal_;
 };
 

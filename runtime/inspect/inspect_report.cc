@@ -31,7 +31,7 @@ std::string Table(const std::vector<Row>& rows) {
   return text;
 }
 
-// With "*" for layer and expert numbers.
+// Replaces layer and expert numbers by "*", so that tensors of one kind can share a line.
 std::string KindOf(const std::string& name) {
   std::vector<std::string> segments = absl::StrSplit(name, '.');
   for (std::string& segment : segments) {

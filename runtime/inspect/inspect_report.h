@@ -1,4 +1,4 @@
-// What `moiety inspect` finds, and its two renderings.
+// What `moiety inspect` finds, as plain data, and the functions that print it as text or as JSON.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ struct InspectedTensor {
   std::string name;
   DType dtype = DType::kF32;
   Shape shape;
-  std::string maps_to;  // Empty if it is refused.
+  std::string maps_to;  // The model's name for what it fills. Empty if it is refused.
   std::string use;      // "weight", "skipped", "refused", or an adapter tensor's role.
   std::string detail;   // Why it is skipped or refused, or an expert layout.
   int rank = 0;
@@ -34,7 +34,7 @@ struct InspectedRank {
   int64_t weight_bytes = 0;
   int64_t adapter_bytes = 0;
   int64_t kv_bytes_per_token = 0;
-  std::vector<int64_t> packed_bytes;  // Of each adapter, within a slot.
+  std::vector<int64_t> packed_bytes;  // What each adapter fills of an adapter slot.
 };
 
 struct Inspection {
@@ -43,7 +43,7 @@ struct Inspection {
   int moe_layers = 0;
   int experts = 0;
   int64_t parameters = 0;
-  std::map<std::string, int64_t> packed_parameters;  // By format. The others have `dtype`.
+  std::map<std::string, int64_t> packed_parameters;  // How many are in each packed format. The others are in `dtype`.
   DType dtype = DType::kBF16;
   int tensor_parallel_size = 1;
   int data_parallel_size = 1;

@@ -119,6 +119,12 @@ def test_yarn_can_leave_the_softmax_scale_alone():
     assert_agrees(lambda name, dtype: unscaled, PROBES, run.results)
 
 
+def test_the_latent_norms_ignore_rms_norm_eps_as_transformers_does():
+    """This fails if a later transformers starts to pass rms_norm_eps to these norms."""
+    model = tiny_model("glm_moe_dsa", rms_norm_eps=0.1)
+    assert_matches(model, PROBES, generate(model, PROBES).results)
+
+
 def test_the_latent_norms_can_take_another_epsilon():
     model = tiny_model("glm_moe_dsa")
     changed = load_model(model)
