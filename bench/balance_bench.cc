@@ -33,7 +33,8 @@ void SkewRouters(Worker& worker, int routed_experts) {
   const ParameterTable& table = worker.parameters();
   for (const LoraTarget& target : table.lora_targets()) {
     if (!target.replaceable || target.base.parts[0].out != routed_experts) continue;
-    const auto router = std::ranges::find(table.parameters(), target.base.parts[0].modules[0] + ".weight", &Parameter::name);
+    const auto router =
+        std::ranges::find(table.parameters(), target.base.parts[0].modules[0] + ".weight", &Parameter::name);
     const auto index = static_cast<int>(router - table.parameters().begin());
     const View rows = table.Regions(index, 0).at(0).live;
     for (int expert = 0; expert < routed_experts; ++expert) {

@@ -92,8 +92,8 @@ struct Adapter {
 // Turns the copies that were found to differ from the base into replacements.
 void ApplyCopies(Adapter& adapter);
 
-// Refuses NaN and infinity, naming the tensor. Several callers can divide the work: this call reads only share `share` of
-// `shares` of the adapter's values.
+// Refuses NaN and infinity, naming the tensor. Several callers can divide the work: this call reads only share `share`
+// of `shares` of the adapter's values.
 Status CheckFinite(const Adapter& adapter, int share, int shares, int threads);
 
 }  // namespace moiety

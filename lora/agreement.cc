@@ -57,12 +57,14 @@ std::vector<Module> ListModules(const ModelTargets& model, const Adapter& adapte
     const LoraTarget& target = model[index];
     const std::vector<PartFactors>& parts = adapter.targets[index].parts;
     const bool any_own = std::ranges::any_of(parts, [](const PartFactors& part) { return !part.pairs.empty(); });
-    const bool any_shared = std::ranges::any_of(parts, [](const PartFactors& part) { return static_cast<bool>(part.shared); });
+    const bool any_shared =
+        std::ranges::any_of(parts, [](const PartFactors& part) { return static_cast<bool>(part.shared); });
     for (size_t i = 0; i < parts.size(); ++i) {
       const MatrixShard& part = target.base.parts[i];
       modules.push_back({&target, &part.modules, FirstAdapted(parts[i].pairs), target.base.routed(), any_own});
       if (part.shared_modules.empty()) continue;
-      modules.push_back({&target, &part.shared_modules, parts[i].shared ? &parts[i].shared : nullptr, false, any_shared});
+      modules.push_back(
+          {&target, &part.shared_modules, parts[i].shared ? &parts[i].shared : nullptr, false, any_shared});
     }
   }
   return modules;
@@ -87,7 +89,8 @@ class MissingTargets {
   }
 
   Status Check(const Module& module) const {
-    if (module.factors != nullptr || (module.target->trainer_may_lack && !module.target->base.routed())) return OkStatus();
+    if (module.factors != nullptr || (module.target->trainer_may_lack && !module.target->base.routed()))
+      return OkStatus();
     if (const std::optional<std::string> name = TargetedParameter(module)) return Refuse("target_parameters", *name);
     if (const std::optional<std::string> name = TargetedModule(module)) return Refuse("target_modules", *name);
     return OkStatus();
@@ -98,8 +101,9 @@ class MissingTargets {
   static std::string KindOf(const Module& module) { return LayerPath(module.spellings->front()).InLayer(""); }
 
   static Status Refuse(const char* field, const std::string& name) {
-    return Invalid("\"", field, "\" covers ", Quoted(name), ", but no tensor adapts it; send the missing tensors or, if ",
-                   "it was never trained, narrow \"", field, "\" to what was");
+    return Invalid("\"", field, "\" covers ", Quoted(name),
+                   ", but no tensor adapts it; send the missing tensors or, if ", "it was never trained, narrow \"",
+                   field, "\" to what was");
   }
 
   std::optional<std::string> TargetedParameter(const Module& module) const {
@@ -214,7 +218,8 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
   const auto part_allowed = [&](const MatrixShard& part) {
     return std::ranges::any_of(site.kind == Site::Kind::kShared ? part.shared_modules : part.modules, allowed);
   };
-  return site.all_parts ? std::ranges::all_of(target.base.parts, part_allowed) : part_allowed(target.base.parts[site.part]);
+  return site.all_parts ? std::ranges::all_of(target.base.parts, part_allowed)
+                        : part_allowed(target.base.parts[site.part]);
 }
 
 Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, const Adapter& adapter) {

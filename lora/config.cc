@@ -29,7 +29,7 @@ constexpr std::array<std::string_view, 8> kHarmless = {"use_rslora",     "eva_co
 struct KeyScan {
   std::map<std::string, std::vector<std::string>> of_field;
   std::set<std::string> b_layouts;  // The values of "lora_B_layout", which Unsloth writes at several depths.
-  bool by_unsloth = false;  // Unsloth adds keys of its own, such as "unsloth_fixed" within "auto_mapping".
+  bool by_unsloth = false;          // Unsloth adds keys of its own, such as "unsloth_fixed" within "auto_mapping".
 };
 
 KeyScan ScanKeys(std::string_view text) {

@@ -122,7 +122,8 @@ class TargetLayout::Cutter {
 };
 
 bool Sharding::Reduces(const LoraTarget& target) const {
-  return fully_sharded && topology.tp_size > 1 && target.base.axis != ShardAxis::kNone && target.base.axis != ShardAxis::kHeads;
+  return fully_sharded && topology.tp_size > 1 && target.base.axis != ShardAxis::kNone &&
+         target.base.axis != ShardAxis::kHeads;
 }
 
 TargetLayout::TargetLayout(const LoraTarget& target, const TargetFactors& factors, const Sharding& sharding,

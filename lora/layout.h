@@ -1,5 +1,5 @@
-// Decides which shard of each of an adapter's factors this rank keeps, and at which address of an adapter slot. An adapter
-// slot is device memory for one adapter, with a table of records (LoraFactors) that point into it.
+// Decides which shard of each of an adapter's factors this rank keeps, and at which address of an adapter slot. An
+// adapter slot is device memory for one adapter, with a table of records (LoraFactors) that point into it.
 #pragma once
 
 #include <cstdint>

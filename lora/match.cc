@@ -45,7 +45,8 @@ class Matcher {
   Matcher(const AdapterConfig& config, const ModelTargets& model, Adapter& adapter, std::vector<TensorUse>* uses)
       : config_(config), model_(model), adapter_(adapter), uses_(uses) {
     adapter.targets.resize(model.size());
-    for (int index = 0; index < model.size(); ++index) adapter.targets[index].parts.resize(model[index].base.parts.size());
+    for (int index = 0; index < model.size(); ++index)
+      adapter.targets[index].parts.resize(model[index].base.parts.size());
   }
 
   Status Run() {
@@ -132,8 +133,8 @@ class Matcher {
       return Refuse(tensor, "has the shape ", ShapeText(tensor.shape), ", but the model's is ", ShapeText(stored),
                     "; serve the model that the adapter was trained on, resized if its vocabulary was");
     }
-    const auto [first, fresh] = wholes_.try_emplace({ParameterOf(site->target, key.leaf), key.copy},
-                                                    WholeTensor{&tensor, key, site->target});
+    const auto [first, fresh] =
+        wholes_.try_emplace({ParameterOf(site->target, key.leaf), key.copy}, WholeTensor{&tensor, key, site->target});
     return fresh ? OkStatus() : Refuse(tensor, "repeats ", Quoted(first->second.tensor->name));
   }
 
@@ -144,7 +145,8 @@ class Matcher {
   // The tensor that PEFT would load into the module, if the adapter has one.
   const WholeTensor* FindWhole(int target, const std::string& leaf) const {
     for (const TensorKey::Copy copy : {TensorKey::Copy::kPlain, TensorKey::Copy::kTrained}) {
-      if (const auto found = wholes_.find({ParameterOf(target, leaf), copy}); found != wholes_.end()) return &found->second;
+      if (const auto found = wholes_.find({ParameterOf(target, leaf), copy}); found != wholes_.end())
+        return &found->second;
     }
     return nullptr;
   }
@@ -197,7 +199,8 @@ class Matcher {
     return {target.base.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
-  // Works out from the shapes which projection a stack adapts and which way round it is stored. PEFT's names say neither.
+  // Works out from the shapes which projection a stack adapts and which way round it is stored. PEFT's names say
+  // neither.
   Status Identify(ModuleFactors& group) {
     const Stack stack = {*group.a, *group.b};
     std::vector<Site> candidates = {group.site};
@@ -236,7 +239,8 @@ class Matcher {
   StackShape MatrixOf(const Site& site, int index) const {
     const LoraTarget& target = model_[site.target];
     StackShape shape = {1, target.base.parts[index].out, target.base.parts[index].in};
-    if (site.kind == Site::Kind::kShared) (target.base.parts.size() == 2 ? shape.out : shape.in) *= target.base.shared_experts;
+    if (site.kind == Site::Kind::kShared)
+      (target.base.parts.size() == 2 ? shape.out : shape.in) *= target.base.shared_experts;
     return shape;
   }
 
@@ -323,9 +327,10 @@ class Matcher {
     ASSIGN_OR_RETURN(const bool reversed, IsReversed(group));
     const std::vector<Pair> pairs = stack.Split(ShapeOf(group.site), reversed, config_.b_layout == BLayout::kByExpert);
     if (config_.b_layout == BLayout::kUnknown && stack.flat() && pairs[0].rank() > 1) {
-      return Refuse(*group.b, "was trained by Unsloth, whose versions order its columns in two ways, and the config does ",
-                    "not say which; set \"lora_B_layout\" to \"grouped_by_expert\" if it was trained with an unsloth_zoo ",
-                    "from before September 2026, and otherwise to \"rank_major\"");
+      return Refuse(
+          *group.b, "was trained by Unsloth, whose versions order its columns in two ways, and the config does ",
+          "not say which; set \"lora_B_layout\" to \"grouped_by_expert\" if it was trained with an unsloth_zoo ",
+          "from before September 2026, and otherwise to \"rank_major\"");
     }
     ASSIGN_OR_RETURN(const float scale, ScaleOf(group, pairs[0].a.rows));
     const LoraTarget& target = model_[group.site.target];
@@ -337,7 +342,8 @@ class Matcher {
       }
       const int64_t out = target.base.parts[0].out;
       for (const Pair& pair : pairs) {
-        const Matrix b = fused && target.base.interleaved ? pair.b.EveryNthRow(half, 2) : pair.b.Rows({half * out, out});
+        const Matrix b =
+            fused && target.base.interleaved ? pair.b.EveryNthRow(half, 2) : pair.b.Rows({half * out, out});
         factors.pairs.push_back({pair.a, b, {}, scale});
       }
       factors.one_a = pairs.front().a == pairs.back().a;
@@ -361,7 +367,8 @@ class Matcher {
     const PartFactors& factors = adapter_.targets[group.site.target].parts[group.site.part];
     std::string layout = factors.one_a || factors.one_b ? "shared-outer" : "stacked";
     if (group.a->shape.size() == 2) {
-      layout = absl::StrCat("fused", reversed ? ", reversed" : "", config_.b_layout == BLayout::kByExpert ? ", B by expert" : "");
+      layout = absl::StrCat("fused", reversed ? ", reversed" : "",
+                            config_.b_layout == BLayout::kByExpert ? ", B by expert" : "");
     }
     Note(group, PathOf(group.site, factors.fused ? 2 : 1), layout, factors.pairs[0]);
   }
@@ -378,7 +385,7 @@ class Matcher {
   Adapter& adapter_;
   std::vector<TensorUse>* uses_;
   std::optional<bool> reversed_;  // The orientation that the shapes of any stack have revealed.
-  std::string own_name_;  // The adapter's name within its tensors' names, if they have one.
+  std::string own_name_;          // The adapter's name within its tensors' names, if they have one.
   std::vector<const HostTensor*> skipped_;
   std::vector<ModuleFactors> groups_;
   StringMap<size_t> group_of_;

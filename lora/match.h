@@ -21,9 +21,9 @@ struct TensorUse {
   float scale = 0;
 };
 
-// Every tensor is used, skipped because it has no effect in PEFT either, or refused by name. No tensor's values are read,
-// so they need not have arrived. `config` is the text of adapter_config.json. `uses`, if given, gets an entry for each
-// tensor.
+// Every tensor is used, skipped because it has no effect in PEFT either, or refused by name. No tensor's values are
+// read, so they need not have arrived. `config` is the text of adapter_config.json. `uses`, if given, gets an entry for
+// each tensor.
 StatusOr<std::shared_ptr<Adapter>> MatchAdapter(std::string_view config, TensorSet tensors, const ModelTargets& model,
                                                 std::vector<TensorUse>* uses = nullptr);
 

@@ -8,8 +8,8 @@
 namespace moiety {
 namespace {
 
-// PEFT interleaves the experts' columns of B, so each element of one expert lies in another cache line, next to those of
-// the other experts. Tiles are small enough for these lines to stay cached from one expert to the next.
+// PEFT interleaves the experts' columns of B, so each element of one expert lies in another cache line, next to those
+// of the other experts. Tiles are small enough for these lines to stay cached from one expert to the next.
 constexpr int64_t kTileRows = 8;
 constexpr int64_t kTileCols = 16;
 

@@ -10,8 +10,8 @@
 namespace moiety {
 namespace {
 
-// Methods that choose a LoRA rank for each module write a key for every one. If there are more keys than this, those that
-// are plain paths are looked up in a map instead of being run as regular expressions.
+// Methods that choose a LoRA rank for each module write a key for every one. If there are more keys than this, those
+// that are plain paths are looked up in a map instead of being run as regular expressions.
 constexpr size_t kFewPatterns = 32;
 constexpr size_t kMostExpressions = 4096;
 

@@ -39,7 +39,8 @@ class Selection {
     return std::ranges::any_of(modules, [this](const std::string& module) { return Names(module); });
   }
   bool NamesPart(const LoraTarget& target, const MatrixShard& part) const {
-    return NamesAny(part.modules) || NamesAny(!target.base.routed() ? target.fused_modules : target.base.fused_parameters);
+    return NamesAny(part.modules) ||
+           NamesAny(!target.base.routed() ? target.fused_modules : target.base.fused_parameters);
   }
   bool NamesShared(const LoraTarget& target, const MatrixShard& part) const {
     return NamesAny(part.shared_modules) || NamesAny(target.fused_modules);
@@ -61,7 +62,8 @@ class Selection {
         leaves.push_back(modules.back().substr(modules.back().rfind('.') + 1));
       }
       modules.insert(modules.end(), model[index].fused_modules.begin(), model[index].fused_modules.end());
-      modules.insert(modules.end(), model[index].base.fused_parameters.begin(), model[index].base.fused_parameters.end());
+      modules.insert(modules.end(), model[index].base.fused_parameters.begin(),
+                     model[index].base.fused_parameters.end());
     }
     for (const std::string& entry : entries_) {
       if (std::ranges::any_of(modules, [&entry](const std::string& module) { return Matches(entry, module); }))
@@ -100,7 +102,9 @@ struct Choice {
 // Factors with shapes but no values: the largest that a target is to have room for. Laying them out gives their size.
 class LargestFactors {
  public:
-  explicit LargestFactors(const LoraTarget& target) : target_(target) { factors_.parts.resize(target.base.parts.size()); }
+  explicit LargestFactors(const LoraTarget& target) : target_(target) {
+    factors_.parts.resize(target.base.parts.size());
+  }
 
   const TargetFactors& factors() const { return factors_; }
 
@@ -111,7 +115,8 @@ class LargestFactors {
   void AddShared(size_t index, int rank) {
     const MatrixShard& part = target_.base.parts[index];
     const int64_t out = part.out * target_.base.shared_experts;
-    factors_.parts[index].shared = {Blank(rank, part.in * target_.base.shared_experts), Blank(out, rank), Blank(1, out)};
+    factors_.parts[index].shared = {Blank(rank, part.in * target_.base.shared_experts), Blank(out, rank),
+                                    Blank(1, out)};
   }
   void Fuse(int rank) {
     AddPair(0, rank, false);
@@ -159,7 +164,8 @@ class Planner {
       return Invalid("--max-lora-rank must be from 1 to ", kMaxLoraRank, ", not ", flags_.max_lora_rank);
     }
     if (flags_.max_loras > kMostSlots) return Invalid("--max-loras must be at most ", kMostSlots);
-    if (flags_.max_loras == 0 && !named_.empty()) return Invalid("--max-loras 0 leaves no adapter slot for --lora-modules");
+    if (flags_.max_loras == 0 && !named_.empty())
+      return Invalid("--max-loras 0 leaves no adapter slot for --lora-modules");
     return selection_.RequireKnown(model_);
   }
 
@@ -252,7 +258,8 @@ class Planner {
         Chosen(selection_.NamesPart(target, target.base.parts[0]), needs.replaces || needs.max_rank > 0)) {
       const bool asked = selection_.NamesWhole(target.base.parts[0]);
       room.replaces = needs.replaces || flags_.serving || asked;
-      // The embedding and the head are large. Unless the flag asks for room, they must fit in what an adapter leaves free.
+      // The embedding and the head are large. Unless the flag asks for room, they must fit in what an adapter leaves
+      // free.
       if (asked || (flags_.serving && !model_.IsVocabulary(index))) largest.AddReplacement();
     }
     if (room.max_rank > 0 || room.replaces) {

@@ -15,7 +15,7 @@
 namespace moiety {
 
 struct SlotFlags {
-  int max_loras = -1;  // -1 if the flag is not given.
+  int max_loras = -1;     // -1 if the flag is not given.
   int max_lora_rank = 0;  // 0 if the flag is not given.
   std::vector<std::string> target_modules;
   bool serving = false;  // Adapters may arrive later.

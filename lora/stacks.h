@@ -15,8 +15,8 @@ struct StackShape {
   int64_t in = 0;
 };
 
-// For E experts and LoRA rank r, either A [E, r, in] and B [E, out, r], where a leading 1 means that all experts share the
-// factor; or PEFT's flat form, A [E * r, in] and B [out, r * E].
+// For E experts and LoRA rank r, either A [E, r, in] and B [E, out, r], where a leading 1 means that all experts share
+// the factor; or PEFT's flat form, A [E * r, in] and B [out, r * E].
 struct Stack {
   const HostTensor& a;
   const HostTensor& b;

@@ -24,6 +24,7 @@ add_test(NAME parallel_on_four_ranks
 moiety_test(eplb moiety_eplb)
 moiety_test(lora moiety_lora)
 moiety_test(runtime/weights moiety_model)
+moiety_test(runtime/models moiety_model)
 moiety_test(runtime/engine moiety_engine)
 moiety_test(runtime/commands moiety_worker moiety_test_ranks)
 moiety_test(runtime/adapters moiety_adapters)

@@ -126,8 +126,8 @@ Status SlotPool::CopyToDevice(int slot, const Adapter& adapter) {
   RETURN_IF_ERROR(for_bound_targets([&](int64_t i) {
     const LoraTarget& target = targets_[i];
     const TargetLayout layout(target, adapter.targets[i], sharding_, addresses_[slot][i]);
-    records[i] =
-        layout.LayOut(target.base.routed() ? std::span(experts[target.base.moe_layer]) : std::span<int32_t>(), blocks[i]);
+    records[i] = layout.LayOut(target.base.routed() ? std::span(experts[target.base.moe_layer]) : std::span<int32_t>(),
+                               blocks[i]);
   }));
   std::vector<Batch> batches;
   for (const std::vector<Block>& own : blocks)

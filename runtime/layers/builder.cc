@@ -8,8 +8,8 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kNarrowestShare = 32;
-// The GPU's fast kernels need a row's length to be a multiple of 8. Shards are aligned to that only if they are at least
-// 64 wide, since narrower ones would become too uneven.
+// The GPU's fast kernels need a row's length to be a multiple of 8. Shards are aligned to that only if they are at
+// least 64 wide, since narrower ones would become too uneven.
 constexpr int64_t kPlainRun = 8;
 constexpr int64_t kLeastShareToAlign = 8 * kPlainRun;
 
@@ -21,8 +21,8 @@ Range UnevenShare(int64_t size, int64_t unit, int64_t index, int64_t count) {
   return {edge(index), edge(index + 1) - edge(index)};
 }
 
-// A rank's shard of a packed width: whole blocks of scales or, if there are more ranks than blocks, a part of one block.
-// The shard is empty if there are too many ranks even for that.
+// A rank's shard of a packed width: whole blocks of scales or, if there are more ranks than blocks, a part of one
+// block. The shard is empty if there are too many ranks even for that.
 Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
   const int64_t blocks = CeilDiv(width, block);
   if (blocks >= ranks) return UnevenShare(width, block, rank, ranks);

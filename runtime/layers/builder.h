@@ -123,7 +123,8 @@ class Builder {
   BufferSpecs buffers_;
 };
 
-// An [out, in] matrix that is whole on every rank, one of which this rank holds `rows`, and one of which it holds `cols`.
+// An [out, in] matrix that is whole on every rank, one of which this rank holds `rows`, and one of which it holds
+// `cols`.
 MatrixShard WholePart(std::string module, int64_t out, int64_t in);
 MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows);
 MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols);

@@ -1,6 +1,6 @@
 // Compressed attention: a token attends to a window of recent tokens, and to cached entries that each summarise a block
-// of earlier ones. One vector serves as both key and value for all heads. Ranks divide the heads by whole output groups,
-// and each rank holds the whole caches and the whole indexer.
+// of earlier ones. One vector serves as both key and value for all heads. Ranks divide the heads by whole output
+// groups, and each rank holds the whole caches and the whole indexer.
 #include <algorithm>
 #include <optional>
 
@@ -14,12 +14,14 @@ namespace {
 // Selects the compressed entries that each token attends to. It scores them by keys from a compressor of its own.
 class EntryIndexer {
  public:
-  EntryIndexer(Builder& builder, const std::string& module, const CompressedConfig& attention, const IndexerConfig& config)
+  EntryIndexer(Builder& builder, const std::string& module, const CompressedConfig& attention,
+               const IndexerConfig& config)
       : config_(config),
         rope_(builder.DeclareRope(attention.rope)),
         selection_(DeclareSelection(builder, config)),
         keys_(builder, module + ".compressor", attention, config.head_dim) {
-    const MatrixShard query = WholePart(module + ".wq_b", int64_t{config.heads} * config.head_dim, attention.query_latent_dim);
+    const MatrixShard query =
+        WholePart(module + ".wq_b", int64_t{config.heads} * config.head_dim, attention.query_latent_dim);
     query_ = AttentionLinear(builder, {.weight = {.parts = {query}}});
     const MatrixShard weights = WholePart(module + ".weights_proj", config.heads, builder.config().hidden);
     weights_ = AttentionLinear(builder, {.weight = {.parts = {weights}}, .never_packed = true});
@@ -51,16 +53,18 @@ class EntryIndexer {
   Linear weights_;
 };
 
-// The low-rank output projection: each group of heads goes through its own rows of wo_a, and the concatenated results go
-// through wo_b.
+// The low-rank output projection: each group of heads goes through its own rows of wo_a, and the concatenated results
+// go through wo_b.
 class GroupedOutput {
  public:
   GroupedOutput(Builder& builder, const std::string& module, const CompressedConfig& config, Range groups)
- : groups_(groups.size), rank_(config.output_rank) {
+      : groups_(groups.size), rank_(config.output_rank) {
     const int64_t group_width = int64_t{config.heads} / config.output_groups * config.head_dim;
     const int64_t total = config.output_groups * rank_;
     const Range mine = {groups.begin * rank_, groups.size * rank_};
-    by_group_ = AttentionLinear(builder, {.weight = {.axis = ShardAxis::kHeads, .parts = {RowsPart(module + ".wo_a", total, group_width, mine)}, .groups = static_cast<int>(groups.size)}});
+    by_group_ = AttentionLinear(builder, {.weight = {.axis = ShardAxis::kHeads,
+                                                     .parts = {RowsPart(module + ".wo_a", total, group_width, mine)},
+                                                     .groups = static_cast<int>(groups.size)}});
     const MatrixShard whole = ColsPart(module + ".wo_b", builder.config().hidden, total, mine);
     whole_ = AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {whole}}, .purpose = Purpose::kOutputProjection});
   }
@@ -95,7 +99,7 @@ class GroupedOutput {
 class CompressedAttention final : public Sublayer {
  public:
   CompressedAttention(Builder& builder, const std::string& module, const CompressedConfig& config)
- : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
+      : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
     const int hidden = builder.config().hidden;
     const int64_t dim = config_.head_dim;
     const int64_t latent = config_.query_latent_dim;
@@ -103,10 +107,14 @@ class CompressedAttention final : public Sublayer {
     const int64_t group_heads = config_.heads / config_.output_groups;
     const Range heads = {groups.begin * group_heads, groups.size * group_heads};
 
-    down_ = AttentionLinear(builder, {.weight = {.parts = {WholePart(module + ".wq_a", latent, hidden), WholePart(module + ".wkv", dim, hidden)}}, .fused_modules = {module + ".fused_wqa_wkv"}});
+    down_ = AttentionLinear(
+        builder,
+        {.weight = {.parts = {WholePart(module + ".wq_a", latent, hidden), WholePart(module + ".wkv", dim, hidden)}},
+         .fused_modules = {module + ".fused_wqa_wkv"}});
     query_norm_ = &builder.DeclareNorm(module + ".q_norm", latent);
     key_norm_ = &builder.DeclareNorm(module + ".kv_norm", dim);
-    const MatrixShard query = RowsPart(module + ".wq_b", config_.heads * dim, latent, {heads.begin * dim, heads.size * dim});
+    const MatrixShard query =
+        RowsPart(module + ".wq_b", config_.heads * dim, latent, {heads.begin * dim, heads.size * dim});
     query_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, {query}}});
     sinks_ = &builder.DeclareFloatVector(module + ".attn_sink", config_.heads, heads);
     cache_ = builder.DeclareCache({.width = dim, .window = config_.window});
@@ -150,8 +158,8 @@ class CompressedAttention final : public Sublayer {
                                                .past = past,
                                                .selection = selection,
                                                .out = heads});
-    // Keys double as values, so the output is rotated by their positions. Rotating it back by the query's position makes
-    // those positions relative.
+    // Keys double as values, so the output is rotated by their positions. Rotating it back by the query's position
+    // makes those positions relative.
     backend.RotateHeads(step.attention, {.x = heads, .head_dim = dim, .rope = rope, .backwards = true});
     output_->Forward(step, scratch, heads, out);
     step.group->Sum(out);

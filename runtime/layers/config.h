@@ -182,7 +182,8 @@ struct HyperConnectionsConfig {
   bool operator==(const HyperConnectionsConfig&) const = default;
 };
 
-// A draft head's input is one projection of the next token's embedding and the model's final hidden state, concatenated.
+// A draft head's input is one projection of the next token's embedding and the model's final hidden state,
+// concatenated.
 struct ConcatenatedDraftInput {
   std::string projection;
 

@@ -106,7 +106,7 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
                       .storage = &storage,
                       .storage_row = RowsBefore(sharded, index),
                       .purpose = spec.purpose,
- .experts_per_token = sharded.routed() && !shared ? config_.moe.rule.top_k : 0,
+                      .experts_per_token = sharded.routed() && !shared ? config_.moe.rule.top_k : 0,
                       .role = packed ? Role::kCodes : Role::kFloats,
                       .power_of_two = formats_.power_of_two_scales()};
   if (shared) {
@@ -187,7 +187,12 @@ DeclaredWeight Builder::DeclareWeight(WeightSpec spec) {
   }
   DeclareStacks(sharded, parameters);
   if (spec.bias) declared.bias = &DeclareBiases(sharded, declared.weight->weight);
-  declared.target = &table_.AddLoraTarget({.base = std::move(spec.weight), .stage = spec.stage, .replaceable = spec.replaceable, .trainer_may_lack = spec.trainer_may_lack, .fused_modules = std::move(spec.fused_modules), .companions = std::move(spec.companions)});
+  declared.target = &table_.AddLoraTarget({.base = std::move(spec.weight),
+                                           .stage = spec.stage,
+                                           .replaceable = spec.replaceable,
+                                           .trainer_may_lack = spec.trainer_may_lack,
+                                           .fused_modules = std::move(spec.fused_modules),
+                                           .companions = std::move(spec.companions)});
   return declared;
 }
 

@@ -22,7 +22,7 @@ Decoder::Decoder(Builder& builder)
       layers_(DeclareLayers(builder)),
       before_head_(builder, "", builder.config().names.final_norm, ResidualNorm::Before::kHead),
       sublayer_scratch_(builder.scratch()),
- buffers_(builder.buffers()) {
+      buffers_(builder.buffers()) {
   ParameterTable& table = builder.table();
   table.AddSkipRule({"model.", ".rotary_emb.inv_freq", "rotary_emb.inv_freq, which follows from the config"});
   for (const DraftTensors& stored : builder.config().draft.stored) {

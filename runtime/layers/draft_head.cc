@@ -115,7 +115,7 @@ class LayerDraftHead final : public DraftHead {
         layer_(builder, config.prefix, config.layer, moe_layer),
         before_head_(builder, config.prefix, config.final_norm, ResidualNorm::Before::kHead),
         sublayer_scratch_(builder.scratch()),
- buffers_(builder.buffers()) {}
+        buffers_(builder.buffers()) {}
 
   int64_t carry_width() const override { return input_.carry_width(); }
   DType carry_dtype(DType activation_dtype) const override { return Input::CarryType(activation_dtype); }

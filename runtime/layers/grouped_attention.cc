@@ -8,17 +8,21 @@ namespace {
 class GroupedAttention final : public Sublayer {
  public:
   GroupedAttention(Builder& builder, const std::string& module, const GqaConfig& config)
- : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
+      : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
     const int hidden = builder.config().hidden;
     const int64_t q_size = int64_t{config_.heads} * config_.head_dim;
     const int64_t kv_size = int64_t{config_.kv_heads} * config_.head_dim;
     q_ = builder.Share(config_.heads, config_.head_dim, "num_attention_heads");
     kv_ = builder.ShareOrRepeat(config_.kv_heads, config_.head_dim, "num_key_value_heads");
     qkv_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs,
-                  {RowsPart(module + ".q_proj", q_size, hidden, q_), RowsPart(module + ".k_proj", kv_size, hidden, kv_),
-                   RowsPart(module + ".v_proj", kv_size, hidden, kv_)}},
-                  .bias = config_.bias});
-    output_ = AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {ColsPart(module + ".o_proj", hidden, q_size, q_)}}, .purpose = Purpose::kOutputProjection, .bias = config_.bias});
+                                                {RowsPart(module + ".q_proj", q_size, hidden, q_),
+                                                 RowsPart(module + ".k_proj", kv_size, hidden, kv_),
+                                                 RowsPart(module + ".v_proj", kv_size, hidden, kv_)}},
+                                     .bias = config_.bias});
+    output_ =
+        AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {ColsPart(module + ".o_proj", hidden, q_size, q_)}},
+                                  .purpose = Purpose::kOutputProjection,
+                                  .bias = config_.bias});
     if (config_.qk_norm == QkNorm::kPerHead) {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", config_.head_dim);
       k_norm_ = &builder.DeclareNorm(module + ".k_norm", config_.head_dim);

@@ -8,7 +8,9 @@ namespace {
 constexpr float kIndexKeyEps = 1e-6F;
 
 Linear IndexerLinear(Builder& builder, const SparseConfig& sparse, MatrixShard matrix, bool never_packed = false) {
-  return AttentionLinear(builder, {.weight = {.parts = {std::move(matrix)}}, .never_packed = never_packed, .trainer_may_lack = !sparse.selects});
+  return AttentionLinear(
+      builder,
+      {.weight = {.parts = {std::move(matrix)}}, .never_packed = never_packed, .trainer_may_lack = !sparse.selects});
 }
 
 }  // namespace
@@ -19,9 +21,13 @@ int DeclareSelection(Builder& builder, const IndexerConfig& config) {
 
 Indexer::Indexer(Builder& builder, const std::string& module, const MlaConfig& attention, const SparseConfig& sparse)
     : config_(sparse.indexer),
-      queries_(IndexerLinear(builder, sparse, WholePart(module + ".wq_b", int64_t{config_.heads} * config_.head_dim, attention.query_latent_dim))),
+      queries_(IndexerLinear(
+          builder, sparse,
+          WholePart(module + ".wq_b", int64_t{config_.heads} * config_.head_dim, attention.query_latent_dim))),
       key_(IndexerLinear(builder, sparse, WholePart(module + ".wk", config_.head_dim, builder.config().hidden))),
-      head_weights_(IndexerLinear(builder, sparse, WholePart(module + ".weights_proj", config_.heads, builder.config().hidden), /*never_packed=*/true)),
+      head_weights_(IndexerLinear(builder, sparse,
+                                  WholePart(module + ".weights_proj", config_.heads, builder.config().hidden),
+                                  /*never_packed=*/true)),
       norm_weight_(&builder.DeclareNorm(module + ".k_norm", config_.head_dim)),
       norm_bias_(&builder.DeclareFloatVector(module + ".k_norm.bias", config_.head_dim)),
       rope_(builder.DeclareRope(attention.rope)),

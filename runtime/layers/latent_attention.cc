@@ -11,7 +11,9 @@ namespace {
 class LatentAttention final : public Sublayer {
  public:
   LatentAttention(Builder& builder, const std::string& module, const MlaConfig& config)
- : config_(config), cache_width_(config.latent_dim + config.rope.width()), rope_(builder.DeclareRope(config.rope)) {
+      : config_(config),
+        cache_width_(config.latent_dim + config.rope.width()),
+        rope_(builder.DeclareRope(config.rope)) {
     const int hidden = builder.config().hidden;
     const int query_latent = config_.query_latent_dim;
     const Range heads = builder.Share(config_.heads, 1, "num_attention_heads");
@@ -31,15 +33,20 @@ class LatentAttention final : public Sublayer {
     latent_norm_ = &builder.DeclareNorm(module + ".kv_a_layernorm", config_.latent_dim);
 
     const int query_width = config_.nope_dim + config_.rope.width();
-    const MatrixShard query = query_latent > 0 ? by_heads(".q_b_proj", query_width, query_latent) : by_heads(".q_proj", query_width, hidden);
+    const MatrixShard query =
+        query_latent > 0 ? by_heads(".q_b_proj", query_width, query_latent) : by_heads(".q_proj", query_width, hidden);
     query_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, {query}}});
     const int64_t value = config_.value_dim;
     const MatrixShard kv_up = by_heads(".kv_b_proj", config_.nope_dim + value, config_.latent_dim);
     kv_up_ = AttentionLinear(builder, {.weight = {ShardAxis::kHeads, {kv_up}}});
-    const MatrixShard output = ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value});
-    output_ = AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {output}}, .purpose = Purpose::kOutputProjection, .bias = config_.bias});
+    const MatrixShard output =
+        ColsPart(module + ".o_proj", hidden, config_.heads * value, {heads.begin * value, heads.size * value});
+    output_ = AttentionLinear(
+        builder,
+        {.weight = {ShardAxis::kInputs, {output}}, .purpose = Purpose::kOutputProjection, .bias = config_.bias});
     cache_ = builder.DeclareCache({.width = cache_width_});
-    const ScratchNeed indexing = config.sparse ? DeclareSparse(builder, module + ".indexer", *config.sparse) : ScratchNeed{};
+    const ScratchNeed indexing =
+        config.sparse ? DeclareSparse(builder, module + ".indexer", *config.sparse) : ScratchNeed{};
     builder.NeedScratch(query_latent + cache_width_ + heads.size * (query_width + value) + indexing.activations,
                         indexing.words);
   }

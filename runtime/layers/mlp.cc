@@ -10,9 +10,13 @@ Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
     return part;
   };
   const MatrixShard inward = RowsPart("", spec.width, hidden, mine);
-  gate_up_ = Linear(builder, {.weight = {ShardAxis::kOutputs, {named(inward, spec.names.gate), named(inward, spec.names.up)}}, .bias = spec.bias, .fused_modules = {spec.module + ".gate_up_proj"}});
+  gate_up_ =
+      Linear(builder, {.weight = {ShardAxis::kOutputs, {named(inward, spec.names.gate), named(inward, spec.names.up)}},
+                       .bias = spec.bias,
+                       .fused_modules = {spec.module + ".gate_up_proj"}});
   const MatrixShard down = named(ColsPart("", hidden, spec.width, mine), spec.names.down);
-  down_ = Linear(builder, {.weight = {ShardAxis::kInputs, {down}}, .purpose = Purpose::kOutputProjection, .bias = spec.bias});
+  down_ = Linear(builder,
+                 {.weight = {ShardAxis::kInputs, {down}}, .purpose = Purpose::kOutputProjection, .bias = spec.bias});
   builder.NeedScratch(scratch_per_row());
 }
 

@@ -38,11 +38,13 @@ void Moe::DeclareRouter(Builder& builder, const std::string& prefix, const MoeLa
   const auto companion = [&](const std::string& leaf) { return companions.emplace_back(module + "." + leaf); };
   if (config.router_bias) router_bias_ = &builder.DeclareBias(companion("bias"), config.experts);
   if (!layer.token_table.empty()) {
-    token_experts_ = &builder.DeclareIndexTable(companion(layer.token_table), builder.config().vocab, rule_.top_k, config.experts);
+    token_experts_ =
+        &builder.DeclareIndexTable(companion(layer.token_table), builder.config().vocab, rule_.top_k, config.experts);
   } else if (config.correction_bias) {
     correction_bias_ = &builder.DeclareFloatVector(companion(config.names.correction_bias), config.experts);
   }
-  router_ = Linear(builder, {.weight = {.parts = {std::move(router)}}, .replaceable = true, .companions = std::move(companions)});
+  router_ = Linear(
+      builder, {.weight = {.parts = {std::move(router)}}, .replaceable = true, .companions = std::move(companions)});
 }
 
 void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {

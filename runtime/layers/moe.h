@@ -26,10 +26,10 @@ class Moe final : public Sublayer {
   int moe_layer_;
   RouterRule rule_;
   Activation activation_;
-  int mixed_in_;  // The shared experts that mix placement puts into expert slots, to run like routed ones.
-  int first_expert_slot_;  // The first on this rank.
+  int mixed_in_;            // The shared experts that mix placement puts into expert slots, to run like routed ones.
+  int first_expert_slot_;   // The first on this rank.
   int total_expert_slots_;  // On all ranks.
-  bool adds_down_bias_;  // If several ranks hold shards of an expert, only one of them adds its bias.
+  bool adds_down_bias_;     // If several ranks hold shards of an expert, only one of them adds its bias.
   Linear router_;
   const Storage* router_bias_ = nullptr;  // Each of these three may be null.
   const Storage* correction_bias_ = nullptr;

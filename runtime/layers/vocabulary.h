@@ -14,8 +14,8 @@ class Vocabulary {
 
   // How many F32 values of `workspace` Logits needs for each row.
   int64_t workspace_per_row() const;
-  // Returns F32 [rows, vocabulary], within the dense `workspace` and the same on every rank of the tensor-parallel group.
-  // `adapters` holds the adapter slot of each row of `hidden`.
+  // Returns F32 [rows, vocabulary], within the dense `workspace` and the same on every rank of the tensor-parallel
+  // group. `adapters` holds the adapter slot of each row of `hidden`.
   View Logits(const Step& step, View hidden, View adapters, View workspace) const;
 
  private:

@@ -18,9 +18,9 @@ constexpr size_t kMostNamedKeys = 6;
 constexpr size_t kLongestNamedValue = 200;
 
 // The keys behind the fields that ReadComputation clears, and those that are only checked.
-constexpr const char* kKeysWithoutEffect[] = {"max_position_embeddings", "dtype",      "torch_dtype",
-                                              "eos_token_id",            "hidden_act", "num_nextn_predict_layers",
-                                              "transformers_weights"};
+constexpr const char* kKeysWithoutEffect[] = {
+    "max_position_embeddings", "dtype", "torch_dtype", "eos_token_id", "hidden_act", "num_nextn_predict_layers",
+    "transformers_weights"};
 
 struct Computation {
   ModelConfig config;

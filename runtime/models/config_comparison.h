@@ -15,9 +15,9 @@ struct ServedConfig {
   std::string effective;  // The same with --hf-overrides applied.
 };
 
-// Returns InvalidArgument, naming the keys that differ, if the JSON text `pushed` would compute other logits. Spellings,
-// defaults, the dtype, quantisation, end tokens, the context length and the draft head make no difference. It may be
-// called on any thread.
+// Returns InvalidArgument, naming the keys that differ, if the JSON text `pushed` would compute other logits.
+// Spellings, defaults, the dtype, quantisation, end tokens, the context length and the draft head make no difference.
+// It may be called on any thread.
 Status CheckSameComputation(const ServedConfig& served, std::string_view pushed);
 
 }  // namespace moiety

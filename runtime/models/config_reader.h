@@ -74,8 +74,8 @@ class ConfigReader {
   const nlohmann::json& object_;
   const nlohmann::json& stored_;
   ConfigFindings& findings_;
-  std::string path_;   // The sections that lead here, each followed by a dot.
-  std::string scope_;  // From RecordingAs.
+  std::string path_;                                    // The sections that lead here, each followed by a dot.
+  std::string scope_;                                   // From RecordingAs.
   std::map<std::string, std::string> first_spellings_;  // For each `other` that Either was given, its `key`.
   mutable std::set<std::string> asked_;
 };

@@ -21,8 +21,8 @@ struct Schedule {
   std::vector<bool> selects;
 };
 
-// Reads a list of "full" (selects) and "shared" (reuses). A pattern may also be a string of their first letters, and may
-// be shorter than the model.
+// Reads a list of "full" (selects) and "shared" (reuses). A pattern may also be a string of their first letters, and
+// may be shorter than the model.
 Schedule ReadListedSchedule(ConfigReader& reader, const std::string& key, size_t layers) {
   const bool pattern = key == kPatternKey;
   Schedule schedule{key};

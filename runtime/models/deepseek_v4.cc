@@ -55,7 +55,7 @@ void NameAsReleased(ModelConfig& config) {
 
 // What the layers' attention is made from.
 struct AttentionParts {
-  CompressedConfig windowed;  // A layer without a compressor.
+  CompressedConfig windowed;   // A layer without a compressor.
   RopeConfig compressed_rope;  // Replaces the rope in a layer with a compressor.
   IndexerConfig indexer;
 
@@ -69,8 +69,8 @@ struct AttentionParts {
   }
 };
 
-// The released config has one scaling, which applies to the layers with a compressor. The config that transformers saves
-// has a section for each of the two ropes.
+// The released config has one scaling, which applies to the layers with a compressor. The config that transformers
+// saves has a section for each of the two ropes.
 void ReadBothRopes(ConfigReader& reader, int max_positions, AttentionParts& parts) {
   const int dim = parts.windowed.head_dim;
   const double share = reader.Positive("partial_rotary_factor", 1.0 * reader.Count("qk_rope_head_dim", dim / 8) / dim);
@@ -102,8 +102,7 @@ void ReadBothRopes(ConfigReader& reader, int max_positions, AttentionParts& part
 AttentionParts ReadCompressedAttention(ConfigReader& reader, int max_positions) {
   const auto head_width = [&](const std::string& key, int fallback) {
     const int width = reader.Count(key, fallback);
-    reader.Require(width % 2 == 0 && width <= kWidestHead, key,
-                   absl::StrCat("it must be even, up to ", kWidestHead));
+    reader.Require(width % 2 == 0 && width <= kWidestHead, key, absl::StrCat("it must be even, up to ", kWidestHead));
     return std::min(width, kWidestHead);
   };
   const auto factor = [&](const std::string& key, std::optional<int> fallback, int64_t other) {
@@ -133,8 +132,9 @@ AttentionParts ReadCompressedAttention(ConfigReader& reader, int max_positions) 
 // The released config describes the layers with compress_ratios and num_hash_layers, and transformers with layer_types
 // and mlp_layer_types. A list may be longer than the model, since it covers draft layers too.
 void ReadLayers(ConfigReader& reader, const AttentionParts& parts, std::vector<LayerConfig>& layers) {
-  const std::map<std::string, int> kinds = {
-      {"sliding_attention", 0}, {"compressed_sparse_attention", kFineRatio}, {"heavily_compressed_attention", kCoarseRatio}};
+  const std::map<std::string, int> kinds = {{"sliding_attention", 0},
+                                            {"compressed_sparse_attention", kFineRatio},
+                                            {"heavily_compressed_attention", kCoarseRatio}};
   ConfigReader rates = reader.Section("compress_rates");
   for (const auto& [kind, ratio] : kinds) {
     rates.Require(rates.Count(kind, ratio) == ratio, kind, absl::StrCat("only ", ratio, " is supported"));

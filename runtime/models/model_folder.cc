@@ -27,7 +27,8 @@ Status RefuseUnservedAdapter(const EngineOptions& options) {
   const std::string& folder = options.model;
   if (!Exists(folder + "/adapter_config.json")) return OkStatus();
   if (!Exists(folder + "/config.json")) {
-    return Invalid("--model ", folder, " has adapter_config.json but no config.json, so it is an adapter. Pass its base ",
+    return Invalid("--model ", folder,
+                   " has adapter_config.json but no config.json, so it is an adapter. Pass its base ",
                    "model as --model, and add --lora-modules NAME=", folder);
   }
   const auto is_this_folder = [&folder](const NamedAdapter& adapter) {

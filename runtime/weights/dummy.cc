@@ -1,5 +1,5 @@
-// Random weights, for --load-format dummy. Their sizes are chosen so that activations stay near 1 and routing stays near
-// uniform, as benchmarks need.
+// Random weights, for --load-format dummy. Their sizes are chosen so that activations stay near 1 and routing stays
+// near uniform, as benchmarks need.
 #include <algorithm>
 #include <cmath>
 

@@ -1,5 +1,5 @@
-// Decides whether each matrix is stored in floats, FP8 or MXFP4. The types of the checkpoint's tensors decide, or without a
-// checkpoint the config does. A matrix in FP8 or MXFP4 is called packed: it has codes and scales.
+// Decides whether each matrix is stored in floats, FP8 or MXFP4. The types of the checkpoint's tensors decide, or
+// without a checkpoint the config does. A matrix in FP8 or MXFP4 is called packed: it has codes and scales.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
-// Copies tensors into this rank's weights. A checkpoint and a push both go this way: PlanCuts decides which rectangles of
-// which tensors the rank needs, and WriteCuts converts them and writes them to the device.
+// Copies tensors into this rank's weights. A checkpoint and a push both go this way: PlanCuts decides which rectangles
+// of which tensors the rank needs, and WriteCuts converts them and writes them to the device.
 #pragma once
 
 #include <functional>
@@ -20,8 +20,9 @@ struct Cut {
   const Parameter* codes = nullptr;  // If the piece is to be quantised, the parameter that holds the matrix's codes.
 };
 
-// Refuses unknown and repeated tensors, tied copies that differ and, if `whole`, missing tensors. It reads the values of
-// tied copies only. The cuts point into `tensors`. If `skipped` is given, it gets the reasons for skipping any tensor.
+// Refuses unknown and repeated tensors, tied copies that differ and, if `whole`, missing tensors. It reads the values
+// of tied copies only. The cuts point into `tensors`. If `skipped` is given, it gets the reasons for skipping any
+// tensor.
 StatusOr<std::vector<Cut>> PlanCuts(const ParameterTable& table, const std::vector<HostTensor>& tensors, bool whole,
                                     std::vector<std::string>* skipped = nullptr);
 

@@ -20,8 +20,8 @@
 
 namespace moiety {
 
-// Device memory that holds one or more parameters, stacked by rows. For routed experts it has one such matrix for each of
-// this rank's expert slots.
+// Device memory that holds one or more parameters, stacked by rows. For routed experts it has one such matrix for each
+// of this rank's expert slots.
 struct Storage {
   Weight weight;  // Its data is null until the table is allocated.
   int moe_layer = -1;
@@ -58,7 +58,8 @@ struct Parameter {
   const Storage* storage = nullptr;
   int64_t storage_row = 0;  // Where the shard starts within one matrix of the storage.
   int64_t storage_col = 0;
-  // Under mix placement, a shared MLP's matrix is cut into `slices`, which run as logical experts from `first_expert` on.
+  // Under mix placement, a shared MLP's matrix is cut into `slices`, which run as logical experts from `first_expert`
+  // on.
   int slices = 0;
   int first_expert = 0;
   bool sliced_by_rows = true;
@@ -108,7 +109,7 @@ struct SkipRule {
 struct Resolution {
   std::vector<Piece> pieces;
   std::string skipped;  // If not empty, the reason of the SkipRule that applies.
-  std::string marker;  // The marker of that rule.
+  std::string marker;   // The marker of that rule.
   bool tied = false;    // It has the second name of a tied weight. If both names come, the values must be equal.
 };
 

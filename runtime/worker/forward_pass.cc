@@ -25,7 +25,8 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
   memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
-  layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows, memory_);
+  layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows,
+                      memory_);
   memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
   memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
   memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
@@ -61,7 +62,7 @@ void ForwardPass::Run(const PassShape& shape) const {
                   .group = parts_.group,
                   .exchange = parts_.exchange,
                   .expert_tables = parts_.expert_tables,
-.buffers = &layer_buffers_,
+                  .buffers = &layer_buffers_,
                   .caches = caches().views(),
                   .tokens = inputs(layout.tokens),
                   .adapters = inputs(layout.adapters),

@@ -1,4 +1,4 @@
-"""An adapter has the tensors that its config calls for: whatever PEFT saves loads, and whatever lacks a part is refused."""
+"""An adapter must have the tensors that its config calls for. What PEFT saves loads, and a part of it is refused."""
 
 import json
 import random
@@ -104,7 +104,7 @@ def test_a_missing_layer_is_found_under_any_naming_of_the_modules(tmp_path):
 
 
 def test_targeted_experts_without_any_tensor_are_refused(tmp_path):
-    """transformers 4 has a module for each expert, and an export from one expert-parallel trainer rank may lack them."""
+    """transformers 4 has a module for each expert, and an export from one trainer rank may lack them."""
     model = tiny_model("olmoe")
     config, tensors = read(random_adapter(model, ("attention",)))
     forms = [USUAL, r".*(self_attn\.\w|experts\.5\.up)_proj"]

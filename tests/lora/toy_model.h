@@ -32,20 +32,23 @@ inline std::deque<LoraTarget> Targets(const Topology& topology, int shared_exper
         part = {part.modules, part.out, part.in, {0, part.out}, {0, part.in}, part.shared_modules};
     }
     return LoraTarget{.base = {.axis = topology.expert_parallel ? ShardAxis::kNone : cut,
-                      .parts = std::move(parts),
-                      .moe_layer = 0,
-                      .experts = kExperts,
-                      .shared_experts = shared_experts,
-                      .fused_parameters = {kExpertsPath + ("." + fused)}}};
+                               .parts = std::move(parts),
+                               .moe_layer = 0,
+                               .experts = kExperts,
+                               .shared_experts = shared_experts,
+                               .fused_parameters = {kExpertsPath + ("." + fused)}}};
   };
   const std::string attention = "model.layers.0.self_attn.";
   const MatrixShard router = {{"model.layers.0.mlp.gate"}, kExperts, kHidden, {0, kExperts}, {0, kHidden}};
-  return {{.base = {ShardAxis::kOutputs, {rows(attention + "q_proj", 16, kHidden), rows(attention + "k_proj", 4, kHidden)}}, .stage = LoraStages::kAttention},
-          {.base = {ShardAxis::kInputs, {cols(attention + "o_proj", kHidden, 16)}}, .stage = LoraStages::kAttention},
-          {.base = {.parts = {router}}, .replaceable = true},
-          experts(ShardAxis::kOutputs, {rows("gate_proj", kWidth, kHidden), rows("up_proj", kWidth, kHidden)}, "gate_up_proj"),
-          experts(ShardAxis::kInputs, {cols("down_proj", kHidden, kWidth)}, "down_proj"),
-          {.base = {ShardAxis::kOutputs, {rows("lm_head", kVocabulary, kHidden)}}, .replaceable = true}};
+  return {
+      {.base = {ShardAxis::kOutputs, {rows(attention + "q_proj", 16, kHidden), rows(attention + "k_proj", 4, kHidden)}},
+       .stage = LoraStages::kAttention},
+      {.base = {ShardAxis::kInputs, {cols(attention + "o_proj", kHidden, 16)}}, .stage = LoraStages::kAttention},
+      {.base = {.parts = {router}}, .replaceable = true},
+      experts(ShardAxis::kOutputs, {rows("gate_proj", kWidth, kHidden), rows("up_proj", kWidth, kHidden)},
+              "gate_up_proj"),
+      experts(ShardAxis::kInputs, {cols("down_proj", kHidden, kWidth)}, "down_proj"),
+      {.base = {ShardAxis::kOutputs, {rows("lm_head", kVocabulary, kHidden)}}, .replaceable = true}};
 }
 
 // Builds an adapter's tensors from small whole numbers, which every type holds and sums exactly.

@@ -107,7 +107,8 @@ std::vector<std::string> AdapterSeeds() {
   std::vector<std::string> seeds;
   for (const std::string& name : SceneNames()) {
     for (const LoraTarget& target : FindScene(name)->model.table->lora_targets()) {
-      if (target.base.axis == ShardAxis::kEmbedding || target.base.parts[0].modules[0].find(".0.") != std::string::npos) continue;
+      if (target.base.axis == ShardAxis::kEmbedding || target.base.parts[0].modules[0].find(".0.") != std::string::npos)
+        continue;
       std::string& seed = seeds.emplace_back(name + "\n" + R"({"r": 2, "lora_alpha": 4})" + "\n\n");
       for (const MatrixShard& part : target.base.parts) {
         for (int expert = 0; expert < std::max(target.base.experts, 1); ++expert) {

@@ -82,10 +82,12 @@ TEST(ConfigComparison, EveryChangeOfTheComputationIsNamedAmongHarmlessOnes) {
                                        {"deepseek_v4", "compress_rope_theta", "40000"},
                                        {"deepseek_v4", "hc_sinkhorn_iters", "5"},
                                        {"deepseek_v4", "swiglu_limit", "7"}};
-  const std::vector<std::string> harmless = {
-      R"("dtype": "bfloat16")",          R"("eos_token_id": [3, 4])",
-      R"("use_cache": false)",           R"("max_position_embeddings": 128)",
-      R"("num_nextn_predict_layers": 0)", R"("quantization_config": {"load_in_4bit": true})"};
+  const std::vector<std::string> harmless = {R"("dtype": "bfloat16")",
+                                             R"("eos_token_id": [3, 4])",
+                                             R"("use_cache": false)",
+                                             R"("max_position_embeddings": 128)",
+                                             R"("num_nextn_predict_layers": 0)",
+                                             R"("quantization_config": {"load_in_4bit": true})"};
   std::mt19937 random(3);
   for (const std::string& family : Families()) {
     for (const Change& change : changes) {
@@ -122,10 +124,12 @@ TEST(ConfigComparison, OverridesCountAsTheEnginesConfig) {
   const Json stored = With(Config("deepseek_v3"), R"("model_type": "kimi_k2")");
   const Json aliased = With(stored, R"("model_type": "deepseek_v3", "latent_norm_eps": 1e-5)");
   EXPECT_EQ(CheckSameComputation({stored.dump(), aliased.dump()}, stored.dump()), OkStatus());
-  EXPECT_THAT(CheckSameComputation({stored.dump(), aliased.dump()}, With(stored, R"("latent_norm_eps": 1e-6)").dump()).ToString(),
+  EXPECT_THAT(CheckSameComputation({stored.dump(), aliased.dump()}, With(stored, R"("latent_norm_eps": 1e-6)").dump())
+                  .ToString(),
               HasSubstr("latent_norm_eps is 1e-06"));
   const Json stretched = With(aliased, R"("rope_theta": 9000)");
-  EXPECT_THAT(CheckSameComputation({stored.dump(), stretched.dump()}, stored.dump()).ToString(), HasSubstr("rope_theta"));
+  EXPECT_THAT(CheckSameComputation({stored.dump(), stretched.dump()}, stored.dump()).ToString(),
+              HasSubstr("rope_theta"));
 }
 
 TEST(ConfigComparison, AnotherFamilyAndBadInputAreRefused) {
@@ -148,10 +152,9 @@ TEST(Layers, MayEachBeOfAnotherKindAndShareEqualBuffers) {
   ASSERT_EQ(builder.status(), OkStatus());
   std::vector<std::string> names;
   for (const Parameter& parameter : table.parameters()) names.push_back(parameter.name);
-  EXPECT_THAT(names, ::testing::IsSupersetOf({"model.layers.0.self_attn.k_proj.weight",
-                                              "model.layers.1.self_attn.kv_b_proj.weight",
-                                              "model.layers.2.self_attn.compressor.ape",
-                                              "model.layers.3.self_attn.k_proj.weight"}));
+  EXPECT_THAT(names, ::testing::IsSupersetOf(
+                         {"model.layers.0.self_attn.k_proj.weight", "model.layers.1.self_attn.kv_b_proj.weight",
+                          "model.layers.2.self_attn.compressor.ape", "model.layers.3.self_attn.k_proj.weight"}));
   EXPECT_EQ(decoder.buffers().ropes.size(), 3U);        // The first and the last layer share one.
   EXPECT_EQ(decoder.buffers().row_buffers.size(), 2U);  // The two indexers select different numbers of entries.
 }
