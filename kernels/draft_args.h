@@ -45,6 +45,7 @@ struct DraftArgs {
   const DraftSequence* sequences = nullptr;
   // [sequence indices, drafts + 2], kept between steps: the last sampled token's position, that token, and its drafts.
   int32_t* state = nullptr;
+  uint64_t* seeds = nullptr;  // Indexed and kept like `state`: the seed that has taken in the last sampled token.
 
   DraftRows step;                    // The model's rows. Those of rejected drafts become padding.
   int32_t* next_tokens = nullptr;    // [rows]: the draft head's input, the token sampled at each row.
@@ -79,6 +80,7 @@ MOIETY_HOST_DEVICE inline void LayOut(const DraftArgs& args, int i, const int32_
   for (int j = 0; j < sequence.rows; ++j) SetRow(args.step, sequence.row + j, sequence, state[1 + j], state[0] + j);
   args.samples[i].sequence = args.step.sequences[sequence.row];
   args.samples[i].position = state[0] + 1;
+  args.samples[i].params.seed = args.seeds[sequence.slot];
 }
 
 MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, int i, int32_t* state) {
@@ -88,6 +90,7 @@ MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, int i, int32_t* sta
   const int row = sequence.row + args.round;
   const int32_t token = args.sampled[i];
   args.next_tokens[row] = token == kNoToken ? 0 : token;
+  sample.params.seed = SeedAfter(sample.params.seed, sample.position, token);
   if (args.round + 1 < sequence.rows && args.step.sequences[row + 1] >= 0 && args.step.tokens[row + 1] == token) {
     ++sample.position;
     return;
@@ -95,6 +98,7 @@ MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, int i, int32_t* sta
   for (int later = row + 1; later < sequence.row + sequence.rows; ++later) SetRow(args.step, later, {}, 0, 0);
   state[0] = sample.position;
   state[1] = args.next_tokens[row];
+  args.seeds[sequence.slot] = sample.params.seed;
   args.counts[i] = args.round + 1;
   args.last_rows[i] = row;
   args.draft_samples[i] = {sample.params, i, sample.position + 1};
@@ -107,7 +111,9 @@ MOIETY_HOST_DEVICE inline void Propose(const DraftArgs& args, int i, int32_t* st
   const int32_t token = args.deeper.tokens[i] == kNoToken ? 0 : args.deeper.tokens[i];
   state[2 + args.round] = token;
   SetRow(args.deeper, i, args.sequences[i], token, state[0] + args.round);
-  ++args.draft_samples[i].position;
+  SampleRow& sample = args.draft_samples[i];
+  sample.params.seed = SeedAfter(sample.params.seed, sample.position, token);
+  ++sample.position;
 }
 
 }  // namespace draft

@@ -11,6 +11,8 @@
 #include "launch/follow.h"
 #include "launch/signals.h"
 #include "runtime/batch/batch_job.h"
+#include "runtime/batch/provenance.h"
+#include "runtime/batch/request_line.h"
 #include "runtime/rank/rank.h"
 #include "runtime/worker/commands.h"
 
@@ -22,10 +24,12 @@ struct Files {
   std::unique_ptr<ResultFile> output;
 };
 
+// Runs before the model is loaded, so that a mistake in the files is reported at once.
 Status OpenFiles(const GenerateOptions& generate, Files& files) {
   ASSIGN_OR_RETURN(files.input, LineReader::Open(generate.input));
   ASSIGN_OR_RETURN(files.output, ResultFile::Open(generate));
-  return OkStatus();
+  // A pipe can be read only once, so its faults are found as the job reaches them.
+  return files.input->size() > 0 ? CheckRequestFile(generate.input) : OkStatus();
 }
 
 StatusOr<Json> DescribeRanks(Executor& executor) {
@@ -65,9 +69,10 @@ Status WriteReport(const std::string& path, const Leader& leader, const BatchTot
   return WriteFileAtomically(path, report.dump(2) + "\n");
 }
 
-Status Lead(const GenerateOptions& generate, Rank& rank, Files& files) {
+// Rank 0's part: runs the job and writes the report.
+Status Lead(const GenerateOptions& generate, Rank& rank, Files& files, const Provenance& provenance) {
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, std::numeric_limits<int>::max()));
-  BatchJob job(*leader->engine, *files.input, *files.output);
+  BatchJob job(*leader->engine, *files.input, *files.output, provenance);
   const SignalWatch watch([&job](const char* signal) {
     job.Interrupt(absl::CancelledError(absl::StrCat("stopped by ", signal, "; --resume continues from here")));
   });
@@ -95,8 +100,10 @@ Status RunGenerate(const GenerateOptions& generate, const EngineOptions& options
   Files files;
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? OpenFiles(generate, files) : OkStatus()));
   ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
+  ASSIGN_OR_RETURN(const Provenance provenance, Provenance::Gather(*rank.worker));
   RETURN_IF_ERROR(rank.worker->Start());
-  if (world.rank() == 0) return Lead(generate, rank, files);
+  RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? files.output->CheckComputedBy(provenance) : OkStatus()));
+  if (world.rank() == 0) return Lead(generate, rank, files, provenance);
   FollowLeader(*rank.worker);
   return OkStatus();
 }

@@ -8,7 +8,7 @@
 
 namespace moiety {
 
-// Collective. CANCELLED if a signal ended it early.
+// Every rank calls it. It returns CANCELLED if a signal ended the job early.
 Status RunGenerate(const GenerateOptions& generate, const EngineOptions& options, World& world);
 
 }  // namespace moiety

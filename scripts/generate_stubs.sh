@@ -8,3 +8,4 @@ mkdir -p "$out/moiety/v1"
 echo '"""Stubs of the gRPC API, written by scripts/generate_stubs.sh."""' >"$out/moiety/v1/__init__.py"
 protoc -I proto --python_out="$out" --pyi_out="$out" --grpc_out="$out" \
   --plugin=protoc-gen-grpc="$(command -v grpc_python_plugin)" proto/moiety/v1/*.proto
+python3 scripts/generate_request_keywords.py "$out/moiety/v1/engine_pb2.pyi" >"$out/moiety/v1/request_keywords.py"

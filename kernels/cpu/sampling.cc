@@ -172,7 +172,7 @@ void Sample(const Threads& threads, const SampleArgs& args) {
     const SampleRow& row = args.rows[r];
     if (row.sequence < 0) return;
     uint32_t* seen = row.params.repetition_penalty != 1 ? RowOf<uint32_t>(args.seen, row.sequence) : nullptr;
-    const Draw draw = SampleOne(LogitsOf(args.logits, r), row, seen);
+    const Draw draw = SampleOne(LogitsOf(args.logits, r), WithCompleteSeed(row, args.last_tokens), seen);
     args.tokens[r] = draw.token;
     args.logprobs[r] = draw.logprob;
     args.last_tokens[row.sequence] = draw.token;

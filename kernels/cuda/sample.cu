@@ -179,8 +179,10 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
   LaunchDependents();
   ClusterRow row(args.logits, storage);
   WaitForInputs();
-  const SampleRow request = args.rows[row.row()];
+  SampleRow request = args.rows[row.row()];
   if (request.sequence < 0) return;
+  // Every block reads the last token before the cluster's barrier in LoadRow, and `finish` overwrites it only after.
+  request = WithCompleteSeed(request, args.last_tokens);
   const SamplingParams& params = request.params;
   uint32_t* seen = params.repetition_penalty == 1 || args.seen.data == nullptr
                        ? nullptr

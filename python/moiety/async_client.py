@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import grpc
 
 from moiety.client import DEFAULT_ADDRESS, Client
-from moiety.generation import Generation, Prompt, RequestFields
+from moiety.generation import Generation, Prompt
 from moiety.push.transaction import PushReport
+from moiety.request_schema import RequestFields
 from moiety.sample import Sample
 from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import engine_pb2_grpc

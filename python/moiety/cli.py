@@ -12,11 +12,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from moiety import demo, gateway, watch
+from moiety import demo, gateway, request_schema, watch
 from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.detokenizer import Detokenizer
 from moiety.errors import Error, did_you_mean
-from moiety.generation import RequestFields
 from moiety.launcher import launch
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -77,20 +76,21 @@ def _connect(args: argparse.Namespace) -> Client:
     return Client(args.address, **options)
 
 
-def _fields(args: argparse.Namespace) -> RequestFields:
-    return RequestFields(
-        adapter=args.adapter,
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        top_p=args.top_p,
-        top_k=args.top_k,
-        seed=args.seed,
-    )
+def _lines_of_standard_input() -> list[str]:
+    """The lines that are not blank. Only LF, CRLF and CR end one, although `str.splitlines` knows more endings."""
+    advice = "standard input is not UTF-8 text; convert it with `iconv -f ENCODING -t UTF-8`"
+    try:
+        lines = [line.decode("utf-8-sig") for line in sys.stdin.buffer.read().splitlines()]
+    except UnicodeDecodeError:
+        raise Error(advice) from None
+    if any("\0" in line for line in lines):  # UTF-16 and UTF-32 without a byte order mark can pass for UTF-8.
+        raise Error(advice)
+    return [line for line in lines if line.strip()]
 
 
 def _generate(client: Client, args: argparse.Namespace) -> None:
-    prompts = args.prompts or [line for line in sys.stdin.read().splitlines() if line]
-    for sample in client.generate(prompts, **{**_fields(args), "n": args.n}):
+    prompts = args.prompts or _lines_of_standard_input()
+    for sample in client.generate(prompts, **request_schema.fields_set_on(args)):
         print(json.dumps(sample.to_dict()) if args.json else _printable(sample.text or ""))
 
 
@@ -107,7 +107,7 @@ def _chat(client: Client, args: argparse.Namespace) -> None:
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.encode_chat(messages)
         detokenizer, pieces = Detokenizer(tokenizer, after=prompt), []
-        for sample in client.stream([prompt], **_fields(args)):
+        for sample in client.stream([prompt], **request_schema.fields_set_on(args)):
             pieces.append("".join(map(detokenizer.add, sample.new_token_ids)))
             print(_printable(pieces[-1]), end="", flush=True)
         pieces.append(detokenizer.finish())
@@ -154,15 +154,15 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("generate", help="continue text prompts")
     command.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: each line of standard input")
-    command.add_argument("-n", type=int, default=1, help="samples of each prompt")
+    command.add_argument("-n", type=int, help="samples of each prompt")
     command.add_argument("--json", action="store_true", help="print whole results, a line each")
-    _add_sampling_flags(command)
+    request_schema.add_flags(command)
     _add_connection_flags(command, can_launch=True)
     command.set_defaults(run=_generate)
 
     command = commands.add_parser("chat", help="converse through the model's chat template")
     command.add_argument("--system", metavar="TEXT", help="the system message")
-    _add_sampling_flags(command)
+    request_schema.add_flags(command)
     _add_connection_flags(command, can_launch=True)
     command.set_defaults(run=_chat)
 
@@ -198,15 +198,6 @@ def _parser() -> argparse.ArgumentParser:
 def _add_launch_flags(command: argparse.ArgumentParser, *, ranks: int) -> None:
     command.add_argument("--ranks", type=int, default=ranks, help="MPI ranks to start (default: %(default)s)")
     command.add_argument("--engine-args", default="", metavar="FLAGS", help="as in --engine-args='--threads 4'")
-
-
-def _add_sampling_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--adapter", metavar="NAME")
-    command.add_argument("--max-tokens", type=int, help="default: the rest of the context")
-    command.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: 1)")
-    command.add_argument("--top-p", type=float, default=1.0)
-    command.add_argument("--top-k", type=int, default=0)
-    command.add_argument("--seed", type=int)
 
 
 def _add_connection_flags(command: argparse.ArgumentParser, *, can_launch: bool) -> None:

@@ -10,9 +10,10 @@ import grpc
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.generation import Generation, Prompt, RequestFields
+from moiety.generation import Generation, Prompt
 from moiety.push import WeightsClient
 from moiety.ready_file import wait_for_engine
+from moiety.request_schema import RequestFields
 from moiety.sample import Sample
 from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc

@@ -1,11 +1,12 @@
 """One Generate call: its request, and its samples as the responses build them up. Shared by both clients."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import grpc
 
 from moiety.errors import Error, did_you_mean
+from moiety.request_schema import RequestFields
 from moiety.sample import Sample
 from moiety.sample_builder import SampleBuilder
 from moiety.text import ChatPrompt, Tokenizer
@@ -16,28 +17,9 @@ Prompt = str | Sequence[int]
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
-class RequestFields(TypedDict, total=False):
-    """The keywords of `generate` and `stream`. `id` and `seed` take one value, or a list with one for each prompt."""
-
-    id: str | Sequence[str] | None
-    adapter: str | None
-    max_tokens: int | None
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repetition_penalty: float
-    seed: int | Sequence[int] | None
-    n: int
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    prompt_logprobs: int | None
-    logprobs_mode: Literal["processed_logprobs", "temperature_logprobs", "raw_logprobs"]
-    return_routed_experts: bool
-    raise_errors: bool  # False: a refused prompt's samples carry `error`, and the other prompts go on.
-
-
 class Generation:
+    """The caller sends `request`, and passes each response to `absorb`. `tokenizer` is called only for text prompts."""
+
     def __init__(
         self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], Tokenizer], *, stream: bool
     ) -> None:
@@ -71,7 +53,7 @@ class Generation:
         return [self._builders[key].update(self._route_shape) for key in changed] if self.request.stream else []
 
     def samples(self) -> list[Sample]:
-        """Prompt by prompt, once the call has ended."""
+        """All the samples, ordered by prompt and then by index. Call it once the call has ended."""
         self.check_complete()
         return [self._builders[key].result(self._route_shape) for key in sorted(self._builders)]
 
@@ -111,7 +93,7 @@ def _end_tokens(prompts: Sequence[Prompt], tokenizer: Callable[[], Tokenizer]) -
 
 
 def _checked_prompts(prompts: Any) -> list[Prompt]:
-    """Much that is not a list of prompts can be iterated over, and would run as the wrong ones."""
+    """Refuses a text, a mapping or one flat list of tokens: each can be iterated over, but gives the wrong prompts."""
     if isinstance(prompts, Mapping):
         raise Error("prompts must be a list, not a mapping; of a tokenizer's output, pass its input_ids")
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
@@ -126,7 +108,7 @@ def _checked_prompts(prompts: Any) -> list[Prompt]:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's and PyTorch's values as Python's."""
+    """Converts a NumPy or PyTorch value to a Python number or list, and leaves any other as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The samples that the clients' `generate` and `stream` return."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -11,12 +11,19 @@ from moiety.errors import Error
 
 
 class VersionSpan(dict[str, Any]):
-    """The weights that computed `token_ids[start:end]`. A dict as in a results file, with its keys as attributes."""
+    """The weights that computed `token_ids[start:end]`. A dict as in a results file, with its keys as attributes.
+
+    An empty span names weights that computed no token, but a part of the KV cache that later tokens read.
+    """
 
     start: int
     end: int
     base: int
     adapter: int | None
+    # The engine's ids of the commits behind `base` and `adapter`. Two pushes may share a version number, but never an
+    # id. They mean nothing to another instance of the engine, so they are not among the dict's keys.
+    base_commit_id: int = 0
+    adapter_commit_id: int = 0
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -136,10 +136,16 @@ class StreamedSample(Sample):
 
 
 def _append_span(spans: list[VersionSpan], span: engine_pb2.VersionSpan) -> None:
-    start, adapter = span.start, span.adapter if span.HasField("adapter") else None
-    if spans and (spans[-1].base, spans[-1].adapter) == (span.base, adapter):
-        start = spans.pop().start  # The span is replaced, not changed, since earlier updates hold it.
-    spans.append(VersionSpan(start=start, end=span.end, base=span.base, adapter=adapter))
+    adapter = span.adapter if span.HasField("adapter") else None
+    added = VersionSpan(start=span.start, end=span.end, base=span.base, adapter=adapter)
+    added.base_commit_id, added.adapter_commit_id = span.base_commit_id, span.adapter_commit_id
+    if spans and _weights(spans[-1]) == _weights(added):
+        added["start"] = spans.pop().start  # The span is replaced, not changed, since earlier updates hold it.
+    spans.append(added)
+
+
+def _weights(span: VersionSpan) -> tuple[int | None, ...]:
+    return span.base, span.adapter, span.base_commit_id, span.adapter_commit_id
 
 
 def _rows(values: Sequence[Any], width: int) -> list[list[Any]]:

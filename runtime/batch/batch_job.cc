@@ -6,7 +6,7 @@
 
 #include "core/log.h"
 #include "core/progress.h"
-#include "runtime/batch/json_lines.h"
+#include "runtime/batch/request_line.h"
 
 namespace moiety {
 namespace {
@@ -29,10 +29,11 @@ bool IsComplete(const EarlierResults& earlier, const StatusOr<Request>& request)
 
 }  // namespace
 
-BatchJob::BatchJob(Engine& engine, LineReader& input, ResultFile& output)
+BatchJob::BatchJob(Engine& engine, LineReader& input, ResultFile& output, const Provenance& provenance)
     : engine_(engine),
       input_(input),
       output_(output),
+      provenance_(provenance),
       window_samples_(
           std::max(kLeastWindowSamples, int64_t{4} * engine.limits().groups * engine.limits().max_num_seqs)) {}
 
@@ -74,7 +75,8 @@ Status BatchJob::Read() {
     std::unique_lock lock(mutex_);
     const bool full = WindowFull(1);
     lock.unlock();
-    // A file goes in large batches, so that steps do not depend on the reader's pace. A pipe may pause at any line.
+    // A file's requests are submitted in large batches, so that the steps do not depend on the reader's pace. A pipe's
+    // go one by one, because its next line may be long in coming.
     if (full || input_.size() == 0) RETURN_IF_ERROR(SubmitBatch());
     if (!full) continue;
     lock.lock();
@@ -83,23 +85,22 @@ Status BatchJob::Read() {
   RETURN_IF_ERROR(SubmitBatch());
   std::unique_lock lock(mutex_);
   room_.wait(lock, [this] { return open_samples_ == 0 || !cause_.ok(); });
-  const auto strangers = std::ranges::count_if(output_.earlier(), [](const auto& entry) { return !entry.second.met; });
-  if (strangers > 0 && cause_.ok())
-    LogWarning("the output also holds results of ", strangers, " ids that the input lacks");
+  const auto unmatched =
+      std::ranges::count_if(output_.earlier(), [](const auto& entry) { return !entry.second.in_input; });
+  if (unmatched > 0 && cause_.ok())
+    LogWarning("the output also holds results of ", unmatched, " ids that the input lacks");
   return OkStatus();
 }
 
 Status BatchJob::Take(const Line& line) {
   auto [id, request, hash] = ParseRequestLine(line);
-  const auto entry = std::make_shared<Entry>(Entry{.id = id, .hash = hash, .line = line.number, .bytes = line.bytes});
-  if (const auto found = output_.earlier().find(id); found != output_.earlier().end()) {
-    if (std::exchange(found->second.met, true)) {
-      return Invalid("cannot resume: line ", line.number, " repeats the id ", id,
-                     ", so its results cannot be told from another request's; give each request its own id");
-    }
-    if (!found->second.hash.empty() && found->second.hash != hash) {
+  RETURN_IF_ERROR(ids_.Add(id, line.number));
+  const auto entry = std::make_shared<Entry>(Entry{.labels = {id, hash}, .line = line.number, .bytes = line.bytes});
+  if (const auto found = output_.earlier().find(IdKey(id)); found != output_.earlier().end()) {
+    found->second.in_input = true;
+    if (!found->second.samples.empty() && found->second.request_hash != hash) {
       return Invalid("cannot resume: the output's results with the id ", id, " answer another request than line ",
-                     line.number, "; resume with the same input and unique ids, or choose a new --output");
+                     line.number, "; resume with the same input, or choose a new --output");
     }
     entry->earlier = &found->second;
     entry->complete = IsComplete(found->second, request);
@@ -108,7 +109,8 @@ Status BatchJob::Take(const Line& line) {
   if (runs) {
     entry->samples = std::clamp(request->n, 1, kMaxSamples);
     entry->tokens = std::ssize(request->prompt_token_ids);
-    entry->top_logprobs = request->prompt_logprobs;
+    entry->labels.prompt_logprobs = request->prompt_logprobs;
+    entry->labels.computed_by = provenance_.Of(*request);
     batch_.push_back(std::move(*request));
     batch_entries_.push_back(entry);
   }
@@ -124,7 +126,7 @@ Status BatchJob::Take(const Line& line) {
 Status BatchJob::SubmitBatch() {
   if (batch_.empty()) return OkStatus();
   OutputSink sink = [this, entries = std::exchange(batch_entries_, {})](Output output) {
-    // What a stop cuts short is left for --resume.
+    // A request that fails because the engine is stopping gets no error line, so that --resume will run it.
     if (!absl::IsUnavailable(output.error)) Queue({entries[output.request], std::move(output)});
   };
   return engine_.Submit(std::exchange(batch_, {}), std::move(sink)).status();
@@ -184,7 +186,7 @@ void BatchJob::Format(const Result& result, std::string& lines) {
   if (entry.complete) {
     ++totals_.resumed;
   } else if (failed || !HasSample(entry.earlier, output.index)) {
-    lines += FormatResultLine(entry.id, entry.hash, output, entry.top_logprobs, engine_.limits());
+    lines += FormatResultLine(entry.labels, output, engine_.limits());
   }
 }
 

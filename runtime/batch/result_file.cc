@@ -8,8 +8,11 @@
 #include <cerrno>
 #include <fstream>
 
+#include "core/log.h"
 #include "core/same_file.h"
-#include "runtime/batch/json_lines.h"
+#include "runtime/batch/request_id.h"
+#include "runtime/batch/request_line.h"
+#include "runtime/batch/result_line.h"
 
 namespace moiety {
 namespace {
@@ -34,15 +37,15 @@ Status CheckReport(const GenerateOptions& options) {
   return absl::AlreadyExistsError(absl::StrCat(path, " exists and is not a report; pass --overwrite to replace it"));
 }
 
-// A crash of the machine may leave NUL bytes instead.
+// Whether `tail` could be the start of a result line. After a crash of the machine, its rest may read as NUL bytes.
 bool IsHalfWritten(std::string_view tail) {
   constexpr std::string_view kStart = "{\"id\":";
   tail = tail.substr(0, tail.find('\0'));
   return tail.starts_with(kStart) || kStart.starts_with(tail);
 }
 
-// -1 for any other path. Opened by name, a redirected stream would get a second offset, and the log would overwrite
-// results.
+// The descriptor of the standard stream that `path` names, or -1. Such a stream must be duplicated, not opened by name:
+// if it is redirected to a file, opening it again would give it a second offset, and the log would overwrite results.
 int StandardStream(const std::string& path) {
   if (path == "-" || path == "/dev/stdout" || path == "/dev/fd/1" || path == "/proc/self/fd/1") return STDOUT_FILENO;
   return path == "/dev/stderr" || path == "/dev/fd/2" || path == "/proc/self/fd/2" ? STDERR_FILENO : -1;
@@ -67,7 +70,7 @@ StatusOr<std::unique_ptr<ResultFile>> ResultFile::Open(const GenerateOptions& op
     return Invalid("--resume must read ", path, " back, and it is no ordinary file");
   if (!results->regular_) return results;
 
-  // Some cluster file systems have no locks.
+  // Any other error is ignored, because some cluster file systems have no locks.
   if (flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     results->created_ = false;
     return absl::FailedPreconditionError(absl::StrCat("another job is writing ", path));
@@ -84,6 +87,18 @@ StatusOr<std::unique_ptr<ResultFile>> ResultFile::Open(const GenerateOptions& op
 ResultFile::~ResultFile() {
   if (created_) unlink(path_.c_str());
   close(file_);
+}
+
+Status ResultFile::CheckComputedBy(const Provenance& provenance) const {
+  for (const auto& [computed_by, line] : computed_by_) {
+    if (computed_by.is_null()) {
+      LogWarning(path_, " has results from Moiety 0.1.0, which did not record its model; they are kept unchecked");
+    } else if (const Status same = provenance.CheckSame(computed_by); !same.ok()) {
+      return Invalid("cannot resume: line ", line, " of ", path_, " was computed with ", same.message(),
+                     "; resume with the model, adapters and flags that began it, or choose a new --output");
+    }
+  }
+  return OkStatus();
 }
 
 Status ResultFile::Begin() {
@@ -107,18 +122,19 @@ Status ResultFile::ReadEarlier() {
   if (!in) return ErrnoError("cannot read " + path_);
   std::string line;
   for (int64_t number = 1; std::getline(in, line); ++number) {
-    const StatusOr<ResultKey> key = ParseResultKey(line);
-    const bool whole_but_no_result = !key.ok() && ParseRequestLine({.text = line}).request.ok();
-    if (in.eof() && IsHalfWritten(line) && !whole_but_no_result) break;
-    if (in.eof() || !key.ok()) {
+    const StatusOr<ParsedResult> result = ParseResultLine(line);
+    // A last line without its newline is dropped, unless it is a request: then the file is someone's input.
+    if (in.eof() && IsHalfWritten(line) && !ParseRequestLine({.text = line}).request.ok()) break;
+    if (in.eof() || !result.ok()) {
       return Invalid("cannot resume: line ", number, " of ", path_, " is not a result of moiety generate");
     }
     kept_bytes_ += std::ssize(line) + 1;
-    EarlierResults& earlier = earlier_[key->id];
-    if (const std::optional<int> index = key->index) {
+    EarlierResults& earlier = earlier_[IdKey(result->id)];
+    if (const std::optional<int> index = result->index) {
       earlier.samples.resize(std::max<size_t>(earlier.samples.size(), *index + 1));
       earlier.samples[*index] = true;
-      if (earlier.hash.empty()) earlier.hash = key->hash;
+      if (earlier.request_hash.empty()) earlier.request_hash = result->request_hash;
+      computed_by_.try_emplace(result->computed_by, number);
     } else {
       earlier.failed = true;
     }

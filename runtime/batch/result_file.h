@@ -1,9 +1,11 @@
-// The output of `moiety generate`, which a later run can complete.
+// The output file of `moiety generate`. It is only ever appended to, so that a later run with --resume can read what
+// it holds and add the rest.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -11,34 +13,39 @@
 
 #include "core/status.h"
 #include "runtime/batch/generate_options.h"
+#include "runtime/batch/provenance.h"
 
 namespace moiety {
 
 // What earlier runs wrote for one id.
 struct EarlierResults {
-  std::vector<bool> samples;  // By index.
-  std::string hash;           // Of the request that they answer, if they say.
+  std::vector<bool> samples;  // Whether the file has the sample of each index.
+  std::string request_hash;   // Of the request that those samples answer.
   bool failed = false;
-  bool met = false;  // In this run's input.
+  bool in_input = false;  // This run has come across the id.
 };
 
 class ResultFile {
  public:
-  // Makes every check, the report's too, and changes no existing byte.
+  // Checks that the output and the report may be written, and for --resume reads the earlier results. It changes no
+  // existing file.
   static StatusOr<std::unique_ptr<ResultFile>> Open(const GenerateOptions& options);
   ResultFile(std::string path, int file, bool created) : path_(std::move(path)), file_(file), created_(created) {}
   ResultFile(const ResultFile&) = delete;
   ResultFile& operator=(const ResultFile&) = delete;
-  // Removes a file that it created and never began.
+  // Removes the file if Open created it and Begin was never called.
   ~ResultFile();
 
-  // Cuts off what is to be overwritten, or a half-written line.
+  // Refuses to add to results that other weights or flags computed.
+  Status CheckComputedBy(const Provenance& provenance) const;
+
+  // Empties the file for --overwrite, or drops a half-written last line for --resume.
   Status Begin();
   Status Append(std::string_view lines);
-  // Some file systems report a full disk only now.
+  // Flushes the file to disk. Some file systems report a full disk only then.
   Status Finish();
 
-  // By id.
+  // By the IdKey of each id.
   absl::flat_hash_map<std::string, EarlierResults>& earlier() { return earlier_; }
 
  private:
@@ -48,9 +55,10 @@ class ResultFile {
   std::string path_;
   int file_;
   bool created_;
-  bool regular_ = false;
-  int64_t kept_bytes_ = 0;
+  bool regular_ = false;    // An ordinary file, not a pipe or a standard stream.
+  int64_t kept_bytes_ = 0;  // The length of its whole result lines.
   absl::flat_hash_map<std::string, EarlierResults> earlier_;
+  std::map<Json, int64_t> computed_by_;  // Each distinct value in the earlier results, and its first line.
 };
 
 }  // namespace moiety

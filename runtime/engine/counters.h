@@ -1,4 +1,4 @@
-// What the engine has done since it started.
+// Totals of the engine's work since it started, for Status, the metrics and the report of a batch job.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +7,15 @@ namespace moiety {
 
 struct EngineCounters {
   int64_t steps = 0;
-  int64_t prompt_tokens = 0;   // Of every sample that has started.
+  int64_t prompt_tokens = 0;   // Counted once for every sample that has started.
   int64_t cached_tokens = 0;   // Those of them that came from the prefix cache.
   int64_t prefill_chunks = 0;  // Pieces of prefill that did not reach the end of their sequence.
   int64_t generated_tokens = 0;
-  int64_t draft_tokens = 0;  // Proposed, and verified.
+  int64_t draft_tokens = 0;  // Drafts that a step verified, whether or not it accepted them.
   int64_t accepted_draft_tokens = 0;
   int64_t preemptions = 0;
   int64_t finished_samples = 0;
-  double device_seconds = 0;  // That steps took on their slowest group.
+  double device_seconds = 0;  // The sum over steps of the time of the slowest data-parallel group.
 };
 
 }  // namespace moiety

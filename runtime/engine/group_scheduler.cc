@@ -6,12 +6,13 @@
 namespace moiety {
 namespace {
 
-// How far a plan looks past sequences that wait for an adapter.
+// A group takes on extra jobs for those that wait for an adapter slot, but for no more than this many sequences.
 constexpr int kMostPassedOver = 1024;
 
 int AdapterSlotOf(const Sequence& sequence) { return sequence.adapter_slot ? sequence.adapter_slot->slot() : -1; }
 
-// Gives a sequence its job's scores if it needs any. Returns the other sample that it must wait for, or null.
+// If the sequence needs prompt scores, links it to those of its job, and makes it their scorer if it is the first.
+// Returns the other sample that is still computing them, for which it must wait, or null.
 const Sequence* JoinScores(Sequence& sequence) {
   Job& job = *sequence.job;
   if (!job.request.prompt_logprobs || sequence.has_token()) return nullptr;
@@ -24,15 +25,15 @@ const Sequence* JoinScores(Sequence& sequence) {
 
 }  // namespace
 
-GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& slots,
+GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& adapter_slots,
                                EngineCounters& counters)
     : max_num_seqs_(limits.max_num_seqs),
       max_num_batched_tokens_(limits.max_num_batched_tokens),
       draft_tokens_(limits.draft_tokens),
-      adapter_slots_(slots),
+      adapter_slots_(adapter_slots),
       counters_(counters),
       cache_(limits, prefix_caching) {
-  for (int slot = max_num_seqs_ - 1; slot >= 0; --slot) free_slots_.push_back(slot);
+  for (int index = max_num_seqs_ - 1; index >= 0; --index) free_indices_.push_back(index);
 }
 
 bool GroupScheduler::wants_work() const { return load() - std::min(without_adapter_, kMostPassedOver) < max_num_seqs_; }
@@ -49,11 +50,12 @@ void GroupScheduler::Add(Job& job) {
 void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows) {
   picks_.clear();
   budget_ = max_num_batched_tokens_;
-  for (Sequence* sequence : running_) cache_.Slide(*sequence);
+  for (Sequence* sequence : running_) cache_.SlideWindows(*sequence);
   if (PickRunning(plan)) PickWaiting(admit, plan);
 
+  // Kernels want the sequences that verify drafts first, then the other decode rows, and equal adapters together.
   const auto place = [](const Pick& pick) {
-    return std::tuple(!pick.sequence->drafted, pick.rows > 1, AdapterSlotOf(*pick.sequence));
+    return std::tuple(!pick.sequence->has_drafts, pick.rows > 1, AdapterSlotOf(*pick.sequence));
   };
   const auto before = [&place](const Pick& a, const Pick& b) { return place(a) < place(b); };
   if (!std::is_sorted(picks_.begin(), picks_.end(), before)) std::stable_sort(picks_.begin(), picks_.end(), before);
@@ -61,19 +63,19 @@ void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>&
   plan.tokens.reserve(max_num_batched_tokens_ - budget_);
   rows.reserve(picks_.size());
   for (const Pick& pick : picks_) {
-    Emit(pick, plan);
-    rows.push_back({pick.sequence, pick.sequence->run, pick.sequence->adapter_slot});
+    AddToPlan(pick, plan);
+    rows.push_back({pick.sequence, pick.sequence->epoch, pick.sequence->adapter_slot});
   }
 }
 
 void GroupScheduler::Requeue(Sequence& sequence) {
-  Unseat(sequence);
+  StopRunning(sequence);
   waiting_.push_front(&sequence);
 }
 
 void GroupScheduler::Remove(Sequence& sequence) {
   if (sequence.running()) {
-    Unseat(sequence);
+    StopRunning(sequence);
   } else {
     waiting_.erase(std::find(waiting_.begin(), waiting_.end(), &sequence));
   }
@@ -83,92 +85,96 @@ bool GroupScheduler::PickRunning(GroupPlan& plan) {
   const int before = running();
   for (int i = 0; i < running() && budget_ > 0; ++i) {
     Sequence& sequence = *running_[i];
-    if (sequence.known() + sequence.pending >= sequence.end) continue;  // Its last token is on its way.
-    const int least_rows = sequence.drafted ? draft_tokens_ + 1 : 1;
+    if (sequence.length() + sequence.pending >= sequence.max_length) continue;  // Its last token is in flight.
+    const int least_rows = sequence.has_drafts ? draft_tokens_ + 1 : 1;
     if (least_rows > budget_ || !adapter_slots_.Obtain(sequence)) continue;
-    while (sequence.running() && cache_.Reach(sequence) < Needed(sequence, least_rows)) {
+    while (sequence.running() && cache_.MostPositions(sequence) < PositionsNeeded(sequence, least_rows)) {
       Requeue(*running_.back());
       ++counters_.preemptions;
     }
     if (!sequence.running()) break;
-    Take(sequence, plan);
+    PickRows(sequence, plan);
   }
   return running() == before;
 }
 
 void GroupScheduler::PickWaiting(bool admit, GroupPlan& plan) {
   without_adapter_ = 0;
-  int reserved = 0;  // Slots kept for sequences that will start within a few steps.
+  int reserved = 0;  // Sequence indices kept free for sequences that were passed over, but will start in a few steps.
   for (auto next = waiting_.begin(); next != waiting_.end() && budget_ > 0 && running() + reserved < max_num_seqs_;) {
     Sequence& sequence = **next++;
     const Job& job = *sequence.job;
     if (!admit && !job.started) continue;
-    if (sequence.pending > 0) return;
+    if (sequence.pending > 0) return;  // It was just preempted, and its prefill needs the token that is in flight.
     if (!adapter_slots_.Obtain(sequence)) {
       ++without_adapter_;
       continue;
     }
     const Sequence* scorer = JoinScores(sequence);
-    const KvCache::Seating seating =
-        scorer != nullptr ? KvCache::Seating::kPrefixComing : cache_.Seat(sequence, Needed(sequence, sequence.known()));
-    if (seating == KvCache::Seating::kSeated) {
+    using Outcome = KvCache::Admission::Outcome;
+    const KvCache::Admission admission = scorer != nullptr
+                                             ? KvCache::Admission{Outcome::kWaitForPrefix}
+                                             : cache_.Admit(sequence, PositionsNeeded(sequence, sequence.length()));
+    if (admission.outcome == Outcome::kAdmitted) {
       next = waiting_.erase(next - 1);
-      Start(sequence, plan);
+      StartRunning(sequence, admission.cached_tokens, plan);
       continue;
     }
     sequence.adapter_slot.reset();
-    if (seating == KvCache::Seating::kNoRoom) return;
+    if (admission.outcome == Outcome::kNoRoom) return;
     if (scorer == nullptr || scorer->running()) ++reserved;
   }
 }
 
-void GroupScheduler::Start(Sequence& sequence, GroupPlan& plan) {
-  sequence.slot = free_slots_.back();
-  free_slots_.pop_back();
+void GroupScheduler::StartRunning(Sequence& sequence, int cached_tokens, GroupPlan& plan) {
+  sequence.planned = cached_tokens;
+  sequence.sequence_index = free_indices_.back();
+  free_indices_.pop_back();
   running_.push_back(&sequence);
-  if (sequence.sampling.repetition_penalty != 1) plan.seen.push_back({sequence.slot, sequence.tokens});
+  if (sequence.sampling.needs_seen_tokens()) plan.seen.push_back({sequence.sequence_index, sequence.tokens});
   if (!std::exchange(sequence.started, true)) {
     sequence.job->started = true;
-    sequence.output.cached_tokens = sequence.planned;
-    counters_.prompt_tokens += sequence.known();
-    counters_.cached_tokens += sequence.planned;
+    sequence.output.cached_tokens = cached_tokens;
+    counters_.prompt_tokens += sequence.length();
+    counters_.cached_tokens += cached_tokens;
   }
-  Take(sequence, plan);
+  PickRows(sequence, plan);
 }
 
-int GroupScheduler::Needed(const Sequence& sequence, int rows) const {
+int GroupScheduler::PositionsNeeded(const Sequence& sequence, int rows) const {
   int end = sequence.planned + rows;
-  if (end < sequence.known() + sequence.pending) return end;
-  // A step in flight may accept all its drafts, and the head computes a position for each new draft but the first.
+  if (end < sequence.length() + sequence.pending) return end;
+  // The step samples. With drafting, a step in flight may yet accept all its drafts, and the draft head writes one
+  // more position for each new draft after the first.
   end += sequence.pending * draft_tokens_ + std::max(draft_tokens_ - 1, 0);
-  return std::min(end, sequence.end - 1);
+  return std::min(end, sequence.max_length - 1);
 }
 
-void GroupScheduler::Take(Sequence& sequence, GroupPlan& plan) {
+void GroupScheduler::PickRows(Sequence& sequence, GroupPlan& plan) {
   int rows = draft_tokens_ + 1;
-  if (!sequence.drafted) {
-    rows = std::min(sequence.known() + sequence.pending - sequence.planned, budget_);
-    if (const int64_t reach = cache_.Reach(sequence); reach < Needed(sequence, rows)) {
-      rows = static_cast<int>(std::min<int64_t>(rows - 1, reach - sequence.planned));
+  if (!sequence.has_drafts) {
+    rows = std::min(sequence.length() + sequence.pending - sequence.planned, budget_);
+    if (const int64_t most = cache_.MostPositions(sequence); most < PositionsNeeded(sequence, rows)) {
+      rows = static_cast<int>(std::min<int64_t>(rows - 1, most - sequence.planned));
     }
   }
-  cache_.Extend(sequence, Needed(sequence, rows), plan.pages);
+  cache_.Extend(sequence, PositionsNeeded(sequence, rows), plan.pages);
   picks_.push_back({&sequence, rows});
   budget_ -= rows;
 }
 
-void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
+void GroupScheduler::AddToPlan(const Pick& pick, GroupPlan& plan) {
   Sequence& sequence = *pick.sequence;
   const Job& job = *sequence.job;
   const int begin = sequence.planned;
   const int end = begin + pick.rows;
-  SequenceStep step = {.slot = sequence.slot,
+  SequenceStep step = {.sequence_index = sequence.sequence_index,
                        .position = begin,
                        .rows = pick.rows,
                        .adapter_slot = AdapterSlotOf(sequence),
-                       .sample = end >= sequence.known() + sequence.pending,
-                       .verifies = sequence.drafted,
-                       .limit = sequence.end - 1,
+                       .sample = end >= sequence.length() + sequence.pending,
+                       .verifies = sequence.has_drafts,
+                       .limit = sequence.max_length - 1,
                        .sampling = sequence.sampling};
   const auto tokens = sequence.tokens.begin();
   if (!step.sample) step.next_token = tokens[end];
@@ -185,16 +191,21 @@ void GroupScheduler::Emit(const Pick& pick, GroupPlan& plan) {
   plan.return_routes |= job.request.return_routed_experts;
   plan.sequences.push_back(step);
   sequence.planned = step.verifies ? begin + 1 : end;
-  sequence.drafted = step.sample && draft_tokens_ > 0;
+  sequence.has_drafts = step.sample && draft_tokens_ > 0;
   sequence.pending += step.sample ? 1 : 0;
   counters_.prefill_chunks += step.sample ? 0 : 1;
 }
 
-void GroupScheduler::Unseat(Sequence& sequence) {
+void GroupScheduler::StopRunning(Sequence& sequence) {
   running_.erase(std::find(running_.begin(), running_.end(), &sequence));
   cache_.Release(sequence);
-  sequence.drafted = false;
-  free_slots_.push_back(std::exchange(sequence.slot, -1));
+  sequence.planned = 0;
+  ++sequence.epoch;
+  // The pages that these versions computed are gone. They must still be named if they made the prompt's scores and
+  // routes, or if a token in flight has read the pages.
+  if (sequence.has_token() && sequence.pending == 0) sequence.prefill_versions.clear();
+  sequence.has_drafts = false;
+  free_indices_.push_back(std::exchange(sequence.sequence_index, -1));
   sequence.adapter_slot.reset();
 }
 

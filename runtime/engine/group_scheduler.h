@@ -1,4 +1,5 @@
-// Chooses each step's rows for one data-parallel group.
+// The scheduler of one data-parallel group: it admits waiting sequences, preempts running ones, and chooses which
+// token positions (rows) each step computes.
 #pragma once
 
 #include <deque>
@@ -14,49 +15,54 @@
 
 namespace moiety {
 
-// A sequence's part in a step, kept until the step comes back.
+// The scheduler's record of a sequence's part in a step, kept until the step's results have been applied.
 struct PlannedRows {
   Sequence* sequence = nullptr;
-  int run = 0;
-  std::shared_ptr<SlotLease> adapter_slot;
+  int epoch = 0;                            // The sequence's, when the step was planned.
+  std::shared_ptr<SlotLease> adapter_slot;  // Keeps the adapter slot from being rewritten under the step.
 };
 
-// Running sequences go first, oldest first; the youngest is preempted when pages run out.
+// Running sequences get their rows first, oldest first, and waiting ones are admitted with the rows that remain. When
+// pages run out, the youngest running sequence is preempted.
 class GroupScheduler {
  public:
-  GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& slots, EngineCounters& counters);
+  GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& adapter_slots, EngineCounters& counters);
 
   int running() const { return static_cast<int>(running_.size()); }
   int load() const { return running() + static_cast<int>(waiting_.size()); }
-  // Whether another job could start soon. Jobs beyond that stay free to go to any group.
+  // Whether another job could start here soon. While no group wants work, jobs stay unassigned, so that each can go to
+  // whichever group has room first.
   bool wants_work() const;
   bool has_started_jobs() const;
   KvCache& cache() { return cache_; }
   const KvCache& cache() const { return cache_; }
 
   void Add(Job& job);
-  // `rows` gets an entry for each of plan.sequences. With `admit` false, no job starts.
+  // Plans the next step. `rows` gets an entry for each of plan.sequences. With `admit` false, only the samples of jobs
+  // that have already started are admitted.
   void Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows);
-  // Takes a running sequence's pages away, and puts it first in the queue.
+  // Takes a running sequence's pages away and puts it first in the queue, to be recomputed.
   void Requeue(Sequence& sequence);
+  // Forgets a sequence, running or waiting.
   void Remove(Sequence& sequence);
 
  private:
+  // A sequence that is in the step being planned.
   struct Pick {
     Sequence* sequence;
     int rows;
   };
 
-  // False if it had to preempt.
+  // Returns false if it had to preempt a sequence, in which case none should be admitted.
   bool PickRunning(GroupPlan& plan);
   void PickWaiting(bool admit, GroupPlan& plan);
-  void Start(Sequence& sequence, GroupPlan& plan);
-  // The positions that need pages if the sequence gets `rows`.
-  int Needed(const Sequence& sequence, int rows) const;
-  // As many rows as the budget and the pages allow.
-  void Take(Sequence& sequence, GroupPlan& plan);
-  void Emit(const Pick& pick, GroupPlan& plan);
-  void Unseat(Sequence& sequence);
+  void StartRunning(Sequence& sequence, int cached_tokens, GroupPlan& plan);
+  // How many of the sequence's positions need pages, if this step computes `rows` more.
+  int PositionsNeeded(const Sequence& sequence, int rows) const;
+  // Puts the sequence into the step, with as many rows as the token budget and the available pages allow.
+  void PickRows(Sequence& sequence, GroupPlan& plan);
+  void AddToPlan(const Pick& pick, GroupPlan& plan);
+  void StopRunning(Sequence& sequence);
 
   int max_num_seqs_;
   int max_num_batched_tokens_;
@@ -66,12 +72,12 @@ class GroupScheduler {
   KvCache cache_;
   std::vector<Sequence*> running_;  // In the order they started.
   std::deque<Sequence*> waiting_;
-  std::vector<int> free_slots_;
-  int without_adapter_ = 0;  // Waiting sequences that the last plan passed over for want of an adapter slot.
+  std::vector<int> free_indices_;  // The sequence indices that no running sequence has.
+  int without_adapter_ = 0;        // Waiting sequences that the last plan passed over for want of an adapter slot.
 
-  // While planning.
+  // The state of one call of Plan.
   std::vector<Pick> picks_;
-  int budget_ = 0;
+  int budget_ = 0;  // Rows that the step still has room for.
 };
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// The scheduler's record of a request and its samples.
+// The scheduler's records: a Job for each request, and a Sequence for each of the request's `n` samples.
 #pragma once
 
 #include <cstdint>
@@ -7,89 +7,78 @@
 #include <vector>
 
 #include "runtime/engine/adapter_lease.h"
-#include "runtime/engine/page_pool.h"
 #include "runtime/engine/request.h"
+#include "runtime/engine/sequence_pages.h"
 
 namespace moiety {
 
 struct Job;
 struct Sequence;
 
-// A sequence's pages in one pool, by their place in the sequence.
-struct HeldPages {
-  std::vector<int32_t> ids;
-  int first = 0;      // Those before it have left the window, and are no longer held.
-  int announced = 0;  // Those before it are in the ranks' page tables.
-
-  int end() const { return static_cast<int>(ids.size()); }
-};
-
-// One sample scores the prompt. Those that start on the same weights wait for that, and then share its pages.
+// The log-probabilities of a prompt's tokens. One sample of the request computes them. The other samples that start
+// on the same weights wait until it has, and then share the result, as they share its prompt's pages.
 struct PromptScores {
-  const Sequence* scorer = nullptr;  // Null once they are complete.
+  const Sequence* scorer = nullptr;  // The sample that is computing them; null once they are complete.
   std::vector<float> logprobs;
   std::vector<int32_t> top_tokens;
   std::vector<float> top_logprobs;
 };
 
-// One sample. It waits, runs, may be sent back to wait, and finishes.
+// One sample. It waits for admission, runs, may be preempted and wait again, and finishes.
 struct Sequence {
   Job* job = nullptr;
-  SamplingParams sampling;
-  std::vector<int32_t> tokens;  // The prompt, then what has come back from the device.
-  int end = 0;                  // The most tokens it may reach.
-  int pending = 0;  // Steps in flight that sample for it. Each yields a token, and with drafts perhaps more.
-  bool started = false;
+  SamplingParams sampling;      // Its seed has taken in all of `tokens`; see SeedAfter.
+  std::vector<int32_t> tokens;  // The prompt, then the generated tokens that have reached the host.
+  int max_length = 0;           // The size of `tokens` at which it finishes.
+  int pending = 0;  // The steps in flight that sample for it. Each yields a token, or with drafting perhaps several.
+  bool started = false;  // It has been admitted at least once.
   bool finished = false;
 
-  // While it runs.
-  int slot = -1;
-  int planned = 0;               // Positions that are cached, or sure to be computed by a launched step.
-  std::vector<HeldPages> pages;  // By pool.
-  bool drafted = false;          // The device has drafts for it.
+  // These hold while it runs.
+  int sequence_index = -1;  // Its row in the device's tables of pages, last tokens and seen tokens.
+  int planned = 0;          // How many of its positions are in the KV cache, or will be after the steps in flight.
+  bool has_drafts = false;  // The device holds draft tokens for it, which its next step will verify.
   std::shared_ptr<SlotLease> adapter_slot;
-  int run = 0;  // Counts the times it has lost its pages, so that a step in flight can tell.
+  SequencePages pages;
 
-  // Its positions before `published` are in the prefix cache, and others wait for those before `promised`.
-  bool publishes = false;
-  int published = 0;
-  int promised = 0;
-  int shared = 0;  // The cut at which it left an earlier sequence, as others may.
-  PageKey root;
-  std::vector<PageKey> keys;  // Of its first pages, under `root`.
+  // The epoch rises each time the sequence loses its pages. A step records the epoch in which it was planned, which
+  // tells on its return whether the pages that it wrote still belong to the sequence.
+  int epoch = 0;
+  int first_valid_epoch = 0;  // The results of steps from earlier epochs are dropped: a commit restarted the prefill.
+  int restarts = 0;           // How often a commit under RunningPolicy::kKeep has restarted its prefill.
 
-  std::shared_ptr<PromptScores> scores;  // Until its first token.
-  int restarts = 0;                      // Of its prefill, by commits that keep caches.
-  int first_run = 0;                     // What earlier runs computed does not count.
-  int routed = 0;                        // Positions whose routes have gone into an output.
-  Output output;                         // Not yet delivered.
+  // What it will deliver.
+  std::shared_ptr<PromptScores> scores;    // Held until they go out with its first token.
+  std::vector<Versions> prefill_versions;  // The weights of its prefill chunks since its last token.
+  int routed = 0;                          // How many of its positions have had their routes put into an output.
+  Output output;                           // Gathered since the last delivery.
 
-  bool running() const { return slot >= 0; }
-  int known() const { return static_cast<int>(tokens.size()); }
+  bool running() const { return sequence_index >= 0; }
+  int length() const { return static_cast<int>(tokens.size()); }
   bool scoring() const { return scores && scores->scorer == this; }
-  // A token on its way counts.
+  // Whether it has generated a token, or a step in flight will.
   bool has_token() const;
 };
 
-// The ticket, and the position under it. Jobs are served in this order.
+// The ticket that Engine::Submit returned, and the request's position in that submission. Jobs start in this order.
 using JobKey = std::pair<uint64_t, int>;
 
 struct Job {
   JobKey key;
   Request request;
   std::shared_ptr<OutputSink> sink;
-  std::shared_ptr<AdapterLease> adapter;
+  std::shared_ptr<AdapterLease> adapter;  // Null for the base model.
 
-  int group = -1;
-  std::vector<Sequence> samples;  // Made when it gets a group.
-  int unfinished = 0;
-  bool started = false;
-  int steps_without_slot = 0;
-  std::shared_ptr<PromptScores> scores;  // On the current weights.
+  int group = -1;                        // Its data-parallel group, once it has one.
+  std::vector<Sequence> samples;         // Empty until it has a group.
+  int unfinished = 0;                    // Samples.
+  bool started = false;                  // One of its samples has been admitted.
+  int steps_without_slot = 0;            // How long it has waited for an adapter slot.
+  std::shared_ptr<PromptScores> scores;  // The prompt's scores on the current weights, for samples yet to start.
 
   int prompt_length() const { return static_cast<int>(request.prompt_token_ids.size()); }
 };
 
-inline bool Sequence::has_token() const { return known() + pending > job->prompt_length(); }
+inline bool Sequence::has_token() const { return length() + pending > job->prompt_length(); }
 
 }  // namespace moiety

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "runtime/engine/pools.h"
 
@@ -14,8 +15,8 @@ int KvCache::Pool::FirstPage(int position) const {
 int KvCache::Pool::PagesFor(int positions) const { return static_cast<int>(CeilDiv(positions, shape.page_tokens)); }
 
 KvCache::KvCache(const EngineLimits& limits, bool prefix_caching)
-    : cut_tokens_(CutTokens(limits)),
-      tokens_past_cut_(TokensPastCut(limits)),
+    : boundary_tokens_(BoundaryTokens(limits)),
+      tokens_past_boundary_(TokensPastBoundary(limits)),
       lookahead_(limits.draft_tokens > 0 ? 1 : 0),
       route_width_(limits.moe_layers * limits.top_k),
       prefix_caching_(prefix_caching) {
@@ -34,67 +35,75 @@ int64_t KvCache::used_pages() const {
   return most;
 }
 
-KvCache::Seating KvCache::Seat(Sequence& sequence, int end) {
+KvCache::Admission KvCache::Admit(Sequence& sequence, int end) {
   const Prefix prefix = FindPrefix(sequence);
-  if (prefix.coming) return Seating::kPrefixComing;
-  const auto has_room = [&](const Pool& pool) { return HasRoom(pool, prefix.cut, end); };
-  if (!std::all_of(pools_.begin(), pools_.end(), has_room)) return Seating::kNoRoom;
+  if (prefix.more_promised) return {Admission::Outcome::kWaitForPrefix};
+  const auto has_room = [&](const Pool& pool) { return HasRoom(pool, prefix.length, end); };
+  if (!std::all_of(pools_.begin(), pools_.end(), has_room)) return {Admission::Outcome::kNoRoom};
 
+  SequencePages& own = sequence.pages;
   for (Pool& pool : pools_) {
-    HeldPages& held = sequence.pages.emplace_back();
-    held.first = held.announced = pool.FirstPage(prefix.cut);
-    held.ids.assign(held.first, kNoPage);
+    Table& table = own.tables_.emplace_back();
+    table.first_held = table.sent_to_ranks = pool.FirstPage(prefix.length);
+    table.pages.assign(table.first_held, kNoPage);
     for (const int32_t page : pool.hits) {
       pool.pages.Hold(page);
-      pool.pages.Favour(page);
-      held.ids.push_back(page);
+      pool.pages.EvictLast(page);
+      table.pages.push_back(page);
     }
-    while (pool.shape.window == 0 && held.end() < pool.PagesFor(end)) held.ids.push_back(pool.pages.Allocate());
+    while (pool.shape.window == 0 && table.size() < pool.PagesFor(end)) table.pages.push_back(pool.pages.Allocate());
   }
-  sequence.planned = sequence.published = prefix.cut;
-  sequence.shared = prefix.shared;
-  sequence.publishes = prefix_caching_;
-  sequence.promised = prefix_caching_ ? CutBefore(sequence.known() - lookahead_) : 0;
-  for (int at = sequence.published; at < sequence.promised; at += kPageSize)
-    ++promises_[KeyAt(sequence, at + kPageSize)];
-  if (sequence.job->request.return_routed_experts) TakeCachedRoutes(sequence);
-  return Seating::kSeated;
+  own.published_ = prefix.length;
+  own.divergence_ = prefix.divergence;
+  own.publishes_ = prefix_caching_;
+  own.promised_ = prefix_caching_ ? BoundaryBefore(sequence.length() - lookahead_) : 0;
+  for (int at = own.published_; at < own.promised_; at += kPageSize) ++promises_[KeyAt(sequence, at + kPageSize)];
+  if (sequence.job->request.return_routed_experts) CopyCachedRoutes(sequence, prefix.length);
+  return {Admission::Outcome::kAdmitted, prefix.length};
 }
 
-void KvCache::Slide(Sequence& sequence) {
-  // Wherever the sequence stops, a request that continues it finds the window before its last cut.
+void KvCache::SlideWindows(Sequence& sequence) {
+  SequencePages& own = sequence.pages;
+  // A sequence that publishes keeps the window before its last boundary, so that wherever it stops, a request that
+  // continues it finds that window in the prefix cache.
   const int position =
-      sequence.publishes ? CutBefore(std::min(sequence.planned, sequence.known() - 1)) : sequence.planned;
+      own.publishes_ ? BoundaryBefore(std::min(sequence.planned, sequence.length() - 1)) : sequence.planned;
   for (size_t index = 1; index < pools_.size(); ++index) {
     Pool& pool = pools_[index];
-    HeldPages& held = sequence.pages[index];
-    const auto serves = [&](int cut) { return held.first >= pool.FirstPage(cut) && held.first < pool.PagesFor(cut); };
-    for (; held.first < pool.FirstPage(position); ++held.first) {
-      const int32_t page = held.ids[held.first];
-      // Its step may be in flight, but any step that finds the page comes later.
-      if (sequence.publishes) pool.pages.Publish(page, KeyAt(sequence, (held.first + 1) * pool.shape.page_tokens));
-      if (serves(sequence.shared) || serves(CutBefore(sequence.job->prompt_length() - 1))) pool.pages.Favour(page);
+    Table& table = own.tables_[index];
+    for (int& entry = table.first_held; entry < pool.FirstPage(position); ++entry) {
+      const int32_t page = table.pages[entry];
+      // The step that fills the page may still be in flight, but any step that reuses the page will run after it.
+      if (own.publishes_) pool.pages.Publish(page, KeyAt(sequence, (entry + 1) * pool.shape.page_tokens));
+      const auto in_window_of = [&](int boundary) {
+        return entry >= pool.FirstPage(boundary) && entry < pool.PagesFor(boundary);
+      };
+      // Later requests are likely to start where this prompt diverged from another, or where it ends.
+      if (in_window_of(own.divergence_) || in_window_of(BoundaryBefore(sequence.job->prompt_length() - 1))) {
+        pool.pages.EvictLast(page);
+      }
       pool.pages.Release(page);
     }
   }
 }
 
-int64_t KvCache::Reach(const Sequence& sequence) const {
-  int64_t reach = std::numeric_limits<int64_t>::max();
+int64_t KvCache::MostPositions(const Sequence& sequence) const {
+  int64_t most = std::numeric_limits<int64_t>::max();
   for (size_t index = 0; index < pools_.size(); ++index) {
     const Pool& pool = pools_[index];
-    reach = std::min(reach, (int64_t{sequence.pages[index].end()} + pool.pages.available()) * pool.shape.page_tokens);
+    const int64_t pages = int64_t{sequence.pages.tables_[index].size()} + pool.pages.available();
+    most = std::min(most, pages * pool.shape.page_tokens);
   }
-  return reach;
+  return most;
 }
 
 void KvCache::Extend(Sequence& sequence, int end, std::vector<PageUpdate>& updates) {
   for (int index = 0; index < std::ssize(pools_); ++index) {
     Pool& pool = pools_[index];
-    HeldPages& held = sequence.pages[index];
-    while (held.end() * pool.shape.page_tokens < end) held.ids.push_back(pool.pages.Allocate());
-    for (; held.announced < held.end(); ++held.announced) {
-      updates.push_back({index, sequence.slot, held.announced, held.ids[held.announced]});
+    Table& table = sequence.pages.tables_[index];
+    while (table.size() * pool.shape.page_tokens < end) table.pages.push_back(pool.pages.Allocate());
+    for (int& entry = table.sent_to_ranks; entry < table.size(); ++entry) {
+      updates.push_back({index, sequence.sequence_index, entry, table.pages[entry]});
     }
   }
 }
@@ -102,54 +111,56 @@ void KvCache::Extend(Sequence& sequence, int end, std::vector<PageUpdate>& updat
 void KvCache::Release(Sequence& sequence) {
   StopPublishing(sequence);
   for (size_t index = 0; index < pools_.size(); ++index) {
-    const HeldPages& held = sequence.pages[index];
-    // Last page first, since a page is of no use without those before it.
-    for (int page = held.end() - 1; page >= held.first; --page) {
-      pools_[index].pages.Favour(held.ids[page]);
-      pools_[index].pages.Release(held.ids[page]);
+    const Table& table = sequence.pages.tables_[index];
+    // Pages are evicted in the order of their release. The last goes first, as it is useless without those before it.
+    for (int entry = table.size() - 1; entry >= table.first_held; --entry) {
+      pools_[index].pages.EvictLast(table.pages[entry]);
+      pools_[index].pages.Release(table.pages[entry]);
     }
   }
-  sequence.pages.clear();
-  sequence.planned = 0;
-  ++sequence.run;
+  sequence.pages.tables_.clear();
 }
 
 void KvCache::Computed(Sequence& sequence, int begin, int end, std::span<const int32_t> routes) {
-  if (!sequence.publishes) return;
+  SequencePages& own = sequence.pages;
+  if (!own.publishes_) return;
   for (int position = begin; !routes.empty(); ++position, routes = routes.subspan(route_width_)) {
-    std::vector<int32_t>& kept = pools_.front().pages.routes(sequence.pages.front().ids[position / kPageSize]);
-    kept.insert(kept.end(), routes.begin(), routes.begin() + route_width_);
+    std::vector<int32_t>& stored = pools_.front().pages.routes(own.tables_.front().pages[position / kPageSize]);
+    stored.insert(stored.end(), routes.begin(), routes.begin() + route_width_);
   }
-  while (sequence.published + kPageSize <= end) {
-    sequence.published += kPageSize;
-    const PageKey& key = KeyAt(sequence, sequence.published);
+  while (own.published_ + kPageSize <= end) {
+    own.published_ += kPageSize;
+    const PageKey& key = KeyAt(sequence, own.published_);
     for (size_t index = 0; index < pools_.size(); ++index) {
       const int tokens = pools_[index].shape.page_tokens;
-      const int page = sequence.published / tokens - 1;
-      const HeldPages& held = sequence.pages[index];
-      if (sequence.published % tokens == 0 && page >= held.first) pools_[index].pages.Publish(held.ids[page], key);
+      const int entry = own.published_ / tokens - 1;
+      const Table& table = own.tables_[index];
+      if (own.published_ % tokens == 0 && entry >= table.first_held) {
+        pools_[index].pages.Publish(table.pages[entry], key);
+      }
     }
-    if (sequence.published <= sequence.promised) Withdraw(key);
+    if (own.published_ <= own.promised_) DropPromise(key);
   }
 }
 
 void KvCache::StopPublishing(Sequence& sequence) {
-  for (int at = sequence.published; at < sequence.promised; at += kPageSize) Withdraw(KeyAt(sequence, at + kPageSize));
-  sequence.promised = 0;
-  sequence.publishes = false;
+  SequencePages& own = sequence.pages;
+  for (int at = own.published_; at < own.promised_; at += kPageSize) DropPromise(KeyAt(sequence, at + kPageSize));
+  own.promised_ = 0;
+  own.publishes_ = false;
 }
 
 void KvCache::Invalidate() {
-  ++base_commit_;
+  ++invalidations_;
   for (Pool& pool : pools_) pool.pages.ClearCache();
 }
 
 const PageKey& KvCache::KeyAt(Sequence& sequence, int end) const {
-  MOIETY_CHECK(end + lookahead_ <= sequence.known());
-  std::vector<PageKey>& keys = sequence.keys;
+  MOIETY_CHECK(end + lookahead_ <= sequence.length());
+  std::vector<PageKey>& keys = sequence.pages.keys_;
   while (std::ssize(keys) < end / kPageSize) {
     const auto tokens = std::span(sequence.tokens).subspan(keys.size() * kPageSize, kPageSize + lookahead_);
-    keys.push_back(NextKey(keys.empty() ? sequence.root : keys.back(), tokens));
+    keys.push_back(NextKey(keys.empty() ? sequence.pages.root_key_ : keys.back(), tokens));
   }
   return keys[end / kPageSize - 1];
 }
@@ -159,62 +170,63 @@ KvCache::Prefix KvCache::FindPrefix(Sequence& sequence) {
   if (!prefix_caching_) return {};
   const Job& job = *sequence.job;
   const uint64_t adapter = job.adapter ? job.adapter->version().id : 0;
-  const PageKey root = RootKey(base_commit_, adapter, job.request.return_routed_experts);
-  if (std::exchange(sequence.root, root) != root) sequence.keys.clear();
-  if (sequence.scoring()) return {};  // A cached page has no logits.
+  const PageKey root = RootKey(invalidations_, adapter, job.request.return_routed_experts);
+  if (std::exchange(sequence.pages.root_key_, root) != root) sequence.pages.keys_.clear();
+  if (sequence.scoring()) return {};  // Scoring needs the logits of every position, and those are not cached.
 
-  const int last_cut = CutBefore(sequence.known() - 1);  // The last token is always computed, for its logits.
-  Prefix prefix = {.shared = FindHits(pools_.front(), sequence, last_cut)};
-  prefix.cut = prefix.shared;
-  // A shorter prefix needs other pages of a window, so all pools look again until they agree.
-  for (int before = -1; pools_.size() > 1 && before != prefix.cut;) {
-    before = prefix.cut;
-    for (Pool& pool : pools_) prefix.cut = FindHits(pool, sequence, prefix.cut);
+  const int longest = BoundaryBefore(sequence.length() - 1);  // The last token is always computed, for its logits.
+  Prefix prefix = {.divergence = FindHits(pools_.front(), sequence, longest)};
+  prefix.length = prefix.divergence;
+  // When one pool shortens the prefix, a pool with a window needs other pages, so all search again until they agree.
+  for (int before = -1; pools_.size() > 1 && before != prefix.length;) {
+    before = prefix.length;
+    for (Pool& pool : pools_) prefix.length = FindHits(pool, sequence, prefix.length);
   }
-  for (int at = prefix.cut; at < std::min(prefix.shared + cut_tokens_, last_cut); at += kPageSize) {
-    prefix.coming |= promises_.contains(KeyAt(sequence, at + kPageSize));
+  for (int at = prefix.length; at < std::min(prefix.divergence + boundary_tokens_, longest); at += kPageSize) {
+    prefix.more_promised |= promises_.contains(KeyAt(sequence, at + kPageSize));
   }
   return prefix;
 }
 
-int KvCache::FindHits(Pool& pool, Sequence& sequence, int cut) const {
+int KvCache::FindHits(Pool& pool, Sequence& sequence, int boundary) const {
   const int tokens = pool.shape.page_tokens;
   pool.hits.clear();
-  for (int page = pool.FirstPage(cut); page < cut / tokens;) {
-    if (const int32_t found = pool.pages.Find(KeyAt(sequence, (page + 1) * tokens)); found != kNoPage) {
-      pool.hits.push_back(found);
-      ++page;
+  for (int entry = pool.FirstPage(boundary); entry < boundary / tokens;) {
+    if (const int32_t page = pool.pages.Find(KeyAt(sequence, (entry + 1) * tokens)); page != kNoPage) {
+      pool.hits.push_back(page);
+      ++entry;
       continue;
     }
-    // Every cut that is left after this page would read it.
-    cut = CutBefore(page * tokens);
-    page = pool.shape.window == 0 ? cut / tokens : pool.FirstPage(cut);
-    pool.hits.resize(page - pool.FirstPage(cut));
+    // This page is missing, and a row at any later boundary up to the one just tried would attend to it. So fall back
+    // to the boundary before it. Without a window the hits so far serve; with one, the search starts again.
+    boundary = BoundaryBefore(entry * tokens);
+    entry = pool.shape.window == 0 ? boundary / tokens : pool.FirstPage(boundary);
+    pool.hits.resize(entry - pool.FirstPage(boundary));
   }
-  return cut;
+  return boundary;
 }
 
-bool KvCache::HasRoom(const Pool& pool, int cut, int end) const {
-  if (pool.shape.window > 0) end = std::min(end, cut + tokens_past_cut_);
-  const auto shared =
+bool KvCache::HasRoom(const Pool& pool, int cached_tokens, int end) const {
+  if (pool.shape.window > 0) end = std::min(end, cached_tokens + tokens_past_boundary_);
+  const auto held_by_others =
       std::count_if(pool.hits.begin(), pool.hits.end(), [&](int32_t page) { return pool.pages.held(page); });
-  // Filling the last pages would only have a running sequence preempt this one again.
+  // Leave some pages for the running sequences to grow into, or they would at once preempt the one just admitted.
   const int headroom = pool.pages.available() < pool.pages.size() ? pool.pages.size() / 100 : 0;
-  return pool.PagesFor(end) - pool.FirstPage(cut) - shared + headroom <= pool.pages.available();
+  return pool.PagesFor(end) - pool.FirstPage(cached_tokens) - held_by_others + headroom <= pool.pages.available();
 }
 
-void KvCache::TakeCachedRoutes(Sequence& sequence) {
+void KvCache::CopyCachedRoutes(Sequence& sequence, int cached_tokens) {
   std::vector<int32_t>& routes = sequence.output.routed_experts;
-  for (; sequence.routed < sequence.planned; ++sequence.routed) {
-    const std::vector<int32_t>& kept =
-        pools_.front().pages.routes(sequence.pages.front().ids[sequence.routed / kPageSize]);
-    const auto first = kept.begin() + sequence.routed % kPageSize * route_width_;
+  for (; sequence.routed < cached_tokens; ++sequence.routed) {
+    const std::vector<int32_t>& stored =
+        pools_.front().pages.routes(sequence.pages.tables_.front().pages[sequence.routed / kPageSize]);
+    const auto first = stored.begin() + sequence.routed % kPageSize * route_width_;
     routes.insert(routes.end(), first, first + route_width_);
   }
 }
 
-void KvCache::Withdraw(const PageKey& promise) {
-  const auto found = promises_.find(promise);
+void KvCache::DropPromise(const PageKey& key) {
+  const auto found = promises_.find(key);
   if (--found->second == 0) promises_.erase(found);
 }
 

@@ -1,4 +1,9 @@
-// Which sequence holds which pages, in one data-parallel group.
+// The bookkeeping of one data-parallel group's KV cache: which sequence holds which pages, and which pages the prefix
+// cache offers to later sequences. It touches no device memory; the ranks learn of its choices through PageUpdates.
+//
+// A pool is the pages of the layers that share a sliding window and a page size. A prefix boundary is a token position
+// at which a page of every pool ends, and a cached prefix can be reused only up to one. To publish a page is to enter
+// it in the prefix cache.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -13,72 +18,84 @@
 
 namespace moiety {
 
-// A page may be given away while a step in flight uses it: the device runs steps in order.
+// A page may be handed to another sequence while a step in flight still uses it, because the device runs steps in
+// order.
 class KvCache {
  public:
   KvCache(const EngineLimits& limits, bool prefix_caching);
 
-  // The share in use of the fullest pool, in pages of the first.
+  // How full the fullest pool is, scaled to a number of the first pool's pages.
   int64_t used_pages() const;
 
-  enum class Seating {
-    kSeated,
-    kPrefixComing,  // A running sequence is about to publish more of its prefix.
-    kNoRoom,
+  struct Admission {
+    enum class Outcome {
+      kAdmitted,
+      kWaitForPrefix,  // A running sequence is about to publish more of this one's prefix.
+      kNoRoom,
+    };
+    Outcome outcome = Outcome::kAdmitted;
+    int cached_tokens = 0;  // The length of the prefix that it need not compute.
   };
-  // Gives a waiting sequence its cached prefix and sets `planned` past it. It also gets the pages up to position `end`,
-  // except in pools with a window, which only have room for its next rows.
-  Seating Seat(Sequence& sequence, int end);
-  // Takes from a running sequence the pages that its windows have left behind.
-  void Slide(Sequence& sequence);
-  // The positions that a running sequence has pages for, or could get them.
-  int64_t Reach(const Sequence& sequence) const;
-  // Gives it the pages up to `end`, within its reach, and lists those that the ranks do not know of.
+  // Gives a waiting sequence the cached pages of its longest known prefix, and new pages up to position `end`. A pool
+  // with a sliding window only checks that the next few rows would fit, since Extend hands its pages out step by step.
+  Admission Admit(Sequence& sequence, int end);
+  // Releases the pages of a running sequence that have left its sliding windows.
+  void SlideWindows(Sequence& sequence);
+  // How many positions a running sequence could hold if it took every available page.
+  int64_t MostPositions(const Sequence& sequence) const;
+  // Gives it pages up to position `end`, at most MostPositions, and appends the table entries that the ranks lack.
   void Extend(Sequence& sequence, int end, std::vector<PageUpdate>& updates);
+  // Takes all its pages away. The published ones stay in the prefix cache until they are evicted.
   void Release(Sequence& sequence);
 
-  // A step has computed the positions [begin, end) of a running sequence. `routes` may be empty.
+  // Publishes the pages that were filled by a step that computed positions [begin, end) of a running sequence. The
+  // `routes` of those positions, if the request asked for them, are stored with the pages.
   void Computed(Sequence& sequence, int begin, int end, std::span<const int32_t> routes);
+  // Keeps the sequence's further pages out of the prefix cache, and stops other sequences from waiting for them.
   void StopPublishing(Sequence& sequence);
-  // No page computed so far is ever found again. Running sequences must stop publishing.
+  // Empties the prefix cache, for new base weights. The caller must also stop or release every running sequence.
   void Invalidate();
 
  private:
+  using Table = SequencePages::Table;
+
   struct Pool {
     PoolShape shape;
     PagePool pages;
-    std::vector<int32_t> hits;  // While seating: the cached pages from FirstPage(cut) to the cut.
+    std::vector<int32_t> hits;  // Scratch for Admit: the cached pages that the row after the prefix reads.
 
-    // The first page that a row at `position` reads.
+    // The table entry of the first page that a row at `position` attends to.
     int FirstPage(int position) const;
     int PagesFor(int positions) const;
   };
-  // In tokens.
   struct Prefix {
-    int cut = 0;
-    int shared = 0;  // The cut, had no window's page been evicted.
-    bool coming = false;
+    int length = 0;      // The tokens that every pool can serve.
+    int divergence = 0;  // The tokens that match a cached sequence; more than `length` if a window was evicted.
+    bool more_promised = false;
   };
 
-  int CutBefore(int position) const { return position / cut_tokens_ * cut_tokens_; }
-  // Of the page that ends before position `end`.
+  // The last prefix boundary at or before `position`.
+  int BoundaryBefore(int position) const { return position / boundary_tokens_ * boundary_tokens_; }
+  // The prefix-cache key of the sequence's first `end` tokens, a whole number of pages.
   const PageKey& KeyAt(Sequence& sequence, int end) const;
-  // Also fills each pool's hits.
+  // Finds the sequence's longest cached prefix, and leaves its pages in each pool's `hits`.
   Prefix FindPrefix(Sequence& sequence);
-  // The last cut up to `cut` at which `pool` has what a row reads.
-  int FindHits(Pool& pool, Sequence& sequence, int cut) const;
-  bool HasRoom(const Pool& pool, int cut, int end) const;
-  void TakeCachedRoutes(Sequence& sequence);
-  void Withdraw(const PageKey& promise);
+  // Returns the last boundary, up to `boundary`, at which `pool` has every page that the next row would attend to.
+  int FindHits(Pool& pool, Sequence& sequence, int boundary) const;
+  bool HasRoom(const Pool& pool, int cached_tokens, int end) const;
+  // Adds the routes that were stored with its cached prefix to the sequence's output.
+  void CopyCachedRoutes(Sequence& sequence, int cached_tokens);
+  void DropPromise(const PageKey& key);
 
   std::vector<Pool> pools_;
-  int cut_tokens_;
-  int tokens_past_cut_;
-  int lookahead_;  // A draft head's entry depends on the token after it, so a page's key then holds that token too.
-  int route_width_;
+  int boundary_tokens_;
+  int tokens_past_boundary_;
+  // 1 with drafting, else 0. The draft head's cache entry depends on the next token, so a page's key must cover it.
+  int lookahead_;
+  int route_width_;  // The expert ids of one token, over all MoE layers.
   bool prefix_caching_;
-  uint64_t base_commit_ = 0;
-  absl::flat_hash_map<PageKey, int> promises_;  // How many running sequences will publish each.
+  uint64_t invalidations_ = 0;                  // Part of every key, so that no key from before Invalidate matches.
+  absl::flat_hash_map<PageKey, int> promises_;  // For each key, how many running sequences are going to publish it.
 };
 
 }  // namespace moiety

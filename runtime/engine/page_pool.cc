@@ -19,8 +19,8 @@ PageKey KeyOf(const Block& block) {
 
 }  // namespace
 
-PageKey RootKey(uint64_t base_commit, uint64_t adapter_id, bool with_routes) {
-  return KeyOf(std::array<uint64_t, 3>{base_commit, adapter_id, with_routes});
+PageKey RootKey(uint64_t base_epoch, uint64_t adapter_id, bool with_routes) {
+  return KeyOf(std::array<uint64_t, 3>{base_epoch, adapter_id, with_routes});
 }
 
 PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens) {
@@ -33,15 +33,16 @@ PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens) {
 }
 
 PagePool::PagePool(int pages) : pages_(pages + 2) {
-  for (const int32_t ring : {anchor(false), anchor(true)}) pages_[ring].previous = pages_[ring].next = ring;
-  for (int32_t page = pages - 1; page >= 0; --page) LinkAfter(anchor(false), page);
+  for (const int32_t head : {list_head(false), list_head(true)}) pages_[head].previous = pages_[head].next = head;
+  for (int32_t page = pages - 1; page >= 0; --page) LinkAfter(list_head(false), page);
 }
 
 int32_t PagePool::Allocate() {
   MOIETY_CHECK(available_ > 0);
-  const int32_t page = pages_[anchor(pages_[anchor(false)].next == anchor(false))].next;
+  const bool only_evict_last = pages_[list_head(false)].next == list_head(false);
+  const int32_t page = pages_[list_head(only_evict_last)].next;
   Hold(page);
-  pages_[page].favoured = false;
+  pages_[page].evict_last = false;
   if (std::exchange(pages_[page].cached, false)) cache_.erase(pages_[page].key);
   pages_[page].routes.clear();
   return page;
@@ -59,7 +60,8 @@ void PagePool::Release(int32_t page) {
   MOIETY_CHECK(held(page));
   Page& released = pages_[page];
   if (--released.holders > 0) return;
-  LinkAfter(released.cached ? pages_[anchor(released.favoured)].previous : anchor(false), page);
+  // A cached page goes to the back of its list. Any other is worth nothing, and goes to the front.
+  LinkAfter(released.cached ? pages_[list_head(released.evict_last)].previous : list_head(false), page);
 }
 
 int32_t PagePool::Find(const PageKey& key) const {

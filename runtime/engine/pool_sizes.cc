@@ -7,15 +7,15 @@
 namespace moiety {
 namespace {
 
-// Beyond what running sequences need, windows get this share for the prefix cache.
+// Beyond what running sequences need, pools with a sliding window get one part in this many for the prefix cache.
 constexpr int64_t kCachedWindowShare = 8;
 
-// The first pool gets `pages`. A pool with a window gets what `window_pages` of the first pool cover, but no more than
-// all sequences need at once and `spare_tokens`.
-void Share(int64_t pages, int64_t window_pages, int64_t spare_tokens, EngineLimits& limits) {
+// Gives the first pool `pages`, and other pools without a window room for as many tokens. A pool with a window gets
+// room for the tokens of `window_pages` first-pool pages, capped at what a full batch needs plus `spare_tokens`.
+void SizePools(int64_t pages, int64_t window_pages, int64_t spare_tokens, EngineLimits& limits) {
   limits.pages = static_cast<int>(pages);
   for (PoolShape& pool : limits.more_pools) {
-    // Each sequence leaves more of a larger page empty.
+    // A pool with larger pages wastes more on each sequence's last page, so it gets an extra page for each.
     const int64_t partial = pool.page_tokens > kPageSize ? std::min<int64_t>(limits.max_num_seqs, pages) : 0;
     const auto covering = [&](int64_t small) {
       return small * kPageSize / pool.page_tokens + std::min(partial, small);
@@ -54,27 +54,29 @@ int64_t BytesOfPools(const EngineLimits& limits, const std::vector<int64_t>& pag
 }
 
 void SetPages(int64_t pages, EngineLimits& limits) {
-  Share(pages, pages, pages * kPageSize / kCachedWindowShare, limits);
+  SizePools(pages, pages, pages * kPageSize / kCachedWindowShare, limits);
 }
 
 void FitPages(int64_t bytes, const std::vector<int64_t>& page_bytes, int64_t most_pages, EngineLimits& limits) {
-  int64_t window_bytes = 1;  // Of a token.
-  int64_t lasting_bytes = 1;
+  // What one token takes in the pools with a window, and in those without. They start at 1 because they are divisors.
+  int64_t window_bytes = 1;
+  int64_t unwindowed_bytes = 1;
   const std::vector<PoolShape> pools = PoolsOf(limits);
   for (size_t i = 0; i < pools.size(); ++i) {
-    (pools[i].window > 0 ? window_bytes : lasting_bytes) += page_bytes[i] / pools[i].page_tokens;
+    (pools[i].window > 0 ? window_bytes : unwindowed_bytes) += page_bytes[i] / pools[i].page_tokens;
   }
   const int64_t spare_tokens = bytes / kCachedWindowShare / window_bytes;
   const auto fits = [&](int64_t pages, int64_t window_pages) {
-    Share(pages, window_pages, spare_tokens, limits);
+    SizePools(pages, window_pages, spare_tokens, limits);
     return BytesOfPools(limits, page_bytes) <= bytes;
   };
-  // One whole sequence comes first, and half the memory, since a token may cost far more in a window than after it.
-  // Then all pools grow alike, as short sequences need, until the windows have enough.
-  const int64_t half = std::min(bytes / 2 / (lasting_bytes * kPageSize), most_pages);
+  // A token may cost far more in the pools with a window, so the others are served first: they get one whole sequence
+  // or half the memory, whichever is more. Then all pools grow together, which suits short sequences, until those
+  // with a window reach their cap. What is left goes to the pools without one.
+  const int64_t half = std::min(bytes / 2 / (unwindowed_bytes * kPageSize), most_pages);
   const int64_t least = std::max(CeilDiv(limits.max_model_len, kPageSize), half);
   const int64_t alike = LargestThat(most_pages, [&](int64_t pages) { return fits(std::max(pages, least), pages); });
-  Share(LargestThat(most_pages, [&](int64_t pages) { return fits(pages, alike); }), alike, spare_tokens, limits);
+  SizePools(LargestThat(most_pages, [&](int64_t pages) { return fits(pages, alike); }), alike, spare_tokens, limits);
 }
 
 }  // namespace moiety

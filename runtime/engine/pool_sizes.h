@@ -1,4 +1,4 @@
-// How memory is shared among the page pools.
+// Divides the KV cache's memory among its page pools, at start-up.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,14 @@
 
 namespace moiety {
 
-// `page_bytes` has an entry for each of PoolsOf(limits).
+// The memory that all pools take. `page_bytes` gives the size of one page of each of PoolsOf(limits).
 int64_t BytesOfPools(const EngineLimits& limits, const std::vector<int64_t>& page_bytes);
 
-// Gives the first pool `pages`, and the others what as many tokens need in them.
+// Gives the first pool `pages`, and each other pool the pages that the same number of tokens needs there.
 void SetPages(int64_t pages, EngineLimits& limits);
 
-// Gives the pools the most tokens that `bytes` allow, up to `most_pages` of the first. There may be too few for one
-// sequence of max_model_len, or none.
+// Makes the pools as large as `bytes` allow, with at most `most_pages` in the first. The caller must check the result,
+// which may be too small for one sequence of max_model_len, or empty.
 void FitPages(int64_t bytes, const std::vector<int64_t>& page_bytes, int64_t most_pages, EngineLimits& limits);
 
 }  // namespace moiety

@@ -3,11 +3,12 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "moiety/v1/engine.pb.h"
 
 namespace moiety {
 namespace {
 
-// Beyond these a logit overflows, or vanishes, when it is divided.
+// The range of a temperature or a penalty. Dividing a logit by a number outside it could overflow or underflow.
 constexpr float kLeastDivisor = 1e-6F;
 constexpr float kGreatestDivisor = 1e6F;
 
@@ -38,35 +39,81 @@ Status CheckLengths(const Request& request, int max_model_len) {
   return OkStatus();
 }
 
-Status CheckSampling(const Request& request) {
-  if (request.temperature != 0 && !Within(request.temperature, kLeastDivisor, kGreatestDivisor)) {
-    return Invalid("temperature must be 0, or between 1e-6 and 1e6, not ", request.temperature);
+StatusOr<LogprobsMode> ParseLogprobsMode(const std::string& name) {
+  const std::vector<std::string> names = {"processed_logprobs", "temperature_logprobs", "raw_logprobs"};
+  if (name.empty() || name == names[0]) return LogprobsMode::kProcessed;
+  if (name == names[1]) return LogprobsMode::kTemperature;
+  if (name == names[2]) return LogprobsMode::kRaw;
+  return Invalid("logprobs_mode must be ", names[0], ", ", names[1], " or ", names[2], ", not ", Quoted(name),
+                 DidYouMean(name, names));
+}
+
+// A new sampling field gets a line here and a range in CheckSampling. SamplingParams holds its default.
+StatusOr<SamplingParams> SamplingOf(const v1::GenerateRequest& message) {
+  SamplingParams params;
+  if (message.has_temperature()) params.temperature = message.temperature();
+  if (message.has_top_p()) params.top_p = message.top_p();
+  if (message.has_repetition_penalty()) params.repetition_penalty = message.repetition_penalty();
+  params.top_k = message.top_k();
+  params.min_p = message.min_p();
+  ASSIGN_OR_RETURN(params.logprobs_mode, ParseLogprobsMode(message.logprobs_mode()));
+  return params;
+}
+
+Status CheckSampling(const SamplingParams& params) {
+  if (params.temperature != 0 && !Within(params.temperature, kLeastDivisor, kGreatestDivisor)) {
+    return Invalid("temperature must be 0, or between 1e-6 and 1e6, not ", params.temperature);
   }
-  if (request.top_p == 0 || !Within(request.top_p, 0, 1)) {
-    return Invalid("top_p must be above 0 and at most 1, not ", request.top_p);
+  if (params.top_p == 0 || !Within(params.top_p, 0, 1)) {
+    return Invalid("top_p must be above 0 and at most 1, not ", params.top_p);
   }
-  if (request.top_k < -1) return Invalid("top_k must be positive, or 0 or -1 for off, not ", request.top_k);
-  if (!Within(request.min_p, 0, 1)) return Invalid("min_p must be between 0 and 1, not ", request.min_p);
-  if (!Within(request.repetition_penalty, kLeastDivisor, kGreatestDivisor)) {
-    return Invalid("repetition_penalty must be between 1e-6 and 1e6 (1 is off), not ", request.repetition_penalty);
-  }
-  if (request.n < 1 || request.n > kMaxSamples) {
-    return Invalid("n must be between 1 and ", kMaxSamples, ", not ", request.n);
+  if (params.top_k < -1) return Invalid("top_k must be positive, or 0 or -1 for off, not ", params.top_k);
+  if (!Within(params.min_p, 0, 1)) return Invalid("min_p must be between 0 and 1, not ", params.min_p);
+  if (!Within(params.repetition_penalty, kLeastDivisor, kGreatestDivisor)) {
+    return Invalid("repetition_penalty must be between 1e-6 and 1e6 (1 is off), not ", params.repetition_penalty);
   }
   return OkStatus();
 }
 
 }  // namespace
 
+StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message) {
+  // These two are copied for every prompt, so they are bounded first.
+  if (message.stop_token_ids_size() > kMaxStopTokens) {
+    return Invalid("stop_token_ids has more than ", kMaxStopTokens, " entries");
+  }
+  if (message.adapter().size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
+  Request shared = {.adapter = message.adapter(),
+                    .stop_token_ids = {message.stop_token_ids().begin(), message.stop_token_ids().end()},
+                    .ignore_eos = message.ignore_eos(),
+                    .return_routed_experts = message.return_routed_experts(),
+                    .stream = message.stream()};
+  ASSIGN_OR_RETURN(shared.sampling, SamplingOf(message));
+  if (message.has_max_tokens()) shared.max_tokens = message.max_tokens();
+  if (message.has_seed()) shared.seed = message.seed();
+  if (message.has_n()) shared.n = message.n();
+  if (message.has_prompt_logprobs()) shared.prompt_logprobs = message.prompt_logprobs();
+
+  std::vector<Request> requests;
+  requests.reserve(message.prompts_size());
+  for (const v1::Prompt& prompt : message.prompts()) {
+    Request& request = requests.emplace_back(shared);
+    request.id = prompt.id();
+    request.prompt_token_ids.assign(prompt.token_ids().begin(), prompt.token_ids().end());
+    if (prompt.has_seed()) request.seed = prompt.seed();
+  }
+  return requests;
+}
+
 Status Validate(const Request& request, const EngineLimits& limits) {
   if (request.id.size() > kMaxIdBytes) return Invalid("id is longer than ", kMaxIdBytes, " bytes");
   RETURN_IF_ERROR(CheckLengths(request, limits.max_model_len));
   RETURN_IF_ERROR(CheckTokens("prompt_token_ids", request.prompt_token_ids, limits.vocab_size));
-  if (request.stop_token_ids.size() > kMaxStopTokens) {
-    return Invalid("stop_token_ids has more than ", kMaxStopTokens, " entries");
-  }
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", request.stop_token_ids, limits.vocab_size));
-  RETURN_IF_ERROR(CheckSampling(request));
+  RETURN_IF_ERROR(CheckSampling(request.sampling));
+  if (request.n < 1 || request.n > kMaxSamples) {
+    return Invalid("n must be between 1 and ", kMaxSamples, ", not ", request.n);
+  }
   const int alternatives = request.prompt_logprobs.value_or(0);
   if (const int most = std::min(kMaxTopLogprobs, limits.vocab_size); alternatives < 0 || alternatives > most) {
     return Invalid("prompt_logprobs must be between 0 and ", most, ", not ", alternatives);
@@ -82,13 +129,9 @@ const char* NameOf(FinishReason reason) {
   return kNames[static_cast<int>(reason)];
 }
 
-StatusOr<LogprobsMode> ParseLogprobsMode(const std::string& name) {
-  const std::vector<std::string> names = {"processed_logprobs", "temperature_logprobs", "raw_logprobs"};
-  if (name == names[0]) return LogprobsMode::kProcessed;
-  if (name == names[1]) return LogprobsMode::kTemperature;
-  if (name == names[2]) return LogprobsMode::kRaw;
-  return Invalid("logprobs_mode must be ", names[0], ", ", names[1], " or ", names[2], ", not ", Quoted(name),
-                 DidYouMean(name, names));
+void AppendSpan(std::vector<VersionSpan>& spans, const VersionSpan& span) {
+  if (spans.empty() || spans.back().versions != span.versions) spans.push_back(span);
+  spans.back().end = span.end;
 }
 
 }  // namespace moiety

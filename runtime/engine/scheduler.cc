@@ -9,10 +9,12 @@
 namespace moiety {
 namespace {
 
-// After so many, a prefill keeps its cache like any other, or frequent commits could starve it.
+// Under RunningPolicy::kKeep a commit restarts a prefill, so that the prompt is computed by one version. After this
+// many restarts the prefill keeps its cache instead, or frequent commits would starve it. Its sample then names the
+// earlier versions in empty spans.
 constexpr int kMostRestarts = 2;
 
-Status NotNumbers(int position) {
+Status NonFiniteLogits(int position) {
   return absl::InternalError(absl::StrCat("the model's logits after ", position,
                                           " tokens are NaN or infinite; the weights or the adapter have overflowed"));
 }
@@ -21,18 +23,19 @@ bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
   return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
 }
 
-// Whether a commit takes a running sequence's cache. Counts the restart.
-bool StartsAgain(Sequence& sequence, RunningPolicy running) {
+// Whether a commit makes a running sequence recompute its KV cache. It also counts the restart.
+bool LosesCacheAtCommit(Sequence& sequence, RunningPolicy running) {
   if (running == RunningPolicy::kRecompute) return true;
   if (sequence.has_token() || sequence.restarts == kMostRestarts) return false;
   ++sequence.restarts;
   return true;
 }
 
-// Drops what a waiting sequence has learnt of its prompt, and what steps in flight would add.
+// Discards the prompt scores and routes that a waiting sequence has gathered, and those still in flight.
 void ForgetPrefill(Sequence& sequence) {
-  sequence.first_run = sequence.run;
+  sequence.first_valid_epoch = sequence.epoch;
   sequence.scores.reset();
+  sequence.prefill_versions.clear();
   sequence.routed = 0;
   sequence.output.routed_experts.clear();
 }
@@ -67,7 +70,7 @@ void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sin
 const StepPlan* Scheduler::Plan(bool admit) {
   if (admit) AssignGroups();
   adapter_slots_.BeginStep();
-  Flight flight = {.base_version = base_version_};
+  StepInFlight flight = {.base = base_};
   flight.plan.groups.resize(groups_.size());
   flight.rows.resize(groups_.size());
   bool empty = true;
@@ -79,29 +82,29 @@ const StepPlan* Scheduler::Plan(bool admit) {
     }
   }
   if (!empty) {
-    flights_.push_back(std::move(flight));
+    in_flight_.push_back(std::move(flight));
     ++counters_.steps;
   }
   for (const auto& [key, error] : adapter_slots_.TakeFailures()) {
     if (const auto found = jobs_.find(key); found != jobs_.end()) Fail(*found->second, error);
   }
-  return empty ? nullptr : &flights_.back().plan;
+  return empty ? nullptr : &in_flight_.back().plan;
 }
 
 void Scheduler::Reconcile(const StepResult& result) {
-  MOIETY_CHECK(!flights_.empty() && result.groups.size() == groups_.size());
-  const Flight& flight = flights_.front();
+  MOIETY_CHECK(!in_flight_.empty() && result.groups.size() == groups_.size());
+  const StepInFlight& flight = in_flight_.front();
   double seconds = 0;
   for (size_t group = 0; group < groups_.size(); ++group) {
     seconds = std::max(seconds, result.groups[group].device_seconds);
     const GroupPlan& plan = flight.plan.groups[group];
     StepReader reader(plan, result.groups[group], limits_.moe_layers * limits_.top_k);
     for (size_t i = 0; i < plan.sequences.size(); ++i) {
-      Apply(flight.rows[group][i], plan.sequences[i], reader.Next(plan.sequences[i]), flight.base_version);
+      Apply(flight.rows[group][i], plan.sequences[i], reader.Next(plan.sequences[i]), flight.base);
     }
   }
   counters_.device_seconds += seconds;
-  flights_.pop_front();
+  in_flight_.pop_front();
 }
 
 void Scheduler::Cancel(uint64_t ticket) {
@@ -130,27 +133,32 @@ void Scheduler::AdapterChanged(const std::string& name, RunningPolicy running) {
       const bool same_weights = (*current)->version().id == job->adapter->version().id;
       job->adapter = *current;
       for (Sequence& sequence : job->samples) sequence.adapter_slot.reset();
-      if (!same_weights) CrossCommit(*job, running);
+      if (!same_weights) ContinueAcrossCommit(*job, running);
     }
   }
 }
 
 void Scheduler::BaseChanged(int64_t version, RunningPolicy running) {
   MOIETY_CHECK(running != RunningPolicy::kFinish || drained(), "the old base weights are gone");
-  base_version_ = version;
+  base_.base = version;
+  ++base_.base_commit_id;
+  InvalidateCache(running);
+}
+
+void Scheduler::InvalidateCache(RunningPolicy running) {
   for (GroupScheduler& group : groups_) group.cache().Invalidate();
   for (Job* job : Select([](const Job& job) { return job.started; })) {
     if (running == RunningPolicy::kAbort) {
       Abort(*job);
     } else {
-      CrossCommit(*job, running);
+      ContinueAcrossCommit(*job, running);
     }
   }
 }
 
 bool Scheduler::drained() const {
-  return flights_.empty() && std::none_of(groups_.begin(), groups_.end(),
-                                          [](const GroupScheduler& group) { return group.has_started_jobs(); });
+  return in_flight_.empty() && std::none_of(groups_.begin(), groups_.end(),
+                                            [](const GroupScheduler& group) { return group.has_started_jobs(); });
 }
 
 int Scheduler::running_samples() const {
@@ -191,42 +199,49 @@ void Scheduler::AssignGroups() {
 void Scheduler::MakeSamples(Job& job) {
   const Request& request = job.request;
   const uint64_t seed = MixBits(request.seed ? *request.seed : seeds_());
+  // SeedAfter only adds, so the prompt's part is computed once for all the samples.
+  uint64_t prompt_part = 0;
+  for (int position = 0; position < job.prompt_length(); ++position) {
+    prompt_part = SeedAfter(prompt_part, position, request.prompt_token_ids[position]);
+  }
   job.samples.resize(request.n);
   for (int index = 0; index < request.n; ++index) {
     Sequence& sequence = job.samples[index];
     sequence.job = &job;
-    sequence.sampling = {.seed = RandomBits(seed, index),
-                         .temperature = request.temperature,
-                         .top_p = request.top_p,
-                         .min_p = request.min_p,
-                         .repetition_penalty = request.repetition_penalty,
-                         .top_k = request.top_k < limits_.vocab_size ? std::max(request.top_k, 0) : 0,
-                         .logprobs_mode = request.logprobs_mode};
+    sequence.sampling = request.sampling;
+    sequence.sampling.seed = RandomBits(seed, index) + prompt_part;
+    if (request.sampling.top_k < 0 || request.sampling.top_k >= limits_.vocab_size) sequence.sampling.top_k = 0;
     sequence.tokens = request.prompt_token_ids;
-    sequence.end = request.max_tokens ? job.prompt_length() + *request.max_tokens : limits_.max_model_len;
+    sequence.max_length = request.max_tokens ? job.prompt_length() + *request.max_tokens : limits_.max_model_len;
   }
 }
 
-void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, int64_t base_version) {
+void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, Versions versions) {
   Sequence& sequence = *rows.sequence;
-  if (sequence.finished || rows.run < sequence.first_run) return;
+  if (sequence.finished || rows.epoch < sequence.first_valid_epoch) return;
   if (step.verifies) KeepAccepted(sequence, step, result);
   Job& job = *sequence.job;
   const int end = step.position + step.rows;
   const auto is_nan = [](float score) { return std::isnan(score); };
   if ((step.sample && result.tokens.back() == kNoToken) ||
       std::any_of(result.scores.begin(), result.scores.end(), is_nan)) {
-    Fail(job, NotNumbers(end));
+    Fail(job, NonFiniteLogits(end));
     return;
   }
   const bool routes = job.request.return_routed_experts;
   if (sequence.scoring()) RecordScores(sequence, step, result);
   if (routes) RecordRoutes(sequence, step, result);
-  Versions versions = {.base = base_version};
-  if (rows.adapter_slot) versions.adapter = rows.adapter_slot->version().version;
+  if (rows.adapter_slot) {
+    versions.adapter = rows.adapter_slot->version().version;
+    versions.adapter_commit_id = rows.adapter_slot->version().id;
+  }
+  // A chunk whose pages are gone leaves nothing behind, except the scores and routes of a prompt.
+  if (!step.sample && (rows.epoch == sequence.epoch || sequence.length() == job.prompt_length())) {
+    RecordPrefillVersions(sequence, versions);
+  }
   for (size_t i = 0; i < result.tokens.size(); ++i)
     RecordToken(sequence, result.tokens[i], result.logprobs[i], versions);
-  if (rows.run == sequence.run) {
+  if (rows.epoch == sequence.epoch) {
     if (step.verifies) sequence.planned += step.rows - 1;
     groups_[job.group].cache().Computed(sequence, step.position, end,
                                         result.routes.first(routes ? result.routes.size() : 0));
@@ -237,7 +252,7 @@ void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult
   counters_.generated_tokens += std::ssize(result.tokens);
   if (Stops(job.request, result.tokens.back())) {
     Deliver(sequence, FinishReason::kStop);
-  } else if (sequence.known() == sequence.end) {
+  } else if (sequence.length() == sequence.max_length) {
     Deliver(sequence, FinishReason::kLength);
   } else if (job.request.stream) {
     Deliver(sequence, FinishReason::kNone);
@@ -246,7 +261,7 @@ void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult
 }
 
 void Scheduler::KeepAccepted(const Sequence& sequence, SequenceStep& step, SequenceResult& result) {
-  step.position = sequence.known() - 1;
+  step.position = sequence.length() - 1;
   const int verified = std::min(step.rows, step.limit - step.position);
   MOIETY_CHECK(!result.tokens.empty() && std::ssize(result.tokens) <= verified);
   int kept = 1;
@@ -278,10 +293,10 @@ void Scheduler::Deliver(Sequence& sequence, FinishReason reason) {
   output.last = job.unfinished == 0;
 }
 
-void Scheduler::CrossCommit(Job& job, RunningPolicy running) {
+void Scheduler::ContinueAcrossCommit(Job& job, RunningPolicy running) {
   job.scores.reset();
   for (auto sequence = job.samples.rbegin(); sequence != job.samples.rend(); ++sequence) {
-    if (sequence->running() && StartsAgain(*sequence, running)) groups_[job.group].Requeue(*sequence);
+    if (sequence->running() && LosesCacheAtCommit(*sequence, running)) groups_[job.group].Requeue(*sequence);
     if (sequence->running()) {
       groups_[job.group].cache().StopPublishing(*sequence);
     } else if (!sequence->has_token()) {
@@ -302,8 +317,8 @@ void Scheduler::Abort(Job& job) {
   if (job.samples.empty()) job.samples.assign(job.request.n, Sequence{.job = &job});
   for (Sequence& sequence : job.samples) {
     if (sequence.finished) continue;
-    // Without a token, its routes would cover only a part of the prompt.
-    if (sequence.known() == job.prompt_length()) sequence.output.routed_experts.clear();
+    // A sample without a token returns no routes, since they might cover only a part of the prompt.
+    if (sequence.length() == job.prompt_length()) sequence.output.routed_experts.clear();
     Deliver(sequence, FinishReason::kAbort);
   }
   Retire(job);
@@ -321,7 +336,7 @@ void Scheduler::Fail(Job& job, const Status& error) {
 void Scheduler::Retire(Job& job) {
   job.adapter.reset();
   auto entry = jobs_.extract(job.key);
-  if (!flights_.empty()) flights_.back().retired.push_back(std::move(entry.mapped()));
+  if (!in_flight_.empty()) in_flight_.back().retired.push_back(std::move(entry.mapped()));
 }
 
 }  // namespace moiety

@@ -1,4 +1,5 @@
-// Turns requests into step plans, and results into outputs. It knows no device and no thread.
+// The scheduler turns requests into step plans, and the steps' results into outputs. It assigns each request to a
+// data-parallel group, whose GroupScheduler chooses the rows. It uses no device and no thread, so it is tested alone.
 #pragma once
 
 #include <cstdint>
@@ -18,12 +19,13 @@
 
 namespace moiety {
 
+// An output, and where to send it.
 struct Delivery {
   std::shared_ptr<OutputSink> sink;
   Output output;
 };
 
-// Every call is allowed with steps in flight.
+// A step is in flight from Plan until Reconcile. Every method may be called while steps are in flight.
 class Scheduler {
  public:
   Scheduler(const EngineLimits& limits, bool prefix_caching);
@@ -32,29 +34,35 @@ class Scheduler {
 
   void SetAdapters(AdapterDirectory& adapters) { adapters_ = &adapters; }
 
-  // Keys must rise. The request is valid, unless `refusal` says why not.
+  // Queues a request, whose key must be greater than all before. If `refusal` is an error, the request fails with it;
+  // otherwise the request must have passed Validate.
   void Add(JobKey key, Request request, std::shared_ptr<OutputSink> sink, const Status& refusal);
 
-  // The next step, which is now in flight, or null if there is nothing to run. With `admit` false, no request starts.
+  // Returns the next step, which the caller must launch, or null if there is nothing to run. With `admit` false, no
+  // request starts.
   const StepPlan* Plan(bool admit);
-  // For the oldest step in flight.
+  // Applies the result of the oldest step in flight.
   void Reconcile(const StepResult& result);
   // Outputs that are ready. The caller empties it.
   std::vector<Delivery>& outbox() { return outbox_; }
 
+  // Aborts the unfinished requests of one submission.
   void Cancel(uint64_t ticket);
   // Returns how many requests it ended.
   int AbortIf(const std::function<bool(const Request&)>& chosen);
   void FailAll(const Status& error);
 
-  // See StepContext.
+  // Apply a commit to the unfinished requests; StepContext describes them.
   void AdapterChanged(const std::string& name, RunningPolicy running);
   void BaseChanged(int64_t version, RunningPolicy running);
-  // The KV cache is lost: started requests will be recomputed.
-  void DropCache() { BaseChanged(base_version_, RunningPolicy::kRecompute); }
+  // For when the KV cache's contents are lost, as in sleep. Started requests will be recomputed.
+  void DropCache() { InvalidateCache(RunningPolicy::kRecompute); }
 
-  int64_t base_version() const { return base_version_; }
-  int steps_in_flight() const { return static_cast<int>(flights_.size()); }
+  int64_t base_version() const { return base_.base; }
+  // Starts at 1, and rises with every BaseChanged.
+  uint64_t base_commit_id() const { return base_.base_commit_id; }
+  int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
+  // No step is in flight, and every request that has started has finished.
   bool drained() const;
   int unfinished_samples() const { return unfinished_samples_; }
   int running_samples() const;
@@ -62,23 +70,28 @@ class Scheduler {
   const EngineCounters& counters() const { return counters_; }
 
  private:
-  struct Flight {
+  struct StepInFlight {
     StepPlan plan;
     std::vector<std::vector<PlannedRows>> rows;  // [group][sequence]
-    int64_t base_version = 0;
-    std::vector<std::unique_ptr<Job>> retired;  // Finished, but `rows` may point at them.
+    Versions base;                               // The base weights that it runs on.
+    std::vector<std::unique_ptr<Job>> retired;   // Jobs that have ended, kept alive while `rows` may point at them.
   };
 
   StatusOr<std::shared_ptr<AdapterLease>> Lease(const std::string& name);
   void AssignGroups();
   void MakeSamples(Job& job);
-  void Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, int64_t base_version);
-  // Cuts a step that verified drafts, and its result, down to the rows that count.
+  // Applies one sequence's part of a step's result. `versions` names the step's base weights.
+  void Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, Versions versions);
+  // Trims a step that verified drafts, and its result, to the accepted rows up to the first stop token.
   void KeepAccepted(const Sequence& sequence, SequenceStep& step, SequenceResult& result);
   bool Stops(const Request& request, int32_t token) const;
+  // Moves the sequence's output to the outbox. Any reason but kNone also finishes the sequence.
   void Deliver(Sequence& sequence, FinishReason reason);
-  void CrossCommit(Job& job, RunningPolicy running);
-  // Newest first, so that requeuing them one by one keeps their order.
+  // Empties the prefix cache, and applies `running` to every job that has started.
+  void InvalidateCache(RunningPolicy running);
+  // Prepares a job to go on under new weights.
+  void ContinueAcrossCommit(Job& job, RunningPolicy running);
+  // The chosen jobs, newest first, so that putting each at the front of the queue keeps their order.
   std::vector<Job*> Select(const std::function<bool(const Job&)>& chosen);
   // These three end the job, and may free it.
   void Abort(Job& job);
@@ -87,16 +100,16 @@ class Scheduler {
 
   EngineLimits limits_;
   AdapterDirectory* adapters_ = nullptr;
-  std::mt19937_64 seeds_;
+  std::mt19937_64 seeds_;  // For requests that bring no seed.
   EngineCounters counters_;
   SlotBroker adapter_slots_;
   std::vector<GroupScheduler> groups_;
   std::map<JobKey, std::unique_ptr<Job>> jobs_;
   JobKey last_assigned_ = {0, -1};  // Later jobs have no group yet.
   int unfinished_samples_ = 0;
-  std::deque<Flight> flights_;
+  std::deque<StepInFlight> in_flight_;
   std::vector<Delivery> outbox_;
-  int64_t base_version_ = 0;
+  Versions base_ = {.base_commit_id = 1};  // The current base weights, with no adapter.
 };
 
 }  // namespace moiety

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/noise.h"
+
 namespace moiety {
 namespace {
 
@@ -62,22 +64,27 @@ void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceRe
   sequence.routed = end;
 }
 
+void RecordPrefillVersions(Sequence& sequence, const Versions& versions) {
+  std::vector<Versions>& recorded = sequence.prefill_versions;
+  if (recorded.empty() || recorded.back() != versions) recorded.push_back(versions);
+}
+
 void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions) {
   const Job& job = *sequence.job;
   Output& output = sequence.output;
-  const int number = sequence.known() - job.prompt_length();
+  const int number = sequence.length() - job.prompt_length();
   if (const std::shared_ptr<PromptScores> scores = std::move(sequence.scores)) {
     output.prompt_logprobs = scores->logprobs;
     output.prompt_top_token_ids = scores->top_tokens;
     output.prompt_top_logprobs = scores->top_logprobs;
   }
+  sequence.sampling.seed = SeedAfter(sequence.sampling.seed, sequence.length(), token);
   sequence.tokens.push_back(token);
   output.token_ids.push_back(token);
   output.logprobs.push_back(logprob);
-  if (output.versions.empty() || output.versions.back().versions != versions) {
-    output.versions.push_back({number, number, versions});
-  }
-  ++output.versions.back().end;
+  for (const Versions& earlier : sequence.prefill_versions) AppendSpan(output.versions, {number, number, earlier});
+  sequence.prefill_versions.clear();
+  AppendSpan(output.versions, {number, number + 1, versions});
 }
 
 }  // namespace moiety

@@ -18,10 +18,7 @@ void Join(Output& output, const Output& next) {
   Extend(output.token_ids, next.token_ids);
   Extend(output.logprobs, next.logprobs);
   Extend(output.routed_experts, next.routed_experts);
-  for (const VersionSpan& span : next.versions) {
-    if (output.versions.empty() || output.versions.back().versions != span.versions) output.versions.push_back(span);
-    output.versions.back().end = span.end;
-  }
+  for (const VersionSpan& span : next.versions) AppendSpan(output.versions, span);
   output.finish_reason = next.finish_reason;
 }
 

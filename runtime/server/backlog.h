@@ -1,4 +1,4 @@
-// Outputs that a client has yet to receive.
+// The queue of outputs that one Generate call has yet to send to its client.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -12,11 +12,11 @@
 
 namespace moiety {
 
-// A sample's outputs are joined, so a client that falls behind gets fewer and longer ones.
+// The queued outputs of one sample are joined, so a client that falls behind gets fewer and longer ones.
 class Backlog {
  public:
   void Add(Output output);
-  // The oldest outputs, until they pass `bytes`.
+  // Removes and returns the oldest outputs, stopping once their size has reached `bytes`.
   std::vector<Output> Take(int64_t bytes);
 
   bool empty() const { return outputs_.empty(); }

@@ -18,7 +18,8 @@ namespace {
 constexpr int64_t kResponseBytes = 1 << 20;
 constexpr int64_t kMaxBacklogBytes = int64_t{2} << 30;
 
-// gRPC runs a stream's callbacks after the calls that cause them. ThreadSanitizer cannot see that, and is told.
+// gRPC runs a stream's callbacks after the calls that cause them. ThreadSanitizer cannot see that order inside
+// the library, so these two calls tell it.
 #ifdef __SANITIZE_THREAD__
 void HandToGrpc(void* stream) { __tsan_release(stream); }
 void TakeFromGrpc(void* stream) { __tsan_acquire(stream); }
@@ -63,7 +64,11 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
 
  private:
   Status Submit(const v1::GenerateRequest& message, const SinkWrapper& wrap) {
-    ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsOf(message, engine_.settings().max_queued_requests));
+    if (const int most = engine_.settings().max_queued_requests; message.prompts_size() > most) {
+      return absl::ResourceExhaustedError(absl::StrCat(message.prompts_size(), " prompts exceed the queue of ", most,
+                                                       "; send fewer at a time, or raise --max-queued-requests"));
+    }
+    ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsOf(message));
     OutputSink sink = wrap(requests, [self = self_](Output output) { self->Receive(std::move(output)); });
     ASSIGN_OR_RETURN(ticket_, engine_.Submit(std::move(requests), std::move(sink)));
     return OkStatus();
@@ -80,6 +85,7 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
     End({grpc::RESOURCE_EXHAUSTED, "the client fell 2 GiB behind in reading its outputs"});
   }
 
+  // Ends the call with an error, and cancels its unfinished requests.
   void End(const grpc::Status& cause) {
     const std::lock_guard lock(mutex_);
     if (!ending_.ok()) return;
@@ -89,13 +95,13 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
     WakePump();
   }
 
-  // Under `mutex_`.
+  // Has the writer thread call Pump, unless a call of it is queued or a write is in progress. Needs `mutex_` held.
   void WakePump() {
     if (!std::exchange(pumping_, true)) writer_.Post([this] { Pump(); });
   }
 
-  // Only the holder of `pumping_` writes or finishes, and it keeps that for good when it finishes. So the call cannot
-  // be done while a pump is queued.
+  // Starts the next write, or finishes the call. `pumping_` stays true from WakePump until there is nothing to write,
+  // and for ever once the call is finished. So only one write is in progress, and no Pump is queued after the finish.
   void Pump() {
     std::unique_lock lock(mutex_);
     const grpc::Status ending = ending_;
@@ -128,7 +134,7 @@ class GenerateStream final : public grpc::ServerWriteReactor<v1::GenerateRespons
   Backlog backlog_;
   int open_ = 0;  // Requests without their last output.
   bool pumping_ = true;
-  grpc::Status ending_;
+  grpc::Status ending_;  // OK until End.
 };
 
 // Generate takes no thread while it waits. The other calls are few, and wait for the step thread.

@@ -8,50 +8,7 @@ void Copy(const std::vector<T>& values, google::protobuf::RepeatedField<T>* fiel
   field->Add(values.begin(), values.end());
 }
 
-StatusOr<Request> SharedFields(const v1::GenerateRequest& message) {
-  if (message.stop_token_ids_size() > kMaxStopTokens) {
-    return Invalid("stop_token_ids has more than ", kMaxStopTokens, " entries");
-  }
-  if (message.adapter().size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
-  Request request = {.adapter = message.adapter(),
-                     .top_k = message.top_k(),
-                     .min_p = message.min_p(),
-                     .stop_token_ids = {message.stop_token_ids().begin(), message.stop_token_ids().end()},
-                     .ignore_eos = message.ignore_eos(),
-                     .return_routed_experts = message.return_routed_experts(),
-                     .stream = message.stream()};
-  if (message.has_max_tokens()) request.max_tokens = message.max_tokens();
-  if (message.has_temperature()) request.temperature = message.temperature();
-  if (message.has_top_p()) request.top_p = message.top_p();
-  if (message.has_repetition_penalty()) request.repetition_penalty = message.repetition_penalty();
-  if (message.has_seed()) request.seed = message.seed();
-  if (message.has_n()) request.n = message.n();
-  if (message.has_prompt_logprobs()) request.prompt_logprobs = message.prompt_logprobs();
-  if (!message.logprobs_mode().empty()) {
-    ASSIGN_OR_RETURN(request.logprobs_mode, ParseLogprobsMode(message.logprobs_mode()));
-  }
-  return request;
-}
-
 }  // namespace
-
-StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message, int most_prompts) {
-  if (message.prompts_size() > most_prompts) {
-    return absl::ResourceExhaustedError(absl::StrCat(message.prompts_size(), " prompts exceed the queue of ",
-                                                     most_prompts,
-                                                     "; send fewer at a time, or raise --max-queued-requests"));
-  }
-  ASSIGN_OR_RETURN(const Request shared, SharedFields(message));
-  std::vector<Request> requests;
-  requests.reserve(message.prompts_size());
-  for (const v1::Prompt& prompt : message.prompts()) {
-    Request& request = requests.emplace_back(shared);
-    request.id = prompt.id();
-    request.prompt_token_ids.assign(prompt.token_ids().begin(), prompt.token_ids().end());
-    if (prompt.has_seed()) request.seed = prompt.seed();
-  }
-  return requests;
-}
 
 void Fill(const Output& output, v1::Output& message) {
   message.set_prompt(output.request);
@@ -75,6 +32,8 @@ void Fill(const Output& output, v1::Output& message) {
     added.set_end(span.end);
     added.set_base(span.versions.base);
     if (const std::optional<int64_t> adapter = span.versions.adapter) added.set_adapter(*adapter);
+    added.set_base_commit_id(span.versions.base_commit_id);
+    added.set_adapter_commit_id(span.versions.adapter_commit_id);
   }
 }
 

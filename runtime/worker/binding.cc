@@ -12,7 +12,7 @@
 namespace moiety {
 namespace {
 
-// The cores that a container's quota allows; very many without one.
+// How many cores' worth of time the cgroup's CPU quota allows. Without a quota, more than any host has.
 double CoreQuota() {
   const std::string limit = ReadFile("/sys/fs/cgroup/cpu.max").value_or("max");
   char* rest = nullptr;
@@ -21,7 +21,7 @@ double CoreQuota() {
   return quota > 0 && period > 0 ? quota / period : Cores().size();
 }
 
-// This rank's GPUs; none if all ranks use the CPU.
+// The GPUs that this rank can see, or none if the job is to run on the CPU. It is collective.
 StatusOr<std::vector<VisibleGpu>> AgreeOnGpus(const EngineOptions& options, World& world) {
   const bool wanted = options.device == DeviceChoice::kCuda ||
                       (options.device == DeviceChoice::kAuto && options.dtype != DTypeChoice::kFloat32);
@@ -48,8 +48,8 @@ void LetRanksShareGpus(const World& world) {
 
 StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
   ASSIGN_OR_RETURN(const std::vector<VisibleGpu> gpus, AgreeOnGpus(options, world));
-  const RankAssignment assignment =
-      AssignGpuAndCores(world, gpus);  // First, so that the host memory of the back end is near too.
+  // The CPU affinity is set before the back end is made, so that its host memory lands on the same NUMA node.
+  const RankAssignment assignment = AssignGpuAndCores(world, gpus);
   int cores = std::max(1, static_cast<int>(std::min(assignment.share, CoreQuota() / world.host_size()) + 1e-6));
   if (const char* text = std::getenv("OMP_NUM_THREADS"); text != nullptr) {
     if (const int64_t most = std::strtol(text, nullptr, 10); most > 0 && most < cores) cores = static_cast<int>(most);

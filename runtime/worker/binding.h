@@ -1,4 +1,4 @@
-// Gives a rank its device and its share of the host's cores.
+// Chooses a rank's device and its number of CPU threads at start-up, and creates its back end.
 #pragma once
 
 #include <memory>
@@ -11,11 +11,11 @@ namespace moiety {
 
 struct Binding {
   std::unique_ptr<Backend> backend;
-  int threads = 1;
-  int sharers = 1;  // The ranks whose memory is this device's, this one included.
+  int threads = 1;  // For the CPU back end and for loading weights.
+  int sharers = 1;  // How many ranks allocate from this device's memory, this one included.
 };
 
-// Collective. Every rank gets the same kind of device, or the same error.
+// Every rank must call it. They all get the same kind of device, or the same error.
 StatusOr<Binding> BindDevice(const EngineOptions& options, World& world);
 
 }  // namespace moiety

@@ -8,6 +8,7 @@ void Drafter::Plan(const EngineLimits& limits, Arena& arena) {
   const int64_t rows = limits.max_num_batched_tokens;
   drafts_ = limits.draft_tokens;
   arena.Plan(state_, DType::kI32, sequences, drafts_ + 2);
+  arena.Plan(seeds_, DType::kU8, sequences, sizeof(uint64_t));
   arena.Plan(carry_, head_.carry_dtype(dtype), rows, head_.carry_width());
   arena.Plan(routes_, DType::kI32, rows, int64_t{limits.moe_layers + 1} * limits.top_k);
   for (View* view : {&last_rows_, &deeper_tokens_, &deeper_positions_, &deeper_sequences_}) {
@@ -29,6 +30,7 @@ DraftArgs Drafter::ArgsFor(const InputLayout& layout, DraftPhase phase, int roun
           .drafts = drafts_,
           .sequences = pass_.inputs(layout.draft_sequences).as<DraftSequence>(),
           .state = state_.as<int32_t>(),
+          .seeds = seeds_.as<uint64_t>(),
           .step = {ints(layout.tokens), ints(layout.positions), ints(layout.sequences)},
           .next_tokens = ints(layout.next_tokens),
           .samples = pass_.inputs(layout.samples).as<SampleRow>(),

@@ -31,6 +31,7 @@ class Drafter {
   const DraftHead& head_;
   int drafts_ = 0;
   View state_;
+  View seeds_;
   View carry_;
   View routes_;  // The head's go nowhere.
 

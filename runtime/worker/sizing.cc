@@ -14,7 +14,8 @@ constexpr int kCpuBatchedTokens = 2048;
 constexpr int kMostBatchedTokens = 1 << 18;
 constexpr int64_t kMostPages = (int64_t{1} << 30) / kPageSize;  // Kernels count cached tokens in 32 bits.
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
-constexpr int64_t kMostUsefulPages = 1 << 21;  // The scheduler keeps a record of each, even if no cache is in its pool.
+// Bounds the scheduler's record of the pages, since the first pool may cost no device memory: no layer need use it.
+constexpr int64_t kMostUsefulPages = 1 << 21;
 
 int64_t PagesPerSequence(const EngineLimits& limits) { return CeilDiv(limits.max_model_len, kPageSize); }
 
@@ -40,7 +41,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   EngineLimits limits{
       .groups = model.table->topology().dp_size,
       .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
-      .max_num_seqs = std::min(options.max_num_seqs, tokens / (drafts + 1)),  // Each has rows in every step.
+      .max_num_seqs = std::min(options.max_num_seqs, tokens / (drafts + 1)),  // All must fit in one decode step.
       .max_num_batched_tokens = tokens,
       .vocab_size = config.vocab,
       .eos_token_ids = config.eos_token_ids,

@@ -1,4 +1,4 @@
-// The engine's limits, from its flags, its model and its memory.
+// Works out the engine's limits at start-up, from its flags, its model and the free memory.
 #pragma once
 
 #include "runtime/models/model.h"
@@ -6,11 +6,11 @@
 
 namespace moiety {
 
-// All but the pools.
+// Checks the flags and chooses every limit except the size of the KV cache.
 StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu);
 
-// Sizes the pools, whose pages take `page_bytes`. If they cannot hold the model's whole context and no length was asked
-// for, it lowers `max_model_len`.
+// Sizes the KV cache's pools, whose pages take `page_bytes` each. If they cannot hold one sequence of the model's whole
+// context, it lowers `max_model_len`, or fails if the user gave --max-model-len.
 Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,
                    bool on_gpu, EngineLimits& limits);
 

@@ -16,6 +16,7 @@ constexpr int64_t kSampleWords = sizeof(SampleRow) / sizeof(int32_t);
 constexpr int64_t kDraftWords = sizeof(DraftSequence) / sizeof(int32_t);
 constexpr int64_t kSpanWords = sizeof(PrefillSpan) / sizeof(int32_t);
 
+// Sets the ranges of `layout` from its counts.
 void Place(InputLayout& layout, int drafts, int64_t spans, int64_t page_updates) {
   const auto next = [&layout](int64_t size) {
     const Range range{layout.words, size};
@@ -102,16 +103,19 @@ InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int drafts, c
   for (const SequenceStep& sequence : plan.sequences) {
     const int32_t end = row + sequence.rows;
     std::iota(at(layout.positions) + row, at(layout.positions) + end, sequence.position);
-    std::fill_n(at(layout.sequences) + row, sequence.rows, sequence.slot);
+    std::fill_n(at(layout.sequences) + row, sequence.rows, sequence.sequence_index);
     std::fill_n(at(layout.adapters) + row, sequence.rows, sequence.adapter_slot);
     if (drafts > 0 && !sequence.verifies) {
       *std::copy_n(at(layout.tokens) + row + 1, sequence.rows - 1, at(layout.next_tokens) + row) = sequence.next_token;
     }
     if (sequence.sample) {
       const int32_t candidates = sequence.verifies ? sequence.rows : 1;
-      put_sample(padded_rows > 0 ? row / (drafts + 1) : sampled++,
-                 {sequence.sampling, sequence.slot, sequence.position + sequence.rows},
-                 {sequence.slot, end - candidates, candidates, sequence.limit}, sequence.adapter_slot);
+      // A step that verifies takes its whole seed from the drafter's state on the device.
+      const bool lacks_last_token = !sequence.verifies && plan.tokens[end - 1] == kLastSampled;
+      put_sample(
+          padded_rows > 0 ? row / (drafts + 1) : sampled++,
+          {sequence.sampling, sequence.sequence_index, sequence.position + sequence.rows, lacks_last_token ? 1 : 0},
+          {sequence.sequence_index, end - candidates, candidates, sequence.limit}, sequence.adapter_slot);
     }
     std::iota(at(layout.head_rows) + scored, at(layout.head_rows) + scored + sequence.scored_rows, row);
     std::fill_n(at(layout.head_adapters) + scored, sequence.scored_rows, sequence.adapter_slot);

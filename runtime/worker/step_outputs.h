@@ -1,4 +1,5 @@
-// What a step leaves behind, on the device or in a host copy.
+// The buffers that a step writes its results to: sampled tokens, prompt scores and routed experts. There is one set on
+// the device, and one in host memory for each step in flight.
 #pragma once
 
 #include <vector>
@@ -11,16 +12,16 @@ namespace moiety {
 
 // How much of the outputs a step fills.
 struct OutputShape {
-  std::vector<int32_t> sampled;  // For each sampling sequence, its place among the samples.
+  std::vector<int32_t> sampled;  // For each sequence that samples, its column of StepOutputs::samples.
   int64_t scored_rows = 0;
   int64_t top_logprobs = 0;
   int64_t route_rows = 0;
-  bool counted = false;
+  bool counted = false;  // With drafting, a sequence may get several tokens, so the counts are filled in.
 };
 
 struct StepOutputs {
-  // A column for each sampling sequence, all in one matrix for one copy: how many rounds it sampled (only with
-  // drafting), and then each round's token and log-probability.
+  // One matrix, so that it takes one copy, with a column for each sampling sequence. Row 0 holds how many tokens the
+  // sequence got (only with drafting). Then each round of sampling has a row of tokens and one of log-probabilities.
   View samples;
   View scores;
   View top_tokens;
@@ -32,9 +33,9 @@ struct StepOutputs {
   int32_t* tokens(int round) const { return samples.Rows(1 + 2 * round, 1).as<int32_t>(); }
   float* logprobs(int round) const { return samples.Rows(2 + 2 * round, 1).as<float>(); }
 
-  // Queues copies of the filled parts.
+  // Queues copies of the parts that the step filled, from the device to `host`.
   void CopyTo(const StepOutputs& host, const OutputShape& shape, Device& device) const;
-  // For a host copy.
+  // Reads a host copy, once those copies are done.
   GroupResult Read(const OutputShape& shape) const;
 };
 

@@ -7,7 +7,8 @@
 namespace moiety {
 namespace {
 
-// Each is at most half as large again as the one before. Largest first, so scratch memory grows once.
+// The batch sizes that get a graph: 1, 2, 3, 4, 6, 8, 12 and so on, up to `most`. They are returned largest first, so
+// that the back end's scratch memory grows only once.
 std::vector<int64_t> GraphSizes(int64_t most) {
   std::vector<int64_t> sizes;
   for (int64_t power = 1; power < most; power *= 2) {
@@ -40,30 +41,30 @@ OutputShape ShapeOf(const GroupPlan& plan, bool padded, int drafts) {
 Status StepRunner::Allocate(const EngineLimits& limits) {
   Device& device = pass_.backend().device();
   drafts_ = limits.draft_tokens;
-  for (Flight& flight : flights_) {
-    flight.memory.Plan(flight.inputs, DType::kI32, pass_.inputs().rows, 1);
-    flight.memory.Plan(flight.seen, DType::kI32, pass_.seen().rows, pass_.seen().cols);
-    flight.outputs.Plan(limits, flight.memory);
-    RETURN_IF_ERROR(flight.memory.AllocateHost(device));
-    flight.begun = device.NewEvent();
-    flight.done = device.NewEvent();
-    flight.done->Record();
+  for (StepBuffers& buffers : buffers_) {
+    buffers.memory.Plan(buffers.inputs, DType::kI32, pass_.inputs().rows, 1);
+    buffers.memory.Plan(buffers.seen, DType::kI32, pass_.seen().rows, pass_.seen().cols);
+    buffers.outputs.Plan(limits, buffers.memory);
+    RETURN_IF_ERROR(buffers.memory.AllocateHost(device));
+    buffers.begun = device.NewEvent();
+    buffers.done = device.NewEvent();
+    buffers.done->Record();
   }
   return OkStatus();
 }
 
 Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<LoraStages>& stages) {
-  Flight& flight = flights_.front();
+  StepBuffers& buffers = buffers_.front();
   for (const int64_t sequences : GraphSizes(limits.max_num_seqs)) {
     const int64_t rows = sequences * (drafts_ + 1);
     for (const LoraStages lora : stages) {
-      const PassShape shape{.layout = Upload({}, rows, flight),
+      const PassShape shape{.layout = Upload({}, rows, buffers),
                             .lora = lora,
                             .peers = {rows, /*fixed_capacity=*/true},
                             .most_sampling = sequences};
       pass_.Run(shape);
-      flight.done->Record();
-      Await(*flight.done, world_);
+      buffers.done->Record();
+      Await(*buffers.done, world_);
       StatusOr<std::unique_ptr<Graph>> graph = pass_.backend().device().Capture([this, shape] { pass_.Run(shape); });
       RETURN_IF_ERROR(
           world_.Agree(WithContext(graph.status(), "cannot capture a decode graph (--enforce-eager does without)")));
@@ -73,19 +74,19 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
   return OkStatus();
 }
 
-InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, Flight& flight) {
+InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, StepBuffers& buffers) {
   Backend& backend = pass_.backend();
   const auto rotation = static_cast<int32_t>(launched_ % (1 << 30)) + topology_.dp_rank();
-  InputLayout layout = PackInputs(plan, padded_rows, drafts_, pass_.caches(), rotation, flight.inputs);
-  backend.device().Copy(flight.inputs.Rows(0, layout.words), pass_.inputs().Rows(0, layout.words));
+  InputLayout layout = PackInputs(plan, padded_rows, drafts_, pass_.caches(), rotation, buffers.inputs);
+  backend.device().Copy(buffers.inputs.Rows(0, layout.words), pass_.inputs().Rows(0, layout.words));
   if (!plan.pages.empty()) {
     backend.ScatterInts(pass_.inputs(layout.page_updates).Shaped(std::ssize(plan.pages), 2), pass_.caches().tables());
   }
   for (const SeenTokens& seen : plan.seen) {
-    const View bits = flight.seen.Rows(seen.slot, 1);
+    const View bits = buffers.seen.Rows(seen.sequence_index, 1);
     std::fill_n(bits.as<uint32_t>(), bits.cols, 0);
     for (const int32_t token : seen.tokens) bits.as<uint32_t>()[token / 32] |= 1U << (token % 32);
-    backend.device().Copy(bits, pass_.seen().Rows(seen.slot, 1));
+    backend.device().Copy(bits, pass_.seen().Rows(seen.sequence_index, 1));
   }
   return layout;
 }
@@ -103,10 +104,10 @@ void StepRunner::Launch(const StepPlan& plan) {
   const auto graphs = peers.fixed_capacity ? graphs_.lower_bound(peers.most_rows) : graphs_.end();
   const bool replay = graphs != graphs_.end();
 
-  Flight& flight = flights_[launched_ % kStepsInFlight];
-  Await(*flight.done, world_);
-  flight.begun->Record();
-  InputLayout layout = Upload(mine, replay ? graphs->first : 0, flight);
+  StepBuffers& buffers = buffers_[launched_ % kStepsInFlight];
+  Await(*buffers.done, world_);
+  buffers.begun->Record();
+  InputLayout layout = Upload(mine, replay ? graphs->first : 0, buffers);
   if (replay) {
     std::prev(graphs->second.upper_bound(plan.lora))->second->Launch();
     ++graph_steps_;
@@ -114,19 +115,19 @@ void StepRunner::Launch(const StepPlan& plan) {
     pass_.Run({std::move(layout), plan.lora, peers, most_sampling, mine.top_logprobs});
   }
   if (topology_.tp_rank() == 0) {
-    flight.shape = ShapeOf(mine, replay, drafts_);
-    pass_.outputs().CopyTo(flight.outputs, flight.shape, pass_.backend().device());
+    buffers.shape = ShapeOf(mine, replay, drafts_);
+    pass_.outputs().CopyTo(buffers.outputs, buffers.shape, pass_.backend().device());
   }
-  flight.done->Record();
+  buffers.done->Record();
   ++launched_;
 }
 
 GroupResult StepRunner::Collect() {
   MOIETY_CHECK(collected_ < launched_ && launched_ - collected_ <= kStepsInFlight);
-  const Flight& flight = flights_[collected_++ % kStepsInFlight];
-  Await(*flight.done, world_);
-  GroupResult result = flight.outputs.Read(flight.shape);
-  result.device_seconds = flight.done->SecondsSince(*flight.begun);
+  const StepBuffers& buffers = buffers_[collected_++ % kStepsInFlight];
+  Await(*buffers.done, world_);
+  GroupResult result = buffers.outputs.Read(buffers.shape);
+  result.device_seconds = buffers.done->SecondsSince(*buffers.begun);
   return result;
 }
 

@@ -1,4 +1,5 @@
-// Turns plans into queued work on one rank, without waiting for the steps before.
+// Runs step plans on one rank: it uploads a step's inputs, queues the forward pass or replays its CUDA graph, and
+// copies the results back. It queues each step while the device is still running the one before.
 #pragma once
 
 #include <array>
@@ -18,18 +19,20 @@ class StepRunner {
       : pass_(pass), topology_(topology), world_(world) {}
 
   Status Allocate(const EngineLimits& limits);
-  // Collective. Decode steps will replay graphs: one for each of some batch sizes and each of `stages`, which ascend.
+  // Captures a decode graph for each of a range of batch sizes and each of `stages`, which must be in ascending order.
+  // A decode step then replays the smallest graph that covers it. Every rank must call this.
   Status CaptureGraphs(const EngineLimits& limits, const std::vector<LoraStages>& stages);
 
   void Launch(const StepPlan& plan);
-  // The oldest step not yet collected. Only a group's first rank has results, and it alone must call this.
+  // Waits for the oldest step not yet collected. The first rank of each tensor-parallel group must call this once for
+  // every step. The others have no results, and must not.
   GroupResult Collect();
 
   int64_t graph_steps() const { return graph_steps_; }
 
  private:
-  // Host memory that a step's copies use. It is not written again until that step is done.
-  struct Flight {
+  // The host buffers and events of one step in flight. They are reused only when that step is done.
+  struct StepBuffers {
     Arena memory;
     View inputs;
     View seen;
@@ -39,13 +42,13 @@ class StepRunner {
     std::unique_ptr<Event> done;
   };
 
-  InputLayout Upload(const GroupPlan& plan, int64_t padded_rows, Flight& flight);
+  InputLayout Upload(const GroupPlan& plan, int64_t padded_rows, StepBuffers& buffers);
 
   const ForwardPass& pass_;
   Topology topology_;
   World& world_;
-  std::array<Flight, kStepsInFlight> flights_;
-  std::map<int64_t, std::map<LoraStages, std::unique_ptr<Graph>>> graphs_;  // By rows.
+  std::array<StepBuffers, kStepsInFlight> buffers_;
+  std::map<int64_t, std::map<LoraStages, std::unique_ptr<Graph>>> graphs_;  // By row count, then by adapter stages.
   int drafts_ = 0;
   int64_t launched_ = 0;
   int64_t collected_ = 0;

@@ -30,7 +30,7 @@ StepPlan LargestStep(const EngineLimits& limits) {
   int rows_left = limits.max_num_batched_tokens;
   for (int slot = 0; slot < limits.max_num_seqs; ++slot) {
     const int rows = std::min(limits.max_model_len, rows_left - (limits.max_num_seqs - 1 - slot));
-    group.sequences.push_back({.slot = slot, .rows = rows, .sample = true, .limit = limits.max_model_len});
+    group.sequences.push_back({.sequence_index = slot, .rows = rows, .sample = true, .limit = limits.max_model_len});
     rows_left -= rows;
   }
   std::ranges::reverse(group.sequences);

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import json
 import os
+import random
 import re
 import resource
 import signal
@@ -69,10 +70,6 @@ def test_saved_forms_give_the_clean_result(tmp_path):
         text.replace("\n", "\r").encode(),
         ("\n" + text.replace("\n", " \n\t\n\ufeff")).encode(),
         text.rstrip().encode(),
-        crlf.encode("utf-16"),
-        text.encode("utf-16-le"),
-        codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-        text.encode("utf-32"),
         as_text(request | dict(adapter=None, top_k=-1.0) for request in requests).encode(),
     ]
     for number, form in enumerate(forms):
@@ -83,11 +80,84 @@ def test_saved_forms_give_the_clean_result(tmp_path):
     assert {json.loads(row)["id"] for row in rows(tmp_path / "0.jsonl")} == {request["id"] for request in requests}
 
 
-@pytest.mark.parametrize("content, cause", [(gzip.compress(b"{}", mtime=0), "compressed"), (b"\xff\xfe{\0}", "UTF-16")])
-def test_an_unreadable_input_is_named(tmp_path, content, cause):
+TEXT = as_text([dict(id="a", prompt_token_ids=[5], max_tokens=1), dict(id="é", prompt_token_ids=[5], max_tokens=1)])
+WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+
+
+@pytest.mark.parametrize(
+    "content, line",
+    [pytest.param(TEXT.encode(encoding), 1, id=encoding) for encoding in WIDE]
+    + [
+        pytest.param(TEXT.encode("cp1252"), 2, id="cp1252"),
+        pytest.param(TEXT.encode() + TEXT.encode("utf-16"), 3, id="joined"),
+        pytest.param(gzip.compress(TEXT.encode(), mtime=0), 1, id="gzip"),
+    ],
+)
+def test_an_input_that_is_not_utf8_is_refused_with_the_cure(tmp_path, content, line):
     (tmp_path / "in.jsonl").write_bytes(content)
+    (tmp_path / "out.jsonl").write_text("earlier")
+    status, output = run(tmp_path, "--overwrite")
+    assert status == 1 and all(part in output for part in (f"line {line}:", "not UTF-8", "iconv", "unpack")), output
+    assert (tmp_path / "out.jsonl").read_text() == "earlier"
+
+
+def test_a_value_of_the_wrong_type_is_never_converted(tmp_path):
+    wrong = {
+        "prompt_token_ids entry 0 must be a whole number, not an array": dict(prompt_token_ids=[[5, 6], [7]]),
+        "prompt_token_ids entry 1 must be a whole number, not null": dict(prompt_token_ids=[5, None]),
+        "prompt_token_ids must be a list, not 5": dict(prompt_token_ids=5),
+        "prompt_token_ids is missing": dict(prompt_token_ids=None),
+        'max_tokens must be a whole number, not "8"': dict(max_tokens="8"),
+        "max_tokens must be a whole number, not 1.5": dict(max_tokens=1.5),
+        "n must be a whole number, not true": dict(n=True),
+        'temperature must be a number, not "0,7"': dict(temperature="0,7"),
+        "temperature must be below": dict(temperature=1e300),
+        'ignore_eos must be true or false, not "false"': dict(ignore_eos="false"),
+        "seed must be a whole number of 64 bits": dict(seed=2**64),
+        "adapter must be a string, not 1": dict(adapter=1),
+        'unknown field "maxTokens"; did you mean "max_tokens"': dict(maxTokens=1),
+        'unknown field "stream"': dict(stream=True),
+        "the engine takes prompt_token_ids": dict(prompts=[dict(token_ids=[5])]),
+    }
+    lines = [dict(id=cause, prompt_token_ids=[5], max_tokens=1) | fields for cause, fields in wrong.items()]
+    (tmp_path / "in.jsonl").write_text(as_text(lines))
+    assert run(tmp_path)[0] == 1
+    errors = {row["id"]: row.get("error", "") for row in map(json.loads, rows(tmp_path / "out.jsonl"))}
+    assert errors.keys() == wrong.keys() and not {cause: said for cause, said in errors.items() if cause not in said}
+
+
+def test_ids_come_back_exactly_as_given_and_resume(tmp_path):
+    rng = random.Random(0)
+    ids = ["7", '"7"', "-7", "1.50", "1e3", "0.1000000000000000055", '""', r'"a\"b\\c\n"', '"😀"']
+    ids += [str(2**bits + step) for bits in (53, 63, 64) for step in (-1, 0, 1)]
+    ids += [str(rng.choice([-1, 1]) * rng.getrandbits(bits)) for bits in range(65, 900, 90)]
+    (tmp_path / "in.jsonl").write_text(
+        "".join(f'{{"top_p": 0.5, "id": {id}, "prompt_token_ids": [5], "max_tokens": 1, "seed": 1}}\n' for id in ids)
+    )
+    assert run(tmp_path)[0] == 0
+    whole = rows(tmp_path / "out.jsonl")
+    assert sorted(re.match(r'{"id":(.*?),"index"', row)[1] for row in whole) == sorted(ids)
+    (tmp_path / "out.jsonl").write_text("".join(row + "\n" for row in whole[::2]))
+    assert run(tmp_path, "--resume")[0] == 0
+    assert rows(tmp_path / "out.jsonl") == whole
+
+
+@pytest.mark.parametrize("first, second", [('"a"', r'"\u0061"'), (2**70, 2**70), ("1.5", "1.50"), (3, "null")])
+def test_a_repeated_id_is_refused_before_anything_runs(tmp_path, first, second):
+    lines = (f'{{"id": {id}, "prompt_token_ids": [5], "max_tokens": 1}}\n' for id in (first, '"other"', second))
+    (tmp_path / "in.jsonl").write_text("".join(lines))
     status, output = run(tmp_path)
-    assert status == 1 and cause in output
+    assert status == 1 and re.search("line 3 repeats the id .* of line 1", output), output
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_repeated_id_in_a_pipe_stops_the_job_and_leaves_it_resumable(folder):
+    text = (folder / "in.jsonl").read_text()
+    with start("/dev/stdin", folder / "out.jsonl", stdin=subprocess.PIPE) as job:
+        output = job.communicate(text + text, timeout=120)[1]
+    assert job.returncode == 1 and 'line 7 repeats the id "0" of line 1' in output, output
+    assert run(folder, "--resume")[0] == 0
+    assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
 
 
 def test_nothing_is_overwritten_unasked(folder):
@@ -124,15 +194,13 @@ def test_resume_from_any_byte_loses_and_repeats_nothing(folder):
         assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
 
 
-def test_resume_remembers_failures_and_refuses_ambiguous_ids(tmp_path):
+def test_resume_remembers_failures(tmp_path):
     (tmp_path / "in.jsonl").write_text(
         '{"prompt_token_ids": []}\n{"id": "a", "prompt_token_ids": [1], "max_tokens": 1}\n'
     )
     for _ in range(2):
         status, output = run(tmp_path, "--resume")
         assert status == 1 and "1 of 2 requests failed" in output and len(rows(tmp_path / "out.jsonl")) == 2
-    (tmp_path / "in.jsonl").write_text('{"id": "a", "prompt_token_ids": [1], "max_tokens": 1}\n' * 2)
-    assert "repeats the id" in run(tmp_path, "--resume")[1]
 
 
 def test_resume_refuses_a_changed_request_but_not_a_respelt_one(folder):

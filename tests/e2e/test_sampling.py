@@ -81,6 +81,25 @@ def test_a_seed_fixes_the_samples_whatever_the_batch(engine):
     assert len(set(draw([PROMPT, PROMPT]))) == 6
 
 
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["first", "middle", "last"])
+def test_one_seed_gives_different_prompts_independent_noise(engine, place):
+    """At this temperature the noise alone picks the token, so prompts that shared it would all draw the same."""
+    prompts = [[*PROMPT[:place], token, *PROMPT[place:2]] for token in range(VOCABULARY)]
+    samples = engine.generate(prompts, seed=3, temperature=1e6, max_tokens=3, ignore_eos=True)
+    for position in range(3):
+        # Independent uniform draws hit 63% of the vocabulary, give or take 2%.
+        distinct = len({sample.token_ids[position] for sample in samples})
+        assert 0.55 < distinct / VOCABULARY < 0.72
+
+
+def test_a_sample_that_is_sent_again_as_a_prompt_goes_on_as_it_would_have(engine):
+    fields = dict(seed=11, n=2, temperature=2, repetition_penalty=1.2, ignore_eos=True)
+    for whole in engine.generate([PROMPT], max_tokens=24, **fields):
+        for done in (1, 2, 10, 23):
+            rest = engine.generate([PROMPT + whole.token_ids[:done]], max_tokens=24 - done, **fields)[whole.index]
+            assert rest.token_ids == whole.token_ids[done:]
+
+
 def test_stop_tokens_and_eos_end_a_sample_and_are_kept(engine):
     fields = dict(seed=list(range(32)), max_tokens=60, temperature=3)
     free = engine.generate([PROMPT] * 32, ignore_eos=True, **fields)

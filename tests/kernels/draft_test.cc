@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "kernels/draft_args.h"
 #include "tests/kernels/fixture.h"
 
@@ -10,6 +12,7 @@ class DraftTest : public KernelTest {};
 TEST_P(DraftTest, ASequenceGoesOnWhileItsDraftsAreRight) {
   constexpr int kCount = 70;
   constexpr int kDrafts = 3;
+  constexpr uint64_t kSeed = 0x123456789abcdef;
   constexpr int kRows = kDrafts + 1;
   const std::vector<int32_t> slots = Shuffled(kCount);
   std::vector<DraftSequence> sequences;
@@ -32,6 +35,7 @@ TEST_P(DraftTest, ASequenceGoesOnWhileItsDraftsAreRight) {
   const Tensor samples = Structs(std::vector<SampleRow>(kCount));
   const Tensor draft_samples = Structs(std::vector<SampleRow>(kCount));
   Tensor state = Ints(before);
+  Tensor seeds = Structs(std::vector<uint64_t>(kCount, kSeed));
   Tensor got_counts = ints(kCount, 9);
   const Tensor last_rows = ints(kCount, 9);
   std::vector<Tensor> step;  // Tokens, positions, sequences and next tokens.
@@ -42,6 +46,7 @@ TEST_P(DraftTest, ASequenceGoesOnWhileItsDraftsAreRight) {
                     .drafts = kDrafts,
                     .sequences = described.view().as<DraftSequence>(),
                     .state = state.ints(),
+                    .seeds = seeds.view().as<uint64_t>(),
                     .step = {step[0].ints(), step[1].ints(), step[2].ints()},
                     .next_tokens = step[3].ints(),
                     .samples = samples.view().as<SampleRow>(),
@@ -69,12 +74,14 @@ TEST_P(DraftTest, ASequenceGoesOnWhileItsDraftsAreRight) {
   std::vector<int32_t> after = before;
   std::vector<int32_t> positions(kCount * kRows);
   std::vector<int32_t> next_tokens(kCount * kRows);
+  std::vector<uint64_t> seeds_after(kCount, kSeed);
   std::vector<int32_t> deepest(kCount, -1);
   for (int i = 0; i < kCount; ++i) {
     int32_t* mine = &after[slots[i] * (kDrafts + 2)];
     for (int row = 0; row < counts[i]; ++row) {
       positions[i * kRows + row] = mine[0]++;
       next_tokens[i * kRows + row] = mine[1] = drawn(i, row);
+      seeds_after[slots[i]] = SeedAfter(seeds_after[slots[i]], mine[0], mine[1]);
     }
     if (counts[i] == 0) continue;
     std::fill_n(mine + 2, kDrafts, 7);
@@ -82,6 +89,9 @@ TEST_P(DraftTest, ASequenceGoesOnWhileItsDraftsAreRight) {
   }
   ExpectInts("counts", got_counts, counts);
   ExpectInts("state", state, after);
+  std::vector<int32_t> seed_words(2 * kCount);
+  std::memcpy(seed_words.data(), seeds_after.data(), kCount * sizeof(uint64_t));
+  ExpectInts("seeds", seeds, seed_words);
   ExpectInts("positions", step[1], positions);
   ExpectInts("next tokens", step[3], next_tokens);
   ExpectInts("sequences of the head's next pass", deeper[2], deepest);

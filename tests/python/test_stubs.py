@@ -1,6 +1,8 @@
 import subprocess
 from pathlib import Path
 
+from moiety.request_schema import FIELDS, RequestFields
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -14,3 +16,8 @@ def test_committed_stubs_describe_the_current_protos(tmp_path):
 
     assert len(descriptors(tmp_path)) == len(list(ROOT.glob("proto/moiety/v1/*.proto")))
     assert descriptors(ROOT / "python") == descriptors(tmp_path), "run scripts/generate_stubs.sh"
+
+
+def test_the_typed_keywords_are_the_fields_of_the_proto():
+    keywords = RequestFields.__optional_keys__ - {"id", "raise_errors"}
+    assert keywords == {field.name for field in FIELDS}, "run scripts/generate_stubs.sh"

@@ -10,7 +10,8 @@ from moiety.gateway.choices import Choice, Prompt, Token
 from moiety.gateway.engine import Caller
 from moiety.gateway.errors import ApiError
 from moiety.gateway.schema import MAX_CHOICES, ChatRequest, CompletionRequest
-from moiety.generation import Generation, RequestFields
+from moiety.generation import Generation
+from moiety.request_schema import RequestFields, fields_set_on
 from moiety.text import ChatPrompt, Tokenizer
 from moiety.v1 import engine_pb2
 
@@ -135,20 +136,10 @@ class Job:
         if max_tokens is None and isinstance(request, CompletionRequest):
             room = self._facts.max_model_len - max(len(prompt.token_ids) for prompt in self.prompts)
             max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room)
-        return RequestFields(
-            id=list(self._positions),
-            adapter=adapter,
-            max_tokens=1 if max_tokens == 0 else max_tokens,
-            n=request.n,
-            temperature=request.temperature,
-            top_p=request.top_p,
-            top_k=request.top_k,
-            min_p=request.min_p,
-            repetition_penalty=request.repetition_penalty,
-            seed=None if request.seed is None else request.seed % 2**64,
-            stop_token_ids=request.stop_token_ids,
-            ignore_eos=request.ignore_eos,
-            prompt_logprobs=self._scored,
-            logprobs_mode=request.logprobs_mode,
-            return_routed_experts=request.return_routed_experts,
-        )
+        fields = fields_set_on(request)
+        fields["id"] = list(self._positions)
+        fields["adapter"] = adapter
+        fields["max_tokens"] = 1 if max_tokens == 0 else max_tokens
+        fields["seed"] = None if request.seed is None else request.seed % 2**64
+        fields["prompt_logprobs"] = self._scored
+        return fields

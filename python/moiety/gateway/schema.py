@@ -1,6 +1,9 @@
-"""The fields of the two kinds of request. Any other is refused by name, unless its value asks for nothing."""
+"""The bodies of the gateway's completion and chat requests.
 
-from typing import Annotated, Any, Literal, TypeVar
+An unknown field is refused by name. So is a field of OpenAI's that the engine lacks, unless its value turns it off.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import pydantic
 import pydantic_core
@@ -8,6 +11,7 @@ from pydantic import Field
 
 from moiety.errors import did_you_mean
 from moiety.gateway.errors import ApiError
+from moiety.request_schema import FIELDS, fields_set_on
 
 MAX_CHOICES = 4096
 
@@ -67,17 +71,27 @@ class StreamOptions(_Object):
     include_usage: bool = False
 
 
-class Request(_Object):
-    """What both kinds share. The engine checks the ranges of its own fields."""
+if TYPE_CHECKING:
+    _EngineFields = _Object  # A type checker cannot follow create_model.
+else:
+    # Every field of engine.proto, unset by default. The adapter is chosen through `model`.
+    _EngineFields = pydantic.create_model(
+        "_EngineFields",
+        __base__=_Object,
+        **{f.name: ((list[f.kind] if f.repeated else f.kind) | None, None) for f in FIELDS if f.name != "adapter"},
+    )
+
+
+class Request(_EngineFields):
+    """What completions and chats share.
+
+    An engine field is declared again here only if the gateway reads it too. The rest pass through to the engine, which
+    checks their ranges.
+    """
 
     model: str = Field(min_length=1, max_length=4096)
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[_Stop] = Field([], max_length=64)
     include_stop_str_in_output: bool = False
@@ -87,7 +101,6 @@ class Request(_Object):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: _Alternatives | None = None
-    logprobs_mode: Literal["processed_logprobs", "temperature_logprobs", "raw_logprobs"] = "processed_logprobs"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_routed_experts: bool = False
@@ -99,8 +112,10 @@ class Request(_Object):
         return [stop] if isinstance(stop, str) else stop
 
     def _check_alternatives(self, name: str, count: int) -> None:
-        """The engine scores only the token that it chose, which is the best one when it decodes greedily."""
-        if count > (self.temperature == 0 and self.repetition_penalty == 1):
+        """The engine reports only the token that it chose. That is the top alternative under plain greedy decoding."""
+        fields = fields_set_on(self)
+        greedy = fields.get("temperature") == 0 and fields.get("repetition_penalty", 1) == 1
+        if count > (1 if greedy else 0):
             message = (
                 f"{name}={count} asks for alternatives to generated tokens, which the engine does not report; "
                 f"{name}=0 gives the log-probability of each generated token"

@@ -88,7 +88,9 @@ def generate(model, requests, layout="single", *flags, adapters=None, device="cp
         assert returncode == 0 or not check, output
         lines = results.read_text().splitlines() if results.exists() else []
         summary = json.loads(report.read_text()) if report.exists() else None
-        return Run(returncode, output, [json.loads(line) for line in lines], summary)
+        # Tests compare results across checkpoints, adapter formats and flags, which `computed_by` tells apart.
+        rows = [{key: value for key, value in json.loads(line).items() if key != "computed_by"} for line in lines]
+        return Run(returncode, output, rows, summary)
 
 
 def serve(model, layout="single", *flags, adapters=None, device="cpu", **options):

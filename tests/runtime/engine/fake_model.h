@@ -151,6 +151,7 @@ class Model final : public Executor {
     int32_t last_token = 0;
     int position = 0;  // Of that token.
     int good_drafts = 0;
+    uint64_t seed = 0;  // Has taken in the last token.
   };
   struct Group {
     std::vector<std::vector<Cell>> cells;  // [pool][page * page_tokens + token]
@@ -167,12 +168,12 @@ class Model final : public Executor {
     EXPECT_TRUE(std::ranges::is_sorted(plan.sequences, {}, kind));
     std::set<int> slots;
     for (const SequenceStep& step : plan.sequences) {
-      EXPECT_TRUE(slots.insert(step.slot).second && step.rows > 0 && step.limit < limits_.max_model_len);
+      EXPECT_TRUE(slots.insert(step.sequence_index).second && step.rows > 0 && step.limit < limits_.max_model_len);
       EXPECT_TRUE(step.verifies ? step.rows == limits_.draft_tokens + 1 : step.position + step.rows <= step.limit);
     }
     std::set<std::tuple<int, int, int>> places;
     for (const PageUpdate& update : plan.pages)
-      EXPECT_TRUE(places.emplace(update.pool, update.slot, update.index).second);
+      EXPECT_TRUE(places.emplace(update.pool, update.sequence_index, update.index).second);
     int64_t most_updates = 0;
     for (const PoolShape& pool : pools_) most_updates += PagesInStep(pool, limits_, limits_.max_num_seqs);
     EXPECT_LE(std::ssize(plan.pages), most_updates);
@@ -180,7 +181,7 @@ class Model final : public Executor {
 
   Cell& CellOf(Group& group, const SequenceStep& step, size_t pool, int position) const {
     const int tokens = pools_[pool].page_tokens;
-    return group.cells[pool].at(group.slots.at(step.slot).pages[pool].at(position / tokens) * tokens +
+    return group.cells[pool].at(group.slots.at(step.sequence_index).pages[pool].at(position / tokens) * tokens +
                                 position % tokens);
   }
 
@@ -209,21 +210,23 @@ class Model final : public Executor {
   }
 
   GroupResult Run(const GroupPlan& plan, LoraStages stages, Group& group) {
-    std::set<int> seated;
+    std::set<int> admitted;
     for (const PageUpdate& update : plan.pages) {
-      std::vector<int32_t>& table = group.slots.at(update.slot).pages.at(update.pool);
+      std::vector<int32_t>& table = group.slots.at(update.sequence_index).pages.at(update.pool);
       table.resize(CeilDiv(limits_.max_model_len, pools_[update.pool].page_tokens));
       table.at(update.index) = update.page;
-      if (update.pool == 0 && update.index == 0) seated.insert(update.slot);
+      if (update.pool == 0 && update.index == 0) admitted.insert(update.sequence_index);
     }
-    for (const SeenTokens& seen : plan.seen) group.slots[seen.slot].seen = {seen.tokens.begin(), seen.tokens.end()};
+    for (const SeenTokens& seen : plan.seen)
+      group.slots[seen.sequence_index].seen = {seen.tokens.begin(), seen.tokens.end()};
     GroupResult result;
     std::span<const int32_t> tokens = plan.tokens;
     for (const SequenceStep& step : plan.sequences) {
       const uint64_t weights = WeightsFor(step, stages);
-      const int first = step.verifies ? group.slots.at(step.slot).position : step.position;
+      const int first = step.verifies ? group.slots.at(step.sequence_index).position : step.position;
       const Cell before = Read(group, step, std::min(first, step.limit), weights);
-      EXPECT_TRUE(before.weights != 0 || (mixed_allowed && !seated.contains(step.slot))) << "other weights' work";
+      EXPECT_TRUE(before.weights != 0 || (mixed_allowed && !admitted.contains(step.sequence_index)))
+          << "other weights' work";
       RunRows(plan, step, tokens.first(step.rows), before, weights, group, result);
       tokens = tokens.subspan(step.rows);
     }
@@ -238,10 +241,12 @@ class Model final : public Executor {
   // `cell` is what Read gave.
   void RunRows(const GroupPlan& plan, const SequenceStep& step, std::span<const int32_t> tokens, Cell cell,
                uint64_t weights, Group& group, GroupResult& result) {
-    Slot& slot = group.slots.at(step.slot);
+    Slot& slot = group.slots.at(step.sequence_index);
     const bool drafting = limits_.draft_tokens > 0;
     const int first = step.verifies ? slot.position : step.position;
     EXPECT_GE(first, step.position);
+    if (!step.verifies) slot.seed = step.sampling.seed;
+    if (!step.verifies && tokens[0] == kLastSampled) slot.seed = SeedAfter(slot.seed, first, slot.last_token);
     const size_t sampled_before = result.tokens.size();
     bool accepted = true;
     for (int row = 0; row < step.rows; ++row) {
@@ -260,6 +265,7 @@ class Model final : public Executor {
       if (samples) {
         Sample(step, cell, weights, slot, result);
         slot.position = first + row + 1;
+        slot.seed = SeedAfter(slot.seed, slot.position, slot.last_token);
         accepted = slot.last_token != kNoToken;
       }
       if (drafting) cell.next = samples ? slot.last_token : last ? step.next_token : tokens[row + 1];
@@ -294,8 +300,7 @@ class Model final : public Executor {
 
   void Sample(const SequenceStep& step, const Cell& last, uint64_t weights, Slot& slot, GroupResult& result) const {
     const bool penalised = step.sampling.repetition_penalty != 1;
-    slot.last_token =
-        Draw(last.context, weights, step.sampling.seed, penalised ? slot.seen.size() : 0, limits_.vocab_size);
+    slot.last_token = Draw(last.context, weights, slot.seed, penalised ? slot.seen.size() : 0, limits_.vocab_size);
     if (last.token == poison) slot.last_token = kNoToken;
     if (penalised) slot.seen.insert(slot.last_token);
     result.tokens.push_back(slot.last_token);

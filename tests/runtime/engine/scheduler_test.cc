@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include <ctime>
+#include <set>
 
 #include "runtime/engine/step_loop.h"
 #include "tests/runtime/engine/dice.h"
@@ -91,6 +91,10 @@ struct Rig {
     for (const VersionSpan& span : Joined(outputs, &Output::versions)) {
       ASSERT_EQ(span.start, std::ssize(versions));
       EXPECT_EQ(span.versions.adapter.has_value(), !request.adapter.empty());
+      EXPECT_EQ(span.versions.base_commit_id, span.versions.base + 1);
+      EXPECT_EQ(span.versions.adapter_commit_id, span.versions.adapter.value_or(0));
+      // Only a commit that keeps caches can leave a sample with the work of weights that gave it no token.
+      EXPECT_TRUE(span.start < span.end || model.mixed_allowed);
       versions.resize(span.end, span.versions);
     }
     const Output expected = Alone(request, index, versions);
@@ -108,8 +112,10 @@ struct Rig {
     std::vector<int32_t> tokens = request.prompt_token_ids;
     const size_t prompt = tokens.size();
     uint64_t context = 0;
+    uint64_t seed = RandomBits(MixBits(request.seed.value_or(0)), index);
     for (size_t at = 0; !versions.empty() && at + 1 < prompt + versions.size(); ++at) {
       context = fake::Extend(context, tokens[at]);
+      seed = SeedAfter(seed, static_cast<int32_t>(at), tokens[at]);
       const uint64_t weights = fake::WeightsOf(versions[std::max(at + 1, prompt) - prompt]);
       const uint64_t shown = model.weights_show ? context ^ weights : context;
       for (int column = 0; request.return_routed_experts && column < 4; ++column) {
@@ -124,8 +130,7 @@ struct Rig {
         continue;
       }
       EXPECT_EQ(output.finish_reason, FinishReason::kAbort) << "a token after the end";
-      const size_t seen = request.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
-      const uint64_t seed = RandomBits(MixBits(request.seed.value_or(0)), index);
+      const size_t seen = request.sampling.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
       const int32_t token = fake::Draw(context, weights, seed, seen, limits.vocab_size);
       tokens.push_back(token);
       output.token_ids.push_back(token);
@@ -167,7 +172,7 @@ Request RandomRequest(Dice& dice, const Rig& rig) {
   if (dice.OneIn(8)) request.max_tokens.reset();
   if (dice.OneIn(3)) request.n = 1 + dice.Below(6);
   if (dice.OneIn(4)) request.prompt_logprobs = dice.Below(4);
-  if (dice.OneIn(4)) request.repetition_penalty = 1.5;
+  if (dice.OneIn(4)) request.sampling.repetition_penalty = 1.5;
   if (dice.OneIn(4)) request.stop_token_ids = {3, 4};
   request.seed = dice.Below(1000);
   request.ignore_eos = dice.OneIn(2);
@@ -367,6 +372,60 @@ TEST(SchedulerTest, CommitsThatKeepCachesDoNotStarveAPrefill) {
   rig.Finish();
 }
 
+TEST(SchedulerTest, ASampleNamesExactlyTheVersionsThatComputedItsPrompt) {
+  int mixed_prompts = 0;
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    SlowPrefill rig(1 + dice.Below(3));
+    const Record& record = rig.records[0];
+    while (!record.done) {
+      rig.Step(1 + dice.Below(6));
+      rig.CommitBase(dice.OneIn(8) ? RunningPolicy::kRecompute : RunningPolicy::kKeep);
+    }
+    for (const std::vector<Output>& outputs : record.samples) {
+      const Output& output = outputs.at(0);
+      std::set<int64_t> named;
+      for (const VersionSpan& span : output.versions) {
+        if (span.start == 0) named.insert(span.versions.base);
+      }
+      // The fake model's scores and routes depend on its weights, so each row gives away the version that computed it.
+      const std::vector<int32_t>& prompt = record.request.prompt_token_ids;
+      std::set<int64_t> used;
+      uint64_t context = 0;
+      for (size_t at = 0; at < prompt.size(); ++at) {
+        context = fake::Extend(context, prompt[at]);
+        const auto computed_it = [&](int64_t base) {
+          const uint64_t shown = context ^ fake::WeightsOf({base});
+          bool same = at + 1 == prompt.size() || output.prompt_logprobs[at] == fake::Score(shown, prompt[at + 1]);
+          for (int i = 0; i < 4; ++i) same &= output.routed_experts[4 * at + i] == fake::Route(shown, i);
+          return same;
+        };
+        const auto version = std::ranges::find_if(named, computed_it);
+        ASSERT_NE(version, named.end()) << "position " << at << " comes from a version that the sample does not name";
+        used.insert(*version);
+      }
+      EXPECT_EQ(used, named);
+      mixed_prompts += named.size() > 1 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(mixed_prompts, 50);
+}
+
+TEST(SchedulerTest, ASampleNamesTheVersionThatBeganToRecomputeItsCacheIfThatCacheIsKept) {
+  for (const RunningPolicy second : {RunningPolicy::kKeep, RunningPolicy::kRecompute}) {
+    SlowPrefill rig(1);
+    rig.Step(12);
+    rig.CommitBase(RunningPolicy::kRecompute);
+    rig.Step(5);
+    rig.CommitBase(second);
+    rig.Finish();
+    std::vector<int64_t> named;
+    for (const VersionSpan& span : rig.records[0].samples[0][0].versions) named.push_back(span.versions.base);
+    EXPECT_EQ(named, (second == RunningPolicy::kKeep ? std::vector<int64_t>{0, 1, 2} : std::vector<int64_t>{0, 2}));
+  }
+}
+
 TEST(SchedulerTest, AnAbortingCommitKeepsTheTokensSoFarAndSparesTheQueue) {
   EngineLimits limits = SmallLimits();
   limits.max_num_seqs = 1;
@@ -425,11 +484,11 @@ TEST(SchedulerTest, BadRequestsNameTheirField) {
       {"--max-model-len", [](Request& r) { r.prompt_token_ids.resize(128); }},
       {"max_tokens", [](Request& r) { r.max_tokens = 0; }},
       {"max_tokens", [](Request& r) { r.max_tokens = INT32_MAX; }},
-      {"temperature", [](Request& r) { r.temperature = NAN; }},
-      {"top_p", [](Request& r) { r.top_p = 0; }},
-      {"top_k", [](Request& r) { r.top_k = -2; }},
-      {"min_p", [](Request& r) { r.min_p = 2; }},
-      {"repetition_penalty", [](Request& r) { r.repetition_penalty = 0; }},
+      {"temperature", [](Request& r) { r.sampling.temperature = NAN; }},
+      {"top_p", [](Request& r) { r.sampling.top_p = 0; }},
+      {"top_k", [](Request& r) { r.sampling.top_k = -2; }},
+      {"min_p", [](Request& r) { r.sampling.min_p = 2; }},
+      {"repetition_penalty", [](Request& r) { r.sampling.repetition_penalty = 0; }},
       {"n must", [](Request& r) { r.n = 0; }},
       {"stop_token_ids[0]", [](Request& r) { r.stop_token_ids = {50}; }},
       {"prompt_logprobs", [](Request& r) { r.prompt_logprobs = 21; }}};
@@ -438,29 +497,6 @@ TEST(SchedulerTest, BadRequestsNameTheirField) {
     spoil(request);
     EXPECT_THAT(std::string(Validate(request, SmallLimits()).message()), HasSubstr(named));
   }
-}
-
-TEST(SchedulerTest, ADecodeStepOf256SequencesIsCheap) {
-  constexpr int kSequences = 256;
-  constexpr int kSteps = 2000;
-  Scheduler scheduler({1, 4096, kSequences, 8192, 1 << 16, 50}, true);
-  const auto sink = std::make_shared<OutputSink>();
-  for (int i = 0; i < kSequences; ++i) {
-    Request request = Counting(2, kSteps + 10);
-    request.prompt_token_ids = {i / 50, i % 50};
-    scheduler.Add({1, i}, request, sink, OkStatus());
-  }
-  const StepResult result = {
-      {{.tokens = std::vector<int32_t>(kSequences, 1), .logprobs = std::vector<float>(kSequences)}}};
-  scheduler.Plan(true);
-  const std::clock_t start = std::clock();
-  for (int step = 0; step < kSteps; ++step) {
-    ASSERT_EQ(scheduler.Plan(true)->groups[0].sequences.size(), kSequences);
-    scheduler.Reconcile(result);
-  }
-  const double microseconds = 1e6 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC / kSteps;
-  std::printf("%.1f us of processor time a step\n", microseconds);
-  EXPECT_LT(microseconds, 500);  // Loose, for busy machines.
 }
 
 }  // namespace

@@ -1,0 +1,72 @@
+"""The fields of a request, read from GenerateRequest in engine.proto.
+
+The client's keywords, the flags of `python -m moiety` and the gateway's body all follow from this, so none of them
+lists the sampling fields. None gives them defaults either: a field that is left out takes the engine's.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from google.protobuf.descriptor import FieldDescriptor
+
+from moiety.v1 import engine_pb2
+from moiety.v1.request_keywords import MessageKeywords
+
+_PYTHON_TYPES: dict[int, type] = {
+    FieldDescriptor.CPPTYPE_INT32: int,
+    FieldDescriptor.CPPTYPE_INT64: int,
+    FieldDescriptor.CPPTYPE_UINT32: int,
+    FieldDescriptor.CPPTYPE_UINT64: int,
+    FieldDescriptor.CPPTYPE_FLOAT: float,
+    FieldDescriptor.CPPTYPE_DOUBLE: float,
+    FieldDescriptor.CPPTYPE_BOOL: bool,
+    FieldDescriptor.CPPTYPE_STRING: str,
+}
+
+
+@dataclass(frozen=True)
+class RequestField:
+    """A field that holds for all the prompts of a call."""
+
+    name: str
+    kind: type  # Of its value, or of each of its values.
+    repeated: bool
+
+
+FIELDS = tuple(
+    RequestField(field.name, _PYTHON_TYPES[field.cpp_type], repeated=isinstance(field.default_value, list))
+    for field in engine_pb2.GenerateRequest.DESCRIPTOR.fields
+    if field.name not in ("prompts", "stream")
+)
+
+
+class RequestFields(MessageKeywords, total=False):
+    """The keywords of `generate` and `stream`. `id` and `seed` take one value, or a list with one for each prompt."""
+
+    id: str | Sequence[str] | None
+    seed: int | Sequence[int] | None
+    raise_errors: bool  # False: a refused prompt's samples carry `error`, and the other prompts go on.
+
+
+def add_flags(command: argparse.ArgumentParser) -> None:
+    """Adds a flag for each field except `n`, which only some commands can use."""
+    group = command.add_argument_group(
+        "request fields",
+        "As in docs/api.md, with the engine's defaults: temperature 1 (0 is greedy), no truncation, and as many tokens "
+        "as the context has room for.",
+    )
+    for field in FIELDS:
+        flag = "--" + field.name.replace("_", "-")
+        if field.kind is bool:
+            group.add_argument(flag, action="store_true", default=None)
+        elif field.name != "n":
+            metavar = {int: "N", float: "X", str: "NAME"}[field.kind]
+            group.add_argument(flag, type=field.kind, nargs="+" if field.repeated else None, metavar=metavar)
+
+
+def fields_set_on(source: Any) -> RequestFields:
+    """The request fields among the attributes of `source`, such as parsed flags, leaving out those that are None."""
+    values = {field.name: getattr(source, field.name, None) for field in FIELDS}
+    return cast(RequestFields, {name: value for name, value in values.items() if value is not None})
