@@ -1,4 +1,5 @@
-// Host memory in large amounts. Linux answers too large a demand by killing a process, so we ask first.
+// Measures and allocates large amounts of host memory. Linux kills a process that takes too much, so callers check
+// first.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +15,14 @@ struct HostMemoryInfo {
   int64_t total_bytes = 0;
 };
 
-// The tightest of the machine and of every control group (v1 or v2) around the process. File caches count as free.
-// `root` goes before /proc and /sys.
+// The smallest figures among the machine and every control group (v1 or v2) that contains the process. File caches
+// count as free. Tests set `root` to a folder that holds their own /proc and /sys.
 HostMemoryInfo HostMemory(const std::string& root = "");
 
-// RESOURCE_EXHAUSTED, naming `purpose` and ending in `advice`, unless `bytes` more fit with a margin.
+// OK if `bytes` more fit with a margin. Otherwise RESOURCE_EXHAUSTED, with a message that has `purpose` and `advice`.
 Status RequireHostBytes(int64_t bytes, const std::string& purpose, const std::string& advice);
 
-// Zeroed pages that exist already. They are huge ones where Linux has them, which are several times faster to get.
+// Zeroed memory whose pages are already faulted in. They are huge pages where Linux offers those, which is faster.
 StatusOr<std::shared_ptr<void>> AllocatePages(int64_t bytes);
 
 }  // namespace moiety

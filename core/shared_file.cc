@@ -32,7 +32,7 @@ Status MoveAll(int64_t bytes, const char* what, const Move& move) {
   return OkStatus();
 }
 
-// In small pieces, since a thread that maps memory, or starts another, waits for the one under way.
+// Unmaps in small pieces, because each munmap blocks every thread of the process that maps memory or starts a thread.
 void Unmap(const std::byte* data, int64_t bytes) {
   for (int64_t done = 0; done < bytes; done += kUnmapStepBytes) {
     munmap(const_cast<std::byte*>(data) + done, std::min(kUnmapStepBytes, bytes - done));
@@ -100,7 +100,8 @@ StatusOr<std::byte*> WritableMapping::Writable(int64_t offset, int64_t bytes, bo
   MOIETY_CHECK(offset >= 0 && offset + bytes <= bytes_, "a write lies outside its mapping");
   std::byte* const start = data_ + offset;
   if (warm) return start;
-  // One call in place of a fault for each page, and an error in place of SIGBUS. Linux knows it since 5.14.
+  // This costs one call instead of a fault for each page, and gives an error instead of SIGBUS. Linux before 5.14
+  // answers EINVAL.
   const int64_t before = offset % sysconf(_SC_PAGESIZE);
   if (madvise(start - before, before + bytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return start;
   return absl::ResourceExhaustedError("the host has no memory left for staging");

@@ -1,4 +1,4 @@
-// Memory that one process of a host fills and the others map.
+// Shared memory between the processes of one host: one creates and fills a file in memory, and the others map it.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ struct SharedFileAddress {
   std::string name;  // Unique, so that a reused pid or descriptor is noticed.
 };
 
-// A memfd: /dev/shm is tiny in containers, and leaves files behind after a crash.
+// A memfd, because /dev/shm is tiny in containers and keeps its files after a crash.
 class SharedFile {
  public:
   static StatusOr<std::unique_ptr<SharedFile>> Create();
@@ -39,10 +39,11 @@ class SharedFile {
   SharedFileAddress address_;
 };
 
-// Lets threads fill a file side by side, where Write takes one at a time. The file cannot be sealed while this lives.
+// Lets several threads fill a file at once, whereas Linux runs calls of Write one at a time. The file cannot be sealed
+// while this mapping exists.
 class WritableMapping {
  public:
-  // Of the file's first `bytes`.
+  // Maps the file's first `bytes`.
   static StatusOr<std::shared_ptr<WritableMapping>> Create(const SharedFile& file, int64_t bytes);
   WritableMapping(const WritableMapping&) = delete;
   WritableMapping& operator=(const WritableMapping&) = delete;
@@ -50,7 +51,8 @@ class WritableMapping {
 
   const std::byte* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
-  // Where to write those bytes, or an error if the host has no pages for them. If `warm`, they exist. Any thread.
+  // Allocates the pages of this range and returns its address, or an error if the host has no memory left. `warm` says
+  // that the pages exist already. Thread-safe.
   StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes, bool warm);
 
  private:

@@ -104,7 +104,10 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
   pushes.SetObserver([&metrics](const PushRequest& push, const StatusOr<Committed>& outcome) {
     metrics.NotePush(push.target.base, outcome);
   });
-  const auto generation = MakeEngineService(engine, access, FactsOf(worker), std::bind_front(&Metrics::Time, &metrics));
+  EngineFacts facts = FactsOf(worker);
+  facts.add_status = [&pushes](v1::StatusResponse& status) { AddOpenPushes(pushes, status); };
+  const auto generation =
+      MakeEngineService(engine, access, std::move(facts), std::bind_front(&Metrics::Time, &metrics));
   const auto weights = MakeWeightsService(pushes, access);
   const auto balance = MakeBalanceService(*leader->balancer, access);
   ASSIGN_OR_RETURN(const auto listener,

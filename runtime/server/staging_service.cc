@@ -2,10 +2,13 @@
 
 #include <grpcpp/server_context.h>
 
+#include <string>
+#include <vector>
+
 #include "core/text.h"
 #include "moiety/v1/weights.grpc.pb.h"
 #include "runtime/server/access.h"
-#include "runtime/server/chunk_message.h"
+#include "runtime/server/report_reason.h"
 #include "runtime/sync/inbox.h"
 #include "runtime/sync/rank_sync.h"
 #include "runtime/worker/worker.h"
@@ -15,40 +18,99 @@ namespace {
 
 using Reader = grpc::ServerReader<grpc::ByteBuffer>;
 
-// The sender's device memory that one stream has mapped.
-class HandedMemory {
- public:
-  explicit HandedMemory(const RankSync& rank) : rank_(rank) {}
+Status SenderGone() {
+  return WithReason(absl::AbortedError("a sender went away in the middle of an upload"), reason::kSenderGone);
+}
 
-  StatusOr<Handover> Open(const v1::DeviceMemory& message) {
-    Device& device = rank_.worker().backend().device();
-    if (!memory_.mapping || handle_ != message.cuda_ipc_handle()) {
-      memory_ = {};
-      handle_ = message.cuda_ipc_handle();
-      StatusOr<ForeignMemory> opened = device.OpenForeign(handle_);
-      if (!opened.ok()) {
-        return Status(opened.status().code(),
-                      absl::StrCat("cannot open the CUDA IPC handle: ", opened.status().message(),
-                                   "; it must come from a living process of this host, on a GPU that the host's first "
-                                   "rank uses or can reach as a peer. Other transports need none of this"));
+// The result points into `message`.
+Chunk ToChunk(const v1::Chunk& message) {
+  Chunk chunk{.checksum = message.checksum(), .written = message.written(), .data = {message.data()}};
+  if (message.has_transfer_offset()) chunk.transfer_offset = message.transfer_offset();
+  for (const v1::Extent& extent : message.extents()) {
+    chunk.extents.push_back(
+        {extent.tensor(), extent.offset(), extent.size(), extent.repeats(), extent.stride(), extent.whole_tensors()});
+  }
+  return chunk;
+}
+
+// One call of Upload: passes each chunk to the inbox of its push.
+class UploadCall {
+ public:
+  UploadCall(const RankSync& rank, const grpc::ServerContext& context, Reader& reader)
+      : rank_(rank), context_(context), reader_(reader) {}
+
+  Status Run() {
+    v1::Chunk message;
+    for (grpc::ByteBuffer buffer; reader_.Read(&buffer); buffer.Clear()) {
+      if (!grpc::SerializationTraits<v1::Chunk>::Deserialize(&buffer, &message).ok()) {
+        return Invalid("an uploaded message is not a moiety.v1.Chunk");
       }
-      memory_ = *std::move(opened);
+      RETURN_IF_ERROR(Receive(message));
     }
-    const int64_t offset = message.offset();
-    if (offset < 0 || offset > memory_.bytes) {
-      return Invalid("the offset ", offset, " lies outside the ", memory_.bytes, " bytes of GPU memory handed over");
-    }
-    return Handover{&device, static_cast<char*>(memory_.mapping.get()) + offset, memory_.bytes - offset,
-                    rank_.handover_threads()};
+    if (!context_.IsCancelled()) return OkStatus();
+    ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, FindInbox(message));
+    return inbox->Fail(SenderGone());
   }
 
  private:
+  StatusOr<std::shared_ptr<Inbox>> FindInbox(const v1::Chunk& message) const {
+    return rank_.FindInbox(message.push_id());
+  }
+
+  Status Receive(const v1::Chunk& message) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, FindInbox(message));
+    Chunk chunk = ToChunk(message);
+    if (message.has_device()) {
+      const StatusOr<Handover> handover = OpenDeviceMemory(message.device());
+      if (chunk.extents.empty()) return handover.status();  // The sender only asks whether the handle opens.
+      if (!handover.ok()) return inbox->Fail(handover.status());
+      chunk.handover = *handover;
+    }
+    std::vector<grpc::Slice> slices;
+    if (message.data_follows()) {
+      grpc::ByteBuffer buffer;
+      if (!reader_.Read(&buffer)) return inbox->Fail(SenderGone());
+      if (!buffer.Dump(&slices).ok()) return inbox->Fail(absl::InternalError("gRPC gave an unreadable message"));
+      for (const grpc::Slice& slice : slices) {
+        chunk.data.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
+      }
+    }
+    return inbox->Accept(chunk);
+  }
+
+  // The sender's allocation stays mapped until the call ends or names another.
+  StatusOr<Handover> OpenDeviceMemory(const v1::DeviceMemory& message) {
+    Device& device = rank_.worker().backend().device();
+    if (!mapped_.mapping || mapped_handle_ != message.cuda_ipc_handle()) {
+      mapped_ = {};
+      mapped_handle_ = message.cuda_ipc_handle();
+      StatusOr<ForeignMemory> opened = device.OpenForeign(mapped_handle_);
+      if (!opened.ok()) {
+        const std::string advice =
+            "; it must come from a living process of this host, on a GPU that the host's first rank uses or can reach "
+            "as a peer. Other transports need none of this";
+        return WithReason({opened.status().code(),
+                           absl::StrCat("cannot open the CUDA IPC handle: ", opened.status().message(), advice)},
+                          reason::kDeviceMemoryUnreachable);
+      }
+      mapped_ = *std::move(opened);
+    }
+    const int64_t offset = message.offset();
+    if (offset < 0 || offset > mapped_.bytes) {
+      return Invalid("the offset ", offset, " lies outside the ", mapped_.bytes, " bytes of GPU memory handed over");
+    }
+    return Handover{&device, static_cast<char*>(mapped_.mapping.get()) + offset, mapped_.bytes - offset,
+                    rank_.handover_threads()};
+  }
+
   const RankSync& rank_;
-  std::string handle_;
-  ForeignMemory memory_;
+  const grpc::ServerContext& context_;
+  Reader& reader_;
+  std::string mapped_handle_;
+  ForeignMemory mapped_;
 };
 
-// As v1::Staging::Service, but it reads messages unparsed.
+// Stands in for v1::Staging::Service, whose reader would parse the plain bytes after `data_follows` as a Chunk.
 class StagingService final : public grpc::Service {
  public:
   StagingService(const RankSync& rank, const Access& access) : rank_(rank), access_(access) {
@@ -60,33 +122,11 @@ class StagingService final : public grpc::Service {
 
  private:
   grpc::Status Upload(grpc::ServerContext* context, Reader* reader, v1::UploadResponse*) {
-    return access_.Serve(*context, Right::kAdmin, [&] { return Receive(*context, *reader); });
-  }
-
-  Status Receive(const grpc::ServerContext& context, Reader& reader) const {
-    std::string id;
-    HandedMemory handed(rank_);
-    for (grpc::ByteBuffer buffer; reader.Read(&buffer); buffer.Clear()) {
-      std::vector<grpc::Slice> slices;
-      if (!buffer.Dump(&slices).ok()) return absl::InternalError("gRPC gave a message that cannot be read");
-      std::vector<std::string_view> pieces;
-      pieces.reserve(slices.size());
-      for (const grpc::Slice& slice : slices)
-        pieces.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
-      v1::Chunk message;
-      ASSIGN_OR_RETURN(Chunk chunk, ReadChunk(pieces, message));
-      id = message.push_id();
-      ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
-      if (message.has_device()) {
-        const StatusOr<Handover> handover = handed.Open(message.device());
-        if (!handover.ok()) return inbox->Fail(handover.status());
-        chunk.handover = *handover;
-      }
-      RETURN_IF_ERROR(inbox->Accept(chunk));
-    }
-    if (!context.IsCancelled()) return OkStatus();
-    ASSIGN_OR_RETURN(const std::shared_ptr<Inbox> inbox, rank_.FindInbox(id));
-    return inbox->Fail(absl::AbortedError("a sender went away in the middle of an upload"));
+    return access_.Serve(*context, Right::kAdmin, [&] {
+      const Status status = UploadCall(rank_, *context, *reader).Run();
+      const bool ended = absl::IsNotFound(status);
+      return ReportReason(*context, ended ? WithReason(status, reason::kPushNotOpen) : status);
+    });
   }
 
   const RankSync& rank_;

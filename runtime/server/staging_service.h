@@ -1,4 +1,4 @@
-// The gRPC service Staging, on every host's leader.
+// The gRPC service Staging, which receives the bytes of pushes. The first rank of every host serves it.
 #pragma once
 
 #include <memory>

@@ -2,11 +2,17 @@
 
 #include <grpcpp/server_context.h>
 
+#include <chrono>
+#include <future>
+
+#include "core/parallel_for.h"
 #include "core/text.h"
+#include "moiety/v1/engine.pb.h"
 #include "moiety/v1/weights.grpc.pb.h"
 #include "runtime/adapters/registry.h"
 #include "runtime/engine/engine.h"
 #include "runtime/server/access.h"
+#include "runtime/server/report_reason.h"
 #include "runtime/sync/base_reading.h"
 #include "runtime/sync/coordinator.h"
 
@@ -14,6 +20,15 @@ namespace moiety {
 namespace {
 
 using grpc::ServerContext;
+
+constexpr std::chrono::milliseconds kCallerCheckPeriod{20};
+// A client's deadline passes a little before the server's copy of it does.
+constexpr std::chrono::milliseconds kDeadlineSlack{250};
+
+// Whether the caller has cancelled or disconnected. One whose deadline has passed may still ask again.
+bool CallerLeft(const ServerContext& context) {
+  return context.IsCancelled() && context.deadline() > std::chrono::system_clock::now() + kDeadlineSlack;
+}
 
 StatusOr<std::vector<TensorSpec>> ReadSpecs(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors) {
   int64_t count = tensors.size();
@@ -79,15 +94,20 @@ StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
   return request;
 }
 
+void WriteMemory(const SharedFileAddress& address, v1::SharedMemory& message) {
+  message.set_pid(address.pid);
+  message.set_fd(address.fd);
+  message.set_name(address.name);
+}
+
 void WriteDeclaration(const Declared& declared, v1::Declaration& message) {
   message.set_first_tensor(declared.first_tensor);
   for (const std::string& dtype : declared.stored_dtypes) message.add_stored_dtypes(dtype);
   for (const HostLayout& layout : declared.hosts) {
     v1::HostDeclaration& host = *message.add_hosts();
     host.mutable_offsets()->Add(layout.offsets.begin(), layout.offsets.end());
-    host.mutable_memory()->set_pid(layout.file.pid);
-    host.mutable_memory()->set_fd(layout.file.fd);
-    host.mutable_memory()->set_name(layout.file.name);
+    WriteMemory(layout.file, *host.mutable_memory());
+    WriteMemory(layout.transfer, *host.mutable_transfer_memory());
   }
 }
 
@@ -98,21 +118,39 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status BeginPush(ServerContext* context, const v1::BeginPushRequest* message,
                          v1::BeginPushResponse* response) override {
-    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
+    return Serve(*context, [&]() -> Status {
       ASSIGN_OR_RETURN(PushRequest request, ReadRequest(*message));
       ASSIGN_OR_RETURN(std::vector<TensorSpec> specs, ReadSpecs(message->tensors()));
-      ASSIGN_OR_RETURN(const Begun begun, pushes_.Begin(std::move(request), std::move(specs), message->more_tensors()));
-      if (message->dry_run()) return OkStatus();
-      response->set_push_id(begun.id);
+      const PushSender sender{.address = context->peer(), .holds = message->held()};
+      StatusOr<Begun> begun = pushes_.Begin(std::move(request), sender, std::move(specs), message->more_tensors());
+      if (absl::IsNotFound(begun.status()) && !message->same_tensors_as().empty()) {
+        return WithReason(begun.status(), reason::kTensorListUnknown);
+      }
+      if (!begun.ok() || message->dry_run()) return begun.status();
+      if (context->IsCancelled()) return pushes_.Abandon(begun->id);  // Nobody will learn its id.
+      response->set_push_id(begun->id);
       for (const std::string& address : pushes_.addresses()) response->add_hosts()->set_address(address);
-      WriteDeclaration(begun.declared, *response->mutable_declaration());
+      WriteDeclaration(begun->declared, *response->mutable_declaration());
       return OkStatus();
+    });
+  }
+
+  grpc::Status HoldPush(ServerContext* context, grpc::ServerReader<v1::Heartbeat>* reader,
+                        v1::HoldPushResponse*) override {
+    return Serve(*context, [&]() -> Status {
+      v1::Heartbeat first;
+      if (!reader->Read(&first)) return Invalid("HoldPush needs a heartbeat that names the push");
+      v1::Heartbeat next;
+      do {
+        RETURN_IF_ERROR(pushes_.Heartbeat(first.push_id(), first.holder()));
+      } while (reader->Read(&next));
+      return pushes_.Abandon(first.push_id());
     });
   }
 
   grpc::Status DeclareTensors(ServerContext* context, const v1::DeclareTensorsRequest* request,
                               v1::Declaration* response) override {
-    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
+    return Serve(*context, [&]() -> Status {
       ASSIGN_OR_RETURN(const Declared declared, pushes_.Declare(request->push_id(), ReadSpecs(request->tensors())));
       WriteDeclaration(declared, *response);
       return OkStatus();
@@ -120,13 +158,13 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status FlushPush(ServerContext* context, const v1::FlushPushRequest* request, v1::FlushPushResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] { return pushes_.Flush(request->push_id()); });
+    return Serve(*context, [&] { return pushes_.Flush(request->push_id()); });
   }
 
   grpc::Status CommitPush(ServerContext* context, const v1::CommitPushRequest* request,
                           v1::CommitPushResponse* response) override {
-    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
-      ASSIGN_OR_RETURN(const Committed committed, pushes_.Commit(request->push_id()));
+    return Serve(*context, [&]() -> Status {
+      ASSIGN_OR_RETURN(const Committed committed, CommitUnlessCallerLeaves(*context, request->push_id()));
       response->set_version(committed.version);
       response->set_commit_id(committed.commit_id);
       response->set_base_id(committed.base_id);
@@ -139,12 +177,12 @@ class WeightsService final : public v1::Weights::Service {
   }
 
   grpc::Status AbortPush(ServerContext* context, const v1::AbortPushRequest* request, v1::AbortPushResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] { return pushes_.Abort(request->push_id()); });
+    return Serve(*context, [&] { return pushes_.Abort(request->push_id()); });
   }
 
   grpc::Status Checksums(ServerContext* context, const v1::ChecksumsRequest* request,
                          v1::ChecksumsResponse* response) override {
-    return access_.Serve(*context, Right::kAdmin, [&]() -> Status {
+    return Serve(*context, [&]() -> Status {
       ASSIGN_OR_RETURN(const WeightChecksums sums,
                        ReadChecksums(pushes_.context(), {request->names().begin(), request->names().end()}));
       response->set_version(sums.version);
@@ -199,6 +237,24 @@ class WeightsService final : public v1::Weights::Service {
   }
 
  private:
+  template <typename Work>
+  grpc::Status Serve(ServerContext& context, const Work& work) const {
+    return access_.Serve(context, Right::kAdmin, [&] { return ReportReason(context, work()); });
+  }
+
+  // A commit can wait long for running requests, and must not take effect once its trainer has died.
+  StatusOr<Committed> CommitUnlessCallerLeaves(const ServerContext& context, const std::string& id) {
+    std::future<StatusOr<Committed>> commit;
+    RETURN_IF_ERROR(CatchExhaustion([&] {
+      commit = std::async(std::launch::async, [&] { return pushes_.Commit(id); });
+      return OkStatus();
+    }));
+    while (commit.wait_for(kCallerCheckPeriod) != std::future_status::ready && !context.IsCancelled()) {
+    }
+    if (CallerLeft(context)) pushes_.Abandon(id).IgnoreError();
+    return commit.get();
+  }
+
   grpc::Status BetweenSteps(ServerContext* context, Right right, const std::function<Status(StepContext&)>& task) {
     return access_.Serve(*context, right, [&] { return pushes_.context().engine.Call(task); });
   }
@@ -206,7 +262,7 @@ class WeightsService final : public v1::Weights::Service {
   // An unknown name is refused on this thread, since looking for a similar one would hold up a step.
   grpc::Status ChangeAdapter(ServerContext* context, const std::string& name,
                              const std::function<Status(StepContext&)>& task) {
-    return access_.Serve(*context, Right::kAdmin, [&] {
+    return Serve(*context, [&] {
       RETURN_IF_ERROR(adapters_.CheckLoaded(name));
       return pushes_.context().engine.Call(task);
     });
@@ -221,6 +277,17 @@ class WeightsService final : public v1::Weights::Service {
 
 std::unique_ptr<grpc::Service> MakeWeightsService(PushCoordinator& pushes, const Access& access) {
   return std::make_unique<WeightsService>(pushes, access);
+}
+
+void AddOpenPushes(const PushCoordinator& pushes, v1::StatusResponse& status) {
+  for (const PushListing& listing : pushes.List()) {
+    v1::OpenPush& push = *status.add_open_pushes();
+    push.set_push_id(listing.id);
+    push.set_adapter(listing.adapter);
+    push.set_in_place(listing.in_place);
+    push.set_sender(listing.sender);
+    push.set_age_seconds(listing.age_seconds);
+  }
 }
 
 }  // namespace moiety

@@ -1,4 +1,4 @@
-// Which bytes of a tensor have come.
+// Records which bytes of a tensor have arrived, so that an overlap or a gap between chunks is found.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,11 @@ class ByteLedger {
   bool Add(Range range);
   // The first bytes below `size` that are not there.
   std::optional<Range> FirstGap(int64_t size) const;
-  // Stretches that do not touch each other.
+  // The number of separate ranges, which is what the ledger's memory grows with.
   int64_t stretches() const { return static_cast<int64_t>(ends_.size()); }
 
  private:
-  std::map<int64_t, int64_t> ends_;  // By start.
+  std::map<int64_t, int64_t> ends_;  // The end of each range, by its start.
 };
 
 }  // namespace moiety

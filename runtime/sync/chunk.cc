@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <functional>
 #include <span>
 
 #include "core/parallel_for.h"
@@ -14,41 +15,45 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kDownloadBytes = 4 << 20;
-constexpr int64_t kCachedBytes = 128 << 10;  // Hashed, searched and copied while a core's cache has them.
+constexpr int64_t kCachedBytes = 128 << 10;  // Small enough to stay in the CPU's cache from the copy to the checks.
 
 StatusOr<std::byte*> Writable(const StagingMemory& memory, Range run) {
   return memory.mapping->Writable(run.begin, run.size, memory.segment && memory.segment->warm());
 }
 
-// Reads pieces as one run of bytes.
-class Joiner {
- public:
-  explicit Joiner(std::span<const std::string_view> pieces) : next_(pieces.begin()) {}
+// Copies the next `size` bytes of a chunk to `to`.
+using ReadNext = std::function<Status(std::byte* to, int64_t size)>;
 
-  void Read(std::byte* to, size_t size) {
+// The pieces must hold as many bytes as are read.
+ReadNext FromPieces(std::span<const std::string_view> pieces) {
+  return [next = pieces.begin(), piece = std::string_view()](std::byte* to, int64_t size) mutable {
     while (size > 0) {
-      if (piece_.empty()) piece_ = *next_++;
-      const size_t taken = piece_.copy(reinterpret_cast<char*>(to), size);
-      piece_.remove_prefix(taken);
+      if (piece.empty()) piece = *next++;
+      const size_t taken = piece.copy(reinterpret_cast<char*>(to), size);
+      piece.remove_prefix(taken);
       to += taken;
-      size -= taken;
+      size -= static_cast<int64_t>(taken);
     }
-  }
+    return OkStatus();
+  };
+}
 
- private:
-  std::span<const std::string_view>::iterator next_;
-  std::string_view piece_;
-};
+ReadNext FromFile(const SharedFile& file, int64_t offset) {
+  return [&file, offset](std::byte* to, int64_t size) mutable -> Status {
+    RETURN_IF_ERROR(file.Read(offset, to, size));
+    offset += size;
+    return OkStatus();
+  };
+}
 
-// Adds the bytes to `hash` too, if there is one.
-Status Scatter(std::span<const std::string_view> data, const std::vector<Range>& runs, const StagingMemory& memory,
+// Fills the runs of staging memory in order, and adds the bytes to `hash` if there is one.
+Status Scatter(const ReadNext& read, const std::vector<Range>& runs, const StagingMemory& memory,
                XXH3_state_t* hash = nullptr) {
-  Joiner source(data);
   for (const Range& run : runs) {
     ASSIGN_OR_RETURN(std::byte* const to, Writable(memory, run));
     for (int64_t done = 0; done < run.size; done += kCachedBytes) {
       const int64_t size = std::min(kCachedBytes, run.size - done);
-      source.Read(to + done, size);
+      RETURN_IF_ERROR(read(to + done, size));
       if (hash != nullptr) XXH3_64bits_update(hash, to + done, size);
       if (memory.screen) memory.screen->Pass(to + done, {run.begin + done, size});
     }
@@ -56,12 +61,13 @@ Status Scatter(std::span<const std::string_view> data, const std::vector<Range>&
   return OkStatus();
 }
 
-StatusOr<uint64_t> ScatterAndHash(std::span<const std::string_view> data, const std::vector<Range>& runs,
-                                  const StagingMemory& memory) {
+StatusOr<uint64_t> ScatterAndHash(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory) {
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(), XXH3_freeState);
   if (!hash) return absl::ResourceExhaustedError("out of host memory");
   XXH3_64bits_reset(hash.get());
-  RETURN_IF_ERROR(Scatter(data, runs, memory, hash.get()));
+  const ReadNext read =
+      chunk.transfer_offset ? FromFile(*memory.transfer, *chunk.transfer_offset) : FromPieces(chunk.data);
+  RETURN_IF_ERROR(Scatter(read, runs, memory, hash.get()));
   return XXH3_64bits_digest(hash.get());
 }
 
@@ -76,7 +82,7 @@ StatusOr<uint64_t> HashWritten(const SharedFile& file, const std::vector<Range>&
   return XXH3_64bits(copy.data(), copy.size());
 }
 
-// One copy from the device.
+// One copy from the GPU: a range of the chunk's bytes, and the places in staging memory that it fills.
 struct Download {
   Range source;
   std::vector<Range> runs;
@@ -97,7 +103,7 @@ std::vector<Download> PlanDownloads(const std::vector<Range>& runs) {
   return downloads;
 }
 
-Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const StagingMemory& memory) {
+Status CopyFromDevice(const Handover& handover, const std::vector<Range>& runs, const StagingMemory& memory) {
   const std::vector<Download> downloads = PlanDownloads(runs);
   std::vector<std::vector<char>> buffers(handover.threads);
   return ParallelFor(std::ssize(downloads), {handover.threads}, [&](int thread, int64_t index) -> Status {
@@ -113,7 +119,7 @@ Status TakeOver(const Handover& handover, const std::vector<Range>& runs, const 
     buffer.resize(std::max<size_t>(buffer.size(), source.size));
     RETURN_IF_ERROR(handover.device->Transfer(from, View::Dense(buffer.data(), DType::kU8, 1, source.size)));
     const std::string_view bytes(buffer.data(), source.size);
-    return Scatter({&bytes, 1}, places, memory);
+    return Scatter(FromPieces({&bytes, 1}), places, memory);
   });
 }
 
@@ -128,18 +134,20 @@ Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const Stag
                   const std::string& tensor) {
   int64_t bytes = 0;
   for (const Range& run : runs) bytes += run.size;
-  const int64_t expected = chunk.written || chunk.handover ? 0 : bytes;
+  const int elsewhere = int{chunk.written} + int{chunk.handover.has_value()} + int{chunk.transfer_offset.has_value()};
+  if (elsewhere > 1) return Invalid("a chunk of ", Quoted(tensor), " names more than one place for its bytes");
+  const int64_t expected = elsewhere > 0 ? 0 : bytes;
   int64_t held = 0;
   for (const std::string_view piece : chunk.data) held += std::ssize(piece);
   if (held != expected) return Invalid("a chunk of ", Quoted(tensor), " holds ", held, " bytes instead of ", expected);
-  if (chunk.written && (chunk.handover || !memory.file)) {
+  if (chunk.written && !memory.file) {
     return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but the push is unshared");
   }
-  if (chunk.handover) return TakeOver(*chunk.handover, runs, memory);
+  if (chunk.handover) return CopyFromDevice(*chunk.handover, runs, memory);
 
   // Bad bytes may be stored, since the error ends the push.
   ASSIGN_OR_RETURN(const uint64_t checksum,
-                   chunk.written ? HashWritten(*memory.file, runs, bytes) : ScatterAndHash(chunk.data, runs, memory));
+                   chunk.written ? HashWritten(*memory.file, runs, bytes) : ScatterAndHash(chunk, runs, memory));
   if (checksum == chunk.checksum) return OkStatus();
   return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
 }

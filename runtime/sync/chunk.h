@@ -1,4 +1,5 @@
-// What a sender delivers at a time, and copying it into staging memory.
+// A chunk is the unit of an upload: some bytes of a push's tensors. This file copies one into staging memory and
+// verifies it, whichever way its bytes come.
 #pragma once
 
 #include <atomic>
@@ -26,10 +27,10 @@ struct Extent {
   int64_t size = 0;
   int64_t repeats = 0;
   int64_t stride = 0;
-  int64_t whole_tensors = 0;  // If not 0, it is all of so many tensors instead.
+  int64_t whole_tensors = 0;  // If not 0, the extent is instead this many whole tensors, from `tensor` on.
 };
 
-// The sender's device memory, from a chunk's first byte to the end of the allocation.
+// The sender's GPU memory, mapped by CUDA IPC, from a chunk's first byte to the end of the allocation.
 struct Handover {
   Device* device = nullptr;
   void* data = nullptr;
@@ -40,15 +41,17 @@ struct Handover {
 struct Chunk {
   std::vector<Extent> extents;
   uint64_t checksum = 0;
-  bool written = false;                // The sender has put the bytes into the shared file itself.
-  std::vector<std::string_view> data;  // In any pieces.
-  std::optional<Handover> handover;    // In place of `data` and `checksum`.
+  // The bytes come in one of these ways, which weights.proto describes.
+  bool written = false;                    // The sender has written them to the staging file itself.
+  std::vector<std::string_view> data;      // In the message, cut into any pieces.
+  std::optional<Handover> handover;        // In the sender's GPU memory, with no checksum.
+  std::optional<int64_t> transfer_offset;  // In the transfer file.
 };
 
-// Searches bytes for NaN and infinity as they arrive, while a core's cache has them. Any thread.
+// Searches bytes for NaN and infinity as they arrive, while they are still in the CPU's cache. Thread-safe.
 class FiniteScreen {
  public:
-  // The type of every tensor.
+  // Every tensor of the batch must have this type.
   explicit FiniteScreen(DType dtype) : dtype_(dtype) {}
 
   // `run` is where in the batch the bytes belong.
@@ -61,12 +64,13 @@ class FiniteScreen {
   std::atomic<bool> finite_ = true;
 };
 
-// Where a batch is staged: a file or a segment.
+// Where a batch of tensors is staged: in a fresh file, or in a segment that the StagingPool reuses.
 struct StagingMemory {
   std::shared_ptr<SharedFile> file;
   std::shared_ptr<Segment> segment;
   std::shared_ptr<WritableMapping> mapping;  // Of either.
   std::shared_ptr<FiniteScreen> screen;      // Optional, with a segment.
+  std::shared_ptr<SharedFile> transfer;      // Senders on this host put chunks here, to be copied from.
 };
 
 // `runs` are the chunk's places in `memory`, in the order of its bytes. `tensor` names it in errors.

@@ -5,6 +5,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "runtime/engine/engine.h"
+#include "runtime/sync/error_reason.h"
 #include "runtime/worker/worker.h"
 
 namespace moiety {
@@ -15,6 +16,17 @@ constexpr size_t kRememberedPushes = 1024;
 constexpr size_t kMaxConfigBytes = 16 << 20;
 constexpr double kMaxIdleTimeout = 24 * 3600;
 constexpr std::chrono::milliseconds kWatchPeriod{250};
+constexpr std::chrono::seconds kFirstHeartbeatWait{10};
+
+// A process that dies closes its connection, which ends its push at once. Silence means that it is frozen or cut off,
+// but a healthy Python trainer too is silent while a library call holds the interpreter's lock.
+std::chrono::milliseconds LongestSilence(const PushRequest& request) {
+  return std::chrono::milliseconds(static_cast<int64_t>(1000 * std::max(request.idle_timeout / 4, 5.0)));
+}
+
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 Status AlreadyCommitted() { return absl::FailedPreconditionError("the push has been committed"); }
 
@@ -47,7 +59,8 @@ void PushCoordinator::SetAddresses(const std::vector<std::string>& by_rank) {
   }
 }
 
-StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushRequest request) {
+StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushRequest request,
+                                                                         const std::string& sender) {
   RETURN_IF_ERROR(CheckRequest(request));
   const std::lock_guard lock(mutex_);
   if (open_.size() >= kMaxOpenPushes) {
@@ -56,10 +69,13 @@ StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushReq
   for (const auto& [id, other] : open_) {
     const PushTarget& open = other->push.request().target;
     if (open.base && request.target.base && (open.in_place || request.target.in_place)) {
-      return absl::AbortedError("a push in place needs the base weights to itself, and another call is using them");
+      return absl::AbortedError(
+          "a push in place needs the base weights to itself, and another push of them is open; the engine's status "
+          "lists it");
     }
   }
   auto entry = std::make_shared<Entry>(context_, std::move(request));
+  entry->sender = sender;
   open_[entry->push.id()] = entry;
   opened_.notify_one();
   return entry;
@@ -78,7 +94,7 @@ StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Find(const st
   return entry;
 }
 
-// The caller has the turn.
+// The caller holds `entry.turn`.
 void PushCoordinator::End(Entry& entry, StatusOr<Committed> outcome) {
   if (const Status failure = entry.push.Close(outcome.status()); !failure.ok()) outcome = failure;
   entry.ended = true;
@@ -105,8 +121,9 @@ Status PushCoordinator::WithTurn(Entry& entry, const std::function<Status(Transa
   return entry.outcome.ok() ? AlreadyCommitted() : entry.outcome.status();
 }
 
-StatusOr<Begun> PushCoordinator::Begin(PushRequest request, std::vector<TensorSpec> specs, bool more_tensors) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Admit(std::move(request)));
+StatusOr<Begun> PushCoordinator::Begin(PushRequest request, const PushSender& sender, std::vector<TensorSpec> specs,
+                                       bool more_tensors) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Admit(std::move(request), sender.address));
   Begun begun;
   RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) -> Status {
     RETURN_IF_ERROR(push.Open());
@@ -117,6 +134,8 @@ StatusOr<Begun> PushCoordinator::Begin(PushRequest request, std::vector<TensorSp
     }
     ASSIGN_OR_RETURN(begun.declared, push.Declare(std::move(specs), !more_tensors));
     begun.id = push.id();
+    const std::lock_guard lock(mutex_);
+    if (sender.holds) entry->heartbeats_due[0] = Clock::now() + kFirstHeartbeatWait;
     return OkStatus();
   }));
   return begun;
@@ -145,21 +164,57 @@ StatusOr<Committed> PushCoordinator::Commit(const std::string& id) {
   return entry->outcome;
 }
 
-Status PushCoordinator::Abort(const std::string& id) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id));
-  const Status aborted = absl::AbortedError("the push was aborted");  // The Python client knows these words.
-  std::unique_lock turn(entry->turn, std::try_to_lock);
+// Ends the push, breaking off any call that is acting on it. Returns its outcome, which is OK after a commit.
+Status PushCoordinator::Interrupt(Entry& entry, const Status& cause) {
+  std::unique_lock turn(entry.turn, std::try_to_lock);
   if (!turn) {
-    entry->push.Cancel(aborted);
+    entry.push.Cancel(cause);
     turn.lock();
   }
-  if (!entry->ended) {
-    // If a chunk was refused, that is the cause to remember.
-    Status cause = entry->push.IdleSeconds().status();
-    cause.Update(aborted);
-    End(*entry, cause);
+  if (!entry.ended) {
+    // If a chunk was refused before, that is the cause to remember.
+    Status first = entry.push.opened() ? entry.push.IdleSeconds().status() : OkStatus();
+    first.Update(cause);
+    End(entry, first);
   }
-  return entry->outcome.ok() ? AlreadyCommitted() : OkStatus();
+  return entry.outcome.status();
+}
+
+Status PushCoordinator::Abort(const std::string& id) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id));
+  const Status outcome =
+      Interrupt(*entry, WithReason(absl::AbortedError("the push was aborted"), reason::kPushAborted));
+  return outcome.ok() ? AlreadyCommitted() : OkStatus();
+}
+
+Status PushCoordinator::Abandon(const std::string& id) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id));
+  return Interrupt(*entry, WithReason(absl::AbortedError("a sender went away before the commit"), reason::kSenderGone));
+}
+
+Status PushCoordinator::Heartbeat(const std::string& id, uint32_t holder) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto open = open_.find(id); open != open_.end()) {
+      open->second->heartbeats_due[holder] = Clock::now() + LongestSilence(open->second->push.request());
+      return OkStatus();
+    }
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> ended, Find(id));
+  return ended->outcome.status();
+}
+
+std::vector<PushListing> PushCoordinator::List() const {
+  std::vector<PushListing> listings;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, entry] : open_) {
+    const PushRequest& request = entry->push.request();
+    if (request.read_only) continue;
+    listings.push_back(
+        {id, request.target.adapter, request.target.in_place, entry->sender, SecondsSince(entry->begun)});
+  }
+  std::ranges::sort(listings, std::greater(), &PushListing::age_seconds);
+  return listings;
 }
 
 void PushCoordinator::CancelRivals(const Transaction& winner) {
@@ -169,30 +224,44 @@ void PushCoordinator::CancelRivals(const Transaction& winner) {
   for (const auto& [id, other] : open_) {
     const PushTarget& rival = other->push.request().target;
     if (id != winner.id() && rival.base == target.base && rival.adapter == target.adapter) {
-      other->push.Cancel(absl::AbortedError(absl::StrCat("another push to ", what, " was committed first")));
+      const Status lost = absl::AbortedError(absl::StrCat("another push to ", what, " was committed first"));
+      other->push.Cancel(WithReason(lost, reason::kPushSuperseded));
     }
   }
 }
 
-// Ends the pushes that nobody is acting on: those that lost a race, met a bad chunk or fell silent.
+bool PushCoordinator::MissedHeartbeat(const Entry& entry) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(entry.heartbeats_due, [now = Clock::now()](const auto& due) { return due.second < now; });
+}
+
+// Ends a push that no call is going to end: it lost a race, met a bad chunk, lost a holder or stayed idle too long.
+void PushCoordinator::EndIfDeserted(Entry& entry) {
+  if (MissedHeartbeat(entry)) {
+    const Status silent = absl::AbortedError(
+        "a sender fell silent; if it was only busy, give the push a longer idle timeout, of which it may be silent "
+        "for a quarter");
+    entry.push.Cancel(WithReason(silent, reason::kSenderGone));
+  }
+  const std::unique_lock turn(entry.turn, std::try_to_lock);
+  if (!turn || entry.ended || !entry.push.opened()) return;
+  const StatusOr<double> since_chunk = entry.push.IdleSeconds();
+  const double timeout = entry.push.request().idle_timeout;
+  if (since_chunk.ok() && std::min(*since_chunk, SecondsSince(entry.last_call)) < timeout) return;
+  Status cause = since_chunk.status();
+  const Status expired = absl::DeadlineExceededError(absl::StrCat("the push expired after ", timeout, " idle seconds"));
+  cause.Update(WithReason(expired, reason::kPushExpired));
+  LogWarning("a push has been dropped: ", cause.message());
+  End(entry, cause);
+}
+
 void PushCoordinator::Watch(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (opened_.wait(lock, stop, [this] { return !open_.empty(); }) && !stop.stop_requested()) {
     opened_.wait_for(lock, stop, kWatchPeriod, [] { return false; });
     const auto entries = open_;
     lock.unlock();
-    for (const auto& [id, entry] : entries) {
-      const std::unique_lock turn(entry->turn, std::try_to_lock);
-      if (!turn || entry->ended || !entry->push.opened()) continue;
-      const StatusOr<double> since_chunk = entry->push.IdleSeconds();
-      const double since_call = std::chrono::duration<double>(Clock::now() - entry->last_call).count();
-      const double timeout = entry->push.request().idle_timeout;
-      if (since_chunk.ok() && std::min(*since_chunk, since_call) < timeout) continue;
-      Status cause = since_chunk.status();
-      cause.Update(absl::DeadlineExceededError(absl::StrCat("the push expired after ", timeout, " idle seconds")));
-      LogWarning("a push has been dropped: ", cause.message());
-      End(*entry, cause);
-    }
+    for (const auto& [id, entry] : entries) EndIfDeserted(*entry);
     lock.lock();
   }
 }

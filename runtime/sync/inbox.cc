@@ -18,7 +18,7 @@ bool Fits(const Extent& extent, int64_t bytes) {
   return extent.stride > 0 && extent.repeats <= (bytes - extent.offset - extent.size) / extent.stride;
 }
 
-// A finite F64 may still be too large.
+// Null unless all tensors have one float type. F64 is left out, since a finite value may still overflow when rounded.
 std::shared_ptr<FiniteScreen> ScreenFor(std::span<const TensorSpec> specs) {
   const DType dtype = specs.front().dtype;
   const bool alike = std::ranges::all_of(specs, [dtype](const TensorSpec& spec) { return spec.dtype == dtype; });
@@ -50,7 +50,12 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
   if (!memory_.segment && !memory_.file) {
     ASSIGN_OR_RETURN(memory_.file, SharedFile::Create());
   }
+  if (!transfer_) {
+    ASSIGN_OR_RETURN(transfer_, SharedFile::Create());
+  }
+  memory_.transfer = transfer_;
   HostLayout layout = EmptyLayout();
+  layout.transfer = transfer_->address();
   std::string& all_names = names_.emplace_back();
   size_t letters = 0;
   for (const TensorSpec& spec : specs) letters += spec.name.size();

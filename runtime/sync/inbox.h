@@ -1,4 +1,5 @@
-// Where the bytes of one push arrive on one host.
+// The inbox receives one push on one host: it gives each tensor a place in staging memory, and makes sure that every
+// byte arrives exactly once.
 #pragma once
 
 #include <chrono>
@@ -22,16 +23,17 @@ struct HostLayout {
   SharedFileAddress file;
   std::vector<int64_t> offsets;  // One per tensor, or kNotNeeded.
   bool segment = false;          // The file is a Segment's.
-  bool finite = false;           // Every value is known to be.
+  bool finite = false;           // No value is NaN or infinite, so the ranks need not search again.
+  SharedFileAddress transfer;    // The file through which senders on this host pass chunks.
 
-  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment, self.finite); }
+  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment, self.finite, self.transfer); }
 };
 
-// Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Any thread may call. The first error
-// sticks, and every later call repeats it.
+// Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Thread-safe. After the first error,
+// every call returns that error.
 class Inbox {
  public:
-  // What a batch of these tensors takes.
+  // The bytes of staging memory that a batch of these tensors takes.
   static int64_t RoomFor(std::span<const TensorSpec> specs);
 
   // Makes room for the next tensors, where `needed`. With a `segment` of their size, they are the whole batch.
@@ -42,11 +44,11 @@ class Inbox {
   StatusOr<HostLayout> Seal();
   void Release();
 
-  // Returns the error that sticks.
+  // Records `cause` unless there is an earlier error, and returns the first.
   Status Fail(const Status& cause);
-  // The seconds since anything came, or the error.
+  // The seconds since the last Reserve or chunk, or the inbox's error.
   StatusOr<double> IdleSeconds() const;
-  // Reserved, and yet to take memory.
+  // Bytes that are reserved but have not arrived, and so take no memory yet.
   int64_t awaited_bytes() const;
 
  private:
@@ -68,8 +70,9 @@ class Inbox {
   Status failure_;
   StagingMemory memory_;
   std::shared_ptr<SharedFile> sealed_;
-  std::vector<Entry> entries_;     // Of this batch.
-  std::deque<std::string> names_;  // Those of each Reserve, one after the other.
+  std::shared_ptr<SharedFile> transfer_;  // Lasts for all batches.
+  std::vector<Entry> entries_;            // Of this batch.
+  std::deque<std::string> names_;         // For each call of Reserve, its tensors' names in one string.
   int64_t first_tensor_ = 0;
   int64_t file_bytes_ = 0;
   int64_t awaited_bytes_ = 0;

@@ -1,5 +1,5 @@
-// Staging memory that outlives its adapter. Fresh pages cost ten times the copy into them, and a trainer pushes the
-// same size at every step.
+// Keeps the host memory of a replaced adapter for the next push. Faulting in fresh pages costs far more than copying
+// into them, and a trainer pushes an adapter of the same size at every step.
 #pragma once
 
 #include <atomic>
@@ -19,12 +19,12 @@ namespace moiety {
 class Segment {
  public:
   static StatusOr<std::shared_ptr<Segment>> Create(int64_t bytes);
-  // Another rank's, to read.
+  // Maps another rank's segment for reading.
   static StatusOr<std::shared_ptr<Segment>> Open(const SharedFileAddress& address);
 
   const SharedFileAddress& address() const { return address_; }
   const std::byte* data() const { return data_.get(); }
-  // Null for another rank's.
+  // Null if another rank made the segment.
   const std::shared_ptr<WritableMapping>& mapping() const { return mapping_; }
 
   // Whether it has held an adapter, so that all its pages exist.
@@ -39,16 +39,16 @@ class Segment {
   std::atomic<bool> warm_ = false;
 };
 
-// One rank's segments. Of those that nobody else holds it keeps the last two warm ones, for ten minutes. Any thread.
-// A host's leader may reuse one at once: the other ranks let go of an adapter at the same command, before they answer
-// the one that lets new bytes in.
+// One rank's segments. A segment that nobody else holds is a spare; the pool keeps the last two warm spares for ten
+// minutes. Thread-safe. A host's first rank may reuse a spare at once, because the other ranks release an adapter at
+// the same command, and do so before they answer the command that lets new bytes in.
 class StagingPool {
  public:
   StagingPool();
 
   // A warm segment of just this size that nobody holds, or null.
   std::shared_ptr<Segment> TakeSpare(int64_t bytes);
-  // Null if the size is too small to gain, or too many are alive, since each holds a descriptor.
+  // Null if the size is too small for reuse to pay, or if too many segments exist, since each holds a descriptor.
   StatusOr<std::shared_ptr<Segment>> Create(int64_t bytes);
   StatusOr<std::shared_ptr<Segment>> Open(const SharedFileAddress& address);
 

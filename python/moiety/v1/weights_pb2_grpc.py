@@ -87,9 +87,9 @@ class WeightsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def HoldPush(self, request_iterator, context):
-        """Ties a push to the life of a sending process, which keeps this stream open and writes to it every second. When the
-        stream closes, breaks or is silent for 10 seconds, the push is aborted unless it has been committed. If the push
-        had failed already, the call ends with that failure. A push that nobody holds lasts until its idle timeout.
+        """Ties a push to the life of a sending process, which keeps this stream open and writes to it every second. The push
+        is aborted when the stream closes or breaks, or is silent for a quarter of the idle timeout (at least 5 seconds).
+        The call ends as the push did: with OK after a commit. A push that nobody holds lasts until its idle timeout.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
