@@ -145,12 +145,15 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
 
   grpc::ServerWriteReactor<v1::GenerateResponse>* Generate(grpc::CallbackServerContext* context,
                                                            const v1::GenerateRequest* request) override {
-    return GenerateStream::Start(engine_, writer_, wrap_, access_.Authorize(*context, Right::kGenerate), *request);
+    return GenerateStream::Start(engine_, writer_, wrap_, access_.CheckInstance(*context), *request);
   }
 
   grpc::Status Abort(grpc::ServerContext* context, const v1::AbortRequest* request,
                      v1::AbortResponse* response) override {
-    return access_.Serve(*context, request->all() ? Right::kAdmin : Right::kGenerate, [&] {
+    if (request->all()) {
+      if (grpc::Status admin = access_.RequireAdmin(*context); !admin.ok()) return admin;
+    }
+    return access_.Serve(*context, [&] {
       const StatusOr<int> aborted =
           request->all() ? engine_.AbortAll() : engine_.Abort({request->ids().begin(), request->ids().end()});
       response->set_aborted(aborted.value_or(0));
@@ -159,25 +162,23 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
   grpc::Status Pause(grpc::ServerContext* context, const v1::PauseRequest*, v1::PauseResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Pause(); });
+    return access_.Serve(*context, [&] { return engine_.Pause(); });
   }
 
   grpc::Status Resume(grpc::ServerContext* context, const v1::ResumeRequest*, v1::ResumeResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Resume(); });
+    return access_.Serve(*context, [&] { return engine_.Resume(); });
   }
 
   grpc::Status Sleep(grpc::ServerContext* context, const v1::SleepRequest* request, v1::SleepResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] { return engine_.Sleep(request->level()); });
+    return access_.Serve(*context, [&] { return engine_.Sleep(request->level()); });
   }
 
   grpc::Status WakeUp(grpc::ServerContext* context, const v1::WakeUpRequest* request, v1::WakeUpResponse*) override {
-    return access_.Serve(*context, Right::kAdmin, [&] {
-      return engine_.WakeUp({request->tags().begin(), request->tags().end()});
-    });
+    return access_.Serve(*context, [&] { return engine_.WakeUp({request->tags().begin(), request->tags().end()}); });
   }
 
   grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest*, v1::StatusResponse* response) override {
-    return access_.Serve(*context, Right::kGenerate, [&] {
+    return access_.Serve(*context, [&] {
       response->set_instance_id(access_.instance_id());
       response->set_engine_version(facts_.version);
       response->set_model(facts_.model);

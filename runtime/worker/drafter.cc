@@ -49,7 +49,7 @@ void Drafter::KeepCarry(const Residual& residual) const {
   pass_.backend().device().Copy(head_.CarryOf(residual), carry_.Rows(0, residual.normed.rows));
 }
 
-// A row at a time, since the repetition penalty of each depends on the token before.
+// Each round samples one row of every sequence, since a row's noise and repetition penalty depend on the token before.
 void Drafter::Verify(const InputLayout& layout, View logits) const {
   for (int round = 0, first = 0; first < logits.rows; ++round) {
     const DraftArgs args = ArgsFor(layout, DraftPhase::kAccept, round);
@@ -85,7 +85,8 @@ void Drafter::Propose(Step step, const PassShape& shape) const {
   step.routes = routes_.Rows(0, count);
   carry = deeper_carry_.Rows(0, count);
   for (int round = 0; round < drafts_; ++round) {
-    if (round > 0) hidden = head_.Forward(step, pass_.scratch(), carry);  // Other groups may need this one's experts.
+    // This runs even with no rows, because other data-parallel groups may send tokens to this rank's experts.
+    if (round > 0) hidden = head_.Forward(step, pass_.scratch(), carry);
     if (count == 0) continue;
     backend.Sample({.logits = pass_.LogitsOf(step, hidden, step.adapters),
                     .rows = draft_samples_.as<SampleRow>(),

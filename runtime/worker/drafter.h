@@ -1,7 +1,7 @@
-// The device work that --num-speculative-tokens adds to a step.
+// Speculative decoding: the device work that --num-speculative-tokens adds to a step.
 //
-// Every verified row is sampled from the model with the noise of its position, and a draft counts only if it equals
-// the sample before it. So the head decides how many tokens a step yields, and never which.
+// The model samples from each row as it would without drafting, and the draft in the next row is accepted only if it
+// equals that sample. So the draft head decides how many tokens a step yields, but never which.
 #pragma once
 
 #include "kernels/draft_args.h"
@@ -15,11 +15,11 @@ class Drafter {
 
   void Plan(const EngineLimits& limits, Arena& arena);
 
-  // Before the model runs.
+  // Before the model runs: fills in the verifying sequences' rows with their last tokens and drafts.
   void LayOut(const InputLayout& layout) const;
   // Copies what the head will read of the model's final residual out of the scratch memory.
   void KeepCarry(const Residual& residual) const;
-  // `logits` are those of the layout's sampling rows.
+  // Samples from each sequence's rows until a token differs from its draft. `logits` has the layout's sample rows.
   void Verify(const InputLayout& layout, View logits) const;
   // Runs the head over the rows of the model's `step`, and leaves each sampling sequence with new drafts.
   void Propose(Step step, const PassShape& shape) const;
@@ -30,12 +30,13 @@ class Drafter {
   const ForwardPass& pass_;
   const DraftHead& head_;
   int drafts_ = 0;
-  View state_;
+  View state_;  // This and `seeds_` last from step to step; DraftArgs describes them.
   View seeds_;
-  View carry_;
-  View routes_;  // The head's go nowhere.
+  View carry_;   // The model's final residual for each row, which the draft head reads.
+  View routes_;  // The head's MoE layer needs a place for its routes, but nothing reads them.
 
-  // A row for each sampling sequence.
+  // These have a row for each sampling sequence. The `deeper` ones feed the head's passes for the second and later
+  // drafts.
   View last_rows_;
   View draft_samples_;
   View draft_logprobs_;

@@ -7,7 +7,8 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kLeastHeadRows = 64;  // Scoring a prompt reads the head once for this many rows, or more.
+// A prompt is scored in blocks of at least this many rows, since each block reads the whole LM head.
+constexpr int64_t kLeastHeadRows = 64;
 
 }  // namespace
 

@@ -1,4 +1,5 @@
-// The device work of one step, from packed inputs to outputs, and the memory that it uses.
+// The device work of one step on one rank: the model's layers, then sampling and prompt scoring. It reads the packed
+// inputs, writes StepOutputs, and owns the device memory for both and for the activations.
 #pragma once
 
 #include <memory>
@@ -13,23 +14,24 @@ namespace moiety {
 
 class Drafter;
 
-// What the pass is made of. All of it outlives the pass.
+// The objects that a ForwardPass uses. They must outlive it.
 struct PassParts {
   const ModelConfig* config = nullptr;
   const Decoder* decoder = nullptr;
-  const DraftHead* draft_head = nullptr;  // Optional.
+  const DraftHead* draft_head = nullptr;  // Null without drafting.
   const CacheMemory* caches = nullptr;
   Backend* backend = nullptr;
-  Communicator* group = nullptr;
+  Communicator* group = nullptr;  // The tensor-parallel group.
   TokenExchange* exchange = nullptr;
   const ExpertTables* expert_tables = nullptr;
 };
 
+// All that the host decides about one pass. A captured graph replays one such shape.
 struct PassShape {
   InputLayout layout;
   LoraStages lora = LoraStages::kNone;
   ExchangeStep peers;
-  int64_t most_sampling = 0;  // Sequences, in any group.
+  int64_t most_sampling = 0;  // The most sequences that sample in any data-parallel group.
   int top_logprobs = 0;
 };
 
@@ -42,10 +44,11 @@ class ForwardPass {
 
   Status Allocate(const EngineLimits& limits);
 
-  // Queues the step. It can be captured if the step has only decode rows, none scored, and a fixed capacity.
+  // Queues the step on the device. It can be captured as a CUDA graph if it has only decode rows, scores none of them,
+  // and has `peers.fixed_capacity` set.
   void Run(const PassShape& shape) const;
 
-  // Parts of a step, for the drafter. Logits last until the next are computed.
+  // The Drafter calls these two. The logits are valid until the next call that computes any.
   View LogitsOf(const Step& step, View hidden, View adapters) const;
   void Sample(const InputLayout& layout, View logits, int round) const;
 
@@ -63,14 +66,14 @@ class ForwardPass {
   View Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const;
 
   PassParts parts_;
-  std::unique_ptr<Drafter> drafter_;  // Optional.
+  std::unique_ptr<Drafter> drafter_;  // Null without drafting.
   Arena memory_;
-  View inputs_;  // I32 [words, 1]
-  View last_tokens_;
-  View seen_;
+  View inputs_;       // I32 [words, 1]
+  View last_tokens_;  // By sequence index: the token that was sampled last.
+  View seen_;         // By sequence index: a bit for each token that the repetition penalty applies to.
   LayerBuffers layer_buffers_;
   View scratch_;
-  View head_input_;
+  View head_input_;  // The hidden states of the rows that go through the LM head.
   View logits_;
   StepOutputs outputs_;
 };
