@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.25)
 set(layers
   core proto kernels parallel eplb lora
   runtime/options runtime/weights runtime/layers runtime/models
-  runtime/engine runtime/worker runtime/adapters runtime/balance runtime/sync runtime/rank
+  runtime/engine runtime/worker runtime/adapters runtime/balance runtime/sync runtime/policy runtime/rank
   runtime/server runtime/metrics runtime/batch runtime/inspect
   bench launch)
 

@@ -4,6 +4,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdlib>
@@ -17,12 +18,14 @@
 #include "launch/signals.h"
 #include "runtime/metrics/metrics.h"
 #include "runtime/metrics/metrics_server.h"
+#include "runtime/policy/base_sampler.h"
 #include "runtime/rank/rank.h"
 #include "runtime/server/acceptor.h"
 #include "runtime/server/addresses.h"
 #include "runtime/server/balance_service.h"
 #include "runtime/server/engine_service.h"
 #include "runtime/server/listener.h"
+#include "runtime/server/policy_service.h"
 #include "runtime/server/staging_service.h"
 #include "runtime/server/weights_service.h"
 #include "runtime/sync/coordinator.h"
@@ -83,6 +86,13 @@ Status CheckMetrics(const ServeOptions& serve, const Access& access) {
   return CheckCanListen(serve.metrics_host, serve.metrics_port, "--metrics-");
 }
 
+const char* CoarsestWeightFormat(Worker& worker) {
+  WeightFormat coarsest = WeightFormat::kPlain;
+  for (const Storage& storage : worker.parameters().storages()) coarsest = std::max(coarsest, storage.weight.format());
+  if (coarsest != WeightFormat::kPlain) return coarsest == WeightFormat::kFp8 ? "fp8" : "mxfp4";
+  return worker.weight_dtype() == DType::kF32 ? "float32" : "bfloat16";
+}
+
 EngineFacts FactsOf(Worker& worker) {
   std::array<char, PATH_MAX> resolved = {};
   const std::string& model = worker.options().model;
@@ -105,13 +115,19 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
     metrics.NotePush(push.target.base, outcome);
   });
   EngineFacts facts = FactsOf(worker);
-  facts.add_status = [&pushes](v1::StatusResponse& status) { AddOpenPushes(pushes, status); };
+  facts.add_status = [&pushes, format = CoarsestWeightFormat(worker)](v1::StatusResponse& status) {
+    AddOpenPushes(pushes, status);
+    status.set_weight_format(format);
+  };
   const auto generation =
       MakeEngineService(engine, access, std::move(facts), std::bind_front(&Metrics::Time, &metrics));
   const auto weights = MakeWeightsService(pushes, access);
   const auto balance = MakeBalanceService(*leader->balancer, access);
-  ASSIGN_OR_RETURN(const auto listener,
-                   Listener::Start(serve.server, access, {generation.get(), weights.get(), &staging, balance.get()}));
+  BaseSampler sampler(pushes.context());
+  const auto policy = MakePolicyService(worker.served_config(), sampler, access);
+  ASSIGN_OR_RETURN(
+      const auto listener,
+      Listener::Start(serve.server, access, {generation.get(), weights.get(), &staging, balance.get(), policy.get()}));
   addresses[0] = listener->address();
   for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = addresses[worker.world().host_leaders()[i]];
   pushes.SetAddresses(addresses);
@@ -156,6 +172,7 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
 
   ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
   RankSync sync(*rank.worker, *rank.adapters);
+  AddSampleCommands(*rank.worker);
   RETURN_IF_ERROR(rank.worker->Start());
 
   const std::unique_ptr<grpc::Service> staging = MakeStagingService(sync, *access);

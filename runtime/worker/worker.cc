@@ -76,6 +76,7 @@ class RankWorker final : public Worker {
   }
 
   const EngineOptions& options() const override { return options_; }
+  const ServedConfig& served_config() const override { return model_.served; }
   const EngineLimits& limits() const override { return limits_; }
   World& world() override { return world_; }
   Backend& backend() override { return *binding_.backend; }

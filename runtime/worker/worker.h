@@ -15,6 +15,8 @@
 
 namespace moiety {
 
+struct ServedConfig;
+
 // A rank starts with Load, then whatever reserves device memory or binds adapters to layers, then Start. Load and Start
 // are collective, and return the same status on every rank.
 class Worker {
@@ -27,6 +29,7 @@ class Worker {
   virtual Status Start() = 0;
 
   virtual const EngineOptions& options() const = 0;
+  virtual const ServedConfig& served_config() const = 0;
   // The page counts and `max_model_len` are final only after Start.
   virtual const EngineLimits& limits() const = 0;
   virtual World& world() = 0;
