@@ -277,7 +277,7 @@ void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x,
   const View& weights = args.kv_b.values;
   const int first_row = kKeys ? 0 : args.nope_dim;
   const int head_rows = args.nope_dim + args.value_dim;
-  const Stack w = {weights.AttentionRows(first_row, 1).as<Bf16>(), head_rows * weights.stride, weights.stride,
+  const Stack w = {weights.Rows(first_row, 1).as<Bf16>(), head_rows * weights.stride, weights.stride,
                    kKeys ? args.nope_dim : args.value_dim, static_cast<int>(weights.cols)};
   const Product product = {x, w, out, first_row, head_rows, args.kv_b};
   Launch(context, "kv_b", ProductKernel<kKeys>,
