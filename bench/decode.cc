@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
-#include <future>
 
 #include "kernels/noise.h"
 
@@ -15,51 +13,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kSettlingSteps = 4;
-constexpr int kRescoredRequests = 4;
-// BF16 rounding gives a few hundredths; unrelated log-probabilities differ by about 1.
-constexpr double kLargestMeanGap = 0.1;
-
-// All of one request's outputs.
-struct Trace {
-  std::vector<int32_t> tokens;
-  std::vector<float> logprobs;
-  std::vector<float> prompt_logprobs;
-  std::vector<int32_t> routes;
-  std::vector<Clock::time_point> times;  // Of each token.
-};
-
-template <typename T>
-void Append(std::vector<T>& to, const std::vector<T>& more) {
-  to.insert(to.end(), more.begin(), more.end());
-}
 
 double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
-
-StatusOr<std::vector<Trace>> Generate(Engine& engine, std::vector<Request> requests) {
-  // Each run starts from an empty prefix cache, so that runs of one workload take the same steps.
-  RETURN_IF_ERROR(engine.Call([](StepContext& context) {
-    context.BaseChanged(context.base_version(), RunningPolicy::kAbort);
-    return OkStatus();
-  }));
-  std::vector<Trace> traces(requests.size());
-  size_t unfinished = requests.size();
-  Status status;
-  const auto finished = std::make_shared<std::promise<void>>();
-  const auto sink = [&, finished](const Output& output) {
-    Trace& trace = traces[output.request];
-    Append(trace.tokens, output.token_ids);
-    Append(trace.logprobs, output.logprobs);
-    Append(trace.prompt_logprobs, output.prompt_logprobs);
-    Append(trace.routes, output.routed_experts);
-    trace.times.resize(trace.tokens.size(), Clock::now());
-    status.Update(output.error);
-    if (output.last && --unfinished == 0) finished->set_value();
-  };
-  RETURN_IF_ERROR(engine.Submit(std::move(requests), sink).status());
-  finished->get_future().wait();
-  RETURN_IF_ERROR(status);
-  return traces;
-}
 
 std::vector<Request> MakeRequests(const DecodeWorkload& workload, int vocab_size) {
   std::vector<Request> requests;
@@ -113,25 +68,6 @@ double DistinctExperts(const std::vector<Trace>& traces, const Window& window, i
   return static_cast<double>(total) / static_cast<double>(window.steps * std::max(limits.moe_layers, 1));
 }
 
-StatusOr<double> MeanLogprobGap(Engine& engine, std::vector<Request> requests, const std::vector<Trace>& timed) {
-  requests.resize(std::min<size_t>(requests.size(), kRescoredRequests));
-  for (size_t index = 0; index < requests.size(); ++index) {
-    Append(requests[index].prompt_token_ids, timed[index].tokens);
-    requests[index].max_tokens = 1;
-    requests[index].prompt_logprobs = 0;
-  }
-  ASSIGN_OR_RETURN(const std::vector<Trace> scored, Generate(engine, std::move(requests)));
-  double sum = 0;
-  for (size_t index = 0; index < scored.size(); ++index) {
-    auto score = scored[index].prompt_logprobs.end() - std::ssize(timed[index].logprobs);
-    for (const float logprob : timed[index].logprobs) sum += std::abs(logprob - *score++);
-  }
-  const double gap = sum / static_cast<double>(scored.size() * timed.front().logprobs.size());
-  if (gap <= kLargestMeanGap) return gap;
-  return absl::InternalError(
-      absl::StrCat("decode and prefill disagree: their log-probabilities differ by ", gap, " on average"));
-}
-
 }  // namespace
 
 StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& workload) {
@@ -142,10 +78,10 @@ StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& work
   // The first use of an adapter waits for its slot, which would shift the steps.
   std::vector<Request> loading =
       MakeRequests({static_cast<int>(workload.adapters.size()), 1, 1, workload.adapters}, engine.limits().vocab_size);
-  RETURN_IF_ERROR(Generate(engine, std::move(loading)).status());
-  ASSIGN_OR_RETURN(const std::vector<Trace> routed, Generate(engine, std::move(with_routes)));
+  RETURN_IF_ERROR(TraceRequests(engine, std::move(loading)).status());
+  ASSIGN_OR_RETURN(const std::vector<Trace> routed, TraceRequests(engine, std::move(with_routes)));
   const Clock::time_point start = Clock::now();
-  ASSIGN_OR_RETURN(const std::vector<Trace> timed, Generate(engine, requests));
+  ASSIGN_OR_RETURN(const std::vector<Trace> timed, TraceRequests(engine, requests));
   if (!std::ranges::equal(routed, timed, {}, &Trace::tokens, &Trace::tokens)) {
     return absl::InternalError("two runs of the same seeded requests gave different tokens");
   }
@@ -161,7 +97,7 @@ StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& work
     prefill_seconds = std::max(prefill_seconds, Seconds(timed[request].times.front() - start));
   }
   figures.prefill_tokens_per_second = workload.batch_size * workload.input_len / prefill_seconds;
-  ASSIGN_OR_RETURN(figures.mean_logprob_gap, MeanLogprobGap(engine, requests, timed));
+  ASSIGN_OR_RETURN(figures.gaps, CheckOutputs(engine, requests, timed));
   return figures;
 }
 

@@ -1,9 +1,10 @@
-// Decode speed through the real scheduler and sampler, beside the bytes that its steps had to read.
+// Measures decode speed through the real scheduler and sampler.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include "bench/output_check.h"
 #include "runtime/engine/engine.h"
 
 namespace moiety {
@@ -21,11 +22,11 @@ struct DecodeFigures {
   double context_tokens = 0;    // Over the batch.
   double distinct_experts = 0;  // In a layer.
   double prefill_tokens_per_second = 0;
-  // Between the timed log-probabilities and those that the same tokens get as a prompt.
-  double mean_logprob_gap = 0;
+  LogprobGaps gaps;
 };
 
-// Not on the step thread. An error if the outputs do not check out.
+// Runs the workload, and fails unless its outputs pass CheckOutputs. It waits for the engine, so it is not for the step
+// thread.
 StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& workload);
 
 }  // namespace moiety

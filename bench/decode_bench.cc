@@ -72,7 +72,8 @@ StatusOr<Json> MeasureRun(Engine& engine, const DecodeWorkload& workload, const 
               {"distinct_experts", figures.distinct_experts},
               {"uniform_distinct_experts", reads.experts * (1 - missed)},
               {"prefill_tokens_per_second", figures.prefill_tokens_per_second},
-              {"mean_logprob_gap", figures.mean_logprob_gap}};
+              {"mean_logprob_gap", figures.gaps.as_prompt},
+              {"mean_logprob_gap_with_swapped_experts", figures.gaps.with_swapped_experts}};
 }
 
 StatusOr<Json> MeasureRuns(const BenchOptions& bench, Engine& engine, const Reads& reads, double bandwidth) {
@@ -111,6 +112,7 @@ StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& optio
   StatusOr<Json> ceilings = world.rank() == 0 ? MeasureCeilings(worker->backend()) : Json();
   RETURN_IF_ERROR(world.Agree(ceilings.status()));
   ASSIGN_OR_RETURN(const std::unique_ptr<AdapterStore> adapters, AdapterStore::Create(*worker));
+  AddSwapExperts(*worker);
   RETURN_IF_ERROR(worker->Start());
   if (world.rank() == 0) return Lead(bench, *worker, *adapters, *std::move(ceilings));
   worker->Follow();
