@@ -11,6 +11,7 @@ from rig.adapters import load_adapter
 from rig.models import load_model
 
 CPU_TOLERANCE = 1e-3
+PERCENTILES = (90, 99)
 
 
 @functools.lru_cache(maxsize=16)
@@ -95,8 +96,8 @@ def assert_matches(model, requests, results, *, adapters=None, device="cpu", on=
 def assert_agrees(model_of, requests, results, device="cpu"):
     """Checks results against `model_of(adapter name or None, dtype)`, a model in memory, and describes the errors.
 
-    On the CPU every log-probability is within 1e-3 of FP32's. On the GPU their mean error is at most twice that of
-    transformers' own BF16; give it several hundred tokens, since a few flipped routes make up much of that mean.
+    On the CPU every log-probability is within 1e-3 of FP32's. For the GPU see `assert_within_rounding`, and give it
+    several hundred tokens, since the few whose experts change with rounding make up much of the error.
     """
     by_adapter = defaultdict(list)
     for request, result in pair_up(requests, results):
@@ -113,11 +114,25 @@ def assert_agrees(model_of, requests, results, device="cpu"):
         wrong = [_describe(*pair, e) for pair, e in zip(pairs, errors, strict=True) if not (e < CPU_TOLERANCE).all()]
         assert not wrong, f"{len(wrong)} of {len(pairs)} samples differ:\n" + "\n".join(wrong[:12])
         return f"largest error {torch.cat(errors).max():.1e}"
-    ours = torch.cat(errors).mean()
-    theirs = (torch.cat(expected(torch.bfloat16)) - torch.cat(exact)).abs().mean()
-    summary = f"mean error {ours:.4f}, transformers' BF16 {theirs:.4f}, over {sum(map(len, errors))} tokens"
-    means = [f"{request.get('adapter')}:{e.mean():.3f}" for (request, _), e in zip(pairs, errors, strict=True)]
-    assert ours <= 2 * theirs < float("inf"), f"{summary}; by sample: {' '.join(means[:40])}"
+    rounding = (torch.cat(expected(torch.bfloat16)) - torch.cat(exact)).abs()
+    return assert_within_rounding(errors, rounding)
+
+
+def assert_within_rounding(errors, rounding):
+    """Holds each sample's `errors` to twice `rounding`, the errors of transformers' own BF16 on all the same tokens.
+
+    A mean alone would hide a fault that strikes few tokens, as one at the edge of a page does, or few samples. So the
+    upper percentiles are bounded too, and each sample's mean by BF16's worst over as many consecutive tokens.
+    """
+    ours = torch.cat(errors)
+    figures = {"mean": (ours.mean(), rounding.mean())}
+    figures |= {f"{q}th percentile": (ours.quantile(q / 100), rounding.quantile(q / 100)) for q in PERCENTILES}
+    samples = [(e.mean(), rounding.unfold(0, len(e), 1).mean(1).max()) for e in errors if len(e)]
+    figures["worst sample"] = max(samples, key=lambda pair: pair[0] / pair[1])
+    summary = ", ".join(f"{name} {mine:.4f} ({theirs:.4f})" for name, (mine, theirs) in figures.items())
+    summary = f"errors over {len(ours)} tokens, with transformers' BF16 in brackets: {summary}"
+    beyond = [name for name, (mine, theirs) in figures.items() if not mine <= 2 * theirs < float("inf")]
+    assert not beyond, f"over twice BF16's error in: {', '.join(beyond)}; {summary}"
     return summary
 
 
