@@ -280,6 +280,23 @@ TEST_P(AttentionTest, ClipAndWindow) {
   Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 150}, LongHistory(700));
 }
 
+// The GPU's prefill kernel takes 128 positions a step and 128 queries a tile, and each block takes many tiles.
+TEST_P(AttentionTest, SeededChunksWindowsAndGroups) {
+  for (int round = 0; round < (gpu() ? 12 : 3); ++round) {
+    History history(3);
+    for (Step& step : history) {
+      for (const int sequence : Shuffled(1 + Below(5))) step.prefill.push_back({sequence, 1 + Below(300)});
+    }
+    const int kv_heads = 1 + Below(3);
+    Check(GroupedCase{.heads = kv_heads * (1 + Below(9)),
+                      .kv_heads = kv_heads,
+                      .head_dim = 64 << round % 2,
+                      .window = round % 3 == 0 ? 1 + Below(400) : 0,
+                      .sinks = Below(2) == 0},
+          history);
+  }
+}
+
 TEST_P(AttentionTest, Sinks) {
   Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6, .window = 5, .sinks = true}, ShortHistory());
   Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 128, .sinks = true}, LongHistory(700));
@@ -306,12 +323,14 @@ TEST_P(AttentionTest, GraphFollowsNewLengths) {
 }
 
 TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
+  UseOptions({.deterministic = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100, .sinks = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
 }
 
 TEST_P(AttentionTest, DeterministicInLongContexts) {
+  UseOptions({.deterministic = true});
   if (!gpu()) GTEST_SKIP() << "only a GPU cuts long contexts into splits";
   CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 128}, 4300);
   CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 3000, .sinks = true}, 4300);
@@ -388,6 +407,7 @@ TEST_P(LatentAttentionTest, GraphFollowsNewLengths) {
 }
 
 TEST_P(LatentAttentionTest, DeterministicHoweverASequenceIsCut) {
+  UseOptions({.deterministic = true});
   CheckCutsDoNotMatter(Tiny({8}));
   CheckCutsDoNotMatter(Sparse(gpu() ? DeepSeek(4) : Tiny(), 100));
   CheckCutsDoNotMatter(DeepSeek(gpu() ? 8 : 2, {8}));

@@ -12,7 +12,7 @@ namespace {
 
 class CpuTest : public ::testing::Test, public Rig {
  protected:
-  void SetUp() override { Open({}, false); }
+  void SetUp() override { Open({}); }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   void CheckProducts(DType dtype, int rows, int in, int out) {

@@ -302,6 +302,7 @@ TEST_P(ExpertsTest, AdaptersOnPackedWeights) {
 }
 
 TEST_P(ExpertsTest, Fp8Activations) {
+  UseOptions({.fp8_activations = true});
   ExpertsCase c = {.hidden = 272,
                    .width = 144,
                    .experts = 5,
@@ -340,6 +341,7 @@ TEST_P(ExpertsTest, GraphFollowsNewRoutes) {
 }
 
 TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
+  UseOptions({.deterministic = true});
   const AdapterSpec spec = {.ranks = {16, 8}};
   for (const ExpertsCase& c :
        {ExpertsCase{.hidden = 50, .width = 20, .experts = 5, .k = 3, .gate_up = spec, .down = spec},

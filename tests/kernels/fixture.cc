@@ -14,10 +14,11 @@ constexpr uint64_t kSeed = 20;
 
 }  // namespace
 
-void Rig::Open(const Variant& variant, bool deterministic, bool fp8_activations) {
+void Rig::Open(const Variant& variant, const BackendOptions& options) {
   variant_ = variant;
-  // An odd number of threads cuts work unevenly.
-  options_ = {.threads = 3, .deterministic = deterministic, .fp8_activations = fp8_activations};
+  options_ = options;
+  options_.threads = 3;  // An odd number of threads cuts work unevenly.
+  backend_.reset();
   backend_ = variant.gpu ? Require(MakeCudaBackend(options_)) : MakeCpuBackend(options_);
 }
 
@@ -85,9 +86,7 @@ void KernelTest::SetUp() {
     const StatusOr<int> gpus = CountGpus();
     if (!gpus.ok()) GTEST_SKIP() << gpus.status().message();
   }
-  const std::string_view name = ::testing::UnitTest::GetInstance()->current_test_info()->name();
-  Open(GetParam(), name.find("Deterministic") != std::string_view::npos,
-       name.find("Fp8Activations") != std::string_view::npos);
+  Open(GetParam());
 }
 
 std::vector<int32_t> Iota(int count, int first) {

@@ -20,7 +20,7 @@ struct Variant {
 // Makes inputs for one back end. Every tensor that it returns is already on the device.
 class Rig {
  public:
-  void Open(const Variant& variant, bool deterministic, bool fp8_activations = false);
+  void Open(const Variant& variant, const BackendOptions& options = {});
 
   Backend& backend() { return *backend_; }
   Device& device() { return backend_->device(); }
@@ -62,10 +62,12 @@ class Rig {
   uint64_t draws_ = 0;
 };
 
-// A test whose name holds "Deterministic" or "Fp8Activations" gets a back end with that option.
 class KernelTest : public ::testing::TestWithParam<Variant>, public Rig {
  protected:
+  // Opens the back end with default options.
   void SetUp() override;
+  // Opens it again with others. No tensor may exist yet.
+  void UseOptions(const BackendOptions& options) { Open(GetParam(), options); }
 };
 
 std::vector<int32_t> Iota(int count, int first = 0);

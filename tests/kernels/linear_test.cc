@@ -205,6 +205,7 @@ TEST_P(LinearTest, AdaptersOnPackedWeights) {
 }
 
 TEST_P(LinearTest, Fp8ActivationsReachOnlyFp8Weights) {
+  UseOptions({.fp8_activations = true});
   Check({.in = 656, .parts = {200}, .bias = true, .layout = Layout::kPadded, .packing = kFp8Blocks});
   Check({.in = 400, .parts = {128, 64}, .adapters = {.ranks = {16, 8}}, .packing = {WeightFormat::kFp8, 64}});
   Check({.in = 150, .parts = {20}, .packing = kFp8Blocks});
@@ -212,6 +213,7 @@ TEST_P(LinearTest, Fp8ActivationsReachOnlyFp8Weights) {
 }
 
 TEST_P(LinearTest, DeterministicFp8ActivationsAtEveryBatchSize) {
+  UseOptions({.deterministic = true, .fp8_activations = true});
   CheckSameBits({.in = 656, .parts = {200}, .adapters = {.ranks = {16, 8}}, .packing = kFp8Blocks});
 }
 
@@ -235,6 +237,7 @@ TEST_P(LinearTest, GraphFollowsNewRowsAndAdapters) {
 }
 
 TEST_P(LinearTest, DeterministicWhateverTheBatchAndSlot) {
+  UseOptions({.deterministic = true});
   CheckSameBits({.in = 50, .parts = {24, 6, 6}, .adapters = {.ranks = {8, 16}}, .bias = true});
   CheckSameBits({.in = 2048, .parts = {256, 64, 64}, .adapters = {.ranks = {32, 16}}});
   CheckSameBits({.in = 1100, .parts = {515}, .f32_out = true});

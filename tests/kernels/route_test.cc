@@ -273,6 +273,7 @@ TEST_P(RouteTest, GraphFollowsNewRows) {
 }
 
 TEST_P(RouteTest, DeterministicWhateverTheBatch) {
+  UseOptions({.deterministic = true});
   for (const int hidden : {50, 2048}) {
     const RouteCase c = {.hidden = hidden, .experts = 128, .rule = {.top_k = 8, .normalize = true}};
     Routing whole(*this, c, 300);

@@ -91,6 +91,7 @@ TEST_P(NormTest, AveragesOverRanks) {
 }
 
 TEST_P(NormTest, DeterministicWhateverTheBatch) {
+  UseOptions({.deterministic = true});
   for (const int cols : {50, 2048}) {
     const Tensor x = Random(activations(), 300, cols);
     const Tensor weight = RandomScales(cols);

@@ -269,6 +269,7 @@ TEST_P(SampleTest, GraphFollowsNewParams) {
 }
 
 TEST_P(SampleTest, DeterministicWhateverTheBatch) {
+  UseOptions({.deterministic = true});
   const Tensor logits = RandomLogits(40, 20011, false, Layout::kDense);
   std::vector<SampleRow> rows = MixedRows(40);
   for (SampleRow& row : rows) row.params.repetition_penalty = 1;

@@ -379,6 +379,7 @@ TEST_P(GatheredAttentionTest, RealSizes) {
 }
 
 TEST_P(GatheredAttentionTest, DeterministicWhateverTheOtherRows) {
+  UseOptions({.deterministic = true});
   for (const int width : {512, 12}) {
     Check({.heads = 4, .width = width, .window = 128, .past = Paging{4, 16}, .top_k = 100, .also_alone = true},
           MixedStep(398, 8));
