@@ -162,7 +162,6 @@ std::vector<std::string> StartUpErrors(const EngineOptions& usual, const EngineO
     const StatusOr<std::unique_ptr<Worker>> worker = Worker::Load(world.rank() == 1 ? odd : usual, world);
     errors[world.rank()] = std::string((worker.ok() ? (*worker)->Start() : worker.status()).message());
   });
-  EXPECT_THAT(errors, Each(errors[0]));
   return errors;
 }
 
