@@ -124,7 +124,7 @@ class BalanceRun {
     ASSIGN_OR_RETURN(const double longest_step, LongestStep());
     ReplayFigures replay;
     RETURN_IF_ERROR(engine_.Call([&](StepContext& context) -> Status {
-      context.Settle();
+      context.FinishSteps();
       ASSIGN_OR_RETURN(replay, ReplayRoutes(worker_, context.executor(), chosen_, mixed_in_));
       return OkStatus();
     }));

@@ -178,7 +178,7 @@ void Engine::Run() {
     if (loop.Advance() || more_to_do) continue;
     state_->Idle(/*replan=*/loop.stepping() && loop.scheduler().unfinished_samples() > 0);
   }
-  loop.Settle();
+  loop.FinishSteps();
   loop.scheduler().FailAll(Stopped());
   loop.Flush();
   for (const auto& waiter : std::exchange(state_->waiters, {})) waiter->outcome.set_value(Stopped());

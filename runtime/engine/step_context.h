@@ -28,7 +28,7 @@ class StepContext {
   // The number of steps launched so far.
   virtual int64_t steps() const = 0;
   // Waits for the steps in flight and delivers their tokens.
-  virtual void Settle() = 0;
+  virtual void FinishSteps() = 0;
   // The engine is not paused or asleep, and its weights are whole.
   virtual bool stepping() const = 0;
 
@@ -43,6 +43,8 @@ class StepContext {
 
   virtual const WeightsState& weights() const = 0;
   virtual int64_t base_version() const = 0;
+  // Starts at 1 and grows with every commit. Unlike the user's version number, it is never used twice.
+  virtual uint64_t base_id() const = 0;
   // Finishes the steps in flight, and launches no more until CommitBase. The caller holds Engine::ExcludeBaseReaders.
   virtual void BeginOverwrite(BaseCoverage push) = 0;
   // The overwrite has succeeded on every rank. Includes BaseChanged.

@@ -29,7 +29,7 @@ void StepLoop::Flush() {
              .running = running,
              .waiting = scheduler_.unfinished_samples() - running,
              .used_pages = scheduler_.used_pages(),
-             .base = {base_version(), weights_.id(), weights_.dummy(), weights_.whole(), weights_.CheckReadable()},
+             .base = {base_version(), base_id(), weights_.dummy(), weights_.whole(), weights_.CheckReadable()},
              .paused = paused_,
              .weights_asleep = weights_.asleep(),
              .kv_cache_asleep = kv_cache_asleep_,
@@ -47,7 +47,7 @@ Status StepLoop::Refusal() const {
 
 void StepLoop::SetPaused(bool paused) {
   paused_ = paused;
-  if (paused) Settle();
+  if (paused) FinishSteps();
 }
 
 Status StepLoop::Sleep(int level) {
@@ -61,7 +61,7 @@ Status StepLoop::Sleep(int level) {
   for (const SleepGuard& guard : sleep_guards_) RETURN_IF_ERROR(guard());
   RETURN_IF_ERROR(executor_.Call(kCheckSleep, depth));
 
-  Settle();
+  FinishSteps();
   for (const SleepHook& hook : sleep_hooks_) hook(depth);
   scheduler_.DropCache();
   last_sleep_level_ = level;
@@ -92,7 +92,7 @@ Status StepLoop::WakeUp(const std::vector<std::string>& tags) {
   return OkStatus();
 }
 
-void StepLoop::Settle() {
+void StepLoop::FinishSteps() {
   while (scheduler_.steps_in_flight() > 0) scheduler_.Reconcile(executor_.Collect());
   Flush();
 }
@@ -107,7 +107,7 @@ void StepLoop::AdapterChanged(const std::string& name, RunningPolicy running) {
 }
 
 void StepLoop::BeginOverwrite(BaseCoverage push) {
-  Settle();
+  FinishSteps();
   weights_.BeginOverwrite(push);
 }
 

@@ -34,13 +34,14 @@ class StepLoop final : public StepContext {
 
   Executor& executor() override { return executor_; }
   int64_t steps() const override { return scheduler_.counters().steps; }
-  void Settle() override;
+  void FinishSteps() override;
   bool stepping() const override { return !paused_ && !kv_cache_asleep_ && weights_.usable(); }
   void HoldAdmission(bool hold) override;
   bool drained() const override { return scheduler_.drained(); }
   void AdapterChanged(const std::string& name, RunningPolicy running) override;
   const WeightsState& weights() const override { return weights_; }
   int64_t base_version() const override { return scheduler_.base_version(); }
+  uint64_t base_id() const override { return scheduler_.base_commit_id(); }
   void BeginOverwrite(BaseCoverage push) override;
   void CommitBase(BaseCoverage push, int64_t version, RunningPolicy running) override;
   void FailOverwrite(const Status& cause) override;

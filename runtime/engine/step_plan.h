@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <tuple>
 #include <vector>
 
 #include "kernels/sampling_args.h"
@@ -44,8 +43,6 @@ struct PageUpdate {
 struct SeenTokens {
   int32_t sequence_index = 0;
   std::vector<int32_t> tokens;
-
-  static auto Fields(auto& self) { return std::tie(self.sequence_index, self.tokens); }
 };
 
 // One data-parallel group's part of a step.
@@ -57,18 +54,11 @@ struct GroupPlan {
   std::vector<SeenTokens> seen;
   int32_t top_logprobs = 0;  // Alternatives for every scored row.
   bool return_routes = false;
-
-  static auto Fields(auto& self) {
-    return std::tie(self.sequences, self.tokens, self.targets, self.pages, self.seen, self.top_logprobs,
-                    self.return_routes);
-  }
 };
 
 struct StepPlan {
   std::vector<GroupPlan> groups;        // One per data-parallel group; some may be empty.
   LoraStages lora = LoraStages::kNone;  // The parts of the model that any adapter of the step targets.
-
-  static auto Fields(auto& self) { return std::tie(self.groups, self.lora); }
 };
 
 struct GroupResult {
@@ -80,11 +70,6 @@ struct GroupResult {
   std::vector<float> top_logprobs;
   std::vector<int32_t> routes;  // If asked for: logical ids, [rows, MoE layers, top_k].
   double device_seconds = 0;    // How long the step kept the device of the group's first rank busy.
-
-  static auto Fields(auto& self) {
-    return std::tie(self.tokens, self.counts, self.logprobs, self.scores, self.top_tokens, self.top_logprobs,
-                    self.routes, self.device_seconds);
-  }
 };
 
 struct StepResult {

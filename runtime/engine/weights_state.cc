@@ -41,7 +41,6 @@ void WeightsState::Commit(BaseCoverage push) {
   dummy_ &= push.partial;
   draft_head_written_ = false;
   refusal_ = OkStatus();
-  ++id_;
 }
 
 void WeightsState::FailOverwrite(const Status& cause) {

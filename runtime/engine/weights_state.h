@@ -34,8 +34,6 @@ class WeightsState {
   bool usable() const { return whole() && !asleep_; }
   // The engine started with random weights, and no whole push has replaced them.
   bool dummy() const { return dummy_; }
-  // Starts at 1 and grows with every commit. Unlike the user's version number, it is never used twice.
-  uint64_t id() const { return id_; }
 
   // Why new requests are refused. While whole weights are being overwritten this is OK, and requests queue.
   const Status& refusal() const { return refusal_; }
@@ -56,7 +54,6 @@ class WeightsState {
   bool asleep_ = false;
   bool dummy_;
   bool draft_head_written_ = false;  // By a push that has not committed.
-  uint64_t id_ = 1;
   Status refusal_;
 };
 

@@ -25,8 +25,6 @@ struct HostLayout {
   bool segment = false;          // The file is a Segment's.
   bool finite = false;           // No value is NaN or infinite, so the ranks need not search again.
   SharedFileAddress transfer;    // The file through which senders on this host pass chunks.
-
-  static auto Fields(auto& self) { return std::tie(self.file, self.offsets, self.segment, self.finite, self.transfer); }
 };
 
 // Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Thread-safe. After the first error,

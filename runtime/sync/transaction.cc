@@ -107,7 +107,7 @@ Status Transaction::OpenBase(OpenOrder& order) {
   return context_.engine.Call([&](StepContext& step) -> Status {
     // Whether the push brings the draft head is not known yet.
     RETURN_IF_ERROR(step.weights().CheckPush({.partial = coverage_.partial, .draft_head = true}));
-    RETURN_IF_ERROR(NextVersion(step.base_version(), step.weights().id()).status());
+    RETURN_IF_ERROR(NextVersion(step.base_version(), step.base_id()).status());
     context_.balancer.Freeze();
     balancer_frozen_ = true;
     // Staging touches live memory outside the devices' queues, where the last expert move may still be.
@@ -282,7 +282,7 @@ Status Transaction::CommitAdapter(const std::function<void()>& switched) {
   AdapterRegistry& adapters = context_.adapters;
   return Await([&](StepContext& step) -> StatusOr<bool> {
     const Clock::time_point start = Clock::now();
-    ASSIGN_OR_RETURN(committed_.version, NextVersion(AdapterVersionNow(), step.weights().id()));
+    ASSIGN_OR_RETURN(committed_.version, NextVersion(AdapterVersionNow(), step.base_id()));
     // If an adapter slot is idle, the switch waits until it has been filled, so that no request has to.
     if (!std::exchange(adapter_adopted_, true)) adapters.Adopt(adapter_id_, summary);
     if (adapters.Loading(adapter_id_)) return false;
@@ -290,7 +290,7 @@ Status Transaction::CommitAdapter(const std::function<void()>& switched) {
     RETURN_IF_ERROR(adapters.Commit(request_.target.adapter, adapter_id_, committed_.version));
     step.AdapterChanged(request_.target.adapter, request_.running);
     committed_.commit_id = std::exchange(adapter_id_, 0);
-    committed_.base_id = step.weights().id();
+    committed_.base_id = step.base_id();
     adapters.Release(committed_.commit_id);
     switched();
     committed_.switch_seconds = SecondsSince(start);
@@ -304,7 +304,7 @@ Status Transaction::CommitBase(const std::function<void()>& switched) {
   const auto no_readers = context_.engine.ExcludeBaseReaders();
   return Await([&](StepContext& step) -> StatusOr<bool> {
     const Clock::time_point start = Clock::now();
-    ASSIGN_OR_RETURN(committed_.version, NextVersion(step.base_version(), step.weights().id()));
+    ASSIGN_OR_RETURN(committed_.version, NextVersion(step.base_version(), step.base_id()));
     RETURN_IF_ERROR(step.weights().CheckPush(coverage_));
     step.BeginOverwrite(coverage_);
     overwriting_ = false;
@@ -313,7 +313,7 @@ Status Transaction::CommitBase(const std::function<void()>& switched) {
       return applied;
     }
     step.CommitBase(coverage_, committed_.version, request_.running);
-    committed_.commit_id = committed_.base_id = step.weights().id();
+    committed_.commit_id = committed_.base_id = step.base_id();
     switched();
     committed_.switch_seconds = SecondsSince(start);
     return true;

@@ -72,7 +72,7 @@ struct Rig {
   // Runs to the end, and checks every output against what the model gives for that sample alone.
   void Finish() {
     for (int i = 0; i < 100'000 && loop.scheduler().unfinished_samples() > 0; ++i) Step();
-    loop.Settle();
+    loop.FinishSteps();
     for (const Record& record : records) {
       ASSERT_TRUE(record.done);
       for (int index = 0; index < record.request.n && record.error.ok(); ++index) Check(record, index);
