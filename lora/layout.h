@@ -39,8 +39,7 @@ struct Block {
 };
 
 // One target's part of an adapter slot. First come the factors that are common to the layer. Then comes a cell of equal
-// size for each expert slot, so that any expert can move into any of them. A factor that several records use is stored
-// once.
+// size for each expert slot, so that any expert can move into any of them. Shared factors are stored once.
 class TargetLayout {
  public:
   // The arguments must outlive this.

@@ -199,8 +199,7 @@ class Matcher {
     return {target.base.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
-  // Works out from the shapes which projection a stack adapts and which way round it is stored. PEFT's names say
-  // neither.
+  // PEFT's names do not say which projection a stack adapts, or which way round it is stored, but its shapes do.
   Status Identify(ModuleFactors& group) {
     const Stack stack = {*group.a, *group.b};
     std::vector<Site> candidates = {group.site};

@@ -258,8 +258,7 @@ class Planner {
         Chosen(selection_.NamesPart(target, target.base.parts[0]), needs.replaces || needs.max_rank > 0)) {
       const bool asked = selection_.NamesWhole(target.base.parts[0]);
       room.replaces = needs.replaces || flags_.serving || asked;
-      // The embedding and the head are large. Unless the flag asks for room, they must fit in what an adapter leaves
-      // free.
+      // The embedding and the head are large. Unless the flag asks, they must fit in what an adapter leaves free.
       if (asked || (flags_.serving && !model_.IsVocabulary(index))) largest.AddReplacement();
     }
     if (room.max_rank > 0 || room.replaces) {

@@ -123,8 +123,7 @@ class Builder {
   BufferSpecs buffers_;
 };
 
-// An [out, in] matrix that is whole on every rank, one of which this rank holds `rows`, and one of which it holds
-// `cols`.
+// Each describes an [out, in] matrix. This rank holds all of it, only its `rows`, or only its `cols`.
 MatrixShard WholePart(std::string module, int64_t out, int64_t in);
 MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows);
 MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols);

@@ -182,8 +182,7 @@ struct HyperConnectionsConfig {
   bool operator==(const HyperConnectionsConfig&) const = default;
 };
 
-// A draft head's input is one projection of the next token's embedding and the model's final hidden state,
-// concatenated.
+// A draft head's input is a projection of the next token's embedding concatenated with the final hidden state.
 struct ConcatenatedDraftInput {
   std::string projection;
 

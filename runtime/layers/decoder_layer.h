@@ -10,8 +10,7 @@ namespace moiety {
 
 class DecoderLayer {
  public:
-  // `prefix` is the layer's path, with a final dot. If the layer has experts, `moe_layer` is their layer of the
-  // placement.
+  // `prefix` is the layer's path, with a final dot. `moe_layer` is its layer of the placement, if it has experts.
   DecoderLayer(Builder& builder, const std::string& prefix, const LayerConfig& config, int moe_layer);
 
   // Leaves the last sublayer's output in `residual.update`, for the next ResidualNorm to add.

@@ -229,9 +229,9 @@ ModelConfig ReadDeepseekV4(ConfigReader& reader) {
   for (const char* key : {"attention_bias", "mlp_bias"}) {
     reader.Require(!reader.Flag(key, false), key, "only false is supported");
   }
-  NameAsReleased(config);
   const AttentionParts attention = ReadCompressedAttention(reader, config.max_positions);
   ReadClampedExperts(reader, config);
+  NameAsReleased(config);
   ReadLayers(reader, attention, config.layers);
   config.hyper_connections = ReadHyperConnections(reader);
   config.draft = ReadDraft(reader, attention, config.layers.size());

@@ -21,8 +21,7 @@ void AppendScaleRegions(const Region& codes, const Weight& weight, int64_t live_
     regions.push_back({codes.rows, groups, live.Cols(0, groups.size), codes.primary});
     return;
   }
-  // Several ranks may hold parts of one block. The region of the rank with the block's first element is the primary
-  // one.
+  // Several ranks may hold parts of one block. The one with the block's first element has the primary region.
   const Range cols = {codes.cols.begin / kFp8Group, live.cols};
   const bool primary = codes.primary && codes.cols.begin % kFp8Group == 0;
   const int64_t run = weight.scale_rows == kFp8Group ? live.rows : 1;

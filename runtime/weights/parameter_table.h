@@ -58,8 +58,7 @@ struct Parameter {
   const Storage* storage = nullptr;
   int64_t storage_row = 0;  // Where the shard starts within one matrix of the storage.
   int64_t storage_col = 0;
-  // Under mix placement, a shared MLP's matrix is cut into `slices`, which run as logical experts from `first_expert`
-  // on.
+  // Under mix placement, a shared MLP's matrix is cut into `slices`: the logical experts from `first_expert` on.
   int slices = 0;
   int first_expert = 0;
   bool sliced_by_rows = true;

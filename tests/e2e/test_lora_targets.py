@@ -70,7 +70,6 @@ def test_what_peft_saves_loads_and_any_dropped_module_is_refused(name, tmp_path)
         adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, **fields))
         adapted.save_pretrained(tmp_path / str(index))
         base = adapted.unload()
-        del base.peft_config
         saved.append(tmp_path / str(index))
         config, tensors = read(saved[-1])
         modules = sorted({key.partition(".lora_")[0] for key in tensors})
