@@ -1,6 +1,5 @@
 include(GNUInstallDirs)
 find_package(CLI11 REQUIRED)
-pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
 moiety_library(launch SOURCES *.cc PUBLIC moiety_batch moiety_bench moiety_inspect moiety_metrics
@@ -10,7 +9,7 @@ target_compile_definitions(moiety_launch PRIVATE MOIETY_VERSION="${PROJECT_VERSI
 set_source_files_properties(command_line.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(moiety main/main.cc)
-target_link_libraries(moiety PRIVATE moiety_launch PkgConfig::MICROHTTPD)
+target_link_libraries(moiety PRIVATE moiety_launch)
 target_link_options(moiety PRIVATE LINKER:--as-needed)
 # CUDA, NCCL and libraries from conda or modules lie where the loader does not look.
 set_target_properties(moiety PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

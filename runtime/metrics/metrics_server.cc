@@ -1,6 +1,7 @@
 #include "runtime/metrics/metrics_server.h"
 
 #include <microhttpd.h>
+#include <unistd.h>
 
 #include <string_view>
 #include <vector>
@@ -12,7 +13,7 @@
 namespace moiety {
 namespace {
 
-constexpr unsigned kMostConnections = 64;
+constexpr int kMostConnections = 64;
 constexpr unsigned kIdleSeconds = 10;
 
 // The password of HTTP basic authentication, or "".
@@ -39,6 +40,11 @@ MHD_Result Reply(MHD_Connection* connection, unsigned status, std::string body) 
 }  // namespace
 
 struct MetricsServer::Handler {
+  static void CountClosed(void* self, MHD_Connection* /*connection*/, void** /*state*/,
+                          MHD_ConnectionNotificationCode event) {
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) --static_cast<MetricsServer*>(self)->connections_;
+  }
+
   // libmicrohttpd calls this as soon as it has a request's headers. Replying then means that no body is ever read.
   static MHD_Result Answer(void* self, MHD_Connection* connection, const char* path, const char* method,
                            const char* /*version*/, const char* /*body*/, size_t* /*body_size*/, void** /*state*/) {
@@ -57,14 +63,13 @@ struct MetricsServer::Handler {
 StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string& host, int port, const Access& access,
                                                               Scrape scrape) {
   auto server = std::make_unique<MetricsServer>(access, std::move(scrape));
-  server->daemon_ = MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, 0, nullptr,
-                                     nullptr, &Handler::Answer, server.get(), MHD_OPTION_CONNECTION_LIMIT,
-                                     kMostConnections, MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
+  server->daemon_ =
+      MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, 0, nullptr, nullptr,
+                       &Handler::Answer, server.get(), MHD_OPTION_NOTIFY_CONNECTION, &Handler::CountClosed,
+                       server.get(), MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
   if (server->daemon_ == nullptr) return ErrnoError("cannot start the metrics server");
-  const auto hand_over = [daemon = server->daemon_](const std::vector<Connection>& connections) {
-    // libmicrohttpd closes a socket that is beyond its limit.
-    for (const Connection& added : connections)
-      MHD_add_connection(daemon, added.socket, &added.peer.any, added.peer.size());
+  const auto hand_over = [self = server.get()](const std::vector<Connection>& connections) {
+    for (const Connection& connection : connections) self->Add(connection);
   };
   ASSIGN_OR_RETURN(server->acceptor_, Acceptor::Start(host, port, Acceptor::Purpose::kMetrics, hand_over));
   LogInfo("metrics on http://", JoinHostPort(ReachableHost(host), server->acceptor_->port()), "/metrics");
@@ -72,6 +77,15 @@ StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const std::string&
 }
 
 MetricsServer::MetricsServer(const Access& access, Scrape scrape) : access_(access), scrape_(std::move(scrape)) {}
+
+// The connections are counted here because libmicrohttpd 0.9.75 hangs once added connections reach its own limit.
+void MetricsServer::Add(const Connection& connection) {
+  if (connections_ >= kMostConnections) {
+    close(connection.socket);
+  } else if (MHD_add_connection(daemon_, connection.socket, &connection.peer.any, connection.peer.size()) == MHD_YES) {
+    ++connections_;
+  }
+}
 
 MetricsServer::~MetricsServer() {
   acceptor_.reset();

@@ -1,6 +1,7 @@
 // The HTTP endpoint that Prometheus scrapes. It answers GET /metrics, and asks for a key if the engine has an API key.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -13,6 +14,7 @@ namespace moiety {
 
 class Acceptor;
 class Access;
+struct Connection;
 
 class MetricsServer {
  public:
@@ -28,11 +30,14 @@ class MetricsServer {
   ~MetricsServer();
 
  private:
-  struct Handler;
+  struct Handler;  // The callbacks that libmicrohttpd is given.
+
+  void Add(const Connection& connection);
 
   const Access& access_;
   Scrape scrape_;
   MHD_Daemon* daemon_ = nullptr;
+  std::atomic<int> connections_ = 0;
   std::unique_ptr<Acceptor> acceptor_;
 };
 

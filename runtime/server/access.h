@@ -51,17 +51,6 @@ class Access {
     return instance.ok() ? ToGrpc(work()) : instance;
   }
 
-  // TEMPORARY
-  grpc::Status Authorize(grpc::ServerContextBase& context, Right right) const {
-    const grpc::Status allowed = right == Right::kAdmin ? RequireAdmin(context) : grpc::Status::OK;
-    return allowed.ok() ? CheckInstance(context) : allowed;
-  }
-  template <typename Work>
-  grpc::Status Serve(grpc::ServerContextBase& context, Right right, const Work& work) const {
-    const grpc::Status authorized = Authorize(context, right);
-    return authorized.ok() ? ToGrpc(work()) : authorized;
-  }
-
   // Whether a key, which may be empty, gives Right::kGenerate.
   bool MayGenerate(const std::string& key) const;
 

@@ -122,7 +122,7 @@ class StagingService final : public grpc::Service {
 
  private:
   grpc::Status Upload(grpc::ServerContext* context, Reader* reader, v1::UploadResponse*) {
-    return access_.Serve(*context, Right::kAdmin, [&] {
+    return access_.Serve(*context, [&] {
       const Status status = UploadCall(rank_, *context, *reader).Run();
       const bool ended = absl::IsNotFound(status);
       return ReportReason(*context, ended ? WithReason(status, reason::kPushNotOpen) : status);

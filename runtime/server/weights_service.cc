@@ -224,7 +224,7 @@ class WeightsService final : public v1::Weights::Service {
 
   grpc::Status ListAdapters(ServerContext* context, const v1::ListAdaptersRequest*,
                             v1::ListAdaptersResponse* response) override {
-    return BetweenSteps(context, Right::kGenerate, [&](StepContext&) {
+    return BetweenSteps(context, [&](StepContext&) {
       for (const AdapterListing& listing : adapters_.List()) {
         v1::LoadedAdapter& adapter = *response->add_adapters();
         adapter.set_name(listing.name);
@@ -239,7 +239,7 @@ class WeightsService final : public v1::Weights::Service {
  private:
   template <typename Work>
   grpc::Status Serve(ServerContext& context, const Work& work) const {
-    return access_.Serve(context, Right::kAdmin, [&] { return ReportReason(context, work()); });
+    return access_.Serve(context, [&] { return ReportReason(context, work()); });
   }
 
   // A commit can wait long for running requests, and must not take effect once its trainer has died.
@@ -255,8 +255,8 @@ class WeightsService final : public v1::Weights::Service {
     return commit.get();
   }
 
-  grpc::Status BetweenSteps(ServerContext* context, Right right, const std::function<Status(StepContext&)>& task) {
-    return access_.Serve(*context, right, [&] { return pushes_.context().engine.Call(task); });
+  grpc::Status BetweenSteps(ServerContext* context, const std::function<Status(StepContext&)>& task) {
+    return access_.Serve(*context, [&] { return pushes_.context().engine.Call(task); });
   }
 
   // An unknown name is refused on this thread, since looking for a similar one would hold up a step.

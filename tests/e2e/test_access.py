@@ -25,16 +25,16 @@ OPEN_TO_API_KEY = {"Generate", "Abort", "Status", "ListAdapters", "ExpertLoads",
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 HEALTH = "/grpc.health.v1.Health/Check"
 ABORT_ALL = engine_pb2.AbortRequest(all=True).SerializeToString()
-# Becomes another user, makes the calls of argv[2] with plain gRPC, and prints how each ended. It imports everything
-# first, since that user may not be able to read this Python.
+# Becomes another user, makes the calls of argv[2] with plain gRPC, and prints how each ended. The channel, which
+# connects only at its first call, is made beforehand: it imports modules that the other user may be unable to read.
 OTHER_USER = """
 import json, os, sys
 import grpc
 
 address, calls = sys.argv[1], json.loads(sys.argv[2])
-os.setuid(54321)
 outcomes = []
 with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    os.setuid(54321)
     for path, message, key in calls:
         metadata = [("authorization", f"Bearer {key}")] if key else []
         try:
@@ -171,7 +171,7 @@ def test_another_user_administers_with_the_admin_key():
 def test_an_engine_that_cannot_see_its_peers_users_refuses_admin_calls(tmp_path, monkeypatch):
     if subprocess.run("unshare --mount true", shell=True, capture_output=True).returncode != 0:
         pytest.skip("needs the right to make a mount namespace")
-    hide = 'for table in tcp tcp6; do mount --bind /dev/null /proc/$$/net/$table; done; exec "$0" "$@"'
+    hide = 'mount -t tmpfs none /proc/$$/net && exec "$0" "$@"'
     wrapper = tmp_path / "moiety"
     wrapper.write_text(f'#!/bin/sh\nexec unshare --mount sh -c \'{hide}\' "$ENGINE" "$@"\n')
     wrapper.chmod(0o755)

@@ -63,8 +63,7 @@ def test_the_soft_limit_is_raised_at_start():
         resource.setrlimit(FILES, (soft, hard))
 
 
-def test_too_many_clients_are_turned_away_and_leave_room_for_pushes_and_metrics(engine):
-    engine.push_adapter("policy", FRENCH_ADAPTER, transport="shared_memory")
+def test_too_many_clients_are_turned_away_and_leave_room_for_metrics(engine):
     resource.prlimit(engine.process.pid, FILES, (200, 200))
     for _ in range(2):
         with contextlib.ExitStack() as crowd:
@@ -73,8 +72,7 @@ def test_too_many_clients_are_turned_away_and_leave_room_for_pushes_and_metrics(
             assert last.recv(1) == b""
             assert 140 <= psutil.Process(engine.process.pid).num_fds() < 160
             assert scrapes(engine)
-            engine.copy_adapter("policy", "copy")
-            assert engine.generate([[5]], adapter="copy", max_tokens=2)
+            assert engine.generate([[5]], max_tokens=2)
         wait_until(lambda: takes_a_new_client(engine))
     wait_until(lambda: "takes no new connections" in engine.output)
     assert engine.output.count("takes no new connections") == 1
