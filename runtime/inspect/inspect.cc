@@ -180,6 +180,7 @@ Status RunInspect(const InspectOptions& options, std::ostream& out) {
   Inspector inspector(options);
   RETURN_IF_ERROR(inspector.Run());
   out << (options.json ? InspectionJson(inspector.found()) : InspectionText(inspector.found(), options.all_tensors));
+  out.flush();  // Otherwise the caller's error could appear in the middle of the report.
   return inspector.refusal();
 }
 

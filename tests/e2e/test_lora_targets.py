@@ -4,12 +4,14 @@ import json
 import random
 import re
 import shutil
+import subprocess
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moiety.launcher import engine_command
 from rig.adapters import load_adapter, random_adapter
 from rig.engine import generate, random_requests, run_engine
 from rig.models import load_model, tiny_model
@@ -32,9 +34,9 @@ def write(folder, config, tensors):
 def refusals(model, folders):
     """The engine's error for each adapter, or None."""
     named = [f"{index}={folder}" for index, folder in enumerate(folders)]
-    _, output = run_engine("inspect", "--model", model, "--json", "--lora-modules", *named)
-    found, _ = json.JSONDecoder().raw_decode(output[output.index("{") :])
-    return [adapter.get("error") or None for adapter in found["adapters"]]
+    command = engine_command(["inspect", "--model", str(model), "--json", "--lora-modules", *named], ranks=1)
+    report = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
+    return [adapter.get("error") for adapter in json.loads(report)["adapters"]]
 
 
 def selections(base, rng):
