@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import grpc
 
@@ -18,6 +18,7 @@ _CONTEXT_TOKENS = 8  # Enough earlier tokens to decide whether a token's leading
 _LOADING = threading.Lock()  # transformers imports its classes lazily, which is not safe from several threads.
 
 
+@runtime_checkable
 class LoadedTokenizer(Protocol):
     """A tokenizer that transformers has already loaded, such as the trainer's."""
 
@@ -98,8 +99,10 @@ class Tokenizer:
 
 
 def _load(model: TokenizerSource) -> Any:
-    if not isinstance(model, str | os.PathLike):
+    if isinstance(model, LoadedTokenizer):
         return model
+    if not isinstance(model, str | os.PathLike):
+        raise Error(f"a tokenizer is a folder, a hub id or a transformers tokenizer, not a {type(model).__name__}")
     name = os.fspath(model)
     if not os.path.isdir(name):
         check_hub_id(model)

@@ -163,6 +163,7 @@ def test_failures_name_their_cause(folder):
         ("not valid Unicode", lambda: tokenizer.encode_chat([{"role": "user", "content": "a\udc80"}])),
         ("one conversation", lambda: tokenizer.encode_chat([CHAT, CHAT])),
         ("truncation cannot be set", lambda: tokenizer.encode_chat(CHAT, truncation=True)),
+        ("or a transformers tokenizer, not a list", lambda: moiety.Tokenizer([folder])),
         ("neither a folder nor a hub id", lambda: moiety.Tokenizer(folder / "absent")),
     ]:
         with pytest.raises(moiety.Error, match=cause):
