@@ -1,4 +1,11 @@
-// The two products with kv_b that let latent attention work on the compressed cache, each a small matrix for each head.
+// The two products with kv_b that let latent attention work on the compressed cache without expanding it. kv_b has a
+// key matrix [nope_dim, latent] and a value matrix [value_dim, latent] for each head.
+//
+// - AbsorbKeys multiplies each head's queries [rows, nope_dim] by its key matrix, into the latent space.
+// - ProjectValues multiplies each head's attention results [rows, latent] by the transpose of its value matrix.
+//
+// One kernel does either (kKeys says which). A block takes one head and a 64 by 64 tile of the output, on tensor cores.
+// A second kernel adds the adapters' terms, with a warp for each row and head.
 #include "kernels/cuda/adapter.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -6,13 +13,13 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kSide = 64;  // Of a tile, in every direction.
+constexpr int kSide = 64;  // A tile's rows, columns and inputs.
 constexpr int kWarps = kSide / kWarpRows;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = 4;
 constexpr int kStageBytes = 2 * kSide * Tile<kSide>::kRowBytes;
 
-// A matrix for each head.
+// One matrix [rows, cols] for each head, `head_stride` elements apart.
 struct Stack {
   Bf16* data;
   int64_t head_stride;
@@ -31,7 +38,8 @@ struct Product {
   Stack x;
   Stack w;  // If kv_b is packed, only its sizes count.
   Stack out;
-  int first_weight_row;  // Of head 0, in kv_b.
+  int first_weight_row;  // The row of kv_b at which head 0's matrix starts.
+  // Rows of kv_b from one head's matrix to the next.
   int head_weight_rows;
   Weight kv_b;
 };
@@ -54,7 +62,7 @@ __device__ __forceinline__ void CopyTileAsync(Tile<kSide> to, const Stack& from,
   }
 }
 
-// The row of kv_b that is row `in_head` of this block's matrix, or its last.
+// The row of kv_b that holds row `in_head` of this block's matrix. Rows past the matrix's end give its last.
 __device__ __forceinline__ int WeightRow(const Product& product, int in_head) {
   return product.first_weight_row + blockIdx.y * product.head_weight_rows + min(in_head, product.w.rows - 1);
 }
@@ -64,7 +72,8 @@ __device__ __forceinline__ const uint8_t* CodesOf(const Product& product, int in
   return static_cast<const uint8_t*>(codes.data) + WeightRow(product, in_head) * codes.stride + col;
 }
 
-// The same for a tile of an FP8 kv_b, which is expanded on the way. A head may begin anywhere in a block of scales.
+// As CopyTileAsync, for a tile of an FP8 kv_b, which it expands to BF16. A head's matrix need not start at the edge of
+// a block of scales, so each row looks up its own scale.
 __device__ __forceinline__ void ExpandTile(Tile<kSide> to, const Product& product, int first_row, int first_col) {
   constexpr int kPassRows = kThreads / Tile<kSide>::kRowChunks;
   const Weight& kv_b = product.kv_b;
@@ -146,7 +155,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool 
     if (step < steps) CopyTileAsync(tile_of(step), product.x, first_row, step * kSide);
     CommitCopies();
   };
-  // Expanding a tile waits for its codes, so all of them start on their way now.
+  // ExpandTile loads its codes synchronously, so all the codes of this block are prefetched into L2 now.
   for (int i = threadIdx.x; product.kv_b.packed() && i < steps * kSide; i += kThreads) {
     PrefetchLine(kKeys ? CodesOf(product, i, first_col) : CodesOf(product, first_col + i % kSide, i / kSide * kSide));
   }
@@ -180,7 +189,8 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool 
   WaitIfLastBlock();
 }
 
-// A warp's row and head, and its adapter. The factors are whole: `a` is [a_rows, latent width].
+// What one warp needs to add the adapter's term for one row and head. The factors are not sharded: `a` is [a_rows,
+// latent width]. `shrunk` is the warp's own shared memory.
 struct AdaptedHead {
   LoraFactors factors;
   const Bf16* x;

@@ -1,8 +1,12 @@
-// Grouped-query attention for single tokens, in one launch whose grid does not depend on their lengths.
+// Grouped-query attention for decode rows, with heads of 64 or 128. One kernel prepares Q, K and V, appends K and V to
+// the cache, and attends. Its grid does not depend on the sequences' lengths, so a CUDA graph can replay it.
 //
-// A block takes up to 16 query heads of one key head, and one split of the row's pages; each of its warps is a stream
-// (work.cuh). Splits that a row does not need leave at once, and the last of the others to finish joins them all.
-// A block's first pages load while the kernels before it still run (AttentionBatch says why they may).
+// A block takes one "unit" (up to 16 query heads that share a KV head, in one row) and one split of that row's pages.
+// Each of its warps takes one stream of the split; work.cuh defines splits and streams. Blocks that a short row does
+// not need exit at once. Of the others, the last to finish merges the results of all.
+//
+// A block starts to load its first pages while earlier kernels are still running. AttentionBatch has the rule that
+// makes this safe.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
@@ -18,13 +22,15 @@ constexpr int kMostSplits = 32;
 
 struct Plan {
   int first_row;
-  int tiles;           // Of query heads, for each key head.
-  int filling_splits;  // So many give every multiprocessor work. 0 cuts at fixed positions.
+  int tiles;  // Units for each KV head of a row.
+  // The splits that it takes to keep every multiprocessor busy. 0 asks for the deterministic segments.
+  int filling_splits;
   Partials partials;
+  // For each unit, how many of its splits have finished.
   int32_t* counters;
 };
 
-// A block's pages.
+// The pages that this block attends over. Its split number is blockIdx.y.
 class Split {
  public:
   __device__ Split(const Plan& plan, int first_position, int position)
@@ -39,14 +45,15 @@ class Split {
     count_ = min(last_page_ / segment_ - first_segment_ + 1, splits_);
   }
 
-  // Of the splits that have pages.
+  // How many of the row's splits have pages.
   __device__ int count() const { return count_; }
   __device__ bool idle() const { return static_cast<int>(blockIdx.y) >= count_; }
-  // This block's place in the order of joining, which is that of the segments' numbers modulo the splits.
+  // This block's place in the order of merging. That goes by segment number modulo the splits, counted from position 0,
+  // so it does not change as a sliding window moves.
   __device__ int place() const { return (blockIdx.y + max(first_segment_ % splits_ + count_ - splits_, 0)) % count_; }
   __device__ int last_page() const { return last_page_; }
 
-  // This warp's pages, in order. They run on past the last.
+  // These two iterate over this warp's pages, in order. The caller must stop when they pass last_page().
   __device__ int FirstPage() {
     end_ = (first_segment_ + blockIdx.y + 1) * segment_;
     const int begin = max(end_ - segment_, first_page_);
@@ -70,7 +77,7 @@ class Split {
   int end_ = 0;
 };
 
-// A block's queries.
+// This block's queries: `heads` query heads of one row, from `first_head`, which all use `kv_head`.
 struct Unit {
   int row;
   int kv_head;
@@ -99,6 +106,7 @@ struct alignas(128) Shared {
   Bf16 newest[2][kWidth];  // The row's own key and value.
   float2 max_and_sum[kStreams][kWarpRows];
   float sinks[kWarpRows];
+  // Whether this block is the one that merges the splits.
   bool joins;
 };
 
@@ -106,14 +114,15 @@ __device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-// Brings the constants that the block needs into L2.
+// Prefetches the RoPE angles and the norm weights into L2.
 __device__ __forceinline__ void PrefetchConstants(const AttentionArgs& args, int position) {
   PrefetchToL2(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride, args.head_dim * 4);
   if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
   if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
 }
 
-// Fills `queries` and `newest`. One block of the row's key head also appends to the cache, at `page`.
+// Fills shared.queries and shared.newest. Of all the blocks for this row and KV head, one also appends the key and
+// value to the cache, in `page`.
 template <int kWidth>
 __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Unit& unit, int position, int page,
                                              Shared<kWidth>& shared) {
@@ -140,7 +149,8 @@ __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Un
   }
 }
 
-// The cache's copy of the row's own token may not have been written yet.
+// Writes the row's own key and value into the shared-memory copy of its last page, since the block that appends them to
+// the cache may not have done so yet.
 template <int kWidth>
 __device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<kWidth> page, int position) {
   const int kind = threadIdx.x % kWarpSize / page.kRowChunks;
@@ -152,7 +162,7 @@ __device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<
   __syncwarp();
 }
 
-// Runs this warp's stream, and leaves its output in shared memory.
+// Attends over this warp's pages, with two of them in flight at a time, and leaves its partial result in shared memory.
 template <int kWidth>
 __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit& unit, Split& split,
                                           const int32_t* page_ids, int position, Shared<kWidth>& shared) {
@@ -210,7 +220,8 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   }
 }
 
-// Whether this is the last of `count` blocks to get here. It then sees what they all wrote before.
+// Whether this is the last of `count` blocks to get here. If so, it sees all that they wrote, and the counter is zero
+// again.
 __device__ __forceinline__ bool ArrivesLast(int32_t* counter, int count, bool& shared_flag) {
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -231,14 +242,16 @@ __global__ void __launch_bounds__(kThreads, 3) DecodeKernel(AttentionRows rows, 
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
   LaunchDependents();
   const Unit unit(args, plan);
-  if (rows.share_sequences || rows.span_count > 0) WaitForInputs();  // For the keys that were appended ahead.
+  // AppendAhead has then written keys in this step, which must not be loaded early.
+  if (rows.share_sequences || rows.span_count > 0) WaitForInputs();
   const int sequence = ReadIndex(rows.sequences + unit.row);
   const int position = ReadIndex(rows.positions + unit.row);
   Bf16* out = static_cast<Bf16*>(args.out.data) + unit.row * args.out.stride + unit.first_head * kWidth;
   const auto for_each_chunk = [&](const auto& visit) {
     for (int i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += kThreads * kChunk) visit(i / kWidth, i % kWidth);
   };
-  // A unit's first block always waits, so the others need not.
+  // A unit's first block always calls WaitForInputs(), which is enough to keep the kernels in order. So the others may
+  // exit without it.
   if (sequence < 0) {
     if (blockIdx.y > 0) return;
     WaitForInputs();
@@ -280,7 +293,8 @@ void AttendDecodeRows(Context& context, const AttentionRows& rows, const Attenti
   for (int first_row = 0; first_row < rows.decode_rows; first_row += most_rows) {
     const int count = std::min(rows.decode_rows - first_row, most_rows);
     const int units = count * args.kv_heads * tiles;
-    // Spare splits share out the rows that are much longer than the rest, but each costs a block that starts and ends.
+    // More splits than it takes to fill the GPU help with rows that are much longer than the rest. But an unused split
+    // still costs a block that starts and exits, so their number is bounded.
     const int64_t useful = std::min<int64_t>(CeilDiv(rows.page_table.cols, kFewestSplitPages), kMostSplits);
     const int splits =
         context.deterministic() ? kFixedSplits : std::clamp<int64_t>(16 * context.multiprocessors() / units, 1, useful);

@@ -1,11 +1,14 @@
-// Norm, clip and rotation of a head that kWidth / 16 neighbouring lanes hold between them.
+// Prepares the heads of grouped-query attention: RMSNorm, clipping and RoPE, and a key's or value's place in the cache.
+//
+// A head of kWidth values is held in registers by kWidth / 16 neighbouring lanes, 16 values each.
 #pragma once
 
 #include "kernels/cuda/attention/stages.cuh"
 
 namespace moiety::cuda {
 
-// A lane's chunks of a head: `lane` of the first half, and the same of the second.
+// One lane's part of a head: a chunk of its first half, and the matching chunk of its second. So the lane has both
+// values of each of its RoPE pairs, under either pairing.
 template <int kWidth>
 struct HeadChunks {
   static constexpr int kLanes = kWidth / (2 * kChunk);
@@ -24,7 +27,7 @@ __device__ __forceinline__ void Rotate(float& x, float& y, float cosine, float s
   x = rotated;
 }
 
-// The two elements of a head that turn together.
+// The two channels of a head that RoPE rotates together as pair number `pair`.
 __device__ __forceinline__ int2 PairOf(const Rope& rope, int pair) {
   const int pairs = static_cast<int>(rope.table.cols / 2);
   return rope.pairing == RopePairing::kAdjacent ? int2{2 * pair, 2 * pair + 1} : int2{pair, pair + pairs};
@@ -39,7 +42,8 @@ __device__ __forceinline__ Bf16* HeadOf(const AttentionArgs& args, int row, int 
   return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + head * args.head_dim;
 }
 
-// `head` counts through Q, K and V. The whole warp calls.
+// Reads one head from args.qkv, and returns this lane's part of it after the norm, clipping and RoPE. `head` numbers
+// the Q heads first, then K, then V; a V head is only clipped. The whole warp must call.
 template <int kWidth>
 __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& args, int row, int head, int position) {
   using Head = HeadChunks<kWidth>;
@@ -97,7 +101,7 @@ __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& a
   return {{Pack8(values[0]), Pack8(values[1])}};
 }
 
-// Where a position's key or value goes, for a head that counts through K and V.
+// Where a position's key or value goes in the cache. `head` numbers the K heads first, then V.
 __device__ __forceinline__ Bf16* CacheEntry(const AttentionArgs& args, int page, int head, int position) {
   const int token = head / args.kv_heads * kPageSize + position % kPageSize;
   return KeysOf(args, page, head % args.kv_heads) + token * args.head_dim;

@@ -1,5 +1,6 @@
-// Prepares the indexer's keys and queries. A thread takes two values of a row: in its first warps the key's, and in the
-// rest a rotated pair of a query. All that does not depend on earlier kernels is read before the wait.
+// Backend::AppendIndexKeys on a GPU: LayerNorm and RoPE for the indexer's key, which goes to its cache, and RoPE for
+// its queries. Each thread takes two values of one row. The row's first `key_threads` threads take the key, and each of
+// the others takes one RoPE pair of a query head. Whatever does not depend on earlier kernels is read before the wait.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/heads.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The mean of a key, and the inverse of its deviation. The whole warp calls.
+// The mean of a key, and the inverse of its standard deviation. The whole warp must call.
 __device__ __forceinline__ float2 Moments(const Bf16* key, int dim, float eps) {
   constexpr int kInFlight = 4;
   const auto sum_of = [&](const auto& term) {
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(kThreads) IndexKeysKernel(AttentionRows rows, 
   const int thread = blockIdx.y * kThreads + threadIdx.x;
   const bool of_key = thread < key_threads;
   const int pair = of_key ? thread : (thread - key_threads) % pairs;
-  // Past the rotated part a pair is two neighbours, or at the end the last value twice.
+  // Beyond the channels that RoPE covers, a thread takes two neighbours and rotates them by 0. If `dim` is odd, the
+  // last thread takes the last value twice.
   int2 at = {min(2 * pair, dim - 1), min(2 * pair + 1, dim - 1)};
   float2 turn = {1, 0};
   if (pair < pairs) {

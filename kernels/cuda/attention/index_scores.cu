@@ -1,4 +1,9 @@
-// The indexer's scores. The grid depends on the number of rows alone; each row's entries are cut up on the device.
+// The first stage of Backend::Select: the indexer's score for each row and each cache entry that it sees. SelectArgs
+// has the formula.
+//
+// For keys of 128 channels and up to 64 heads, a warp keeps one row's queries in registers, and scores a range of
+// entries on tensor cores, 16 at a time. Other shapes take a slow kernel. The grid does not depend on the sequences'
+// lengths: each row's entries are divided among its warps on the device.
 #include "kernels/cuda/attention/select.cuh"
 
 namespace moiety::cuda {
@@ -10,7 +15,7 @@ constexpr int kFastWidth = 128;
 constexpr int kGroupHeads = 32;
 constexpr int kGroups = 2;
 constexpr int kTileKeys = 16;
-constexpr int kFewestWarpTiles = 4;  // Loading a row's queries costs as much as that.
+constexpr int kFewestWarpTiles = 4;  // A warp takes at least this many tiles, since loading its queries costs as much.
 constexpr int kLaneChunks = kFastWidth / (4 * kChunk);
 
 __device__ __forceinline__ float WeightOf(const View& weights, int row, int head) {
@@ -19,8 +24,8 @@ __device__ __forceinline__ float WeightOf(const View& weights, int row, int head
                                       : ToFloat(static_cast<const Bf16*>(weights.data)[at]);
 }
 
-// Four neighbouring lanes hold a query or a key, chunk by chunk in turn. That is not Mma's order of inputs, but it is
-// the same on both sides, so operands come straight from global memory.
+// One lane's quarter of a query or key: every fourth chunk. That is not the order in which Mma expects its inputs, but
+// both operands are permuted in the same way, so they can be loaded straight from global memory.
 struct LaneShare {
   uint4 chunks[kLaneChunks];
 
@@ -48,7 +53,7 @@ class WarpQueries {
     }
   }
 
-  // The scores of keys lane / 4 and 8 more.
+  // Scores a tile of 16 keys, and returns the scores of keys lane / 4 and lane / 4 + 8.
   __device__ __forceinline__ float2 Score(const LaneShare (&keys)[2]) const {
     float2 sums = {};
 #pragma unroll
@@ -88,7 +93,7 @@ class WarpQueries {
   float weights_[kEights][2];
 };
 
-// A warp brings some keys into L2. It may do so before its wait.
+// One warp prefetches the keys [begin, end) into L2. This is safe before WaitForInputs().
 __device__ __forceinline__ void PrefetchKeys(const PagedEntries& cache, int sequence, int begin, int end) {
 #pragma unroll 1
   for (int entry = begin + threadIdx.x % kWarpSize; entry < end; entry += kWarpSize) {
@@ -99,7 +104,8 @@ __device__ __forceinline__ void PrefetchKeys(const PagedEntries& cache, int sequ
   __syncwarp();
 }
 
-// A warp for each row and split. A block's warps take neighbouring rows, which in a span read the same keys.
+// A warp takes one row and one of `splits` ranges of its entries. A block's warps take neighbouring rows, which in a
+// prefill span read the same keys.
 __global__ void __launch_bounds__(kThreads, 2) FastScoresKernel(SelectRound round, int splits) {
   LaunchDependents();
   const int lane = threadIdx.x % kWarpSize;
@@ -143,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, 2) FastScoresKernel(SelectRound roun
   }
 }
 
-// For any shape: a thread for each entry in turn.
+// The fallback for any shape, in which a thread scores one entry at a time.
 __global__ void __launch_bounds__(kThreads) PlainScoresKernel(SelectRound round) {
   LaunchDependents();
   WaitForInputs();
@@ -170,7 +176,7 @@ __global__ void __launch_bounds__(kThreads) PlainScoresKernel(SelectRound round)
 
 void ScoreEntries(Context& context, const SelectRound& round) {
   const SelectArgs& args = round.args;
-  // Two waves of warps, so that long and short rows even out.
+  // Enough splits to fill the GPU twice over, so that long and short rows even out.
   const int splits = std::clamp<int64_t>(4 * kWarps * context.multiprocessors() / round.count, 1,
                                          CeilDiv(round.stride, kFewestWarpTiles * kTileKeys));
   if (args.keys.entries.cols == kFastWidth && args.weights.cols <= kGroups * kGroupHeads &&

@@ -1,8 +1,13 @@
-// Attention over entries of 512 or 512 + 64 that all heads share, for single tokens and spans alike.
+// Tensor-core attention in which all heads share their keys, and a value is the first 512 channels of its key. A key
+// has 512 channels, or 512 + 64 with RoPE. This serves latent and gathered attention, for decode and prefill rows.
 //
-// A block takes 64 queries through their Reach, 64 entries at a step. Each of its two warpgroups scores half of a
-// step's entries; they share the weights, and each sums half of the outputs. Steps start at fixed entries, so a query's
-// bits depend on nothing else unless its row is split among blocks.
+// A block takes 64 queries: heads of one row, or (token, head) pairs of a span whose rows see the same entries. It goes
+// through their cache entries (see kernels/reach.h) in steps of 64, with an online softmax. In a step, each of its two
+// warpgroups scores half of the entries. They exchange the softmax weights through shared memory, and then each sums
+// half of the output channels.
+//
+// With few rows, a row's entries are split among several blocks, and JoinKernel merges their results. Without such
+// splits, steps start at fixed entries, so a query's result does not depend on the rest of the batch.
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
@@ -18,13 +23,14 @@ constexpr int kPanelBytes = kSide * kTileRowBytes;
 constexpr int kMostSplits = 32;
 constexpr int kJoinThreads = kFastLatentValueWidth / kChunk;
 
-// Queries and entries are cut by columns into panels, each a swizzled tile of hopper.cuh.
+// Queries and entries are stored as panels of 64 columns, each a swizzled tile as hopper.cuh defines it. The two stages
+// hold this step's entries and the next one's.
 template <int kWidth>
 struct Memory {
   char queries[kWidth / kSide][kPanelBytes];
   char stages[2][kWidth / kSide][kPanelBytes];
   char weights[kPanelBytes];
-  float exchange[kSide][2];  // A number from each warpgroup.
+  float exchange[kSide][2];  // For each query, a number from each warpgroup.
 };
 
 // The two rows of a panel that this thread helps to copy, and the two that it has results for.
@@ -33,7 +39,8 @@ __device__ __forceinline__ int OwnRow(int half) {
   return threadIdx.x % kWarpgroupSize / kWarpSize * kWarpRows + threadIdx.x % kWarpSize / 4 + 8 * half;
 }
 
-// This thread's share of copying 64 rows into panels: a chunk of each panel, in two rows. Invalid rows become zeros.
+// This thread's share of copying 64 rows into panels: in two rows, one 16-byte chunk of each panel. Each such chunk is
+// a "part". Rows that are not `valid` become zeros.
 template <int kWidth>
 struct RowCopy {
   static constexpr int kParts = 2 * kWidth / kSide;
@@ -68,7 +75,7 @@ __device__ __forceinline__ auto& Flat(float (&values)[kCount][4]) {
   return reinterpret_cast<float(&)[4 * kCount]>(values);
 }
 
-// Gives each warpgroup the numbers that both have for this thread's rows.
+// Each warpgroup has a number, `own`, for each of this thread's two queries. This returns both warpgroups' numbers.
 __device__ __forceinline__ void Exchange(float (&memory)[kSide][2], const float (&own)[2], float2 (&both)[2]) {
   if (const int half = threadIdx.x % 4; half < 2) {
     memory[OwnRow(half)][threadIdx.x / kWarpgroupSize] = half == 0 ? own[0] : own[1];
@@ -78,8 +85,9 @@ __device__ __forceinline__ void Exchange(float (&memory)[kSide][2], const float 
   for (int half = 0; half < 2; ++half) both[half] = {memory[OwnRow(half)][0], memory[OwnRow(half)][1]};
 }
 
-// `entries` holds the step that starts at entry `first`. Starting a copy stalls until memory takes it, so the next
-// step's are spread among the products.
+// One step of the online softmax, over the 64 entries from `first`, which are at the shared address `entries`. It also
+// starts the `next` step's copies. Issuing a copy stalls while memory is busy, so they are spread between the wgmma
+// instructions.
 template <int kWidth>
 __device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entries, int first,
                                            const RowCopy<kWidth>& next, const Visible& visible, float scale,
@@ -130,7 +138,8 @@ __device__ __forceinline__ QueryTile RowTile(const AttentionRows& rows, int head
   return {{row, 1, rows.positions[row]}, heads, first, min(heads - first, kSide)};
 }
 
-// The entries that each split takes of a row's `length`. The first split always runs, and the rest if they have any.
+// How many of a row's `length` entries each split takes: a multiple of 64. The first split always runs, and the others
+// only if they have entries.
 __device__ __forceinline__ int SplitLength(int length, int splits) {
   return (max(length - 1, 0) / (splits * kSide) + 1) * kSide;
 }
@@ -233,7 +242,7 @@ void LaunchLatent(Context& context, int64_t tiles, const AttentionRows& rows, co
          {{Blocks(tiles), Blocks(partials.splits)}, kThreads, bytes}, rows, problem, by_rows, partials);
 }
 
-// The first `count` rows, each on its own.
+// Attends for the first `count` rows, with blocks that each take heads of a single row.
 void AttendByRows(Context& context, const AttentionRows& rows, int count, const LatentProblem& problem) {
   const int64_t tiles = count * CeilDiv(problem.heads, kSide);
   const int splits = context.deterministic() ? 1 : std::clamp<int>(context.multiprocessors() / tiles, 1, kMostSplits);

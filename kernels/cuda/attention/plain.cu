@@ -1,4 +1,7 @@
-// Attention for any shape, without the tensor cores. Every row is treated alike, which makes it deterministic.
+// The slow fallback for attention of any shape, without tensor cores: one kernel prepares the heads and appends to the
+// cache, and another attends. Decode and prefill rows are treated alike, which makes it deterministic.
+//
+// This file also has AppendLatent, which latent attention uses for every shape.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
@@ -8,7 +11,8 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// A block for each row, and a warp for each head in turn.
+// Applies the norm, clipping and RoPE, to Q in place and to K and V on their way into the cache. A block takes one row,
+// and its warps take one head at a time.
 __global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
   LaunchDependents();
   WaitForInputs();
@@ -46,7 +50,8 @@ __device__ __forceinline__ Bf16 ReadFromL2(const Bf16* at) {
   return value;
 }
 
-// The rotated key counts as one more head. A row's blocks share out its latent and its heads.
+// Appends a row's latent and rotated key to the cache, and writes the rotated part of each head's query. The key is
+// handled as one more head. Several blocks share one row. WaitIfLastBlock explains `beside`.
 __global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args, LatentProblem problem, bool beside) {
   LaunchDependents();
   const int64_t row = blockIdx.x;
@@ -80,7 +85,7 @@ __global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args,
   WaitIfLastBlock();
 }
 
-// Either kind of attention, by its strides.
+// Grouped-query or latent attention, described by strides so that one kernel serves both.
 struct Problem {
   const Bf16* queries;
   int64_t query_stride;
@@ -89,7 +94,8 @@ struct Problem {
   int out_head_stride;
   const Bf16* cache;
   int64_t page_stride;
-  int value_offset;  // From a key to its value. A key head's entries take that much again.
+  int value_offset;  // From a key to its value. In a page, each KV head takes twice this much.
+  // Query heads for each KV head.
   int group;
   int width;
   int value_width;
@@ -100,7 +106,8 @@ struct Problem {
   Reach reach;
 };
 
-// A block for each row and head. Each thread scores one position of a run, and then sums some of the outputs.
+// A block takes one head of one row, and goes through the positions kThreads at a time with an online softmax. Each
+// thread first scores one position, and then sums some of the output channels over all kThreads positions.
 __global__ void AttendKernel(AttentionRows rows, Problem problem) {
   extern __shared__ float query[];
   __shared__ float weights[kThreads];

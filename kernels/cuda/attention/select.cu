@@ -1,5 +1,11 @@
-// Exact top-k: a radix search finds the lowest score that is kept, and a last pass lists the entries in order. A row
-// has a cluster of blocks, each with a slice of its entries; with many rows that is one block.
+// Backend::Select on a GPU, and its second stage: the exact top-k of each row's scores, listed in order of entry.
+//
+// Scores are compared as unsigned numbers that sort as the floats do, which this file calls "ranks". Radix selection
+// finds the "cut", the lowest rank that is kept, in three passes of 11 bits. A last pass lists the entries above the
+// cut, and the earliest of those equal to it.
+//
+// With few rows, a cluster of up to 8 blocks takes one row, and each block a slice of its entries. With many, a row has
+// one block.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/select.cuh"
 #include "kernels/cuda/cluster_row.cuh"
@@ -7,7 +13,7 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int64_t kMostScores = 32 << 20;  // At a time.
+constexpr int64_t kMostScores = 32 << 20;  // In scratch memory at a time.
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMostRowBlocks = 8;
@@ -17,21 +23,21 @@ constexpr int kDigits = 3;
 constexpr int kBins = 1 << kDigitBits;
 static_assert(kBins == 4 * kThreads && kPassEntries < 1 << 16);
 
-// The lowest score that is kept, and how many entries with just that score are.
+// The lowest rank that is kept, and how many of the entries with exactly that rank are kept.
 struct Cut {
   uint32_t rank;
   int equals;
 };
 
 struct Shared {
-  int4 bins[kDigits][kThreads];    // The highest digit comes first.
-  int2 of_blocks[kMostRowBlocks];  // Entries above the cut, and on it.
+  int4 bins[kDigits][kThreads];    // A histogram for each digit, with the bin of the highest value first.
+  int2 of_blocks[kMostRowBlocks];  // For each block, its entries above the cut, and equal to it.
   int2 of_this_block;
   int of_warps[kWarps];
   Cut cut;
 };
 
-// A chunk of scores as numbers that order as they do. NaN counts as the lowest score.
+// Loads a chunk of scores as ranks. NaN counts as the lowest score.
 __device__ __forceinline__ void LoadRanks(const float* scores, uint32_t (&ranks)[kChunk]) {
   Chunk values;
   LoadChunk(scores, true, kChunk, values);
@@ -41,12 +47,12 @@ __device__ __forceinline__ void LoadRanks(const float* scores, uint32_t (&ranks)
 
 // A block's share of a row.
 struct Slice {
-  const float* scores;  // The row's.
+  const float* scores;  // The whole row's, not only the slice's.
   int begin;
   int end;
   int block;
   int blocks;                    // A power of two.
-  uint32_t first_ranks[kChunk];  // This thread's first chunk, which with many blocks is its only one.
+  uint32_t first_ranks[kChunk];  // This thread's first chunk, kept in registers. In a short slice it has no other.
 
   __device__ __forceinline__ void Load(int first, uint32_t (&ranks)[kChunk]) const {
     if (first >= begin + kPassEntries) return LoadRanks(scores + first, ranks);
@@ -64,7 +70,7 @@ __device__ __forceinline__ int SumUpToLane(int value) {
   return value;
 }
 
-// The sums of `value` over the threads before this one, and over all.
+// Returns the sum of `value` over the block's earlier threads, and its sum over all of them.
 __device__ __forceinline__ int2 ScanBlock(int value, Shared& shared) {
   const int warp = threadIdx.x / kWarpSize;
   const int in_warp = SumUpToLane(value);
@@ -90,7 +96,8 @@ __device__ __forceinline__ void ForEachRank(const Slice& slice, const Visit& vis
   }
 }
 
-// Digit by digit from the top, among the entries that have the digits found so far. Every block finds the same.
+// Finds the cut one digit at a time, from the highest, with a histogram of the entries that match the digits found so
+// far. Each block adds up the histograms of the whole cluster, so all of them find the same cut.
 __device__ __forceinline__ Cut FindCut(const Slice& slice, int top_k, Shared& shared) {
   Cut cut = {0, top_k};
 #pragma unroll 1
@@ -125,7 +132,8 @@ __device__ __forceinline__ Cut FindCut(const Slice& slice, int top_k, Shared& sh
   return cut;
 }
 
-// The entries above the cut, and on it, in the slices before this one. Afterwards no block reads another's memory.
+// How many entries in the earlier slices are above the cut, and equal to it. After this call, no block reads another's
+// shared memory.
 __device__ __forceinline__ int2 CountEarlier(const Slice& slice, const Cut& cut, Shared& shared) {
   if (slice.blocks == 1) return {};
   int2 own = {};
@@ -147,13 +155,14 @@ __device__ __forceinline__ int2 CountEarlier(const Slice& slice, const Cut& cut,
   return earlier;
 }
 
+// Writes this slice's kept entries to their places in the row's `list`, which prefix sums give.
 __device__ __forceinline__ void ListEntries(const Slice& slice, const Cut& cut, int32_t* list, Shared& shared) {
   auto [higher_so_far, equal_so_far] = CountEarlier(slice, cut, shared);
   for (int start = slice.begin; start < slice.end; start += kPassEntries) {
     const int first = start + threadIdx.x * kChunk;
     uint32_t ranks[kChunk] = {};
     if (first < slice.end) slice.Load(first, ranks);
-    int counts = 0;  // Of higher scores in the low half, and of equal ones in the high.
+    int counts = 0;  // The low 16 bits count ranks above the cut, and the high 16 those equal to it.
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (first + i >= slice.end) ranks[i] = 0;  // Below any score's.
@@ -217,7 +226,8 @@ int64_t MostVisible(const AttentionBatch& batch, const PagedEntries& keys) {
 
 void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args, bool ends_beside) {
   const AttentionRows rows(batch);
-  // The scratch memory follows from the number of rows alone, so longer contexts never need more than the first did.
+  // The scratch memory depends only on the number of rows, not on their positions. So a longer context never needs more
+  // than the first step of that size took.
   const int64_t widest = RoundUp(std::max<int64_t>(args.keys.most_visible(), 1), kChunk);
   const int64_t room = std::min(rows.rows * widest, std::max(kMostScores, widest));
   Scratch scratch(context);

@@ -1,19 +1,22 @@
-// The two stages of the indexer's selection, for as many rows as their scores have room for.
+// What the two stages of Backend::Select share: index_scores.cu scores the cache entries, and select.cu takes the best.
 #pragma once
 
 #include "kernels/cuda/attention/stages.cuh"
 
 namespace moiety::cuda {
 
+// A step's scores may not fit in scratch memory at once, so its rows are taken in rounds. This is one round: `count`
+// rows from `first_row`.
 struct SelectRound {
   AttentionRows rows;
   SelectArgs args;
   int first_row;
   int count;
-  float* scores;   // [count, stride]. A row that keeps all the entries that it sees has none.
-  int64_t stride;  // Whole chunks.
+  float* scores;   // [count, stride]. Not written for a row that sees at most top-k entries, and so keeps them all.
+  int64_t stride;  // A multiple of kChunk.
 
-  // Of the round's row `index`. A kernel may call these before its wait.
+  // The sequence index of the round's row `index`, and how many entries that row sees. A kernel may call these before
+  // WaitForInputs().
   __device__ int Sequence(int index) const { return ReadIndex(rows.sequences + first_row + index); }
   __device__ int Visible(int index) const {
     const int position = ReadIndex(rows.positions + first_row + index);
@@ -22,7 +25,7 @@ struct SelectRound {
   __device__ int top_k() const { return static_cast<int>(args.selection.cols); }
 };
 
-// A score's bits depend only on its query, weights and key.
+// Fills round.scores. A score depends, bit for bit, only on its own query, weights and key.
 void ScoreEntries(Context& context, const SelectRound& round);
 
 }  // namespace moiety::cuda

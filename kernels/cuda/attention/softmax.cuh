@@ -1,4 +1,8 @@
-// The running softmax. Every rounding is spelled out, so that kernels which share these steps share their bits.
+// The online softmax: merging attention results that were computed over separate sets of positions.
+//
+// A partial result has the largest score so far (`max`), the sum of 2^(score - max), and the values summed with those
+// same weights. Scores are multiplied by log2(e), so that the fast exp2 instruction applies. Every rounding is written
+// out with an intrinsic, so that different kernels get the same bits from these steps.
 #pragma once
 
 #include "kernels/cuda/chunks.cuh"
@@ -15,7 +19,8 @@ __device__ __forceinline__ float Exp2(float value) {
   return result;
 }
 
-// Joins the sums over two sets of positions. An empty set on either side leaves the other's bits as they are.
+// Merges the sums of two partial results, by rescaling both to their common maximum. If one side has no positions, the
+// other's sums come through unchanged.
 class Join {
  public:
   // Raises `max` to cover both.
@@ -34,12 +39,13 @@ class Join {
   float second_;
 };
 
-// A head's sink, in powers of two.
+// A head's attention sink times log2(e), or -inf if there are no sinks.
 __device__ __forceinline__ float SinkOf(const View& sinks, int head) {
   return sinks.data == nullptr ? -INFINITY : __fmul_rn(static_cast<const float*>(sinks.data)[head], kLog2E);
 }
 
-// What a head's output is multiplied by once all its positions are in. This is the one place where a sink counts.
+// The inverse of the softmax's denominator, once all positions are merged. The sink is added only here, so that it
+// counts once however the positions were split.
 __device__ __forceinline__ float Normaliser(float max, float sum, float sink) {
   return sum == 0 ? 0.0F : __frcp_rn(__fadd_rn(sum, Exp2(__fsub_rn(sink, max))));
 }
@@ -69,7 +75,8 @@ struct PartialChunk {
   }
 };
 
-// The results of blocks that each took a part of a row's positions.
+// Scratch memory for the partial results of blocks that each took one split of a row's positions. With one split it
+// takes none.
 struct Partials {
   float2* max_and_sum = nullptr;  // [heads of all rows, splits]
   float* values = nullptr;        // [heads of all rows, splits, width]

@@ -1,18 +1,23 @@
-// How attention's work is cut among blocks.
+// How attention's work is divided among blocks and warps, for decode rows and for prefill spans.
 #pragma once
 
 #include "kernels/cuda/attention/stages.cuh"
 
 namespace moiety::cuda {
 
-// In decoding, a row's pages are cut into segments, which go round the splits; within a split, page p belongs to
-// stream p % kStreams. Each stream runs its own softmax a page at a time. Streams are joined in order, then splits.
-// A deterministic back end fixes the two numbers below, and its prefill follows the same order.
+// A decode row can have a long context and only one query, so its pages are divided at two levels:
+// - Runs of consecutive pages, called segments, are dealt in turn to several blocks. A block's share is a "split".
+// - Within a split, page p goes to warp p % kStreams. A warp's share is a "stream" (not a CUDA stream).
+//
+// Each stream runs its own online softmax, one page at a time. The streams' results are then merged in order, and then
+// the splits'. A deterministic back end fixes the segment length and the number of splits to the values below, and its
+// prefill kernel sums in this same order.
 inline constexpr int kStreams = 4;
 inline constexpr int kFixedSegmentPages = 32;
 inline constexpr int kFixedSplits = 8;
 
-// A block's queries: consecutive (token, head) pairs of one span, for heads that share their keys.
+// The queries of one block: `count` consecutive (token, head) pairs of a span, from number `first`. The `heads` heads
+// share their keys.
 struct QueryTile {
   PrefillSpan span;
   int heads;
@@ -26,7 +31,9 @@ struct QueryTile {
   __device__ int Position(int query) const { return span.first_position + Token(query); }
 };
 
-// Span i starts at tile (the queries before it) / size + i, which leaves room for all and needs no table.
+// How many blocks to launch for all the spans, with `size` queries in a tile. Span i starts at tile (the queries before
+// it) / size + i. That leaves room for each span's last, partial tile, and lets FindSpanTile find a block's span by
+// binary search, without a table. A few tiles may be empty.
 inline int64_t CountSpanTiles(const AttentionRows& rows, int heads, int size) {
   return static_cast<int64_t>(rows.rows - rows.decode_rows) * heads / size + rows.span_count;
 }
