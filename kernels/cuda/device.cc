@@ -30,6 +30,7 @@ class CudaEvent final : public Event {
   void Record() override { context_.Check(cudaEventRecord(event_, context_.stream()), "recording an event"); }
 
   StatusOr<bool> Done() override {
+    context_.Bind();  // Background commands ask from threads that have not chosen a GPU yet.
     const cudaError_t result = cudaEventQuery(event_);
     if (result != cudaErrorNotReady) context_.Check(result, "running queued work");
     RETURN_IF_ERROR(StatusOf(context_));

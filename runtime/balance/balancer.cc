@@ -27,6 +27,10 @@ constexpr PlanSettings kScheduled = {.target = 1.01, .least_gain = 0.01};
 // A plan that a user asks for trusts the loads even if they come from few tokens.
 constexpr PlanSettings kOnDemand = {.target = 1.01, .least_gain = 0.01, .sure_gain = 0.01};
 
+// An idle engine has no steps to pace a move. It sends the next part after this long instead, so that --eplb-move-bytes
+// still limits what the move takes from a trainer on the same GPUs.
+constexpr auto kIdleMoveInterval = std::chrono::milliseconds(1);
+
 struct Plan {
   Placement placement;
   RebalanceResult figures;
@@ -78,7 +82,7 @@ class LeadBalancer final : public Balancer {
       if (const Status status = Tick(); !status.ok()) {
         worker_.world().Abort(absl::StrCat("expert balancing failed: ", status.message()));
       }
-      return !context_.weights().asleep() && (InCycle() ? runner_ && freezes_ == 0 : !callers_.empty());
+      return !context_.weights().asleep() && !InCycle() && !callers_.empty();
     });
     // Sleep at level 2 discards the move buffer. The draft head survives that sleep, and its experts may be half way
     // through a move.
@@ -159,10 +163,14 @@ class LeadBalancer final : public Balancer {
     if (!InCycle() && reader_.steps_read() >= next_plan_) StartPlan(kScheduled);
     if (IsReady(plan_)) TakePlan();
     if (!runner_) return OkStatus();
+    if (freezes_ > 0) {
+      ReportStall();
+      return OkStatus();
+    }
     // An idle engine waits for each part of a move. Otherwise the parts would pile up in the device's queue, ahead of
     // the next request.
-    if (freezes_ == 0) return Move(/*wait=*/idle);
-    ReportStall();
+    RETURN_IF_ERROR(Move(/*wait=*/idle));
+    if (runner_) engine_.WakeAt(Clock::now() + kIdleMoveInterval);
     return OkStatus();
   }
 

@@ -78,8 +78,8 @@ struct Engine::State {
     const std::vector<Task> taken = std::exchange(tasks, {});
     const bool go_on = !stopping;
     woken = false;
-    if (wake_time && *wake_time <= Clock::now()) wake_time.reset();
     lock.unlock();
+    if (wake_time && *wake_time <= Clock::now()) wake_time.reset();
     for (const Task& task : taken) task(loop);
     return go_on;
   }
@@ -137,7 +137,6 @@ struct Engine::State {
   std::vector<Task> tasks;
   uint64_t last_ticket = 0;
   bool woken = false;
-  std::optional<Clock::time_point> wake_time;
   bool stopping = false;
   EngineStatus status;
 
@@ -145,6 +144,7 @@ struct Engine::State {
   StepLoop loop;
   std::vector<EngineHook> hooks;
   std::vector<std::shared_ptr<Waiter>> waiters;
+  std::optional<Clock::time_point> wake_time;
 };
 
 Engine::Engine(const EngineLimits& limits, const EngineSettings& settings, Executor& executor)
@@ -247,13 +247,7 @@ void Engine::Wake() {
   state_->wakeup.notify_one();
 }
 
-void Engine::WakeAt(Clock::time_point time) {
-  const std::lock_guard lock(state_->mutex);
-  if (state_->wake_time && *state_->wake_time <= time) return;
-  state_->wake_time = time;
-  state_->woken = true;  // An idle loop has to start its wait again, with the earlier deadline.
-  state_->wakeup.notify_one();
-}
+void Engine::WakeAt(Clock::time_point time) { state_->wake_time = std::min(state_->wake_time.value_or(time), time); }
 
 EngineStatus Engine::status() const {
   const std::lock_guard lock(state_->mutex);

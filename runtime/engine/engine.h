@@ -91,8 +91,9 @@ class Engine {
   // Queues `task` for the step thread, which runs it between two steps, even when idle or paused. Tasks and submissions
   // keep their order. Returns false if the engine has stopped, in which case `task` never runs.
   bool Post(std::function<void(StepContext&)> task);
-  // Makes an idle loop run its hooks and the conditions of Await, now or no later than `time`.
+  // Makes an idle loop run its hooks and the conditions of Await.
   void Wake();
+  // The same, no later than `time`. Unlike the rest, this is for the step thread only.
   void WakeAt(std::chrono::steady_clock::time_point time);
 
   EngineStatus status() const;

@@ -60,8 +60,7 @@ TEST_F(EngineTest, AnIdleLoopRunsHooksOnlyWhileTheyAskOrWhenWoken) {
 
 TEST_F(EngineTest, AnIdleLoopWakesAtTheTimeAsked) {
   const auto time = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
-  engine_.WakeAt(time + std::chrono::hours(1));
-  engine_.WakeAt(time);
+  engine_.Post([this, time](StepContext&) { engine_.WakeAt(time); });
   EXPECT_TRUE(engine_.Await([time](StepContext&) { return std::chrono::steady_clock::now() >= time; }).ok());
 }
 
