@@ -8,7 +8,6 @@
 
 #include "core/status.h"
 #include "eplb/loads.h"
-#include "eplb/loads_csv.h"
 
 namespace moiety {
 

@@ -1,7 +1,7 @@
 #include "runtime/server/balance_service.h"
 
 #include "eplb/expert_map.h"
-#include "eplb/loads_file.h"
+#include "eplb/loads_csv.h"
 #include "moiety/v1/balance.grpc.pb.h"
 
 namespace moiety {
