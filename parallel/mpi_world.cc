@@ -4,13 +4,17 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
+#include <future>
+#include <thread>
 #include <utility>
 
 #include "core/log.h"
 #include "parallel/communicator.h"
 #include "parallel/mpi_transport.h"
+#include "parallel/network.h"
 #include "parallel/wait.h"
 
 namespace moiety {
@@ -72,6 +76,7 @@ class MpiWorld final : public World {
   Status Join() {
     int thread_support = MPI_THREAD_MULTIPLE;
     if (uses_mpi_) {
+      SetNetworkDefaults();
       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_support);
       MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
       MPI_Comm_size(MPI_COMM_WORLD, &size_);
@@ -81,14 +86,8 @@ class MpiWorld final : public World {
     if (thread_support < MPI_THREAD_MULTIPLE)
       return absl::FailedPreconditionError("this MPI lacks MPI_THREAD_MULTIPLE");
 
-    std::array<char, 256> host{};
-    gethostname(host.data(), host.size() - 1);
-    const std::vector<std::string> host_names = AllGather(host.data());
-    host_leaders_.clear();
-    for (const std::string& name : host_names) {
-      host_leaders_.push_back(static_cast<int>(std::ranges::find(host_names, name) - host_names.begin()));
-    }
-    heartbeat_ = std::make_unique<Heartbeat>(*this, host_names);
+    Connect();
+    if (const std::string warning = LockedMemoryWarning(*this); !warning.empty()) LogWarning(warning);
     return OkStatus();
   }
 
@@ -123,6 +122,29 @@ class MpiWorld final : public World {
   }
 
  private:
+  // Finds out which ranks share a host, and starts the heartbeat. These are the first messages between hosts, so they
+  // are where a wrong network interface shows, as a hang that the heartbeat is not yet there to end.
+  void Connect() {
+    std::promise<void> connected;
+    const std::jthread watchdog([this, done = connected.get_future()] {
+      // Rank 0 gives up first, so that the user sees one message.
+      const std::chrono::duration<double> patience(std::min(timeout_seconds_, 1e6) * (rank_ == 0 ? 1 : 2));
+      if (done.wait_for(patience) == std::future_status::ready) return;
+      Abort(absl::StrCat(
+          "rank ", rank_, " could not reach the other ranks within --rank-timeout; if the hosts have ",
+          "several network interfaces, name the one that joins them, as in OMPI_MCA_btl_tcp_if_include=eth0"));
+    });
+    std::array<char, 256> host{};
+    gethostname(host.data(), host.size() - 1);
+    const std::vector<std::string> host_names = AllGather(host.data());
+    host_leaders_.clear();
+    for (const std::string& name : host_names) {
+      host_leaders_.push_back(static_cast<int>(std::ranges::find(host_names, name) - host_names.begin()));
+    }
+    heartbeat_ = std::make_unique<Heartbeat>(*this, host_names);
+    connected.set_value();
+  }
+
   std::vector<std::string> GatherOnRankZero(const std::string& message, bool has_deadline) override {
     if (rank_ != 0) {
       MPI_Request request = StartSend(message, 0, kGatherTag);

@@ -1,4 +1,4 @@
-"""Two hosts on this machine, each in namespaces of its own and joined only to the other, and a Slurm on them."""
+"""Two hosts on this machine, each in namespaces of its own and joined only to the other, with or without Slurm."""
 
 import contextlib
 import os
@@ -14,7 +14,8 @@ TIMEOUT = 120
 
 _UNSHARE = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc"]
 _PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
-_PROGRAMS = ["unshare", "nsenter", "ip", "munged", "slurmctld", "slurmd", "sbatch"]
+_HOST_PROGRAMS = ["unshare", "nsenter", "ip"]
+_SLURM_PROGRAMS = ["munged", "slurmctld", "slurmd", "sbatch"]
 # A host's first process. When its input closes, even as this process is killed, the kernel ends all the others.
 _BOOT = """set -e
 hostname "$0"; mount --bind "$1/hosts" /etc/hosts; mount -t tmpfs none /dev/shm; ip link set lo up
@@ -40,9 +41,10 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
-def obstacle():
+def obstacle(slurm=True):
     """Why this machine cannot run the cluster, or None."""
-    if missing := [name for name in _PROGRAMS if not shutil.which(name, path=_PATH)]:
+    programs = _HOST_PROGRAMS + (_SLURM_PROGRAMS if slurm else [])
+    if missing := [name for name in programs if not shutil.which(name, path=_PATH)]:
         return f"needs {', '.join(missing)}: `scripts/install_packages.sh slurm`, which also enables their services"
     if os.geteuid() != 0:
         return "needs root, to make network namespaces"
@@ -54,6 +56,9 @@ def obstacle():
 class Cluster:
     """Use it in a `with`. `folder` is the file system that both hosts see."""
 
+    def __init__(self, slurm=True):
+        self._slurm = slurm
+
     def __enter__(self):
         with contextlib.ExitStack() as self._cleanup:
             # Not pytest's folder, whose path is too long for a socket.
@@ -63,7 +68,8 @@ class Cluster:
             self._daemons = []
             self._cleanup.callback(lambda: [daemon.wait(TIMEOUT) for daemon in self._daemons])
             self._start_hosts()
-            self._start_slurm()
+            if self._slurm:
+                self._start_slurm()
             self._cleanup = self._cleanup.pop_all()
         return self
 
