@@ -62,7 +62,7 @@ CLI::Option* AddPath(CLI::App& app, const std::string& flag, std::string& value,
   return app.add_option(flag, value, help)->check(CLI::Validator(check, ""))->type_name(kind);
 }
 
-// Stores the choice's position among `names`.
+// Adds a flag that takes one of `names`, and stores that name's position in `value`.
 template <typename Choice>
 void AddChoice(CLI::App& app, const std::string& flag, Choice& value, const std::vector<std::string>& names,
                const std::string& help) {
@@ -98,7 +98,8 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
 void AddParallelFlags(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Ranks");
   AddCount(app, "--tensor-parallel-size", engine.tensor_parallel_size, "Default: all ranks", 1, 1 << 15);
-  AddCount(app, "--data-parallel-size", engine.data_parallel_size, "Groups with requests of their own", 1, 1 << 15);
+  AddCount(app, "--data-parallel-size", engine.data_parallel_size, "Groups of ranks that each run their own requests",
+           1, 1 << 15);
   app.add_flag("--enable-expert-parallel", engine.enable_expert_parallel, "Spread whole experts over all ranks");
   AddChoice(app, "--expert-exchange", engine.expert_exchange, {"auto", "allgather", "alltoall"},
             "How tokens reach their experts");
@@ -112,12 +113,13 @@ void AddSchedulerFlags(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Scheduling");
   AddCount(app, "--max-model-len", engine.max_model_len, "Prompt and generated tokens of a sample", 2, 1 << 24);
   AddCount(app, "--max-num-seqs", engine.max_num_seqs, "Running samples of a data-parallel group (256)", 1, 1 << 16);
-  AddCount(app, "--max-num-batched-tokens", engine.max_num_batched_tokens, "Tokens of a group's step", 1, 1 << 19);
+  AddCount(app, "--max-num-batched-tokens", engine.max_num_batched_tokens, "Tokens in a step of a data-parallel group",
+           1, 1 << 19);
   app.add_option("--gpu-memory-utilization", engine.gpu_memory_utilization, "The share of each GPU to use (0.9)")
       ->check(Between(0.001, 1))
       ->type_name("X");
   AddCount(app, "--num-gpu-blocks-override", engine.num_gpu_blocks_override,
-           "KV pages of 16 tokens for each group, on either device", 1, 1 << 26);
+           "KV pages of 16 tokens for each data-parallel group, on a GPU or the CPU", 1, 1 << 26);
   AddCount(app, "--num-speculative-tokens", engine.num_speculative_tokens,
            "Tokens to draft in each step with the model's multi-token prediction head (0)", 0, 15);
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
@@ -139,13 +141,13 @@ void AddLoraFlags(CLI::App& app, EngineOptions& engine) {
       ->take_all()
       ->type_name("NAME=DIR");
   app.add_flag("--fully-sharded-loras", engine.fully_sharded_loras, "Cut both factors across ranks");
-  AddCount(app, "--max-loras", engine.max_loras, "Device slots; 0 for none", 0, 1024);
-  AddCount(app, "--max-lora-rank", engine.max_lora_rank, "The rank that a slot has room for");
+  AddCount(app, "--max-loras", engine.max_loras, "Adapter slots on the device; 0 for none", 0, 1024);
+  AddCount(app, "--max-lora-rank", engine.max_lora_rank, "The LoRA rank that an adapter slot has room for");
   AddCount(app, "--max-cpu-loras", engine.max_cpu_loras, "Names that the host cache may hold");
   Whole(app.add_option("--max-cpu-lora-bytes", engine.max_cpu_lora_bytes,
                        "Host memory that loaded adapters may take (a quarter of the host's)"),
         1, 1e15);
-  AddWords(app, "--lora-target-modules", engine.lora_target_modules, "The modules that a slot has room for")
+  AddWords(app, "--lora-target-modules", engine.lora_target_modules, "The modules that an adapter slot has room for")
       ->delimiter(',')
       ->type_name("NAME");
 }
@@ -160,8 +162,9 @@ void AddBalanceFlags(CLI::App& app, EngineOptions& engine) {
   Whole(app.add_option("--eplb-move-bytes", engine.eplb_move_bytes,
                        absl::StrCat("What a rank may move in a step (", kDefaultEplbMoveBytes, ")")),
         1, 1e12);
-  AddCount(app, "--eplb-groups", engine.eplb_groups, "Keep each of this many groups of experts on one host");
-  AddCount(app, "--num-redundant-experts", engine.num_redundant_experts, "Slots for replicas", 0, 1 << 15);
+  AddCount(app, "--eplb-groups", engine.eplb_groups, "Keep each of this many expert groups on one host");
+  AddCount(app, "--num-redundant-experts", engine.num_redundant_experts, "Extra expert slots, for replicas", 0,
+           1 << 15);
   AddPath(app, "--expert-map", engine.expert_map, "The placement to start from");
   app.add_flag("--mix-placement", engine.mix_placement, "Place shared experts like routed ones");
 }
@@ -180,7 +183,8 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve) {
   AddCount(app, "--port", server.port, "0 picks a free one (50051)", 0, 65535);
   AddPath(app, "--ready-file", server.ready_file, "Holds host:port while requests are accepted");
   AddPath(app, "--api-key-file", server.api_key_file, "The key for generating");
-  AddPath(app, "--admin-key-file", server.admin_key_file, "The key for everything, weights included");
+  AddPath(app, "--admin-key-file", server.admin_key_file,
+          "The key for every call; with no keys, only this user can push");
   app.add_flag("--insecure", server.insecure, "Listen beyond loopback without keys");
   AddPath(app, "--ssl-certfile", server.ssl_certfile, "Serve TLS with this PEM certificate chain");
   AddPath(app, "--ssl-keyfile", server.ssl_keyfile, "Its private key");
@@ -188,7 +192,9 @@ void AddServeFlags(CLI::App& app, ServeOptions& serve) {
   AddCount(app, "--max-queued-requests", serve.max_queued_requests, "Unfinished samples to accept (65536)");
   CLI::Option* metrics =
       AddCount(app, "--metrics-port", serve.metrics_port, "Serve Prometheus metrics; 0 picks a free one", 0, 65535);
-  app.add_option("--metrics-host", serve.metrics_host, "Their address (127.0.0.1)")->type_name("HOST")->needs(metrics);
+  app.add_option("--metrics-host", serve.metrics_host, "The address for metrics (127.0.0.1)")
+      ->type_name("HOST")
+      ->needs(metrics);
 }
 
 void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
@@ -219,7 +225,7 @@ void AddPlanFlags(CLI::App& app, PlanOptions& plan) {
   AddCount(app, "--ranks", plan.ranks, "Ranks to place experts on")->required();
   AddCount(app, "--slots", plan.slots, "Expert slots of a layer, over all ranks")->required();
   AddPath(app, "--output", plan.output, "The expert map to write")->required();
-  AddCount(app, "--nodes", plan.nodes, "With --groups: keep each group's experts on one node");
+  AddCount(app, "--nodes", plan.nodes, "With --groups: keep each expert group on one node");
   AddCount(app, "--groups", plan.groups, "The model's expert groups");
   AddCount(app, "--num-shared-experts", plan.num_shared_experts, "The last columns of the loads", 0);
   app.add_flag("--shared-pool", plan.shared_pool, "Shared experts have another format: every rank keeps them all");
@@ -254,7 +260,7 @@ void Declare(CLI::App& app, CommandLine& line) {
   app.require_subcommand(0, 1);
 }
 
-// vLLM's spellings: underscores for dashes, -tp and -dp.
+// Accepts vLLM's spellings of a flag: underscores for dashes, -tp and -dp.
 std::string Respell(std::string argument) {
   if (argument == "-tp") return "--tensor-parallel-size";
   if (argument == "-dp") return "--data-parallel-size";
@@ -264,7 +270,7 @@ std::string Respell(std::string argument) {
   return argument;
 }
 
-// Before the parser, which would report a misspelt --model as a missing one.
+// Runs before the parser, which would report a misspelt --model as a missing one.
 Status CheckSpelling(CLI::App& app, const std::vector<std::string>& arguments) {
   const std::string& first = arguments.front();
   if (first == "-h" || first == "--help" || first == "--version") return OkStatus();

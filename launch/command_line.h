@@ -1,4 +1,4 @@
-// The command line, as plain options.
+// Parses the command line into the command to run and plain structs of its options.
 #pragma once
 
 #include <string>
