@@ -77,6 +77,11 @@ Status CheckHeader(const Row& header) {
 }
 
 StatusOr<std::vector<double>> ParseLayer(const Row& row) {
+  if (const auto empty = std::ranges::find(row.cells, ""); empty != row.cells.end()) {
+    return Invalid("line ", row.line, ", column ", empty - row.cells.begin() + 1,
+                   " is empty; write 0 for an expert with no load, and delete trailing commas, rows of empty cells, ",
+                   "titles and row labels");
+  }
   std::vector<double> layer;
   for (const std::string& cell : row.cells) {
     const double load = ParseNumber(cell).value_or(-1);
