@@ -1,5 +1,6 @@
-// Times one attention layer of a sparse model's shape, projections included: dense, sparse with its indexer, and sparse
-// with an earlier layer's selection. Every sequence has --input-len tokens.
+// `moiety bench attention`: times one attention layer of a sparse-attention model, projections included, in three
+// forms: dense, sparse with its own indexer, and sparse with an earlier layer's selection. Every sequence has
+// --input-len tokens. The first row of each timed step is checked against the CPU back end.
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
@@ -20,7 +21,7 @@
 namespace moiety {
 namespace {
 
-// In the order in which they run, so that the last finds a selection.
+// The forms run in this order, so that the last can reuse the selection that the second made.
 enum AttentionForm { kDenseForm, kSelectingForm, kReusingForm, kForms };
 
 // The first row of a step, after one form has run.
@@ -29,7 +30,8 @@ struct FirstRow {
   std::vector<int32_t> selection;
 };
 
-// The three layers on one back end. Weights, caches and the first rows are the same on every back end.
+// The layer in all three forms, on one back end. The random weights, caches and first input row are the same on every
+// back end, so that results can be compared.
 class AttentionBed {
  public:
   AttentionBed(Backend& backend, ModelConfig config, const Topology& topology)
@@ -77,7 +79,8 @@ class AttentionBed {
     return Upload(ids, page_table_);
   }
 
-  // A decode row at `position` for each of `rows` sequences, or a span of the first sequence that starts there.
+  // Describes the next step. It has a decode row at `position` for each of `rows` sequences or, with `prefill`, `rows`
+  // tokens of the first sequence from `position` on.
   Status SetStep(int rows, int position, bool prefill) {
     rows_ = rows;
     spans_.assign(prefill ? 1 : 0, {0, rows, position});
@@ -151,14 +154,15 @@ class AttentionBed {
   Arena memory_;
   LayerBuffers buffers_;
   View scratch_, x_, out_, selection_, page_table_;
-  View indices_;  // A span, then positions, then sequences.
+  View indices_;  // One PrefillSpan, then each row's position, then each row's sequence index.
   std::vector<CacheView> caches_;
   std::vector<PrefillSpan> spans_;
   int rows_ = 0;
   uint64_t fills_ = 0;
 };
 
-// Near ties fall either way in BF16, so selections are compared as sets, and outputs for the same selection.
+// In BF16 a near tie between scores may fall either way. So the selecting form only has to find 95% of the CPU's
+// entries, and outputs are compared in the reusing form, where both back ends have the same selection.
 Status CompareFirstRows(int form, const FirstRow& timed, const FirstRow& cpu) {
   if (form == kSelectingForm) {
     std::vector<int32_t> missed;

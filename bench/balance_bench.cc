@@ -1,3 +1,6 @@
+// The balance benchmark. It skews the dummy routers so that some experts are popular, prefills random prompts, asks for
+// a rebalance under that load, and prefills again. It reports how much the slowest rank's expert time fell, next to the
+// fall that the change in imbalance predicts.
 #include "bench/balance_bench.h"
 
 #include <absl/strings/str_format.h>
@@ -45,7 +48,7 @@ void SkewRouters(Worker& worker, int routed_experts) {
   }
 }
 
-// The client's side of one engine.
+// Sends the load to one engine and takes the measurements. It runs on its own thread, not on the step thread.
 class BalanceRun {
  public:
   BalanceRun(Worker& worker, Engine& engine, Balancer& balancer, int input_len, int mixed_in)
@@ -83,7 +86,8 @@ class BalanceRun {
   }
 
  private:
-  // New prompts that fill `steps` steps. Returns tokens a second.
+  // Prefills enough new random prompts to fill `steps` steps, and returns the tokens a second. `chosen` gets their
+  // routes.
   StatusOr<double> Prefill(int steps, std::vector<int32_t>* chosen = nullptr) {
     std::vector<Request> requests(CeilDiv(int64_t{steps} * step_tokens_, input_len_));
     for (Request& request : requests) {
@@ -108,7 +112,7 @@ class BalanceRun {
     return tokens / SecondsSince(start);
   }
 
-  // Since the last call.
+  // The seconds of the longest step since the previous call.
   StatusOr<double> LongestStep() {
     double seconds = 0;
     RETURN_IF_ERROR(engine_.Call([&](StepContext&) {
@@ -134,7 +138,7 @@ class BalanceRun {
                 {"longest_step_seconds", longest_step}};
   }
 
-  // Keeps the load on until the move is over.
+  // Starts a rebalance, and keeps prefilling until its experts have moved.
   StatusOr<Json> MeasureMove() {
     RETURN_IF_ERROR(LongestStep().status());
     const int64_t first_step = engine_.status().counters.steps;
@@ -167,7 +171,7 @@ class BalanceRun {
   uint64_t drawn_ = 0;
   std::vector<int32_t> chosen_;  // One step's routes.
   std::atomic<bool> failed_ = false;
-  // The step thread's.
+  // Only the step thread uses these.
   int64_t steps_ = 0;
   Clock::time_point last_hook_;
   double longest_step_ = 0;

@@ -1,4 +1,4 @@
-// `moiety bench balance`: a skewed prefill load before, during and after a rebalance.
+// `moiety bench balance`: measures prefill with unevenly loaded experts before, during and after one rebalance.
 #pragma once
 
 #include "bench/bench.h"
@@ -6,7 +6,8 @@
 
 namespace moiety {
 
-// Collective; rank 0 gets the figures. On a model with shared experts it runs without and with mix placement.
+// Every rank must call this, and rank 0 gets the figures. A model with shared experts is run twice: without mix
+// placement, and with it.
 StatusOr<Json> BenchBalance(const BenchOptions& bench, const EngineOptions& options, World& world);
 
 }  // namespace moiety

@@ -1,3 +1,5 @@
+// Rank 0 works out which tokens the exchange would bring to each rank. A rank command then has that one rank run
+// Backend::Experts on random inputs with those routes.
 #include "bench/balance_replay.h"
 
 #include <algorithm>
@@ -14,7 +16,7 @@ struct Delivery {
   int32_t rank = 0;
   int32_t moe_layer = 0;
   int32_t routes_per_row = 0;
-  std::vector<int32_t> slots;  // [rows, routes_per_row]
+  std::vector<int32_t> slots;  // Expert slots, [rows, routes_per_row].
 };
 
 // The rank that the delivery names replies with the seconds that its experts take, and the others with 0.
@@ -70,7 +72,8 @@ StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
   return seconds[kRepeats / 2];
 }
 
-// Picks replicas as the router does, and adds each rank's routes to `routes`.
+// Returns each rank's delivery for one layer, choosing among replicas as the router does. `routes` gains the count of
+// routes to each rank.
 std::vector<Delivery> Deliver(const Worker& worker, const Placement& placement, int layer,
                               const std::vector<int32_t>& chosen, int mixed_in, std::vector<double>& routes) {
   const EngineLimits& limits = worker.limits();

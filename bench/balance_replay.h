@@ -1,4 +1,5 @@
-// Replays recorded routes through each rank's own experts, one rank at a time.
+// Times each rank's experts on one step's recorded routes, under the current placement. The ranks are timed one at a
+// time, so that ranks that share a GPU do not slow each other down.
 #pragma once
 
 #include <cstdint>
@@ -9,17 +10,19 @@
 
 namespace moiety {
 
-// Summed over MoE layers.
+// For each MoE layer: the slowest rank's seconds, the busiest rank's routes, and the mean routes of a rank. Each is
+// then summed over the layers.
 struct ReplayFigures {
   double slowest_seconds = 0;
   double busiest_routes = 0;
   double mean_routes = 0;
 };
 
-// On every rank, before Worker::Start.
+// Registers the rank command that ReplayRoutes uses. Every rank must call this before Worker::Start.
 void AddReplayCommand(Worker& worker);
 
-// On the step thread of an idle engine. `chosen` is logical ids, [tokens, MoE layers, top_k].
+// Call this on the step thread of an idle engine. `chosen` is logical ids, [tokens, MoE layers, top_k]. `mixed_in` is
+// the number of shared experts under mix placement, or 0.
 StatusOr<ReplayFigures> ReplayRoutes(Worker& worker, Executor& executor, const std::vector<int32_t>& chosen,
                                      int mixed_in);
 

@@ -1,3 +1,5 @@
+// Runs the benchmark that the options name and writes its figures. It also measures the device's copy rate, from which
+// the benchmarks compute their "floor": the time that merely reading their bytes would take.
 #include "bench/bench.h"
 
 #include <algorithm>
@@ -35,7 +37,7 @@ Status Report(const BenchOptions& bench, const StatusOr<Json>& figures) {
 StatusOr<Json> MeasureCeilings(Backend& backend) {
   constexpr int kCopies = 9;
   Device& device = backend.device();
-  const int64_t values = device.is_gpu() ? 1 << 29 : 1 << 25;  // Many times any cache.
+  const int64_t values = device.is_gpu() ? 1 << 29 : 1 << 25;  // Far larger than any cache.
   ASSIGN_OR_RETURN(const Buffer memory, device.Allocate(2 * values * SizeOf(DType::kF32), MemoryTag::kScratch));
   const View halves = View::Dense(memory.get(), DType::kF32, 2, values);
   backend.FillRandom({.spread = 1}, halves.Rows(0, 1));

@@ -1,4 +1,4 @@
-// `moiety bench`.
+// The entry point and options of `moiety bench`, which times the engine or one of its layers and writes JSON.
 #pragma once
 
 #include <string>
@@ -17,13 +17,14 @@ struct BenchOptions {
   std::vector<int> batch_sizes = {1};
   int input_len = 960;
   int output_len = 128;
-  // For "decode", each is a run whose requests take turns among these adapters, named with commas between them.
-  // For "experts", each is one of the layer benchmark's adapter modes. Without any there is one run, with no adapter.
+  // One run for each entry, or a single run without adapters if there is none. For "decode", an entry is a
+  // comma-separated list of adapters, among which the requests take turns. For "experts", it is the name of an
+  // ExpertAdapters mode (see expert_layer.h).
   std::vector<std::string> mixes;
   std::string output;  // For the figures as JSON; standard output if empty.
 };
 
-// Collective.
+// Every rank must call this. Rank 0 writes the figures.
 Status RunBench(const BenchOptions& bench, const EngineOptions& options, World& world);
 
 }  // namespace moiety

@@ -21,7 +21,7 @@ import transformers
 from moiety.launcher import engine_command, engine_environment
 
 Prompts = list[list[int]]
-# The seconds taken to generate so many tokens after each prompt.
+# Takes prompts and a count, and returns the seconds that generating that many tokens after each prompt took.
 Timer = Callable[[Prompts, int], float]
 
 DECODE_PROMPT_TOKENS = 16

@@ -1,3 +1,5 @@
+// Builds several MoE layers with random weights straight on a Backend, times them as one graph, and then recomputes the
+// first and last row of the last layer on the CPU back end, to check what was timed.
 #include "bench/expert_layer.h"
 
 #include <algorithm>
@@ -15,10 +17,10 @@ constexpr int kRank = 16;
 constexpr int kReplays = 11;
 constexpr int64_t kRotatedBytes = int64_t{512} << 20;
 constexpr double kTolerance = 0.02;
-// A small error in an FP8 activation can move it by a whole step.
+// Wider, since a small error in an activation can round it to the next FP8 value.
 constexpr double kFp8ActivationTolerance = 0.04;
 
-// Matrices on one back end. After a failure they are empty, and status() says why.
+// Allocates and owns matrices on one back end. After a failure it returns empty views, and status() says why.
 class Matrices {
  public:
   explicit Matrices(Backend& backend) : backend_(backend) {}
@@ -38,7 +40,7 @@ class Matrices {
     return view;
   }
 
-  // Keeps the variance of what it multiplies, times `gain` squared.
+  // A weight whose outputs have `gain` times the standard deviation of its inputs.
   View RandomWeight(int64_t rows, int64_t cols, double gain = 1) {
     return Random(DType::kBF16, rows, cols, gain / std::sqrt(cols));
   }
@@ -59,7 +61,7 @@ class Matrices {
     return view.as<T>();
   }
 
-  // A copy of another device's matrix, for matrices that are on the CPU.
+  // Copies a matrix from another device. This object's own back end must be the CPU.
   View Fetch(Device& device, const View& from) {
     const View view = Zeros(from.dtype, from.rows, from.cols);
     if (view) status_.Update(device.Transfer(from, view));
@@ -91,12 +93,13 @@ class Matrices {
   Status status_;
 };
 
-// One of the experts' two weights. `a` and `b` stack its factors by adapter, expert and part.
+// One of the experts' two weights, gate and up or down, with `slots` adapters on it. `a` and `b` stack the adapters'
+// factors by adapter, expert and part.
 struct Projection {
   Weight weight;
   int parts = 1;
   int slots = 0;
-  View a;  // Empty if the records are.
+  View a;  // Absent in the modes "none" and "empty".
   View b;
   const LoraFactors* table = nullptr;
 
@@ -184,7 +187,8 @@ double ExpertBytes(const ExpertLayerShape& shape) {
   return shape.format == WeightFormat::kFp8 ? weights : weights / 2 + weights / kMxfp4Group;
 }
 
-// Each layer has its own inputs and router. Layers share experts only once enough bytes have passed between them.
+// Each layer has its own inputs and router. To save memory a layer reuses an earlier layer's experts, but only once
+// kRotatedBytes of other weights have been read in between, so that none is still cached.
 std::vector<Layer> MakeLayers(Matrices& matrices, Backend& backend, const ExpertLayerShape& shape, int tokens,
                               ExpertAdapters adapters) {
   const double touched =
@@ -225,7 +229,7 @@ StatusOr<double> MedianSeconds(Device& device, Graph& graph) {
   return seconds[kReplays / 2];
 }
 
-// Infinite if anything is NaN.
+// The relative error of one row, in the Euclidean norm. Infinite if anything is NaN.
 double Distance(const View& values, const View& reference) {
   double difference = 0;
   double size = 0;
@@ -237,7 +241,8 @@ double Distance(const View& values, const View& reference) {
   return std::isnan(distance) ? INFINITY : distance;
 }
 
-// Near ties may fall either way, so the routers are compared by their weights, and the experts on the timed routes.
+// The error of one row against the CPU. Two routers may break a near tie differently, so they are compared by their
+// weights and not their choices, and the CPU then runs the experts that the timed router chose.
 StatusOr<double> RowError(Device& device, Backend& cpu, const Layer& layer, int row) {
   Matrices host(cpu);
   const View x = host.FetchFloats(device, layer.route.x.Rows(row, 1));

@@ -17,28 +17,28 @@ struct ExpertLayerShape {
   bool fp8_activations = false;  // Whether the back end uses them at this number of tokens.
 };
 
-// Adapters have rank 16 and cover every expert's gate, up and down.
+// Which adapters the timed layer runs with. They have LoRA rank 16, on every expert's gate, up and down projections.
 enum class ExpertAdapters {
   kNone,   // "none": no adapter stage is launched.
-  kEmpty,  // "empty": the stages run and every row has an adapter, but its records are empty, so they exit early.
-  kZeros,  // "zeros": the same result without early exit, since the records point at factors of zeros.
+  kEmpty,  // "empty": every row has an adapter whose records are empty, so the adapter stages run but exit early.
+  kZeros,  // "zeros": the adapter's factors are zeros, which gives the same result without the early exit.
   kOne,    // "one": one adapter on every row.
   kFour,   // "four": rows take turns among four.
 };
 
 StatusOr<ExpertAdapters> ParseExpertAdapters(const std::string& name);
 
-// Each is for one layer.
+// The figures of one layer.
 struct ExpertLayerFigures {
-  double seconds = 0;           // The median.
-  double distinct_experts = 0;  // The mean.
+  double seconds = 0;           // The median over the replays.
+  double distinct_experts = 0;  // How many experts get at least one token, as a mean over the layers.
   double bytes = 0;             // Of the router and the distinct experts; adapters are not counted.
   double flops = 0;
-  double error = 0;  // The greatest relative distance of a sampled row from the CPU back end's.
+  double error = 0;  // The largest relative error of the checked rows, against the CPU back end.
 };
 
-// Replays a graph of several layers, which rotate through more weights than any cache holds. Fails if the output that
-// was timed is wrong.
+// Times a graph of several layers, which together read more weights than any cache holds. Fails if the output of the
+// timed run is wrong.
 StatusOr<ExpertLayerFigures> TimeExpertLayer(Backend& backend, const ExpertLayerShape& shape, int tokens,
                                              ExpertAdapters adapters);
 

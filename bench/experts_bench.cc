@@ -1,4 +1,5 @@
-// Times one expert layer of a model's shape.
+// `moiety bench experts`: takes the shape of an MoE layer from the model's config, and times it with expert_layer.h for
+// each batch size and adapter mode.
 #include <absl/strings/str_format.h>
 
 #include "bench/expert_layer.h"

@@ -13,7 +13,7 @@ CONTEXT, SEQUENCES_PER_GPU, GPUS_PER_HOST = 1024, 16, 8
 
 @dataclass(frozen=True)
 class Link:
-    """Assumed: seconds for a collective of no bytes, and the bytes a second that one rank sends."""
+    """An interconnect, with assumed figures: the seconds of an empty collective, and one rank's bytes a second."""
 
     latency: float
     rate: float
@@ -35,23 +35,26 @@ class Layout:
 
 @dataclass(frozen=True)
 class Collective:
-    span: int  # Its members lie among this many neighbouring ranks.
+    span: int  # How many neighbouring ranks its members are spread over, which decides the link that it uses.
     sent_bytes: float
 
 
 def layer_collectives(layout: Layout, tokens: int, row_bytes: int, top_k: int) -> list[Collective]:
-    """Of one layer, attention included, in a decode step with `tokens` in each group. A test checks these counts."""
+    """One layer's collectives, attention included, when each data-parallel group decodes `tokens` sequences.
+
+    A test checks these counts against the engine's.
+    """
     tp, dp, ranks = layout.tp, layout.dp, layout.ranks
     found = [Collective(tp, 2 * tokens * row_bytes * (tp - 1) / tp)] * 2 if tp > 1 else []
     rows = {None: 0, "allgather": (dp - 1) * tokens, "alltoall": (ranks - 1) * math.ceil(tokens / tp)}[layout.exchange]
     if rows:
-        routes = 8 * top_k + 4  # Slots, weights and the adapter.
+        routes = 8 * top_k + 4  # Bytes of a token's expert slots, their weights, and its adapter slot.
         found += [Collective(ranks, rows * (row_bytes + routes)), Collective(ranks, rows * row_bytes)]
     return found
 
 
 def project(layout: Layout, bandwidth: float, layer_overhead: float) -> str:
-    """A table row. Experts are taken to be balanced, and nothing overlaps a collective."""
+    """One row of the table. It assumes that experts are balanced, and that no work overlaps a collective."""
     sequences = SEQUENCES_PER_GPU * layout.ranks
     tokens = sequences // layout.dp
     kv_heads = max(KV_HEADS / layout.tp, 1)

@@ -14,7 +14,7 @@ SAMPLES = 8
 
 
 async def _sample_all(address: str, shape: Shape) -> int:
-    """Each sample is a request, so that it has a length of its own. A prompt's samples meet in the prefix cache."""
+    """Sends each sample as a request with its own length. The samples of a prompt share it through the prefix cache."""
     rng = random.Random(0)
     prompts = [[rng.randrange(shape.vocabulary) for _ in range(rng.randint(64, 512))] for _ in range(PROMPTS)]
     lengths = [rng.randint(32, 384) for _ in range(PROMPTS * SAMPLES)]
@@ -31,7 +31,7 @@ async def _sample_all(address: str, shape: Shape) -> int:
 
 
 def measure_rollout(shape: Shape) -> dict[str, float]:
-    """The idle share is the time between steps. Gaps between the kernels of one step count as busy."""
+    """The GPU counts as idle only between steps. Gaps between the kernels of one step count as busy."""
     flags = "--load-format dummy --max-loras 0 --max-model-len 1024 --gpu-memory-utilization 0.95".split()
     with moiety.launch(shape.folder, args=flags) as engine:
         before = engine.status().device_seconds

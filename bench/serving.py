@@ -39,7 +39,7 @@ class Answer:
 
 
 def measure_serving(shape: Shape, workload: Workload, device: str) -> dict[str, float]:
-    """Raises RuntimeError if the outputs do not check out, or if the routing would flatter the figures."""
+    """Raises RuntimeError if the outputs are wrong, or if so few experts are used that the run is unduly fast."""
     rng = random.Random(0)
     prompts = [
         [rng.randrange(shape.vocabulary) for _ in range(length)]
@@ -109,7 +109,7 @@ def _ask(engine: moiety.Client, prompt: list[int], tokens: int, seed: int) -> An
 
 
 def _distinct_experts(engine: moiety.Client, prompts: list[list[int]], steps: int) -> float:
-    """The mean over layers and decode steps of one batch. Returning routes costs time, so this is not the timed run."""
+    """How many experts a layer uses in a decode step, on average. Returning routes is slow, so this run is untimed."""
     seeds = range(len(prompts))
     samples = engine.generate(
         prompts, adapter=ADAPTER, max_tokens=steps + 1, seed=seeds, ignore_eos=True, return_routed_experts=True
@@ -119,7 +119,7 @@ def _distinct_experts(engine: moiety.Client, prompts: list[list[int]], steps: in
 
 
 def _mean_logprob_gap(engine: moiety.Client, samples: list[moiety.Sample]) -> float:
-    """Between the timed log-probabilities and those that the same tokens get as a prompt."""
+    """How far the timed run's log-probabilities are from those that the same tokens get as a prompt."""
     texts = [sample.prompt_token_ids + sample.token_ids for sample in samples]
     scored = engine.generate(texts, adapter=ADAPTER, max_tokens=1, prompt_logprobs=0)
     gaps = [
@@ -136,7 +136,7 @@ def _weight_bytes(shape: Shape, device: str) -> int:
 
 
 def _packed_bytes(shape: Shape) -> int:
-    """The matrices of a released checkpoint: experts at 17 bytes for 32 values, and the rest in BF16."""
+    """The bytes of the matrices in a released checkpoint: experts at 17 bytes for 32 values, and the rest in BF16."""
     experts = shape.experts * 3 * shape.expert_width * 17 / 32
     dense = 2 * (2 * shape.query_width + 2 * shape.key_width + shape.experts)
     return round(shape.hidden * (shape.layers * (experts + dense) + 2 * 2 * shape.vocabulary))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from shapes import Shape
 
-ROTATED_BYTES = 400e6  # Read between two uses of one weight: eight times the L2 cache.
+ROTATED_BYTES = 400e6  # Read between two uses of a weight, so that it has left the L2 cache (an eighth of this).
 
 
 def _random(*size: int) -> torch.Tensor:

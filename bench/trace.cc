@@ -1,3 +1,4 @@
+// Submits the requests, and appends each output to its request's trace until all have finished.
 #include "bench/trace.h"
 
 #include <future>

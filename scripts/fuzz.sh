@@ -13,7 +13,7 @@ cmake -S . -B "$build" -G Ninja --log-level=WARNING -DMOIETY_CUDA=OFF -DMOIETY_F
   -DCMAKE_CXX_COMPILER=clang++
 cmake --build "$build" -j "${JOBS:-$(nproc)}" --target fuzzer
 
-# The entropic schedule would take three quarters of the time.
+# -entropic=0, since libFuzzer's entropic choice of inputs would take three quarters of the time.
 status=0
 for reader in "$@"; do
   mkdir -p "$build/corpus/$reader"

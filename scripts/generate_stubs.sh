@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Writes the Python stubs of proto/moiety/v1 under DIR/moiety/v1 (default: python/). They are committed, so that the
-# package installs without protoc. The distribution's old protoc is the right one: newer runtimes load its output.
+# package installs without protoc. Use the distribution's old protoc: newer protobuf runtimes load its output,
+# but older ones would not load that of a new protoc.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 out=${1:-python}

@@ -6,7 +6,8 @@ set -euo pipefail
 build=$(realpath "${1:?usage: pack.sh BUILD}")
 cd "$(dirname "$0")/.."
 pack=$build/pack
-# The host's own must be used: its driver, CUDA and MPI expect them, and a second PMIx clashes with the first.
+# These libraries are not packed. The GPU host's driver, CUDA and MPI expect its own copies, and a second PMIx would
+# clash with the first.
 from_host='^(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|gomp|cuda|cudart|cublas|cublasLt|nccl|mpi|open-rte|open-pal|pmix|hwloc|udev|event_.*))\.so'
 
 rm -rf "$pack"

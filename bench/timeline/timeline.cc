@@ -56,7 +56,7 @@ void CUPTIAPI TakeBuffer(CUcontext /*context*/, uint32_t /*stream*/, uint8_t* bu
   std::free(buffer);
 }
 
-// Without namespaces and parameters.
+// A kernel's name without its namespaces and parameters.
 std::string ShortName(const char* mangled) {
   char* demangled = abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr);
   std::string name = demangled != nullptr ? demangled : mangled;
