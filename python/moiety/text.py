@@ -123,7 +123,7 @@ def _load(model: TokenizerSource) -> Any:
                 raise Error(message, grpc.StatusCode.FAILED_PRECONDITION) from None
             raise Error(f"cannot load the tokenizer of {name} ({error}); {cure}", grpc.StatusCode.NOT_FOUND) from None
     # Given a config.json and no vocabulary, transformers builds a tokenizer that drops all text.
-    if not tokenizer.decode(tokenizer.encode("a 1"), skip_special_tokens=True).strip():
+    if set(tokenizer.encode("a 1")) <= set(tokenizer.all_special_ids):
         raise Error(f"{name} has no tokenizer.json or other vocabulary; {cure}", grpc.StatusCode.NOT_FOUND)
     return tokenizer
 
