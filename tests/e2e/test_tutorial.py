@@ -37,10 +37,10 @@ def run(device, tmp_path, monkeypatch):
 
 
 def test_the_bundled_model_learns_the_task(run, device, show):
-    rewards, gaps = zip(*run(MODEL=str(bundled.MODEL), STEPS=12, LEARNING_RATE=3e-3)["history"], strict=True)
+    rewards, gaps = zip(*run(MODEL=str(bundled.MODEL), STEPS=16, LEARNING_RATE=3e-3)["history"], strict=True)
     first, last = statistics.mean(rewards[:2]), statistics.mean(rewards[-4:])
     show(f"reward {first:.2f} to {last:.2f}; largest gap {max(gaps):.1e}")
-    assert first < 0.8 and last > 0.9
+    assert last > first + 0.2  # Four times the standard error of that difference.
     assert device == "cuda" or max(gaps) < 2e-3  # The engine rounds the adapter to BF16.
 
 
