@@ -11,6 +11,7 @@ import functools
 import heapq
 import json
 import math
+import multiprocessing
 import statistics
 import sys
 import time
@@ -19,18 +20,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
-from bare_stream import PROCESSES, bare_stream_rates  # Its processes import this file, so PyTorch comes late.
 
 import moiety
-from moiety.push import PushReport, checksum
-from moiety.push.client import Transport
-from moiety.push.tensors import Shard, whole
+from moiety.push import PushReport, checksum, transports
+from moiety.push.client import TransportName
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
 SIDES = {"gate": (INTERMEDIATE, HIDDEN), "up": (INTERMEDIATE, HIDDEN), "down": (HIDDEN, INTERMEDIATE)}
 RANK = 16
+PROCESSES = multiprocessing.get_context("spawn")  # They import this file, so PyTorch is imported late.
+QUICK = ("auto_from_gpu", "auto_from_host", "grpc")
 COLD_PUSHES = 2  # From the third of one size on, an adapter is staged in the memory of an earlier version.
 
 Figures = dict[str, Any]
@@ -113,12 +115,12 @@ def base_shapes(layers: int, experts: int, vocabulary: int) -> Shapes:
     return shapes | {f"model.layers.{i}.{m}.weight": shape for i in range(layers) for m, shape in modules.items()}
 
 
-def random_weights(shapes: Shapes) -> tuple[dict[str, Shard], Any]:
+def random_weights(shapes: Shapes) -> tuple[dict[str, Any], Any]:
     """Small BF16 values. Each tensor is the start of one array, also returned, so that 16 GB take no time to make."""
     pattern = np.random.default_rng(0).integers(0, 1 << 16, 1 << 22, np.uint16) & 0x807F | 0x3B80
     bits = np.resize(pattern, max(map(math.prod, shapes.values())))
-    data = {name: bits[: math.prod(shape)].view(np.uint8) for name, shape in shapes.items()}
-    return {name: whole(name, "BF16", shapes[name], data[name]) for name in shapes}, bits
+    values = bits.view(ml_dtypes.bfloat16)
+    return {name: values[: math.prod(shape)].reshape(shape) for name, shape in shapes.items()}, bits
 
 
 def pinned_copy_rate() -> float:
@@ -159,7 +161,18 @@ def timings(pushes: list[PushReport]) -> Figures:
     fields = [field.name for field in dataclasses.fields(PushReport) if field.name.endswith("seconds")]
     figures = {field: statistics.median(getattr(push, field) for push in pushes) for field in fields}
     size = pushes[0].sent_bytes
-    return dict(bytes=size, **figures, upload_gb_per_second=size / figures["upload_seconds"] / 1e9)
+    ways = dict(shared_bytes=pushes[0].shared_bytes, handed_bytes=pushes[0].handed_bytes)
+    return dict(bytes=size, **ways, **figures, upload_gb_per_second=size / figures["upload_seconds"] / 1e9)
+
+
+def phases(figures: Figures) -> str:
+    """Where an adapter's push spends its time, as one line."""
+    ends = {phase: figures[f"{phase}_seconds"] for phase in ("plan", "begin", "upload")} | {
+        "commit": figures["seconds"]
+    }
+    spans = {phase: end - start for (phase, end), start in zip(ends.items(), (0, *ends.values()), strict=False)}
+    engine = f"(in the engine: staging {figures['staging_seconds']:.3f}, switch {figures['switch_seconds']:.3f})"
+    return f"{figures['seconds']:.3f} s = {' + '.join(f'{phase} {span:.3f}' for phase, span in spans.items())} {engine}"
 
 
 class Bench:
@@ -169,14 +182,16 @@ class Bench:
         self._options = options
         self._client: moiety.Client | None = None
         self._flags: list[str] = []
-        self._unshared_pushes: dict[bool, int] = {}  # Into this engine, by whether the adapter is fused.
+        self._warm: set[bool] = set()  # For which values of `fused` this engine has staging memory to reuse.
 
     def close(self) -> None:
         if self._client is not None:
             client, self._client = self._client, None
             client.close()
 
-    def adapter(self, transport: Transport, fused: bool = False, busy: Busy = "base", on_gpu: bool = False) -> Figures:
+    def adapter(
+        self, transport: TransportName, fused: bool = False, busy: Busy = "base", on_gpu: bool = False
+    ) -> Figures:
         """The medians of `--repeats` warm pushes, while a request decodes on the base or on each version in turn."""
         options = self._options
         on_gpu |= transport == "cuda_ipc"
@@ -198,9 +213,9 @@ class Bench:
             )
             return report(client), time.monotonic()
 
-        cold = 0 if transport == "shared_memory" else COLD_PUSHES - self._unshared_pushes.get(fused, 0)
+        cold = 0 if fused in self._warm else COLD_PUSHES
         figures: Figures = dict(tensors=len(tensors), cold_seconds=[push()[0].seconds for _ in range(cold)])
-        self._unshared_pushes[fused] = self._unshared_pushes.get(fused, 0) + cold
+        self._warm.add(fused)
         with contextlib.ExitStack() as stack:
             gaps = stack.enter_context(decoding(client, "policy" if busy == "adapter" else None)) if busy else []
             start = time.monotonic()
@@ -214,12 +229,6 @@ class Bench:
             figures |= dict(longest_step_while_pushing_seconds=max(gap for at, gap in gaps if at > start))
         require_effect(client, tensors, push)
         return figures
-
-    def grpc(self) -> Figures:
-        """The whole push, commit included, against the bare stream at its fastest setting."""
-        figures = self.adapter("grpc")
-        rate, bare = figures["bytes"] / figures["seconds"] / 1e9, bare_stream_rates(figures["bytes"])
-        return figures | dict(bare_gb_per_second=bare, of_bare_stream=rate / max(bare.values()))
 
     def base(self) -> Figures:
         options = self._options
@@ -264,7 +273,7 @@ class Bench:
             raise RuntimeError("the weights have changed in their sleep")
         return figures
 
-    def _base_weights(self) -> tuple[dict[str, Shard], Any]:
+    def _base_weights(self) -> tuple[dict[str, Any], Any]:
         options = self._options
         return random_weights(base_shapes(options.base_layers, options.experts, options.vocabulary))
 
@@ -281,19 +290,20 @@ class Bench:
         flags += ["--num-gpu-blocks-override", "512", *more]
         if self._client is None or flags != self._flags:
             self.close()
-            self._client, self._flags, self._unshared_pushes = moiety.launch(MODEL, args=flags, quiet=True), flags, {}
+            self._client, self._flags, self._warm = moiety.launch(MODEL, args=flags, quiet=True), flags, set()
         return self._client
 
 
 FIGURES: dict[str, Callable[[Bench], Figures]] = {
-    "cuda_ipc": functools.partial(Bench.adapter, transport="cuda_ipc"),
+    "auto_from_gpu": functools.partial(Bench.adapter, transport="auto", on_gpu=True),
+    "auto_from_host": functools.partial(Bench.adapter, transport="auto"),
     "cuda_ipc_idle": functools.partial(Bench.adapter, transport="cuda_ipc", busy=None),
     "cuda_ipc_on_adapter": functools.partial(Bench.adapter, transport="cuda_ipc", busy="adapter"),
-    "grpc": Bench.grpc,
+    "grpc": functools.partial(Bench.adapter, transport="grpc"),
     "grpc_from_gpu": functools.partial(Bench.adapter, transport="grpc", on_gpu=True),
     "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
     "grpc_fused": functools.partial(Bench.adapter, transport="grpc", fused=True),
-    "shared_memory": functools.partial(Bench.adapter, transport="shared_memory"),
+    "shared_memory_fused": functools.partial(Bench.adapter, transport="shared_memory", fused=True),
     "base": Bench.base,
     "delta": Bench.delta,
     "sleep": Bench.sleep,
@@ -303,6 +313,8 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
 def main() -> int:
     parser = argparse.ArgumentParser(description="Measures pushes on the Qwen3-30B-A3B shape with random weights.")
     parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}")
+    parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, with the time of each phase")
+    parser.add_argument("--chunk-mib", type=int, default=transports.CHUNK_BYTES >> 20, help="for host transports")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--layers", type=int, default=48, help="for the adapter")
     parser.add_argument("--base-layers", type=int, default=12)
@@ -315,9 +327,10 @@ def main() -> int:
     if unknown := [name for name in options.figures if name not in FIGURES]:
         parser.error(f"there is no figure {unknown[0]!r}; choose from {', '.join(FIGURES)}")
 
+    transports.CHUNK_BYTES = options.chunk_mib << 20
     results: dict[str, Figures] = {}
     with contextlib.closing(Bench(options)) as bench:
-        for name in options.figures or FIGURES:
+        for name in options.figures or (QUICK if options.quick else FIGURES):
             start = time.monotonic()
             try:
                 results[name] = FIGURES[name](bench)
@@ -326,6 +339,8 @@ def main() -> int:
                 results[name] = dict(failed=repr(error))
                 bench.close()  # The next figure gets a sound engine.
             print(json.dumps({name: results[name], "took_seconds": round(time.monotonic() - start, 1)}), flush=True)
+            if options.quick and "plan_seconds" in results[name]:
+                print(f"{name}: {phases(results[name])}", file=sys.stderr)
             if options.output:
                 options.output.write_text(json.dumps(results, indent=1) + "\n")
     return int(any("failed" in figures for figures in results.values()))

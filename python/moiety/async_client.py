@@ -163,6 +163,7 @@ class AsyncClient:
     expert_map = _in_thread(Client.expert_map)
     push_adapter = _push_in_thread(Client.push_adapter)
     push_weights = _push_in_thread(Client.push_weights)
+    abort_push = _in_thread(Client.abort_push)
     load_adapter = _in_thread(Client.load_adapter)
     copy_adapter = _in_thread(Client.copy_adapter)
     unload_adapter = _in_thread(Client.unload_adapter)

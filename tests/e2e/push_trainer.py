@@ -11,11 +11,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import moiety
 import moiety.trl
-from moiety.push import transaction, upload
+from moiety.push import plan, transports
 from rig.adapters import random_peft_model
 from rig.engine import serve
 from rig.models import load_model
@@ -65,6 +65,20 @@ def push_faults(client, state, group):
         client.push_weights(state, running=("keep", "go on")[group.rank()], group=group)
     with pytest.raises(moiety.Error, match="same options"):
         client.push_weights(state, version=group.rank(), group=group)
+
+
+def push_diverged_replicas(client, whole, group):
+    """One bit of one element differs."""
+    name, sums = "lm_head.weight", client.checksums()
+    own = whole[name].clone()
+    own.view(torch.int32)[100, 7] ^= group.rank()
+    replicated = DTensor.from_local(own, init_device_mesh("cpu", (2,)), [Replicate()])
+    others = [pair for pair in whole.items() if pair[0] != name]
+    in_other_batches = [*others, (name, own)] if group.rank() else [(name, own), *others]
+    for source in (whole | {name: own}, whole | {name: replicated}, iter(in_other_batches)):
+        with pytest.raises(moiety.Error, match=f"trainer ranks 0 and 1 hold different values of '{name}'"):
+            client.push_weights(source, group=group)
+    assert client.checksums() == sums
 
 
 def push_to_two_engines(client, folder, group):
@@ -121,7 +135,7 @@ def roll_out_with_fsdp1(client, folder):
 def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
-    transaction.BATCH_BYTES, transaction.FLUSH_BYTES, upload.CHUNK_BYTES = 400_000, 900_000, 7_000
+    plan.BATCH_BYTES, plan.FLUSH_BYTES, transports.CHUNK_BYTES = 400_000, 900_000, 7_000
 
     whole = load_model(folder).state_dict()
     columns = {name: distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 1)]) for name, tensor in whole.items()}
@@ -132,6 +146,7 @@ def main(rank, rendezvous, address, folder, device):
     state = shard(load_model(folder), mesh).state_dict()
     assert state["lm_head.weight"].to_local().shape[0] == (130, 129)[group.rank()]
     push_faults(client, state, group)
+    push_diverged_replicas(client, whole, group)
     push_to_two_engines(client, folder, group)
     halved = {name: tensor.clone() for name, tensor in state.items()}
     for tensor in halved.values():

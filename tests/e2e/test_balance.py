@@ -165,7 +165,7 @@ def test_groups_of_experts_stay_on_one_host():
 
 
 def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatch):
-    monkeypatch.setattr("moiety.push.transaction.BATCH_BYTES", 1)  # The push opens with its first tensor.
+    monkeypatch.setattr("moiety.push.plan.BATCH_BYTES", 1)  # The push opens with its first tensor.
     old, new = tiny_model("olmoe"), tiny_model("olmoe", seed=1)
     adapters = dict(a=random_adapter(old))
     new_weights = load_model(new).state_dict()

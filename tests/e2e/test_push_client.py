@@ -2,28 +2,34 @@
 
 import json
 import math
+import os
 import random
 import subprocess
 import sys
-from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import peft
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 import xxhash
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
-import moiety.trl
 from moiety.push import checksum, chunks, sources
+from moiety.push.bundles import describe_bundled
 from moiety.push.checksum import stored_bits
-from moiety.push.manifest import Part
+from moiety.push.chunks import Part
 from moiety.push.tensors import Box, Shard, describe
-from moiety.v1 import weights_pb2
-from rig.adapters import random_peft_model
+from push_tools import bytes_of
 from rig.models import load_model, tiny_model
+
+
+def packed(chunk):
+    data = np.empty(chunk.size, np.uint8)
+    assert chunk.pack(data) == xxhash.xxh3_64_intdigest(data.tobytes())
+    return data.tobytes()
 
 
 def test_any_block_of_a_tensor_lands_in_its_place():
@@ -35,19 +41,43 @@ def test_any_block_of_a_tensor_lands_in_its_place():
         expected = np.zeros(shape, np.float32)
         expected[block] = np.arange(1, math.prod(shape) + 1).reshape(shape)[block]
         box = Box(tuple(start for start, _ in bounds), expected[block].shape)
-        shard = Shard("w", "F32", shape, box, describe("w", expected[block]).data)
+        shard = Shard("w", "F32", shape, box, describe("w", expected[block]).read)
 
         received, limit = bytearray(expected.nbytes), rng.randint(1, 200)
-        for pieces in chunks.cut([Part(2, shard.runs(4), shard.data)], limit):
-            chunk = weights_pb2.Chunk.FromString(chunks.encode("id", 5, pieces))
-            data = chunk.data
-            assert 0 < len(data) <= limit and chunk.checksum == xxhash.xxh3_64_intdigest(data)
-            for extent in chunk.extents:
+        for chunk in chunks.cut([Part(7, shard.runs(4), shard.read())], limit):
+            data = packed(chunk)
+            assert 0 < len(data) <= limit
+            for extent in chunk.message("id").extents:
                 assert extent.tensor == 7
                 for start in (extent.offset + i * extent.stride for i in range(extent.repeats + 1)):
                     received[start : start + extent.size], data = data[: extent.size], data[extent.size :]
             assert not data
         assert received == expected.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_bundles_carry_each_tensor_once_whatever_its_form(seed):
+    rng = random.Random(seed)
+    forms = [
+        lambda tensor: tensor,
+        torch.nn.Parameter,
+        lambda tensor: tensor.bfloat16(),
+        lambda tensor: tensor.numpy(),
+        lambda tensor: tensor.numpy().astype(">f4"),
+        lambda tensor: tensor.numpy().astype(ml_dtypes.bfloat16),
+        lambda tensor: tensor.t().contiguous().t(),
+        lambda tensor: tensor._neg_view(),
+    ]
+    shapes = [(), (0, 3), (5,), (3, 7), (7, 3)]
+    tensors = {f"t{i}": rng.choice(forms)(torch.randn(rng.choice(shapes))) for i in range(300)}
+    shards = describe_bundled(tensors.items())
+    assert len(shards) < 200 and sorted(n for s in shards for n in (s.name, *s.more_names)) == sorted(tensors)
+    for shard in shards:
+        singles = [describe(name, tensors[name]) for name in (shard.name, *shard.more_names)]
+        assert {(single.dtype, single.shape) for single in singles} == {(shard.dtype, shard.shape)}
+        part = Part(0, shard.runs(shard.whole_bytes // max(math.prod(shard.shape), 1)), shard.read())
+        sent = b"".join(map(packed, chunks.cut([part], rng.randint(1, 300))))
+        assert sent == b"".join(single.on_host().tobytes() for single in singles)
 
 
 def test_rounds_to_bfloat16_as_pytorch_does():
@@ -61,67 +91,94 @@ def test_rounds_to_bfloat16_as_pytorch_does():
 
 def test_damaged_folders_are_refused_by_name(tmp_path):
     with pytest.raises(moiety.Error, match="not a folder with model.safetensors"):
-        sources.weight_pairs(tmp_path)
+        sources.weight_source(tmp_path)
     (tmp_path / "adapter_model.bin").touch()
     with pytest.raises(moiety.Error, match="save it as safetensors"):
-        sources.adapter_pairs(tmp_path, "default")
+        sources.adapter_source(tmp_path, None, "default")
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "../other.safetensors"}}))
     with pytest.raises(moiety.Error, match="in the same folder"):
-        sources.weight_pairs(tmp_path)
+        sources.weight_source(tmp_path)
 
     good = safetensors.numpy.save({"a": np.ones((2, 3), np.float32), "b": np.ones(4, np.float16)})
     for contents in [*(good[:size] for size in range(len(good))), good.replace(b"F16", b"X16"), b"version https://"]:
         (tmp_path / "model.safetensors").write_bytes(contents)
         with pytest.raises(moiety.Error, match="cannot read .*model.safetensors"):
-            sources.weight_pairs(tmp_path)
+            sources.weight_source(tmp_path)
 
 
-def test_needs_no_pytorch():
-    code = (
-        "import sys; sys.modules['torch'] = None; import moiety.push, numpy; moiety.push.checksum(numpy.ones(3), 'F32')"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+def test_an_adapter_beside_a_checkpoint_is_not_ignored(tmp_path):
+    safetensors.numpy.save_file({"a": np.ones(3)}, tmp_path / "model.safetensors")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(moiety.Error, match="adapter_config.json marks an adapter.*push_adapter"):
+        sources.weight_source(tmp_path)
 
 
-def test_the_trl_helper_refuses_trained_weights_that_it_would_not_push():
-    model, client = load_model(tiny_model("llama")), mock.Mock()
-    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))  # Without a PeftModel around it.
-    moiety.trl.rollout_func(client)._push(model, "policy", 3, 1)
-    client.push_adapter.assert_called_once_with("policy", model, None, "default", version=3, group=None)
-    assert len(sources.adapter_pairs(model, "default")) == 4
+def test_reads_every_type_of_a_folder_without_pytorch(tmp_path):
+    dtypes = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8, torch.int64]
+    tensors = {str(dtype): (torch.rand(3, 5) * 100).to(dtype) for dtype in dtypes}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    code = """
+import json, sys
+sys.modules["torch"] = None
+from moiety.push import sources
+print(json.dumps({name: shard.on_host().tobytes().hex() for name, shard in sources.weight_source(sys.argv[1])}))
+"""
+    read = subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=120, stdout=subprocess.PIPE)
+    assert json.loads(read.stdout) == {name: bytes_of(tensor).hex() for name, tensor in tensors.items()}
 
-    model.model.norm.weight.requires_grad_(True)
-    with pytest.raises(moiety.Error, match="model.norm.weight is trained"):
-        moiety.trl.rollout_func(client)._push(model, "policy", 4, 1)
-    with pytest.warns(match="model.norm.weight is trained"):
-        sources.adapter_pairs(model, "default")
+
+def step(tensors, **options):
+    for tensor in tensors:
+        tensor.grad = torch.ones_like(tensor)
+    torch.optim.AdamW(tensors, **options).step()
 
 
-@pytest.mark.parametrize("rslora", [False, True])
-def test_a_config_that_does_not_give_the_models_scales_is_refused(rslora):
-    ranks = {"q_proj": 2, r"layers\.2\..*gate_up_proj": 11, "gate.weight": 9}
-    alphas = {"^model.layers.0.self_attn.o_proj": 40, "experts.gate_up_proj": 5, "down_proj": 3}
-    base, targets = load_model(tiny_model("qwen3_moe")), ("attention", "mlp", "experts", "router")
-    model = random_peft_model(base, targets, rank_pattern=ranks, alpha_pattern=alphas, use_rslora=rslora)
-    base.model.layers[0] = checkpoint_wrapper(base.model.layers[0])
-    true = json.loads(sources.adapter_config(model, None, "default"))
+CHANGES = {
+    "one element": lambda tensors: tensors[777].detach()[3].add_(1),
+    "an optimiser's step": lambda tensors: step(tensors, foreach=True),
+    "a fused optimiser's step": lambda tensors: step(tensors, fused=True),
+    "a step through .data": lambda tensors: [tensor.data.mul_(0.99) for tensor in tensors],
+}
 
-    for field, value in dict(lora_alpha=32, alpha_pattern={}, use_rslora=not rslora).items():
-        with pytest.raises(moiety.Error, match="but its config gives"):
-            sources.adapter_config(model, true | {field: value}, "default")
-        with mock.patch.object(model.peft_config["default"], field, value):
-            with pytest.raises(moiety.Error, match="but its config gives"):
-                sources.adapter_config(model, None, "default")
-            assert json.loads(sources.adapter_config(model, true, "default")) == true
-    base.model.layers[1].self_attn.q_proj.set_scale("default", 2)
-    with pytest.raises(moiety.Error, match="^model.layers.1.self_attn.q_proj scales"):
-        sources.adapter_config(model, None, "default")
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_tensor_is_noticed(change):
+    tensors = {f"t{i}": torch.nn.Parameter(torch.randn(9)) for i in range(1000)}
+    source = sources.weight_source(tensors)
+    sum(tensors.values()).sum().backward()  # Reading them is no change.
+    source.check_unchanged()
+    CHANGES[change](list(tensors.values()))
+    with pytest.raises(moiety.Error, match=r"tensor 't\d+' changed during the push"):
+        source.check_unchanged()
+
+
+def test_a_change_is_noticed_where_nothing_counts_writes():
+    with torch.inference_mode():
+        tensors = {"torch": torch.randn(9), **{f"a{i}": np.zeros(100_000) for i in range(20)}}
+        for name, at in [("torch", 4), ("a0", 0), ("a19", 99_999)]:
+            source = sources.weight_source(tensors)
+            source.check_unchanged()
+            tensors[name][at] += 1
+            with pytest.raises(moiety.Error, match=f"'{name}' changed"):
+                source.check_unchanged()
+
+
+def test_a_file_rewritten_with_its_old_size_and_time_is_noticed(tmp_path):
+    file = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file({"a": np.ones(3)}, file)
+    before, source = file.stat(), sources.weight_source(tmp_path)
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        file.write_bytes(safetensors.numpy.save({"a": np.zeros(3)}))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(moiety.Error, match="model.safetensors changed during the push"):
+        source.check_unchanged()
 
 
 def test_peft_adapter_picks_the_subfolder(tmp_path):
     def rank_in(folder, adapter):
-        (_, first), *_ = sources.adapter_pairs(folder, adapter)
-        assert json.loads(sources.adapter_config(folder, None, adapter))["r"] == min(first.shape)
+        tensors, config = sources.adapter_source(folder, None, adapter)
+        (_, first), *_ = tensors
+        assert json.loads(config)["r"] == min(first.shape)
         return min(first.shape)
 
     model = peft.get_peft_model(load_model(tiny_model("llama")), peft.LoraConfig(r=2, target_modules=["q_proj"]))
@@ -130,25 +187,9 @@ def test_peft_adapter_picks_the_subfolder(tmp_path):
     assert [rank_in(tmp_path, "default"), rank_in(tmp_path, "actor"), rank_in(tmp_path / "actor", "actor")] == [2, 3, 3]
     with pytest.raises(moiety.Error, match=r"no adapter 'critic'.*\['actor'\]"):
         rank_in(tmp_path, "critic")
-    with pytest.warns(match="no subfolder 'critic'"):
-        assert rank_in(tmp_path / "actor", "critic") == 3
-
-
-@pytest.mark.filterwarnings("error:pushing the adapter")
-def test_a_model_that_computes_with_something_else_warns():
-    model = peft.get_peft_model(load_model(tiny_model("llama")), peft.LoraConfig(target_modules=["q_proj"]))
-    model.add_adapter("sft", peft.LoraConfig(target_modules=["q_proj"]))
-    sources.adapter_pairs(model, "default")
-    with model.disable_adapter(), pytest.warns(match="adapters are disabled"):
-        sources.adapter_pairs(model, "default")
-    for active in (["sft"], ["sft", "default"]):
-        model.base_model.set_adapter(active)
-        with pytest.warns(match="the model uses .'sft'"):
-            sources.adapter_pairs(model, "default")
-    model.set_adapter("default")
-    model.merge_adapter(["sft"])
-    with pytest.warns(match="'sft'. merged"):
-        sources.adapter_pairs(model, "default")
+    with pytest.raises(moiety.Error, match="no subfolder 'critic'.*leave peft_adapter= out"):
+        rank_in(tmp_path / "actor", "critic")
+    assert rank_in(tmp_path / "actor", "default") == 3
 
 
 def test_negative_views_are_read_and_wrapper_subclasses_refused_by_name():
@@ -160,4 +201,4 @@ def test_negative_views_are_read_and_wrapper_subclasses_refused_by_name():
     values = torch.arange(6.0)
     assert checksum(values._neg_view()) == checksum(-values)
     with pytest.raises(moiety.Error, match="tensor 'w', a Wrapper"):
-        describe("w", torch.Tensor._make_wrapper_subclass(Wrapper, (2, 3)))
+        describe("w", torch.Tensor._make_wrapper_subclass(Wrapper, (2, 3))).read()

@@ -2,10 +2,10 @@
 
 import asyncio
 import gc
+import itertools
 import json
+import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -57,8 +57,8 @@ def is_staging(client):
     return len(staging_files(client)) > 1  # One holds the adapter from disk.
 
 
-def refused(code, message):
-    return pytest.raises(moiety.Error, match=message, check=lambda error: error.code == code)
+def refused(code, message, reason=""):
+    return pytest.raises(moiety.Error, match=message, check=lambda e: e.code == code and reason in ("", e.reason))
 
 
 def spoil(tensor, value):
@@ -115,7 +115,7 @@ def test_bad_adapters(client, transport):
 
 
 def test_a_stale_version_is_refused_and_the_iterator_drained(client, new, monkeypatch):
-    monkeypatch.setattr(moiety.push.transaction, "BATCH_BYTES", 1000)
+    monkeypatch.setattr(moiety.push.plan, "BATCH_BYTES", 1000)
     pairs = iter(new.items())
     with refused(Code.FAILED_PRECONDITION, "builds on version 77777, but the base weights are at version"):
         client.push_weights(pairs, if_version=77777)
@@ -128,7 +128,7 @@ def test_an_iterator_that_raises(client, new, transport, monkeypatch):
         yield from list(new.items())[:20]
         raise KeyError("the trainer's own")
 
-    monkeypatch.setattr(moiety.push.transaction, "BATCH_BYTES", 30_000)
+    monkeypatch.setattr(moiety.push.plan, "BATCH_BYTES", 30_000)
     with pytest.raises(KeyError):
         client.push_weights(pairs(), transport=transport)
 
@@ -176,31 +176,51 @@ def test_bad_deltas(client, device):
             push.send(push.chunk(0, data=np.array(indices, "<u4").tobytes() + bytes(2 * size))).commit()
 
 
-TRAINER = """
-import os, signal, sys, time
-import numpy as np
-import moiety
-from moiety.push import chunks, transaction, upload
-
-def die(*_):
-    time.sleep(0.3)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-if sys.argv[2] == "uploading":
-    upload.CHUNK_BYTES, encode, calls = 64, chunks.encode, iter(range(2))
-    chunks.encode = lambda *chunk: die() if next(calls) else encode(*chunk)
-    patience = 3600
-else:
-    transaction.Transaction._commit, patience = die, 1
-pairs = [("model.norm.weight", np.ones(96))]
-moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="grpc", idle_timeout=patience)
-"""
+@pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
+def test_a_tensor_that_changes_during_the_push(client, new, transport, monkeypatch):
+    start = upload.Uploader.start
+    monkeypatch.setattr(upload.Uploader, "start", lambda *arguments: (start(*arguments), new[NORM].mul_(2)))
+    with refused(Code.ABORTED, f"{NORM}.* changed during the push"):
+        client.push_weights(new, transport=transport)
 
 
-@pytest.mark.parametrize(("moment", "logged"), [("uploading", "sender went away"), ("committing", "expired")])
-def test_a_killed_trainer(client, moment, logged):
-    assert subprocess.run([sys.executable, "-c", TRAINER, client.address, moment], timeout=120).returncode == -9
-    eventually(lambda: logged in client.output)
+REWRITES = {
+    "truncated": lambda file, other: file.write_bytes(b""),
+    "overwritten": lambda file, other: file.write_bytes(other.read_bytes()),
+    "replaced": lambda file, other: shutil.copy(other, file.with_name("new")).replace(file),
+    "removed": lambda file, other: file.unlink(),
+}
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+@pytest.mark.parametrize("batch_bytes", [30_000, 1 << 30], ids=["while reading", "before the commit"])
+def test_a_checkpoint_that_is_rewritten_during_the_push(client, rewrite, batch_bytes, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model("olmoe", seed=1), tmp_path / "latest")
+    file, start, calls = max(folder.glob("*.safetensors")), upload.Uploader.start, itertools.count()
+
+    def start_and_rewrite(*arguments):
+        start(*arguments)
+        if next(calls) == 0:
+            REWRITES[rewrite](file, tiny_model("olmoe") / file.name)
+
+    monkeypatch.setattr(moiety.push.plan, "BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr(upload.Uploader, "start", start_and_rewrite)
+    with refused(Code.ABORTED, f"{file.name} changed during the push"):
+        client.push_weights(folder)
+
+
+def test_bad_places_in_the_transfer_memory(client, new):
+    for fields, code, message in [
+        (dict(transfer_offset=1 << 40), Code.DATA_LOSS, "shorter"),
+        (dict(transfer_offset=-8), Code.INVALID_ARGUMENT, "cannot read"),
+        (dict(transfer_offset=0, written=True), Code.INVALID_ARGUMENT, "more than one place"),
+        (dict(data_follows=True), Code.ABORTED, "sender went away"),
+    ]:
+        push = BarePush(client, {NORM: new[NORM]}, partial=True)
+        with refused(code, message):
+            push.send(moiety.v1.weights_pb2.Chunk(push_id=push.id, extents=[dict(whole_tensors=1)], **fields))
+        with refused(code, message):
+            push.commit()
 
 
 def test_only_a_silent_push_expires(client, new):
@@ -210,7 +230,7 @@ def test_only_a_silent_push_expires(client, new):
         time.sleep(0.2)
     assert is_staging(client)
     eventually(lambda: not is_staging(client))
-    with refused(Code.DEADLINE_EXCEEDED, "expired after 1.5 idle seconds"):
+    with refused(Code.DEADLINE_EXCEEDED, "expired after 1.5 idle seconds", "PUSH_EXPIRED"):
         push.commit()
 
 
@@ -250,7 +270,7 @@ def test_of_two_racing_pushes_the_first_to_commit_wins(client, new):
 
     with ThreadPoolExecutor(4) as pool:  # A commit is safe to repeat, even at the same time.
         assert list(pool.map(lambda _: winner.commit(), range(4))) == [version + 1] * 4
-    with refused(Code.ABORTED, "another push to the base weights was committed first"):
+    with refused(Code.ABORTED, "another push to the base weights was committed first", "PUSH_SUPERSEDED"):
         loser.commit()
     with refused(Code.FAILED_PRECONDITION, "has been committed"):
         winner.abort()
@@ -261,9 +281,9 @@ def test_an_aborted_push_stays_aborted(client, new):
     push = BarePush(client, {NORM: torch.zeros_like(new[NORM])}, partial=True).send()
     push.abort()
     push.abort()
-    with refused(Code.ABORTED, "was aborted"):
+    with refused(Code.ABORTED, "was aborted", "PUSH_ABORTED"):
         push.commit()
-    with refused(Code.NOT_FOUND, "not open"):
+    with refused(Code.NOT_FOUND, "not open", "PUSH_NOT_OPEN"):
         push.send()
 
 
@@ -279,6 +299,7 @@ def test_ctrl_c_as_the_push_begins(client, new):
     threading.Timer(0.5, interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         client.push_weights(new)
+    eventually(lambda: not client.status().open_pushes, seconds=3)
     BarePush(client, new, in_place=True).abort()  # It would be refused beside an open push.
 
 
@@ -301,23 +322,24 @@ def test_a_push_that_ends_before_its_upload_says_why(client, new, transport, mon
 
 
 def test_shared_memory_that_is_out_of_reach(client, new, monkeypatch):
-    monkeypatch.setattr(moiety.push.chunks, "is_local", lambda memory: False)
-    with refused(Code.INVALID_ARGUMENT, "shared memory needs the engine on this host"):
+    monkeypatch.setattr(moiety.push.transports, "is_local", lambda memory: False)
+    with refused(Code.INVALID_ARGUMENT, "'shared_memory' needs the engine on this host"):
         client.push_weights(new, transport="shared_memory")
 
 
 @pytest.mark.parametrize("stage", ["describing", "beginning", "encoding", "uploading", "committing", "awaiting"])
-def test_a_failed_push_lets_go_of_the_tensors(client, stage, monkeypatch):
+@pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
+def test_a_failed_push_lets_go_of_the_tensors(client, stage, transport, monkeypatch):
     tensors = {NORM: torch.full((96,), float("nan"))}
     tensors |= {"describing": {"x": 3}, "beginning": {"x": torch.ones(3)}}.get(stage, {})
     held = weakref.ref(tensors[NORM].untyped_storage())
     if stage in ("encoding", "uploading"):
-        monkeypatch.setattr(moiety.push.chunks, "_hash", {"encoding": None, "uploading": lambda data: 0}[stage])
+        monkeypatch.setattr(moiety.push.chunks.Chunk, "pack", {"encoding": None, "uploading": lambda *_: 0}[stage])
 
     async def push():
         async with moiety.AsyncClient(client.address) as pusher:
             with pytest.raises(moiety.Error):
-                await pusher.push_weights(tensors, partial=True)
+                await pusher.push_weights(tensors, partial=True, transport=transport)
 
     gc.disable()
     try:
@@ -325,7 +347,7 @@ def test_a_failed_push_lets_go_of_the_tensors(client, stage, monkeypatch):
             asyncio.run(push())
         else:
             with pytest.raises(TypeError if stage == "encoding" else moiety.Error):
-                client.push_weights(tensors, partial=True)
+                client.push_weights(tensors, partial=True, transport=transport)
         tensors = None
         eventually(lambda: held() is None, seconds=2)
     finally:

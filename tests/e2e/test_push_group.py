@@ -18,20 +18,28 @@ from rig.oracle import assert_matches
 REQUESTS = random_requests(12, adapters=[None, "policy"])
 
 
+def run_trainers(script, count, *arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    program = [sys.executable, Path(__file__).with_name(script)]
+    trainers = [subprocess.Popen([*program, str(rank), *arguments], env=environment) for rank in range(count)]
+    try:
+        assert [trainer.wait(300) for trainer in trainers] == [0] * count
+    finally:
+        for trainer in trainers:
+            trainer.kill()
+
+
+def test_fsdp2_over_tensor_and_expert_parallelism_gathers_no_model(tmp_path):
+    new = tiny_model("olmoe", seed=1)
+    with serve(tiny_model("olmoe")) as client:
+        run_trainers("push_trainer_2d.py", 4, tmp_path / "rendezvous", client.address, new)
+        assert client.checksums() == stored_checksums(read_tensors(new), "cpu")
+
+
 def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
     new = tiny_model("deepseek_v3", seed=1)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
     with serve(tiny_model("deepseek_v3"), "ep2-allgather", device=device) as client:
-        script, arguments = (
-            Path(__file__).with_name("push_trainer.py"),
-            [tmp_path / "rendezvous", client.address, new, device],
-        )
-        trainers = [subprocess.Popen([sys.executable, script, rank, *arguments], env=environment) for rank in "01"]
-        try:
-            assert [trainer.wait(300) for trainer in trainers] == [0, 0]
-        finally:
-            for trainer in trainers:
-                trainer.kill()
+        run_trainers("push_trainer.py", 2, tmp_path / "rendezvous", client.address, new, device)
         assert client.checksums() == stored_checksums(read_tensors(new), device)
         adapters = {"policy": random_adapter(new, ("attention", "experts"), rank=1)}
         assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters, device=device)

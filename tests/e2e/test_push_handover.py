@@ -7,13 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import numpy as np
 import pytest
 import torch
 import xxhash
 
 import moiety
-from moiety.push import handover, manifest, transaction
+from moiety.push import cuda_ipc, plan
+from moiety.push.chunks import Chunk
 from moiety.v1 import weights_pb2
 from push_tools import BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.adapters import random_adapter
@@ -26,47 +26,38 @@ REQUESTS = random_requests(12, adapters=["policy"], max_tokens=4)
 on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
-class HostMemory:
-    def __init__(self, gpu):
-        self.bytes = None
+class HostWindow:
+    handle, latest = b"a handle", None
 
-    def free_bytes(self):
-        return 1 << 30
+    def __init__(self, gpu, size):
+        self.size, self.bytes, HostWindow.latest = size, torch.zeros(size, dtype=torch.uint8).numpy(), self
 
-    def allocate(self, size):
-        self.bytes = np.zeros(size, np.uint8)
-        return b"a handle"
+    def write(self, chunk, offset):
+        chunk.copy_to(self.bytes[offset:])
 
-    def write(self, offset, data):
-        self.bytes[offset : offset + len(data)] = np.asarray(data)
-
-    def wait(self):
+    def close(self):
         pass
-
-    def free(self):
-        self.bytes = None
 
 
 @pytest.fixture(autouse=True)
 def small_window(device, monkeypatch):
     """Without a GPU, host memory stands in for the window, and what a chunk points to is sent as its data."""
-    monkeypatch.setattr(handover, "_MOST_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
+    monkeypatch.setattr(cuda_ipc, "MAX_WINDOW_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
     if device == "cuda":
         return
-    encode = handover.Window.encode
+    describe = Chunk.message
 
-    def relay(window, push_id, first_tensor, chunk):
-        message = weights_pb2.Chunk.FromString(encode(window, push_id, first_tensor, chunk))
-        size = sum(len(piece.data) for piece in chunk)
-        message.data = window._memory.bytes[message.device.offset :][:size].tobytes()
-        message.checksum = xxhash.xxh3_64_intdigest(message.data)
-        message.ClearField("device")
-        return message.SerializeToString()
+    def relay(chunk, push_id, device=None, **fields):
+        if device is not None:
+            data = HostWindow.latest.bytes[device.offset :][: chunk.size].tobytes()
+            fields = dict(data=data, checksum=xxhash.xxh3_64_intdigest(data))
+        return describe(chunk, push_id, **fields)
 
-    monkeypatch.setattr(handover.Window, "encode", relay)
-    monkeypatch.setattr(handover, "_DeviceMemory", HostMemory)
-    monkeypatch.setattr(handover, "gpu_of", lambda data: None if getattr(data, "like", 0) is None else 0)
-    monkeypatch.setattr(handover, "require_cuda", lambda: None)
+    monkeypatch.setattr(Chunk, "message", relay)
+    monkeypatch.setattr(cuda_ipc, "Window", HostWindow)
+    monkeypatch.setattr(cuda_ipc, "gpu_of", lambda data: 0)
+    monkeypatch.setattr(cuda_ipc, "free_bytes", lambda gpu: 1 << 30)
+    monkeypatch.setattr(cuda_ipc, "require_cuda", lambda: None)
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +94,9 @@ def test_adapters_outlive_their_tensors_evictions_and_moves(client, device):
     for seed in (0, 1, 1, 0, 0):  # Each segment gets other values than it had.
         hand_over(client, "policy", seed, device)
         assert answers(client, REQUESTS) == expected[seed]
+        eventually(lambda: len(staging_files(client)) == 2)  # The push's transfer memory has gone.
         seen |= staging_files(client)
-    assert len(seen) <= 3  # Two segments, and what came through shared memory may have lingered.
+    assert len(seen) == 2
 
     for name in "ab":
         hand_over(client, name, 1, device)
@@ -140,7 +132,7 @@ def test_a_refused_adapter_leaves_the_old_one(client, device):
 
 
 def test_base_weights(client, device, monkeypatch):
-    monkeypatch.setattr(transaction, "BATCH_BYTES", 300_000)
+    monkeypatch.setattr(plan, "BATCH_BYTES", 300_000)
     old, new = (read_tensors(tiny_model("olmoe", seed=seed)) for seed in (0, 1))
     cold = answers(client)
 
@@ -154,6 +146,29 @@ def test_base_weights(client, device, monkeypatch):
     assert client.checksums() == stored_checksums(new, device)
     client.push_weights({n: t if n == NORM else t.to(device) for n, t in old.items()}, transport="cuda_ipc")
     assert answers(client) == cold
+
+
+def test_auto_hands_over_only_what_the_engine_can_reach(client, device):
+    """An engine on the CPU refuses the handle, as one does that cannot see the trainer's GPU."""
+    folder, tensors, config = large_adapter(0, device)
+    client.push_adapter("policy", folder, transport="grpc")
+    expected = answers(client, REQUESTS[:2])
+    client.unload_adapter("policy")
+    with moiety.Client(client.address) as pusher:
+        for _ in range(2):
+            pusher.push_adapter("policy", tensors, config)
+            report = pusher.last_push
+            assert (report.handed_bytes if device == "cuda" else report.shared_bytes) == report.sent_bytes > 0
+            assert answers(client, REQUESTS[:2]) == expected
+
+
+@on_the_gpu
+def test_auto_sends_gpu_tensors_to_an_engine_on_the_cpu(device):
+    new = read_tensors(tiny_model("olmoe", seed=1))
+    with serve(tiny_model("olmoe")) as client:
+        client.push_weights({name: tensor.cuda() for name, tensor in new.items()})
+        assert client.last_push.shared_bytes == client.last_push.sent_bytes
+        assert client.checksums() == stored_checksums(new, "cpu")
 
 
 def test_an_unusable_handle(client, device):
@@ -170,14 +185,13 @@ def test_an_unusable_handle(client, device):
 
 @on_the_gpu
 def test_a_chunk_outside_the_memory(client, device):
-    memory = handover._DeviceMemory(torch.ones(1, device="cuda").get_device())
-    handle = memory.allocate(2 << 20)
+    window = cuda_ipc.Window(torch.ones(1, device="cuda").get_device(), 2 << 20)
     for offset in (-1, (2 << 20) - 8, 1 << 40):
         push = BarePush(client, {NORM: torch.zeros(96)}, partial=True)
-        place = dict(cuda_ipc_handle=handle, offset=offset)
+        place = dict(cuda_ipc_handle=window.handle, offset=offset)
         with pytest.raises(moiety.Error, match="outside", check=lambda e: e.code == grpc.StatusCode.INVALID_ARGUMENT):
             push.send(weights_pb2.Chunk(push_id=push.id, extents=[dict(whole_tensors=1)], device=place))
-    memory.free()
+    window.close()
 
 
 @on_the_gpu
@@ -254,8 +268,11 @@ def test_only_the_shapes_that_an_adapter_has_are_held_against_it(client, monkeyp
             assert list(last) == [15, 18]
 
         push("a", plain)
-        monkeypatch.setattr(manifest.Bundled, "specs", None)  # A repeated push lists nothing.
+        call, requests = pusher.connection.call, []
+        monkeypatch.setattr(pusher.connection, "call", lambda *given: (requests.append(given[1]), call(*given))[1])
         assert [push("a", plain), push("a", plain)] == [17, 18]
+        begun = [request for request in requests if isinstance(request, weights_pb2.BeginPushRequest)]
+        assert [len(request.tensors) for request in begun] == [0, 0]  # A repeated push lists nothing.
     for name in "ab":
         client.unload_adapter(name)
 
@@ -264,15 +281,15 @@ DYING_TRAINER = """
 import os, signal, sys, time
 import torch
 import moiety
-from moiety.push import handover
+from moiety.push import cuda_ipc
 
-def encode(*chunk, first=handover.Window.encode, calls=iter(range(2))):
+def write(*arguments, first=cuda_ipc.Window.write, calls=iter(range(2))):
     if next(calls) == 0:
-        return first(*chunk)
+        return first(*arguments)
     time.sleep(0.3)
     os.kill(os.getpid(), signal.SIGKILL)
 
-handover._MOST_BYTES, handover.Window.encode = 1024, encode
+cuda_ipc.MAX_WINDOW_BYTES, cuda_ipc.Window.write = 1024, write
 pairs = [("model.norm.weight", torch.ones(96, device="cuda"))]
 moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="cuda_ipc")
 """
@@ -282,5 +299,5 @@ moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="cuda_ipc
 def test_a_trainer_killed_while_the_engine_has_its_memory(client, device):
     before = client.checksums(), answers(client)
     assert subprocess.run([sys.executable, "-c", DYING_TRAINER, client.address], timeout=120).returncode == -9
-    eventually(lambda: "sender went away" in client.output)
+    eventually(lambda: not client.status().open_pushes, seconds=5)
     assert (client.checksums(), answers(client)) == before

@@ -6,15 +6,15 @@ import os
 import random
 import time
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from tqdm import tqdm
 
 import moiety
-from moiety.push import transaction, upload
+from moiety.push import plan, transports
 from moiety.push.checksum import MODULUS, hash_elements
-from moiety.push.tensors import whole
 from moiety.v1 import weights_pb2
 from push_tools import DTYPE_NAMES, PROBES, BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.engine import ask, random_requests, serve
@@ -87,10 +87,10 @@ def new():
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(transaction, "BATCH_BYTES", 300_000)
-    monkeypatch.setattr(transaction, "FLUSH_BYTES", 700_000)
-    monkeypatch.setattr(upload, "CHUNK_BYTES", 10_001)
-    monkeypatch.setattr(upload, "_BYTES_PER_CONNECTION", 50_000)
+    monkeypatch.setattr(plan, "BATCH_BYTES", 300_000)
+    monkeypatch.setattr(plan, "FLUSH_BYTES", 700_000)
+    monkeypatch.setattr(transports, "CHUNK_BYTES", 10_001)
+    monkeypatch.setattr(transports, "BYTES_PER_THREAD", 50_000)
 
 
 def test_takes_wrapped_names_any_float_type_and_any_strides(client, device, new):
@@ -264,7 +264,7 @@ def test_a_tensor_of_more_than_four_gibibytes():
     sizes = dict(vocab_size=shape[0], hidden_size=shape[1], num_hidden_layers=1, tie_word_embeddings=True)
     flags = ["--load-format", "dummy", "--dtype", "bfloat16", "--hf-overrides", json.dumps(sizes)]
     bits, rng = np.zeros(shape[0] * shape[1], np.uint16), np.random.default_rng(0)
-    tensors = {EMBEDDING: whole(EMBEDDING, "BF16", shape, bits.view(np.uint8))}
+    tensors = {EMBEDDING: bits.view(ml_dtypes.bfloat16).reshape(shape)}
     changed = np.unique([0, 2**31 - 1, 2**31, len(bits) - 1, *rng.integers(len(bits), size=200)])
     with serve(tiny_model("qwen3_moe"), "tp2", *flags, "--max-loras", 0, "--max-num-seqs", 1) as client:
         client.push_weights(tensors, partial=True, in_place=True, transport="shared_memory")

@@ -6,13 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moiety.errors import Error
-from moiety.push.tensors import Shard, describe
+from moiety.push.tensors import FLOAT_TYPES, TYPE_NAMES, Shard, describe
 
 Bits = NDArray[np.unsignedinteger[Any]]
 
 MODULUS = 1 << 64
 _BLOCK = 1 << 16
-_PLAIN_TYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 _SAME_BYTES = ({"F8_E4M3"}, {"U8", "I8"}, {"U8", "F8_E8M0"})
 
 
@@ -34,49 +33,27 @@ def checksum(tensor: Any, dtype: str | None = None) -> int:
 
 def is_quantised(shard: Shard, dtype: str) -> bool:
     """Whether the engine packs these values to store them as `dtype`."""
-    return _is_float(shard.dtype) and dtype in ("F8_E4M3", "U8")
+    return shard.dtype in FLOAT_TYPES and dtype in ("F8_E4M3", "U8")
 
 
 def stored_bits(shard: Shard, dtype: str) -> Bits:
     """The values converted as the engine converts them. The result may share the shard's memory."""
-    if _is_float(shard.dtype) and dtype in ("BF16", "F32"):
-        return _rounded(shard, dtype)
+    if shard.dtype in FLOAT_TYPES and dtype in ("BF16", "F32") or (shard.dtype, dtype) == ("F8_E8M0", "F32"):
+        values = shard.on_host().view(TYPE_NAMES[shard.dtype])
+        with np.errstate(over="ignore", invalid="ignore"):
+            if shard.dtype != dtype:  # The engine, too, rounds by way of F32.
+                values = values.astype(np.float32, copy=False).astype(TYPE_NAMES[dtype], copy=False)
+        return values.view(f"u{values.itemsize}")
     if any({shard.dtype, dtype} <= alike for alike in _SAME_BYTES):
         return shard.on_host()
-    if (shard.dtype, dtype) == ("F8_E8M0", "F32"):
-        powers = np.arange(256, dtype=np.uint32) << np.uint32(23)
-        powers[0], powers[255] = 1 << 22, 0x7FC00000  # A subnormal number, and NaN.
-        return powers[shard.on_host()]
     if shard.dtype in ("I32", "I64") and dtype == "I32":
-        indices = shard.on_host().view(np.int32 if shard.dtype == "I32" else np.int64)
+        indices = shard.on_host().view(TYPE_NAMES[shard.dtype])
         return np.where(indices == indices.astype(np.int32), indices, -1).astype(np.int32).view(np.uint32)
     raise Error(f"tensor {shard.name!r}: there is no plain conversion from {shard.dtype} to {dtype}")
 
 
-def _is_float(dtype: str) -> bool:
-    return dtype == "BF16" or dtype in _PLAIN_TYPES
-
-
-def _rounded(shard: Shard, dtype: str) -> Bits:
-    data = shard.on_host()
-    if shard.dtype == "BF16":
-        halves = data.view(np.uint16)
-        return halves if dtype == "BF16" else halves.astype(np.uint32) << np.uint32(16)
-    with np.errstate(over="ignore"):
-        values = data.view(_PLAIN_TYPES[shard.dtype]).astype(np.float32, copy=False)
-    bits = values.view(np.uint32)
-    if dtype == "F32":
-        return bits
-    rounded = np.empty(len(bits), np.uint16)
-    for start in range(0, len(bits), _BLOCK):
-        part = slice(start, start + _BLOCK)
-        nearest = (bits[part] + np.uint32(0x7FFF) + (bits[part] >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
-        rounded[part] = np.where(np.isnan(values[part]), np.uint32(0x7FC0), nearest)
-    return rounded
-
-
 def hash_elements(bits: Bits, indices: NDArray[Any]) -> int:
-    """runtime/sync/checksum.cc has the same function."""
+    """The part of a tensor's checksum that comes from these elements, as in runtime/sync/checksum.cc."""
     value = (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     value += bits
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -87,6 +64,6 @@ def hash_elements(bits: Bits, indices: NDArray[Any]) -> int:
 
 
 def hash_run(bits: Bits, first: int) -> int:
-    """Of neighbouring elements from the index `first` on."""
+    """As `hash_elements`, for consecutive elements from the index `first` on."""
     blocks = ((first + start, bits[start : start + _BLOCK]) for start in range(0, len(bits), _BLOCK))
     return sum(hash_elements(block, np.arange(at, at + len(block))) for at, block in blocks) % MODULUS

@@ -2,26 +2,25 @@
 
 import collections
 import contextlib
-import functools
 import operator
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.push import handover, sources
-from moiety.push.bundles import Unlike
+from moiety.push import cuda_ipc, sources
 from moiety.push.delta import Baseline
+from moiety.push.engine import Engine
 from moiety.push.group import Group
-from moiety.push.manifest import Bundler
 from moiety.push.transaction import PushReport, Transaction
-from moiety.push.upload import TRANSPORTS, UNSHARED, Uploader
-from moiety.v1 import weights_pb2, weights_pb2_grpc
+from moiety.push.upload import TRANSPORTS, UploadOptions
+from moiety.v1 import weights_pb2
 
 Running = Literal["finish", "keep", "recompute", "abort"]
-Transport = Literal["auto", "grpc", "shared_memory", "cuda_ipc"]
+TransportName = Literal["auto", "grpc", "shared_memory", "cuda_ipc"]
 
 _POLICIES = {
     None: weights_pb2.RUNNING_POLICY_UNSPECIFIED,
@@ -38,16 +37,16 @@ class AdapterInfo:
     name: str
     version: int
     pinned: bool
-    resident: bool  # In a device slot, and not only in the host cache.
+    resident: bool  # In an adapter slot, and not only in the host cache.
 
 
 class WeightsClient:
     def __init__(self, connection: Connection) -> None:
         self.last_push: PushReport | None = None
         self.__connection = connection
-        self.__stub = weights_pb2_grpc.WeightsStub(connection.channel)
+        self.__engine = Engine(connection)
+        self.__stub = self.__engine.stub
         self.__baseline: Baseline | None = None
-        self.__bundler = Bundler()
 
     def push_adapter(
         self,
@@ -60,7 +59,7 @@ class WeightsClient:
         if_version: int | None = None,
         running: Running | None = None,
         group: Any = None,
-        transport: Transport = "auto",
+        transport: TransportName = "auto",
         connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
@@ -70,24 +69,16 @@ class WeightsClient:
         `source` is a PEFT model or folder (`peft_adapter` picks one of its adapters), or (name, tensor) pairs with a
         `config`. By default running requests finish on the old version. See `push_weights` for the rest.
         """
-        ranks, request, transport = Group(group), weights_pb2.BeginPushRequest(), self.__choose(transport)
+        ranks, request = Group(group), weights_pb2.BeginPushRequest()
 
-        def prepare() -> sources.Pairs:
+        def prepare() -> sources.Source:
             _configure(request, version, if_version, running, idle_timeout)
-            _set_transport(request, transport, connections)
             request.adapter.name = _text(name)
-            request.adapter.config_json = sources.adapter_config(source, config, peft_adapter)
-            return sources.adapter_pairs(source, peft_adapter)
+            tensors, request.adapter.config_json = sources.adapter_source(source, config, peft_adapter)
+            return tensors
 
         with _drained(source) as source:
-            pairs = ranks.attempt(prepare)
-            uploader = functools.partial(Uploader, self.__connection, transport, connections, progress)
-            with contextlib.suppress(Unlike):  # Only a collection that one process pushes can raise it.
-                return self.__push(ranks, request, pairs, uploader(), self.__bundler)
-            fresh = Bundler()  # Not shared yet, or another thread could give it something to presume.
-            pushed = self.__push(ranks, request, pairs, uploader(), fresh)
-            self.__bundler = fresh
-            return pushed
+            return self.__push(ranks, request, prepare, UploadOptions(transport, connections, progress))
 
     def push_weights(
         self,
@@ -100,7 +91,7 @@ class WeightsClient:
         group: Any = None,
         delta: bool = False,
         in_place: bool = False,
-        transport: Transport = "auto",
+        transport: TransportName = "auto",
         connections: int = 8,
         idle_timeout: float | None = None,
         progress: bool | None = None,
@@ -117,32 +108,33 @@ class WeightsClient:
             delta: Keep a host copy of the weights, and from the second such push on send only what has changed.
             in_place: Pause and overwrite the live weights, where staging cannot fit. After a failure the engine
                 refuses to generate until a whole push succeeds.
-            transport: "auto" is "grpc", or under TLS "shared_memory" for an engine on this host. "cuda_ipc"
-                hands tensors on a GPU to an engine on this host, through up to 2 GiB of that GPU's free memory.
-            connections: The most per engine host.
+            transport: "auto" takes "cuda_ipc" for GPU tensors that an engine on this host can reach, through up to
+                2 GiB of that GPU's free memory; else "shared_memory" on this host; else "grpc".
+            connections: The most threads that send to each engine host; over gRPC, each has a connection.
             idle_timeout: The engine gives the push up after this many silent seconds; by default 120.
             progress: Whether to show a bar; by default on a terminal, after a second.
         """
-        ranks, request, transport = Group(group), weights_pb2.BeginPushRequest(), self.__choose(transport)
+        ranks, request = Group(group), weights_pb2.BeginPushRequest()
         baseline = (self.__baseline or Baseline()) if delta else None
         self.__baseline = None
 
-        def prepare() -> sources.Pairs:
+        def prepare() -> sources.Source:
             if delta and in_place:
                 raise Error("a delta is verified before anything changes, so it cannot be pushed in place")
             builds_on = baseline.version if baseline and if_version is None else if_version
             _configure(request, version, builds_on, running, idle_timeout)
-            _set_transport(request, transport, connections)
             request.base.CopyFrom(weights_pb2.BaseTarget(partial=partial, in_place=in_place))
-            return sources.weight_pairs(source)
+            return sources.weight_source(source)
 
         with _drained(source) as source:
-            pairs = ranks.attempt(prepare)
-            uploader = Uploader(self.__connection, transport, connections, progress)
-            pushed = self.__push(ranks, request, pairs, uploader, self.__bundler, baseline)
+            pushed = self.__push(ranks, request, prepare, UploadOptions(transport, connections, progress), baseline)
         if baseline:
             baseline.version, self.__baseline = pushed, baseline
         return pushed
+
+    def abort_push(self, push_id: str) -> None:
+        """Ends one of `status().open_pushes`, whoever is sending it. The old version keeps serving."""
+        self.__connection.call(self.__stub.AbortPush, weights_pb2.AbortPushRequest(push_id=_text(push_id)))
 
     def load_adapter(self, name: str, folder: str | os.PathLike[str], *, pinned: bool = False) -> int:
         """Pushes a PEFT folder of this machine, pins it if asked, and returns its version."""
@@ -161,7 +153,7 @@ class WeightsClient:
         self.__connection.call(self.__stub.UnloadAdapter, weights_pb2.UnloadAdapterRequest(name=_text(name)))
 
     def pin_adapter(self, name: str, pinned: bool = True) -> None:
-        """A pinned adapter keeps its device slot, across pushes too."""
+        """A pinned adapter keeps its adapter slot, across pushes too."""
         self.__connection.call(self.__stub.PinAdapter, weights_pb2.PinAdapterRequest(name=_text(name), pinned=pinned))
 
     def list_adapters(self) -> list[AdapterInfo]:
@@ -169,7 +161,7 @@ class WeightsClient:
         return [AdapterInfo(each.name, each.version, each.pinned, each.resident) for each in answer.adapters]
 
     def checksums(self, names: Iterable[str] | None = None) -> dict[str, int]:
-        """Of the live base weights (default: all) by released name, the same under every layout and placement.
+        """A checksum of each live base weight (default: all) by its released name, whatever the layout.
 
         `moiety.push.checksum` gives the same number for a trainer's tensor.
         """
@@ -183,25 +175,31 @@ class WeightsClient:
         """The engine has lost them, so no delta can build on them."""
         self.__baseline = None
 
-    def __choose(self, transport: Transport) -> Transport:
-        """Writers to shared memory take turns, so it is the faster way only where gRPC would encrypt."""
-        return "grpc" if transport == "auto" and not self.__connection.is_secure else transport
-
     def __push(
         self,
         ranks: Group,
         request: weights_pb2.BeginPushRequest,
-        pairs: sources.Pairs | None,
-        uploader: Uploader,
-        bundler: Bundler,
+        prepare: Callable[[], sources.Source],
+        options: UploadOptions,
         baseline: Baseline | None = None,
     ) -> int:
+        """`prepare` fills in `request`. It runs here so that an error on one trainer rank is raised on all."""
+        started = time.monotonic()
+        ranks.attempt(lambda: _check_upload_options(options))
+        source = ranks.attempt(prepare)
+        self.__require_agreement(ranks, request, baseline is not None)
+        assert source is not None
+        report = Transaction(self.__engine, ranks, request, options, baseline).run(source, started)
+        self.last_push = report
+        return report.version
+
+    def __require_agreement(self, ranks: Group, request: weights_pb2.BeginPushRequest, delta: bool) -> None:
         options = weights_pb2.BeginPushRequest()
         options.CopyFrom(request)
         if options.HasField("adapter"):
             options.adapter.ClearField("config_json")  # It may hold a path that differs from host to host.
         engine = ranks.attempt(lambda: self.__connection.instance().instance_id)
-        mine = engine, self.__connection.address, (options.SerializeToString(), baseline is None)
+        mine = engine, self.__connection.address, (options.SerializeToString(), delta)
         engines, addresses, choices = zip(*ranks.gather(mine), strict=True)
         for rank, other in enumerate(engines):
             if other != engines[0]:
@@ -211,10 +209,6 @@ class WeightsClient:
                 )
         if len(set(choices)) > 1:
             raise Error("the ranks of a group must push to the same target with the same options")
-        transaction = Transaction(self.__connection, ranks, uploader, request, baseline, bundler)
-        report = transaction.run(() if pairs is None else pairs)
-        self.last_push = report
-        return report.version
 
 
 @contextlib.contextmanager
@@ -242,6 +236,7 @@ def _configure(
     if running not in _POLICIES:
         raise Error(f'running must be "finish", "keep", "recompute" or "abort", not {running!r}')
     request.running = _POLICIES[running]
+    request.unshared = True  # No transport writes to the staging memory itself.
     request.idle_timeout_seconds = idle_timeout or 0
     for field, value in (("version", version), ("if_version", if_version)):
         try:
@@ -251,11 +246,10 @@ def _configure(
             raise Error(f"{field} must be a 64-bit integer, not {value!r}") from None
 
 
-def _set_transport(request: weights_pb2.BeginPushRequest, transport: Any, connections: Any) -> None:
-    if transport not in TRANSPORTS:
-        raise Error(f"transport must be one of {TRANSPORTS}, not {transport!r}")
-    if not isinstance(connections, int) or not 1 <= connections <= _MAX_CONNECTIONS:
-        raise Error(f"connections must be from 1 to {_MAX_CONNECTIONS}, not {connections!r}")
-    if transport == "cuda_ipc":
-        handover.require_cuda()
-    request.unshared = transport in UNSHARED
+def _check_upload_options(options: UploadOptions) -> None:
+    if options.transport not in ("auto", *TRANSPORTS):
+        raise Error(f'transport must be "auto" or one of {list(TRANSPORTS)}, not {options.transport!r}')
+    if not isinstance(options.connections, int) or not 1 <= options.connections <= _MAX_CONNECTIONS:
+        raise Error(f"connections must be from 1 to {_MAX_CONNECTIONS}, not {options.connections!r}")
+    if options.transport == "cuda_ipc":
+        cuda_ipc.require_cuda()

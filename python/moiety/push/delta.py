@@ -1,4 +1,4 @@
-"""Works out which elements have changed since the last push."""
+"""Works out which elements have changed since the last push, and lays them out as the engine expects a delta."""
 
 import math
 import os
@@ -10,17 +10,19 @@ import numpy as np
 
 from moiety.errors import Error
 from moiety.push.checksum import MODULUS, Bits, hash_elements, hash_run, is_quantised, stored_bits
-from moiety.push.tensors import Box, Bytes, Shape, Shard
+from moiety.push.chunks import Part
+from moiety.push.tensors import ITEM_SIZES, Box, Bytes, Runs, Shape, Shard
+from moiety.v1 import weights_pb2
 
 _THREADS = min(os.cpu_count() or 1, 8)
 
 
 class Change(NamedTuple):
-    """A shard's delta, but for its bytes."""
+    """What a trainer rank tells the others about its shard's delta."""
 
-    dtype: str
+    dtype: str  # The engine's stored type.
     changed: int
-    checksum: int  # Of the shard afterwards.
+    checksum: int  # Of the shard after the change.
 
 
 class Delta(NamedTuple):
@@ -28,18 +30,33 @@ class Delta(NamedTuple):
     indices: Bytes
     values: Bytes
 
+    def parts(self, tensor: int, shape: Shape, changes: list[Change], position: int) -> list[Part]:
+        """The indices of all senders come first, then their values. This sender has `changes[position]`."""
+        before, total = sum(other.changed for other in changes[:position]), sum(other.changed for other in changes)
+        values_start = total * _index_size(shape) + before * ITEM_SIZES[self.change.dtype]
+        return [
+            Part(tensor, [Runs(before * _index_size(shape), len(self.indices))], self.indices),
+            Part(tensor, [Runs(values_start, len(self.values))], self.values),
+        ]
+
+
+def declare_delta(spec: weights_pb2.TensorSpec, changes: list[Change]) -> bool:
+    """Turns `spec` into a delta with the changes of all its senders, unless the whole tensor is smaller."""
+    shape, changed = tuple(spec.shape), sum(change.changed for change in changes)
+    if changed * (_index_size(shape) + ITEM_SIZES[changes[0].dtype]) >= math.prod(shape) * ITEM_SIZES[spec.dtype]:
+        return False
+    spec.dtype, spec.delta.changed = changes[0].dtype, changed
+    spec.delta.checksum = sum(change.checksum for change in changes) % MODULUS
+    return True
+
 
 @dataclass
 class _Copy:
     dtype: str
     place: tuple[Shape, Box]
-    first: int
+    first_index: int
     bits: Bits
     checksum: int
-
-
-def index_size(shape: Shape) -> int:
-    return 8 if math.prod(shape) > 1 << 32 else 4
 
 
 class Baseline:
@@ -54,10 +71,11 @@ class Baseline:
         with ThreadPoolExecutor(_THREADS) as pool:
             list(pool.map(self._remember, shards, stored_dtypes))
 
-    def advance(self, shards: list[Shard]) -> list[Delta | None]:
-        """Brings the copies up to date, and returns the difference for each shard that has one."""
+    def advance(self, shards: list[Shard]) -> dict[str, Delta]:
+        """Brings the copies up to date, and returns the delta of each shard that has a copy."""
         with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(self._advance, shards))
+            deltas = pool.map(self._advance, shards)
+            return {shard.name: delta for shard, delta in zip(shards, deltas, strict=True) if delta}
 
     def _remember(self, shard: Shard, dtype: str) -> None:
         if is_quantised(shard, dtype):
@@ -73,15 +91,17 @@ class Baseline:
 
     def _advance(self, shard: Shard) -> Delta | None:
         copy = self._copies.get(shard.name)
-        if copy is None or copy.place != (shard.shape, shard.box):
+        if copy is None or copy.place != (shard.shape, shard.box) or is_quantised(shard, copy.dtype):
             return None
-        if is_quantised(shard, copy.dtype):
-            return None  # It was packed last time. `remember` refuses it.
         bits = stored_bits(shard, copy.dtype)
         changed = np.flatnonzero(bits != copy.bits)
-        indices, values = changed + copy.first, bits[changed]
+        indices, values = changed + copy.first_index, bits[changed]
         gain = hash_elements(values, indices) - hash_elements(copy.bits[changed], indices)
         copy.checksum = (copy.checksum + gain) % MODULUS
         copy.bits[changed] = values
-        packed = indices.astype(f"<u{index_size(shard.shape)}")
+        packed = indices.astype(f"<u{_index_size(shard.shape)}")
         return Delta(Change(copy.dtype, len(changed), copy.checksum), packed.view(np.uint8), values.view(np.uint8))
+
+
+def _index_size(shape: Shape) -> int:
+    return 8 if math.prod(shape) > 1 << 32 else 4

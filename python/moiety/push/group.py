@@ -11,7 +11,11 @@ _T = TypeVar("_T")
 
 
 class Group:
-    """A `torch.distributed` process group, or with None this process alone."""
+    """A `torch.distributed` process group, or with None this process alone.
+
+    A rank that raised on its own would leave the others waiting in their next collective. So an error is held back
+    until the next `gather`, where every rank raises it.
+    """
 
     def __init__(self, group: Any) -> None:
         self._group = group
@@ -25,12 +29,15 @@ class Group:
                 raise Error("this process is not a member of the group")
 
     def attempt(self, work: Callable[[], _T]) -> _T | None:
-        """Does local work, and holds back its error until the next `gather`. After an error it does nothing."""
-        if self._failure is None:
-            try:
-                return work()
-            except Exception as error:
-                self.fail(error)
+        """Does local work and holds back its error. After an error it does nothing."""
+        return self.insist(work) if self._failure is None else None
+
+    def insist(self, work: Callable[[], _T]) -> _T | None:
+        """As `attempt`, but for work that may be collective, and so must be done even after an error."""
+        try:
+            return work()
+        except Exception as error:
+            self.fail(error)
         return None
 
     def fail(self, error: Exception) -> None:
@@ -48,11 +55,11 @@ class Group:
             try:
                 raise failure
             finally:
-                del failure  # Or it and its traceback, which holds the tensors, would keep each other alive.
+                del failure  # Otherwise it and its traceback, which holds the tensors, would keep each other alive.
         for _, report in reports:
             if report is not None:
-                restarted, message, code = report
-                raise (Restarted if restarted else Error)(message, grpc.StatusCode[code])
+                restarted, message, code, reason = report
+                raise Restarted(message) if restarted else Error(message, grpc.StatusCode[code], reason)
         return [value for value, _ in reports]
 
     def lead(self, work: Callable[[], _T]) -> _T:
@@ -61,7 +68,7 @@ class Group:
         first: _T = self.gather(result)[0]
         return first
 
-    def _portable(self, failure: Exception) -> tuple[bool, str, str]:
+    def _portable(self, failure: Exception) -> tuple[bool, str, str, str]:
         if isinstance(failure, Error):
-            return isinstance(failure, Restarted), failure.message, failure.code.name
-        return False, f"trainer rank {self.rank} failed: {failure!r}", grpc.StatusCode.ABORTED.name
+            return isinstance(failure, Restarted), failure.message, failure.code.name, failure.reason
+        return False, f"trainer rank {self.rank} failed: {failure!r}", grpc.StatusCode.ABORTED.name, ""

@@ -1,22 +1,70 @@
-"""Turns folders, models and collections into (name, tensor) pairs."""
+"""Where the tensors of a push come from: a collection or model in memory, an iterator, or a folder."""
 
 import enum
 import json
-import math
-import mmap
+import operator
 import os
-import warnings
-from collections.abc import ItemsView, Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
+import grpc
 
 from moiety.errors import Error
 from moiety.push import peft_model
-from moiety.push.tensors import ITEM_SIZES, Shard, whole
+from moiety.push.fingerprints import fingerprints
+from moiety.push.folders import Folder, adapter_folder, read_text
 
-Pairs = Iterable[tuple[str, Any]]
+
+class Source(Protocol):
+    """Named tensors. A value is a NumPy array, a PyTorch tensor, a DTensor or a `Shard`."""
+
+    lazy: bool  # It makes its tensors as it goes, and may reuse their memory, so each is copied as it is yielded.
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]: ...
+
+    def check_unchanged(self) -> None:
+        """Called before the commit. Raises if what was sent may be a mix of two states."""
+
+
+class Stream:
+    lazy = True
+
+    def __init__(self, pairs: Iterable[Any]) -> None:
+        self._pairs = pairs
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return map(_pair, self._pairs)
+
+    def check_unchanged(self) -> None:
+        """Each tensor was copied while the iterator stood still."""
+
+
+class Collection:
+    """Tensors that are read where they lie, while other threads of the trainer could change them."""
+
+    lazy = False
+
+    def __init__(self, pairs: Iterable[Any]) -> None:
+        if isinstance(pairs, Mapping):
+            self._names, self._values = list(pairs), list(pairs.values())
+        else:
+            listed = list(map(_pair, pairs))
+            self._names, self._values = [name for name, _ in listed], [value for _, value in listed]
+        self._before = fingerprints(self._names, self._values)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return zip(self._names, self._values, strict=True)
+
+    def check_unchanged(self) -> None:
+        after = fingerprints(self._names, self._values)
+        if after != self._before:
+            name = self._names[list(map(operator.ne, after, self._before)).index(True)]
+            raise Error(
+                f"tensor {name!r} changed during the push, so nothing was committed; "
+                "leave the tensors alone until the call returns, or push copies",
+                grpc.StatusCode.ABORTED,
+            )
 
 
 def is_lazy(source: Any) -> bool:
@@ -25,110 +73,50 @@ def is_lazy(source: Any) -> bool:
     return isinstance(source, Iterable) and not held
 
 
-def weight_pairs(source: Any) -> Pairs:
+def weight_source(source: Any) -> Source:
     if isinstance(source, str | os.PathLike):
-        return _read_folder(Path(source), "model")
+        if (beside := Path(source, "adapter_config.json")).exists():
+            raise Error(
+                f"{beside} marks an adapter, which push_weights would ignore; send it with push_adapter, and move it "
+                "out of the folder to push base weights from there"
+            )
+        return Folder(Path(source), "model")
     if hasattr(source, "state_dict"):
         source = source.state_dict()
-    if isinstance(source, Mapping):
-        return source.items()
     if not isinstance(source, Iterable):
         raise Error(f"cannot push a {type(source).__name__}; give a folder, a model or (name, tensor) pairs")
-    return source
+    return Stream(source) if is_lazy(source) else Collection(source)
 
 
-def adapter_pairs(source: Any, peft_adapter: str) -> Pairs:
+def adapter_source(source: Any, config: Any, peft_adapter: str) -> tuple[Source, str]:
+    """The tensors, and the text of adapter_config.json: from `config` if it is given, or else from the source."""
     if isinstance(source, str | os.PathLike):
-        return _read_folder(_adapter_folder(Path(source), peft_adapter), "adapter_model")
+        path = adapter_folder(Path(source), peft_adapter)
+        folder = Folder(path, "adapter_model")
+        return folder, read_text(path / "adapter_config.json") if config is None else _config_text(config)
     if not hasattr(source, "state_dict"):
-        return weight_pairs(source)
-    return peft_model.adapter_tensors(peft_model.unwrap(source, peft_adapter), peft_adapter).items()
+        return weight_source(source), _config_text(config)
+    model = peft_model.unwrap(source, peft_adapter)
+    text = _config_text(model.peft_config[peft_adapter] if config is None else config)
+    peft_model.check_scales(model, peft_adapter, json.loads(text))
+    return Collection(peft_model.adapter_tensors(model, peft_adapter)), text
 
 
-def adapter_config(source: Any, config: Any, peft_adapter: str) -> str:
-    """The text of adapter_config.json: from `config` if it is given, or else from the source. It must fit a model."""
-    if config is None and isinstance(source, str | os.PathLike):
-        return _read_text(_adapter_folder(Path(source), peft_adapter) / "adapter_config.json")
-    model = peft_model.unwrap(source, peft_adapter) if hasattr(source, "state_dict") else None
-    if config is None and model is not None:
-        config = model.peft_config[peft_adapter]
-    if hasattr(config, "to_dict"):
-        config = config.to_dict()
+def _config_text(config: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(value)
+        if isinstance(value, enum.Enum):
+            return value.value
+        raise Error(f"the adapter's config holds a {type(value).__name__}, which JSON cannot express")
+
+    config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
         raise Error("(name, tensor) pairs need config=: a LoraConfig, or the contents of adapter_config.json as a dict")
-    if model is not None:
-        peft_model.check_scales(model, peft_adapter, config)
-    return json.dumps(dict(config), default=_plain)
+    return json.dumps(dict(config), default=plain)
 
 
-def _adapter_folder(folder: Path, adapter: str) -> Path:
-    """PEFT saves the adapter "default" in the folder itself, and any other in a subfolder with its name."""
-    if adapter == "default" and any(folder.glob("adapter_model.*")):
-        return folder
-    if any((folder / adapter).glob("adapter_model.*")):
-        return folder / adapter
-    if folder.absolute().name == adapter:
-        return folder
-    if others := sorted({file.parent.name for file in folder.glob("*/adapter_model.*")}):
-        raise Error(f"{folder} has no adapter {adapter!r}; for peft_adapter=, its subfolders hold {others}")
-    if adapter != "default" and any(folder.glob("adapter_model.*")):  # As transformers saves one of any name.
-        warnings.warn(f"{folder} has no subfolder {adapter!r}; pushing the one adapter that it holds", stacklevel=2)
-    return folder
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value)
-    if isinstance(value, enum.Enum):
-        return value.value
-    raise Error(f"the adapter's config holds a {type(value).__name__}, which JSON cannot express")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Error(f"cannot read {path}: {error}") from None
-
-
-def _read_folder(folder: Path, stem: str) -> Pairs:
-    files = [f"{stem}.safetensors"]
-    index = folder / f"{stem}.safetensors.index.json"
-    if not (folder / files[0]).exists():
-        if not index.exists():
-            pickled = any(folder.glob(f"*{stem}*.bin"))
-            hint = "; pickled files (.bin) are never read, so save it as safetensors" if pickled else ""
-            raise Error(f"{folder} is not a folder with {files[0]} or {index.name}{hint}")
-        try:
-            files = sorted(set(json.loads(_read_text(index))["weight_map"].values()))
-            plain = all(Path(file).name == file for file in files)
-        except (AttributeError, KeyError, TypeError, ValueError):
-            plain = False
-        if not plain:
-            raise Error(f"{index} must have a weight_map from tensors to files in the same folder")
-    return [(shard.name, shard) for file in files for shard in _map_safetensors(folder / file)]
-
-
-def _map_safetensors(path: Path) -> list[Shard]:
-    """The safetensors package would copy every tensor, and gives no BF16 without PyTorch."""
-    try:
-        with path.open("rb") as file:
-            contents = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        start = 8 + int(contents[:8].view("<u8")[0])
-        if start > min(len(contents), 100 << 20):
-            raise ValueError("its header is cut short, or it is not a safetensors file")
-        header = json.loads(contents[8:start].tobytes())
-        header.pop("__metadata__", None)
-        shards, position = [], 0
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            begin, end = entry["data_offsets"]
-            data, shape = contents[start + begin : start + end], tuple(entry["shape"])
-            if begin != position or len(data) != math.prod(shape) * ITEM_SIZES[entry["dtype"]]:
-                raise ValueError(f"tensor {name!r} is truncated or out of place")
-            shards.append(whole(name, entry["dtype"], shape, data))
-            position = end
-        return shards
-    except (OSError, ValueError) as error:
-        raise Error(f"cannot read {path}: {error}") from None
-    except (AttributeError, KeyError, TypeError) as error:
-        raise Error(f"cannot read {path}: its header is malformed or has an unknown type ({error})") from None
+def _pair(item: Any) -> tuple[str, Any]:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
+    return item[0], item[1]

@@ -1,50 +1,41 @@
-"""NumPy arrays, PyTorch tensors and DTensor shards, seen as bytes and a place in a whole tensor."""
+"""Describes NumPy arrays, PyTorch tensors and DTensors alike: as a type, a block of a whole tensor, and bytes."""
 
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  (Importing it gives NumPy the names of the small float types.)
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from moiety.errors import Error
+from moiety.push import dtensor
 
 Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
 
-# Safetensors' name and the size, by the name that NumPy and PyTorch share.
-_TYPES = {
-    "float64": ("F64", 8),
-    "float32": ("F32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "float8_e4m3fn": ("F8_E4M3", 1),
-    "float8_e5m2": ("F8_E5M2", 1),
-    "float8_e8m0fnu": ("F8_E8M0", 1),
-    "float4_e2m1fn_x2": ("U8", 1),
-    "int64": ("I64", 8),
-    "int32": ("I32", 4),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "bool": ("BOOL", 1),
-}
-ITEM_SIZES = dict(_TYPES.values())
-_SMALL_COPY_BYTES = 128 << 10
+# The name that NumPy and PyTorch share for each type of safetensors.
+TYPE_NAMES = dict(F64="float64", F32="float32", F16="float16", BF16="bfloat16", BOOL="bool")
+TYPE_NAMES |= dict(F8_E4M3="float8_e4m3fn", F8_E5M2="float8_e5m2", F8_E8M0="float8_e8m0fnu")
+TYPE_NAMES |= dict(I64="int64", I32="int32", I16="int16", I8="int8", U8="uint8")
+ITEM_SIZES = {dtype: np.dtype(name).itemsize for dtype, name in TYPE_NAMES.items()}
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_DTYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | {"float4_e2m1fn_x2": "U8"}
 
 
 class Box(NamedTuple):
-    """A block of a tensor."""
+    """A rectangular block of a tensor."""
 
     starts: Shape
     sizes: Shape
 
 
 class Runs(NamedTuple):
-    """`number` runs of `size` from `offset`, each `stride` after the one before."""
+    """`number` contiguous runs of `size`, the first at `offset` and each `stride` after the one before."""
 
     offset: int
     size: int
@@ -54,155 +45,131 @@ class Runs(NamedTuple):
 
 @dataclass(slots=True)
 class Shard:
-    """What this process holds of a tensor, which may be all of it."""
+    """The block of a tensor that this process holds, which may be all of it. Making one reads no values."""
 
     name: str
     dtype: str
-    shape: Shape
+    shape: Shape  # Of the whole tensor.
     box: Box
-    data: Any  # Flat bytes: a NumPy array, or a PyTorch tensor on an accelerator.
-
-    def runs(self, unit: int = 1) -> list[Runs]:
-        """Where the elements lie in the whole tensor, with each counted as `unit`."""
-        if self.box.sizes == self.shape and len(self.data):
-            return [Runs(0, math.prod(self.shape) * unit)]
-        return list(_runs(self.shape, self.box, unit)) if all(self.box.sizes) else []
+    read: Callable[[], Any]  # Gives flat bytes: a NumPy array, or a PyTorch tensor if they are on an accelerator.
+    allocates: bool = False  # Reading takes new memory, so only a small batch may be read at a time.
+    collective: bool = False  # Reading gathers from other ranks, so all must read it, in the same order.
+    more_names: Sequence[str] = ()  # Further whole tensors like this one. `read` then gives a `Bundle` of all.
 
     @property
-    def is_on_host(self) -> bool:
-        return isinstance(self.data, np.ndarray)
+    def whole_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+    def runs(self, unit: int = 1) -> list[Runs]:
+        """Where the block's elements lie in the flattened whole tensor, with each counted as `unit`."""
+        return list(_runs(self.shape, self.box, unit)) if all(self.box.sizes) else []
+
+    def holding(self, data: Any) -> "Shard":
+        """The same shard, with its bytes read already."""
+        return replace(self, read=lambda: data, allocates=False, collective=False)
 
     def on_host(self) -> Bytes:
-        data: Bytes = self.data if self.is_on_host else self.data.cpu().numpy()
-        return data
+        return to_host(self.read())
 
-    def snapshot(self, to_host: bool) -> "Shard":
-        """A copy that later changes to the trainer's tensor leave alone."""
-        if self.is_on_host:
-            return replace(self, data=self.data.copy())
-        return replace(self, data=self.on_host() if to_host else _finished(self.data.clone()))
-
-
-def whole(name: str, dtype: str, shape: Shape, data: Any) -> Shard:
-    return Shard(name, dtype, shape, _all_of(shape), data)
+    def digest(self) -> int:
+        """A hash of the bytes, wherever they are."""
+        state = xxhash.xxh3_64()
+        state.update(self.on_host().data)  # Unlike the one-call form, this lets other threads run.
+        return state.intdigest()
 
 
-@functools.lru_cache(maxsize=1024)
-def _all_of(shape: Shape) -> Box:
+def whole_box(shape: Shape) -> Box:
     return Box((0,) * len(shape), shape)
 
 
-def whole_bytes(value: Any) -> int:
-    """The size of the whole tensor, which all the ranks that share it agree on; 0 for anything else."""
-    if isinstance(value, Shard):
-        return math.prod(value.shape) * ITEM_SIZES[value.dtype]
-    return int(math.prod(getattr(value, "shape", (0,))) * getattr(getattr(value, "dtype", None), "itemsize", 0))
+def to_host(data: Any) -> Bytes:
+    on_host: Bytes = data if isinstance(data, np.ndarray) else data.cpu().numpy()
+    return on_host
 
 
-def copy_bytes(source: Any, target: memoryview) -> None:
-    """From part of `Shard.data`. A large copy lets other threads run; for a small one, changing threads costs more."""
-    if not isinstance(source, np.ndarray):
-        sys.modules["torch"].from_numpy(np.frombuffer(target, np.uint8)).copy_(source)
-    elif len(source) < _SMALL_COPY_BYTES:
-        target[:] = source.data
-    else:
-        np.copyto(np.frombuffer(target, np.uint8), source)
+def wait_for(tensor: Any) -> None:
+    """Waits for the caller's stream on the tensor's accelerator, since other threads read it on other streams."""
+    if not isinstance(tensor, np.ndarray) and not tensor.is_cpu:
+        sys.modules["torch"].get_device_module(tensor.device).current_stream(tensor.device).synchronize()
 
 
-def is_pair(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2
-
-
-def describe_pair(item: Any) -> Shard:
-    if not is_pair(item):
-        raise Error(f"expected (name, tensor) pairs, but got a {type(item).__name__}")
-    return describe(*item)
+def plain_tensor_types() -> set[type]:
+    """PyTorch's tensor classes that simply hold their values; none if PyTorch is not loaded."""
+    torch = sys.modules.get("torch")
+    return {torch.Tensor, torch.nn.Parameter} if torch else set()
 
 
 def describe(name: str, value: Any) -> Shard:
-    """Copies only a tensor that is not contiguous."""
     if isinstance(value, Shard):
         return value
     if not isinstance(name, str):
         raise Error(f"a tensor's name must be a string, not {type(name).__name__}")
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        try:
-            return _describe_torch(torch, name, value)
-        except (RuntimeError, TypeError) as error:
-            if type(value) in (torch.Tensor, torch.nn.Parameter):
-                raise
-            kind = type(value).__name__
-            raise Error(f"cannot read tensor {name!r}, a {kind}; push a plain tensor in its place: {error}") from error
-    if not isinstance(value, np.ndarray):
+    if not issubclass(type(value), (np.ndarray, *plain_tensor_types())):
         raise Error(f"{name!r} is a {type(value).__name__}, not a NumPy array or a PyTorch tensor")
-    dtype = _type_name(name, value.dtype)
-    data = np.ascontiguousarray(value, value.dtype.newbyteorder("<") if value.dtype.byteorder == ">" else None)
-    return whole(name, dtype, value.shape, data.reshape(-1).view(np.uint8))
-
-
-def _type_name(name: str, dtype: Any) -> str:
-    plain = _plain_name(dtype)
-    if plain not in _TYPES:
-        raise Error(f"tensor {name!r} has the type {plain}, which cannot be pushed")
-    return _TYPES[plain][0]
+    type_name, shape = _type_name(value.dtype), tuple(value.shape)
+    if type_name not in _DTYPES:
+        raise Error(f"tensor {name!r} has the type {type_name}, which cannot be pushed")
+    shard = Shard(name, _DTYPES[type_name], shape, whole_box(shape), functools.partial(_flat_bytes, name, value))
+    if isinstance(value, np.ndarray):
+        shard.allocates = not value.flags.c_contiguous
+    elif value.is_meta or value.layout != sys.modules["torch"].strided:
+        raise Error(f"tensor {name!r} has no dense values: it is sparse, or on the meta device (offloaded)")
+    elif hasattr(value, "device_mesh"):
+        _narrow_to_local_block(shard, value.detach())
+    else:
+        shard.allocates = not value.is_contiguous()
+    return shard
 
 
 @functools.cache
-def _plain_name(dtype: Any) -> str:
+def _type_name(dtype: Any) -> str:
     return str(dtype.name if isinstance(dtype, np.dtype) else dtype).removeprefix("torch.")
 
 
-def _describe_torch(torch: Any, name: str, tensor: Any) -> Shard:
-    dtype = _type_name(name, tensor.dtype)
-    shape = tuple(tensor.shape)
-    tensor, box = tensor.detach(), _all_of(shape)
-    if hasattr(tensor, "device_mesh"):
-        tensor, box = _local_shard(name, tensor)
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise Error(f"tensor {name!r} has no dense values: it is sparse, or on the meta device (offloaded)")
-    if tensor.numel() == 0:
-        return Shard(name, dtype, shape, box, np.empty(0, np.uint8))
-    data = tensor.resolve_neg().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    return Shard(name, dtype, shape, box, data.numpy() if data.is_cpu else _finished(data))
+def _narrow_to_local_block(shard: Shard, tensor: Any) -> None:
+    name, local, indices = shard.name, tensor.to_local(), dtensor.local_indices(tensor)
+    if tensor.device_mesh.get_coordinate() is None:
+        shard.box, shard.read = whole_box((0,) * max(tensor.ndim, 1)), lambda: np.empty(0, np.uint8)
+    elif indices is None or not dtensor.holds_blocks(tensor):
+        shard.read = lambda: _flat_bytes(name, tensor.full_tensor())
+        shard.allocates = shard.collective = True
+    else:
+        sizes = tuple(map(len, indices))
+        if local.shape != sizes and (local.numel() or all(sizes)):
+            raise Error(f"this rank's shard of {name!r} is {list(local.shape)}, but its placements give {list(sizes)}")
+        shard.box = Box(tuple(int(along[0]) if len(along) else 0 for along in indices), sizes)
+        shard.read = functools.partial(_flat_bytes, name, local)
 
 
-def _finished(data: Any) -> Any:
-    """Other threads will read this accelerator's tensor, on other streams."""
-    sys.modules["torch"].get_device_module(data.device).current_stream(data.device).synchronize()
-    return data
-
-
-def _local_shard(name: str, tensor: Any) -> tuple[Any, Box]:
-    starts, sizes = [0] * tensor.ndim, list(tensor.shape)
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None:
-        return tensor.to_local().new_empty(0), Box(tuple(starts), (0,) * tensor.ndim)
-    if any(type(placement).__name__ not in ("Shard", "Replicate") for placement in tensor.placements):
-        # Partial sums and interleaved shards are not blocks of the tensor.
-        return tensor.full_tensor(), Box(tuple(starts), tuple(sizes))
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_shard():
-            share = -(-sizes[placement.dim] // tensor.device_mesh.size(axis))
-            start = min(share * coordinate[axis], sizes[placement.dim])
-            starts[placement.dim] += start
-            sizes[placement.dim] = min(share, sizes[placement.dim] - start)
-    local = tensor.to_local()
-    if list(local.shape) != sizes and (local.numel() or all(sizes)):
-        raise Error(f"this rank's shard of {name!r} has the shape {list(local.shape)}, but its placements give {sizes}")
-    return local, Box(tuple(starts), tuple(sizes))
+def _flat_bytes(name: str, value: Any) -> Any:
+    """Copies only a tensor that is not contiguous and little-endian."""
+    if isinstance(value, np.ndarray):
+        little_endian = value.dtype.newbyteorder("<") if value.dtype.byteorder == ">" else None
+        return np.ascontiguousarray(value, little_endian).reshape(-1).view(np.uint8)
+    if value.numel() == 0:
+        return np.empty(0, np.uint8)
+    try:
+        flat = value.detach().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
+        data = flat.view(sys.modules["torch"].uint8)
+        wait_for(data)
+        return data.numpy() if data.is_cpu else data
+    except (RuntimeError, TypeError) as error:
+        if type(value) in plain_tensor_types():
+            raise
+        kind = type(value).__name__
+        raise Error(f"cannot read tensor {name!r}, a {kind}; push a plain tensor in its place: {error}") from error
 
 
 def _runs(shape: Shape, box: Box, unit: int, base: int = 0) -> Iterator[Runs]:
-    cut = [axis for axis, size in enumerate(box.sizes) if size != shape[axis]]
-    if not cut:
+    cut_axes = [axis for axis, size in enumerate(box.sizes) if size != shape[axis]]
+    if not cut_axes:
         yield Runs(base, math.prod(shape) * unit)
         return
-    last, row = cut[-1], math.prod(shape[1:]) * unit
+    last, row = cut_axes[-1], math.prod(shape[1:]) * unit
     base += box.starts[0] * row
     if last == 0:
         yield Runs(base, box.sizes[0] * row)
-    elif set(cut) <= {0, last}:
+    elif set(cut_axes) <= {0, last}:
         step = math.prod(shape[last + 1 :]) * unit
         number = math.prod(box.sizes[:last])
         yield Runs(base + box.starts[last] * step, box.sizes[last] * step, number, shape[last] * step)

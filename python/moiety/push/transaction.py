@@ -1,249 +1,165 @@
-"""One push, from the first tensor to the commit, alone or as one rank of a group."""
+"""Runs one push from its first tensor to its commit, alone or as one rank of a trainer's group."""
 
-import contextlib
+import functools
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import grpc
-
-from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.push import batches, manifest
-from moiety.push.bundles import Unlike
-from moiety.push.delta import Baseline, Delta
+from moiety.push import plan
+from moiety.push.chunks import Part
+from moiety.push.delta import Baseline, Delta, declare_delta
+from moiety.push.engine import Engine, RemotePush, Specs
 from moiety.push.group import Group
-from moiety.push.sources import Pairs, is_lazy
-from moiety.push.tensors import Shard, describe_pair, is_pair, whole_bytes
-from moiety.push.upload import Uploader, missed_staging
-from moiety.v1 import weights_pb2, weights_pb2_grpc
-
-BATCH_BYTES = 512 << 20  # What an iterator may run ahead, and what the engine holds at once of a push in place.
-FLUSH_BYTES = 8 << 30  # What the engine holds at once of any other base push, before converting it.
-_COMMIT_ATTEMPTS = 4
-_ABORT_SECONDS = 30.0
-_ABORTED = "the push was aborted"  # The outcome of one that was open until AbortPush.
-
-_Batch = list[tuple[Shard, Delta | None]]
+from moiety.push.sources import Source
+from moiety.push.tensors import ITEM_SIZES, Shard
+from moiety.push.upload import Uploader, UploadOptions
+from moiety.v1 import weights_pb2
 
 
 @dataclass(frozen=True)
 class PushReport:
     version: int
+    commit_id: int  # Identifies these weights in samples: no other commit to the engine has it.
+    base_id: int  # The id of the engine's base weights after the commit.
+    quantised_elements: int  # Elements that came as floats for a packed weight, so that the engine quantised them.
+    changed_codes: int  # Those of them whose code changed. An update below the quantisation step changes none.
     sent_bytes: int  # Tensor bytes from this process, over all hosts.
     shared_bytes: int  # Those of them that went through shared memory.
     handed_bytes: int  # Those of them that were handed over by CUDA IPC.
     seconds: float
-    begin_seconds: float  # From the start until the engine had accepted the first names and shapes.
+    plan_seconds: float  # From the start until the first batch was planned and read.
+    begin_seconds: float  # From the start until the engine had accepted its names and shapes.
     upload_seconds: float  # From the start to the last byte's arrival.
     staging_seconds: float  # In the engine, checking and converting while generation went on.
     switch_seconds: float  # In the engine, between two steps.
 
 
 class Transaction:
-    """Every rank of the group makes the same collective calls whatever fails where; see `Group.attempt`."""
+    """Every rank of the group makes the same collective calls, whatever fails where; see `Group`."""
 
     def __init__(
         self,
-        connection: Connection,
+        engine: Engine,
         group: Group,
-        uploader: Uploader,
         request: weights_pb2.BeginPushRequest,
+        options: UploadOptions,
         baseline: Baseline | None,
-        bundler: manifest.Bundler,
     ) -> None:
-        self._connection = connection
-        self._stub = weights_pb2_grpc.WeightsStub(connection.channel)
         self._group = group
-        self._uploader = uploader
         self._request = request
+        self._options = options
         self._baseline = baseline
-        self._bundler = bundler
-        self._bundled: manifest.Bundled | None = None  # For later pushes to refer to.
-        self._push = weights_pb2.BeginPushResponse()
-        self._offered: manifest.Offered = {}
+        self._remote = RemotePush(engine, request)
+        self._uploader = Uploader(engine, options, group.rank)
         self._unflushed_bytes = 0
-        self._begun = 0.0
+        self._times: dict[str, float] = {}  # When each phase first ended.
 
-    def run(self, pairs: Pairs) -> PushReport:
-        started = time.monotonic()
+    def run(self, source: Source, started: float) -> PushReport:
         try:
-            self._send_all(pairs)
-            self._group.gather(self._group.attempt(self._uploader.wait))
-            uploading = time.monotonic() - started
-            version, staging, switch = self._group.lead(self._commit)
-        except BaseException as error:
-            if self._push.push_id and isinstance(error, Error) and missed_staging(error):
-                self._raise_outcome(error)
-            elif self._group.rank == 0:
-                self._abort()
-            raise
+            answer = self._send_and_commit(source)
+        except Error as error:
+            raise self._remote.explain(error) from error.__cause__
         finally:
             self._uploader.close()
-        if self._bundled:
-            self._bundler.remember(self._bundled, self._push.push_id)
-        sizes = self._uploader.sent_bytes, self._uploader.shared_bytes, self._uploader.handed_bytes
+            self._remote.release()
+        sent = self._uploader.sent_bytes
         return PushReport(
-            version, *sizes, time.monotonic() - started, self._begun - started, uploading, staging, switch
+            version=answer.version,
+            commit_id=answer.commit_id,
+            base_id=answer.base_id,
+            quantised_elements=answer.quantised_elements,
+            changed_codes=answer.changed_codes,
+            sent_bytes=sent.total(),
+            shared_bytes=sent["shared_memory"],
+            handed_bytes=sent["cuda_ipc"],
+            seconds=time.monotonic() - started,
+            plan_seconds=self._times["plan"] - started,
+            begin_seconds=self._times["begin"] - started,
+            upload_seconds=self._times["upload"] - started,
+            staging_seconds=answer.staging_seconds,
+            switch_seconds=answer.switch_seconds,
         )
 
-    def _send_all(self, pairs: Pairs) -> None:
-        lazy, in_place = is_lazy(pairs), self._request.base.in_place
-        if self._group.size == 1 and not lazy and self._request.HasField("adapter"):
-            self._send_bundled(self._bundler.bundle(pairs))
-            return
-        streamed = any(self._group.gather(lazy))
-        limit = BATCH_BYTES if streamed or in_place else FLUSH_BYTES
-        if self._group.size > 1 and not streamed:
-            planned = batches.plan(self._group, pairs, limit)
-            if in_place:  # In the planned order, since describing a DTensor may be collective.
-                self._dry_run([item for batch in planned for item in batch.items])
-            self._send_planned(planned)
-            return
-        if in_place and not streamed:
-            self._dry_run(pairs)
-        items, more = iter(pairs), True
-        while more:
-            shards, size, exhausted = self._take(items, limit, lazy)
-            if self._group.size == 1 and self._baseline is None:
-                self._group.gather(self._group.attempt(self._uploader.wait))
-                more = not exhausted
-                self._send(manifest.alone(shards), more)
-            else:
-                size, more = self._send_merged(shards, size, exhausted)
-            self._unflushed_bytes += size
+    def _send_and_commit(self, source: Source) -> weights_pb2.CommitPushResponse:
+        group = self._group
+        planner = plan.Planner(group, source, self._request, copy_on_gpu=self._options.transport == "cuda_ipc")
+        batches = planner.batches()
+        if self._request.base.in_place and not planner.streamed:
+            # A wrong name in a late batch must not cost the live weights.
+            planned = list(batches)
+            group.lead(lambda: self._remote.dry_run([entry.spec() for batch in planned for entry in batch.entries]))
+            batches = iter(planned)
+        for batch in batches:
+            self._send(batch)
+        group.gather(group.attempt(self._uploader.wait))
+        self._note("upload")
+        group.gather(group.attempt(source.check_unchanged))
+        return weights_pb2.CommitPushResponse.FromString(group.lead(lambda: self._remote.commit().SerializeToString()))
 
-    def _send_bundled(self, bundled: manifest.Bundled) -> None:
-        self._bundled, self._request.same_tensors_as = bundled, bundled.same_as
-        try:
-            self._send(manifest.Manifest([] if bundled.same_as else bundled.specs(), bundled.parts, []), more=False)
-        except Error as error:
-            # The engine has forgotten the earlier list, or objects to shapes that these tensors may not have.
-            doubtful = error.code in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT)
-            if bundled.same_as and doubtful and not self._push.push_id:
-                raise Unlike from None
-            raise
+    def _send(self, batch: plan.Batch) -> None:
+        """Reads the batch while the one before is still uploading, and then starts its upload."""
+        group, baseline = self._group, self._baseline
+        shards = self._read(batch.entries)
+        deltas = (baseline and group.attempt(lambda: baseline.advance(list(shards.values())))) or {}
+        group.attempt(self._uploader.wait)
+        specs, parts = self._lay_out(batch.entries, shards, deltas)
+        self._note("plan")
 
-    def _send_planned(self, planned: list[batches.Batch]) -> None:
-        for number, (items, size) in enumerate(planned, 1):
-            shards = [shard for item in items for shard in self._describe(item)]
-            self._send_merged(shards, size, exhausted=number == len(planned))
-            self._unflushed_bytes += size
+        declared = group.lead(functools.partial(self._declare, specs, batch.is_last))
+        state = weights_pb2.BeginPushResponse.FromString(declared)
+        self._note("begin")
+        self._unflushed_bytes += sum(entry.offer.whole_bytes for entry in batch.entries)
+        first = state.declaration.first_tensor
+        group.attempt(lambda: self._remote.join(state, group.rank))
+        group.attempt(lambda: self._uploader.start(state, [p._replace(tensor=first + p.tensor) for p in parts]))
+        if baseline:
+            dtypes = dict(zip((spec.name for spec in specs), state.declaration.stored_dtypes, strict=True))
+            fresh = [shard for name, shard in shards.items() if name not in deltas]
+            group.attempt(lambda: baseline.remember(fresh, [dtypes[shard.name] for shard in fresh]))
 
-    def _send_merged(self, shards: list[Shard], size: int, exhausted: bool) -> tuple[int, bool]:
-        """Returns the size of the largest rank's batch, and whether any rank has more."""
-        batch = self._group.attempt(partial(self._compare, shards)) or []
-        self._group.attempt(self._uploader.wait)
-        reports = self._group.gather(([manifest.offer(*entry) for entry in batch], size, exhausted))
-        offers, sizes, ends = zip(*reports, strict=True)
-        merged = manifest.merge(list(offers), self._group.rank, batch, self._offered)
-        self._send(merged, more=not all(ends))
-        if self._baseline:
-            advanced = {shard.name for shard, delta in batch if delta}
-            fresh = {at: shard for at, shard in merged.owned if shard.name not in advanced}
-            dtypes = [self._push.declaration.stored_dtypes[at] for at in fresh]
-            self._group.attempt(partial(self._baseline.remember, list(fresh.values()), dtypes))
-        return max(sizes), not all(ends)
+    def _read(self, entries: list[plan.Entry]) -> dict[str, Shard]:
+        """The shards that this rank sends, by name, with their bytes at hand."""
+        shards = {}
+        for _, senders, shard in entries:
+            if shard and (shard.collective or self._group.rank in senders):
+                data = self._group.insist(shard.read) if shard.collective else self._group.attempt(shard.read)
+                if self._group.rank in senders:
+                    shards[shard.name] = shard.holding(data)
+        return shards
 
-    def _take(self, items: Iterator[Any], limit: int, lazy: bool) -> tuple[list[Shard], int, bool]:
-        """Stops at the same item on every rank, even after an error, since the iterator may run collectives."""
-        shards: list[Shard] = []
-        size = 0
-        try:
-            while size < limit:
-                item = next(items)
-                size += whole_bytes(item[1]) if is_pair(item) else 0
-                # An iterator may free or overwrite the tensor as soon as it goes on.
-                shards += self._describe(item, snapshot=lazy)
-        except StopIteration:
-            return shards, size, True
-        except Exception as error:
-            self._group.fail(error)
-        return shards, size, False
+    def _lay_out(
+        self, entries: list[plan.Entry], shards: dict[str, Shard], deltas: dict[str, Delta]
+    ) -> tuple[Specs, list[Part]]:
+        """Collective: what to declare, and this rank's parts, with the batch's tensors numbered from 0.
 
-    def _describe(self, item: Any, snapshot: bool = False) -> list[Shard]:
-        """Its shard, or none after a failure. It goes on after earlier ones, since a DTensor may need a collective."""
-        try:
-            shard = describe_pair(item)
-            return [shard.snapshot(to_host=self._uploader.transport != "cuda_ipc") if snapshot else shard]
-        except Exception as error:
-            self._group.fail(error)
-            return []
+        A tensor goes as a delta only if each of its senders has one.
+        """
+        offered = self._group.gather({name: delta.change for name, delta in deltas.items()})
+        specs, parts, tensor = [], [], 0
+        for entry in entries:
+            spec, name = entry.spec(), entry.offer.name
+            changes = [offered[sender][name] for sender in entry.senders if name in offered[sender]]
+            as_delta = 0 < len(changes) == len(entry.senders) and declare_delta(spec, changes)
+            if (shard := shards.get(name)) and as_delta:
+                parts += deltas[name].parts(tensor, shard.shape, changes, entry.senders.index(self._group.rank))
+            elif shard:
+                parts.append(Part(tensor, shard.runs(ITEM_SIZES[shard.dtype]), shard.read()))
+            specs.append(spec)
+            tensor += 1 + len(spec.more_names)
+        return specs, parts
 
-    def _compare(self, shards: list[Shard]) -> _Batch:
-        deltas = self._baseline.advance(shards) if self._baseline else [None] * len(shards)
-        return list(zip(shards, deltas, strict=True))
-
-    def _dry_run(self, pairs: Pairs) -> None:
-        """A wrong name in a late batch must not cost the live weights."""
-        batch: _Batch = [(shard, None) for item in pairs for shard in self._describe(item)]
-        offers = self._group.gather([manifest.offer(*entry) for entry in batch])
-        request = weights_pb2.BeginPushRequest(tensors=manifest.merge(offers, self._group.rank, batch, {}).specs)
-        request.MergeFrom(self._request)
-        request.dry_run = True
-        self._group.lead(lambda: self._connection.call(self._stub.BeginPush, request).SerializeToString())
-
-    def _send(self, merged: manifest.Manifest, more: bool) -> None:
-        self._push = weights_pb2.BeginPushResponse.FromString(self._group.lead(lambda: self._declare(merged, more)))
-        self._begun = self._begun or time.monotonic()
-        self._group.attempt(lambda: self._uploader.start(self._push, merged.parts))
-
-    def _declare(self, merged: manifest.Manifest, more: bool) -> bytes:
+    def _declare(self, specs: Specs, is_last: bool) -> bytes:
         """On the first rank, once every upload so far has ended."""
-        call, push_id = self._connection.call, self._push.push_id
-        if not push_id:
-            request = weights_pb2.BeginPushRequest(tensors=merged.specs, more_tensors=more)
-            request.MergeFrom(self._request)
-            call(self._begin, request)
+        if not self._remote.state.push_id:
+            self._remote.begin(specs, is_last)
         else:
-            due = self._request.base.in_place or self._unflushed_bytes >= FLUSH_BYTES
-            if due and self._request.HasField("base") and merged.specs:
-                call(self._stub.FlushPush, weights_pb2.FlushPushRequest(push_id=push_id))
+            due = self._request.base.in_place or self._unflushed_bytes >= plan.FLUSH_BYTES
+            if due and specs and self._request.HasField("base"):
+                self._remote.flush()
                 self._unflushed_bytes = 0
-            addition = weights_pb2.DeclareTensorsRequest(push_id=push_id, tensors=merged.specs)
-            self._push.declaration.CopyFrom(call(self._stub.DeclareTensors, addition))
-        serialised: bytes = self._push.SerializeToString()
+            self._remote.declare(specs)
+        serialised: bytes = self._remote.state.SerializeToString()
         return serialised
 
-    def _begin(self, request: weights_pb2.BeginPushRequest, **options: Any) -> None:
-        """Even after Ctrl-C it waits for the answer, without which the push cannot be aborted."""
-        answer = self._stub.BeginPush.future(request, **options)
-        try:
-            if answer.exception() is not None:
-                raise answer
-        finally:
-            with contextlib.suppress(grpc.FutureTimeoutError):
-                if answer.exception(_ABORT_SECONDS) is None:
-                    self._push = answer.result()
-            del answer  # Or it and its traceback would keep each other alive.
-
-    def _commit(self) -> tuple[int, float, float]:
-        request, attempt = weights_pb2.CommitPushRequest(push_id=self._push.push_id), 1
-        while True:
-            try:
-                answer = self._connection.call(self._stub.CommitPush, request)
-                return answer.version, answer.staging_seconds, answer.switch_seconds
-            except Error as error:
-                if error.code != grpc.StatusCode.UNAVAILABLE or attempt == _COMMIT_ATTEMPTS:
-                    raise
-            time.sleep(0.1 * 2**attempt)
-            attempt += 1
-
-    def _abort(self) -> None:
-        if self._push.push_id:
-            with contextlib.suppress(Error):  # Then the push expires, and the first error is the one that matters.
-                request = weights_pb2.AbortPushRequest(push_id=self._push.push_id)
-                self._connection.call(self._stub.AbortPush, request, _ABORT_SECONDS)
-
-    def _raise_outcome(self, symptom: Error) -> None:
-        """Ends the push, and raises the engine's reason if it had ended already. Each rank asks for itself."""
-        self._abort()
-        request = weights_pb2.DeclareTensorsRequest(push_id=self._push.push_id)
-        try:
-            # Like CommitPush it repeats the outcome, but it cannot commit.
-            self._connection.call(self._stub.DeclareTensors, request, _ABORT_SECONDS)
-        except Error as outcome:
-            if symptom.code == grpc.StatusCode.NOT_FOUND or not outcome.message.startswith(_ABORTED):
-                raise
+    def _note(self, phase: str) -> None:
+        self._times.setdefault(phase, time.monotonic())

@@ -1,194 +1,119 @@
-"""Streams one batch of tensors at a time to every host, over several connections each."""
+"""Chooses a transport for each host of an engine, and runs the uploads of one batch at a time in threads."""
 
 import collections
-import contextlib
-import os
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import grpc
 from tqdm import tqdm
 
-from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.plain_channel import PlainChannel
-from moiety.push import chunks, handover
-from moiety.push.manifest import Part
+from moiety.push import cuda_ipc, transports
+from moiety.push.chunks import Part
+from moiety.push.engine import Engine
 from moiety.v1 import weights_pb2
 
-TRANSPORTS = ("auto", "grpc", "shared_memory", "cuda_ipc")
-UNSHARED = ("grpc", "cuda_ipc")
-CHUNK_BYTES = 8 << 20  # The connections take turns at the interpreter's lock, and each message costs several.
-_SMALL_CHUNK_BYTES = 2 << 20
-_LEAST_CHUNKS = 64  # So that copying and sending overlap.
-_BYTES_PER_CONNECTION = 8 << 20  # Less than this is not worth another.
-_UPLOAD = "/moiety.v1.Staging/Upload"
-_NOT_LOCAL = "needs the engine on this host, under this user and in this PID namespace"
-
-_Channel = grpc.Channel | PlainChannel
+TRANSPORTS: dict[str, transports.Transport] = {
+    "grpc": transports.over_grpc,
+    "shared_memory": transports.through_shared_memory,
+    "cuda_ipc": cuda_ipc.hand_over,
+}
 
 
-def missed_staging(error: Error) -> bool:
-    """Whether an upload, on any rank, did not find the push's staging. It is gone once the push has ended."""
-    return error.code == grpc.StatusCode.NOT_FOUND or error.message.endswith(_NOT_LOCAL)
+class UploadOptions(NamedTuple):
+    transport: str  # "auto", or one of TRANSPORTS.
+    connections: int
+    progress: bool | None
 
 
 class Uploader:
-    def __init__(self, connection: Connection, transport: str, connections: int, progress: bool | None) -> None:
-        self.sent_bytes = 0
-        self.shared_bytes = 0
-        self.handed_bytes = 0
-        self.transport = transport
-        self._connection = connection
-        self._connections = connections
-        self._channels: dict[tuple[str, int], _Channel] = {}
+    def __init__(self, engine: Engine, options: UploadOptions, trainer_rank: int) -> None:
+        self.sent_bytes: collections.Counter[str] = collections.Counter()  # By transport.
+        self._engine = engine
+        self._options = options
+        self._trainer_rank = trainer_rank
+        self._channels: dict[tuple[str, int | None], grpc.Channel] = {}
         self._threads: list[threading.Thread] = []
-        self._files: list[int] = []
+        self._failures: list[Exception] = []
         self._lock = threading.Lock()
-        self._failure: Exception | None = None
-        self._closed = False
-        self._progress = progress
-        self._bar: Any = None
+        # Unless it is asked for, the bar shows only on a terminal, and after a second.
+        hidden, delay = (None, 1) if options.progress is None else (not options.progress, 0)
+        self._bar = tqdm(desc="Pushing", total=0, unit="B", unit_scale=True, leave=False, disable=hidden, delay=delay)
 
     def start(self, push: weights_pb2.BeginPushResponse, parts: list[Part]) -> None:
         """Returns at once. The batch before must have been waited for."""
-        declared = push.declaration
-        hands_over = [self.transport == "cuda_ipc" and chunks.is_local(layout.memory) for layout in declared.hosts]
-        if self.transport == "cuda_ipc" and not any(hands_over):
-            raise Error(f"CUDA IPC {_NOT_LOCAL}")
-        for index, (host, layout) in enumerate(zip(push.hosts, declared.hosts, strict=True)):
-            offsets = layout.offsets
+        first_tensor, layouts, wanted = push.declaration.first_tensor, push.declaration.hosts, self._options.transport
+        local = [wanted != "grpc" and transports.is_local(layout.transfer_memory) for layout in layouts]
+        if (wanted == "shared_memory" and not all(local)) or (wanted == "cuda_ipc" and not any(local)):
+            raise Error(f"transport={wanted!r} needs the engine on this host, under this user and PID namespace")
+        for host, layout, is_local in zip(push.hosts, layouts, local, strict=True):
+            link = self._link(push.push_id, host.address, layout.transfer_memory)
             by_gpu: dict[int | None, list[Part]] = collections.defaultdict(list)
             for part in parts:
-                if offsets[part.tensor] >= 0 and len(part.data):
-                    by_gpu[handover.gpu_of(part.data) if hands_over[index] else None].append(part)
-            for gpu, wanted in by_gpu.items():
-                size = sum(len(part.data) for part in wanted)
-                self._expect(size)
-                if gpu is not None:
-                    self.handed_bytes += size
-                    channel = self._channel(host.address, 0)
-                    self._spawn(partial(self._hand_over, channel, push, gpu, wanted, size), host.address)
-                    continue
-                encode = self._encoder(push.push_id, declared.first_tensor, layout.memory, offsets, size)
-                queue = chunks.cut(wanted, min(CHUNK_BYTES, max(size // _LEAST_CHUNKS, _SMALL_CHUNK_BYTES)))
-                for number in range(min(self._connections, -(-size // _BYTES_PER_CONNECTION))):
-                    self._spawn(partial(self._send, self._channel(host.address, number), queue, encode), host.address)
+                if layout.offsets[part.tensor - first_tensor] >= 0 and len(part.data):
+                    by_gpu[cuda_ipc.gpu_of(part.data) if is_local else None].append(part)
+            for gpu in [gpu for gpu in by_gpu if gpu is not None]:
+                if self._hands_over(link, host.address, gpu):
+                    self._spawn("cuda_ipc", link, host.address, by_gpu.pop(gpu))
+            if rest := [part for left in by_gpu.values() for part in left]:
+                self._spawn("shared_memory" if is_local else "grpc", link, host.address, rest)
 
     def wait(self) -> None:
         while self._threads:
             self._threads[-1].join()
             self._threads.pop()
-        if self._failure is not None:
-            raise self._failure
-        self._close_files()
+        if self._failures:
+            raise self._failures[0]
 
     def close(self) -> None:
-        self._closed = True
-        for channel in self._channels.values():
-            channel.close()
+        with self._lock:
+            self._failures.append(Error("the push has ended", grpc.StatusCode.CANCELLED))
+            for channel in self._channels.values():
+                channel.close()
         for thread in self._threads:
             thread.join()
+        self._failures.clear()  # Their tracebacks hold this object and the tensors.
+        self._bar.close()
+
+    def _link(self, push_id: str, address: str, memory: weights_pb2.SharedMemory) -> transports.Link:
+        channel, threads = functools.partial(self._channel, address), self._options.connections
+        return transports.Link(
+            self._engine.connection, push_id, channel, memory, threads, self._trainer_rank, self._failures, self._bar
+        )
+
+    def _channel(self, address: str, number: int | None) -> grpc.Channel:
+        if number is None and not address:  # An empty address stands for the one that the client has.
+            return self._engine.connection.channel
         with self._lock:
-            self._failure = None  # Its traceback holds this object and the tensors.
-        self._close_files()
-        if self._bar is not None:
-            self._bar.close()
-
-    def _fail(self, error: Exception) -> None:
-        with self._lock:
-            if self._failure is None and not self._closed:
-                self._failure = error
-
-    def _channel(self, address: str, number: int) -> _Channel:
-        if (address, number) not in self._channels:
-            self._channels[address, number] = self._connection.open_channel(address or None)
-        return self._channels[address, number]
-
-    def _encoder(
-        self, push_id: str, first_tensor: int, memory: weights_pb2.SharedMemory, offsets: Sequence[int], size: int
-    ) -> Callable[[list[chunks.Piece]], bytes]:
-        file = None if self.transport in UNSHARED else chunks.open_shared(memory)
-        if file is None:
-            if self.transport == "shared_memory":
-                raise Error(f"shared memory {_NOT_LOCAL}")
-            return partial(chunks.encode, push_id, first_tensor)
-        self._files.append(file)
-        self.shared_bytes += size
-        return partial(self._write_shared, push_id, first_tensor, file, offsets)
-
-    def _write_shared(
-        self, push_id: str, first_tensor: int, file: int, offsets: Sequence[int], chunk: list[chunks.Piece]
-    ) -> bytes:
-        # gRPC's thread can outlive its call, and must never write to a descriptor that has since been reused.
-        with self._lock:
-            if self._closed:
+            if self._failures:
                 raise Error("the push has ended", grpc.StatusCode.CANCELLED)
-            own = os.dup(file)
-        try:
-            return chunks.write_shared(push_id, first_tensor, chunk, own, offsets)
-        except OSError as error:
-            raise Error(f"cannot write to the engine's staging memory: {error}", grpc.StatusCode.ABORTED) from None
-        finally:
-            os.close(own)
+            if (address, number) not in self._channels:
+                self._channels[address, number] = self._engine.connection.open_channel(address or None)
+            return self._channels[address, number]
 
-    def _close_files(self) -> None:
-        with self._lock:
-            while self._files:
-                os.close(self._files.pop())
+    def _hands_over(self, link: transports.Link, address: str, gpu: int) -> bool:
+        if self._options.transport != "auto":
+            return self._options.transport == "cuda_ipc"
+        if not cuda_ipc.has_room(gpu):
+            return False
+        if (address, gpu) not in self._engine.reaches_gpu:
+            with ThreadPoolExecutor(1) as pool:  # The caller's thread must keep its current GPU.
+                self._engine.reaches_gpu[address, gpu] = pool.submit(cuda_ipc.engine_reaches, link, gpu).result()
+        return self._engine.reaches_gpu[address, gpu]
 
-    def _expect(self, size: int) -> None:
-        if self._bar is not None:
-            self._bar.total += size
-        elif self._progress is not False:
-            # Unasked, it shows on a terminal once a push has taken a second.
-            hidden, delay = (False, 0) if self._progress else (None, 1)
-            self._bar = tqdm(
-                desc="Pushing", total=size, unit="B", unit_scale=True, leave=False, disable=hidden, delay=delay
-            )
-
-    def _messages(
-        self, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
-    ) -> Iterator[bytes]:
-        try:
-            while self._failure is None and not self._closed:
-                with self._lock:
-                    chunk = next(queue, None)
-                if chunk is None:
-                    return
-                message, size = encode(chunk), chunks.size_of(chunk)
-                with self._lock:
-                    self.sent_bytes += size
-                    if self._bar is not None:
-                        self._bar.update(size)
-                yield message
-        except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
-            self._fail(error)
-
-    def _send(
-        self, channel: _Channel, queue: Iterator[list[chunks.Piece]], encode: Callable[[list[chunks.Piece]], bytes]
-    ) -> None:
-        self._connection.call(channel.stream_unary(_UPLOAD), self._messages(queue, encode))
-
-    def _hand_over(
-        self, channel: _Channel, push: weights_pb2.BeginPushResponse, gpu: int, parts: list[Part], size: int
-    ) -> None:
-        with contextlib.closing(handover.Window(gpu, size)) as window:
-            encode = partial(window.encode, push.push_id, push.declaration.first_tensor)
-            for load in window.loads(list(chunks.cut(parts, window.chunk_bytes))):
-                self._send(channel, iter(load), encode)
-                window.rewind()
-
-    def _spawn(self, work: Callable[[], None], address: str) -> None:
-        def run() -> None:
+    def _spawn(self, transport: str, link: transports.Link, address: str, parts: list[Part]) -> None:
+        def run(job: transports.Job) -> None:
             try:
-                work()
+                job()
             except Exception as error:
                 if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
                     error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
-                self._fail(error)
+                self._failures.append(error)
 
-        self._threads.append(threading.Thread(target=run, daemon=True))
-        self._threads[-1].start()
+        self.sent_bytes[transport] += sum(len(part.data) for part in parts)
+        self._bar.total = self.sent_bytes.total()
+        for job in TRANSPORTS[transport](link, parts):
+            self._threads.append(threading.Thread(target=run, args=(job,), daemon=True))
+            self._threads[-1].start()

@@ -1,0 +1,150 @@
+"""The transport that hands tensors on a GPU to an engine on the same host by CUDA IPC.
+
+The tensors are first copied into one allocation of our own, the window. Opening a handle takes a fraction of a
+millisecond, an adapter lies in a thousand of PyTorch's allocations, and expandable segments have no handle at all.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from moiety.errors import Error
+from moiety.push.bundles import Bundle
+from moiety.push.chunks import Chunk, Part, cut
+from moiety.push.engine import reason_name
+from moiety.push.tensors import wait_for
+from moiety.push.transports import Job, Link
+from moiety.v1 import weights_pb2
+
+MAX_WINDOW_BYTES = 2 << 30
+_MIN_WINDOW_BYTES = 16 << 20
+_CHUNKS_PER_WINDOW = 8  # The engine reads one chunk while the next is copied in.
+_ALIGNMENT = 256
+_UNREACHABLE = reason_name(weights_pb2.DEVICE_MEMORY_UNREACHABLE)
+
+
+def hand_over(link: Link, parts: list[Part]) -> list[Job]:
+    """The `Transport`, for parts on one GPU. A push that is larger than the window fills it again and again."""
+
+    def messages(window: Window, queue: collections.deque[Chunk]) -> Iterator[bytes]:
+        offset = 0
+        for chunk in link.take(queue):
+            window.write(chunk, offset)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle, offset=offset)
+            yield chunk.message(link.push_id, device=place).SerializeToString()
+            offset += _aligned(chunk.size)
+            if queue and offset + queue[0].size > window.size:
+                return
+
+    def send() -> None:
+        gpu = gpu_of(parts[0].data) or 0
+        room = min(MAX_WINDOW_BYTES, max(free_bytes(gpu) // 2, _MIN_WINDOW_BYTES))
+        queue = collections.deque(cut(parts, room // _CHUNKS_PER_WINDOW))
+        with contextlib.closing(Window(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as window:
+            while queue and not link.failures:
+                link.stream(messages(window, queue))
+
+    return [send]
+
+
+class Window:
+    """Memory from the CUDA driver, with its IPC handle. Only threads that a push has started may make or close one."""
+
+    def __init__(self, gpu: int, size: int) -> None:
+        self.size = size
+        size += -size % (2 << 20)  # A smaller allocation would share its block, and so its handle, with others.
+        self._gpu, self._address, self._lock = gpu, ctypes.c_uint64(), threading.Lock()
+        self._call("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
+        try:
+            handle = ctypes.create_string_buffer(64)
+            self._call("cuIpcGetMemHandle", handle, self._address)
+            self.handle = handle.raw
+            # Through this attribute PyTorch wraps the memory without copying it.
+            self.__cuda_array_interface__ = dict(
+                shape=(size,), typestr="|u1", data=(self._address.value, False), strides=None, version=2
+            )
+            self._bytes = sys.modules["torch"].as_tensor(self, device=f"cuda:{gpu}")
+        except BaseException:
+            self.close()
+            raise
+
+    def write(self, chunk: Chunk, offset: int) -> None:
+        with self._lock:  # gRPC's thread can outlive its call, and must not write to memory that has been freed.
+            if self._bytes is None:
+                raise Error("the push has ended", grpc.StatusCode.CANCELLED)
+            chunk.copy_to(self._bytes[offset:])
+            wait_for(self._bytes)
+
+    def close(self) -> None:
+        with self._lock:
+            self._bytes = None
+            self._call("cuMemFree_v2", self._address)
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        _call_driver("cuCtxSetCurrent", _primary_context(self._gpu))
+        _call_driver(function, *arguments)
+
+
+def require_cuda() -> None:
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        raise Error('transport="cuda_ipc" takes PyTorch tensors on a GPU, and this process has none')
+
+
+def gpu_of(data: Any) -> int | None:
+    """The number of the GPU that holds the data of a `Part`, if one does."""
+    tensor = data.members[0] if isinstance(data, Bundle) else data
+    return int(tensor.get_device()) if getattr(tensor, "is_cuda", False) else None
+
+
+def free_bytes(gpu: int) -> int:
+    return int(sys.modules["torch"].cuda.mem_get_info(gpu)[0])
+
+
+def has_room(gpu: int) -> bool:
+    return free_bytes(gpu) >= 4 * _MIN_WINDOW_BYTES
+
+
+def engine_reaches(link: Link, gpu: int) -> bool:
+    """Asks the engine to open a small window. It cannot if it runs on the CPU, or cannot see this GPU."""
+    try:
+        with contextlib.closing(Window(gpu, 1)) as window:
+            link.call(weights_pb2.Chunk(push_id=link.push_id, device=dict(cuda_ipc_handle=window.handle)))
+        return True
+    except Error as error:
+        if error.reason != _UNREACHABLE:
+            raise
+        return False
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _primary_context(gpu: int) -> ctypes.c_void_p:
+    """The context that PyTorch uses."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    _call_driver("cuDeviceGet", ctypes.byref(device), gpu)
+    _call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context
+
+
+def _call_driver(function: str, *arguments: Any) -> None:
+    if result := getattr(_driver(), function)(*arguments):
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(result, ctypes.byref(text))
+        message = f"cannot hand over GPU memory: {function}: {(text.value or b'unknown error').decode()}"
+        raise Error(message, grpc.StatusCode.FAILED_PRECONDITION, _UNREACHABLE)

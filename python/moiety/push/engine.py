@@ -1,0 +1,131 @@
+"""The calls that open, hold and commit a push on one engine, and what a client learns about it between pushes."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from moiety.connection import Connection
+from moiety.errors import Error
+from moiety.v1 import weights_pb2, weights_pb2_grpc
+
+_COMMIT_ATTEMPTS = 4
+_HEARTBEAT_SECONDS = 1.0
+_CLEANUP_SECONDS = 30.0
+
+Specs = list[weights_pb2.TensorSpec]
+
+
+def reason_name(reason: Any) -> str:
+    """A value of `weights_pb2.ErrorReason` as it appears in `Error.reason`."""
+    return str(weights_pb2.ErrorReason.Name(reason))
+
+
+_ENDED_BY_ENGINE = set(
+    map(reason_name, (weights_pb2.PUSH_ABORTED, weights_pb2.PUSH_SUPERSEDED, weights_pb2.PUSH_EXPIRED))
+)
+
+
+class Engine:
+    """Lasts as long as its client. Thread-safe."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.stub = weights_pb2_grpc.WeightsStub(connection.channel)
+        self.reaches_gpu: dict[tuple[str, int], bool] = {}  # By host and GPU: whether CUDA IPC works.
+        # The tensors of the last adapter, and the push that listed them. A trainer sends the same at every step.
+        self.last_listing: tuple[Specs, str] = ([], "")
+
+
+class RemotePush:
+    """One push on one engine. Every trainer rank joins it, and only the first makes the other calls."""
+
+    def __init__(self, engine: Engine, request: weights_pb2.BeginPushRequest) -> None:
+        self._engine = engine
+        self._call = engine.connection.call
+        self._request = request
+        self._listing: tuple[Specs, str] | None = None
+        self._hold: Any = None
+        self._released = threading.Event()
+        self.state = weights_pb2.BeginPushResponse()  # With the declaration of the latest batch.
+
+    def dry_run(self, specs: Specs) -> None:
+        self._call(self._engine.stub.BeginPush, self._request_with(tensors=specs, dry_run=True))
+
+    def begin(self, specs: Specs, is_last: bool) -> None:
+        reusable = is_last and self._request.HasField("adapter")
+        listed, listed_by = self._engine.last_listing
+        if reusable and listed_by and specs == listed:
+            try:
+                return self._begin(same_tensors_as=listed_by)
+            except Error as error:
+                if error.reason != reason_name(weights_pb2.TENSOR_LIST_UNKNOWN):
+                    raise
+        self._begin(tensors=specs, more_tensors=not is_last)
+        self._listing = (specs, self.state.push_id) if reusable else None
+
+    def declare(self, specs: Specs) -> None:
+        request = weights_pb2.DeclareTensorsRequest(push_id=self.state.push_id, tensors=specs)
+        self.state.declaration.CopyFrom(self._call(self._engine.stub.DeclareTensors, request))
+
+    def flush(self) -> None:
+        self._call(self._engine.stub.FlushPush, weights_pb2.FlushPushRequest(push_id=self.state.push_id))
+
+    def commit(self) -> weights_pb2.CommitPushResponse:
+        """If the answer is lost, asking again tells whether the switch happened."""
+        request, attempt = weights_pb2.CommitPushRequest(push_id=self.state.push_id), 1
+        while True:
+            try:
+                answer: weights_pb2.CommitPushResponse = self._call(self._engine.stub.CommitPush, request)
+                self._engine.last_listing = self._listing or self._engine.last_listing
+                return answer
+            except Error as error:
+                if error.code != grpc.StatusCode.UNAVAILABLE or attempt == _COMMIT_ATTEMPTS:
+                    raise
+            time.sleep(0.1 * 2**attempt)
+            attempt += 1
+
+    def join(self, state: weights_pb2.BeginPushResponse, trainer_rank: int) -> None:
+        """From the first call on, the engine aborts the push if this process dies."""
+        self.state = state
+        if self._hold is None:
+            beats = _heartbeats(weights_pb2.Heartbeat(push_id=state.push_id, holder=trainer_rank), self._released)
+            self._hold = self._engine.stub.HoldPush.future(beats, metadata=self._engine.connection.metadata())
+
+    def release(self) -> Error | None:
+        """Aborts the push if it is still open. If it had failed before, this returns the engine's error."""
+        self._released.set()
+        try:
+            if self._hold is not None and self._hold.exception(_CLEANUP_SECONDS) is not None:
+                with self._engine.connection.errors():
+                    raise self._hold
+        except Error as failure:
+            return failure
+        except grpc.FutureTimeoutError:
+            self._hold.cancel()
+        finally:
+            self._hold = None
+        return None
+
+    def explain(self, error: Error) -> Error:
+        """Ends the push. If the engine had ended it first, `error` is only a symptom, and this returns the cause."""
+        cause = self.release()
+        if cause and (error.reason == reason_name(weights_pb2.PUSH_NOT_OPEN) or cause.reason in _ENDED_BY_ENGINE):
+            return cause
+        return error
+
+    def _request_with(self, **fields: Any) -> weights_pb2.BeginPushRequest:
+        request = weights_pb2.BeginPushRequest(**fields)
+        request.MergeFrom(self._request)
+        return request
+
+    def _begin(self, **fields: Any) -> None:
+        self.join(self._call(self._engine.stub.BeginPush, self._request_with(held=True, **fields)), trainer_rank=0)
+
+
+def _heartbeats(beat: weights_pb2.Heartbeat, released: threading.Event) -> Iterator[weights_pb2.Heartbeat]:
+    yield beat
+    while not released.wait(_HEARTBEAT_SECONDS):
+        yield beat

@@ -1,0 +1,128 @@
+"""The ways in which bytes reach one host of the engine: gRPC streams and shared memory. cuda_ipc.py has the third."""
+
+import collections
+import functools
+import io
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import grpc
+import numpy as np
+
+from moiety.connection import Connection
+from moiety.errors import Error
+from moiety.push.chunks import Chunk, Part, cut
+from moiety.push.tensors import Bytes
+from moiety.v1 import weights_pb2
+
+CHUNK_BYTES = 4 << 20
+BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
+_TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
+_UPLOAD = "/moiety.v1.Staging/Upload"
+
+Job = Callable[[], None]
+
+
+@dataclass
+class Link:
+    """A transport's way to one host, during one push."""
+
+    connection: Connection
+    push_id: str
+    channel: Callable[[int | None], grpc.Channel]  # By number, each with its own TCP connection; None for any.
+    memory: weights_pb2.SharedMemory  # The host's transfer memory.
+    threads: int  # The most that a transport may use.
+    trainer_rank: int
+    failures: list[Exception]  # Shared by all links of the push. The first stops every upload.
+    bar: Any
+
+    def call(self, message: weights_pb2.Chunk) -> None:
+        """Uploads one chunk, and returns once the engine has its bytes. Unlike a stream, this starts no thread."""
+        self.connection.call(self.channel(None).unary_unary(_UPLOAD), message.SerializeToString())
+
+    def stream(self, messages: Iterator[bytes], channel: int | None = None) -> None:
+        def guarded() -> Iterator[bytes]:
+            try:
+                yield from messages
+            except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
+                self.failures.append(error)
+
+        self.connection.call(self.channel(channel).stream_unary(_UPLOAD), guarded())
+
+    def take(self, queue: collections.deque[Chunk]) -> Iterator[Chunk]:
+        """Pops chunks until none is left or the push has failed. Threads may share a queue."""
+        while not self.failures:
+            try:
+                chunk = queue.popleft()
+            except IndexError:
+                return
+            yield chunk
+            self.bar.update(chunk.size)
+
+
+class Transport(Protocol):
+    def __call__(self, link: Link, parts: list[Part]) -> list[Job]:
+        """Jobs that send these parts between them. Each gets a thread of its own."""
+
+
+def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
+    def messages() -> Iterator[bytes]:
+        # gRPC takes only `bytes`. A BytesIO can be filled in place and then gives them without a copy, provided that
+        # nobody still holds its last value. gRPC holds one message, so two buffers take turns.
+        buffers = [io.BytesIO(), io.BytesIO()]
+        for chunk in link.take(queue):
+            buffers.reverse()
+            if buffers[0].seek(0, io.SEEK_END) != chunk.size:
+                buffers[0] = io.BytesIO(bytes(chunk.size))
+            checksum = chunk.pack(np.frombuffer(buffers[0].getbuffer(), np.uint8))
+            yield chunk.message(link.push_id, checksum=checksum, data_follows=True).SerializeToString()
+            yield buffers[0].getvalue()
+
+    queue, threads = _share(link, parts)
+    return [functools.partial(link.stream, messages(), number) for number in range(threads)]
+
+
+def through_shared_memory(link: Link, parts: list[Part]) -> list[Job]:
+    """Each thread fills a place of its own in the transfer memory, has the engine copy it, and fills it again.
+
+    So those pages stay warm, and the trainer never maps the memory from which the engine serves.
+    """
+
+    def send(offset: int) -> None:
+        place = _map(link.memory, offset, size)
+        for chunk in link.take(queue):
+            link.call(chunk.message(link.push_id, checksum=chunk.pack(place), transfer_offset=offset))
+
+    queue, threads = _share(link, parts)
+    size = -(-max(chunk.size for chunk in queue) // mmap.PAGESIZE) * mmap.PAGESIZE
+    start = link.trainer_rank * _TRANSFER_BYTES_PER_TRAINER_RANK
+    return [functools.partial(send, start + number * size) for number in range(threads)]
+
+
+def is_local(memory: weights_pb2.SharedMemory, path: str = "") -> bool:
+    """Whether this process can open it: its owner runs on this host, in this PID namespace and as this user."""
+    path = path or f"/proc/{memory.pid}/fd/{memory.fd}"
+    try:
+        return os.readlink(path).startswith(f"/memfd:{memory.name}") and os.access(path, os.W_OK)
+    except OSError:
+        return False
+
+
+def _map(memory: weights_pb2.SharedMemory, offset: int, size: int) -> Bytes:
+    try:
+        with open(f"/proc/{memory.pid}/fd/{memory.fd}", "r+b", buffering=0) as file:
+            if not is_local(memory, f"/proc/self/fd/{file.fileno()}"):
+                raise OSError("the engine has closed it")  # And has used the descriptor for something else.
+            os.posix_fallocate(file.fileno(), offset, size)  # So that a lack of memory is an error, not SIGBUS.
+            return np.frombuffer(mmap.mmap(file.fileno(), size, offset=offset), np.uint8)
+    except OSError as error:
+        raise Error(f"cannot map the engine's shared memory: {error}", grpc.StatusCode.ABORTED) from None
+
+
+def _share(link: Link, parts: list[Part]) -> tuple[collections.deque[Chunk], int]:
+    """The parts as a queue of chunks, and how many threads should work on it."""
+    queue = collections.deque(cut(parts, CHUNK_BYTES))
+    return queue, min(link.threads, -(-sum(chunk.size for chunk in queue) // BYTES_PER_THREAD))
