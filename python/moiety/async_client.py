@@ -146,6 +146,7 @@ class AsyncClient:
         try:
             with connection.errors():
                 async for response in call:
+                    self._client._own_commits.check(response, generation.request.adapter)
                     for sample in generation.absorb(response):
                         yield sample
         finally:

@@ -93,6 +93,7 @@ class Client(WeightsClient):
         try:
             with self.connection.errors():
                 for response in call:
+                    self._own_commits.check(response, generation.request.adapter)
                     yield from generation.absorb(response)
         finally:
             call.cancel()

@@ -2,15 +2,23 @@
 
 import random
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import grpc
 import numpy as np
 import torch
+import transformers
 
 from moiety.client import Client
 from moiety.errors import Error
-from moiety.push.peft_model import active_adapters, trained_base_weight
+from moiety.push import PushReport
+from moiety.push.group import Group
+from moiety.push.peft_model import active_adapters
+
+# The mean gap in log-probability that each number format can explain, at a temperature of 1.
+_MAX_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3, "mxfp4": 0.75, "bitsandbytes": 0.75}
+# The agreement check scores this many tokens of a completion, in a padded batch of this many tokens.
+_CHECKED_COMPLETION, _CHECKED_BATCH = 256, 2048
 
 
 class Rollout(TypedDict):
@@ -22,16 +30,26 @@ class Rollout(TypedDict):
 
 
 class Agreement(NamedTuple):
+    """The mean absolute difference between two sets of log-probabilities, and their Pearson correlation."""
+
     mean_gap: float
     pearson: float
 
 
-def rollout_func(client: Client, *, adapter: str = "policy") -> Callable[[list[Any], Any], Rollout]:
+def rollout_func(
+    client: Client, *, adapter: str = "policy", max_gap: float | None = None, allow_mismatch: bool = False
+) -> Callable[[list[Any], Any], Rollout]:
     """Samples from `client`, first pushing the trainer's weights if they may have changed.
 
     A PEFT model is pushed as `adapter`, and any other as the base weights. The version is the trainer's step.
+
+    Args:
+        max_gap: After each push, training stops if the mean gap between the engine's log-probabilities and the
+            trainer's is clearly above this. The default follows from the coarser of their number formats.
+        allow_mismatch: The engine is meant to differ from the trainer, so compare neither base weights nor configs,
+            and log-probabilities only if `max_gap` is given.
     """
-    return _Rollouts(client, adapter)
+    return _Rollouts(client, adapter, max_gap, allow_mismatch)
 
 
 def agreement(model: Any, rollout: Rollout, temperature: float = 1.0) -> Agreement:
@@ -44,45 +62,85 @@ def score(model: Any, rollout: Rollout, temperature: float = 1.0) -> list[list[f
     """The log-probabilities that a transformers model gives to a rollout's completions, in one batch."""
     pairs = list(zip(rollout["prompt_ids"], rollout["completion_ids"], strict=True))
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + c) for p, c in pairs], batch_first=True).to(model.device)
+    skipped = min(len(prompt) for prompt, _ in pairs) - 1  # Positions that predict no completion token.
     training = model.training
     model.eval()
     try:
         with torch.no_grad():
-            logits = model(input_ids=ids, use_cache=False).logits  # Padded on the right, so it needs no mask.
+            # The batch is padded on the right, so it needs no attention mask.
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits
     finally:
         model.train(training)
     logprobs = []
     for rows, (prompt, completion) in zip(logits, pairs, strict=True):
-        scores = (rows[len(prompt) - 1 :][: len(completion)].float() / temperature).log_softmax(-1)
+        scores = (rows[len(prompt) - 1 - ids.shape[1] :][: len(completion)].float() / temperature).log_softmax(-1)
         logprobs.append(scores[range(len(completion)), completion].tolist())
     return logprobs
 
 
-class _Rollouts:
-    def __init__(self, client: Client, adapter: str) -> None:
+class _Rollouts(transformers.TrainerCallback):  # type: ignore[misc]
+    """The rollout function. It is also a callback of the trainer, which pushes the final weights."""
+
+    def __init__(self, client: Client, adapter: str, max_gap: float | None, allow_mismatch: bool) -> None:
         self._client = client
         self._adapter = adapter
+        self._max_gap = max_gap
+        self._allow_mismatch = allow_mismatch
+        self._trainer: Any = None
         self._state: Any = None  # The trainer makes a new one at each train(), with weights that may differ.
-        self._moment: tuple[int, int | None] | None = None
+        self._weights_key: tuple[int, int | None] | None = None
+        self._base_commit_id = 0  # Of the engine's base weights at the last push.
         self._seeds = random.Random()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> Rollout:
-        # Only FSDP1's wrapper can gather its flat parameters.
-        sharded = getattr(trainer, "is_fsdp_enabled", False)
-        model = trainer.model if sharded else trainer.accelerator.unwrap_model(trainer.model)
-        adapter = self._adapter if getattr(model, "peft_config", None) else None
-        step, _ = moment = _moment(trainer)
-        if trainer.state is not self._state or moment != self._moment:
-            _check_supported(trainer)
-            self._push(model, adapter, step, trainer.accelerator.num_processes)
-            self._state, self._moment = trainer.state, moment
-            self._seeds.seed(f"{trainer.args.seed} {trainer.accelerator.process_index} {step}")
+        if getattr(trainer, "is_in_train", False) and self not in trainer.callback_handler.callbacks:
+            trainer.add_callback(self)
+        fields, key = _fields(trainer), _weights_key(trainer)
+        changed = trainer.state is not self._state or key != self._weights_key
+        if changed:
+            self._push(trainer)
+            self._seeds.seed(f"{trainer.args.seed} {trainer.accelerator.process_index} {trainer.state.global_step}")
 
+        # An error on one process is raised on all, or the others would wait for it in their next collective.
+        ranks = Group(_process_group(trainer))
+        rollout = cast(Rollout, ranks.attempt(lambda: self._sample(prompts, trainer, fields)))
+        ranks.gather(None)
+        if changed and prompts and (self._max_gap is not None or not self._allow_mismatch):
+            self._check_agreement(trainer, rollout, fields["temperature"], ranks)
+        self._trainer, self._state, self._weights_key = trainer, trainer.state, key
+        return rollout
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """The last optimiser step, and `load_best_model_at_end`, come after the last rollout."""
+        if state is self._state:
+            self._push(self._trainer)
+
+    def _adapter_name(self, model: Any) -> str | None:
+        return self._adapter if getattr(model, "peft_config", None) else None
+
+    def _push(self, trainer: Any) -> None:
+        _check_supported(trainer)
+        model = _model(trainer)
+        options: dict[str, Any] = {"version": trainer.state.global_step, "group": _process_group(trainer)}
+        if self._adapter_name(model) is None:
+            self._client.push_weights(model, allow_mismatch=self._allow_mismatch, **options)
+        elif len(active := active_adapters(model)) == 1:
+            self._client.push_adapter(
+                self._adapter, model, None, active[0], allow_mismatch=self._allow_mismatch, **options
+            )
+        else:
+            raise Error(f"a request takes one adapter, but the model has {active} active")
+        self._base_commit_id = cast(PushReport, self._client.last_push).base_id
+
+    def _sample(self, prompts: list[Any], trainer: Any, fields: dict[str, Any]) -> Rollout:
+        """The client itself refuses a sample from another run's push under this step's version."""
+        step, adapter = trainer.state.global_step, self._adapter_name(_model(trainer))
         seeds = [self._seeds.getrandbits(63) for _ in prompts]
-        samples = self._client.generate(_tokenize(prompts, trainer), adapter=adapter, seed=seeds, **_fields(trainer))
+        samples = self._client.generate(_tokenize(prompts, trainer), adapter=adapter, seed=seeds, **fields)
         for sample in samples:
             versions = {span.adapter if adapter else span.base for span in sample.versions}
-            if versions != {step} or sample.finish_reason == "abort":
+            other_base = adapter and any(span.base_commit_id != self._base_commit_id for span in sample.versions)
+            if versions != {step} or (other_base and not self._allow_mismatch) or sample.finish_reason == "abort":
                 message = f"a rollout of step {step} was aborted or came from other weights; is the engine shared?"
                 raise Error(message, grpc.StatusCode.ABORTED)
         return Rollout(
@@ -91,30 +149,66 @@ class _Rollouts:
             logprobs=[sample.logprobs for sample in samples],
         )
 
-    def _push(self, model: Any, adapter: str | None, step: int, processes: int) -> None:
-        group = torch.distributed.group.WORLD if processes > 1 else None
-        if adapter is None:
-            self._client.push_weights(model, version=step, group=group)
-        elif len(active := active_adapters(model)) == 1:
-            _check_frozen_base(model)
-            self._client.push_adapter(adapter, model, None, active[0], version=step, group=group)
-        else:
-            raise Error(f"a request takes one adapter, but the model has {active} active")
+    def _check_agreement(self, trainer: Any, rollout: Rollout, temperature: float, ranks: Group) -> None:
+        """Finds what weights and configs do not show, such as a patched layer. It takes one forward pass."""
+        model, part = _model(trainer), _first_part(rollout)
+        own = np.abs(np.concatenate(part["logprobs"]) - np.concatenate(score(model, part, temperature)))
+        gaps, limit = np.concatenate(ranks.gather(own)), self._max_gap
+        if limit is None:
+            formats = self._client.connection.instance().weight_format, _weight_format(model, trainer.args)
+            limit = max(_MAX_GAPS[name] for name in formats) / min(temperature, 1)
+        # Rounding can send a token to another expert and so open one large gap, which the standard error allows for.
+        if not gaps.mean() - 3 * gaps.std() / len(gaps) ** 0.5 <= limit:
+            raise Error(
+                f"at step {trainer.state.global_step} the engine's log-probabilities are {gaps.mean():.3g} from the "
+                f"trainer's on average, and rounding explains {limit:.3g}; look for a layer or a setting that was "
+                "changed after the model was built, or set max_gap=",
+                grpc.StatusCode.FAILED_PRECONDITION,
+            )
 
 
-def _moment(trainer: Any) -> tuple[int, int | None]:
-    """Changes when the weights may have, on all processes together.
+def _model(trainer: Any) -> Any:
+    """FSDP1's wrapper stays on, since only it can gather its flat parameters."""
+    sharded = getattr(trainer, "is_fsdp_enabled", False)
+    return trainer.model if sharded else trainer.accelerator.unwrap_model(trainer.model)
 
-    Outside training they change without a step, as by `load_best_model_at_end`. There each `evaluate()` counts, since
-    it ends with an entry in the log.
+
+def _process_group(trainer: Any) -> Any:
+    return torch.distributed.group.WORLD if trainer.accelerator.num_processes > 1 else None
+
+
+def _weights_key(trainer: Any) -> tuple[int, int | None]:
+    """A value that changes, on all processes together, whenever the trainer's weights may have.
+
+    Outside training they can change without a step, as by `load_adapter`. There the key changes with each
+    `evaluate()`, since that ends with an entry in the log.
     """
     training = getattr(trainer, "is_in_train", True)
     return trainer.state.global_step, None if training else len(trainer.state.log_history)
 
 
-def _check_frozen_base(model: Any) -> None:
-    if name := trained_base_weight(model):
-        raise Error(f"{name} is trained but is no part of the adapter; freeze it, or list it in modules_to_save")
+def _weight_format(model: Any, args: Any) -> str:
+    """The coarsest format that the trainer computes with, as a key of `_MAX_GAPS`."""
+    if any(type(module).__module__.startswith("bitsandbytes.") for module in model.modules()):
+        return "bitsandbytes"
+    halves = args.bf16 or args.fp16 or any(parameter.element_size() < 4 for parameter in model.parameters())
+    return "bfloat16" if halves else "float32"
+
+
+def _first_part(rollout: Rollout) -> Rollout:
+    """The beginnings of the first samples, as many as fit in one small batch."""
+    longest = np.maximum.accumulate(
+        [
+            len(p) + len(c[:_CHECKED_COMPLETION])
+            for p, c in zip(rollout["prompt_ids"], rollout["completion_ids"], strict=True)
+        ]
+    )
+    count = max(1, int((longest * np.arange(1, len(longest) + 1) <= _CHECKED_BATCH).sum()))
+    return Rollout(
+        prompt_ids=rollout["prompt_ids"][:count],
+        completion_ids=[ids[:_CHECKED_COMPLETION] for ids in rollout["completion_ids"][:count]],
+        logprobs=[values[:_CHECKED_COMPLETION] for values in rollout["logprobs"][:count]],
+    )
 
 
 def _check_supported(trainer: Any) -> None:
@@ -126,7 +220,7 @@ def _check_supported(trainer: Any) -> None:
 
 
 def _tokenize(prompts: list[Any], trainer: Any) -> list[list[int]]:
-    """With the trainer's tokenizer and template, so that the engine sees the ids that are trained on."""
+    """Uses the trainer's tokenizer and template, so that the engine sees the ids that are trained on."""
     tokenizer = trainer.processing_class
     if isinstance(prompts[0], str):
         return list(tokenizer(text=prompts)["input_ids"])
@@ -142,6 +236,7 @@ def _tokenize(prompts: list[Any], trainer: Any) -> list[list[int]]:
 
 
 def _fields(trainer: Any) -> dict[str, Any]:
+    """The request fields that stand for the trainer's sampling settings."""
     args = trainer.args
     fields = {
         "max_tokens": args.max_completion_length,
@@ -151,11 +246,11 @@ def _fields(trainer: Any) -> dict[str, Any]:
         "min_p": args.min_p,
         "repetition_penalty": args.repetition_penalty,
         "logprobs_mode": "temperature_logprobs",
-        # Stop where the trainer does, which takes any other ending for a truncation.
+        # Stop only at the trainer's end tokens, since it counts any other ending as a truncation.
         "ignore_eos": True,
         "stop_token_ids": getattr(trainer, "eos_token_ids", None) or [trainer.processing_class.eos_token_id],
     }
     extra = args.generation_kwargs or {}
-    if fixed := extra.keys() & {"adapter", "n", "seed"}:
+    if fixed := extra.keys() & {"adapter", "logprobs_mode", "n", "seed"}:
         raise Error(f"generation_kwargs cannot set {fixed.pop()!r}, which comes from the trainer")
     return fields | extra

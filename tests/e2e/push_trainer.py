@@ -124,6 +124,7 @@ def roll_out_with_fsdp1(client, folder):
     policies = ModuleWrapPolicy({type(base.model.layers[0])}), peft.utils.other.fsdp_auto_wrap_policy(adapted)
     for model, policy, adapter, [scores] in zip((base, adapted), policies, (None, "fsdp1"), expected, strict=True):
         trainer = mock.Mock(is_fsdp_enabled=True, tools=None, state=mock.Mock(global_step=0))
+        trainer.callback_handler.callbacks = []
         trainer.model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
         trainer.accelerator = mock.Mock(num_processes=2, unwrap_model=lambda wrapper: wrapper.module)
         with mock.patch.multiple(moiety.trl, _tokenize=lambda *_: [], _fields=lambda _: {}):

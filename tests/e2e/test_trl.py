@@ -6,9 +6,11 @@ import statistics
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
+import torch
 import transformers
 
 import moiety.trl
@@ -16,6 +18,7 @@ from moiety import bundled
 from rig.cache import ROOT
 from rig.engine import serve
 from rig.models import load_model
+from rig.quantised import quantised_model
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -97,3 +100,81 @@ def test_evaluation_after_training_uses_the_weights_that_were_loaded(tmp_path):
         trainer.model.load_adapter(tmp_path / "checkpoint-2", "default")
         trainer.evaluate()
     assert len(gaps) == 6 and max(gaps) < 1e-5, gaps
+
+
+PROMPTS = ["Sort two one six. Count", "Reverse cat dog owl. Sort", "What is two plus one? Reverse", "Count"]
+
+
+def grpo(folder, rollouts, model=None, *, lora=True, steps=2, **fields):
+    """A trainer whose rewards are arbitrary, so that every step changes its weights."""
+    ticks = itertools.count()
+    settings = dict(max_steps=steps, per_device_train_batch_size=32, num_generations=8, max_completion_length=12)
+    settings |= dict(learning_rate=2e-2 if lora else 1e-3, use_cpu=True, bf16=False, gradient_checkpointing=False)
+    settings |= dict(save_strategy="no", report_to="none", disable_tqdm=True)
+    return trl.GRPOTrainer(
+        model=model or load_model(bundled.MODEL),
+        processing_class=transformers.AutoTokenizer.from_pretrained(bundled.MODEL),
+        train_dataset=datasets.Dataset.from_list([{"prompt": prompt} for prompt in PROMPTS]),
+        peft_config=peft.LoraConfig(lora_alpha=64, target_modules=["o_proj"]) if lora else None,
+        reward_funcs=lambda completions, **_: [float(next(ticks) % 3) for _ in completions],
+        rollout_func=rollouts,
+        args=trl.GRPOConfig(str(folder), **settings | fields),
+    )
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_the_engine_has_the_final_weights_after_training(lora, tmp_path):
+    with serve(bundled.MODEL) as engine:
+        trainer = grpo(tmp_path, moiety.trl.rollout_func(engine), lora=lora)
+        trainer.train()
+        samples = engine.generate(PROMPTS, adapter="policy" if lora else None, max_tokens=12, seed=0)
+    assert {span.adapter if lora else span.base for sample in samples for span in sample.versions} == {2}
+    columns = zip(*((sample.prompt_token_ids, sample.token_ids, sample.logprobs) for sample in samples), strict=True)
+    rollout = dict(zip(("prompt_ids", "completion_ids", "logprobs"), columns, strict=True))
+    assert moiety.trl.agreement(trainer.model, rollout).mean_gap < 1e-4
+
+
+def test_training_stops_on_another_base_unless_that_is_on_purpose(tmp_path):
+    with serve(bundled.MODEL, "single", "--load-format", "dummy") as engine:
+        with pytest.raises(moiety.Error, match="base weights are not the engine's"):
+            grpo(tmp_path, moiety.trl.rollout_func(engine)).train()
+        assert engine.status().generated_tokens == 0
+        assert grpo(tmp_path, moiety.trl.rollout_func(engine, allow_mismatch=True), steps=1).train().global_step == 1
+        with pytest.raises(moiety.Error, match="log-probabilities are"):
+            grpo(tmp_path, moiety.trl.rollout_func(engine, allow_mismatch=True, max_gap=0.5)).train()
+
+
+@pytest.mark.parametrize("intrusion", ["adapter", "base"])
+def test_training_stops_if_another_run_pushes_under_the_same_version(intrusion, tmp_path):
+    with serve(bundled.MODEL) as engine, moiety.Client(engine.address) as other:
+        generate = engine.generate
+
+        def overtaken(*prompts, **fields):
+            if intrusion == "adapter":
+                other.push_adapter("policy", bundled.SHOUT_ADAPTER, version=0)
+            else:
+                other.push_weights({"model.norm.weight": norm * 1.001}, partial=True, version=0)
+            return generate(*prompts, **fields)
+
+        norm = load_model(bundled.MODEL).model.norm.weight.detach()
+        with mock.patch.object(engine, "generate", overtaken), pytest.raises(moiety.Error, match="other weights"):
+            grpo(tmp_path, moiety.trl.rollout_func(engine)).train()
+
+
+def test_training_stops_if_the_model_computes_otherwise_than_its_weights_and_config_say(tmp_path):
+    model = load_model(bundled.MODEL)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 0.5)
+    with serve(bundled.MODEL) as engine, pytest.raises(moiety.Error, match="at step 0 the engine's log-prob"):
+        grpo(tmp_path, moiety.trl.rollout_func(engine), model).train()
+
+
+@pytest.mark.parametrize("trainer", ["bf16", "nf4"])
+def test_rounding_and_quantisation_pass_the_agreement_check(trainer, tmp_path):
+    fields = {}
+    if trainer == "nf4":
+        pytest.importorskip("bitsandbytes")
+        quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        fields = dict(quantization_config=quantisation, device_map="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.bfloat16, **fields)
+    with serve(quantised_model(bundled.MODEL).folder if trainer == "bf16" else bundled.MODEL) as engine:
+        assert grpo(tmp_path, moiety.trl.rollout_func(engine), model).train().global_step == 2

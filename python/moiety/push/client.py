@@ -15,6 +15,8 @@ from moiety.push import cuda_ipc, sources
 from moiety.push.delta import Baseline
 from moiety.push.engine import Engine
 from moiety.push.group import Group
+from moiety.push.own_commits import OwnCommits
+from moiety.push.policy_check import PolicyCheck
 from moiety.push.transaction import PushReport, Transaction
 from moiety.push.upload import TRANSPORTS, UploadOptions
 from moiety.v1 import weights_pb2
@@ -47,6 +49,8 @@ class WeightsClient:
         self.__engine = Engine(connection)
         self.__stub = self.__engine.stub
         self.__baseline: Baseline | None = None
+        self.__policy = PolicyCheck(connection)
+        self._own_commits = OwnCommits()
 
     def push_adapter(
         self,
@@ -55,6 +59,7 @@ class WeightsClient:
         config: Any = None,
         peft_adapter: str = "default",
         *,
+        allow_mismatch: bool = False,
         version: int | None = None,
         if_version: int | None = None,
         running: Running | None = None,
@@ -67,7 +72,9 @@ class WeightsClient:
         """Adds or replaces an adapter, and returns its version once new requests use it.
 
         `source` is a PEFT model or folder (`peft_adapter` picks one of its adapters), or (name, tensor) pairs with a
-        `config`. By default running requests finish on the old version. See `push_weights` for the rest.
+        `config`. A model is refused unless its base weights and config are the engine's and it applies this adapter
+        alone, or `allow_mismatch` is set. By default running requests finish on the old version.
+        See `push_weights` for the rest.
         """
         ranks, request = Group(group), weights_pb2.BeginPushRequest()
 
@@ -77,14 +84,20 @@ class WeightsClient:
             tensors, request.adapter.config_json = sources.adapter_source(source, config, peft_adapter)
             return tensors
 
+        def check() -> None:
+            if base_id := self.__policy.check_adapter(source, peft_adapter, ranks):
+                request.if_base_id = base_id
+
         with _drained(source) as source:
-            return self.__push(ranks, request, prepare, UploadOptions(transport, connections, progress))
+            options = UploadOptions(transport, connections, progress)
+            return self.__push(ranks, request, prepare, None if allow_mismatch else check, options)
 
     def push_weights(
         self,
         source: Any,
         *,
         partial: bool = False,
+        allow_mismatch: bool = False,
         version: int | None = None,
         if_version: int | None = None,
         running: Running | None = None,
@@ -101,6 +114,7 @@ class WeightsClient:
         Args:
             source: (name, tensor) pairs, a state dict, a model or a checkpoint folder.
             partial: Weights that are not given keep their values.
+            allow_mismatch: Push a model or folder even if its config would compute otherwise than the engine's.
             version: The new version; by default one more than before.
             if_version: Refuse unless this is the version being replaced.
             running: What happens to running requests; by default they keep going with their cache.
@@ -126,8 +140,12 @@ class WeightsClient:
             request.base.CopyFrom(weights_pb2.BaseTarget(partial=partial, in_place=in_place))
             return sources.weight_source(source)
 
+        def check() -> None:
+            ranks.gather(ranks.attempt(lambda: self.__policy.check_config(source)))
+
         with _drained(source) as source:
-            pushed = self.__push(ranks, request, prepare, UploadOptions(transport, connections, progress), baseline)
+            options = UploadOptions(transport, connections, progress)
+            pushed = self.__push(ranks, request, prepare, None if allow_mismatch else check, options, baseline)
         if baseline:
             baseline.version, self.__baseline = pushed, baseline
         return pushed
@@ -146,11 +164,13 @@ class WeightsClient:
     def copy_adapter(self, source: str, destination: str) -> int:
         """Freezes the current version of `source` under a new name until `unload_adapter`, and returns it."""
         request = weights_pb2.CopyAdapterRequest(source=_text(source), destination=_text(destination))
+        self._own_commits.forget(request.destination)
         return int(self.__connection.call(self.__stub.CopyAdapter, request).version)
 
     def unload_adapter(self, name: str) -> None:
         """Requests that have started on it finish."""
         self.__connection.call(self.__stub.UnloadAdapter, weights_pb2.UnloadAdapterRequest(name=_text(name)))
+        self._own_commits.forget(name)
 
     def pin_adapter(self, name: str, pinned: bool = True) -> None:
         """A pinned adapter keeps its adapter slot, across pushes too."""
@@ -172,7 +192,8 @@ class WeightsClient:
         return {tensor.name: tensor.checksum for tensor in answer.tensors}
 
     def _forget_pushed_weights(self) -> None:
-        """The engine has lost them, so no delta can build on them."""
+        """The engine has lost them, so no delta can build on them and no trainer's base can be compared with them."""
+        self.__policy = PolicyCheck(self.__connection)
         self.__baseline = None
 
     def __push(
@@ -180,6 +201,7 @@ class WeightsClient:
         ranks: Group,
         request: weights_pb2.BeginPushRequest,
         prepare: Callable[[], sources.Source],
+        check_policy: Callable[[], None] | None,
         options: UploadOptions,
         baseline: Baseline | None = None,
     ) -> int:
@@ -187,19 +209,24 @@ class WeightsClient:
         started = time.monotonic()
         ranks.attempt(lambda: _check_upload_options(options))
         source = ranks.attempt(prepare)
-        self.__require_agreement(ranks, request, baseline is not None)
+        self.__require_agreement(ranks, request, (baseline is None, check_policy is None))
         assert source is not None
-        report = Transaction(self.__engine, ranks, request, options, baseline).run(source, started)
+        if check_policy is not None:
+            check_policy()
+        target = request.adapter.name if request.HasField("adapter") else None
+        with self._own_commits.pushing(target):
+            report = Transaction(self.__engine, ranks, request, options, baseline).run(source, started)
+            self._own_commits.record(target, report.version, report.commit_id)
         self.last_push = report
         return report.version
 
-    def __require_agreement(self, ranks: Group, request: weights_pb2.BeginPushRequest, delta: bool) -> None:
+    def __require_agreement(self, ranks: Group, request: weights_pb2.BeginPushRequest, flags: tuple[bool, ...]) -> None:
         options = weights_pb2.BeginPushRequest()
         options.CopyFrom(request)
         if options.HasField("adapter"):
             options.adapter.ClearField("config_json")  # It may hold a path that differs from host to host.
         engine = ranks.attempt(lambda: self.__connection.instance().instance_id)
-        mine = engine, self.__connection.address, (options.SerializeToString(), delta)
+        mine = engine, self.__connection.address, (options.SerializeToString(), flags)
         engines, addresses, choices = zip(*ranks.gather(mine), strict=True)
         for rank, other in enumerate(engines):
             if other != engines[0]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-import warnings
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +11,16 @@ from moiety.errors import Error
 _WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "base_layer"}
 
 
-def unwrap(model: Any, adapter: str) -> Any:
-    """Looks inside DDP and torch.compile."""
+def without_wrappers(model: Any) -> Any:
+    """The model inside any DDP and torch.compile wrappers."""
     children = getattr(model, "_modules", {})
-    for wrapped in ("module", "_orig_mod"):
-        if wrapped in children:
-            return unwrap(children[wrapped], adapter)
+    inner = children.get("module", children.get("_orig_mod"))
+    return model if inner is None else without_wrappers(inner)
+
+
+def unwrap(model: Any, adapter: str) -> Any:
+    """The PEFT model inside any wrappers, which must have this adapter."""
+    model = without_wrappers(model)
     if not getattr(model, "peft_config", None):
         raise Error(f"this {type(model).__name__} has no PEFT adapter; use push_weights for base weights")
     if adapter not in model.peft_config:
@@ -25,26 +29,23 @@ def unwrap(model: Any, adapter: str) -> Any:
 
 
 def active_adapters(model: Any) -> list[str]:
-    """A property of PEFT's models, but a method of those that transformers adapts itself."""
+    """`active_adapters` is a property of a PeftModel, but a method of a model after transformers' `add_adapter`."""
     active = model.active_adapters
     return list(active() if callable(active) else active)
 
 
-def trained_base_weight(model: Any) -> str | None:
-    """The name of a weight that the optimiser may change, but that a push of the adapter leaves out."""
-    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
-    return next((name for name in trained if ".lora_" not in name and ".modules_to_save." not in name), None)
+def adapter_config(model: Any, adapter: str) -> dict[str, Any]:
+    """Unsloth marks a config only when it saves one. The mark makes the engine ask for its layout of fused experts."""
+    config: dict[str, Any] = model.peft_config[adapter].to_dict()
+    return config | {"unsloth_fixed": True} if "unsloth_zoo" in sys.modules else config
 
 
 def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
+    """The adapter's tensors, under the names that PEFT would save them with."""
     import peft
 
-    if difference := _other_computation(model, adapter):
-        warnings.warn(f"pushing the adapter {adapter!r}, but {difference}", stacklevel=2)
-    if name := trained_base_weight(model):
-        warnings.warn(f"{name} is trained but is no part of the adapter; send it with push_weights", stacklevel=2)
     state = _spelled_as_modules(model)
-    # Left to decide about embeddings, PEFT asks the Hub about the base model at every call.
+    # Without save_embedding_layers, PEFT would ask the Hugging Face Hub about the base model at every call.
     tensors: dict[str, Any] = peft.get_peft_model_state_dict(model, state, adapter, save_embedding_layers=False)
     factor = re.compile(rf"\.lora_\w+\.{re.escape(adapter)}(\.weight|\.bias)?$")
     held, found = sum(bool(factor.search(name)) for name in state), sum(".lora_" in name for name in tensors)
@@ -53,22 +54,26 @@ def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
     return tensors
 
 
-def _other_computation(model: Any, adapter: str) -> str | None:
-    """How the model differs from its base with this adapter alone, if it does."""
+def other_computation(model: Any, adapter: str) -> tuple[str, str] | None:
+    """If the model is anything but a frozen base with this adapter alone: the difference, and what to do about it."""
     if (active := active_adapters(model)) != [adapter]:
-        return f"the model uses {active}" + ("" if adapter in active else "; see peft_adapter=")
+        return f"its active adapters are {active}", "make that one active with set_adapter, or set peft_adapter="
     for path, layer in model.named_modules():
         if vars(layer).get("_disable_adapters"):
-            return f"adapters are disabled in {path}"
-        if merged := [other for other in vars(layer).get("merged_adapters", ()) if other != adapter]:
-            return f"{path} has {merged} merged into its weight"
+            return f"adapters are disabled in {path}", "enable them"
+        if merged := vars(layer).get("merged_adapters"):
+            return f"{path} has {merged} merged into its weight", "push before merging"
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and ".lora_" not in name and ".modules_to_save." not in name:
+            return f"{name} is trained but is no part of the adapter", "freeze it or list it in modules_to_save"
     return None
 
 
 def _spelled_as_modules(model: Any) -> dict[str, Any]:
-    """FSDP1 and activation checkpointing hide from `state_dict` but not from `named_modules`.
+    """The state dict, with each name spelled as `named_modules` spells its module.
 
-    PEFT allows for FSDP1 at the root, and drops whatever else differs.
+    The wrappers of FSDP1 and activation checkpointing appear in `named_modules` but not in `state_dict`. PEFT matches
+    one against the other, and silently drops a tensor if they differ by more than FSDP1's wrapper at the root.
     """
     fsdp = "_fsdp_wrapped_module."
     paths = [path.removeprefix(fsdp) for path, _ in model.named_modules(remove_duplicate=False)]
@@ -81,7 +86,10 @@ def _spelled_as_modules(model: Any) -> dict[str, Any]:
 
 
 def check_scales(model: Any, adapter: str, config: Mapping[str, Any]) -> None:
-    """The engine takes the scales from `config`. A layer fixes its own when it is made, and `set_scale` changes it."""
+    """Refuses a model whose layers scale the adapter otherwise than `config`, from which the engine takes the scales.
+
+    A layer computes its scale once, when it is made, so `set_scale` or a later edit of the config makes them differ.
+    """
     for path, layer in model.named_modules():
         scaling = vars(layer).get("scaling")
         if not isinstance(scaling, dict) or adapter not in scaling or not hasattr(layer, "lora_alpha"):
@@ -103,7 +111,7 @@ def _target_name(path: str, layer: Any) -> str:
 
 
 def _configured_scale(config: Mapping[str, Any], target: str) -> float | None:
-    """None for a malformed config, which the engine refuses by name."""
+    """The scale that a config gives a target, or None if the config is malformed, which the engine will report."""
 
     def value(field: str, patterns: str) -> Any:
         matches = (own for key, own in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", target))

@@ -97,7 +97,7 @@ def adapter_source(source: Any, config: Any, peft_adapter: str) -> tuple[Source,
     if not hasattr(source, "state_dict"):
         return weight_source(source), _config_text(config)
     model = peft_model.unwrap(source, peft_adapter)
-    text = _config_text(model.peft_config[peft_adapter] if config is None else config)
+    text = _config_text(peft_model.adapter_config(model, peft_adapter) if config is None else config)
     peft_model.check_scales(model, peft_adapter, json.loads(text))
     return Collection(peft_model.adapter_tensors(model, peft_adapter)), text
 
