@@ -164,3 +164,25 @@ def test_deltas_of_interleaved_and_transposed_experts(packed, layout):
             answers(client)
             assert client.rebalance() > 0
         assert_deltas_work(client, {n: t.float() if t.itemsize > 1 else t for n, t in load_tensors(second).items()})
+
+
+@pytest.mark.parametrize(("packing", "layout"), [(FP8, "tp2"), (MXFP4, "ep2-alltoall")], ids=["fp8", "mxfp4"])
+def test_a_float_push_reports_how_many_codes_it_changed(packing, layout, tmp_path):
+    def codes(weight):
+        if packing is FP8:
+            return pack_fp8(weight, "float32")[0].view(torch.uint8)
+        packed = pack_mxfp4(weight)[0].view(torch.uint8)
+        return torch.stack([packed & 15, packed >> 4])
+
+    weight = load_tensors(source(0))[CODES].float()
+    noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)) * weight.std()
+    with serve(packed_tightly(0, packing, tmp_path / "model"), layout) as client:
+        live, changed = weight, []
+        for size, in_place in ((0, False), (1e-3, False), (0.5, True)):
+            pushed = weight + size * noise
+            client.push_weights({CODES: pushed}, partial=True, in_place=in_place)
+            assert client.last_push.quantised_elements == weight.numel()
+            assert client.last_push.changed_codes == (codes(pushed) != codes(live)).sum()
+            live = pushed
+            changed.append(client.last_push.changed_codes / weight.numel())
+        assert changed[0] == 0 < changed[1] < 0.2 < changed[2]
