@@ -1,7 +1,7 @@
 // An input is a line for the scene, one of adapter_config.json, one of bytes for the values, and one for each tensor.
 #include "lora/match.h"
 #include "lora/pack.h"
-#include "runtime/adapters/base_reader.h"
+#include "runtime/adapters/base_copies.h"
 #include "runtime/adapters/settings.h"
 #include "tests/fuzz/readers/readers.h"
 #include "tests/fuzz/readers/scene.h"
@@ -72,7 +72,8 @@ Status LoadAdapter(const Scene& scene, const std::string& config, TensorSet tens
   ASSIGN_OR_RETURN(const std::shared_ptr<Adapter> adapter, MatchAdapter(config, std::move(tensors), targets));
   if (filled) {
     RETURN_IF_ERROR(CheckFinite(*adapter, 0, 1, 1));
-    RETURN_IF_ERROR(BaseReader(table, *scene.device).Compare(adapter->copies));
+    ASSIGN_OR_RETURN(const std::vector<uint8_t> differ, CompareWithBase(adapter->copies, table, *scene.device));
+    for (size_t i = 0; i < differ.size(); ++i) adapter->copies[i].differs = differ[i] != 0;
     ApplyCopies(*adapter);
   }
   const Adapter* const named = adapter.get();

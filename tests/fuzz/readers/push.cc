@@ -42,8 +42,7 @@ class Sender {
     }
     RETURN_IF_ERROR(Flush());
     RETURN_IF_ERROR(stage_.RequireComplete(/*partial=*/true));
-    stage_.Apply();
-    return OkStatus();
+    return stage_.Apply();
   }
 
   void ZeroWhatWasDeclared() {
