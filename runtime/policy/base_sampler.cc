@@ -59,12 +59,12 @@ std::shared_ptr<const BaseSample> BaseSampler::Keep(uint64_t commit_id, const st
 }
 
 void BaseSampler::SampleBeforeSleep() {
-  const WeightsState& weights = context_.engine.context().weights();
-  if (!weights.whole()) return;
-  if (const std::lock_guard lock(mutex_); sample_ != nullptr && sample_->commit_id == weights.id()) return;
+  const StepContext& step = context_.engine.context();
+  if (!step.weights().whole()) return;
+  if (const std::lock_guard lock(mutex_); sample_ != nullptr && sample_->commit_id == step.base_id()) return;
   const StatusOr<std::vector<RankSample>> ranks = context_.engine.executor().Call(kSampleBaseBeforeSleep);
   if (ranks.ok()) {
-    Keep(weights.id(), *ranks);
+    Keep(step.base_id(), *ranks);
   } else {
     LogWarning("a PEFT model cannot be pushed until the engine wakes: ", ranks.status().message());
   }
