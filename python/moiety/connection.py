@@ -130,13 +130,14 @@ class Connection:
 
     def errors(self) -> contextlib.AbstractContextManager[None]:
         """A context in which gRPC's errors are raised as `Error` or `Restarted`."""
-        return _Translating(self._translate)
+        return _Translating(self.translate)
 
     def close(self) -> None:
         self._closed = True
         self.channel.close()
 
-    def _translate(self, failure: Any) -> Error:
+    def translate(self, failure: Any) -> Error:
+        """The `Error` for a failed gRPC call."""
         code, message = failure.code(), failure.details() or failure.code().name
         trailers = {key: value for key, value in failure.trailing_metadata() or ()}
         answering = trailers.get(_INSTANCE)

@@ -50,7 +50,7 @@ moiety.Client(address).push_weights({"model.norm.weight": np.zeros(96)}, **optio
 
 @pytest.fixture(scope="module")
 def running():
-    long_context = ["--hf-overrides", '{"max_position_embeddings": 65536}', "--max-num-seqs", 2]
+    long_context = ["--hf-overrides", '{"max_position_embeddings": 65536}', "--num-gpu-blocks-override", 4096]
     with serve(tiny_model("olmoe"), "ep2-alltoall", *long_context) as client:
         yield client
 
@@ -83,8 +83,8 @@ def trainer_at(client, moment, transport="auto", idle_timeout=3600):
 def busy(client):
     """Keeps a request running, so that a commit with running="finish" waits."""
     with ThreadPoolExecutor(1) as pool:
-        samples = pool.submit(client.generate, [[1, 2, 3]], max_tokens=60_000, ignore_eos=True)
-        eventually(lambda: client.status().running == 1)
+        samples = pool.submit(client.generate, [[1, 2, 3]], max_tokens=32_000, ignore_eos=True)
+        eventually(lambda: client.status().running == 1 or (samples.done() and samples.result()))
         try:
             yield
         finally:

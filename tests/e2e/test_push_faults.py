@@ -249,7 +249,7 @@ def test_no_memory_on_one_rank(client, new):
 def test_more_than_the_host_has(client):
     weights = moiety.v1.weights_pb2_grpc.WeightsStub(client.connection.channel)
     for shape, code, message in [
-        ([1 << 21, 1 << 21], Code.RESOURCE_EXHAUSTED, "can be spared"),
+        ([1 << 21, 1 << 21], Code.RESOURCE_EXHAUSTED, "no room for the adapter"),
         ([1 << 40, 1 << 40], Code.INVALID_ARGUMENT, "huge"),
         ([-1, 4], Code.INVALID_ARGUMENT, "huge"),
     ]:

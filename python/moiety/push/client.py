@@ -215,7 +215,7 @@ class WeightsClient:
             check_policy()
         target = request.adapter.name if request.HasField("adapter") else None
         with self._own_commits.pushing(target):
-            report = Transaction(self.__engine, ranks, request, options, baseline).run(source, started)
+            report = Transaction(self.__engine, ranks, request, options, baseline, started).run(source)
             self._own_commits.record(target, report.version, report.commit_id)
         self.last_push = report
         return report.version

@@ -33,15 +33,13 @@ _UNREACHABLE = reason_name(weights_pb2.DEVICE_MEMORY_UNREACHABLE)
 def hand_over(link: Link, parts: list[Part]) -> list[Job]:
     """The `Transport`, for parts on one GPU. A push that is larger than the window fills it again and again."""
 
-    def messages(window: Window, queue: collections.deque[Chunk]) -> Iterator[bytes]:
+    def messages(window: Window, fill: collections.deque[Chunk]) -> Iterator[bytes]:
         offset = 0
-        for chunk in link.take(queue):
+        for chunk in link.take(fill):
             window.write(chunk, offset)
             place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle, offset=offset)
             yield chunk.message(link.push_id, device=place).SerializeToString()
             offset += _aligned(chunk.size)
-            if queue and offset + queue[0].size > window.size:
-                return
 
     def send() -> None:
         gpu = gpu_of(parts[0].data) or 0
@@ -49,7 +47,10 @@ def hand_over(link: Link, parts: list[Part]) -> list[Job]:
         queue = collections.deque(cut(parts, room // _CHUNKS_PER_WINDOW))
         with contextlib.closing(Window(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as window:
             while queue and not link.failures:
-                link.stream(messages(window, queue))
+                fill, used = collections.deque([queue.popleft()]), 0
+                while queue and (used := used + _aligned(fill[-1].size)) + queue[0].size <= window.size:
+                    fill.append(queue.popleft())
+                link.stream(messages(window, fill))
 
     return [send]
 

@@ -4,7 +4,7 @@ import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from moiety.errors import Error
 from moiety.push.checksum import MODULUS, Bits, hash_elements, hash_run, is_quantised, stored_bits
 from moiety.push.chunks import Part
 from moiety.push.tensors import ITEM_SIZES, Box, Bytes, Runs, Shape, Shard
-from moiety.v1 import weights_pb2
 
 _THREADS = min(os.cpu_count() or 1, 8)
 
@@ -40,13 +39,13 @@ class Delta(NamedTuple):
         ]
 
 
-def declare_delta(spec: weights_pb2.TensorSpec, changes: list[Change]) -> bool:
+def declare_delta(spec: dict[str, Any], changes: list[Change]) -> bool:
     """Turns `spec` into a delta with the changes of all its senders, unless the whole tensor is smaller."""
-    shape, changed = tuple(spec.shape), sum(change.changed for change in changes)
-    if changed * (_index_size(shape) + ITEM_SIZES[changes[0].dtype]) >= math.prod(shape) * ITEM_SIZES[spec.dtype]:
+    shape, changed = spec["shape"], sum(change.changed for change in changes)
+    if changed * (_index_size(shape) + ITEM_SIZES[changes[0].dtype]) >= math.prod(shape) * ITEM_SIZES[spec["dtype"]]:
         return False
-    spec.dtype, spec.delta.changed = changes[0].dtype, changed
-    spec.delta.checksum = sum(change.checksum for change in changes) % MODULUS
+    checksum = sum(change.checksum for change in changes) % MODULUS
+    spec.update(dtype=changes[0].dtype, delta=dict(changed=changed, checksum=checksum))
     return True
 
 

@@ -15,7 +15,7 @@ _COMMIT_ATTEMPTS = 4
 _HEARTBEAT_SECONDS = 1.0
 _CLEANUP_SECONDS = 30.0
 
-Specs = list[weights_pb2.TensorSpec]
+Specs = list[dict[str, Any]]  # The fields of each TensorSpec. Comparing these is quicker than making the messages.
 
 
 def reason_name(reason: Any) -> str:
@@ -97,16 +97,12 @@ class RemotePush:
     def release(self) -> Error | None:
         """Aborts the push if it is still open. If it had failed before, this returns the engine's error."""
         self._released.set()
+        hold, self._hold = self._hold, None
         try:
-            if self._hold is not None and self._hold.exception(_CLEANUP_SECONDS) is not None:
-                with self._engine.connection.errors():
-                    raise self._hold
-        except Error as failure:
-            return failure
+            if hold is not None and hold.exception(_CLEANUP_SECONDS) is not None:
+                return self._engine.connection.translate(hold)
         except grpc.FutureTimeoutError:
-            self._hold.cancel()
-        finally:
-            self._hold = None
+            hold.cancel()
         return None
 
     def explain(self, error: Error) -> Error:

@@ -32,11 +32,9 @@ class Entry(NamedTuple):
     senders: list[int]  # A trainer rank for each distinct block, in the order of the blocks.
     shard: Shard | None  # What this rank holds of it.
 
-    def spec(self) -> weights_pb2.TensorSpec:
+    def spec(self) -> dict[str, Any]:
         offer = self.offer
-        return weights_pb2.TensorSpec(
-            name=offer.name, dtype=offer.dtype, shape=offer.shape, more_names=offer.more_names
-        )
+        return dict(name=offer.name, dtype=offer.dtype, shape=offer.shape, more_names=offer.more_names)
 
 
 class Batch(NamedTuple):

@@ -44,6 +44,7 @@ class Transaction:
         request: weights_pb2.BeginPushRequest,
         options: UploadOptions,
         baseline: Baseline | None,
+        started: float,
     ) -> None:
         self._group = group
         self._request = request
@@ -52,9 +53,10 @@ class Transaction:
         self._remote = RemotePush(engine, request)
         self._uploader = Uploader(engine, options, group.rank)
         self._unflushed_bytes = 0
-        self._times: dict[str, float] = {}  # When each phase first ended.
+        self._started = started
+        self._seconds: dict[str, float] = {}  # From the start until each phase first ended.
 
-    def run(self, source: Source, started: float) -> PushReport:
+    def run(self, source: Source) -> PushReport:
         try:
             answer = self._send_and_commit(source)
         except Error as error:
@@ -72,10 +74,10 @@ class Transaction:
             sent_bytes=sent.total(),
             shared_bytes=sent["shared_memory"],
             handed_bytes=sent["cuda_ipc"],
-            seconds=time.monotonic() - started,
-            plan_seconds=self._times["plan"] - started,
-            begin_seconds=self._times["begin"] - started,
-            upload_seconds=self._times["upload"] - started,
+            seconds=time.monotonic() - self._started,
+            plan_seconds=self._seconds["plan"],
+            begin_seconds=self._seconds["begin"],
+            upload_seconds=self._seconds["upload"],
             staging_seconds=answer.staging_seconds,
             switch_seconds=answer.switch_seconds,
         )
@@ -91,9 +93,10 @@ class Transaction:
             batches = iter(planned)
         for batch in batches:
             self._send(batch)
+        group.attempt(self._uploader.wait_until_read)
+        group.attempt(source.check_unchanged)
         group.gather(group.attempt(self._uploader.wait))
         self._note("upload")
-        group.gather(group.attempt(source.check_unchanged))
         return weights_pb2.CommitPushResponse.FromString(group.lead(lambda: self._remote.commit().SerializeToString()))
 
     def _send(self, batch: plan.Batch) -> None:
@@ -113,7 +116,7 @@ class Transaction:
         group.attempt(lambda: self._remote.join(state, group.rank))
         group.attempt(lambda: self._uploader.start(state, [p._replace(tensor=first + p.tensor) for p in parts]))
         if baseline:
-            dtypes = dict(zip((spec.name for spec in specs), state.declaration.stored_dtypes, strict=True))
+            dtypes = dict(zip((spec["name"] for spec in specs), state.declaration.stored_dtypes, strict=True))
             fresh = [shard for name, shard in shards.items() if name not in deltas]
             group.attempt(lambda: baseline.remember(fresh, [dtypes[shard.name] for shard in fresh]))
 
@@ -145,7 +148,7 @@ class Transaction:
             elif shard:
                 parts.append(Part(tensor, shard.runs(ITEM_SIZES[shard.dtype]), shard.read()))
             specs.append(spec)
-            tensor += 1 + len(spec.more_names)
+            tensor += 1 + len(entry.offer.more_names)
         return specs, parts
 
     def _declare(self, specs: Specs, is_last: bool) -> bytes:
@@ -162,4 +165,4 @@ class Transaction:
         return serialised
 
     def _note(self, phase: str) -> None:
-        self._times.setdefault(phase, time.monotonic())
+        self._seconds.setdefault(phase, time.monotonic() - self._started)

@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import grpc
 import numpy as np
@@ -37,7 +37,7 @@ class Link:
     threads: int  # The most that a transport may use.
     trainer_rank: int
     failures: list[Exception]  # Shared by all links of the push. The first stops every upload.
-    bar: Any
+    note_read: Callable[[int], None]  # Told the size of each chunk whose bytes have been copied out of the source.
 
     def call(self, message: weights_pb2.Chunk) -> None:
         """Uploads one chunk, and returns once the engine has its bytes. Unlike a stream, this starts no thread."""
@@ -53,14 +53,14 @@ class Link:
         self.connection.call(self.channel(channel).stream_unary(_UPLOAD), guarded())
 
     def take(self, queue: collections.deque[Chunk]) -> Iterator[Chunk]:
-        """Pops chunks until none is left or the push has failed. Threads may share a queue."""
+        """Pops chunks until none is left or the push has failed. Copy each before asking for the next. Thread-safe."""
         while not self.failures:
             try:
                 chunk = queue.popleft()
             except IndexError:
                 return
             yield chunk
-            self.bar.update(chunk.size)
+            self.note_read(chunk.size)
 
 
 class Transport(Protocol):

@@ -37,7 +37,8 @@ class Uploader:
         self._channels: dict[tuple[str, int | None], grpc.Channel] = {}
         self._threads: list[threading.Thread] = []
         self._failures: list[Exception] = []
-        self._lock = threading.Lock()
+        self._read_bytes = 0
+        self._lock = threading.Condition()
         # Unless it is asked for, the bar shows only on a terminal, and after a second.
         hidden, delay = (None, 1) if options.progress is None else (not options.progress, 0)
         self._bar = tqdm(desc="Pushing", total=0, unit="B", unit_scale=True, leave=False, disable=hidden, delay=delay)
@@ -60,6 +61,11 @@ class Uploader:
             if rest := [part for left in by_gpu.values() for part in left]:
                 self._spawn("shared_memory" if is_local else "grpc", link, host.address, rest)
 
+    def wait_until_read(self) -> None:
+        """Returns once the source is no longer needed, which can be well before the last byte has arrived."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._failures or self._read_bytes == self.sent_bytes.total())
+
     def wait(self) -> None:
         while self._threads:
             self._threads[-1].join()
@@ -77,10 +83,24 @@ class Uploader:
         self._failures.clear()  # Their tracebacks hold this object and the tensors.
         self._bar.close()
 
+    def _note_read(self, size: int) -> None:
+        with self._lock:
+            self._read_bytes += size
+            self._bar.update(size)
+            if self._failures or self._read_bytes == self.sent_bytes.total():
+                self._lock.notify()
+
     def _link(self, push_id: str, address: str, memory: weights_pb2.SharedMemory) -> transports.Link:
         channel, threads = functools.partial(self._channel, address), self._options.connections
         return transports.Link(
-            self._engine.connection, push_id, channel, memory, threads, self._trainer_rank, self._failures, self._bar
+            self._engine.connection,
+            push_id,
+            channel,
+            memory,
+            threads,
+            self._trainer_rank,
+            self._failures,
+            self._note_read,
         )
 
     def _channel(self, address: str, number: int | None) -> grpc.Channel:
@@ -111,6 +131,7 @@ class Uploader:
                 if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
                     error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
                 self._failures.append(error)
+            self._note_read(0)  # Wakes the waiting thread if this job has failed.
 
         self.sent_bytes[transport] += sum(len(part.data) for part in parts)
         self._bar.total = self.sent_bytes.total()
