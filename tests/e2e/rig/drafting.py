@@ -92,9 +92,10 @@ def _random_bits(key, indices):
     return _mix(key + (np.array(indices, np.uint64, ndmin=1) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
 
 
-def noise(seed, index, position, vocabulary):
-    """What the sampler adds to the logits of sample `index` to draw the token at `position`; see kernels/noise.h."""
-    key = _random_bits(_mix(_random_bits(_mix(np.array([seed], np.uint64)), index)), position)
+def noise(seed, index, tokens, vocabulary):
+    """What the sampler adds to the logits of sample `index` to draw the token after `tokens`; see kernels/noise.h."""
+    taken_in = _random_bits(np.uint64(0), [position << 32 | token for position, token in enumerate(tokens)]).sum()
+    key = _random_bits(_mix(_random_bits(_mix(np.array([seed], np.uint64)), index) + taken_in), len(tokens))
     uniform = _random_bits(key, range(vocabulary)).astype(np.float64) * 2.0**-64
     return torch.from_numpy(-np.log(-np.log1p(-uniform)))
 
@@ -116,7 +117,7 @@ def expected_acceptances(head, states, request, generated, drafts, index=0):
             own, logits = head(inputs, tokens[1 : last + 1])
             scores = processed(request, tokens[: last + 1], logits)
             if request.get("temperature", 1) > 0:
-                scores = scores + noise(request["seed"], index, last + 1, len(scores))
+                scores = scores + noise(request["seed"], index, tokens[: last + 1], len(scores))
             if scores.argmax() != tokens[last + 1]:
                 break
             inputs = torch.cat([inputs, own[-1:]])
