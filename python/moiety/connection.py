@@ -76,10 +76,6 @@ class Connection:
         )
         self.channel = self.open_channel()
 
-    @property
-    def is_secure(self) -> bool:
-        return self._credentials is not None
-
     def open_channel(self, address: str | None = None) -> grpc.Channel:
         """Opens a channel to the engine, or to `address` on another of its hosts. The caller closes it."""
         if self._credentials is None:
