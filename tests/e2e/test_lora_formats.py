@@ -252,7 +252,8 @@ def test_fused_projections_are_applied_and_the_draft_head_is_skipped_aloud(layou
             fused[both] = torch.cat([tensors[gate], tensors[up]])
     for module in ("mtp.0.ffn.gate", "model.mtp.layers.0.eh_proj", "model.layers.3.mlp.shared_experts.down_proj"):
         fused |= {f"base_model.model.{module}.lora_{factor}.weight": torch.ones(5, 5) for factor in "AB"}
-    folder = write(tmp_path / "fused", config | dict(target_modules=["gate_up_proj", "down_proj"]), fused)
+    targets = r".*\.(mlp|shared_experts)\.(gate_up|down)_proj"
+    folder = write(tmp_path / "fused", config | dict(target_modules=targets), fused)
 
     run = check(model, {"a": folder}, layout, flags, {"a": write(tmp_path / "separate", config, tensors)})
 

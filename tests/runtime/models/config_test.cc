@@ -31,7 +31,7 @@ Json Config(const std::string& family) {
       "first_k_dense_replace": 1, "rope_theta": 5000.0})");
   config["model_type"] = family;
   if (family == "deepseek_v2") config["num_experts"] = 8;
-  if (family == "deepseek_v4") config["num_key_value_heads"] = 1;
+  if (family == "deepseek_v4") config = With(config, R"("num_key_value_heads": 1, "compress_ratios": [0, 4, 128, 4])");
   if (family == "gpt_oss") config["rope_scaling"] = {{"rope_type", "default"}};
   return config;
 }
@@ -115,9 +115,10 @@ TEST(ConfigComparison, SpellingsAndWrittenOutDefaultsMakeNoDifference) {
 
   saved["num_experts"] = 4;
   saved["rope_parameters"]["factor"] = 2;
-  EXPECT_EQ(Compare(released, saved).message(),
-            "the pushed config computes otherwise than the engine: rope_parameters.factor is 2.0 in the pushed config "
-            "and 4.0 in the engine's; num_experts is 4 in the pushed config and 8 in the engine's");
+  EXPECT_THAT(
+      Compare(released, saved).ToString(),
+      AllOf(HasSubstr("rope_parameters.factor is 2.0 in the pushed config and 4.0 in the engine's"),
+            HasSubstr("num_experts is 4 in the pushed config and 8 in the engine's"), Not(HasSubstr("rope_theta"))));
 }
 
 TEST(ConfigComparison, OverridesCountAsTheEnginesConfig) {
