@@ -10,7 +10,7 @@ import torch
 import torch.distributed as distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -69,16 +69,16 @@ def main(rank, rendezvous, address, folder):
     whole = load_model(folder).state_dict()
     state = shard(load_model(folder), mesh).state_dict()
     assert sum(isinstance(tensor.placements[0], _StridedShard) for tensor in state.values()) > 10
-    interleaved = [_StridedShard(0, split_factor=2), Replicate()]  # No rank holds a block, so these are gathered.
-    scattered = {n: distribute_tensor(t, mesh, interleaved) if len(t) % 4 == 0 else t for n, t in whole.items()}
     zeros = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}
+    terms = zeros if mesh.get_coordinate()[0] else whole
+    summed = {name: DTensor.from_local(term, mesh, [Partial(), Replicate()]) for name, term in terms.items()}
     client.push_weights(whole, group=group)
     sums, gathered, plan.BATCH_BYTES = client.checksums(), Gathered(), 10_000
 
     sizes = sorted(tensor.nbytes for tensor in whole.values())
     two_batches = 2 * (plan.BATCH_BYTES + sizes[-1])
     assert two_batches < 0.75 * sum(sizes)
-    for source, most in [(state, whole["lm_head.weight"].nbytes), (scattered, two_batches)]:
+    for source, most in [(state, whole["lm_head.weight"].nbytes), (summed, two_batches)]:
         for in_place in (True, False):
             client.push_weights(zeros, group=group)
             gathered.peak = 0
