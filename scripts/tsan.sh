@@ -6,7 +6,7 @@ set -euo pipefail
 build=$(realpath -m "${1:?usage: tsan.sh BUILD PYTHON}")
 python=$2
 cd "$(dirname "$0")/.."
-tests=(engine_test adapters_test sync_test)
+tests=(engine_test commands_test adapters_test sync_test rank_test)
 
 cmake -S . -B "$build" -G Ninja --log-level=WARNING -DMOIETY_CUDA=OFF -DCMAKE_BUILD_TYPE=Tsan \
   -DCMAKE_CXX_FLAGS_TSAN="-O1 -g1 -DNDEBUG -fsanitize=thread"
