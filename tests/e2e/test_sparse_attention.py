@@ -161,7 +161,7 @@ def test_skipped_indexers_still_take_pushes_and_adapters(device):
         samples = ask(client, requests)
         assert_agrees(lambda name, dtype: reusing(new, [1, 3], adapters[name], dtype), requests, samples, device)
         assert client.checksums().keys() == stored_checksums(read_tensors(new), device).keys()
-        client.push_weights(old)
+        client.push_weights(old, allow_mismatch=True)  # Its config lacks the overridden schedule.
         assert answers(client, PROBES) == cold
 
 
