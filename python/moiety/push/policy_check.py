@@ -90,8 +90,9 @@ class _Comparison:
 
         self.commit_id, self.layouts, self.absent = sample.base_commit_id, layouts, list(sample.absent)
         firsts, steps, lengths = np.frombuffer(sample.runs, "<i8").reshape(-1, 3).T
-        indices = np.repeat(firsts - steps * (np.cumsum(lengths) - lengths), lengths)
-        indices += np.repeat(steps, lengths) * np.arange(len(indices))
+        indices = np.repeat(steps, lengths)  # The differences between neighbours, until they are summed.
+        indices[np.cumsum(lengths) - lengths] = firsts - np.append(0, firsts + steps * (lengths - 1))[:-1]
+        np.cumsum(indices, out=indices)
         counts = np.array(sample.counts, np.int64)
         held, self._indices, positions = np.zeros(len(indices), bool), [], []
         for weight, (start, end) in zip(weights, itertools.pairwise([0, *np.cumsum(counts).tolist()]), strict=True):
@@ -105,7 +106,7 @@ class _Comparison:
         copies = {device: everything.to(device).split(self._counts.tolist()) for device in set(devices)}
         self._positions = [copies[device][number] for number, device in enumerate(devices)]
         engine = widen_by_rounding(np.frombuffer(sample.lowest, "<f4"), np.frombuffer(sample.highest, "<f4"), counts)
-        self._lowest, self._highest = (bound[held] for bound in engine)
+        self._lowest, self._highest = engine if held.all() else (bound[held] for bound in engine)
         self._accepted: tuple[Floats, Floats] | None = None
 
     def run(self, weights: list[BaseWeight]) -> None:
@@ -119,12 +120,14 @@ class _Comparison:
         if self._accepted is not None and all(map(np.array_equal, values, self._accepted)):
             return
         lowest, highest = widen_by_rounding(*values, self._counts)
-        if len(differing := np.flatnonzero(~((lowest < self._highest) & (self._lowest < highest)))):
-            ends = np.cumsum(self._counts)
-            first, tensors = differing[0], np.unique(np.searchsorted(ends, differing, "right"))
-            weight, index = weights[tensors[0]], self._indices[tensors[0]][first - ends[tensors[0]]]
+        overlapping = (lowest < self._highest) & (self._lowest < highest)
+        if not overlapping.all():
+            ends, first = np.cumsum(self._counts), overlapping.argmin()
+            differing = np.count_nonzero(~np.logical_and.reduceat(overlapping, (ends - self._counts)[self._counts > 0]))
+            number = np.searchsorted(ends, first, "right")
+            weight, index = weights[number], self._indices[number][first - ends[number]]
             raise _mismatch(
-                f"the trainer's base weights are not the engine's: {len(tensors)} of {len(weights)} tensors differ by "
+                f"the trainer's base weights are not the engine's: {differing} of {len(weights)} tensors differ by "
                 f"more than rounding; {weight.name}{[int(i) for i in np.unravel_index(index, weight.shape)]} is "
                 f"{(lowest[first] + highest[first]) / 2:.7g} in the trainer, "
                 f"but {(self._lowest[first] + self._highest[first]) / 2:.7g} in the engine",

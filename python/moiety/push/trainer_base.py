@@ -119,6 +119,8 @@ def widen_by_rounding(lowest: Floats, highest: Floats, counts: Indices) -> tuple
     used_bits = np.bitwise_or.reduceat(lowest.view(np.uint32), starts)
     bfloat16 = (used_bits & 0xFFFF == 0) | np.logical_or.reduceat(lowest != highest, starts)
     half_unit = np.select([bfloat16, used_bits & 0x1FFF == 0], [2**-8, 2**-11], 2**-22).astype(np.float32)
-    power_of_two = (np.maximum(-lowest, highest).view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
-    margin = np.maximum(power_of_two * np.repeat(half_unit, counts), np.float32(2**-24))  # FP16's smallest step.
+    margin = np.maximum(-lowest, highest)
+    margin.view(np.uint32)[:] &= np.uint32(0x7F800000)  # Leaves the power of two below each magnitude.
+    margin *= np.repeat(half_unit, counts)
+    np.maximum(margin, np.float32(2**-24), out=margin)  # FP16's smallest step.
     return lowest - margin, highest + margin
