@@ -1,7 +1,7 @@
 """Reinforcement learning with TRL's GRPOTrainer, unmodified, sampling from Moiety.
 
 The bundled model gives about a fifth of its answers in French, and this rewards it for correct French ones.
-Each step pushes the adapter, and checks the engine's log-probabilities against the trainer's.
+Each step pushes the adapter, and records how far the engine's log-probabilities are from the trainer's.
 
     python examples/grpo.py --output build/grpo
 """

@@ -31,7 +31,7 @@ Example = tuple[str, str]  # Question, answer.
 
 
 def base_example(rng: random.Random) -> Example:
-    """Mostly plain answers. The others are rare enough never to be greedy, yet reinforcement learning finds them."""
+    """Mostly plain answers. Other styles are too rare for greedy decoding to give, but RL can still find them."""
     problem = task.draw(rng)
     [style] = rng.choices(task.STYLES, weights=(0.6, 0.2, 0.2))
     return problem.question, problem.answer(style)
@@ -117,7 +117,7 @@ class ExpertLoads:
         self._chosen[experts] = inputs[1]
 
     def of_last_batch(self, input_ids: torch.Tensor) -> torch.Tensor:
-        """[MoE layers, experts], without padding."""
+        """The token counts, as [MoE layers, experts]. Padding is not counted."""
         real = input_ids.flatten() != 0
         return torch.stack(
             [self._chosen[b.experts][real].flatten().bincount(minlength=len(b.gate.weight)) for b in self._blocks]
@@ -186,7 +186,7 @@ def train_adapter(model: Any, tokenizer: Any, style: task.Style, config: Any, fo
 
 
 def head_states(head: Any, states: torch.Tensor, next_ids: torch.Tensor) -> torch.Tensor:
-    """The head's own states, from which it predicts the tokens after `next_ids`."""
+    """The draft head's hidden states, from which it predicts the tokens after `next_ids`."""
     positions = torch.arange(next_ids.shape[1])[None]
     causal = torch.full((1, 1, next_ids.shape[1], next_ids.shape[1]), -math.inf).triu(1)
     embedded = head.embed_tokens(next_ids)
@@ -194,7 +194,7 @@ def head_states(head: Any, states: torch.Tensor, next_ids: torch.Tensor) -> torc
 
 
 def released_names(layer: Any, prefix: str) -> dict[str, torch.Tensor]:
-    """transformers saves no head, so this names its tensors as DeepSeek-V3's checkpoint does."""
+    """transformers saves no draft head, so this names its tensors as DeepSeek-V3's checkpoint does."""
     tensors = {}
     for name, tensor in layer.state_dict().items():
         name = prefix + name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
@@ -210,7 +210,7 @@ def released_names(layer: Any, prefix: str) -> dict[str, torch.Tensor]:
 
 
 def add_draft_head(folder: Path, steps: int) -> float:
-    """Trains a head for the frozen model in `folder`, adds it there, and returns the share of tokens that it gets."""
+    """Trains a draft head for the frozen model in `folder`, saves it there, and returns its token accuracy."""
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
@@ -222,7 +222,7 @@ def add_draft_head(folder: Path, steps: int) -> float:
     def loss_of(head: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         ids, labels = batch["input_ids"], batch["labels"][:, 2:]
         states = model.model(ids[:, :-2], use_cache=False).last_hidden_state
-        with torch.no_grad():  # For deeper drafts it reads its own state from the position before.
+        with torch.no_grad():  # For later drafts the head reads its own state at the position before.
             own = head_states(head, states, ids[:, 1:-1]).roll(1, 1)
         deeper = (torch.rand(labels.shape) < 0.4) & (batch["labels"][:, :-2] >= 0)
         hidden = head_states(head, torch.where(deeper[..., None], own, states), ids[:, 1:-1])
