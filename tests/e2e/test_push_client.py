@@ -80,6 +80,19 @@ def test_bundles_carry_each_tensor_once_whatever_its_form(seed):
         assert sent == b"".join(single.on_host().tobytes() for single in singles)
 
 
+def test_the_default_device_does_not_divert_the_bytes():
+    """`torch.set_default_tensor_type` can make a GPU the default of every thread. The meta device stands in for it."""
+    tensors = {name: torch.randn(3, 7) for name in "ab"}
+    [bundle] = describe_bundled(tensors.items())
+    expected = b"".join(tensor.numpy().tobytes() for tensor in tensors.values())
+    flat = torch.frombuffer(bytearray(expected), dtype=torch.uint8)
+    for data in (bundle.read(), flat):
+        target = np.zeros(len(expected), np.uint8)
+        with torch.device("meta"):
+            chunks.Chunk([Part(0, [], data)]).pack(target)
+        assert target.tobytes() == expected
+
+
 def test_rounds_to_bfloat16_as_pytorch_does():
     bits = np.random.default_rng(0).integers(0, 1 << 32, 200_000, np.uint32)
     bits[::2] = bits[::2] & 0xFFFF0000 | 0x8000  # Ties.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from moiety.push.tensors import FLOAT_TYPES, Shard, describe, plain_tensor_types, wait_for
+from moiety.push.tensors import FLOAT_TYPES, Shard, describe, plain_tensor_types, shared_tensor, wait_for
 
 _MAX_MEMBER_BYTES = 1 << 20
 
@@ -37,7 +37,7 @@ class Bundle:
             np.concatenate(self.members, out=target.view(first.dtype).reshape(shape))
             return
         torch = sys.modules["torch"]
-        out = torch.as_tensor(target).view(first.dtype).view(shape)
+        out = shared_tensor(target).view(first.dtype).view(shape)
         with torch.no_grad():
             if out.device == first.device:
                 torch.cat(self.members, out=out)

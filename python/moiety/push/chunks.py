@@ -1,6 +1,5 @@
 """Cuts the bytes that a process sends into chunks, each of which travels as one message."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 import xxhash
 
 from moiety.push.bundles import Bundle
-from moiety.push.tensors import Bytes, Runs
+from moiety.push.tensors import Bytes, Runs, shared_tensor
 from moiety.v1 import weights_pb2
 
 _MAX_EXTENTS = 4096
@@ -39,7 +38,7 @@ class Chunk:
             elif isinstance(part.data, np.ndarray):
                 np.copyto(place, part.data)
             else:
-                sys.modules["torch"].as_tensor(place).copy_(part.data)
+                shared_tensor(place).copy_(part.data)
             start += len(part.data)
 
     def pack(self, target: Bytes) -> int:

@@ -72,6 +72,9 @@ class Window:
                 shape=(size,), typestr="|u1", data=(self._address.value, False), strides=None, version=2
             )
             self._bytes = sys.modules["torch"].as_tensor(self, device=f"cuda:{gpu}")
+            if self._bytes.data_ptr() != self._address.value:  # No checksum would reveal an unwritten window.
+                message = "cannot hand over GPU memory: PyTorch has copied the window instead of wrapping it"
+                raise Error(message, grpc.StatusCode.FAILED_PRECONDITION, _UNREACHABLE)
         except BaseException:
             self.close()
             raise

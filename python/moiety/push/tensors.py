@@ -87,6 +87,11 @@ def to_host(data: Any) -> Bytes:
     return on_host
 
 
+def shared_tensor(data: Any) -> Any:
+    """A PyTorch tensor on the memory of flat bytes. `torch.as_tensor` would copy an array to the default device."""
+    return sys.modules["torch"].from_numpy(data) if isinstance(data, np.ndarray) else data
+
+
 def wait_for(tensor: Any) -> None:
     """Waits for the caller's stream on the tensor's accelerator, since other threads read it on other streams."""
     if not isinstance(tensor, np.ndarray) and not tensor.is_cpu:
