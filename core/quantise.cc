@@ -16,7 +16,7 @@ constexpr float kLargestE2m1 = 6;
 constexpr int kE8m0Bias = 127;
 
 // Rounds a non-negative value to the nearest code, ties to even, of a small float format whose smallest normal number
-// is 2^kLeastExponent.
+// is 2^kLeastExponent. The value must not exceed the format's largest.
 template <int kMantissaBits, int kLeastExponent>
 uint8_t NearestCode(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
@@ -28,6 +28,8 @@ uint8_t NearestCode(float magnitude) {
     constexpr auto kShifter = std::bit_cast<float>(kLeastNormal + (kDropped << 23));
     return static_cast<uint8_t>(std::bit_cast<uint32_t>(magnitude + kShifter));
   }
+  // Adding just under half of the last kept bit, and one more if that bit is odd, makes the shift round to even. The
+  // rest turns F32's exponent bias into the small format's.
   const uint32_t rounded = bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
   return static_cast<uint8_t>(((rounded - kLeastNormal) >> kDropped) + (1U << kMantissaBits));
 }
@@ -45,7 +47,7 @@ float PowerOfTwoAbove(float value) {
 // and is overwritten with the groups' scales.
 void ChooseScales(std::vector<float>& largest, bool power_of_two, const View& scales) {
   const bool fp8 = scales.dtype == DType::kF32;
-  if (!fp8) std::fill_n(scales.as<uint8_t>(), scales.cols, 0);
+  if (!fp8) std::fill_n(scales.as<uint8_t>(), scales.cols, 0);  // Rows of MXFP4 scales end in padding.
   for (size_t group = 0; group < largest.size(); ++group) {
     float scale = std::max(largest[group] / (fp8 ? kLargestE4m3 : kLargestE2m1), FLT_MIN);
     if (power_of_two || !fp8) scale = PowerOfTwoAbove(scale);
@@ -143,6 +145,7 @@ void Quantise(const View& from, const Weight& to, bool power_of_two) {
   const auto read = [&](int64_t r) { Convert(from.Rows(r, 1).data, from.dtype, row.data(), DType::kF32, from.cols); };
   for (int64_t first = 0; first < from.rows; first += to.scale_rows) {
     const int64_t end = std::min(from.rows, first + to.scale_rows);
+    // Holds each group of inputs' largest magnitude, until ChooseScales turns that into its scale.
     std::vector<float> scales(CeilDiv(from.cols, group_size));
     for (int64_t r = first; r < end; ++r) {
       read(r);

@@ -10,13 +10,15 @@
 
 namespace moiety {
 
+// What another process needs to open the file, as /proc/<pid>/fd/<fd>.
 struct SharedFileAddress {
   int32_t pid = 0;
   int32_t fd = -1;
   std::string name;  // Unique, so that a reused pid or descriptor is noticed.
 };
 
-// A memfd, because /dev/shm is tiny in containers and keeps its files after a crash.
+// A file in memory, owned by the process that creates it. It is a memfd, because /dev/shm is tiny in containers and
+// keeps its files after a crash.
 class SharedFile {
  public:
   static StatusOr<std::unique_ptr<SharedFile>> Create();
@@ -39,8 +41,8 @@ class SharedFile {
   SharedFileAddress address_;
 };
 
-// Lets several threads fill a file at once, whereas Linux runs calls of Write one at a time. The file cannot be sealed
-// while this mapping exists.
+// A writable mapping of a SharedFile. It lets several threads fill the file at once, whereas Linux runs calls of
+// SharedFile::Write one at a time. The file cannot be sealed while this mapping exists.
 class WritableMapping {
  public:
   // Maps the file's first `bytes`.
@@ -51,8 +53,8 @@ class WritableMapping {
 
   const std::byte* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
-  // Allocates the pages of this range and returns its address, or an error if the host has no memory left. `warm` says
-  // that the pages exist already. Thread-safe.
+  // Allocates the memory pages of this range and returns its address, or an error if the host has no memory left. Pass
+  // `warm` to skip the allocation if the range has been written before. Thread-safe.
   StatusOr<std::byte*> Writable(int64_t offset, int64_t bytes, bool warm);
 
  private:

@@ -10,8 +10,8 @@
 namespace moiety {
 namespace {
 
-// Turns each expert group's node into each expert's home. A node with no expert group first takes one from a node that
-// has several.
+// Given the node of each expert group, returns the node of each expert, as LayerProblem::homes. First, any node with no
+// expert group takes one from a node that has several.
 std::vector<int> HomesOf(const LayerProblem& problem, ExpertGroups groups, std::vector<int> nodes) {
   for (int node = 0; node < problem.nodes; ++node) {
     if (std::ranges::count(nodes, node) > 0) continue;
@@ -30,6 +30,7 @@ std::vector<int> CurrentHomes(const LayerProblem& problem, ExpertGroups groups, 
     const int group = slots[slot] / groups.size;
     if (group < groups.count) ++held[group * problem.nodes + slot / (problem.slots / problem.nodes)];
   }
+  // Assigns greedily, going through the (expert group, node) pairs from the most replicas held to the fewest.
   std::vector<int> pairs(held.size());
   std::iota(pairs.begin(), pairs.end(), 0);
   std::ranges::stable_sort(pairs, [&](int a, int b) { return held[a] > held[b]; });
@@ -46,8 +47,9 @@ std::vector<int> CurrentHomes(const LayerProblem& problem, ExpertGroups groups, 
   return HomesOf(problem, groups, std::move(nodes));
 }
 
-// Balancing expert groups over nodes is the same problem as balancing experts over ranks, so it uses the same search.
-// ExpertGroups with no load pad every node to the same count.
+// Balancing expert groups over nodes is the same problem as balancing experts over ranks, so it uses the same search:
+// in the problem `outer`, each expert group plays an expert and each node a rank. Made-up expert groups with no load
+// fill the places that are left over, so that every node has the same count.
 std::vector<int> BalancedHomes(const LayerProblem& problem, ExpertGroups groups) {
   const int per_node = CeilDiv(groups.count, problem.nodes);
   std::vector<double> loads(per_node * problem.nodes);

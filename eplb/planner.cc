@@ -15,8 +15,8 @@
 namespace moiety {
 namespace {
 
-// The peak is the load of a layer's busiest rank. These three are differences in it, as fractions of the mean rank
-// load.
+// The peak is the load of a layer's busiest rank. These three say how far it is above the best that could be hoped for,
+// as fractions of the mean rank load. A kick is a random change that gets the search out of a local minimum.
 constexpr double kCloseEnough = 2e-4;      // Too small to search for.
 constexpr double kWorthKicking = 0.01;     // Large enough for Search to try kicks.
 constexpr double kWorthRebuilding = 0.01;  // Large enough for LayerPlan::Rebuild.
@@ -42,9 +42,10 @@ double LowestPeak(const LayerProblem& problem) {
   return std::max(MeanLoad(problem), std::ranges::max(nodes) / problem.ranks_per_node());
 }
 
-// Runs Descent until no step helps, then tries kicks. When ranks have few expert slots, better replica counts can often
-// be reached only through a worse peak. A kick therefore hands a random spare replica's place to another expert,
-// whatever that costs, and descends again; the result is kept if it is better.
+// Lowers the peak towards `goal`: runs Descent until no step helps, then tries kicks. When ranks have few expert slots,
+// better replica counts can often be reached only through a worse peak. A kick therefore takes a random expert slot
+// from an expert with several replicas, gives it to another expert whatever that costs, and descends again; the result
+// is kept if it is better. Every second kick gives it to an expert of the busiest rank.
 Descent Search(const LayerProblem& problem, Slots slots, double goal) {
   const double mean = MeanLoad(problem);
   const double lowest = LowestPeak(problem);
@@ -69,9 +70,9 @@ Descent Search(const LayerProblem& problem, Slots slots, double goal) {
   return best;
 }
 
-// The planning of one layer, from a valid start. The search runs ahead of slots(), which adopts a result only when its
-// gain is worth moving experts. If `start_is_live`, the start is what the ranks hold now, so that every change has a
-// cost.
+// The planning of one layer, from a valid placement `start`. It holds two placements: descent_ has the latest that the
+// search has reached, and slots() has the plan, which follows the search only when the gain is worth moving experts. If
+// `start_is_live`, the ranks hold (nearly) `start` now, so every change costs a transfer; otherwise changes are free.
 class LayerPlan {
  public:
   LayerPlan(LayerProblem problem, const Slots& start, const PlanSettings& settings, bool start_is_live)
@@ -97,6 +98,7 @@ class LayerPlan {
     return within_noise_ ? std::min(imbalance, settings_.target) : imbalance;
   }
 
+  // Takes one step of the local search. The layer is stuck once it is even, or no step helps.
   void Step() {
     stuck_ = descent_.peak() <= mean_ * (1 + kCloseEnough) || !descent_.Step();
     Offer(descent_.slots(), descent_.peak(), live_ ? kCloseEnough : 0);
@@ -121,9 +123,9 @@ class LayerPlan {
   }
 
  private:
-  // The smallest fall of the peak that is worth moving experts. Whole-numbered loads are treated as Poisson counts that
-  // were sampled twice, once for the placement in use and once now. `noise` bounds the largest sampling error of any
-  // rank, except in about 1 case of 200.
+  // The smallest fall of the peak that is worth moving experts: one that chance alone would not explain. Whole-numbered
+  // loads are treated as Poisson counts. Their variance is doubled, because the placement in use was itself planned on
+  // such counts. `noise` bounds the largest sampling error of any rank, except in about 1 case of 200.
   double Threshold() const {
     double noise = 0;
     if (std::ranges::all_of(problem_.loads, [](double load) { return load == std::floor(load); })) {
@@ -138,8 +140,8 @@ class LayerPlan {
                     std::min(noise, settings_.sure_gain * std::log2(problem_.ranks) * mean_));
   }
 
-  // Adopts `slots` if it reaches the target, or if it beats both the start by threshold_ and the best so far by
-  // `least_gain`.
+  // Makes `slots` the plan if it is the first to reach the target, or if its peak is below both the start's by
+  // threshold_ and the plan's by `least_gain`, a fraction of the mean rank load.
   void Offer(const Slots& slots, double peak, double least_gain) {
     const bool on_target = peak <= mean_ * settings_.target && peak_ > mean_ * settings_.target;
     if (!on_target && (start_peak_ - peak < threshold_ || peak_ - peak <= least_gain * mean_)) return;
@@ -163,8 +165,9 @@ class LayerPlan {
 // Improves the layers until their mean imbalance reaches `target`, always working on the worst one. It exhausts the
 // cheap steps in all layers before it rebuilds any.
 void ImproveLayers(std::deque<LayerPlan>& layers, double target) {
-  double excess = 0;
+  double excess = 0;  // The sum over layers of imbalance - target, which is positive while the mean is too high.
   std::vector<std::pair<double, size_t>> heap;
+  // Calls `advance` on the worst layer, again and again. It returns whether that layer should get another turn.
   const auto work = [&](const auto& advance) {
     excess = 0;
     heap.clear();
@@ -194,6 +197,7 @@ void ImproveLayers(std::deque<LayerPlan>& layers, double target) {
   });
 }
 
+// Plans a placement in which any expert may take any expert slot, that is, one without Placement::pooled.
 Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSettings& settings, bool keep_current) {
   MOIETY_CHECK(loads.size() == current.layers.size(), "loads and placement differ in layers");
   const bool hierarchical = IsHierarchical(settings);
@@ -219,7 +223,8 @@ Placement PlanOnePool(const Loads& loads, const Placement& current, const PlanSe
   return plan;
 }
 
-// A pool of shared experts puts the same load on every rank, so only the routed experts are planned.
+// Shared experts with expert slots of their own (Placement::pooled) put the same load on every rank, so they are taken
+// out, and put back after the routed experts have been planned.
 Placement Plan(Loads loads, const Placement& current, PlanSettings settings, bool keep_current) {
   if (current.pooled == 0) return PlanOnePool(loads, current, settings, keep_current);
   for (std::vector<double>& layer : loads) layer.resize(current.experts - current.pooled);

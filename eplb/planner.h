@@ -10,7 +10,8 @@ namespace moiety {
 
 // A gain is the amount by which a layer's imbalance (see loads.h) falls.
 struct PlanSettings {
-  // If both exceed 1, all replicas of the experts of an expert group stay on one node (see groups.h).
+  // The numbers of nodes (hosts) and of expert groups. If both exceed 1, all replicas of the experts of an expert group
+  // stay on one node (see groups.h).
   int nodes = 1;
   int groups = 1;
   int shared_experts = 0;  // How many of the last experts are shared ones, which belong to no expert group.

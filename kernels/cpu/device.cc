@@ -39,7 +39,7 @@ class HostGraph : public Graph {
   std::function<void()> work_;
 };
 
-// How many bytes of a mapping are not yet resident. The system still counts them as free, though they are spoken for.
+// How many bytes of a mapping are not yet resident. Linux still counts them as free, so Memory subtracts them.
 int64_t UntouchedBytes(void* data, int64_t bytes) {
   const int64_t page_size = sysconf(_SC_PAGESIZE);
   std::vector<unsigned char> pages(CeilDiv(bytes, page_size));
@@ -90,7 +90,7 @@ class HostDevice : public Device {
     return absl::FailedPreconditionError("the engine runs on the CPU");
   }
 
-  // With `keep` there is nothing to do, since the contents are already in host memory.
+  // Sleep with `keep` saves a device's contents in host memory. Here they are there already, so it frees nothing.
   Status Sleep(MemoryTag tag, bool keep) override {
     if (keep) return OkStatus();
     const std::lock_guard lock(mutex_);

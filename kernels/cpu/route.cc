@@ -1,5 +1,6 @@
-// Backend::Route and Backend::Pack on the CPU. Rows choose their experts in parallel. One thread then maps the choices
-// to expert slots and counts the loads. RouterRule, in kernels/expert_args.h, has the steps of the choice.
+// Backend::Route and Backend::Pack on the CPU. Rows choose their experts in parallel. One thread then maps the chosen
+// experts to expert slots and counts the loads. RouterRule, in kernels/expert_args.h, has the steps of the choice. An
+// expert's choice value, by which it is picked, is its score plus the router's bias.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -27,7 +28,7 @@ std::vector<float> ScoresOf(const float* logits, int64_t experts, RouterScore sc
     ScaleRow(1 / Exponentials(logits, experts, Largest(logits, experts), 1, scores.data()), experts, scores.data());
   } else if (score == RouterScore::kSigmoid) {
     for (int64_t e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
-  } else {
+  } else {  // sqrt(softplus(logit)), in a form that cannot overflow.
     for (int64_t e = 0; e < experts; ++e)
       scores[e] = std::sqrt(std::max(logits[e], 0.0F) + std::log1p(std::exp(-std::abs(logits[e]))));
   }
@@ -51,7 +52,8 @@ void CloseGroups(const RouterRule& rule, std::vector<float>& choices) {
   for (int i = rule.top_groups; i < rule.groups; ++i) std::fill_n(choices.begin() + order[i] * size, size, -HUGE_VALF);
 }
 
-// Returns a list of logical ids whose first top_k are the row's experts. `choices` comes in as the scores.
+// Returns a list of logical ids whose first top_k are the row's experts. The caller passes the experts' scores as
+// `choices`, and they become the choice values here.
 std::vector<int32_t> PickExperts(const RouteArgs& args, int64_t row, std::vector<float> choices) {
   const RouterRule& rule = args.rule;
   if (args.token_experts) {
@@ -64,7 +66,7 @@ std::vector<int32_t> PickExperts(const RouteArgs& args, int64_t row, std::vector
   return BestFirst(choices, rule.top_k);
 }
 
-// Writes a row's `chosen` and its first top_k weights.
+// Picks a row's top_k experts, and writes their logical ids to args.chosen and their weights to args.routes.
 void Choose(const RouteArgs& args, int64_t row) {
   const RouterRule& rule = args.rule;
   std::vector<float> logits = Widened(args.logits, row);
@@ -78,7 +80,8 @@ void Choose(const RouteArgs& args, int64_t row) {
   for (int j = 0; j < rule.top_k; ++j) RowOf(args.routes.weights, row)[j] = scores[order[j]] / divisor * rule.scale;
 }
 
-// Writes a row's expert slots and the weights of its appended routes, and adds its routes to the loads.
+// Picks a replica for each of a row's routes, writes its expert slot, and counts the route in the loads. The routes to
+// shared experts (args.appended) follow the top_k chosen ones, and get the weight 1 here.
 void Place(const RouteArgs& args, int64_t row) {
   const int top_k = args.rule.top_k;
   for (int j = 0; j < top_k + args.appended; ++j) {

@@ -29,6 +29,8 @@ constexpr int kCols = kTileCols;
 template <typename T>
 constexpr int64_t kStep = kLanes * sizeof(float) / sizeof(T);
 
+// Loads kStep<T> weights as F32. For BF16, `half` 0 gives the even elements and 1 the odd ones; PackRow puts the inputs
+// in the same order.
 template <typename T>
 HWY_INLINE Vec Widen(const T* weights, int half) {
   const Vec loaded = hn::LoadU(kFloats, reinterpret_cast<const float*>(weights));
@@ -38,6 +40,8 @@ HWY_INLINE Vec Widen(const T* weights, int half) {
   return hn::BitCast(kFloats, half == 0 ? hn::ShiftLeft<16>(bits) : hn::And(bits, hn::Set(words, 0xffff0000U)));
 }
 
+// Multiplies kStep<T> columns of kHeight input rows, from x_at on, by those of kCols weight rows, from w_at on, and
+// adds the products to sums[r * kCols + c], lane by lane.
 template <int kHeight, typename T>
 HWY_INLINE void AddStep(const float* const* x, int64_t x_at, const T* const* w, int64_t w_at, Vec* sums) {
   MOIETY_UNROLL
@@ -54,7 +58,8 @@ HWY_INLINE void AddStep(const float* const* x, int64_t x_at, const T* const* w, 
   }
 }
 
-// Stores the sum of each vector's lanes. Each round adds neighbouring lanes, and so merges two vectors into one.
+// totals[i] = the sum of the lanes of sums[i]. Each round of the recursion adds neighbouring lanes, and so merges two
+// vectors into one; kLanesEach is how many lanes each total is still spread over. It writes whole vectors to `totals`.
 template <int kCount, int kLanesEach = kLanes>
 HWY_INLINE void StoreTotals(Vec* sums, float* totals) {
   if constexpr (kLanesEach == 1) {
@@ -87,6 +92,7 @@ HWY_INLINE void DotTile(const float* const* x, const T* const* w, Range columns,
     AddStep<kHeight>(x, k, w, k, sums);
   }
   if (k < depth) {
+    // The last weights of each row are copied and padded with zeros, so that no load reads past the row's end.
     const hn::CappedTag<T, kStep<T>> tag;
     T padded[kCols][kStep<T>] = {};
     const T* rest[kCols];
@@ -100,6 +106,7 @@ HWY_INLINE void DotTile(const float* const* x, const T* const* w, Range columns,
   StoreTotals<kHeight * kCols>(sums, totals);
 }
 
+// Writes the first `cols` totals of one row of a tile to `out`, or adds them to it if `accumulate`.
 HWY_INLINE void PutTotals(const float* totals, int64_t cols, bool accumulate, float* out) {
   const hn::CappedTag<float, kCols> tag;
   if (cols == kCols && hn::MaxLanes(tag) == kCols) {
@@ -119,6 +126,7 @@ HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& 
   }
   for (int64_t j = 0; j < weight.rows; j += kCols) {
     const int64_t cols = std::min<int64_t>(kCols, weight.rows - j);
+    // A tile that reaches past the last weight row repeats its first one there, and PutTotals drops those results.
     const T* w[kCols];
     MOIETY_UNROLL
     for (int c = 0; c < kCols; ++c) w[c] = weight.as<T>() + (j + (c < cols ? c : 0)) * weight.stride;
@@ -129,8 +137,8 @@ HWY_NOINLINE void MultiplyRows(const float* const* x, int64_t rows, const View& 
   }
 }
 
-// out += a b for the tile of kHeight rows and kWidth vectors that starts at (row, col). Each vector has `last` lanes,
-// which is less than kLanes only at the right edge, where kWidth is 1.
+// out += a b for the tile of kHeight rows and kWidth vectors that starts at (row, col). Only the first `last` lanes of
+// each vector are used, which is fewer than kLanes only at the right edge of `out`, where kWidth is 1.
 template <int kHeight, int kWidth, typename T>
 HWY_INLINE void AddProductTile(const View& a, const View& b, const View& out, int64_t row, int64_t col, int64_t last) {
   float* to = out.as<float>() + row * out.stride + col;
@@ -154,6 +162,8 @@ HWY_INLINE void AddProductTile(const View& a, const View& b, const View& out, in
     StoreFloats(sums[i], last, to + i / kWidth * out.stride + i % kWidth * kLanes);
 }
 
+// out += a b for the rows from `row` on, in tiles of kHeight rows. Rows that are left over get tiles of half the
+// height.
 template <int kHeight, typename T>
 HWY_NOINLINE void AddProductFrom(int64_t row, const View& a, const View& b, const View& out) {
   constexpr int kWidth = 4;

@@ -1,4 +1,5 @@
-// Grouped-query attention. Ranks divide the query heads; with fewer KV heads than ranks, they repeat those.
+// The sublayer for grouped-query attention (GQA). The ranks of a tensor-parallel group divide the query heads and the
+// KV heads among them. With fewer KV heads than ranks, several ranks hold the same KV head.
 #include "runtime/layers/attention.h"
 #include "runtime/layers/linear.h"
 
@@ -35,7 +36,7 @@ class GroupedAttention final : public Sublayer {
                                            {q_.begin / config_.head_dim, q_.size / config_.head_dim});
     }
     cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = config_.window});
-    builder.NeedScratch(2 * q_.size + 2 * kv_.size);
+    builder.NeedScratch(2 * q_.size + 2 * kv_.size);  // For each row: Q, K, V and the heads' outputs.
   }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
@@ -65,8 +66,9 @@ class GroupedAttention final : public Sublayer {
   }
 
  private:
-  // Normalises over all heads, which are spread over the tensor-parallel group. Averaging the ranks' mean squares is
-  // right for repeated KV heads too, since each is repeated equally often.
+  // Applies one RMS norm to the queries, or the keys, of all heads together. The heads are spread over the
+  // tensor-parallel group, so the ranks average their mean squares. That is right even if several ranks hold the same
+  // KV head, since every KV head is then held equally often.
   void NormOverGroup(const Step& step, View values, const Storage& weight) const {
     const int ranks = step.group->size();
     step.backend->Norm({.x = values,

@@ -45,7 +45,7 @@ struct EngineOptions {
   bool serving = false;  // Adapters and weights may arrive later.
   std::vector<NamedAdapter> lora_modules;
   bool fully_sharded_loras = false;
-  int max_loras = -1;  // -1 is "not given"; 0 reserves no slots.
+  int max_loras = -1;  // -1 is "not given"; 0 reserves no adapter slots.
   int max_lora_rank = 0;
   int max_cpu_loras = 0;
   int64_t max_cpu_lora_bytes = 0;

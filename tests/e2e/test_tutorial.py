@@ -30,7 +30,7 @@ def run(device, tmp_path, monkeypatch):
         assert settings.keys() <= names.keys()
         names |= settings
         exec(compile("\n".join(PROGRAM), "the tutorial", "exec"), names)
-        assert (tmp_path / "sorter" / "adapter_model.safetensors").exists()
+        assert (tmp_path / "adder" / "adapter_model.safetensors").exists()
         return names
 
     return run
