@@ -22,7 +22,7 @@ for name in moiety kernels_test; do
 done
 
 tar -c --exclude=__pycache__ --exclude='*.egg-info' --exclude='*.cc' --exclude='*.h' \
-  LICENSE pyproject.toml python scripts launch/slurm bench examples tests/conftest.py tests/e2e | tar -x -C "$pack"
+  LICENSE pyproject.toml docs python scripts launch/slurm bench examples tests/conftest.py tests/e2e | tar -x -C "$pack"
 { git describe --always --dirty 2>/dev/null || echo unknown; } >"$pack/COMMIT"
 tar -czf "$build/moiety-pack.tar.gz" -C "$build" --transform 's/^pack/moiety-pack/' pack
 echo "Wrote $build/moiety-pack.tar.gz ($(du -h "$build/moiety-pack.tar.gz" | cut -f1))."

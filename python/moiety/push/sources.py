@@ -75,9 +75,9 @@ def is_lazy(source: Any) -> bool:
 
 def weight_source(source: Any) -> Source:
     if isinstance(source, str | os.PathLike):
-        if (beside := Path(source, "adapter_config.json")).exists():
+        if (marker := Path(source, "adapter_config.json")).exists():
             raise Error(
-                f"{beside} marks an adapter, which push_weights would ignore; send it with push_adapter, and move it "
+                f"{marker} marks an adapter, which push_weights would ignore; send it with push_adapter, and move it "
                 "out of the folder to push base weights from there"
             )
         return Folder(Path(source), "model")
