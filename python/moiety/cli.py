@@ -127,7 +127,8 @@ def _push(client: Client, args: argparse.Namespace) -> None:
     elif (args.folder / "adapter_config.json").exists():
         raise Error(f"{args.folder} holds an adapter; give it a name with --adapter NAME")
     else:
-        version = client.push_weights(args.folder, partial=args.partial, progress=sys.stderr.isatty(), **options)
+        options |= {"partial": args.partial, "allow_mismatch": args.allow_mismatch}
+        version = client.push_weights(args.folder, progress=sys.stderr.isatty(), **options)
         print(f"the base weights are at version {version}")
 
 
@@ -170,6 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("folder", type=Path)
     command.add_argument("--adapter", metavar="NAME", help="push a PEFT adapter under this name")
     command.add_argument("--partial", action="store_true", help="the folder holds only some base weights")
+    command.add_argument("--allow-mismatch", action="store_true", help="its config differs on purpose")
     command.add_argument("--version", type=int, help="default: one more than before")
     command.add_argument("--if-version", type=int, help="refuse unless this is the live version")
     command.add_argument("--running", choices=["finish", "keep", "recompute", "abort"], help="for unfinished requests")

@@ -194,6 +194,17 @@ def test_a_pushed_adapter_is_a_model_and_labels_its_tokens(api, engine):
     assert reply.choices[0].versions == [dict(start=0, end=reply.usage.completion_tokens, base=0, adapter=7)]
 
 
+def test_the_served_name_is_refused_while_an_adapter_has_it_too(api, engine):
+    engine.push_adapter("tiny", bundled.SHOUT_ADAPTER)
+    try:
+        with pytest.raises(openai.BadRequestError, match="both the base model and an adapter"):
+            api.completions.create(**GREEDY)
+        assert api.chat.completions.create(model="french", messages=CHAT, max_tokens=1).choices
+    finally:
+        engine.unload_adapter("tiny")
+    assert api.completions.create(**GREEDY).choices[0].versions[0]["adapter"] is None
+
+
 def test_echo_scores_a_prompt(api, engine):
     text = "Sort two é one."
     [sample] = engine.generate([text], max_tokens=1, prompt_logprobs=2)

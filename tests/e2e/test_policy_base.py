@@ -14,6 +14,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
 from moiety.push.policy_check import PolicyCheck
@@ -283,6 +284,37 @@ def test_trainer_ranks_compare_their_own_shards_and_raise_together(tmp_path):
         finally:
             for trainer in trainers:
                 trainer.kill()
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])  # With and without tied embeddings.
+def test_the_usual_set_ups_of_a_trainer_pass(family):
+    folder = tiny_model(family)
+
+    def lora(base=None, **config):
+        config.setdefault("target_modules", ["o_proj"])
+        return peft.get_peft_model(base or load_model(folder), peft.LoraConfig(r=2, **config))
+
+    with serve(folder) as client:
+        for targets in ("all-linear", ["embed_tokens", "lm_head"]):
+            client.push_adapter("policy", lora(target_modules=targets))
+        for wrap in (checkpoint_wrapper, lambda layer: torch.compile(layer, backend="eager")):
+            model = lora()
+            layers = model.base_model.model.model.layers
+            for number, layer in enumerate(layers):
+                layers[number] = wrap(layer)
+            client.push_adapter("policy", model)
+
+        model = lora(modules_to_save=["lm_head"])
+        with model.disable_adapter():  # TRL's two ways to compute the reference policy.
+            pass
+        model.add_adapter("ref", model.peft_config["default"])
+        for name in ("ref", "default"):
+            model.set_adapter(name)
+        client.push_adapter("policy", model)
+
+        base = peft.prepare_model_for_kbit_training(in_bitsandbytes(folder, **NF4))
+        base.config.output_router_logits = True
+        assert client.push_adapter("policy", lora(base, target_modules="all-linear")) == 6
 
 
 def test_a_model_that_is_more_than_its_base_and_adapter_is_refused():

@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import pytest
 
 import moiety
-from rig.adapters import random_adapter
+from moiety.push.transaction import Transaction
+from rig.adapters import random_adapter, random_peft_model
 from rig.engine import serve
-from rig.models import tiny_model
+from rig.models import load_model, tiny_model
 
 PROMPT = [[1, 2, 3]]
 
@@ -53,6 +55,40 @@ def test_base_weights_of_another_run_under_the_same_version_raise(runs):
                 await client.generate(PROMPT, max_tokens=2)
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("name", ["policy", None])
+def test_a_trainer_that_gives_no_version_does_not_sample_another_runs_later_push(runs, name):
+    first, second = runs
+    model = load_model(tiny_model("llama"))
+    model = random_peft_model(model, ("attention",)) if name else model
+
+    def push(client):
+        return client.push_adapter(name, model) if name else client.push_weights(model)
+
+    assert (push(first), push(second)) == (1, 2)
+    with pytest.raises(moiety.Error, match="also pushed version 2"):
+        first.generate(PROMPT, adapter=name, max_tokens=2)
+    assert second.generate(PROMPT, adapter=name, max_tokens=2)
+    push(first)
+    with moiety.Client(first.address) as sampler:
+        for client in (first, sampler):
+            assert client.generate(PROMPT, adapter=name, max_tokens=2)
+
+
+def test_another_runs_version_raises_during_a_push_of_the_next(runs):
+    first, second = runs
+    first.push_adapter("policy", adapter(0), version=5)
+    second.push_adapter("policy", adapter(1), version=5)
+    run = Transaction.run
+
+    def sampling_meanwhile(*arguments):
+        with pytest.raises(moiety.Error, match="also pushed version 5"):
+            first.generate(PROMPT, adapter="policy", max_tokens=2)
+        return run(*arguments)
+
+    with mock.patch.object(Transaction, "run", sampling_meanwhile):
+        assert first.push_adapter("policy", adapter(0), version=6) == 6
 
 
 def test_a_run_may_repeat_its_own_version_while_it_samples(runs):

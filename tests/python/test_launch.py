@@ -124,6 +124,14 @@ def test_commands_push_generate_chat_and_report():
         assert refused.returncode == 1 and "--adapter NAME" in refused.stderr and "Traceback" not in refused.stderr
 
 
+def test_the_push_command_takes_another_config_only_on_purpose():
+    with moiety.launch(bundled.MODEL, args=[*CPU, "--hf-overrides", '{"rms_norm_eps": 0.125}']) as engine:
+        push = "-m", "moiety", "push", bundled.MODEL, "--address", engine.address
+        refused = python(*push)
+        assert refused.returncode == 1 and "rms_norm_eps" in refused.stderr
+        assert "version 1" in python(*push, "--allow-mismatch").stdout
+
+
 def test_a_misspelt_flag_or_field_is_named_with_the_nearest(capsys):
     for arguments, hint in [(["status", "--wacth"], "--watch"), (["chat", "--api-key", "secret"], "--api-key-file")]:
         with pytest.raises(SystemExit, match="2"):

@@ -92,6 +92,12 @@ class Routes:
             return Job(request, adapter, self._tokenizer, self._engine.facts)
 
         job = await asyncio.to_thread(prepare)
+        if job.request.model == self._name and self._name in await caller.adapters():
+            raise ApiError(
+                f"{self._name!r} names both the base model and an adapter; push the adapter under another name and "
+                "unload this one, or restart the gateway with another --served-model-name",
+                param="model",
+            )
         if job.request.stream:
             return await _stream(http, job, caller)
         async with contextlib.aclosing(job.run(caller)) as progress:

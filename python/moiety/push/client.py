@@ -90,7 +90,7 @@ class WeightsClient:
 
         with _drained(source) as source:
             options = UploadOptions(transport, connections, progress)
-            return self.__push(ranks, request, prepare, None if allow_mismatch else check, options)
+            return self.__push(ranks, request, prepare, None if allow_mismatch else check, options, source)
 
     def push_weights(
         self,
@@ -145,7 +145,7 @@ class WeightsClient:
 
         with _drained(source) as source:
             options = UploadOptions(transport, connections, progress)
-            pushed = self.__push(ranks, request, prepare, None if allow_mismatch else check, options, baseline)
+            pushed = self.__push(ranks, request, prepare, None if allow_mismatch else check, options, source, baseline)
         if baseline:
             baseline.version, self.__baseline = pushed, baseline
         return pushed
@@ -203,9 +203,13 @@ class WeightsClient:
         prepare: Callable[[], sources.Source],
         check_policy: Callable[[], None] | None,
         options: UploadOptions,
+        given: Any,
         baseline: Baseline | None = None,
     ) -> int:
-        """`prepare` fills in `request`. It runs here so that an error on one trainer rank is raised on all."""
+        """`prepare` fills in `request`, and makes a source of what the caller has `given`.
+
+        It runs here so that an error on one trainer rank is raised on all.
+        """
         started = time.monotonic()
         ranks.attempt(lambda: _check_upload_options(options))
         source = ranks.attempt(prepare)
@@ -214,9 +218,12 @@ class WeightsClient:
         if check_policy is not None:
             check_policy()
         target = request.adapter.name if request.HasField("adapter") else None
-        with self._own_commits.pushing(target):
+        version = request.version if request.HasField("version") else None
+        # A trainer that gives no version has no step of its own by which to recognise another run's samples.
+        sole_trainer = version is None and hasattr(given, "state_dict")
+        with self._own_commits.pushing(target, version):
             report = Transaction(self.__engine, ranks, request, options, baseline, started).run(source)
-            self._own_commits.record(target, report.version, report.commit_id)
+            self._own_commits.record(target, report.version, report.commit_id, sole_trainer=sole_trainer)
         self.last_push = report
         return report.version
 

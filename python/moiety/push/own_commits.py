@@ -17,31 +17,43 @@ class OwnCommits:
 
     def __init__(self) -> None:
         self._ids: dict[str | None, dict[int, set[int]]] = {}  # By target and version.
-        self._pushing: list[str | None] = []
+        self._newest: dict[str | None, int] = {}  # For the targets of which this client expects no later version.
+        self._pushing: list[tuple[str | None, int | None]] = []
 
     @contextlib.contextmanager
-    def pushing(self, target: str | None) -> Iterator[None]:
-        """Suspends the check of a target, since a sample of the new commit may arrive before its id does."""
-        self._pushing.append(target)
+    def pushing(self, target: str | None, version: int | None) -> Iterator[None]:
+        """Suspends the check of a version, since a sample of the new commit may arrive before its id does.
+
+        `version` is None if the engine will choose it.
+        """
+        self._newest.pop(target, None)
+        self._pushing.append((target, version))
         try:
             yield
         finally:
-            self._pushing.remove(target)
+            self._pushing.remove((target, version))
 
-    def record(self, target: str | None, version: int, commit_id: int) -> None:
+    def record(self, target: str | None, version: int, commit_id: int, *, sole_trainer: bool) -> None:
+        """With `sole_trainer`, any later version is another run's until this client pushes again."""
         self._ids.setdefault(target, {}).setdefault(version, set()).add(commit_id)
+        if sole_trainer:
+            self._newest[target] = version
 
     def forget(self, adapter: str) -> None:
         """For a name that this client gives up, or gives to a copy."""
         self._ids.pop(adapter, None)
+        self._newest.pop(adapter, None)
 
     def check(self, response: engine_pb2.GenerateResponse, adapter: str) -> None:
-        """Raises if a sample has a version that this client pushed, but came from other weights."""
+        """Raises if a sample that should have come from this client's weights came from others."""
         for span in (span for output in response.outputs for span in output.versions):
             labels = (None, span.base, span.base_commit_id), (adapter, span.adapter, span.adapter_commit_id)
             for target, version, commit_id in labels:
-                own = None if target in self._pushing else self._ids.get(target, {}).get(version)
-                if own and commit_id not in own:
+                if (target, version) in self._pushing or (target, None) in self._pushing:
+                    continue
+                own = self._ids.get(target, {}).get(version)
+                foreign = commit_id not in own if own else version > self._newest.get(target, version)
+                if foreign:
                     what = "the base weights" if target is None else f"the adapter {target!r}"
                     raise Error(
                         f"a sample came from other weights than this client pushed: another client has also pushed "
