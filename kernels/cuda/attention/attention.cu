@@ -1,3 +1,5 @@
+// Chooses the kernels for each attention call, from its shapes and alignment, and launches them in order. stages.cuh
+// declares them.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/stages.cuh"
 
@@ -41,7 +43,8 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
                                  .width = static_cast<int>(args.latent.cols),
                                  .value_width = static_cast<int>(args.kv_b.in()),
                                  .scale = args.scale};
-  // The top-k of decode rows leaves most of the GPU idle.
+  // For decode rows the selection's top-k kernel leaves most of the GPU idle, so the two kernels that prepare the
+  // queries run at the same time as it ("beside" it).
   const bool beside = select != nullptr && batch.spans.empty() && HasWholeChunks(args.q) &&
                       (args.nope_dim | args.rope.table.cols) % kChunk == 0;
   if (select != nullptr) Select(context, batch, *select, beside);

@@ -1,4 +1,7 @@
-// Grouped-query attention for spans. A block takes 128 queries of one key head through their pages, four at a time.
+// Grouped-query attention for prefill rows, and the kernel that first appends their keys and values to the KV cache.
+//
+// An attention block takes 128 queries of one KV head through their pages, four pages in each step. Its Order
+// parameter, InOrder or AsInDecode, decides which pages a step has and how the partial results are merged.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
@@ -13,7 +16,9 @@ constexpr int kQueries = kWarps * kWarpRows;
 constexpr int kStages = 3;
 constexpr int kStageRows = kStepPages * 2 * kPageSize;
 
-// From `first_row` on, prepares the keys and values in the cache, and the spans' queries in place.
+// Normalises and rotates the query and key heads of the rows from `first_row` on, with a few lanes for each head (see
+// heads.cuh), and appends the keys and values to the cache. The queries of prefill rows are rewritten in place. Those
+// of decode rows are left alone, since the decode kernel prepares them itself.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, AttentionArgs args, int first_row) {
   LaunchDependents();
@@ -31,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, Att
   chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
 }
 
-// Pages from first to last, in one softmax.
+// The default order: visits the pages from first to last, in a single online softmax.
 template <int kWidth>
 class InOrder {
  public:
@@ -62,7 +67,9 @@ class InOrder {
   RunningOutput<kWidth> output_;
 };
 
-// The order of a deterministic decode (work.cuh): split by split, and in each stream by stream.
+// The order for --deterministic. It visits pages and merges partial results exactly as a deterministic decode does, so
+// a token gets the same bits from either: split by split, and within a split stream by stream (work.cuh defines both).
+// A step is kStepPages pages of one stream, and a round is one segment of every split.
 template <int kWidth>
 class AsInDecode {
  public:
@@ -73,7 +80,7 @@ class AsInDecode {
       : first_page_(first_page),
         last_page_(last_page),
         stream_steps_((last_page / kRoundPages - first_page / kRoundPages + 1) * kSegmentSteps),
-        // An odd number of words apart, against bank conflicts.
+        // The threads' totals lie an odd number of words apart, to avoid bank conflicts.
         total_(*reinterpret_cast<RunningOutput<kWidth>*>(shared + threadIdx.x * (kSharedBytes / kThreads))) {
     total_ = {};
   }
@@ -128,7 +135,7 @@ class AsInDecode {
   int stream_steps_;
   RunningOutput<kWidth> stream_;
   RunningOutput<kWidth> split_;
-  RunningOutput<kWidth>& total_;  // There are no registers left for it.
+  RunningOutput<kWidth>& total_;  // In shared memory, since no registers are left for it.
 };
 
 template <int kWidth, typename Order>

@@ -1,6 +1,7 @@
-// The launches that attention is put together from.
+// Declares the kernel launches that attention.cu puts together, and the helpers that those kernels share.
 //
-// A page of the grouped-query cache is [kv_heads][K, V][kPageSize][head_dim]; a latent page is [kPageSize][width].
+// A page of the grouped-query cache is [kv_heads][K, V][kPageSize][head_dim]. A page of the latent cache is
+// [kPageSize][width].
 #pragma once
 
 #include "kernels/cuda/chunks.cuh"
@@ -8,7 +9,7 @@
 
 namespace moiety::cuda {
 
-// An AttentionBatch as kernels see it.
+// An AttentionBatch in the form that a kernel takes as a parameter. `rows` counts decode and prefill rows together.
 struct AttentionRows {
   int decode_rows;
   int rows;
@@ -34,14 +35,15 @@ struct AttentionRows {
   }
 };
 
-// Reads an index of the batch from L2, since L1 may be out of date until WaitForInputs.
+// Reads a position, sequence index or page number before WaitForInputs(). It reads from L2, since L1 may hold a stale
+// value until then.
 __device__ __forceinline__ int ReadIndex(const int32_t* at) {
   int value;
   asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
 
-// PagedEntries::RowOf, for a kernel that has not waited yet.
+// PagedEntries::RowOf, for use before WaitForInputs().
 __device__ __forceinline__ int64_t ReadRowOf(const PagedEntries& cache, int sequence, int entry) {
   const int32_t* pages = static_cast<const int32_t*>(cache.page_table.data) + sequence * cache.page_table.stride;
   return int64_t{ReadIndex(pages + entry / cache.entries_per_page)} * cache.entries_per_page +
@@ -52,8 +54,10 @@ __device__ __forceinline__ void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A kernel that runs `beside` the end of a selection has its inputs when it starts, and reads them from L2. Its last
-// block waits afterwards, so that the next kernel's wait still covers all earlier ones.
+// For a kernel launched with `beside`, which runs at the same time as the selection's top-k kernel (see Select in
+// attention.h). Its inputs are complete when it starts, so it reads them from L2 without WaitForInputs(). But it must
+// not finish before the top-k does, or the next kernel's wait would no longer cover that. So its last block ends with
+// this call.
 __device__ __forceinline__ void WaitIfLastBlock() {
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) WaitForInputs();
 }
@@ -68,8 +72,10 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
   return static_cast<Bf16*>(args.cache.data) + (page * args.kv_heads + kv_head) * 2 * kPageSize * args.head_dim;
 }
 
-// Grouped-query attention for heads of 64 or 128 in whole chunks. Decode rows append their own keys,
-// which is enough unless they share sequences; all others are appended first.
+// Grouped-query attention on tensor cores, for heads of 64 or 128 in aligned views. AppendAhead first appends the
+// prefill rows' keys and values to the cache. AttendDecodeRows appends its rows' own, except that decode rows that
+// share sequences are appended ahead too. AttendSpans attends for prefill rows, and in deterministic mode gives the
+// same bits as decoding.
 void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
@@ -77,7 +83,8 @@ void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArg
 // Grouped-query attention for any shape.
 void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 
-// Attention in which all heads share their keys, and a value is the start of its key.
+// The operands of attention in which all heads share their keys, and a value is the first `value_width` of its key's
+// `width` channels. Latent and gathered attention both come down to this.
 struct LatentProblem {
   Bf16* queries;  // A row's heads are `width` apart, here and in `out`.
   int64_t query_stride;
@@ -92,14 +99,16 @@ struct LatentProblem {
 };
 inline constexpr int kFastLatentWidth = 576;
 inline constexpr int kFastLatentValueWidth = 512;
-// For those widths, or for keys that are no wider than such values; all in whole chunks.
+// AttendLatent runs on tensor cores. It needs aligned views, values of kFastLatentValueWidth, and keys of that width or
+// of kFastLatentWidth. AttendLatentPlainly takes any shape.
 void AttendLatent(Context& context, const AttentionRows& rows, const LatentProblem& problem);
 void AttendLatentPlainly(Context& context, const AttentionRows& rows, const LatentProblem& problem);
 
 // Appends the rows to the cache and writes the rotated part of each query.
 void AppendLatent(Context& context, const AttentionRows& rows, const LatentAttentionArgs& args,
                   const LatentProblem& problem, bool beside);
-// The two halves of kv_b, adapters included: into the queries' latent part, and from there to `args.out`.
+// The products with the two halves of kv_b, adapters included. AbsorbKeys writes the latent part of problem.queries.
+// ProjectValues turns the attention results, which replace those queries, into `args.out`.
 void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem, bool beside);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
 

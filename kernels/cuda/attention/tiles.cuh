@@ -1,4 +1,5 @@
-// BF16 tiles in shared memory, and a warp's share of attention over them.
+// The building blocks of tensor-core attention: BF16 tiles in shared memory, and one warp's online softmax for 16
+// queries. Scores and outputs stay in registers, laid out as the results of Mma (see primitives.cuh).
 #pragma once
 
 #include "kernels/cuda/attention/softmax.cuh"
@@ -8,28 +9,30 @@ namespace moiety::cuda {
 
 inline constexpr int kWarpRows = 16;  // The rows of one matrix instruction.
 
-// Rows of kWidth values, a multiple of 64. Chunks are shuffled within each 128 bytes, against bank conflicts.
+// A matrix in shared memory with rows of kWidth values, a multiple of 64. Within each 128 bytes of a row, the 16-byte
+// chunks are permuted by the row's number ("swizzled"), to avoid bank conflicts.
 template <int kWidth>
 struct Tile {
   static constexpr int kRowBytes = kWidth * sizeof(Bf16);
   static constexpr int kRowChunks = kWidth / kChunk;
   uint32_t address;
 
-  // `first` is a multiple of 8.
+  // The tile that starts at row `first`, which must be a multiple of 8.
   __device__ Tile From(int first) const { return {address + first * kRowBytes}; }
   __device__ uint32_t At(unsigned row, unsigned chunk) const {
     return address + row * kRowBytes + chunk / 8 * 128 + ((chunk ^ row) % 8) * 16;
   }
 
-  // Each loads rows [0, 16) and columns [16 * step, 16 * step + 16). As the left operand of Mma:
+  // These three load rows [0, 16) and columns [16 * step, 16 * step + 16) into a warp's registers. This one loads them
+  // as the left operand of Mma, as for queries.
   __device__ __forceinline__ void LoadLeft(int step, uint32_t (&fragment)[4]) const {
     LoadMatrices(fragment, OfLane(lane() % 16, lane() / 16, step));
   }
-  // As two right operands, where a row is an output:
+  // As two right operands, where each row of the tile gives one output, as for keys.
   __device__ __forceinline__ void LoadRightByOutput(int step, uint32_t (&fragment)[4]) const {
     LoadMatrices(fragment, OfLane(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, step));
   }
-  // As two right operands, where a column is an output:
+  // As two right operands, where each row of the tile is one input, as for values.
   __device__ __forceinline__ void LoadRightByInput(int step, uint32_t (&fragment)[4]) const {
     LoadMatricesTransposed(fragment, OfLane(lane() % 16, lane() / 16, step));
   }
@@ -50,7 +53,8 @@ __device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value
                : "memory");
 }
 
-// A warp starts to copy a page's keys or values. Tokens from `tokens` on may hold NaN, and become zeros.
+// One warp starts to copy a page's keys or values. Only the first `tokens` are read; the others may hold NaN, and
+// become zeros.
 template <int kWidth>
 __device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from, int tokens) {
   constexpr int kRowChunks = Tile<kWidth>::kRowChunks;
@@ -62,13 +66,13 @@ __device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from,
   }
 }
 
-// The positions that a thread's two rows see.
+// The first and last positions that each of a thread's two queries may attend to.
 struct Visible {
   int first[2];
   int last[2];
 };
 
-// Hides scores of positions that are not visible. `scores` starts at `position`.
+// Sets the scores of positions that are not visible to -inf. The first column of `scores` is `position`.
 template <int kCount>
 __device__ __forceinline__ void Mask(float (&scores)[kCount][4], int position, const Visible& visible) {
 #pragma unroll
@@ -89,14 +93,16 @@ __device__ __forceinline__ float RowMax(const float (&scores)[kCount][4], int ha
   return WarpMax<4>(max);
 }
 
-// 16 rows of kWidth outputs, laid out as Mma's results. A thread has rows lane / 4 and 8 more, its two halves.
+// The state of a warp's online softmax (see softmax.cuh) for 16 queries with kWidth outputs each. A thread holds parts
+// of queries lane / 4 and lane / 4 + 8, which a `half` of 0 or 1 selects.
 template <int kWidth>
 struct RunningOutput {
-  float max[2] = {kNoScore, kNoScore};  // Scaled, in powers of two.
+  float max[2] = {kNoScore, kNoScore};  // The largest score so far, times the scale and log2(e).
   float sum[2] = {};                    // Over this thread's columns of the scores, until SumLanes.
   float values[kWidth / 8][4] = {};
 
-  // Turns scores, whose rows' maxima are `highest`, into weights. Rows that see none of them keep their bits.
+  // Replaces scores, whose maximum for each query is `highest`, with their softmax weights, and rescales each query's
+  // earlier outputs to its new maximum. A query that sees none of these positions is left exactly as it was.
   template <int kCount>
   __device__ __forceinline__ void Weigh(float (&scores)[kCount][4], const float (&highest)[2], float scale) {
     float decay[2];
@@ -139,7 +145,7 @@ struct RunningOutput {
     sum[1] = WarpSum<4>(sum[1]);
   }
 
-  // Writes a row as it is, or divided by its sum.
+  // Store writes a query's unnormalised outputs, for a later merge. Finish writes its final ones.
   __device__ __forceinline__ void Store(int half, float* row) const {
 #pragma unroll
     for (int n = 0; n < kWidth / 8; ++n) {
@@ -156,7 +162,8 @@ struct RunningOutput {
   }
 };
 
-// One softmax step over kPages pages of consecutive positions, each 16 keys and then 16 values.
+// One step of the online softmax, over kPages pages of consecutive positions from `position`. In `pages`, each has its
+// 16 keys and then its 16 values.
 template <int kPages, int kWidth>
 __device__ __forceinline__ void AttendPages(const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages, int position,
                                             bool masked, const Visible& visible, float scale,

@@ -1,4 +1,10 @@
-// Chooses the kernels for each call.
+// Chooses the kernels and tile sizes for each call of Linear, Route and Experts. product.h defines the terms.
+//
+// - Up to 8 tokens with BF16 weights take the matrix-vector kernels, which only have to stream the weights.
+// - Dense BF16 products of more than 16 tokens without adapters take cuBLASLt.
+// - The rest take the tiled kernel, after Shrink if they have adapters, or the generic kernel if they are not aligned.
+//
+// Experts on the tiled kernel is four steps: sort the routes, the gate and up product, the down product, and combine.
 #include "kernels/cuda/gemm/gemm.h"
 
 #include <algorithm>
@@ -11,7 +17,8 @@
 namespace moiety::cuda {
 namespace {
 
-// Our own kernels load weights while earlier ones finish; the library is faster once the tokens need several tiles.
+// Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. But cuBLASLt is faster once the
+// tokens need several tiles.
 constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
@@ -59,7 +66,8 @@ Product ProductOf(const View& x, const Weight& weight, const View& bias, const L
   };
 }
 
-// Narrow tiles spread a small product over more multiprocessors, but each reads the weights from L2 again.
+// Chooses the tile size of a dense product. Tiles of few rows spread a small product over more multiprocessors, but
+// each reads the weights from L2 again.
 Rows DenseRows(int count, const Weight& weight, int multiprocessors) {
   const int64_t outputs = weight.out();
   const auto too_narrow = [&](int rows) {
@@ -76,7 +84,8 @@ Rows DenseRows(int count, const Weight& weight, int multiprocessors) {
   return {.count = count, .tile_rows = tile_rows, .max_tiles = static_cast<int>(CeilDiv(count, tile_rows))};
 }
 
-// Wide enough that most experts need one tile, so that their weights are read once.
+// The rows in a tile of an experts' product: enough that most experts need only one tile, so that their weights are
+// read once.
 int ExpertTileRows(const ExpertsArgs& args) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
   if (args.gate_up.packed() || args.down.packed())
@@ -104,7 +113,7 @@ View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
   return {scratch.Take<uint16_t>(rows * stride), DType::kBF16, rows, cols, stride};
 }
 
-// When deterministic, only kernels whose sums have one order at every batch size run: the tiled and the generic one.
+// When deterministic, only the tiled and the generic kernel run, since they sum in the same order at every batch size.
 class CudaGemm final : public Gemm {
  public:
   CudaGemm(Context& context, const BackendOptions& options)
@@ -150,7 +159,8 @@ class CudaGemm final : public Gemm {
     gate_up.gated = true;
     gate_up.activation = args.activation;
     if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread) {
-      // Each row is read so often that a copy in sorted order, which tensor maps can reach, pays for itself.
+      // Each token is read once for every tile of outputs. With this many, it pays to copy the tokens into sorted
+      // order, where TMA can load them. `y` is free until the down product.
       Spread(context_, args, sorted, y);
       gate_up.x = y.as<uint16_t>();
       gate_up.x_stride = y.stride;

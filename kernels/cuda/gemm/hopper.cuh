@@ -1,4 +1,7 @@
-// Hopper's asynchronous instructions: barriers in shared memory, tensor copies and wgmma.
+// Wrappers of Hopper's asynchronous PTX instructions:
+// - mbarrier, a barrier in shared memory that can also wait for copies to land;
+// - tensor copies (TMA), in which one thread starts the copy of a whole box of a matrix into shared memory;
+// - wgmma, a matrix product that a warpgroup (four warps) starts together, and waits for later.
 #pragma once
 
 #include <cuda.h>
@@ -9,14 +12,16 @@ namespace moiety::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// Tiles in shared memory have rows of 64 BF16 values whose 16-byte chunks are swizzled, and start on 1,024 bytes.
+// A tile in shared memory is aligned to 1,024 bytes, and has rows of 64 BF16 values. The eight 16-byte chunks of a row
+// are permuted by the row's number ("swizzled"), as TMA and wgmma expect, to avoid bank conflicts.
 inline constexpr int kTileInputs = 64;
 inline constexpr int kTileRowBytes = 128;
 __device__ __forceinline__ uint32_t Swizzled(int row, int chunk) {
   return row * kTileRowBytes + (chunk ^ (row & 7)) * 16;
 }
 
-// Barrier 0 is __syncthreads. A number known only at run time would make the block reserve all sixteen.
+// Synchronises one warpgroup on a named barrier. Barrier 0 is taken by __syncthreads. The number is a template
+// argument, since one known only at run time would make the block reserve all sixteen barriers.
 template <int kBarrier>
 __device__ __forceinline__ void SyncWarpgroup() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupSize) : "memory");
@@ -25,13 +30,15 @@ __device__ __forceinline__ void SyncWarpgroup() {
 // Orders this thread's ordinary accesses to shared memory with those of wgmma and tensor copies.
 __device__ __forceinline__ void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// An mbarrier. A phase ends when the number of arrivals given to Init has been counted, and the next phase then begins.
+// A waiter names the phase that it waits for by its parity, 0 for the first.
 class Barrier {
  public:
   __device__ void Init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
   __device__ void Arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  // The phase then also waits for `bytes` of tensor copies.
+  // Arrives, and makes the phase also wait for `bytes` of tensor copies. Expect does the latter alone.
   __device__ void ArriveExpecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -42,7 +49,8 @@ class Barrier {
   __device__ void ArriveAfterCopies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
-  // Only for waits on this block's own threads, which are short: one that is not ends the kernel with an error.
+  // Only for waits on this block's own threads, which are short. A wait that goes on too long is a bug, and ends the
+  // kernel with an error.
   __device__ void Wait(uint32_t parity) {
     for (int tries = 0; !Passed(parity); ++tries) {
       if (tries == 1 << 24) __trap();
@@ -93,9 +101,11 @@ __device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first
                : "memory");
 }
 
-// Describes 16 columns of a swizzled tile to wgmma: groups of 8 rows lie 1,024 bytes apart.
-// The whole warp calls with one address, which lets the compiler keep the arithmetic on it out of the threads'
-// registers.
+// The descriptor by which wgmma reads an operand from a swizzled tile. At(bytes) selects 16 columns. Groups of 8 rows
+// lie 1,024 bytes apart.
+//
+// The whole warp must construct it with the same address. The shuffle tells the compiler so, which lets it keep the
+// descriptor in the warp's uniform registers.
 class TileDescriptor {
  public:
   __device__ explicit TileDescriptor(uint32_t address)
@@ -111,7 +121,8 @@ class TileDescriptor {
   uint32_t low_;
 };
 
-// Keeps the compiler from moving uses of the sums across the instructions that hand them to wgmma and back.
+// Keeps the compiler from moving reads or writes of these registers across this point. wgmma uses them asynchronously,
+// which the compiler does not know.
 template <int kCount>
 __device__ __forceinline__ void Pin(float (&sums)[kCount]) {
 #pragma unroll
@@ -122,9 +133,9 @@ __device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
 #pragma unroll
   for (uint32_t& pair : operand) asm volatile("" : "+r"(pair)::"memory");
 }
-// Comes between writing registers and a wgmma that reads them.
+// Must come between writing registers and a wgmma that reads them.
 __device__ __forceinline__ void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-// Ends a group of wgmma, and waits for the one before.
+// Commits the wgmma issued so far as a group, and waits for the group before it.
 __device__ __forceinline__ void OverlapWgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
 }

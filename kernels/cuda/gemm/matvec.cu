@@ -1,4 +1,10 @@
-// Dense and expert products for a few tokens, bound by reading the weights once.
+// Matvec and ExpertMatvec: dense and expert products for up to 8 tokens, with BF16 weights. With so few tokens, a
+// product takes as long as reading its weights once, so these kernels are built to keep memory busy. A block computes
+// 16 weight rows for all tokens, with the inputs split among its warps (see stream.cuh).
+//
+// ExpertMatvec is two kernels, GateUpKernel and DownKernel. It has at most 32 routes, so it needs no sort: lane l of
+// each warp holds route l. With adapters (kAdapted), the grid has extra blocks and each block an extra warp, as
+// matvec_adapters.cuh describes.
 #include <algorithm>
 
 #include "kernels/cuda/gemm/matvec_adapters.cuh"
@@ -10,7 +16,8 @@ constexpr int kMostWarps = 8;
 constexpr int MostThreads(bool adapted) { return (kMostWarps + (adapted ? 1 : 0)) * kWarpSize; }
 static_assert(kMatvecRows == kSkinnyTokens && kMatvecRoutes == kWarpSize);
 
-// A hint for L2 while earlier kernels finish. They may still be writing the slots, hence the range check.
+// Prefetches a shrink task's rows of A into L2 while earlier kernels finish. Those may still be writing the tokens'
+// adapter slots, so the value read may be garbage and is checked.
 __device__ void PrefetchTask(const Product& p, const ShrinkTask& task) {
   const int slot = __ldcg(p.adapters.token_slots + task.route);
   if (slot < 0 || slot >= p.adapters.slots) return;
@@ -52,7 +59,8 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
   }
 }
 
-// An expert's first route leads: it does the work of all routes to that expert, so each weight is read once.
+// The operands of ExpertMatvec. The first route to an expert is its "leading" route, whose blocks do the work of all
+// routes to that expert, so that each weight is read once.
 struct FewRoutes {
   const Bf16* x;
   const int32_t* slots;
@@ -66,12 +74,15 @@ struct FewRoutes {
   const Bf16* gate_up;
   const Bf16* down;
   Activation activation;
-  Bf16* activations;  // [leading route][token][width], times the token's weight for that expert, or 0 without one.
+  // [leading route][token][width]: the activations, already multiplied by the token's weight for that expert. They are
+  // 0 for a token that did not choose it.
+  Bf16* activations;
   Bf16* out;
   int64_t out_stride;
 };
 
-// The local slot of route Lane(), or -1.
+// The expert of route Lane(), counted from this rank's first expert slot. -1 if it is on another rank, or there is no
+// such route.
 __device__ int LaneExpert(const FewRoutes& p) {
   const int slot = Lane() < p.tokens * p.per_token ? __ldcg(p.slots + Lane()) : -1;
   return slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1;
@@ -81,7 +92,8 @@ __device__ float LaneWeight(const FewRoutes& p) {
   return Lane() < p.tokens * p.per_token ? __ldcg(p.weights + Lane()) : 0.0F;
 }
 
-// A block makes 8 activations for one route. Gate and up rows are paired so that one lane gets both sums.
+// A block computes 8 activations of one route's expert, for all tokens, and exits if that route does not lead. Its 16
+// weight rows are 8 gate rows and their 8 up rows, so that one lane gets both sums of an activation.
 template <bool kAdapted>
 __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     GateUpKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
@@ -129,7 +141,8 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
   }
 }
 
-// A block makes 16 outputs: one product whose inputs are the activations of all chosen experts, end to end.
+// A block computes 16 outputs for all tokens. The weighted sum over experts is one long product, whose inputs are the
+// activations of all the chosen experts, end to end.
 template <bool kAdapted>
 __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     DownKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
@@ -184,8 +197,8 @@ FewAdapters PlanAdapters(Context& context, Scratch& scratch, const Adapters& ada
 template <typename Parameters>
 using StreamKernel = void (*)(Parameters, FewAdapters, Stream);
 
-// The rings of a multiprocessor's blocks fill about half of its shared memory, so that the next kernel's fit beside
-// them.
+// Chooses the warps and the rings' depth, and launches. The rings of a multiprocessor's blocks are sized to about half
+// of its shared memory, so that the next kernel can start while this one runs.
 template <typename Parameters>
 void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> bare, StreamKernel<Parameters> adapted,
                   int64_t blocks, int64_t spans, const Parameters& parameters, const FewAdapters& adapters,

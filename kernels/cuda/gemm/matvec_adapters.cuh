@@ -1,35 +1,41 @@
-// Adapters inside the kernels for a few tokens, where a kernel of their own would take as long as the product.
+// LoRA inside the matrix-vector kernels, where a kernel of its own would take as long as the base product.
 //
-// The grid's first blocks shrink, and count in global memory. Each other block has one more warp, which waits for that
-// count and expands while the rest stream the weights. Blocks start in order, so those awaited are never shut out.
+// The grid's first blocks shrink (multiply the tokens by A) and count themselves in global memory when done. Every
+// other block has one extra warp, which waits for that count and expands (multiplies by B) while the other warps stream
+// the base weights. Blocks start in order, so a waiting block never keeps a shrinking one off the GPU.
 #pragma once
 
 #include "kernels/cuda/gemm/stream.cuh"
 
 namespace moiety::cuda {
 
+// The adapters of a product of up to 8 tokens, as the kernels of matvec.cu take them.
 struct FewAdapters {
   Adapters adapters;
   int tokens;
   int per_token;
-  int shrinkers;  // Blocks: for each route, part and 16 of max_rank.
-  Bf16* shrunk;   // [route][part][token][max_rank], for the first route of each expert and adapter.
-  // Finished shrinkers in the high half, finished blocks in the low. The last block sets it back to zero.
+  int shrinkers;  // How many blocks shrink: one for each route, part, and 16 rows of A.
+  // [route][part][token][max_rank]. Of the routes that share an expert and an adapter, only the first, their "leading"
+  // route, is filled in.
+  Bf16* shrunk;
+  // Counts finished shrinking blocks in its high 32 bits, and all finished blocks in its low 32. The last block resets
+  // it to zero.
   unsigned long long* progress;
 };
 
-// The bits of `routes` that are `token`'s.
+// Of the routes in the bit mask `routes`, those that belong to `token`.
 __device__ __forceinline__ unsigned RoutesOfToken(unsigned routes, int per_token, int token) {
   return routes & (kAllLanes >> (kWarpSize - per_token) << (token * per_token));
 }
 
-// One thread of every block calls, after the wait for the kernel's inputs and any for the shrinkers.
+// Counts this block as finished. One thread of every block must call, after WaitForInputs() and after the block's wait
+// for the shrinking blocks, if it has one.
 __device__ __forceinline__ void CountBlock(const FewAdapters& p) {
   const unsigned long long step = blockIdx.x < p.shrinkers ? (1ULL << 32) + 1 : 1;
   if (static_cast<unsigned>(atomicAdd(p.progress, step)) + 1 == gridDim.x) atomicExch(p.progress, 0);
 }
 
-// What a shrinking block has to do.
+// A shrinking block's task: 16 rows of A, for one route and part.
 struct ShrinkTask {
   __device__ explicit ShrinkTask(const FewAdapters& p) {
     const int pieces = (p.adapters.max_rank + kSkinnyOutputs - 1) / kSkinnyOutputs;
@@ -40,10 +46,10 @@ struct ShrinkTask {
 
   int route;
   int part;
-  int first;  // Row of A.
+  int first;  // The first of those rows.
 };
 
-// A warp's view of the adapters: lane l has route l.
+// The adapters of all routes, held by one warp: lane l has that of route l.
 class LaneAdapters {
  public:
   // `expert` is -1 for a lane without a route, or whose route does not concern this block.
@@ -53,7 +59,8 @@ class LaneAdapters {
     peers_ = __match_any_sync(kAllLanes, matrix_);
   }
 
-  // The whole block calls. `x` has the tokens as the task's route sees them.
+  // Does a shrinking block's task. The whole block must call. `x` has every token's input to the expert of the task's
+  // route.
   __device__ __forceinline__ void Shrink(const ShrinkTask& task, const Stream& stream, const Bf16* x, int in) const {
     const int matrix = __shfl_sync(kAllLanes, Leads() ? matrix_ : -1, task.route);
     const LoraFactors f = matrix >= 0 ? *Record(matrix, task.part) : LoraFactors{};
@@ -79,8 +86,8 @@ class LaneAdapters {
     if (Lane() == 0) CountBlock(p_);
   }
 
-  // Adds all routes' terms to `sums`, whose rows are the 8 weight rows from `low` on and the 8 from `high` on. A
-  // route's bias counts `bias_weight` times.
+  // Adds the adapter terms of all routes to `sums`, whose 16 rows are the 8 weight rows from `low` on and the 8 from
+  // `high` on. The adapter bias of this lane's route is multiplied by `bias_weight`. One warp calls.
   __device__ __forceinline__ void Expand(int low, int high, float bias_weight, float (&sums)[4]) const {
     const Adapters& adapters = p_.adapters;
 #pragma unroll 1
@@ -104,7 +111,7 @@ class LaneAdapters {
     const Bf16* b;
     const float* bias;
     int rank;
-    int first;  // The weight row of B's first.
+    int first;  // The weight row that B's first row adds to.
     int rows;
   };
 
@@ -144,7 +151,8 @@ class LaneAdapters {
     }
   }
 
-  // A step is 16 of one leading route's rank. The loads of several are in flight together.
+  // Adds B * shrunk for every leading route. Each Mma covers 16 of one route's LoRA rank, and the loads for kAtOnce of
+  // them are in flight together.
   __device__ __forceinline__ void AddProducts(const Term& own, int part, int low, int high, float (&sums)[4]) const {
     constexpr int kAtOnce = 4;
     const bool works = Leads() && own.rank > 0;
@@ -160,7 +168,7 @@ class LaneAdapters {
     }
     WaitForShrinkers();
     const int token = Lane() / 4;
-    int done = 0;  // Of the first route left.
+    int done = 0;  // How much of the LoRA rank of the first route in `left` is done.
     while (left != 0) {
       uint2 b[kAtOnce][2] = {};
       uint2 x[kAtOnce] = {};
@@ -195,8 +203,8 @@ class LaneAdapters {
   }
 
   const FewAdapters& p_;
-  int matrix_;      // The slot and expert, as an index of the table; or -1.
-  unsigned peers_;  // The lanes with the same.
+  int matrix_;      // This lane's adapter slot and expert, as an index into the table, or -1.
+  unsigned peers_;  // The mask of the lanes that have the same matrix_.
 };
 
 }  // namespace moiety::cuda

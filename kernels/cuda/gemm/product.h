@@ -1,4 +1,13 @@
-// One matrix product as the kernels of this folder see it, and the functions that launch them.
+// Describes one matrix product to the kernels of this folder, and declares the functions that launch them.
+//
+// The terms that the kernels share:
+// - A route is a pair of a token and one of its experts. In a dense product, each token counts as one route.
+// - A row of the product is one output vector. A dense product has one for each token. An experts' product has one for
+//   each route to this rank's experts, sorted by expert.
+// - A tile is a run of rows that use the same expert, and so the same weight matrix.
+// - A gated product has gate rows and then up rows in its weight, and outputs the activation of the two.
+// - A packed weight is a quantised one, stored as codes and scales.
+// - Shrinking is an adapter's first stage, scale * A x; see kernels/lora_args.h.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +18,15 @@
 
 namespace moiety::cuda {
 
-// Consecutive rows that share a matrix.
+// A tile: `count` rows from `first`, which all use `expert`, counted from this rank's first expert slot.
 struct alignas(16) RowTile {
   int32_t expert = 0;
   int32_t first = 0;
   int32_t count = 0;
 };
 
-// The rows of a product: tokens for a dense one, and for experts the routes, sorted by slot on the device.
+// The rows of a product, and their tiles. For experts, SortRoutes writes the lists on the device, so the host knows
+// only upper bounds.
 struct Rows {
   int count = 0;      // Tokens, or all their routes, whether or not they stay on this rank.
   int per_token = 1;  // Route r belongs to token r / per_token.
@@ -25,11 +35,13 @@ struct Rows {
   const RowTile* tiles = nullptr;  // Null for a dense product, as are the next two.
   const int32_t* tile_count = nullptr;
   const int32_t* routes = nullptr;  // Each row's route.
-  // An earlier kernel has waited for the sort before letting its dependents start, so the lists above may be read
-  // before WaitForInputs. A kernel that finds this false must do the same for those after it.
+  // Whether the lists above are complete when this product's kernel starts, so that it may read them before
+  // WaitForInputs(). That holds once some earlier kernel has waited for the sort before it let later ones start. A
+  // kernel that finds this false must do that itself, with SettleRows.
   bool settled = true;
 };
 
+// LoraArgs as the kernels take it. `token_slots` has each token's adapter slot, or -1.
 struct Adapters {
   const LoraFactors* table = nullptr;
   const int32_t* token_slots = nullptr;
@@ -48,15 +60,17 @@ struct Product {
   const uint16_t* x = nullptr;
   int64_t x_stride = 0;
   bool x_sorted = false;  // x has a row for each of the product's rows, rather than for each token.
-  // The kernel before is Shrink's, and waited for x before letting its dependents start. So the base product can run
-  // beside it, and only the adapters' stages wait.
+  // Whether x is complete when the kernel starts. It is if the previous kernel is Shrink's and has already waited for
+  // x. The base product can then run at the same time as the shrink, and only the adapters' stages wait for that.
   bool x_ready = false;
-  bool fp8_tokens = false;          // x is rounded to FP8 for the base product. Only with FP8 weights.
-  const float* x_scales = nullptr;  // [rows of x][groups], once PrepareTokens has made x pairs of FP8 codes.
+  bool fp8_tokens = false;  // x is rounded to FP8 for the base product. Only with FP8 weights.
+  // [rows of x][groups of kFp8Group inputs]. Set once PrepareTokens has quantised x, each of whose 16-bit elements then
+  // holds two FP8 codes.
+  const float* x_scales = nullptr;
   WeightFormat format = WeightFormat::kPlain;
   const void* weight = nullptr;
   const void* scales = nullptr;
-  int scale_shift = 0;  // The logarithm of Weight::scale_rows.
+  int scale_shift = 0;  // log2 of Weight::scale_rows.
   int experts = 1;
   int in = 0;
   int out = 0;  // Columns of y.
@@ -68,7 +82,8 @@ struct Product {
   void* y = nullptr;
   int64_t y_stride = 0;
   bool y_f32 = false;
-  int32_t* next_work = nullptr;  // A zeroed counter from which blocks draw their work. Without one they take turns.
+  // A zeroed counter from which blocks take their next piece of work. If null, the pieces are dealt to them in turn.
+  int32_t* next_work = nullptr;
 };
 
 constexpr int WeightRowsOf(const Product& p) { return p.gated ? 2 * p.out : p.out; }
@@ -98,17 +113,19 @@ inline constexpr int kLargeTileRows = 128;
 inline constexpr int kHugeTileRows = 256;
 constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows ? 128 : 64; }
 
-// Any shape, slowly.
+// The slow fallback, for any shape and alignment.
 void GenericProduct(Context& context, const Product& product);
-// Points product.x at a copy in `scratch`, if TiledProduct needs one: shuffled for MXFP4 weights, or quantised.
-// Adapters must have read x by then.
+// If TiledProduct needs x in another form (reordered for MXFP4 weights, or quantised), makes that copy in `scratch` and
+// points product.x at it. Shrink must come first, since adapters read the original.
 void PrepareTokens(Context& context, Scratch& scratch, Product& product);
-// wgmma. Each output is summed in one order, whatever the tile size and the other rows. With packed weights a tile has
-// at most kLargeTileRows rows.
+// The main kernel, on wgmma. It sums each output in the same order whatever the tile size and the other rows, so it is
+// deterministic. With packed weights a tile may have at most kLargeTileRows rows.
 void TiledProduct(Context& context, const Product& product);
-// Dense and plain, at most kMatvecRows rows. Adapters here and in ExpertMatvec have no reducer and no replacements.
+// A dense product of a BF16 weight and at most kMatvecRows rows, with its adapters in the same kernel. Here and in
+// ExpertMatvec, the adapters must have no reducer and no replacements.
 void Matvec(Context& context, const Product& product);
-// At most kMatvecRows tokens and kMatvecRoutes routes, plain and aligned operands, no biases.
+// All of Backend::Experts, for at most kMatvecRows tokens and kMatvecRoutes routes. The operands must be aligned, and
+// the weights BF16 and without biases.
 void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down);
 
 // Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.
@@ -117,19 +134,20 @@ void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& produc
 struct SortedRoutes {
   Rows rows;
   const int32_t* row_of_route = nullptr;  // -1 for a route that is not on this rank.
-  int32_t* work_counters = nullptr;       // Two, zeroed.
+  int32_t* work_counters = nullptr;       // Two zeroed counters, for the Product::next_work of each product.
 };
+// Sorts the routes to this rank's experts by expert, and cuts them into tiles of at most `tile_rows`.
 SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows);
 // Copies each token of args.x, which must be aligned, to its rows of `sorted_x`.
 void Spread(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& sorted_x);
 // args.out = (or +=) the weighted sum of each token's rows of `y`, which is BF16 in sorted order.
 void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sorted, const View& y);
 
-// FusedRoute needs a cluster of 8 blocks, which a small share of a GPU may not hold.
+// Whether the GPU can run FusedRoute, whose cluster of 8 blocks may not fit in a small share of a GPU.
 bool CanFuseRoute();
-// The router's product and its choice in one kernel. The operands must be aligned.
+// All of Backend::Route in one kernel: the logits, and the choice of experts. The operands must be aligned.
 void FusedRoute(Context& context, const RouteArgs& args);
-// The choice alone, from args.logits.
+// Only the choice of experts, from args.logits.
 void SelectRoutes(Context& context, const RouteArgs& args);
 
 }  // namespace moiety::cuda

@@ -1,4 +1,13 @@
-// The first adapter stage: shrunk = scale * A x. The second is part of the base product.
+// Shrink: the first stage of LoRA, shrunk[route, part] = scale * A x, for each row that has an adapter. The second
+// stage, the product with B, is part of the base product's kernel. product.h defines the terms.
+//
+// A is small, so the work is cut into "pieces" of 16 rows of one adapter's A, times the rows of a block that use that
+// adapter (its "members"). There are three kernels:
+// - ShrinkKernel splits each piece's inputs among a block's warps (see skinny.cuh).
+// - ExpertShrinkKernel gives each piece to one warp, for many experts with a few rows each.
+// - GenericShrinkKernel is the fallback for unaligned operands.
+//
+// If the adapters are sharded, the results are written in F32, summed over ranks, and then rounded to BF16.
 #include <algorithm>
 
 #include "kernels/cuda/gemm/stream.cuh"
@@ -8,7 +17,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Where results go: F32 if they are yet to be summed over ranks.
+// Where results go: to `partial` if they must still be summed over ranks, and otherwise to `whole`.
 struct Shrunk {
   float* partial;
   Bf16* whole;
@@ -22,17 +31,19 @@ struct Shrunk {
   }
 };
 
-// This block's rows, at most `most` of one tile.
+// This block's rows: at most `most` of them, from one tile. The count is not positive if there are none.
 __device__ RowTile BlockRows(const Rows& rows, int most) {
   const int pieces = (rows.tile_rows + most - 1) / most;
   const int index = blockIdx.x / pieces;
   const int skipped = blockIdx.x % pieces * most;
   const int tiles = TileCount(rows);
-  const RowTile tile = TileAt(rows, index);  // Read beside the count; beyond it, it holds anything.
+  // Loaded without waiting for the count. Past the count it is garbage, and not used.
+  const RowTile tile = TileAt(rows, index);
   return {tile.expert, tile.first + skipped, index < tiles ? min(most, tile.count - skipped) : 0};
 }
 
-// A hint for L2 while earlier kernels finish. They may still be writing the slots, hence the range check.
+// Prefetches the adapters' factors into L2 while earlier kernels finish. Those may still be writing the tokens' adapter
+// slots, so `slot` may be garbage and is checked.
 __device__ void PrefetchFactors(const Product& p, int expert, int slot) {
   constexpr int kMostValues = 1 << 17;
   const bool leads = __ffs(__match_any_sync(kAllLanes, slot)) - 1 == Lane();
@@ -42,13 +53,15 @@ __device__ void PrefetchFactors(const Product& p, int expert, int slot) {
   if (p.experts == 1) Prefetch(f.b, min(f.b_rows * f.rank, kMostValues), Warp(), Warps());
 }
 
-// The inputs of the row that lane `row` has, if that is among `members`. The whole warp calls.
+// Each lane holds the `origin` of one row. This returns the input vector of lane `row`'s, or null if that lane is not
+// in the mask `members`. The whole warp must call.
 __device__ const Bf16* MemberRow(const Product& p, int row, unsigned members, const RowOrigin& origin) {
   const int x_row = FromLane(row, origin.x_row);
   return (members >> row & 1) != 0 ? p.x + x_row * p.x_stride : nullptr;
 }
 
-// A warp stores elements [first, first + 16) for the members among the 8 rows from lane `base` on.
+// One warp stores elements [first, first + 16) of the shrunk vectors, for the members among the 8 rows from lane `base`
+// on. Elements that another rank computes get zeros.
 __device__ __forceinline__ void StoreSums(const Product& p, const LoraFactors f, int first, int base, unsigned members,
                                           const RowOrigin& origin, const float (&sums)[4], const Shrunk& shrunk) {
 #pragma unroll
@@ -84,8 +97,8 @@ __device__ void ShrinkRows(const Product& p, const LoraFactors& f, int first, un
   __syncthreads();
 }
 
-// A block has 8 * kGroups rows, one to a lane, and part blockIdx.y. The blocks along z share out the work: a piece for
-// each adapter among those rows and each 16 of its rank.
+// A block takes 8 * kGroups rows, one for each lane, and adapter part blockIdx.y. Blocks that differ only in blockIdx.z
+// take turns at the pieces of those rows.
 template <int kGroups>
 __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
   const bool dense = p.rows.tiles == nullptr;
@@ -111,7 +124,7 @@ __global__ void __maxnreg__(kGroups < 4 ? 80 : 128) ShrinkKernel(const __grid_co
   }
 }
 
-// One warp's whole product, with as many loads in flight as its registers hold.
+// One warp computes a whole piece, with as many loads in flight as its registers hold.
 __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16* x, float (&sums)[4]) {
   constexpr int kLoads = 6;
 #pragma unroll 1
@@ -140,7 +153,7 @@ constexpr int kExpertWarps = 4;
 constexpr int kExpertDepth = 3;
 constexpr int kExpertRingBytes = kExpertWarps * kExpertDepth * kSlotRows * kSpanBytes;
 
-// The same through shared memory, for the arguments of StoreSums.
+// As MultiplyAlone, but through a ring of buffers in shared memory. The arguments are those of StoreSums.
 __device__ __forceinline__ void StreamAlone(const Product& p, const LoraFactors& f, int first, int base,
                                             unsigned members, const RowOrigin& origin, float (&sums)[4]) {
   const Bf16* rows[kSlotRows / 2];
@@ -157,9 +170,12 @@ __device__ __forceinline__ void StreamAlone(const Product& p, const LoraFactors&
   stream.MultiplyGathered(rows, p.in, p.x, sums);
 }
 
-// For many experts with a few rows each. A block has a tile and part blockIdx.y, and each warp takes whole pieces.
-// The rows' slots are older than the sort. The kernel straight after the sort streams; a later one starts beside a
-// tiled product, which leaves it no shared memory.
+// For many experts with a few rows each. A block takes one tile and adapter part blockIdx.y, and each of its warps
+// takes whole pieces. The tokens' adapter slots were written before the sort, so they can be read as early as the
+// sort's lists.
+//
+// The gate and up shrink comes straight after the sort, and streams through shared memory (kStreams). The down shrink
+// starts while a tiled product still holds nearly all shared memory, so it loads into registers.
 template <bool kStreams>
 __global__ void __maxnreg__(kStreams ? 96 : 112) ExpertShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
   SettleRows(p.rows);
@@ -192,7 +208,7 @@ __global__ void __maxnreg__(kStreams ? 96 : 112) ExpertShrinkKernel(const __grid
   WaitForInputs();
 }
 
-// For unaligned operands: a warp to an element.
+// A block takes one row and part, and a warp computes one element at a time.
 __global__ void __launch_bounds__(kThreads) GenericShrinkKernel(const __grid_constant__ Product p, Shrunk shrunk) {
   SettleRows(p.rows);
   WaitForInputs();
@@ -232,7 +248,7 @@ dim3 GridOf(const Product& p, int block_rows, int sharers = 1) {
   return dim3(p.rows.max_tiles * Blocks(p.rows.tile_rows, block_rows), p.adapters.parts, sharers);
 }
 
-// The number of warps sets the order of the sums, so it depends on the weight alone.
+// The number of warps decides the order of the sums. For determinism it must not depend on the number of rows.
 template <int kGroups>
 void LaunchShrinkKernel(Context& context, const Product& p, const Shrunk& shrunk, int sharers) {
   const int threads = p.rows.tiles == nullptr && p.in > kThreads / kWarpSize * kSpan ? 2 * kThreads : kThreads;
@@ -268,7 +284,7 @@ void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& produc
   auto* fours = reinterpret_cast<float4*>(shrunk.partial);
   const LaunchShape by_fours = {Blocks(count / 4, kThreads), kThreads};
   if (reduce != nullptr) Launch(context, "zero shrunk", ZeroKernel, by_fours, fours, count / 4);
-  // The kernel then waits for x before it lets the product start.
+  // This makes the shrink kernel wait for x before it lets the base product start, which Product::x_ready relies on.
   if (product.rows.tiles == nullptr && reduce == nullptr) product.rows.settled = false;
   LaunchShrink(context, product, shrunk);
   product.x_ready = !product.rows.settled && reduce == nullptr;

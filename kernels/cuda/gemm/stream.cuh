@@ -1,5 +1,6 @@
-// Sixteen weight rows times up to eight tokens. Each warp streams its share of the inputs through a ring of its own in
-// shared memory, which keeps far more bytes in flight than registers and L1 can.
+// The core of the matrix-vector kernels: multiplies 16 weight rows by up to 8 tokens. The input dimension is cut into
+// spans, which are dealt in turn to a block's warps. Each warp streams its spans through its own ring of buffers in
+// shared memory, which keeps far more bytes in flight than registers and L1 can. (This Stream is not a CUDA stream.)
 #pragma once
 
 #include "kernels/cuda/gemm/skinny.cuh"
@@ -8,29 +9,31 @@ namespace moiety::cuda {
 
 inline constexpr int kSpanBytes = kSpan * sizeof(Bf16);
 inline constexpr int kMostStreamDepth = 4;
-inline constexpr int kSlotRows = kSkinnyOutputs + kSkinnyTokens;  // At the most.
+inline constexpr int kSlotRows = kSkinnyOutputs + kSkinnyTokens;  // The rows of a full buffer.
 
-// The operands of one span of inputs, from its first input on.
+// Where the operands of one span lie in global memory. Each pointer is at the span's first input.
 struct Span {
   const Bf16* low;   // Weight rows 0 to 7.
   const Bf16* high;  // Rows 8 to 15.
   const Bf16* x;
-  int inputs;  // Those from here to the end of a row. The rest of the span reads as zeros.
+  int inputs;  // How many inputs a row has from here to its end. The rest of the span reads as zeros.
 };
 
 __device__ __forceinline__ int SpansOf(int inputs) { return (inputs + kSpan - 1) / kSpan; }
 
 struct Stream {
-  int warps;  // That stream. The sums of any others are added to theirs.
-  int depth;
+  int warps;  // How many warps stream. The sums of any other warps in the block are added to theirs.
+  int depth;  // Buffers in a warp's ring.
   int tokens;
   int64_t weight_stride;
   int64_t x_stride;
 
+  // The size of one buffer. The names in this file call a ring's buffer a slot.
   __host__ __device__ int SlotBytes() const { return (kSkinnyOutputs + tokens) * kSpanBytes; }
 
-  // Leaves in warp 0 the product over spans locate(0) to locate(spans - 1), which have `rows` weight rows. Only
-  // weights are read before the wait for the kernel's inputs.
+  // Multiplies the spans locate(0) to locate(spans - 1), which have `rows` weight rows, and leaves the block's total in
+  // warp 0's `sums`. The whole block must call. It calls WaitForInputs() itself, after starting to copy its first
+  // weights.
   template <typename Locate>
   __device__ __forceinline__ void Multiply(int spans, int rows, Locate locate, float (&sums)[4]) const {
     extern __shared__ float4 rings[];
@@ -62,8 +65,9 @@ struct Stream {
     SumOverWarps(sums, rings);
   }
 
-  // One warp's own product, with kSkinnyTokens tokens, on inputs that it has waited for. Entry i of `rows` is this
-  // lane's source for row 2i + Lane() / 16 of a slot; null reads as zeros. `anywhere` is some valid address.
+  // One warp's own product, with kSkinnyTokens tokens, on inputs that it has already waited for. Entry i of `rows` is
+  // this lane's source for row 2i + Lane() / 16 of a buffer, where the tokens follow the weight rows; null reads as
+  // zeros. `anywhere` is some valid address.
   __device__ __forceinline__ void MultiplyGathered(const Bf16* const (&rows)[kSlotRows / 2], int inputs,
                                                    const Bf16* anywhere, float (&sums)[4]) const {
     extern __shared__ float4 rings[];
@@ -91,7 +95,8 @@ struct Stream {
   }
 
  private:
-  // A slot has the 16 weight rows and then the tokens, swizzled for ldmatrix.
+  // Where a 16-byte chunk lies in a buffer, which holds the 16 weight rows and then the tokens. A row's chunks are
+  // permuted by the row's number ("swizzled"), so that ldmatrix has no bank conflicts.
   __device__ static uint32_t Offset(int row, int chunk) { return row * kSpanBytes + (chunk ^ (row & 7)) * 16; }
 
   __device__ void CopyWeights(uint32_t slot, const Span& span, int rows) const {
@@ -122,7 +127,7 @@ struct Stream {
     __syncwarp();
   }
 
-  // Missing tokens repeat the last.
+  // Adds one buffer's product to `sums`. With fewer than 8 tokens, the last one stands in for those that are missing.
   __device__ void MultiplySlot(uint32_t slot, float (&sums)[4]) const {
     const int token_row = kSkinnyOutputs + min(Lane() % 8, tokens - 1);
 #pragma unroll

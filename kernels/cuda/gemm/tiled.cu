@@ -1,4 +1,5 @@
-// The persistent wgmma product, dense or grouped by expert. tiled_ring.cuh describes how it works.
+// TiledProduct: the kernel's entry point, its tensor maps, and the choice of tile shape and of the ring's depth.
+// tiled_ring.cuh describes the design and its terms.
 #include <algorithm>
 #include <string>
 
@@ -8,8 +9,8 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kSharedBytes = 228 << 10;  // Of a multiprocessor.
-constexpr int kReservedBytes = 1 << 10;  // By the system, for each block.
+constexpr int kSharedBytes = 228 << 10;  // The shared memory of a multiprocessor.
+constexpr int kReservedBytes = 1 << 10;  // What CUDA itself takes of that for each block.
 constexpr int kSpareBytes = 8 << 10;
 
 template <typename Shape>
@@ -35,7 +36,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups == 1 ? 3 :
   }
 }
 
-// The first axis counts bytes if `codes`, and otherwise BF16 values.
+// Fills in a tensor map, which describes an array to TMA. The first axis counts bytes if `codes` is set, and otherwise
+// BF16 values.
 bool Encode(Context& context, CUtensorMap& map, const void* data, bool codes, int axes, const cuuint64_t* sizes,
             const cuuint64_t* strides, const cuuint32_t* box) {
   static const auto encode = MOIETY_DRIVER_ENTRY(cuTensorMapEncodeTiled);
@@ -58,8 +60,9 @@ bool DescribeTokens(Context& context, const Product& p, unsigned box_rows, CUten
   return Encode(context, map, p.x, false, 2, sizes, strides, box);
 }
 
-// Axes: input, row, gate or up, group of 8 rows, expert. A gated box thus alternates 8 gate rows and their 8 up rows,
-// which wgmma hands to one thread. A plain weight has only inputs, rows and experts.
+// The weight's tensor map has five axes: input, row, gate or up, group of 8 rows, and expert. A box of a gated weight
+// thus alternates 8 gate rows and their 8 up rows, so that wgmma gives a gate and its up value to the same thread. A
+// weight that is not gated uses only the axes of inputs, rows and experts.
 bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, unsigned box_bytes, CUtensorMap& map) {
   const bool codes = p.format != WeightFormat::kPlain;
   const cuuint64_t row = WeightRowBytes(p);
@@ -81,11 +84,12 @@ void LaunchTiled(Context& context, const Product& p) {
   const int64_t work = static_cast<int64_t>(p.rows.max_tiles) * output_tiles;
   if (work == 0) return;
   const bool dense = p.rows.tiles == nullptr;
-  // A whole box for an expert's one or two rows would take as much from L2 as its packed weights.
+  // TMA copies whole boxes. For an expert with one or two rows, a box of tokens would read as much from L2 as its
+  // packed weights do, so those rows are gathered.
   const bool few_rows = Shape::kPacked && p.rows.tile_rows <= kSmallTileRows;
   const bool in_order = (dense || (p.x_sorted && !few_rows)) && !p.adapters.replaces;
-  // Narrow tiles wait on memory, so two blocks share a multiprocessor and leave room for a small kernel beside them.
-  // Expanding MXFP4 as fast as it arrives takes the warps of three.
+  // With few rows a block mostly waits for memory, so two share a multiprocessor, and leave some shared memory for a
+  // small kernel to run with them. MXFP4 needs the warps of three blocks to expand its codes as fast as they arrive.
   const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kMxfp4 ? 3 : 2;
   const int blocks_each = static_cast<int>(std::min<int64_t>(CeilDiv(work, context.multiprocessors()), most_blocks));
   const int spare = most_blocks == 2 ? kSpareBytes : 0;

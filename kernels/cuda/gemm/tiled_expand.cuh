@@ -1,16 +1,17 @@
-// Expanding a stage's packed weights to BF16, in the registers from which wgmma takes its 64-row operand.
+// Expands a stage's packed weights to BF16 for the tiled product, straight into the registers from which wgmma takes
+// its 64-row operand.
 //
-// A code's bits are moved, unchanged, to the sign and the lowest exponent bits of a BF16 number. That is the code's
-// value times a tiny power of two, subnormal codes included, and one multiplication applies the scale and undoes the
-// power. The factor of a large scale would overflow, so all results are too small by kLargestScale until the sums are
-// complete.
+// A code's bits are moved, unchanged, to the sign and the lowest exponent bits of a BF16 number. That number is the
+// code's value times a tiny power of two, even for subnormal codes. One multiplication then applies the scale and
+// undoes the power. The factor for a large scale would overflow, so all results are kept too small by a factor of
+// kLargestScale until the sums are complete.
 #pragma once
 
 #include "kernels/cuda/gemm/tiled_ring.cuh"
 
 namespace moiety::cuda {
 
-// One thread's operands for the 64 inputs of a token tile: Mma's a, four times.
+// One thread's share of the weights for the 64 inputs of a token tile: four operands in the layout of Mma's a.
 using Fragments = uint32_t[4][4];
 
 __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
@@ -19,7 +20,8 @@ __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   return product;
 }
 
-// One number of a pair, twice. Written so, it becomes part of the instruction that uses it.
+// Returns a pair that holds number `which` of `pair` twice. In this form, the compiler folds the selection into the
+// instruction that uses the result.
 __device__ __forceinline__ uint32_t Repeated(uint32_t pair, int which) {
   uint16_t halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -32,7 +34,8 @@ __device__ __forceinline__ T ReadShared(const char* at) {
   return *reinterpret_cast<const T*>(at);
 }
 
-// `first_row` is the warp's first of the stage's weight rows. A thread has rows lane / 4 and lane / 4 + 8 from there.
+// Expands one warp's 16 weight rows of the current stage, which start at `first_row`. A thread takes rows lane / 4 and
+// lane / 4 + 8 of those.
 template <typename Shape, Operands = Shape::kOperands>
 class Expander;
 
@@ -72,12 +75,13 @@ class Expander<Shape, Operands::kFp8Weights> {
  private:
   const char* codes_;
   uint32_t offset_;
-  uint32_t leading_[2];  // A row's factor is the sum of two BF16 numbers.
+  uint32_t leading_[2];  // For precision, each row's F32 factor is split into two BF16 numbers that sum to it.
   uint32_t trailing_[2];
 };
 
-// Exact. A thread takes one word of each group, and pairs nibble i with nibble i + 4, which costs four instructions a
-// pair where neighbours would cost six. The tokens must be in that order too: see PrepareTokens.
+// MXFP4 weights expand exactly. Of each group of 32 codes a thread takes one word, and pairs nibble i with nibble
+// i + 4, which costs four instructions a pair where neighbours would cost six. PrepareTokens puts the tokens'
+// inputs in that same order.
 template <typename Shape>
 class Expander<Shape, Operands::kMxfp4Weights> {
  public:
