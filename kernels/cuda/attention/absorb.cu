@@ -134,7 +134,7 @@ __device__ __forceinline__ void StoreResults(const float (&sums)[kSide / 8][4], 
 }
 
 template <bool kKeys>
-__global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool beside) {
+__global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool overlaps_top_k) {
   extern __shared__ __align__(128) char product_memory[];
   LaunchDependents();
   const int first_col = blockIdx.x * kSide;
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(kThreads) ProductKernel(Product product, bool 
   }
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
-  if (!beside) WaitForInputs();
+  if (!overlaps_top_k) WaitForInputs();
   for (int step = 0; step < kStages - 1; ++step) fetch_rows(step);
 
   float sums[kSide / 8][4] = {};
@@ -283,7 +283,8 @@ __global__ void __launch_bounds__(kThreads) AdapterKernel(Product product, LoraA
 }
 
 template <bool kKeys>
-void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x, const Stack& out, bool beside) {
+void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x, const Stack& out,
+              bool overlaps_top_k) {
   const View& weights = args.kv_b.values;
   const int first_row = kKeys ? 0 : args.nope_dim;
   const int head_rows = args.nope_dim + args.value_dim;
@@ -294,7 +295,7 @@ void Multiply(Context& context, const LatentAttentionArgs& args, const Stack& x,
          {{Blocks(out.cols, kSide), Blocks(args.heads), Blocks(out.rows, kSide)},
           kThreads,
           std::min<int>(CeilDiv(x.cols, kSide), kStages) * kStageBytes},
-         product, beside);
+         product, overlaps_top_k);
   if (!args.lora) return;
   Launch(context, "kv_b_adapters", AdapterKernel<kKeys>, {{Blocks(out.rows), Blocks(args.heads, kWarps)}, kThreads},
          product, args.lora, args.heads);
@@ -307,9 +308,9 @@ Stack LatentPart(int rows, const LatentProblem& problem) {
 }  // namespace
 
 void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem,
-                bool beside) {
+                bool overlaps_top_k) {
   Multiply<true>(context, args, {args.q.as<Bf16>(), args.q.cols / args.heads, args.q.stride, rows, args.nope_dim},
-                 LatentPart(rows, problem), beside);
+                 LatentPart(rows, problem), overlaps_top_k);
 }
 
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem) {

@@ -44,12 +44,12 @@ void LatentAttention(Context& context, const AttentionBatch& batch, const Latent
                                  .value_width = static_cast<int>(args.kv_b.in()),
                                  .scale = args.scale};
   // For decode rows the selection's top-k kernel leaves most of the GPU idle, so the two kernels that prepare the
-  // queries run at the same time as it ("beside" it).
-  const bool beside = select != nullptr && batch.spans.empty() && HasWholeChunks(args.q) &&
-                      (args.nope_dim | args.rope.table.cols) % kChunk == 0;
-  if (select != nullptr) Select(context, batch, *select, beside);
-  AppendLatent(context, rows, args, problem, beside);
-  AbsorbKeys(context, rows.rows, args, problem, beside);
+  // queries run at the same time as it.
+  const bool overlaps_top_k = select != nullptr && batch.spans.empty() && HasWholeChunks(args.q) &&
+                              (args.nope_dim | args.rope.table.cols) % kChunk == 0;
+  if (select != nullptr) Select(context, batch, *select, overlaps_top_k);
+  AppendLatent(context, rows, args, problem, overlaps_top_k);
+  AbsorbKeys(context, rows.rows, args, problem, overlaps_top_k);
   AttendSharedKeys(context, rows, problem, true);
   ProjectValues(context, rows.rows, args, problem);
 }

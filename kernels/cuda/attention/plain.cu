@@ -51,14 +51,15 @@ __device__ __forceinline__ Bf16 ReadFromL2(const Bf16* at) {
 }
 
 // Appends a row's latent and rotated key to the cache, and writes the rotated part of each head's query. The key is
-// handled as one more head. Several blocks share one row. WaitIfLastBlock explains `beside`.
-__global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args, LatentProblem problem, bool beside) {
+// handled as one more head. Several blocks share one row. WaitIfLastBlock explains `overlaps_top_k`.
+__global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args, LatentProblem problem,
+                                   bool overlaps_top_k) {
   LaunchDependents();
   const int64_t row = blockIdx.x;
   const int sequence = ReadIndex(rows.sequences + row);
   const int position = ReadIndex(rows.positions + row);
   const int64_t page = sequence < 0 ? 0 : ReadIndex(rows.PagesOf(sequence) + position / kPageSize);
-  if (!beside || sequence < 0) WaitForInputs();
+  if (!overlaps_top_k || sequence < 0) WaitForInputs();
   if (sequence < 0) return;
   const Bf16* latent = static_cast<const Bf16*>(args.latent.data) + row * args.latent.stride;
   Bf16* entry = static_cast<Bf16*>(args.cache.data) + (page * kPageSize + position % kPageSize) * problem.width;
@@ -193,10 +194,10 @@ void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionA
 }
 
 void AppendLatent(Context& context, const AttentionRows& rows, const LatentAttentionArgs& args,
-                  const LatentProblem& problem, bool beside) {
+                  const LatentProblem& problem, bool overlaps_top_k) {
   constexpr int kHeadsOfBlock = 16;
   Launch(context, "append_latent", AppendLatentKernel,
-         {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem, beside);
+         {{Blocks(rows.rows), Blocks(args.heads + 1, kHeadsOfBlock)}, kThreads}, rows, args, problem, overlaps_top_k);
 }
 
 void AttendLatentPlainly(Context& context, const AttentionRows& rows, const LatentProblem& problem) {

@@ -54,10 +54,10 @@ __device__ __forceinline__ void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// For a kernel launched with `beside`, which runs at the same time as the selection's top-k kernel (see Select in
-// attention.h). Its inputs are complete when it starts, so it reads them from L2 without WaitForInputs(). But it must
-// not finish before the top-k does, or the next kernel's wait would no longer cover that. So its last block ends with
-// this call.
+// For a kernel launched with `overlaps_top_k`, which runs at the same time as the selection's top-k kernel (see Select
+// in attention.h). Its inputs are complete when it starts, so it reads them from L2 without WaitForInputs(). But it
+// must not finish before the top-k does, or the next kernel's wait would no longer cover that. So its last block ends
+// with this call.
 __device__ __forceinline__ void WaitIfLastBlock() {
   if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1 && blockIdx.z == gridDim.z - 1) WaitForInputs();
 }
@@ -106,10 +106,11 @@ void AttendLatentPlainly(Context& context, const AttentionRows& rows, const Late
 
 // Appends the rows to the cache and writes the rotated part of each query.
 void AppendLatent(Context& context, const AttentionRows& rows, const LatentAttentionArgs& args,
-                  const LatentProblem& problem, bool beside);
+                  const LatentProblem& problem, bool overlaps_top_k);
 // The products with the two halves of kv_b, adapters included. AbsorbKeys writes the latent part of problem.queries.
 // ProjectValues turns the attention results, which replace those queries, into `args.out`.
-void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem, bool beside);
+void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem,
+                bool overlaps_top_k);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
 
 }  // namespace moiety::cuda
