@@ -76,6 +76,7 @@ def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, flo
         peft_config=LORA,
         reward_funcs=reward,
         rollout_func=checked_rollouts,
+        callbacks=[rollouts],
         args=config,
     ).train()
     return history

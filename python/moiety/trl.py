@@ -1,7 +1,6 @@
-"""Rollouts for TRL's `GRPOTrainer`: pass `rollout_func=moiety.trl.rollout_func(client)`."""
+"""Rollouts for TRL's `GRPOTrainer`: give it `moiety.trl.rollout_func(client)` as `rollout_func` and in `callbacks`."""
 
 import random
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypedDict, cast
 
 import grpc
@@ -13,7 +12,7 @@ from moiety.client import Client
 from moiety.errors import Error
 from moiety.push import PushReport
 from moiety.push.group import Group
-from moiety.push.peft_model import active_adapters
+from moiety.push.peft_model import active_adapters, without_wrappers
 
 # The mean gap in log-probability that each number format can explain, at a temperature of 1.
 _MAX_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3, "mxfp4": 0.75, "bitsandbytes": 0.75}
@@ -38,10 +37,11 @@ class Agreement(NamedTuple):
 
 def rollout_func(
     client: Client, *, adapter: str = "policy", max_gap: float | None = None, allow_mismatch: bool = False
-) -> Callable[[list[Any], Any], Rollout]:
+) -> "Rollouts":
     """Samples from `client`, first pushing the trainer's weights if they may have changed.
 
     A PEFT model is pushed as `adapter`, and any other as the base weights. The version is the trainer's step.
+    List the result in the trainer's `callbacks` too, so that even a `train()` without a rollout pushes its weights.
 
     Args:
         max_gap: After each push, training stops if the mean gap between the engine's log-probabilities and the
@@ -49,7 +49,7 @@ def rollout_func(
         allow_mismatch: The engine is meant to differ from the trainer, so compare neither base weights nor configs,
             and log-probabilities only if `max_gap` is given.
     """
-    return _Rollouts(client, adapter, max_gap, allow_mismatch)
+    return Rollouts(client, adapter, max_gap, allow_mismatch)
 
 
 def agreement(model: Any, rollout: Rollout, temperature: float = 1.0) -> Agreement:
@@ -78,8 +78,8 @@ def score(model: Any, rollout: Rollout, temperature: float = 1.0) -> list[list[f
     return logprobs
 
 
-class _Rollouts(transformers.TrainerCallback):  # type: ignore[misc]
-    """The rollout function. It is also a callback of the trainer, which pushes the final weights."""
+class Rollouts(transformers.TrainerCallback):  # type: ignore[misc]
+    """What `rollout_func` returns. It is also a callback of the trainer, which pushes the final weights."""
 
     def __init__(self, client: Client, adapter: str, max_gap: float | None, allow_mismatch: bool) -> None:
         self._client = client
@@ -93,12 +93,13 @@ class _Rollouts(transformers.TrainerCallback):  # type: ignore[misc]
         self._seeds = random.Random()
 
     def __call__(self, prompts: list[Any], trainer: Any) -> Rollout:
-        if getattr(trainer, "is_in_train", False) and self not in trainer.callback_handler.callbacks:
+        if hasattr(trainer, "callback_handler") and self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         fields, key = _fields(trainer), _weights_key(trainer)
         changed = trainer.state is not self._state or key != self._weights_key
         if changed:
-            self._push(trainer)
+            _check_supported(trainer)
+            self._push(_model(trainer), trainer.state.global_step, _process_group(trainer))
             self._seeds.seed(f"{trainer.args.seed} {trainer.accelerator.process_index} {trainer.state.global_step}")
 
         # An error on one process is raised on all, or the others would wait for it in their next collective.
@@ -110,18 +111,20 @@ class _Rollouts(transformers.TrainerCallback):  # type: ignore[misc]
         self._trainer, self._state, self._weights_key = trainer, trainer.state, key
         return rollout
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         """The last optimiser step, and `load_best_model_at_end`, come after the last rollout."""
-        if state is self._state:
-            self._push(self._trainer)
+        if self._trainer is not None and state is self._trainer.state:
+            self._push(_model(self._trainer), state.global_step, _process_group(self._trainer))
+        else:  # No rollout has shown us this trainer, as when it resumes from its last step.
+            _check_zero_stage(getattr(args, "deepspeed_plugin", None))
+            group = torch.distributed.group.WORLD if args.world_size > 1 else None
+            self._push(without_wrappers(model), state.global_step, group)
 
     def _adapter_name(self, model: Any) -> str | None:
         return self._adapter if getattr(model, "peft_config", None) else None
 
-    def _push(self, trainer: Any) -> None:
-        _check_supported(trainer)
-        model = _model(trainer)
-        options: dict[str, Any] = {"version": trainer.state.global_step, "group": _process_group(trainer)}
+    def _push(self, model: Any, step: int, group: Any) -> None:
+        options: dict[str, Any] = {"version": step, "group": group}
         if self._adapter_name(model) is None:
             self._client.push_weights(model, allow_mismatch=self._allow_mismatch, **options)
         elif len(active := active_adapters(model)) == 1:
@@ -211,10 +214,13 @@ def _first_part(rollout: Rollout) -> Rollout:
     )
 
 
-def _check_supported(trainer: Any) -> None:
-    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+def _check_zero_stage(deepspeed: Any) -> None:
     if deepspeed is not None and deepspeed.zero_stage == 3:
         raise Error("under DeepSpeed ZeRO-3 the model's parameters are empty and cannot be pushed; use FSDP2 or ZeRO-2")
+
+
+def _check_supported(trainer: Any) -> None:
+    _check_zero_stage(getattr(trainer.accelerator.state, "deepspeed_plugin", None))
     if getattr(trainer, "tools", None):
         raise Error("TRL generates the turns after a tool call itself; write your own rollout_func to use tools")
 

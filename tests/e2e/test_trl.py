@@ -105,7 +105,7 @@ def test_evaluation_after_training_uses_the_weights_that_were_loaded(tmp_path):
 PROMPTS = ["Sort two one six. Count", "Reverse cat dog owl. Sort", "What is two plus one? Reverse", "Count"]
 
 
-def grpo(folder, rollouts, model=None, *, lora=True, steps=2, **fields):
+def grpo(folder, rollouts, model=None, *, lora=True, steps=2, callbacks=None, **fields):
     """A trainer whose rewards are arbitrary, so that every step changes its weights."""
     ticks = itertools.count()
     settings = dict(max_steps=steps, per_device_train_batch_size=32, num_generations=8, max_completion_length=12)
@@ -118,6 +118,7 @@ def grpo(folder, rollouts, model=None, *, lora=True, steps=2, **fields):
         peft_config=peft.LoraConfig(lora_alpha=64, target_modules=["o_proj"]) if lora else None,
         reward_funcs=lambda completions, **_: [float(next(ticks) % 3) for _ in completions],
         rollout_func=rollouts,
+        callbacks=callbacks,
         args=trl.GRPOConfig(str(folder), **settings | fields),
     )
 
@@ -127,7 +128,28 @@ def test_the_engine_has_the_final_weights_after_training(lora, tmp_path):
     with serve(bundled.MODEL) as engine:
         trainer = grpo(tmp_path, moiety.trl.rollout_func(engine), lora=lora)
         trainer.train()
-        samples = engine.generate(PROMPTS, adapter="policy" if lora else None, max_tokens=12, seed=0)
+        assert_serves_step_two(engine, trainer, lora)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_the_engine_has_the_final_weights_after_a_resumed_run_without_a_rollout(lora, tmp_path):
+    with serve(bundled.MODEL) as engine:
+        first = grpo(tmp_path, moiety.trl.rollout_func(engine), lora=lora, save_strategy="steps", save_steps=2)
+        first.train()
+        rollouts = moiety.trl.rollout_func(engine)
+        for trainer in (first, grpo(tmp_path, rollouts, lora=lora, callbacks=[rollouts])):
+            if lora:
+                engine.unload_adapter("policy")
+            else:
+                engine.push_weights(bundled.MODEL, version=0)
+            generated = engine.status().generated_tokens
+            trainer.train(resume_from_checkpoint=True)
+            assert engine.status().generated_tokens == generated
+            assert_serves_step_two(engine, trainer, lora)
+
+
+def assert_serves_step_two(engine, trainer, lora):
+    samples = engine.generate(PROMPTS, adapter="policy" if lora else None, max_tokens=12, seed=0)
     assert {span.adapter if lora else span.base for sample in samples for span in sample.versions} == {2}
     columns = zip(*((sample.prompt_token_ids, sample.token_ids, sample.logprobs) for sample in samples), strict=True)
     rollout = dict(zip(("prompt_ids", "completion_ids", "logprobs"), columns, strict=True))
