@@ -1,7 +1,10 @@
 #include "lora/agreement.h"
 
+#include <absl/strings/match.h>
+
 #include <algorithm>
 #include <optional>
+#include <regex>
 #include <vector>
 
 #include "core/names.h"
@@ -42,6 +45,82 @@ struct LayerPath {
   std::string after;
 };
 
+Status RefuseMissing(const char* field, const std::string& name) {
+  return Invalid("\"", field, "\" covers ", Quoted(name), ", but no tensor adapts it; send the missing tensors or, if ",
+                 "it was never trained, narrow \"", field, "\" to what was");
+}
+
+// std::regex recurses, so these bound the stack that it needs.
+constexpr size_t kLongestExpression = 1024;
+constexpr size_t kLongestPath = 256;
+
+// Compiles an expression that RE2 does not read. Like Python, std::regex has look-aheads and back-references.
+StatusOr<std::regex> CompileBacktracking(const char* field, const std::string& expression) {
+  const auto refuse = [&] {
+    return Invalid("\"", field, "\" is ", Quoted(expression), ", an expression that the engine cannot evaluate, so it ",
+                   "cannot tell whether tensors are missing; list the modules' names instead");
+  };
+  // These mean something else to std::regex than to Python, or nest repetitions, which can take exponential time.
+  for (const char* syntax :
+       {"\\A", "\\Z", "\\z", "[]", "[^]", "{", "*+", "++", "?+", "**", "*)*", "*)+", "+)*", "+)+"}) {
+    if (absl::StrContains(expression, syntax)) return refuse();
+  }
+  if (expression.size() > kLongestExpression) return refuse();
+  try {
+    return std::regex(expression);
+  } catch (const std::regex_error&) {
+    return refuse();
+  }
+}
+
+// The modules for which a config demands factors. Unlike AdapterConfig::TargetsModule, it has an answer for every
+// config.
+class Demands {
+ public:
+  static StatusOr<Demands> Of(const AdapterConfig& config) {
+    Demands demands;
+    demands.rest_ = config;
+    demands.unstated_ = !config.all_linear && !config.target_modules.given() && !config.target_parameters.given();
+    demands.rest_.all_linear = config.all_linear || demands.unstated_;
+    if (!config.target_modules.readable()) {
+      ASSIGN_OR_RETURN(demands.targeted_, CompileBacktracking("target_modules", config.target_modules.names()[0]));
+      demands.rest_.target_modules = PathSet::Expression(".*");
+    }
+    if (!config.exclude_modules.readable()) {
+      ASSIGN_OR_RETURN(demands.excluded_, CompileBacktracking("exclude_modules", config.exclude_modules.names()[0]));
+      demands.rest_.exclude_modules = PathSet();
+    }
+    return demands;
+  }
+
+  // The config names no targets. Then it covers every module of the kinds that the adapter has factors for.
+  bool unstated() const { return unstated_; }
+
+  bool Excludes(const std::string& path) const {
+    if (!excluded_) return rest_.exclude_modules.Contains(path);
+    return path.size() <= kLongestPath && std::regex_match(path, *excluded_);
+  }
+
+  bool Covers(const std::string& path) const {
+    if (rest_.TargetsModule(path) != Targeted::kYes || Excludes(path)) return false;
+    return !targeted_ || path.size() > kLongestPath || std::regex_match(path, *targeted_);
+  }
+
+  Status Refuse(const std::string& path) const {
+    if (unstated_) {
+      return Invalid("no tensor adapts ", Quoted(path), ", though others of its kind have theirs; send the missing ",
+                     "tensors or, if it was never trained, list what was in \"target_modules\"");
+    }
+    return RefuseMissing("target_modules", path);
+  }
+
+ private:
+  AdapterConfig rest_;  // Without the expressions below.
+  std::optional<std::regex> targeted_;
+  std::optional<std::regex> excluded_;
+  bool unstated_ = false;
+};
+
 // A matrix of the model, or the same projection of all of a layer's routed experts, and what the adapter has for it.
 struct Module {
   const LoraTarget* target = nullptr;
@@ -75,13 +154,15 @@ std::vector<Module> ListModules(const ModelTargets& model, const Adapter& adapte
 // adapter's tensors where it can, and tries every name that the model knows where it cannot.
 class MissingTargets {
  public:
-  MissingTargets(const AdapterConfig& config, const std::vector<Module>& modules) : config_(config) {
+  MissingTargets(const AdapterConfig& config, const Demands& demands, const std::vector<Module>& modules)
+      : config_(config), demands_(demands) {
     for (const Module& module : modules) {
+      has_experts_ |= module.routed;
       experts_are_parameters_ |= module.routed && TargetsAllExperts(config, *module.target);
       if (module.factors == nullptr) continue;
       has_expert_factors_ |= module.routed;
       std::string name = ModuleOf(*module.factors);
-      if (config.TargetsModule(name) == Targeted::kYes && !config.target_parameters.Contains(name + ".weight")) {
+      if (demands.Covers(name) && !config.target_parameters.Contains(name + ".weight")) {
         TakeExpert(name);
         examples_.try_emplace(KindOf(module), std::move(name));
       }
@@ -91,8 +172,9 @@ class MissingTargets {
   Status Check(const Module& module) const {
     if (module.factors != nullptr || (module.target->trainer_may_lack && !module.target->base.routed()))
       return OkStatus();
-    if (const std::optional<std::string> name = TargetedParameter(module)) return Refuse("target_parameters", *name);
-    if (const std::optional<std::string> name = TargetedModule(module)) return Refuse("target_modules", *name);
+    if (const std::optional<std::string> name = TargetedParameter(module))
+      return RefuseMissing("target_parameters", *name);
+    if (const std::optional<std::string> name = TargetedModule(module)) return demands_.Refuse(*name);
     return OkStatus();
   }
 
@@ -100,10 +182,11 @@ class MissingTargets {
   // The same for the corresponding modules of all layers.
   static std::string KindOf(const Module& module) { return LayerPath(module.spellings->front()).InLayer(""); }
 
-  static Status Refuse(const char* field, const std::string& name) {
-    return Invalid("\"", field, "\" covers ", Quoted(name),
-                   ", but no tensor adapts it; send the missing tensors or, if ", "it was never trained, narrow \"",
-                   field, "\" to what was");
+  // Whether "all-linear" stands for the module in every trainer. Routers, the embedding and the head vary. So do the
+  // dense and shared MLPs of an MoE model, whose names PEFT redirects to the routed experts under transformers 5.
+  bool IsAlwaysLinear(const Module& module) const {
+    if (module.target->replaceable) return false;
+    return module.routed || !has_experts_ || module.target->stage == LoraStages::kAttention;
   }
 
   std::optional<std::string> TargetedParameter(const Module& module) const {
@@ -119,8 +202,8 @@ class MissingTargets {
     // A trainer that holds the experts as fused parameters has no module for each, whatever target_modules lists.
     if (module.routed && experts_are_parameters_) return std::nullopt;
     const std::vector<std::string> spellings = PossibleNames(module);
-    const auto excluded = [this](const std::string& name) { return config_.exclude_modules.Contains(name); };
-    const auto targeted = [this](const std::string& name) { return config_.TargetsModule(name) == Targeted::kYes; };
+    const auto excluded = [this](const std::string& name) { return demands_.Excludes(name); };
+    const auto targeted = [this](const std::string& name) { return demands_.Covers(name); };
     std::vector<std::string> names(spellings.size());
     for (int expert = 0; expert < (module.routed ? module.target->base.experts : 1); ++expert) {
       for (size_t i = 0; i < names.size(); ++i) names[i] = ExpertPath(spellings[i], expert);
@@ -135,7 +218,7 @@ class MissingTargets {
     if (const auto example = examples_.find(KindOf(module)); example != examples_.end()) {
       return {LayerPath(example->second).InLayer(LayerPath(module.spellings->front()).layer)};
     }
-    if (config_.all_linear) return {};  // Trainers differ on which kinds of module that stands for.
+    if (demands_.unstated() || (config_.all_linear && !IsAlwaysLinear(module))) return {};
     std::vector<std::string> names = *module.spellings;
     if (module.routed && !has_expert_factors_) {
       // The trainer may have had no module for each expert. If it had, they were named as in the released checkpoint.
@@ -148,6 +231,8 @@ class MissingTargets {
   }
 
   const AdapterConfig& config_;
+  const Demands& demands_;
+  bool has_experts_ = false;
   bool experts_are_parameters_ = false;
   bool has_expert_factors_ = false;
   StringMap<std::string> examples_;  // For each kind of module, the adapter's name for one that target_modules covers.
@@ -155,25 +240,26 @@ class MissingTargets {
 
 // The names to look up for the experts that have no factors. If the config covers the adapted experts under the name
 // that the adapter's tensors use, only that name counts: an expert that it leaves out might still match under another.
-std::vector<std::string> ExpertSpellings(const AdapterConfig& config, const MatrixShard& part, const Pair& adapted) {
+std::vector<std::string> ExpertSpellings(const Demands& demands, const MatrixShard& part, const Pair& adapted) {
   std::string module = ModuleOf(adapted);
-  if (config.TargetsModule(module) != Targeted::kYes) return part.modules;
+  if (!demands.Covers(module)) return part.modules;
   const size_t leaf = module.rfind('.');
   const size_t number = module.rfind('.', leaf - 1) + 1;
   return {module.replace(number, leaf - number, "{e}")};
 }
 
 // Refuses a layer in which only some of the targeted experts have factors.
-Status RequireTargetedExperts(const AdapterConfig& config, const LoraTarget& target, const MatrixShard& part,
-                              const PartFactors& factors) {
+Status RequireTargetedExperts(const AdapterConfig& config, const Demands& demands, const LoraTarget& target,
+                              const MatrixShard& part, const PartFactors& factors) {
   if (std::ranges::all_of(factors.pairs, [](const Pair& pair) { return static_cast<bool>(pair); })) return OkStatus();
   const bool all = TargetsAllExperts(config, target);
-  const std::vector<std::string> spellings = ExpertSpellings(config, part, *FirstAdapted(factors.pairs));
+  const std::vector<std::string> spellings = ExpertSpellings(demands, part, *FirstAdapted(factors.pairs));
   for (int expert = 0; expert < std::ssize(factors.pairs); ++expert) {
     if (factors.pairs[expert]) continue;
     for (const std::string& module : spellings) {
       const std::string path = ExpertPath(module, expert);
-      if (!all && config.TargetsModule(path) != Targeted::kYes) continue;
+      if (!all && !demands.Covers(path)) continue;
+      if (demands.unstated()) return demands.Refuse(path);
       return Invalid("no tensor adapts ", Quoted(path), ", though the config targets it and other experts of the ",
                      "layer have theirs; gather every expert from the trainer's ranks, or list only the adapted ones ",
                      "in \"target_modules\"");
@@ -224,14 +310,16 @@ bool IsExpected(const AdapterConfig& config, const ModelTargets& model, const Si
 
 Status CheckAgreement(const AdapterConfig& config, const ModelTargets& model, const Adapter& adapter) {
   RETURN_IF_ERROR(RequireSavedModules(config, model, adapter));
+  ASSIGN_OR_RETURN(const Demands demands, Demands::Of(config));
   for (int index = 0; index < model.size(); ++index) {
     const LoraTarget& target = model[index];
     for (size_t i = 0; target.base.routed() && i < target.base.parts.size(); ++i) {
-      RETURN_IF_ERROR(RequireTargetedExperts(config, target, target.base.parts[i], adapter.targets[index].parts[i]));
+      RETURN_IF_ERROR(
+          RequireTargetedExperts(config, demands, target, target.base.parts[i], adapter.targets[index].parts[i]));
     }
   }
   const std::vector<Module> modules = ListModules(model, adapter);
-  const MissingTargets missing(config, modules);
+  const MissingTargets missing(config, demands, modules);
   for (const Module& module : modules) RETURN_IF_ERROR(missing.Check(module));
   return OkStatus();
 }

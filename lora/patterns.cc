@@ -86,6 +86,7 @@ PathSet::PathSet(std::vector<std::string> names) : names_(std::move(names)) {
 
 PathSet PathSet::Expression(const std::string& expression) {
   PathSet set;
+  set.names_ = {expression};
   set.expression_ = Compile(expression);
   return set;
 }

@@ -278,9 +278,7 @@ def test_an_adapter_on_some_experts_leaves_the_others_alone(tmp_path):
         "paths": dict(target_modules=sorted({re.search(r"model\.layers.*\.w\d", name)[0] for name in some})),
         "suffixes": dict(target_modules=[f"{expert}.{leaf}" for expert in (1, 6) for leaf in leaves]),
         "excluded": dict(target_modules=leaves, exclude_modules=r".*block_sparse_moe\.experts\.[02-57]\..*"),
-        "all-but": dict(
-            target_modules="all-linear", exclude_modules=[f"{e}.{leaf}" for e in (0, 2, 3, 4, 5, 7) for leaf in leaves]
-        ),
+        "all-but": dict(target_modules="all-linear", exclude_modules=r".*\.(self_attn|experts\.[02-57])\..*"),
     }
     adapters = {name: write(tmp_path / name, dict(r=2, lora_alpha=4, **how), some) for name, how in selections.items()}
     check(model, adapters, "ep4-allgather", [], dict.fromkeys(adapters, oracle))

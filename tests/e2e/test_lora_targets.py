@@ -55,6 +55,8 @@ def selections(base, rng):
     yield dict(target_modules=leaves, exclude_modules=rng.sample(plain, 2))
     yield dict(target_modules=leaves, exclude_modules=rf".*layers\.{layer}\.self_attn\..*")
     yield dict(target_modules=rf"model\.layers\.[0{layer}]\.self_attn\.{rng.choice(leaves)}|.*\.{leaves[0]}")
+    yield dict(target_modules=rf"(?!.*layers\.{layer}\.).*\.self_attn\.({'|'.join(leaves)})")
+    yield dict(target_modules=leaves, exclude_modules=rf"(?!.*layers\.{layer}\.).*")
     if any(name.endswith("experts.down_proj") for name, _ in base.named_parameters()):
         yield dict(target_modules=leaves[:1], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
 
@@ -92,16 +94,69 @@ def test_a_missing_layer_is_found_under_any_naming_of_the_modules(tmp_path):
     config, tensors = read(random_adapter(model, ("attention",)))
     wrapped = {key.replace("model.layers", "model.language_model.layers"): value for key, value in tensors.items()}
     wholes = [
-        (config | dict(target_modules="all-linear"), tensors),
+        (config | dict(target_modules="all-linear", exclude_modules=r".*\.experts\..*"), tensors),
+        (config | dict(target_modules=r"(?!.*mlp).*_proj"), tensors),
         (config | dict(target_modules=r".*language_model.*self_attn\.\w_proj"), wrapped),
     ]
     partial = [(fields, {k: v for k, v in whole.items() if ".layers.1." not in k}) for fields, whole in wholes]
 
     errors = refusals(model, [write(tmp_path / str(i), *form) for i, form in enumerate(wholes + partial)])
 
-    assert errors[:2] == [None, None]
-    for error in errors[2:]:
+    assert errors[:3] == [None] * 3
+    for error in errors[3:]:
         assert re.search(r'"target_modules" covers .*layers\.1\.self_attn\.q_proj', error)
+
+
+def without(tensors, pattern):
+    return {key: tensor for key, tensor in tensors.items() if not re.search(pattern, key)}
+
+
+@pytest.mark.parametrize(
+    ("name", "needed", "optional"),
+    [
+        ("llama", ["self_attn", "k_proj", r"\.mlp\.", "down_proj"], "lm_head"),
+        ("deepseek_v3", ["self_attn", "kv_b_proj", r"\.experts\."], r"(mlp|shared_experts)\.\w+_proj"),
+    ],
+)
+def test_all_linear_needs_every_kind_of_module_that_it_always_stands_for(name, needed, optional, tmp_path):
+    model = tiny_model(name)
+    config, tensors = read(random_adapter(model, ("attention", "mlp", "experts", "head")))
+    config |= dict(target_modules="all-linear", target_parameters=None)
+    forms = [tensors, *(without(tensors, pattern) for pattern in [optional, *needed])]
+
+    errors = refusals(model, [write(tmp_path / str(i), config, form) for i, form in enumerate(forms)])
+
+    assert errors[:2] == [None, None]
+    for pattern, error in zip(needed, errors[2:], strict=True):
+        assert re.search(f"covers .*{pattern}.*no tensor", error or ""), (pattern, error)
+
+
+def test_a_config_without_targets_needs_each_adapted_kind_in_every_layer(tmp_path):
+    model = tiny_model("llama")
+    config, tensors = read(random_adapter(model, ("attention",)))
+    del config["target_modules"]
+    forms = [tensors, without(tensors, r"layers\.1\.")]
+
+    whole, partial = refusals(model, [write(tmp_path / str(i), config, form) for i, form in enumerate(forms)])
+
+    assert whole is None
+    assert re.search(r"no tensor adapts .*layers\.1\..*target_modules", partial)
+
+
+def test_an_expression_that_the_engine_cannot_evaluate_is_refused(tmp_path):
+    model = tiny_model("llama")
+    config, tensors = read(random_adapter(model, ("attention",)))
+    forms = [
+        ("target_modules", r".*(?<=self_attn)\.\w_proj"),
+        ("target_modules", r"(?!x).*self_attn\.\w_proj\Z"),
+        ("target_modules", r"(?!x)(.*)*y"),
+        ("exclude_modules", r".*(?<=mlp)\..*"),
+    ]
+
+    errors = refusals(model, [write(tmp_path / str(i), config | dict([form]), tensors) for i, form in enumerate(forms)])
+
+    for (field, _), error in zip(forms, errors, strict=True):
+        assert re.search(f"{field}.*cannot evaluate.*list the modules", error or ""), error
 
 
 def test_targeted_experts_without_any_tensor_are_refused(tmp_path):

@@ -116,8 +116,13 @@ TEST(Layout, EveryCutAddsUpToTheWholeAdapter) {
         .SharedMlp(kShared, rank, bias);
     if (seed % 3 == 0) tensors.Fused(rank, rank);
     if (seed % 3 == 1) tensors.SharedOuter(rank);
-    if (seed % 3 == 2) tensors.Dense(DownOf(4), toy::kHidden, toy::kWidth, rank, bias);
-    const auto adapter = tensors.Match(model, rank, bias ? R"(, "lora_bias": true)" : "");
+    std::string fields = bias ? R"(, "lora_bias": true)" : "";
+    if (seed % 3 == 2) {
+      tensors.Dense(DownOf(4), toy::kHidden, toy::kWidth, rank, bias);
+      fields += R"(, "target_modules": ["k_proj", "o_proj", "gate", "lm_head", "shared_experts.up_proj",
+                                        "shared_experts.down_proj", "4.down_proj"])";
+    }
+    const auto adapter = tensors.Match(model, rank, fields);
     Values x(16);
     for (float& value : x) value = static_cast<float>(random() % 5) - 2;
 
@@ -204,9 +209,10 @@ TEST(Match, AFusedPairIsCutIntoGateAndUpWithItsBias) {
     std::deque<LoraTarget> targets = toy::Targets({}, kShared);
     targets[kGateUp].base.interleaved = interleaved;
     const std::string module = absl::StrCat(toy::kExpertsPath, ".", kExpert, ".gate_up_proj");
-    const auto adapter = toy::Tensors()
-                             .Dense(module, 2 * toy::kWidth, toy::kHidden, 3, true)
-                             .Match(ModelTargets(targets, false), 3, R"(, "lora_bias": true)");
+    const auto adapter =
+        toy::Tensors()
+            .Dense(module, 2 * toy::kWidth, toy::kHidden, 3, true)
+            .Match(ModelTargets(targets, false), 3, R"(, "lora_bias": true, "target_modules": ["4.gate_up_proj"])");
     const std::vector<HostTensor>& tensors = adapter->source.tensors;  // The bias, A and B.
     Values x(toy::kHidden);
     std::iota(x.begin(), x.end(), -5);

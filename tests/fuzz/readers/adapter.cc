@@ -110,14 +110,19 @@ std::vector<std::string> AdapterSeeds() {
     for (const LoraTarget& target : FindScene(name)->model.table->lora_targets()) {
       if (target.base.axis == ShardAxis::kEmbedding || target.base.parts[0].modules[0].find(".0.") != std::string::npos)
         continue;
-      std::string& seed = seeds.emplace_back(name + "\n" + R"({"r": 2, "lora_alpha": 4})" + "\n\n");
+      std::string paths;
+      std::string tensors;
       for (const MatrixShard& part : target.base.parts) {
         for (int expert = 0; expert < std::max(target.base.experts, 1); ++expert) {
-          const std::string module = "base_model.model." + ExpertPath(part.modules[0], expert);
-          seed += TensorLine(module + ".lora_A.weight", DType::kF32, {2, part.in});
-          seed += TensorLine(module + ".lora_B.weight", DType::kBF16, {part.out, 2});
+          const std::string path = ExpertPath(part.modules[0], expert);
+          const std::string module = "base_model.model." + path;
+          paths.append(paths.empty() ? "\"" : ", \"").append(path).append("\"");
+          tensors += TensorLine(module + ".lora_A.weight", DType::kF32, {2, part.in});
+          tensors += TensorLine(module + ".lora_B.weight", DType::kBF16, {part.out, 2});
         }
       }
+      seeds.push_back(
+          absl::StrCat(name, "\n", R"({"r": 2, "lora_alpha": 4, "target_modules": [)", paths, "]}\n\n", tensors));
     }
   }
   return seeds;

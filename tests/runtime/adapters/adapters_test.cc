@@ -76,7 +76,7 @@ TEST(SlotPool, MovesDuringLoadsAndSleepEndLikeAFreshLoad) {
       toy::Tensors(2).SharedOuter(9).Match(live.model(), 9),
       toy::Tensors(3)
           .Dense(sparse, toy::kWidth, toy::kHidden, 2, true)
-          .Match(live.model(), 2, R"(, "lora_bias": true)"),
+          .Match(live.model(), 2, R"(, "lora_bias": true, "target_modules": ["3.up_proj"])"),
       toy::Tensors(4).Dense("lm_head", toy::kVocabulary, toy::kHidden, 1).Match(live.model(), 1)};
   std::vector<std::shared_ptr<Adapter>> resident(3);
   for (int round = 0; round < 60; ++round) {
