@@ -183,7 +183,7 @@ def test_takes_a_peft_model_in_its_wrappers(client, device):
     model.add_adapter("unused", peft.LoraConfig(target_modules=["q_proj"]))
     layers = model.base_model.model.model.layers
     layers[0], layers[2].self_attn = checkpoint_wrapper(layers[0]), checkpoint_wrapper(layers[2].self_attn)
-    with pytest.warns(match=r"pushing the adapter 'unused', but the model uses \['default'\]"):
+    with pytest.raises(moiety.Error, match=r"adapter 'unused': its active adapters are \['default'\]"):
         client.push_adapter("policy", model, peft_adapter="unused")
     assert client.push_adapter("policy", torch.nn.DataParallel(model), version=1001) == 1001
     samples = client.generate([PROMPT], adapter="policy", max_tokens=100, ignore_eos=True, seed=5)
