@@ -32,6 +32,7 @@ def find_batches(build: Path) -> list[Batch]:
     groups = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         if (file := Path(entry["file"]).resolve()) in tracked:
+            tracked.remove(file)  # Two programs may compile it.
             words = shlex.split(entry["command"])
             groups[file.parent, tuple(words[1 : words.index("-o")])].append(file)
     batches = []

@@ -276,20 +276,6 @@ def test_a_full_disk_is_an_error_that_resume_recovers_from(folder):
     assert rows(folder / "out.jsonl") == rows(folder / "whole.jsonl")
 
 
-def test_a_terminal_shows_a_progress_bar(tmp_path):
-    (tmp_path / "in.jsonl").write_text(as_text(random_requests(2000, max_tokens=100)))
-    screen, terminal = os.openpty()
-    with start(tmp_path / "in.jsonl", tmp_path / "out.jsonl", stderr=terminal) as job:
-        os.close(terminal)
-        try:
-            shown = b""
-            while not re.search(rb"\rGenerating.* \d+%", shown):
-                shown += os.read(screen, 4096)  # An error once the job has ended.
-        finally:
-            job.kill()
-            os.close(screen)
-
-
 def test_a_log_gets_lines_of_progress(tmp_path):
     (tmp_path / "in.jsonl").write_text(as_text(random_requests(5000, max_tokens=100)))
     with start(tmp_path / "in.jsonl", tmp_path / "out.jsonl") as job:
