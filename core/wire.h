@@ -4,6 +4,7 @@
 // compiler finds a struct's members, so a new member reaches the other ranks without being listed anywhere.
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 #include <optional>
 #include <string>
@@ -21,10 +22,13 @@ concept Resizable = requires(T value) {
   value.data();
 };
 
-// Stands for an initialiser of any type, in expressions that are never evaluated.
+// Stands for an initialiser of any type, in expressions that are never evaluated. The operator still needs a body,
+// since Clang instantiates std::optional's constructor with it.
 struct AnyMember {
   template <typename T>
-  operator T() const;
+  operator T() const {
+    std::abort();
+  }
 };
 
 // The most initialisers that T{...} accepts.
