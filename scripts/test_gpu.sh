@@ -25,12 +25,7 @@ sanitizer() {
 }
 
 e2e() {
-  local workers=()
-  if "$python" -c 'import xdist' 2>/dev/null; then
-    local count=$(($(nproc) / 2)) # Each starts up to four ranks, and MPS takes 48 clients.
-    workers=(-n $((count < 8 ? count : 8)) --dist worksteal)
-  fi
-  MOIETY_BIN=$bin/moiety scripts/with_mps.sh "$python" -m pytest -q -m gpu "${workers[@]}" "$@"
+  MOIETY_BIN=$bin/moiety PYTHON=$python scripts/with_mps.sh scripts/pytest_gpu.sh "$@"
 }
 
 failed=()

@@ -259,6 +259,7 @@ def forget_references():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_real_width_error_is_at_most_twice_that_of_transformers_bfloat16(show):
     model = packed_model(real_width_model(FLASH), on="cuda")
     requests = random_requests(8, lengths=(200, 600), vocabulary=REAL_WIDTH[FLASH]["vocab_size"])
@@ -279,6 +280,7 @@ def against_trainer(trainer, requests, samples):
     return float((ours - theirs).abs().mean()), float(torch.corrcoef(torch.stack([ours, theirs]))[0, 1])
 
 
+@pytest.mark.large
 def test_live_pushes_to_a_quantised_model_keep_to_the_trainer(device, show):
     source = real_width_model(FLASH) if device == "cuda" else tiny_model("deepseek_v4-blocks")
     model = packed_model(source, on=device)

@@ -31,6 +31,7 @@ def free_gpu_memory():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize(("name", "packing", "layouts"), CASES.values(), ids=CASES)
 def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, packing, layouts, show):
     served = model = real_width_model(name)

@@ -250,6 +250,7 @@ REAL_WIDTH = {
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize(("name", "layout"), [("DeepSeek-V3.2", "single"), ("GLM-5.2", "tp2")])
 def test_real_width_error_is_at_most_twice_that_of_transformers_bfloat16(name, layout, show):
     model = real_width_model("DeepSeek-V3", **REAL_WIDTH[name])
