@@ -7,8 +7,8 @@ import ast
 import sys
 from pathlib import Path
 
-# The client fills in the first two itself, and takes a seed for each prompt.
-LEFT_OUT = {"self", "prompts", "stream", "seed"}
+# The client fills in the first two itself, and takes the last three for each prompt.
+LEFT_OUT = {"self", "prompts", "stream", "seed", "max_tokens", "adapter"}
 
 HEADER = '''"""The keywords that follow from GenerateRequest, written by scripts/generate_stubs.sh."""
 

@@ -5,6 +5,7 @@ lists the sampling fields. None gives them defaults either: a field that is left
 """
 
 import argparse
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -32,22 +33,50 @@ class RequestField:
 
     name: str
     kind: type  # Of its value, or of each of its values.
-    repeated: bool
+    repeated: bool = False
+    by_token: bool = False  # It maps token ids to values.
+
+    @property
+    def json_type(self) -> Any:
+        """Its type in a JSON body, where the keys of an object are strings."""
+        kind: Any = self.kind
+        return dict[str, kind] if self.by_token else list[kind] if self.repeated else kind
+
+
+def _field_of(field: Any) -> RequestField:
+    if field.message_type is not None:
+        value = field.message_type.fields_by_name["value"]
+        return RequestField(field.name, _PYTHON_TYPES[value.cpp_type], by_token=True)
+    return RequestField(field.name, _PYTHON_TYPES[field.cpp_type], repeated=isinstance(field.default_value, list))
 
 
 FIELDS = tuple(
-    RequestField(field.name, _PYTHON_TYPES[field.cpp_type], repeated=isinstance(field.default_value, list))
+    _field_of(field)
     for field in engine_pb2.GenerateRequest.DESCRIPTOR.fields
     if field.name not in ("prompts", "stream")
 )
 
 
+# The fields that each prompt of a call may have a value of its own for.
+PROMPT_FIELDS = tuple(field.name for field in engine_pb2.Prompt.DESCRIPTOR.fields if field.name != "token_ids")
+
+
 class RequestFields(MessageKeywords, total=False):
-    """The keywords of `generate` and `stream`. `id` and `seed` take one value, or a list with one for each prompt."""
+    """The keywords of `generate` and `stream`. PROMPT_FIELDS take one value, or a list with one for each prompt."""
 
     id: str | Sequence[str] | None
     seed: int | Sequence[int] | None
+    max_tokens: int | Sequence[int | None] | None
+    adapter: str | Sequence[str | None] | None
+    resumed_tokens: int | Sequence[int] | None
     raise_errors: bool  # False: a refused prompt's samples carry `error`, and the other prompts go on.
+
+
+def _by_token(text: str) -> dict[int, float]:
+    try:
+        return {int(token): float(value) for token, value in json.loads(text).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise argparse.ArgumentTypeError('must be a JSON object of token ids, such as {"42": -1.5}') from None
 
 
 def add_flags(command: argparse.ArgumentParser) -> None:
@@ -61,6 +90,8 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         flag = "--" + field.name.replace("_", "-")
         if field.kind is bool:
             group.add_argument(flag, action="store_true", default=None)
+        elif field.by_token:
+            group.add_argument(flag, type=_by_token, metavar='{"TOKEN_ID": X}')
         elif field.name != "n":
             metavar = {int: "N", float: "X", str: "NAME"}[field.kind]
             group.add_argument(flag, type=field.kind, nargs="+" if field.repeated else None, metavar=metavar)

@@ -1,6 +1,7 @@
 """The samples that the clients' `generate` and `stream` return."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,8 +51,11 @@ class Sample:
     prompt_top_logprobs: list[list[float] | None] | None = None
     routed_experts: npt.NDArray[np.int32] | None = None  # [prompt + generated - 1, MoE layers, top-k]
     error: Error | None = None  # Only with `raise_errors=False`.
+    # With `logprobs` above 0: [generated, logprobs], best first. A token that could not have been drawn has -inf.
+    top_token_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
 
-    # In a stream, these three hold what is new since the sample's previous update, and cost the same at any length.
+    # In a stream, these hold what is new since the sample's previous update, and cost the same at any length.
 
     @property
     def new_token_ids(self) -> list[int]:
@@ -60,6 +64,14 @@ class Sample:
     @property
     def new_logprobs(self) -> list[float]:
         return self.logprobs
+
+    @property
+    def new_top_token_ids(self) -> list[list[int]] | None:
+        return self.top_token_ids
+
+    @property
+    def new_top_logprobs(self) -> list[list[float]] | None:
+        return self.top_logprobs
 
     @property
     def new_text(self) -> str | None:
@@ -72,4 +84,6 @@ class Sample:
         values = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) is not None}
         if self.routed_experts is not None:
             values["routed_experts"] = self.routed_experts.tolist()
+        if self.top_logprobs is not None:  # JSON has no infinity.
+            values["top_logprobs"] = [[None if x == -math.inf else x for x in row] for row in self.top_logprobs]
         return values

@@ -12,6 +12,8 @@ from moiety.sample import Sample, VersionSpan
 from moiety.text import Tokenizer
 from moiety.v1 import engine_pb2
 
+_LISTS_BY_TOKEN = frozenset({"token_ids", "logprobs", "top_token_ids", "top_logprobs"})
+
 
 class SampleBuilder:
     """`sample` holds what has arrived, except its text and routes. Its token lists are only ever appended to."""
@@ -22,6 +24,8 @@ class SampleBuilder:
         """The sample gets text only if there is a `tokenizer`."""
         given = request.prompts[prompt]
         self.sample = Sample(given.id or prompt, index, list(given.token_ids))
+        if request.logprobs > 0:
+            self.sample.top_token_ids, self.sample.top_logprobs = [], []
         self._request = request
         self._tokenizer = tokenizer
         self._detokenizer = None
@@ -36,6 +40,9 @@ class SampleBuilder:
         sample = self.sample
         sample.token_ids += output.token_ids
         sample.logprobs += output.logprobs
+        if sample.top_token_ids is not None and sample.top_logprobs is not None:
+            sample.top_token_ids += _rows(output.top_token_ids, self._request.logprobs)
+            sample.top_logprobs += _rows(output.top_logprobs, self._request.logprobs)
         sample.finish_reason = output.finish_reason or None
         sample.cached_tokens += output.cached_tokens
         if output.routed_experts:
@@ -103,7 +110,7 @@ class StreamedSample(Sample):
     @classmethod
     def of(cls, source: Sample, start: int, text_pieces: list[str]) -> "StreamedSample":
         update = cls.__new__(cls)
-        lazy = ("token_ids", "logprobs", "text") if source.text is None else ("token_ids", "logprobs")
+        lazy = _LISTS_BY_TOKEN | {"text"} if source.text is None else _LISTS_BY_TOKEN
         vars(update).update({name: value for name, value in vars(source).items() if name not in lazy})
         update.versions = source.versions[:]
         update._source, update._new = source, slice(start, len(source.token_ids))
@@ -119,6 +126,14 @@ class StreamedSample(Sample):
         return self._source.logprobs[: self._new.stop]
 
     @functools.cached_property
+    def top_token_ids(self) -> list[list[int]] | None:  # type: ignore[override]
+        return _part(self._source.top_token_ids, slice(self._new.stop))
+
+    @functools.cached_property
+    def top_logprobs(self) -> list[list[float]] | None:  # type: ignore[override]
+        return _part(self._source.top_logprobs, slice(self._new.stop))
+
+    @functools.cached_property
     def text(self) -> str | None:  # type: ignore[override]
         return "".join(self._text_pieces[: self._piece_count]) if self._piece_count else None
 
@@ -131,8 +146,20 @@ class StreamedSample(Sample):
         return self._source.logprobs[self._new]
 
     @property
+    def new_top_token_ids(self) -> list[list[int]] | None:
+        return _part(self._source.top_token_ids, self._new)
+
+    @property
+    def new_top_logprobs(self) -> list[list[float]] | None:
+        return _part(self._source.top_logprobs, self._new)
+
+    @property
     def new_text(self) -> str | None:
         return self._text_pieces[self._piece_count - 1] if self._piece_count else None
+
+
+def _part(rows: list[Any] | None, part: slice) -> list[Any] | None:
+    return None if rows is None else rows[part]
 
 
 def _append_span(spans: list[VersionSpan], span: engine_pb2.VersionSpan) -> None:

@@ -1,7 +1,7 @@
 import subprocess
 from pathlib import Path
 
-from moiety.request_schema import FIELDS, RequestFields
+from moiety.request_schema import FIELDS, PROMPT_FIELDS, RequestFields
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,5 +19,5 @@ def test_committed_stubs_describe_the_current_protos(tmp_path):
 
 
 def test_the_typed_keywords_are_the_fields_of_the_proto():
-    keywords = RequestFields.__optional_keys__ - {"id", "raise_errors"}
-    assert keywords == {field.name for field in FIELDS}, "run scripts/generate_stubs.sh"
+    keywords = RequestFields.__optional_keys__ - {"raise_errors"}
+    assert keywords == {field.name for field in FIELDS}.union(PROMPT_FIELDS), "run scripts/generate_stubs.sh"

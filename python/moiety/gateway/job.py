@@ -137,6 +137,8 @@ class Job:
             room = self._facts.max_model_len - max(len(prompt.token_ids) for prompt in self.prompts)
             max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room)
         fields = fields_set_on(request)
+        fields.pop("logprobs", None)
+        fields["logit_bias"] = {int(token): bias for token, bias in (fields.get("logit_bias") or {}).items()}
         fields["id"] = list(self._positions)
         fields["adapter"] = adapter
         fields["max_tokens"] = 1 if max_tokens == 0 else max_tokens

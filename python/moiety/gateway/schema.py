@@ -78,7 +78,7 @@ else:
     _EngineFields = pydantic.create_model(
         "_EngineFields",
         __base__=_Object,
-        **{f.name: ((list[f.kind] if f.repeated else f.kind) | None, None) for f in FIELDS if f.name != "adapter"},
+        **{f.name: (f.json_type | None, None) for f in FIELDS if f.name != "adapter"},
     )
 
 

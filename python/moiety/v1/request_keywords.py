@@ -5,8 +5,6 @@ from typing import Optional as _Optional, TypedDict
 
 
 class MessageKeywords(TypedDict, total=False):
-    adapter: _Optional[str]
-    max_tokens: _Optional[int]
     temperature: _Optional[float]
     top_p: _Optional[float]
     top_k: _Optional[int]
@@ -18,3 +16,10 @@ class MessageKeywords(TypedDict, total=False):
     prompt_logprobs: _Optional[int]
     logprobs_mode: _Optional[str]
     return_routed_experts: bool
+    logprobs: _Optional[int]
+    min_tokens: _Optional[int]
+    logit_bias: _Optional[_Mapping[int, float]]
+    presence_penalty: _Optional[float]
+    frequency_penalty: _Optional[float]
+    cache_salt: _Optional[str]
+    priority: _Optional[int]
