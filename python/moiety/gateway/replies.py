@@ -2,13 +2,11 @@
 
 import dataclasses
 import time
-from typing import Any
 
 from moiety.gateway.choices import Choice, Delta, Token
+from moiety.gateway.http import Json
 from moiety.gateway.job import Job
 from moiety.gateway.schema import ChatRequest, CompletionRequest
-
-Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 

@@ -47,7 +47,9 @@ _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class _Object(pydantic.BaseModel):
+class Body(pydantic.BaseModel):
+    """A JSON object of a request. `null` leaves a field at its default."""
+
     model_config = pydantic.ConfigDict(strict=True, allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
@@ -67,17 +69,17 @@ class _Object(pydantic.BaseModel):
         return given
 
 
-class StreamOptions(_Object):
+class StreamOptions(Body):
     include_usage: bool = False
 
 
 if TYPE_CHECKING:
-    _EngineFields = _Object  # A type checker cannot follow create_model.
+    _EngineFields = Body  # A type checker cannot follow create_model.
 else:
     # Every field of engine.proto, unset by default. The adapter is chosen through `model`.
     _EngineFields = pydantic.create_model(
         "_EngineFields",
-        __base__=_Object,
+        __base__=Body,
         **{f.name: (f.json_type | None, None) for f in FIELDS if f.name != "adapter"},
     )
 
@@ -148,7 +150,7 @@ class CompletionRequest(Request):
         return self
 
 
-class Message(_Object):
+class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
@@ -193,7 +195,7 @@ class ChatRequest(Request):
         return self
 
 
-_Kind = TypeVar("_Kind", bound=Request)
+_Kind = TypeVar("_Kind", bound=Body)
 
 
 def parse(kind: type[_Kind], body: bytes) -> _Kind:
