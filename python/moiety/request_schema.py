@@ -58,7 +58,9 @@ FIELDS = tuple(
 
 
 # The fields that each prompt of a call may have a value of its own for.
-PROMPT_FIELDS = tuple(field.name for field in engine_pb2.Prompt.DESCRIPTOR.fields if field.name != "token_ids")
+PROMPT_FIELDS = tuple(
+    field.name for field in engine_pb2.Prompt.DESCRIPTOR.fields if field.name not in ("token_ids", "abort_key")
+)
 
 
 class RequestFields(MessageKeywords, total=False):

@@ -1,7 +1,6 @@
 """The samples that the clients' `generate` and `stream` return."""
 
 import dataclasses
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from moiety.errors import Error
+
+_LEAST_FLOAT = float(np.finfo(np.float32).min)  # Stands for -inf, as in a results file.
 
 
 class VersionSpan(dict[str, Any]):
@@ -85,5 +86,5 @@ class Sample:
         if self.routed_experts is not None:
             values["routed_experts"] = self.routed_experts.tolist()
         if self.top_logprobs is not None:  # JSON has no infinity.
-            values["top_logprobs"] = [[None if x == -math.inf else x for x in row] for row in self.top_logprobs]
+            values["top_logprobs"] = [[max(x, _LEAST_FLOAT) for x in row] for row in self.top_logprobs]
         return values

@@ -6,12 +6,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AbortRequest(_message.Message):
-    __slots__ = ["all", "ids"]
+    __slots__ = ["all", "ids", "samples"]
     ALL_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     all: bool
     ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ids: _Optional[_Iterable[str]] = ..., all: bool = ...) -> None: ...
+    samples: _containers.RepeatedCompositeFieldContainer[SampleKey]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., all: bool = ..., samples: _Optional[_Iterable[_Union[SampleKey, _Mapping]]] = ...) -> None: ...
 
 class AbortResponse(_message.Message):
     __slots__ = ["aborted"]
@@ -141,20 +143,22 @@ class PauseResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ["adapter", "id", "max_tokens", "resumed_tokens", "seed", "token_ids"]
+    __slots__ = ["abort_key", "adapter", "id", "max_tokens", "resumed_tokens", "seed", "token_ids"]
+    ABORT_KEY_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESUMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    abort_key: int
     adapter: str
     id: str
     max_tokens: int
     resumed_tokens: int
     seed: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., id: _Optional[str] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., adapter: _Optional[str] = ..., resumed_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., id: _Optional[str] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., adapter: _Optional[str] = ..., resumed_tokens: _Optional[int] = ..., abort_key: _Optional[int] = ...) -> None: ...
 
 class RequestError(_message.Message):
     __slots__ = ["code", "message"]
@@ -172,6 +176,14 @@ class ResumeResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
+class SampleKey(_message.Message):
+    __slots__ = ["abort_key", "index"]
+    ABORT_KEY_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    abort_key: int
+    index: int
+    def __init__(self, abort_key: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
+
 class SleepRequest(_message.Message):
     __slots__ = ["level"]
     LEVEL_FIELD_NUMBER: _ClassVar[int]
@@ -187,7 +199,14 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ["accepted_draft_tokens", "asleep", "base_commit_id", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "dummy_weights", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_cpu_loras", "max_lora_rank", "max_loras", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "open_pushes", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "step_commands", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting", "weight_format"]
+    __slots__ = ["accepted_draft_tokens", "asleep", "base_commit_id", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "dummy_weights", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_cpu_loras", "max_lora_rank", "max_loras", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "open_pushes", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "started_with", "step_commands", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting", "weight_format"]
+    class StartedWithEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
     BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +238,7 @@ class StatusResponse(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    STARTED_WITH_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     STEP_COMMANDS_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +278,7 @@ class StatusResponse(_message.Message):
     ranks: int
     refusal: str
     running: int
+    started_with: _containers.ScalarMap[str, str]
     step_commands: int
     steps: int
     top_k: int
@@ -266,7 +287,7 @@ class StatusResponse(_message.Message):
     vocab_size: int
     waiting: int
     weight_format: str
-    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ..., weight_format: _Optional[str] = ..., step_commands: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_cpu_loras: _Optional[int] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ..., weight_format: _Optional[str] = ..., step_commands: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_cpu_loras: _Optional[int] = ..., started_with: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
     __slots__ = ["adapter", "adapter_commit_id", "base", "base_commit_id", "end", "start"]
