@@ -101,7 +101,7 @@ MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, int i, int32_t* sta
   args.seeds[sequence.slot] = sample.params.seed;
   args.counts[i] = args.round + 1;
   args.last_rows[i] = row;
-  args.draft_samples[i] = {sample.params, i, sample.position + 1};
+  args.draft_samples[i] = {sample.params, i, sample.position + 1, 0, sequence.slot};
   args.deeper.sequences[i] = sequence.slot;
   sample.sequence = -1;
 }

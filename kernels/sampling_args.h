@@ -1,6 +1,8 @@
 // The arguments of Backend::Sample, which draws tokens from logits, and of Backend::Score, which rates given tokens.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 
 #include "core/view.h"
@@ -10,13 +12,14 @@ namespace moiety {
 
 // Which distribution the log-probability of a sampled token is taken from.
 enum class LogprobsMode : int32_t {
-  kProcessed,    // After the penalty, temperature and truncation.
+  kProcessed,    // After the biases, penalties, temperature and truncation.
   kTemperature,  // The model's logits over the temperature, and nothing else.
   kRaw,          // The model's own. Every mode means this at temperature 0.
 };
 
-// Sampling applies, in order: the repetition penalty (a seen token's logit is divided if positive, else multiplied);
-// temperature; top-k; top-p over what top-k left; min-p. Each keeps every token that ties with the last one kept.
+// Sampling applies, in order: the biases and bans; the repetition penalty (a seen token's logit is divided if positive,
+// else multiplied); the presence and frequency penalties; temperature; top-k; top-p over what top-k left; min-p. Each
+// of the last three keeps every token that ties with the last one kept.
 struct SamplingParams {
   uint64_t seed = 0;      // See SeedAfter.
   float temperature = 1;  // 0 takes the best token, ties to the lower id.
@@ -25,10 +28,38 @@ struct SamplingParams {
   float repetition_penalty = 1;
   int32_t top_k = 0;  // 0 is off.
   LogprobsMode logprobs_mode = LogprobsMode::kProcessed;
+  int32_t alternatives = 0;  // How many of the likeliest tokens to report, under `logprobs_mode`.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  // The sequence's row of SampleArgs::biases holds this many biases, and then this many bans.
+  int32_t biases = 0;
+  int32_t bans = 0;
+  int32_t banned_until = 0;  // The bans apply to tokens at positions before this one.
 
   // Whether the sampler reads the sequence's row of SampleArgs::seen.
   bool needs_seen_tokens() const { return repetition_penalty != 1; }
+  // Whether it reads the sequence's row of SampleArgs::counts.
+  MOIETY_HOST_DEVICE bool needs_counts() const { return presence_penalty != 0 || frequency_penalty != 0; }
+  // How many entries of the sequence's row of SampleArgs::biases apply at `position`.
+  MOIETY_HOST_DEVICE int32_t BiasesAt(int32_t position) const { return biases + (position < banned_until ? bans : 0); }
 };
+
+// A number to add to a token's logit. A ban is a bias of -inf.
+struct TokenBias {
+  int32_t token = 0;
+  float bias = 0;
+};
+
+// logit + change. Where both are finite, so is the result.
+MOIETY_HOST_DEVICE inline float Shifted(float logit, float change) {
+  const bool finite = fabsf(logit) <= FLT_MAX && fabsf(change) <= FLT_MAX;
+  return finite ? fminf(fmaxf(logit + change, -FLT_MAX), FLT_MAX) : logit + change;
+}
+
+// The logit of a token that the sample has generated `count` times, after the presence and frequency penalties.
+MOIETY_HOST_DEVICE inline float AfterCountPenalties(float logit, int32_t count, float presence, float frequency) {
+  return count == 0 ? logit : Shifted(logit, -fmaf(frequency, static_cast<float>(count), presence));
+}
 
 // How to sample one row of logits.
 struct SampleRow {
@@ -37,6 +68,13 @@ struct SampleRow {
   int32_t position = 0;   // Of the token to be drawn. With the seed, it fixes the noise.
   // Nonzero if the seed has yet to take in the token before `position`, because the host did not know that token.
   int32_t seed_lacks_last_token = 0;
+  // For a draft: the sequence whose biases and counts apply. A draft adds nothing to the counts, and has no
+  // alternatives.
+  int32_t draft_of = -1;
+
+  MOIETY_HOST_DEVICE bool is_draft() const { return draft_of >= 0; }
+  // Its row of SampleArgs::biases and SampleArgs::counts.
+  MOIETY_HOST_DEVICE int32_t table_row() const { return is_draft() ? draft_of : sequence; }
 };
 
 // The row, with a seed that has taken in every token before its position. The row must not be padding.
@@ -58,9 +96,17 @@ struct SampleArgs {
   int32_t* last_tokens = nullptr;  // In and out, device: [sequences], the token that each sampled last.
   int32_t* tokens = nullptr;       // Out, device: [rows].
   float* logprobs = nullptr;       // Out, device: [rows].
+
+  // The rest are touched only for rows whose params ask for them.
+  View biases;  // I32 [sequences, 2 * n], which holds n TokenBias for each.
+  View counts;  // I32 [sequences, vocabulary]: how often each token was generated. A row adds its token.
+  // Out: I32 and F32 [rows, at least `alternatives`]. Tokens are ranked by their logits before truncation, with ties
+  // going to the lower id, and one that truncation removed has the log-probability -inf.
+  View top_tokens;
+  View top_logprobs;
 };
 
-inline constexpr int kMaxTopLogprobs = 20;
+inline constexpr int kMaxTopLogprobs = 128;
 
 // The model's own log-probabilities of given tokens, and of the likeliest ones.
 struct ScoreArgs {

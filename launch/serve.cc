@@ -16,6 +16,7 @@
 #include "launch/follow.h"
 #include "launch/ready_file.h"
 #include "launch/signals.h"
+#include "runtime/batch/provenance.h"
 #include "runtime/metrics/metrics.h"
 #include "runtime/metrics/metrics_server.h"
 #include "runtime/policy/base_sampler.h"
@@ -102,9 +103,20 @@ EngineFacts FactsOf(Worker& worker) {
           .ranks = worker.world().size()};
 }
 
+// The rest of a Status reply that never changes.
+v1::StatusResponse FixedStatus(Rank& rank, const Provenance& provenance) {
+  v1::StatusResponse status;
+  status.set_weight_format(CoarsestWeightFormat(*rank.worker));
+  status.set_max_loras(rank.adapters->slots());
+  status.set_max_lora_rank(rank.adapters->max_lora_rank());
+  status.set_max_cpu_loras(rank.adapters->host_limits().names);
+  for (const auto& [key, value] : provenance.StartedWith()) (*status.mutable_started_with())[key] = value;
+  return status;
+}
+
 // Rank 0's part: serves until a signal arrives. `addresses` has an entry for each rank: the address of its endpoint if
 // it is the first rank of a further host, and otherwise empty.
-Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::Service& staging,
+Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance, const Access& access, grpc::Service& staging,
             std::vector<std::string> addresses, std::unique_ptr<ReadyFile> ready) {
   Worker& worker = *rank.worker;
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, serve.max_queued_requests));
@@ -115,9 +127,9 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Access& access, grpc::S
     metrics.NotePush(push.target.base, outcome);
   });
   EngineFacts facts = FactsOf(worker);
-  facts.add_status = [&pushes, format = CoarsestWeightFormat(worker)](v1::StatusResponse& status) {
+  facts.add_status = [&pushes, fixed = FixedStatus(rank, provenance)](v1::StatusResponse& status) {
     AddOpenPushes(pushes, status);
-    status.set_weight_format(format);
+    status.MergeFrom(fixed);
   };
   const auto generation =
       MakeEngineService(engine, access, std::move(facts), std::bind_front(&Metrics::Time, &metrics));
@@ -171,6 +183,7 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   }
 
   ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
+  ASSIGN_OR_RETURN(const Provenance provenance, Provenance::Gather(*rank.worker));
   RankSync sync(*rank.worker, *rank.adapters);
   AddSampleCommands(*rank.worker);
   RETURN_IF_ERROR(rank.worker->Start());
@@ -180,7 +193,7 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   if (world.host_rank() == 0 && world.rank() != 0) endpoint = Listener::Start(local, *access, {staging.get()});
   RETURN_IF_ERROR(world.Agree(endpoint.status()));
   std::vector<std::string> addresses = world.Gather(*endpoint == nullptr ? "" : (*endpoint)->address());
-  if (world.rank() == 0) return Lead(serve, rank, *access, *staging, std::move(addresses), *std::move(ready));
+  if (world.rank() == 0) return Lead(serve, rank, provenance, *access, *staging, std::move(addresses), *std::move(ready));
   FollowLeader(*rank.worker);
   return OkStatus();
 }

@@ -80,22 +80,34 @@ float LeastKept(std::span<const float> logits, const Softmax& softmax, const Sam
   return LogitReaching(candidates, params.top_p * MassOf(candidates));
 }
 
-struct Draw {
-  int32_t token = kNoToken;
-  float logprob = NAN;  // Normalised over the kept tokens.
+// A softmax, renormalised over the tokens that truncation keeps.
+struct Distribution {
+  std::span<const float> logits;
+  Softmax softmax;
+  float log_mass = std::log(softmax.total);  // Of the kept tokens' weights.
+  float least_logit = -HUGE_VALF;
+  float least_weight = 0;  // The weights are relative to the best token's, so min-p is a bound on them.
+
+  bool Keeps(int32_t t, float least) const {
+    return logits[t] >= least_logit && (softmax.weights[t] >= least || logits[t] >= softmax.top);
+  }
+  float Logprob(int32_t t) const { return Keeps(t, least_weight) ? softmax.Exponent(logits[t]) - log_mass : -HUGE_VALF; }
 };
 
-Draw DrawToken(std::span<const float> logits, const Softmax& softmax, const SampleRow& row) {
-  const float least_logit = LeastKept(logits, softmax, row.params);
-  // The weights are relative to the best token's, so min-p is a bound on them. A token of weight 0 can never win.
-  const float least_weight = std::max(row.params.min_p, FLT_MIN);
+// Truncates `kept`, and draws from it.
+int32_t DrawToken(Distribution& kept, const SampleRow& row) {
+  const std::span<const float> logits = kept.logits;
+  const Softmax& softmax = kept.softmax;
+  kept.least_logit = LeastKept(logits, softmax, row.params);
+  kept.least_weight = row.params.min_p;
+  const float least_weight = std::max(kept.least_weight, FLT_MIN);  // A token of weight 0 can never win.
   const uint64_t key = NoiseKey(row.params.seed, row.position);
   int32_t winner = kNoToken;
   float best = -HUGE_VALF;
   float bound = HUGE_VALF;
   double mass = 0;
   for (int32_t t = 0; t < std::ssize(logits); ++t) {
-    if (logits[t] < least_logit || (softmax.weights[t] < least_weight && logits[t] < softmax.top)) continue;
+    if (!kept.Keeps(t, least_weight)) continue;
     mass += softmax.weights[t];
     // The noise is at most -log(u), for the token's uniform number u. So a token can beat `best` only if u < weight *
     // exp(-best), which rules out nearly all of them without taking a logarithm.
@@ -107,45 +119,42 @@ Draw DrawToken(std::span<const float> logits, const Softmax& softmax, const Samp
     best = noisy;
     bound = 1.01F * std::exp(-best);
   }
-  return {winner, softmax.Exponent(logits[winner]) - static_cast<float>(std::log(mass))};
+  kept.log_mass = static_cast<float>(std::log(mass));
+  return winner;
 }
 
-// A copy of `logits`, in `memory`, with the repetition penalty applied to the tokens in the bit set `seen`.
-std::span<const float> Penalized(std::span<const float> logits, const uint32_t* seen, float penalty, Scratch& memory) {
-  auto* out = memory.Matrix(1, std::ssize(logits)).as<float>();
-  std::copy(logits.begin(), logits.end(), out);
+void ApplyRepetitionPenalty(const uint32_t* seen, float penalty, std::span<float> logits) {
   for (size_t first = 0; first < logits.size(); first += 32) {
     for (uint32_t bits = seen[first / 32]; bits != 0; bits &= bits - 1) {
       const size_t t = first + std::countr_zero(bits);
-      if (t >= logits.size() || !std::isfinite(out[t])) continue;
-      out[t] = std::clamp(out[t] > 0 ? out[t] / penalty : out[t] * penalty, -FLT_MAX, FLT_MAX);
+      if (t >= logits.size() || !std::isfinite(logits[t])) continue;
+      logits[t] = std::clamp(logits[t] > 0 ? logits[t] / penalty : logits[t] * penalty, -FLT_MAX, FLT_MAX);
     }
   }
-  return {out, logits.size()};
 }
 
-// `seen` is null for a row without a penalty.
-Draw SampleOne(std::span<const float> logits, const SampleRow& row, const uint32_t* seen) {
-  thread_local Scratch penalized_memory;
-  thread_local Scratch weight_memory;
+// The logits after the row's biases and penalties: a copy in `memory` if it has any, and otherwise `logits` itself.
+std::span<const float> Adjusted(std::span<const float> logits, const SampleRow& row, const SampleArgs& args,
+                                Scratch& memory) {
   const SamplingParams& params = row.params;
-  const bool greedy = params.temperature == 0;
-  const std::span<const float> processed =
-      seen != nullptr ? Penalized(logits, seen, params.repetition_penalty, penalized_memory) : logits;
-  const Softmax softmax(processed, greedy ? 1 : params.temperature, weight_memory);
-  if (!softmax.valid()) return {};
-
-  Draw draw;
-  if (greedy) {
-    draw = {static_cast<int32_t>(std::ranges::find(processed, softmax.top) - processed.begin()),
-            softmax.Logprob(softmax.top)};
-    if (seen == nullptr) return draw;
-  } else {
-    draw = DrawToken(processed, softmax, row);
-    if (params.logprobs_mode == LogprobsMode::kProcessed) return draw;
+  const int biases = params.BiasesAt(row.position);
+  if (biases == 0 && !params.needs_seen_tokens() && !params.needs_counts()) return logits;
+  const std::span<float> out(memory.Matrix(1, std::ssize(logits)).as<float>(), logits.size());
+  std::ranges::copy(logits, out.begin());
+  for (int i = 0; i < biases; ++i) {
+    const TokenBias entry = args.biases.Rows(row.table_row(), 1).as<TokenBias>()[i];
+    out[entry.token] = Shifted(out[entry.token], entry.bias);
   }
-  const float temperature = greedy || params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature;
-  return {draw.token, Softmax(logits, temperature, weight_memory).Logprob(logits[draw.token])};
+  if (params.needs_seen_tokens()) {
+    ApplyRepetitionPenalty(RowOf<uint32_t>(args.seen, row.sequence), params.repetition_penalty, out);
+  }
+  if (params.needs_counts()) {
+    const int32_t* counts = RowOf<int32_t>(args.counts, row.table_row());
+    for (size_t t = 0; t < out.size(); ++t) {
+      out[t] = AfterCountPenalties(out[t], counts[t], params.presence_penalty, params.frequency_penalty);
+    }
+  }
+  return out;
 }
 
 // Fills `tokens` with the likeliest ones, best first, with ties going to the lower id.
@@ -165,18 +174,48 @@ std::span<const float> LogitsOf(const View& logits, int64_t row) {
   return {RowOf(logits, row), static_cast<size_t>(logits.cols)};
 }
 
+// Returns the token for row `r`, and writes its log-probability and alternatives.
+int32_t SampleOne(const SampleArgs& args, int64_t r) {
+  thread_local Scratch adjusted_memory;
+  thread_local Scratch weight_memory;
+  const SampleRow row = WithCompleteSeed(args.rows[r], args.last_tokens);
+  const SamplingParams& params = row.params;
+  const bool greedy = params.temperature == 0;
+  const std::span<const float> logits = LogitsOf(args.logits, r);
+  const std::span<const float> adjusted = Adjusted(logits, row, args, adjusted_memory);
+  Distribution reported = {adjusted, Softmax(adjusted, greedy ? 1 : params.temperature, weight_memory)};
+  if (!reported.softmax.valid()) {
+    args.logprobs[r] = NAN;
+    return kNoToken;
+  }
+
+  const int32_t token = greedy ? static_cast<int32_t>(std::ranges::find(adjusted, reported.softmax.top) - adjusted.begin())
+                               : DrawToken(reported, row);
+  // The log-probabilities may be asked for under another distribution than the one that was sampled.
+  if (greedy ? adjusted.data() != logits.data() : params.logprobs_mode != LogprobsMode::kProcessed) {
+    const float temperature = greedy || params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature;
+    reported = {logits, Softmax(logits, temperature, weight_memory)};
+  }
+  args.logprobs[r] = reported.Logprob(token);
+  if (params.alternatives > 0 && !row.is_draft()) {
+    const std::span<int32_t> best(RowOf<int32_t>(args.top_tokens, r), params.alternatives);
+    FindLikeliest(reported.logits, best);
+    std::ranges::transform(best, RowOf(args.top_logprobs, r), [&](int32_t t) { return reported.Logprob(t); });
+  }
+  return token;
+}
+
 }  // namespace
 
 void Sample(const Threads& threads, const SampleArgs& args) {
   threads.For(args.logits.rows, kCostPerToken * args.logits.cols, [&](int64_t r) {
     const SampleRow& row = args.rows[r];
     if (row.sequence < 0) return;
-    uint32_t* seen = row.params.repetition_penalty != 1 ? RowOf<uint32_t>(args.seen, row.sequence) : nullptr;
-    const Draw draw = SampleOne(LogitsOf(args.logits, r), WithCompleteSeed(row, args.last_tokens), seen);
-    args.tokens[r] = draw.token;
-    args.logprobs[r] = draw.logprob;
-    args.last_tokens[row.sequence] = draw.token;
-    if (seen != nullptr && draw.token != kNoToken) seen[draw.token / 32] |= 1U << (draw.token % 32);
+    const int32_t token = SampleOne(args, r);
+    args.tokens[r] = args.last_tokens[row.sequence] = token;
+    if (token == kNoToken) return;
+    if (row.params.needs_seen_tokens()) RowOf<uint32_t>(args.seen, row.sequence)[token / 32] |= 1U << (token % 32);
+    if (row.params.needs_counts() && !row.is_draft()) ++RowOf<int32_t>(args.counts, row.sequence)[token];
   });
 }
 

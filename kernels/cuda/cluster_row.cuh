@@ -118,6 +118,9 @@ class ClusterRow {
     ForEach([&](int token, float value) { values_[token - first_] = change(token, value); });
   }
 
+  // Replaces the value of a token that this thread owns.
+  __device__ __forceinline__ void Set(int token, float value) { values_[token - first_] = value; }
+
   // Merges every thread's `value` in a fixed order. All threads of the cluster call, and all get the result.
   template <typename T>
   __device__ T Reduce(T value) {
@@ -163,5 +166,27 @@ class ClusterRow {
   int count_;
   int rounds_ = 0;
 };
+
+// This thread's best token among those that rank below `last`. NaN counts as -inf, so the result is a real token id
+// even for such a row.
+__device__ __forceinline__ Candidate BestAfter(const ClusterRow& row, const Candidate& last = {INFINITY, -1}) {
+  Candidate best;
+  row.ForEach([&](int token, float value) {
+    if (const Candidate next = {fmaxf(value, -INFINITY), token}; last.Beats(next)) best.Merge(next);
+  });
+  return best;
+}
+
+// Has the cluster's first thread call report(place, candidate) for the `count` best tokens, best first. They are found
+// one at a time: each thread offers its best remaining token, and only the thread that won has to search again. All
+// threads of the cluster call, each with its BestAfter(row) as `own`.
+template <typename Report>
+__device__ __forceinline__ void ReportBest(ClusterRow& row, Candidate own, int count, const Report& report) {
+  for (int place = 0; place < count; ++place) {
+    const Candidate best = row.Reduce(own);
+    if (row.leads()) report(place, best);
+    if (own.token == best.token && place + 1 < count) own = BestAfter(row, best);
+  }
+}
 
 }  // namespace moiety::cuda

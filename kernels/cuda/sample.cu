@@ -5,6 +5,9 @@
 // 2. Truncate turns top-k, top-p and min-p into a "floor", the least logit that is kept. For the first two it uses
 //    radix selection.
 // 3. Draw takes the kept token whose scaled logit plus Gumbel noise is largest, which is a sample from their softmax.
+//
+// Biases, count penalties and alternatives are in functions that are not inlined, so that other rows only test for
+// them.
 #include "kernels/cuda/cluster_row.cuh"
 #include "kernels/cuda/ops.h"
 #include "kernels/noise.h"
@@ -36,18 +39,49 @@ struct Distribution {
 };
 
 // `seen` is null if there is no penalty.
+__device__ __forceinline__ float AfterRepetitionPenalty(float logit, int token, const uint32_t* seen, float penalty) {
+  if (seen != nullptr && (seen[token / 32] >> (token % 32) & 1) != 0 && logit > -INFINITY) {
+    logit = fminf(fmaxf(logit > 0 ? logit / penalty : logit * penalty, -FLT_MAX), FLT_MAX);
+  }
+  return logit;
+}
+
+// Returns this thread's part of the survey.
 __device__ __forceinline__ Survey LoadRow(ClusterRow& row, const uint32_t* seen, float penalty) {
   Survey survey;
   row.Load();
   row.Update([&](int token, float logit) {
     survey.raw_max = fmaxf(survey.raw_max, isnan(logit) ? INFINITY : logit);
-    if (seen != nullptr && (seen[token / 32] >> (token % 32) & 1) != 0 && logit > -INFINITY) {
-      logit = fminf(fmaxf(logit > 0 ? logit / penalty : logit * penalty, -FLT_MAX), FLT_MAX);
+    logit = AfterRepetitionPenalty(logit, token, seen, penalty);
+    if (logit > survey.best.value) survey.best = {logit, token};
+    return logit;
+  });
+  return survey;
+}
+
+// LoadRow for a row with biases or count penalties. Every thread goes through all the biases, and applies those of its
+// own tokens. `counts` is null if there is no such penalty.
+__device__ __noinline__ Survey LoadAdjustedRow(ClusterRow row, const SampleRow* request, const uint32_t* seen,
+                                               const TokenBias* biases, const int32_t* counts) {
+  const SamplingParams params = request->params;
+  Survey survey;
+  row.Load();
+  row.ForEach(
+      [&](int /*token*/, float logit) { survey.raw_max = fmaxf(survey.raw_max, isnan(logit) ? INFINITY : logit); });
+  const int bias_count = params.BiasesAt(request->position);
+  for (int i = 0; i < bias_count; ++i) {
+    const TokenBias entry = biases[i];
+    if (row.Owns(entry.token)) row.Set(entry.token, Shifted(row.value(entry.token), entry.bias));
+  }
+  row.Update([&](int token, float logit) {
+    logit = AfterRepetitionPenalty(logit, token, seen, params.repetition_penalty);
+    if (counts != nullptr) {
+      logit = AfterCountPenalties(logit, counts[token], params.presence_penalty, params.frequency_penalty);
     }
     if (logit > survey.best.value) survey.best = {logit, token};
     return logit;
   });
-  return row.Reduce(survey);
+  return survey;
 }
 
 // Adds to a histogram's bin. The weights are integers, so the sum does not depend on the order of the atomics. Shared
@@ -175,26 +209,49 @@ __device__ __forceinline__ Tally Draw(const ClusterRow& row, const Distribution&
   return tally;
 }
 
+// Writes the `count` best tokens of the row's values, or with `reload` of its logits, and their log-probabilities under
+// `reported`, whose probabilities add up to `sum`. All threads of the cluster call.
+__device__ __noinline__ void WriteAlternatives(ClusterRow row, bool reload, Distribution reported, float sum, int count,
+                                               int32_t* tokens, float* logprobs) {
+  if (reload) row.Load();
+  ReportBest(row, BestAfter(row), count, [&](int place, const Candidate& best) {
+    tokens[place] = best.token;
+    logprobs[place] = best.value >= reported.floor ? reported.Of(best.value) - logf(sum) : -INFINITY;
+  });
+}
+
+// Row `index` of a matrix of 32-bit elements.
+template <typename T>
+__device__ __forceinline__ T* WordRow(const View& matrix, int index) {
+  return reinterpret_cast<T*>(static_cast<int32_t*>(matrix.data) + index * matrix.stride);
+}
+
 __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, RowStorage storage) {
   LaunchDependents();
   ClusterRow row(args.logits, storage);
   WaitForInputs();
   SampleRow request = args.rows[row.row()];
   if (request.sequence < 0) return;
-  // Every block reads the last token before the cluster's barrier in LoadRow, and `finish` overwrites it only after.
+  // Every block reads the last token before the survey's barrier, and `finish` overwrites it only after. The same holds for `seen` and `counts`.
   request = WithCompleteSeed(request, args.last_tokens);
   const SamplingParams& params = request.params;
   uint32_t* seen = params.repetition_penalty == 1 || args.seen.data == nullptr
                        ? nullptr
                        : static_cast<uint32_t*>(args.seen.data) + request.sequence * args.seen.stride;
+  int32_t* counts = params.needs_counts() ? WordRow<int32_t>(args.counts, request.table_row()) : nullptr;
+  const bool adjusted = counts != nullptr || params.BiasesAt(request.position) > 0;
+  const bool edited = adjusted || seen != nullptr;  // The row's values differ from its logits.
   const auto finish = [&](int token, float logprob) {
     args.tokens[row.row()] = args.last_tokens[request.sequence] = token;
     args.logprobs[row.row()] = logprob;
     if (seen != nullptr && token != kNoToken) seen[token / 32] |= 1U << (token % 32);
+    if (counts != nullptr && token != kNoToken && !request.is_draft()) ++counts[token];
   };
 
-  const Survey survey = LoadRow(row, seen, params.repetition_penalty);
-  if (!isfinite(survey.raw_max)) {
+  const Survey survey = row.Reduce(adjusted ? LoadAdjustedRow(row, args.rows + row.row(), seen,
+                                                              WordRow<TokenBias>(args.biases, request.table_row()), counts)
+                                            : LoadRow(row, seen, params.repetition_penalty));
+  if (!isfinite(survey.raw_max) || survey.best.value == -INFINITY) {
     if (row.leads()) finish(kNoToken, NAN);
     return;
   }
@@ -213,14 +270,19 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
     reported = {survey.raw_max, mode == LogprobsMode::kRaw ? 1.0F : kept.inverse_temperature};
     tally.sum = 0;
     row.ForEach(
-        [&](int token, float logit) { tally.sum += __expf(reported.Of(seen != nullptr ? row.logit(token) : logit)); });
+        [&](int token, float logit) { tally.sum += __expf(reported.Of(edited ? row.logit(token) : logit)); });
   }
   tally = row.Reduce(tally);
 
   // The thread that owns the drawn token writes the result, since only it has the token's logit after the penalty.
+  const bool own_logit = edited && mode != LogprobsMode::kProcessed;
   if (const int token = tally.best.token; row.Owns(token)) {
-    const bool own_logit = seen != nullptr && mode != LogprobsMode::kProcessed;
     finish(token, reported.Of(own_logit ? row.logit(token) : row.value(token)) - logf(tally.sum));
+  }
+  if (params.alternatives > 0 && !request.is_draft()) {
+    __syncwarp();
+    WriteAlternatives(row, own_logit, reported, tally.sum, params.alternatives,
+                      WordRow<int32_t>(args.top_tokens, row.row()), WordRow<float>(args.top_logprobs, row.row()));
   }
 }
 

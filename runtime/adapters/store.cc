@@ -180,6 +180,14 @@ Status AdapterStore::RefreshExperts(int moe_layer) { return pool_->RefreshExpert
 
 int AdapterStore::slots() const { return plan_->slots; }
 
+int AdapterStore::max_lora_rank() const {
+  int rank = 0;
+  for (const TargetRoom& room : plan_->rooms) {
+    rank = std::max({rank, std::ranges::max(room.ranks), std::ranges::max(room.shared_ranks)});
+  }
+  return rank;
+}
+
 void AdapterStore::AddCommands() {
   CommandTable& commands = worker_.commands();
   commands.Add(kBeginSlotLoads, [this](const std::vector<SlotLoad>& loads) {

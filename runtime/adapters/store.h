@@ -54,6 +54,8 @@ class AdapterStore {
 
   const EngineOptions& options() const { return worker_.options(); }
   int slots() const;
+  // The highest LoRA rank that an adapter slot has room for on any weight.
+  int max_lora_rank() const;
   // From the flags, or by default from the memory of the job's smallest host.
   HostAdapterLimits host_limits() const { return host_limits_; }
 

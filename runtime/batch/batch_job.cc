@@ -110,6 +110,7 @@ Status BatchJob::Take(const Line& line) {
     entry->samples = std::clamp(request->n, 1, kMaxSamples);
     entry->tokens = std::ssize(request->prompt_token_ids);
     entry->labels.prompt_logprobs = request->prompt_logprobs;
+    entry->labels.logprobs = request->sampling.alternatives;
     entry->labels.computed_by = provenance_.Of(*request);
     batch_.push_back(std::move(*request));
     batch_entries_.push_back(entry);

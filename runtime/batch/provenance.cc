@@ -73,6 +73,13 @@ Json Provenance::Describe(const std::string& adapter, bool fills_context) const 
   return computed_by;
 }
 
+std::map<std::string, std::string> Provenance::StartedWith() const {
+  std::map<std::string, std::string> entries;
+  for (const auto& [key, value] : shared_.items()) entries[key] = value.dump();
+  for (const auto& [name, hash] : adapter_hashes_) entries["adapter " + name] = hash;
+  return entries;
+}
+
 Status Provenance::CheckSame(const Json& computed_by) const {
   const Json name = computed_by.value("adapter", Json());
   const std::string adapter = name.is_string() ? name.get<std::string>() : "";

@@ -23,6 +23,8 @@ class Provenance {
 
   // The `computed_by` of a request's results.
   Json Of(const Request& request) const { return Describe(request.adapter, !request.max_tokens); }
+  // StatusResponse.started_with, which engine.proto describes.
+  std::map<std::string, std::string> StartedWith() const;
   // An error that names the difference, unless this job would give the same `computed_by` to that result's request.
   Status CheckSame(const Json& computed_by) const;
 

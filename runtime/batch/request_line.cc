@@ -1,5 +1,6 @@
 #include "runtime/batch/request_line.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <google/protobuf/descriptor.h>
@@ -23,10 +24,12 @@ namespace {
 using google::protobuf::FieldDescriptor;
 
 constexpr const char* kPromptKey = "prompt_token_ids";
+constexpr const char* kResumedKey = "resumed_tokens";
 
 // The message field that a line's key sets, or null.
 const FieldDescriptor* FieldOf(const std::string& key) {
   if (key == kPromptKey) return v1::Prompt::descriptor()->FindFieldByName("token_ids");
+  if (key == kResumedKey) return v1::Prompt::descriptor()->FindFieldByName(key);
   return key == "prompts" || key == "stream" ? nullptr : v1::GenerateRequest::descriptor()->FindFieldByName(key);
 }
 
@@ -35,7 +38,7 @@ Status UnknownField(const std::string& key) {
     return Invalid("unknown field ", Quoted(key),
                    "; the engine takes prompt_token_ids, and `python -m moiety generate` takes text");
   }
-  std::vector<std::string> known = {"id", kPromptKey};
+  std::vector<std::string> known = {"id", kPromptKey, kResumedKey};
   for (int i = 0; i < v1::GenerateRequest::descriptor()->field_count(); ++i) {
     std::string name(v1::GenerateRequest::descriptor()->field(i)->name());
     if (FieldOf(name) != nullptr) known.push_back(std::move(name));
@@ -56,6 +59,9 @@ const char* Wanted(const FieldDescriptor& field, const Json& value) {
     case FieldDescriptor::CPPTYPE_INT32:
       if (!IsWhole(value)) return "a whole number";
       return std::abs(value.get<double>()) <= std::numeric_limits<int32_t>::max() ? nullptr : "below 2^31";
+    case FieldDescriptor::CPPTYPE_INT64:
+      if (!IsWhole(value)) return "a whole number";
+      return value.is_number_unsigned() && value.get<uint64_t>() >> 63 != 0 ? "below 2^63" : nullptr;
     case FieldDescriptor::CPPTYPE_UINT64:
       return IsWhole(value) ? nullptr : "a whole number of 64 bits";
     case FieldDescriptor::CPPTYPE_FLOAT:
@@ -76,10 +82,25 @@ Status WrongType(const std::string& what, const char* wanted, const Json& value)
                  value.is_string() ? Quoted(value.get<std::string>()) : value.dump());
 }
 
+// For a map from token ids, which JSON holds as strings.
+Status CheckMap(const std::string& key, const FieldDescriptor& field, const Json& value) {
+  if (!value.is_object()) return WrongType(key, "an object whose keys are token ids", value);
+  for (const auto& [token, entry] : value.items()) {
+    if (int32_t id = 0; !absl::SimpleAtoi(token, &id) || absl::StrCat(id) != token) {
+      return Invalid(key, " has the key ", Quoted(token), ", which is not a token id");
+    }
+    if (const char* wanted = Wanted(*field.message_type()->map_value(), entry)) {
+      return WrongType(absl::StrCat(key, " of the token ", token), wanted, entry);
+    }
+  }
+  return OkStatus();
+}
+
 // Protobuf's JSON parser is too lenient to be left alone: it reads "8" as 8, and some of its releases flatten a list of
 // lists, which would join a batch of prompts into one.
 Status CheckType(const std::string& key, const FieldDescriptor& field, const Json& value) {
-  if (!field.is_repeated() || field.is_map()) {
+  if (field.is_map()) return CheckMap(key, field, value);
+  if (!field.is_repeated()) {
     const char* wanted = Wanted(field, value);
     return wanted == nullptr ? OkStatus() : WrongType(key, wanted, value);
   }
@@ -111,15 +132,15 @@ StatusOr<v1::GenerateRequest> ParseMessage(const std::string& text, std::string&
     if (field == nullptr) return UnknownField(key);
     if (value.is_null()) continue;
     RETURN_IF_ERROR(CheckType(key, *field, value));
-    if (key == kPromptKey) {
-      fields["prompts"][0]["token_ids"] = std::move(value);
+    if (field->containing_type() == v1::Prompt::descriptor()) {
+      fields["prompts"][0][std::string(field->name())] = std::move(value);
     } else if (key == "seed" && value.get<double>() < 0) {
       fields[key] = static_cast<uint64_t>(value.get<int64_t>());  // Modulo 2^64, as in the gateway.
     } else {
       fields[key] = std::move(value);
     }
   }
-  if (!fields.contains("prompts")) return Invalid(kPromptKey, " is missing");
+  if (!fields["prompts"][0].contains("token_ids")) return Invalid(kPromptKey, " is missing");
   v1::GenerateRequest message;
   const auto parsed = google::protobuf::util::JsonStringToMessage(fields.dump(), &message);
   if (!parsed.ok()) return Invalid(std::string(parsed.message()));
@@ -140,7 +161,11 @@ std::string HashOf(const Request& request, v1::GenerateRequest message) {
   for (int number = 1; number <= kFieldsInText; ++number) {
     message.GetReflection()->ClearField(&message, v1::GenerateRequest::descriptor()->FindFieldByNumber(number));
   }
+  message.clear_logit_bias();  // A map is encoded in no fixed order.
   text += message.SerializeAsString();
+  for (const auto& [token, bias] : request.logit_bias) absl::StrAppendFormat(&text, " %d:%a", token, bias);
+  if (request.resumed_tokens != 0) absl::StrAppend(&text, " resumed ", request.resumed_tokens);
+  if (request.scores_only()) text += " scores only";
   return absl::StrFormat("%016x", XXH3_64bits(text.data(), text.size()));
 }
 

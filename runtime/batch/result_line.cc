@@ -51,6 +51,10 @@ OrderedJson SampleFields(const ResultLabels& labels, const Output& output, const
   fields["finish_reason"] = NameOf(output.finish_reason);
   fields["token_ids"] = output.token_ids;
   fields["logprobs"] = Finite(output.logprobs);
+  if (labels.logprobs > 0) {
+    fields["top_token_ids"] = InRows(output.top_token_ids, labels.logprobs);
+    fields["top_logprobs"] = InRows(Finite(output.top_logprobs), labels.logprobs);
+  }
   fields["versions"] = std::move(versions);
   if (labels.prompt_logprobs) fields["prompt_logprobs"] = AfterNull(Finite(output.prompt_logprobs));
   if (const int width = labels.prompt_logprobs.value_or(0); width > 0) {

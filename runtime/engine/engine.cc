@@ -280,6 +280,16 @@ StatusOr<int> Engine::AbortAll() {
   return AbortIf([](const Request&) { return true; });
 }
 
+StatusOr<int> Engine::AbortSamples(const std::vector<SampleKey>& samples) {
+  const std::set<SampleKey> chosen(samples.begin(), samples.end());
+  int aborted = 0;
+  RETURN_IF_ERROR(Call([&](StepContext&) {
+    aborted = state_->loop.scheduler().AbortSamples(chosen);
+    return OkStatus();
+  }));
+  return aborted;
+}
+
 StatusOr<int> Engine::AbortIf(const std::function<bool(const Request&)>& chosen) {
   int aborted = 0;
   RETURN_IF_ERROR(Call([&](StepContext&) {

@@ -111,6 +111,8 @@ class Engine {
   // These two return the number of requests that they ended.
   StatusOr<int> Abort(const std::vector<std::string>& ids);
   StatusOr<int> AbortAll();
+  // Ends single samples, if they have a token, and returns how many.
+  StatusOr<int> AbortSamples(const std::vector<SampleKey>& samples);
   Status Pause();
   Status Resume();
   Status Sleep(int level);

@@ -1,6 +1,7 @@
 #include "runtime/engine/group_scheduler.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 namespace moiety {
@@ -10,6 +11,24 @@ namespace {
 constexpr int kMostPassedOver = 1024;
 
 int AdapterSlotOf(const Sequence& sequence) { return sequence.adapter_slot ? sequence.adapter_slot->slot() : -1; }
+
+int64_t PriorityOf(const Sequence* sequence) { return sequence->job->request.priority; }
+
+// The place after all the sequences of `priority` or a more urgent one.
+template <typename Sequences>
+auto PlaceAfter(Sequences& sequences, int64_t priority) {
+  return std::ranges::upper_bound(sequences, priority, {}, PriorityOf);
+}
+
+LogitAdjustments AdjustmentsOf(const Sequence& sequence) {
+  const Job& job = *sequence.job;
+  LogitAdjustments adjustments = {sequence.sequence_index, job.biases, sequence.sampling.needs_counts()};
+  if (!adjustments.counted) return adjustments;
+  std::map<int32_t, int32_t> counts;
+  for (int i = job.prompt_length() - job.request.resumed_tokens; i < sequence.length(); ++i) ++counts[sequence.tokens[i]];
+  for (const auto& [token, count] : counts) adjustments.counts.insert(adjustments.counts.end(), {token, count});
+  return adjustments;
+}
 
 // If the sequence needs prompt scores, links it to those of its job, and makes it their scorer if it is the first.
 // Returns the other sample that is still computing them, for which it must wait, or null.
@@ -36,7 +55,10 @@ GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, 
   for (int index = max_num_seqs_ - 1; index >= 0; --index) free_indices_.push_back(index);
 }
 
-bool GroupScheduler::wants_work() const { return load() - std::min(without_adapter_, kMostPassedOver) < max_num_seqs_; }
+bool GroupScheduler::wants_work(int64_t priority) const {
+  const int64_t ahead = PlaceAfter(waiting_, priority) - waiting_.begin();
+  return running() + ahead - std::min<int64_t>({without_adapter_, kMostPassedOver, ahead}) < max_num_seqs_;
+}
 
 bool GroupScheduler::has_started_jobs() const {
   return !running_.empty() ||
@@ -44,7 +66,7 @@ bool GroupScheduler::has_started_jobs() const {
 }
 
 void GroupScheduler::Add(Job& job) {
-  for (Sequence& sequence : job.samples) waiting_.push_back(&sequence);
+  for (Sequence& sequence : job.samples) waiting_.insert(PlaceAfter(waiting_, job.request.priority), &sequence);
 }
 
 void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows) {
@@ -70,7 +92,7 @@ void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>&
 
 void GroupScheduler::Requeue(Sequence& sequence) {
   StopRunning(sequence);
-  waiting_.push_front(&sequence);
+  waiting_.insert(std::ranges::lower_bound(waiting_, PriorityOf(&sequence), {}, PriorityOf), &sequence);
 }
 
 void GroupScheduler::Remove(Sequence& sequence) {
@@ -85,7 +107,10 @@ bool GroupScheduler::PickRunning(GroupPlan& plan) {
   const int before = running();
   for (int i = 0; i < running() && budget_ > 0; ++i) {
     Sequence& sequence = *running_[i];
-    if (sequence.length() + sequence.pending >= sequence.max_length) continue;  // Its last token is in flight.
+    const bool last_step_in_flight = sequence.job->request.scores_only()
+                                         ? sequence.planned == sequence.rows_end()
+                                         : sequence.length() + sequence.pending >= sequence.max_length;
+    if (last_step_in_flight) continue;
     const int least_rows = sequence.has_drafts ? draft_tokens_ + 1 : 1;
     if (least_rows > budget_ || !adapter_slots_.Obtain(sequence)) continue;
     while (sequence.running() && cache_.MostPositions(sequence) < PositionsNeeded(sequence, least_rows)) {
@@ -130,8 +155,11 @@ void GroupScheduler::StartRunning(Sequence& sequence, int cached_tokens, GroupPl
   sequence.planned = cached_tokens;
   sequence.sequence_index = free_indices_.back();
   free_indices_.pop_back();
-  running_.push_back(&sequence);
+  running_.insert(PlaceAfter(running_, PriorityOf(&sequence)), &sequence);
   if (sequence.sampling.needs_seen_tokens()) plan.seen.push_back({sequence.sequence_index, sequence.tokens});
+  if (sequence.sampling.needs_counts() || !sequence.job->biases.empty()) {
+    plan.adjustments.push_back(AdjustmentsOf(sequence));
+  }
   if (!std::exchange(sequence.started, true)) {
     sequence.job->started = true;
     sequence.output.cached_tokens = cached_tokens;
@@ -153,7 +181,7 @@ int GroupScheduler::PositionsNeeded(const Sequence& sequence, int rows) const {
 void GroupScheduler::PickRows(Sequence& sequence, GroupPlan& plan) {
   int rows = draft_tokens_ + 1;
   if (!sequence.has_drafts) {
-    rows = std::min(sequence.length() + sequence.pending - sequence.planned, budget_);
+    rows = std::min(sequence.rows_end() - sequence.planned, budget_);
     if (const int64_t most = cache_.MostPositions(sequence); most < PositionsNeeded(sequence, rows)) {
       rows = static_cast<int>(std::min<int64_t>(rows - 1, most - sequence.planned));
     }

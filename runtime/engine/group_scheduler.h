@@ -22,17 +22,17 @@ struct PlannedRows {
   std::shared_ptr<SlotLease> adapter_slot;  // Keeps the adapter slot from being rewritten under the step.
 };
 
-// Running sequences get their rows first, oldest first, and waiting ones are admitted with the rows that remain. When
-// pages run out, the youngest running sequence is preempted.
+// Running sequences get their rows first, and waiting ones are admitted with the rows that remain. Both go in order of
+// priority, and then of age. When pages run out, the last running sequence in that order is preempted.
 class GroupScheduler {
  public:
   GroupScheduler(const EngineLimits& limits, bool prefix_caching, SlotBroker& adapter_slots, EngineCounters& counters);
 
   int running() const { return static_cast<int>(running_.size()); }
   int load() const { return running() + static_cast<int>(waiting_.size()); }
-  // Whether another job could start here soon. While no group wants work, jobs stay unassigned, so that each can go to
+  // Whether a job of this priority could start here soon. While no group wants work, jobs stay unassigned, so that each can go to
   // whichever group has room first.
-  bool wants_work() const;
+  bool wants_work(int64_t priority) const;
   bool has_started_jobs() const;
   KvCache& cache() { return cache_; }
   const KvCache& cache() const { return cache_; }
@@ -41,7 +41,7 @@ class GroupScheduler {
   // Plans the next step. `rows` gets an entry for each of plan.sequences. With `admit` false, only the samples of jobs
   // that have already started are admitted.
   void Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows);
-  // Takes a running sequence's pages away and puts it first in the queue, to be recomputed.
+  // Takes a running sequence's pages away and queues it first among those of its priority, to be recomputed.
   void Requeue(Sequence& sequence);
   // Forgets a sequence, running or waiting.
   void Remove(Sequence& sequence);
@@ -70,8 +70,8 @@ class GroupScheduler {
   SlotBroker& adapter_slots_;
   EngineCounters& counters_;
   KvCache cache_;
-  std::vector<Sequence*> running_;  // In the order they started.
-  std::deque<Sequence*> waiting_;
+  std::vector<Sequence*> running_;  // By priority, and then in the order they started.
+  std::deque<Sequence*> waiting_;  // By priority.
   std::vector<int> free_indices_;  // The sequence indices that no running sequence has.
   int without_adapter_ = 0;        // Waiting sequences that the last plan passed over for want of an adapter slot.
 

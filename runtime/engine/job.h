@@ -1,6 +1,7 @@
 // The scheduler's records: a Job for each request, and a Sequence for each of the request's `n` samples.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -55,12 +56,14 @@ struct Sequence {
 
   bool running() const { return sequence_index >= 0; }
   int length() const { return static_cast<int>(tokens.size()); }
+  // Where its rows end, until it has another token. A sample's last token is never computed.
+  int rows_end() const { return std::min(length() + pending, max_length - 1); }
   bool scoring() const { return scores && scores->scorer == this; }
   // Whether it has generated a token, or a step in flight will.
   bool has_token() const;
 };
 
-// The ticket that Engine::Submit returned, and the request's position in that submission. Jobs start in this order.
+// The ticket that Engine::Submit returned, and the request's position in that submission. Jobs of equal priority start in this order.
 using JobKey = std::pair<uint64_t, int>;
 
 struct Job {
@@ -69,6 +72,7 @@ struct Job {
   std::shared_ptr<OutputSink> sink;
   std::shared_ptr<AdapterLease> adapter;  // Null for the base model.
 
+  std::vector<TokenBias> biases;         // Its logit_bias, then the bans of its min_tokens.
   int group = -1;                        // Its data-parallel group, once it has one.
   std::vector<Sequence> samples;         // Empty until it has a group.
   int unfinished = 0;                    // Samples.

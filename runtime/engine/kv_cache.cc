@@ -170,7 +170,7 @@ KvCache::Prefix KvCache::FindPrefix(Sequence& sequence) {
   if (!prefix_caching_) return {};
   const Job& job = *sequence.job;
   const uint64_t adapter = job.adapter ? job.adapter->version().id : 0;
-  const PageKey root = RootKey(invalidations_, adapter, job.request.return_routed_experts);
+  const PageKey root = RootKey(invalidations_, adapter, job.request.return_routed_experts, job.request.cache_salt);
   if (std::exchange(sequence.pages.root_key_, root) != root) sequence.pages.keys_.clear();
   if (sequence.scoring()) return {};  // Scoring needs the logits of every position, and those are not cached.
 

@@ -27,6 +27,9 @@ class KvCache {
   // How full the fullest pool is, scaled to a number of the first pool's pages.
   int64_t used_pages() const;
 
+  // How many tokens of a sequence that is not running are in the prefix cache.
+  int CachedTokens(Sequence& sequence) { return FindPrefix(sequence).length; }
+
   struct Admission {
     enum class Outcome {
       kAdmitted,

@@ -19,8 +19,9 @@ PageKey KeyOf(const Block& block) {
 
 }  // namespace
 
-PageKey RootKey(uint64_t base_epoch, uint64_t adapter_id, bool with_routes) {
-  return KeyOf(std::array<uint64_t, 3>{base_epoch, adapter_id, with_routes});
+PageKey RootKey(uint64_t base_epoch, uint64_t adapter_id, bool with_routes, std::string_view salt) {
+  const XXH128_hash_t salted = XXH3_128bits(salt.data(), salt.size());
+  return KeyOf(std::array<uint64_t, 5>{base_epoch, adapter_id, with_routes, salted.low64, salted.high64});
 }
 
 PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens) {

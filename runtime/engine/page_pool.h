@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -14,8 +15,8 @@ namespace moiety {
 using PageKey = std::pair<uint64_t, uint64_t>;
 
 // The key that the chain of a sequence's keys starts from. `with_routes` keeps requests that want their routed experts
-// apart from the rest, since only their pages have routes stored with them.
-PageKey RootKey(uint64_t base_epoch, uint64_t adapter_id, bool with_routes);
+// apart from the rest, since only their pages have routes stored with them. `salt` is the request's cache_salt.
+PageKey RootKey(uint64_t base_epoch, uint64_t adapter_id, bool with_routes, std::string_view salt);
 // The key of the page after `previous`. `tokens` are that page's, and with drafting also the token after it.
 PageKey NextKey(const PageKey& previous, std::span<const int32_t> tokens);
 

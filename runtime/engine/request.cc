@@ -1,6 +1,7 @@
 #include "runtime/engine/request.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/text.h"
 #include "moiety/v1/engine.pb.h"
@@ -11,6 +12,7 @@ namespace {
 // The range of a temperature or a penalty. Dividing a logit by a number outside it could overflow or underflow.
 constexpr float kLeastDivisor = 1e-6F;
 constexpr float kGreatestDivisor = 1e6F;
+constexpr float kGreatestCountPenalty = 2;
 
 bool Within(float value, float least, float greatest) { return value >= least && value <= greatest; }
 
@@ -23,9 +25,26 @@ Status CheckTokens(const char* field, const std::vector<int32_t>& tokens, int vo
   return OkStatus();
 }
 
+Status CheckScoring(const Request& request, int max_model_len) {
+  if (!request.prompt_logprobs) {
+    return Invalid("max_tokens must be at least 1, not 0; to score the prompt and generate nothing, set prompt_logprobs");
+  }
+  if (request.n != 1) return Invalid("n must be 1 with max_tokens 0, not ", request.n);
+  if (std::ssize(request.prompt_token_ids) > max_model_len) {
+    return Invalid("a prompt of ", request.prompt_token_ids.size(), " tokens exceeds the context of ", max_model_len,
+                   "; shorten it or raise --max-model-len");
+  }
+  return OkStatus();
+}
+
 Status CheckLengths(const Request& request, int max_model_len) {
   const auto prompt = static_cast<int64_t>(request.prompt_token_ids.size());
   if (prompt == 0) return Invalid("prompt_token_ids is empty");
+  if (request.resumed_tokens < 0 || request.resumed_tokens > prompt) {
+    return Invalid("resumed_tokens must be between 0 and the prompt's length of ", prompt, ", not ",
+                   request.resumed_tokens);
+  }
+  if (request.scores_only()) return CheckScoring(request, max_model_len);
   if (prompt >= max_model_len) {
     return Invalid("a prompt of ", prompt, " tokens leaves no room to generate in a context of ", max_model_len,
                    "; shorten it or raise --max-model-len");
@@ -37,6 +56,37 @@ Status CheckLengths(const Request& request, int max_model_len) {
                    max_model_len, "; lower max_tokens, leave it out to use the rest, or raise --max-model-len");
   }
   return OkStatus();
+}
+
+Status CheckMinTokens(const Request& request, const EngineLimits& limits) {
+  if (request.min_tokens < 0) return Invalid("min_tokens must be at least 0, not ", request.min_tokens);
+  const int left = request.min_tokens - request.resumed_tokens;
+  if (left <= 0) return OkStatus();
+  if (request.max_tokens && left > *request.max_tokens) {
+    return Invalid("min_tokens ", request.min_tokens, " exceeds max_tokens ", *request.max_tokens,
+                   request.resumed_tokens > 0 ? absl::StrCat(" plus resumed_tokens ", request.resumed_tokens) : "");
+  }
+  if (std::ssize(BannedTokens(request, limits)) == limits.vocab_size) {
+    return Invalid("min_tokens leaves no token to sample, since every one is a stop token or an end token");
+  }
+  return OkStatus();
+}
+
+Status CheckLogitBias(const std::vector<TokenBias>& biases, int vocab_size) {
+  for (const auto& [token, bias] : biases) {
+    if (token < 0 || token >= vocab_size) {
+      return Invalid("logit_bias names the token ", token, ", outside the model's vocabulary of ", vocab_size, " tokens");
+    }
+    if (!std::isfinite(bias)) {
+      return Invalid("logit_bias of the token ", token, " must be finite, not ", bias, "; -100 in effect bans a token");
+    }
+  }
+  return OkStatus();
+}
+
+Status CheckAlternatives(const char* field, int count, int vocab_size) {
+  const int most = std::min(kMaxTopLogprobs, vocab_size);
+  return count < 0 || count > most ? Invalid(field, " must be between 0 and ", most, ", not ", count) : OkStatus();
 }
 
 StatusOr<LogprobsMode> ParseLogprobsMode(const std::string& name) {
@@ -56,6 +106,9 @@ StatusOr<SamplingParams> SamplingOf(const v1::GenerateRequest& message) {
   if (message.has_repetition_penalty()) params.repetition_penalty = message.repetition_penalty();
   params.top_k = message.top_k();
   params.min_p = message.min_p();
+  params.alternatives = message.logprobs();
+  params.presence_penalty = message.presence_penalty();
+  params.frequency_penalty = message.frequency_penalty();
   ASSIGN_OR_RETURN(params.logprobs_mode, ParseLogprobsMode(message.logprobs_mode()));
   return params;
 }
@@ -72,22 +125,37 @@ Status CheckSampling(const SamplingParams& params) {
   if (!Within(params.repetition_penalty, kLeastDivisor, kGreatestDivisor)) {
     return Invalid("repetition_penalty must be between 1e-6 and 1e6 (1 is off), not ", params.repetition_penalty);
   }
+  for (const auto& [field, penalty] : {std::pair("presence_penalty", params.presence_penalty),
+                                       std::pair("frequency_penalty", params.frequency_penalty)}) {
+    if (!Within(penalty, -kGreatestCountPenalty, kGreatestCountPenalty)) {
+      return Invalid(field, " must be between -2 and 2 (0 is off), not ", penalty);
+    }
+  }
   return OkStatus();
 }
 
 }  // namespace
 
 StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message) {
-  // These two are copied for every prompt, so they are bounded first.
+  // These are copied for every prompt, so they are bounded first.
   if (message.stop_token_ids_size() > kMaxStopTokens) {
     return Invalid("stop_token_ids has more than ", kMaxStopTokens, " entries");
   }
   if (message.adapter().size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
+  if (message.cache_salt().size() > kMaxIdBytes) return Invalid("cache_salt is longer than ", kMaxIdBytes, " bytes");
+  if (message.logit_bias_size() > kMaxLogitBiases) {
+    return Invalid("logit_bias has more than ", kMaxLogitBiases, " entries");
+  }
   Request shared = {.adapter = message.adapter(),
                     .stop_token_ids = {message.stop_token_ids().begin(), message.stop_token_ids().end()},
                     .ignore_eos = message.ignore_eos(),
                     .return_routed_experts = message.return_routed_experts(),
-                    .stream = message.stream()};
+                    .stream = message.stream(),
+                    .min_tokens = message.min_tokens(),
+                    .cache_salt = message.cache_salt(),
+                    .priority = message.priority()};
+  for (const auto& entry : message.logit_bias()) shared.logit_bias.push_back({entry.first, entry.second});
+  std::ranges::sort(shared.logit_bias, {}, &TokenBias::token);
   ASSIGN_OR_RETURN(shared.sampling, SamplingOf(message));
   if (message.has_max_tokens()) shared.max_tokens = message.max_tokens();
   if (message.has_seed()) shared.seed = message.seed();
@@ -101,23 +169,38 @@ StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message) {
     request.id = prompt.id();
     request.prompt_token_ids.assign(prompt.token_ids().begin(), prompt.token_ids().end());
     if (prompt.has_seed()) request.seed = prompt.seed();
+    if (prompt.has_max_tokens()) request.max_tokens = prompt.max_tokens();
+    if (prompt.has_adapter()) request.adapter = prompt.adapter();
+    request.resumed_tokens = prompt.resumed_tokens();
+    request.abort_key = prompt.abort_key();
   }
   return requests;
 }
 
+std::vector<int32_t> BannedTokens(const Request& request, const EngineLimits& limits) {
+  std::vector<int32_t> tokens = request.stop_token_ids;
+  // A config may name an end token that the vocabulary lacks.
+  std::ranges::copy_if(limits.eos_token_ids, std::back_inserter(tokens),
+                       [&limits](int32_t token) { return token >= 0 && token < limits.vocab_size; });
+  std::ranges::sort(tokens);
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  return tokens;
+}
+
 Status Validate(const Request& request, const EngineLimits& limits) {
   if (request.id.size() > kMaxIdBytes) return Invalid("id is longer than ", kMaxIdBytes, " bytes");
+  if (request.adapter.size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
   RETURN_IF_ERROR(CheckLengths(request, limits.max_model_len));
   RETURN_IF_ERROR(CheckTokens("prompt_token_ids", request.prompt_token_ids, limits.vocab_size));
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", request.stop_token_ids, limits.vocab_size));
   RETURN_IF_ERROR(CheckSampling(request.sampling));
+  RETURN_IF_ERROR(CheckMinTokens(request, limits));
+  RETURN_IF_ERROR(CheckLogitBias(request.logit_bias, limits.vocab_size));
   if (request.n < 1 || request.n > kMaxSamples) {
     return Invalid("n must be between 1 and ", kMaxSamples, ", not ", request.n);
   }
-  const int alternatives = request.prompt_logprobs.value_or(0);
-  if (const int most = std::min(kMaxTopLogprobs, limits.vocab_size); alternatives < 0 || alternatives > most) {
-    return Invalid("prompt_logprobs must be between 0 and ", most, ", not ", alternatives);
-  }
+  RETURN_IF_ERROR(CheckAlternatives("logprobs", request.sampling.alternatives, limits.vocab_size));
+  RETURN_IF_ERROR(CheckAlternatives("prompt_logprobs", request.prompt_logprobs.value_or(0), limits.vocab_size));
   if (request.return_routed_experts && limits.moe_layers == 0) {
     return Invalid("return_routed_experts needs a model with experts, and this one is dense");
   }

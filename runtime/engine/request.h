@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/status.h"
@@ -22,6 +23,7 @@ class GenerateRequest;
 
 inline constexpr int kMaxSamples = 4096;  // The largest `n`.
 inline constexpr int kMaxStopTokens = 1024;
+inline constexpr int kMaxLogitBiases = 1024;
 inline constexpr int kMaxIdBytes = 1024;
 
 // One prompt, and how to continue it.
@@ -29,8 +31,8 @@ struct Request {
   std::string id;  // For Engine::Abort; need not be unique.
   std::vector<int32_t> prompt_token_ids;
   std::string adapter;            // Empty for the base model.
-  std::optional<int> max_tokens;  // Default: the rest of the context.
-  SamplingParams sampling;        // The scheduler derives each sample's `sampling.seed` from `seed`.
+  std::optional<int> max_tokens;  // Default: the rest of the context. 0 only scores the prompt.
+  SamplingParams sampling;        // The scheduler fills in each sample's seed, biases and bans.
   std::optional<uint64_t> seed;
   int n = 1;
   std::vector<int32_t> stop_token_ids;
@@ -38,7 +40,22 @@ struct Request {
   std::optional<int> prompt_logprobs;  // Score the prompt, with this many top alternatives.
   bool return_routed_experts = false;
   bool stream = false;  // An output for every token, rather than one for every sample.
+  int min_tokens = 0;
+  int resumed_tokens = 0;             // How many of the prompt's last tokens count as generated.
+  std::vector<TokenBias> logit_bias;  // By ascending token.
+  std::string cache_salt;
+  int64_t priority = 0;  // Lower goes first.
+  uint64_t abort_key = 0;  // For Engine::AbortSamples; 0 is none.
+
+  bool scores_only() const { return max_tokens == 0; }
 };
+
+// The tokens that min_tokens holds back: the request's stop tokens and the model's end tokens, ascending and distinct.
+std::vector<int32_t> BannedTokens(const Request& request, const EngineLimits& limits);
+// The most biases and bans that a request can have.
+inline int64_t MostBiases(const EngineLimits& limits) {
+  return kMaxLogitBiases + kMaxStopTokens + std::ssize(limits.eos_token_ids);
+}
 
 // Makes one request for each of the message's prompts. It refuses only faults that concern the whole message. The
 // rest are left to Validate, so that a bad prompt fails alone.
@@ -46,6 +63,9 @@ StatusOr<std::vector<Request>> RequestsOf(const v1::GenerateRequest& message);
 
 // Checks every field against its range and the engine's limits. Whether the adapter exists is checked later.
 Status Validate(const Request& request, const EngineLimits& limits);
+
+// A request's abort_key, and the index of one of its samples.
+using SampleKey = std::pair<uint64_t, int>;
 
 enum class FinishReason : uint8_t { kNone, kStop, kLength, kAbort };
 
@@ -82,6 +102,8 @@ struct Output {
 
   std::vector<int32_t> token_ids;
   std::vector<float> logprobs;
+  std::vector<int32_t> top_token_ids;  // [tokens, SamplingParams::alternatives]
+  std::vector<float> top_logprobs;
   std::vector<VersionSpan> versions;
   std::vector<int32_t> routed_experts;  // [tokens, MoE layers, top_k]
   FinishReason finish_reason = FinishReason::kNone;

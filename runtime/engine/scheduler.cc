@@ -14,6 +14,10 @@ namespace {
 // earlier versions in empty spans.
 constexpr int kMostRestarts = 2;
 
+// A group that has a request's prefix cached gets the request, unless it has more samples than the least loaded group
+// by a quarter and this many.
+constexpr int kExtraLoadForPrefix = 4;
+
 Status NonFiniteLogits(int position) {
   return absl::InternalError(absl::StrCat("the model's logits after ", position,
                                           " tokens are NaN or infinite; the weights or the adapter have overflowed"));
@@ -21,6 +25,27 @@ Status NonFiniteLogits(int position) {
 
 bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
   return std::find(tokens.begin(), tokens.end(), token) != tokens.end();
+}
+
+Versions WithAdapter(Versions versions, const AdapterVersion& adapter) {
+  versions.adapter = adapter.version;
+  versions.adapter_commit_id = adapter.id;
+  return versions;
+}
+
+// Fills in the job's biases, and returns the parameters that its samples share.
+SamplingParams PrepareSampling(Job& job, const EngineLimits& limits) {
+  const Request& request = job.request;
+  SamplingParams params = request.sampling;
+  if (params.top_k < 0 || params.top_k >= limits.vocab_size) params.top_k = 0;
+  job.biases = request.logit_bias;
+  params.biases = static_cast<int32_t>(job.biases.size());
+  if (const int left = request.min_tokens - request.resumed_tokens; left > 0) {
+    for (const int32_t token : BannedTokens(request, limits)) job.biases.push_back({token, -HUGE_VALF});
+    params.bans = static_cast<int32_t>(job.biases.size()) - params.biases;
+    params.banned_until = job.prompt_length() + std::min(left, limits.max_model_len);
+  }
+  return params;
 }
 
 // Whether a commit makes a running sequence recompute its KV cache. It also counts the restart.
@@ -64,7 +89,13 @@ void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sin
   job->unfinished = request.n;
   job->request = std::move(request);
   unfinished_samples_ += job->unfinished;
-  jobs_.emplace_hint(jobs_.end(), key, std::move(job));
+  Job& added = *jobs_.emplace_hint(jobs_.end(), key, std::move(job))->second;
+  unassigned_.emplace_hint(unassigned_.end(), added.request.priority, key);
+  if (added.request.scores_only() && added.prompt_length() == 1) {  // The first token has no score, so no step is needed.
+    MakeSamples(added);
+    RecordPrefillVersions(added.samples.front(), added.adapter ? WithAdapter(base_, added.adapter->version()) : base_);
+    FinishScoring(added);
+  }
 }
 
 const StepPlan* Scheduler::Plan(bool admit) {
@@ -117,6 +148,22 @@ int Scheduler::AbortIf(const std::function<bool(const Request&)>& chosen) {
   const std::vector<Job*> jobs = Select([&chosen](const Job& job) { return chosen(job.request); });
   for (Job* job : jobs) Abort(*job);
   return static_cast<int>(jobs.size());
+}
+
+int Scheduler::AbortSamples(const std::set<SampleKey>& chosen) {
+  int aborted = 0;
+  for (Job* job : Select([](const Job& job) { return job.started && job.request.abort_key != 0; })) {
+    const uint64_t key = job->request.abort_key;
+    for (auto next = chosen.lower_bound({key, 0}); next != chosen.lower_bound({key, job->request.n}); ++next) {
+      // Before its first token, a sample may be scoring the prompt for the others.
+      Sequence& sequence = job->samples[next->second];
+      if (sequence.finished || sequence.length() == job->prompt_length()) continue;
+      Deliver(sequence, FinishReason::kAbort);
+      ++aborted;
+    }
+    if (job->unfinished == 0) Retire(*job);
+  }
+  return aborted;
 }
 
 void Scheduler::FailAll(const Status& error) {
@@ -183,17 +230,34 @@ StatusOr<std::shared_ptr<AdapterLease>> Scheduler::Lease(const std::string& name
 }
 
 void Scheduler::AssignGroups() {
-  for (auto next = jobs_.upper_bound(last_assigned_); next != jobs_.end(); ++next) {
-    const auto least = std::min_element(groups_.begin(), groups_.end(), [](const auto& a, const auto& b) {
-      return std::pair(!a.wants_work(), a.load()) < std::pair(!b.wants_work(), b.load());
+  for (; !unassigned_.empty(); unassigned_.erase(unassigned_.begin())) {
+    const int64_t priority = unassigned_.begin()->first;
+    GroupScheduler& least = *std::ranges::min_element(groups_, {}, [priority](const GroupScheduler& group) {
+      return std::pair(!group.wants_work(priority), group.load());
     });
-    if (!least->wants_work()) return;
-    Job& job = *next->second;
-    job.group = static_cast<int>(least - groups_.begin());
+    if (!least.wants_work(priority)) return;
+    Job& job = *jobs_.at(unassigned_.begin()->second);
     MakeSamples(job);
-    least->Add(job);
-    last_assigned_ = job.key;
+    GroupScheduler& group = GroupWithPrefix(job, least);
+    job.group = static_cast<int>(&group - groups_.data());
+    group.Add(job);
   }
+}
+
+GroupScheduler& Scheduler::GroupWithPrefix(Job& job, GroupScheduler& least_loaded) {
+  // A prompt that is scored reads nothing from the prefix cache.
+  if (groups_.size() == 1 || job.request.prompt_logprobs) return least_loaded;
+  const int most_load = least_loaded.load() + least_loaded.load() / 4 + kExtraLoadForPrefix;
+  GroupScheduler* best = &least_loaded;
+  int best_tokens = best->cache().CachedTokens(job.samples.front());
+  for (GroupScheduler& group : groups_) {
+    if (&group == &least_loaded || group.load() > most_load || !group.wants_work(job.request.priority)) continue;
+    const int tokens = group.cache().CachedTokens(job.samples.front());
+    if (tokens < best_tokens || (tokens == best_tokens && group.load() >= best->load())) continue;
+    best = &group;
+    best_tokens = tokens;
+  }
+  return *best;
 }
 
 void Scheduler::MakeSamples(Job& job) {
@@ -204,13 +268,13 @@ void Scheduler::MakeSamples(Job& job) {
   for (int position = 0; position < job.prompt_length(); ++position) {
     prompt_part = SeedAfter(prompt_part, position, request.prompt_token_ids[position]);
   }
+  const SamplingParams sampling = PrepareSampling(job, limits_);
   job.samples.resize(request.n);
   for (int index = 0; index < request.n; ++index) {
     Sequence& sequence = job.samples[index];
     sequence.job = &job;
-    sequence.sampling = request.sampling;
+    sequence.sampling = sampling;
     sequence.sampling.seed = RandomBits(seed, index) + prompt_part;
-    if (request.sampling.top_k < 0 || request.sampling.top_k >= limits_.vocab_size) sequence.sampling.top_k = 0;
     sequence.tokens = request.prompt_token_ids;
     sequence.max_length = request.max_tokens ? job.prompt_length() + *request.max_tokens : limits_.max_model_len;
   }
@@ -231,22 +295,21 @@ void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult
   const bool routes = job.request.return_routed_experts;
   if (sequence.scoring()) RecordScores(sequence, step, result);
   if (routes) RecordRoutes(sequence, step, result);
-  if (rows.adapter_slot) {
-    versions.adapter = rows.adapter_slot->version().version;
-    versions.adapter_commit_id = rows.adapter_slot->version().id;
-  }
+  if (rows.adapter_slot) versions = WithAdapter(versions, rows.adapter_slot->version());
   // A chunk whose pages are gone leaves nothing behind, except the scores and routes of a prompt.
   if (!step.sample && (rows.epoch == sequence.epoch || sequence.length() == job.prompt_length())) {
     RecordPrefillVersions(sequence, versions);
   }
-  for (size_t i = 0; i < result.tokens.size(); ++i)
-    RecordToken(sequence, result.tokens[i], result.logprobs[i], versions);
+  for (size_t i = 0; i < result.tokens.size(); ++i) RecordToken(sequence, result, i, versions);
   if (rows.epoch == sequence.epoch) {
     if (step.verifies) sequence.planned += step.rows - 1;
     groups_[job.group].cache().Computed(sequence, step.position, end,
                                         result.routes.first(routes ? result.routes.size() : 0));
   }
-  if (!step.sample) return;
+  if (!step.sample) {
+    if (job.request.scores_only() && end == sequence.rows_end()) FinishScoring(job);
+    return;
+  }
 
   --sequence.pending;
   counters_.generated_tokens += std::ssize(result.tokens);
@@ -313,6 +376,12 @@ std::vector<Job*> Scheduler::Select(const std::function<bool(const Job&)>& chose
   return jobs;
 }
 
+void Scheduler::FinishScoring(Job& job) {
+  RecordPrefill(job.samples.front());
+  Deliver(job.samples.front(), FinishReason::kLength);
+  Retire(job);
+}
+
 void Scheduler::Abort(Job& job) {
   if (job.samples.empty()) job.samples.assign(job.request.n, Sequence{.job = &job});
   for (Sequence& sequence : job.samples) {
@@ -335,6 +404,7 @@ void Scheduler::Fail(Job& job, const Status& error) {
 
 void Scheduler::Retire(Job& job) {
   job.adapter.reset();
+  if (job.group < 0) unassigned_.erase({job.request.priority, job.key});
   auto entry = jobs_.extract(job.key);
   if (!in_flight_.empty()) in_flight_.back().retired.push_back(std::move(entry.mapped()));
 }

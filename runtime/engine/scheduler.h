@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,8 @@ class Scheduler {
   void Cancel(uint64_t ticket);
   // Returns how many requests it ended.
   int AbortIf(const std::function<bool(const Request&)>& chosen);
+  // Ends those of the samples that have a token, and returns how many.
+  int AbortSamples(const std::set<SampleKey>& chosen);
   void FailAll(const Status& error);
 
   // Apply a commit to the unfinished requests; StepContext describes them.
@@ -79,6 +82,8 @@ class Scheduler {
 
   StatusOr<std::shared_ptr<AdapterLease>> Lease(const std::string& name);
   void AssignGroups();
+  // The group that has most of the job's prompt in its prefix cache, among those not much busier than `least_loaded`.
+  GroupScheduler& GroupWithPrefix(Job& job, GroupScheduler& least_loaded);
   void MakeSamples(Job& job);
   // Applies one sequence's part of a step's result. `versions` names the step's base weights.
   void Apply(const PlannedRows& rows, SequenceStep step, SequenceResult result, Versions versions);
@@ -93,7 +98,8 @@ class Scheduler {
   void ContinueAcrossCommit(Job& job, RunningPolicy running);
   // The chosen jobs, newest first, so that putting each at the front of the queue keeps their order.
   std::vector<Job*> Select(const std::function<bool(const Job&)>& chosen);
-  // These three end the job, and may free it.
+  // These four end the job, and may free it.
+  void FinishScoring(Job& job);
   void Abort(Job& job);
   void Fail(Job& job, const Status& error);
   void Retire(Job& job);
@@ -105,7 +111,7 @@ class Scheduler {
   SlotBroker adapter_slots_;
   std::vector<GroupScheduler> groups_;
   std::map<JobKey, std::unique_ptr<Job>> jobs_;
-  JobKey last_assigned_ = {0, -1};  // Later jobs have no group yet.
+  std::set<std::pair<int64_t, JobKey>> unassigned_;  // The jobs that have no group yet, by priority.
   int unfinished_samples_ = 0;
   std::deque<StepInFlight> in_flight_;
   std::vector<Delivery> outbox_;

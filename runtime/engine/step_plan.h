@@ -45,6 +45,14 @@ struct SeenTokens {
   std::vector<int32_t> tokens;
 };
 
+// Replaces a sequence's rows of SampleArgs::biases and SampleArgs::counts. It too is sent at admission.
+struct LogitAdjustments {
+  int32_t sequence_index = 0;
+  std::vector<TokenBias> biases;  // Then the bans.
+  bool counted = false;           // Whether it has a presence or frequency penalty.
+  std::vector<int32_t> counts;    // Pairs of a token that it has generated, and how often.
+};
+
 // One data-parallel group's part of a step.
 struct GroupPlan {
   std::vector<SequenceStep> sequences;  // Those that verify drafts, then other decodes, then prefills.
@@ -54,6 +62,7 @@ struct GroupPlan {
   std::vector<SeenTokens> seen;
   int32_t top_logprobs = 0;  // Alternatives for every scored row.
   bool return_routes = false;
+  std::vector<LogitAdjustments> adjustments;
 };
 
 struct StepPlan {
@@ -70,6 +79,9 @@ struct GroupResult {
   std::vector<float> top_logprobs;
   std::vector<int32_t> routes;  // If asked for: logical ids, [rows, MoE layers, top_k].
   double device_seconds = 0;    // How long the step kept the device of the group's first rank busy.
+  // For each of `tokens` in turn, as many as its sequence's SamplingParams::alternatives.
+  std::vector<int32_t> alternative_tokens;
+  std::vector<float> alternative_logprobs;
 };
 
 struct StepResult {

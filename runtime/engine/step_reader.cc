@@ -25,6 +25,10 @@ SequenceResult StepReader::Next(const SequenceStep& step) {
     part.tokens = Rows(result_.tokens, tokens_, count, 1);
     part.logprobs = Rows(result_.logprobs, tokens_, count, 1);
     tokens_ += count;
+    const size_t alternatives = count * step.sampling.alternatives;
+    part.alternative_tokens = Rows(result_.alternative_tokens, alternatives_, alternatives, 1);
+    part.alternative_logprobs = Rows(result_.alternative_logprobs, alternatives_, alternatives, 1);
+    alternatives_ += alternatives;
   }
   if (step.scored_rows > 0) {
     part.scores = Rows(result_.scores, scored_, step.scored_rows, 1);
@@ -69,21 +73,30 @@ void RecordPrefillVersions(Sequence& sequence, const Versions& versions) {
   if (recorded.empty() || recorded.back() != versions) recorded.push_back(versions);
 }
 
-void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions) {
-  const Job& job = *sequence.job;
+void RecordPrefill(Sequence& sequence) {
   Output& output = sequence.output;
-  const int number = sequence.length() - job.prompt_length();
+  const int number = sequence.length() - sequence.job->prompt_length();
   if (const std::shared_ptr<PromptScores> scores = std::move(sequence.scores)) {
     output.prompt_logprobs = scores->logprobs;
     output.prompt_top_token_ids = scores->top_tokens;
     output.prompt_top_logprobs = scores->top_logprobs;
   }
+  for (const Versions& earlier : sequence.prefill_versions) AppendSpan(output.versions, {number, number, earlier});
+  sequence.prefill_versions.clear();
+}
+
+void RecordToken(Sequence& sequence, const SequenceResult& result, size_t index, const Versions& versions) {
+  RecordPrefill(sequence);
+  Output& output = sequence.output;
+  const int number = sequence.length() - sequence.job->prompt_length();
+  const int32_t token = result.tokens[index];
   sequence.sampling.seed = SeedAfter(sequence.sampling.seed, sequence.length(), token);
   sequence.tokens.push_back(token);
   output.token_ids.push_back(token);
-  output.logprobs.push_back(logprob);
-  for (const Versions& earlier : sequence.prefill_versions) AppendSpan(output.versions, {number, number, earlier});
-  sequence.prefill_versions.clear();
+  output.logprobs.push_back(result.logprobs[index]);
+  const size_t width = sequence.sampling.alternatives;
+  std::ranges::copy(result.alternative_tokens.subspan(index * width, width), std::back_inserter(output.top_token_ids));
+  std::ranges::copy(result.alternative_logprobs.subspan(index * width, width), std::back_inserter(output.top_logprobs));
   AppendSpan(output.versions, {number, number + 1, versions});
 }
 

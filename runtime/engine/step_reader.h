@@ -18,6 +18,8 @@ struct SequenceResult {
   std::span<const int32_t> top_tokens;
   std::span<const float> top_logprobs;
   std::span<const int32_t> routes;  // Empty unless some request of the step asked for routes.
+  std::span<const int32_t> alternative_tokens;  // [tokens, SamplingParams::alternatives]
+  std::span<const float> alternative_logprobs;
 };
 
 class StepReader {
@@ -36,6 +38,7 @@ class StepReader {
   size_t scored_ = 0;
   size_t sampled_ = 0;
   size_t tokens_ = 0;
+  size_t alternatives_ = 0;
 };
 
 // A row that is computed again after a preemption overwrites its score.
@@ -44,6 +47,9 @@ void RecordScores(Sequence& sequence, const SequenceStep& step, const SequenceRe
 void RecordRoutes(Sequence& sequence, const SequenceStep& step, const SequenceResult& result);
 // Notes the weights of a prefill chunk. If they are not those of the next token, they get an empty span before it.
 void RecordPrefillVersions(Sequence& sequence, const Versions& versions);
-void RecordToken(Sequence& sequence, int32_t token, float logprob, const Versions& versions);
+// Puts into the output the prompt's scores, if it is yet to get them, and the weights of the prefill chunks.
+void RecordPrefill(Sequence& sequence);
+// Records result.tokens[index].
+void RecordToken(Sequence& sequence, const SequenceResult& result, size_t index, const Versions& versions);
 
 }  // namespace moiety

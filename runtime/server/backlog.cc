@@ -5,7 +5,7 @@ namespace {
 
 int64_t BytesOf(const Output& output) {
   const size_t values = output.token_ids.size() + output.logprobs.size() + output.routed_experts.size() +
-                        output.prompt_logprobs.size() + 2 * output.prompt_top_logprobs.size();
+                        output.prompt_logprobs.size() + 2 * (output.prompt_top_logprobs.size() + output.top_logprobs.size());
   return static_cast<int64_t>(sizeof(Output) + 4 * values + output.error.message().size());
 }
 
@@ -17,6 +17,8 @@ void Extend(std::vector<T>& values, const std::vector<T>& more) {
 void Join(Output& output, const Output& next) {
   Extend(output.token_ids, next.token_ids);
   Extend(output.logprobs, next.logprobs);
+  Extend(output.top_token_ids, next.top_token_ids);
+  Extend(output.top_logprobs, next.top_logprobs);
   Extend(output.routed_experts, next.routed_experts);
   for (const VersionSpan& span : next.versions) AppendSpan(output.versions, span);
   output.finish_reason = next.finish_reason;

@@ -154,8 +154,7 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
       if (grpc::Status admin = access_.RequireAdmin(*context); !admin.ok()) return admin;
     }
     return access_.Serve(*context, [&] {
-      const StatusOr<int> aborted =
-          request->all() ? engine_.AbortAll() : engine_.Abort({request->ids().begin(), request->ids().end()});
+      const StatusOr<int> aborted = request->all() ? engine_.AbortAll() : AbortNamed(*request);
       response->set_aborted(aborted.value_or(0));
       return aborted.status();
     });
@@ -191,6 +190,15 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
   }
 
  private:
+  StatusOr<int> AbortNamed(const v1::AbortRequest& request) {
+    ASSIGN_OR_RETURN(const int requests, engine_.Abort({request.ids().begin(), request.ids().end()}));
+    if (request.samples().empty()) return requests;
+    std::vector<SampleKey> keys;
+    for (const v1::SampleKey& key : request.samples()) keys.emplace_back(key.abort_key(), key.index());
+    ASSIGN_OR_RETURN(const int samples, engine_.AbortSamples(keys));
+    return requests + samples;
+  }
+
   Engine& engine_;
   const Access& access_;
   EngineFacts facts_;

@@ -22,6 +22,8 @@ void Fill(const Output& output, v1::Output& message) {
   message.set_cached_tokens(output.cached_tokens);
   Copy(output.token_ids, message.mutable_token_ids());
   Copy(output.logprobs, message.mutable_logprobs());
+  Copy(output.top_token_ids, message.mutable_top_token_ids());
+  Copy(output.top_logprobs, message.mutable_top_logprobs());
   Copy(output.prompt_logprobs, message.mutable_prompt_logprobs());
   Copy(output.prompt_top_token_ids, message.mutable_prompt_top_token_ids());
   Copy(output.prompt_top_logprobs, message.mutable_prompt_top_logprobs());

@@ -49,7 +49,7 @@ void Drafter::KeepCarry(const Residual& residual) const {
   pass_.backend().device().Copy(head_.CarryOf(residual), carry_.Rows(0, residual.normed.rows));
 }
 
-// Each round samples one row of every sequence, since a row's noise and repetition penalty depend on the token before.
+// Each round samples one row of every sequence, since a row's noise and penalties depend on the token before.
 void Drafter::Verify(const InputLayout& layout, View logits) const {
   for (int round = 0, first = 0; first < logits.rows; ++round) {
     const DraftArgs args = ArgsFor(layout, DraftPhase::kAccept, round);
@@ -93,7 +93,9 @@ void Drafter::Propose(Step step, const PassShape& shape) const {
                     .seen = seen_,
                     .last_tokens = deeper_tokens_.as<int32_t>(),
                     .tokens = deeper_tokens_.as<int32_t>(),
-                    .logprobs = draft_logprobs_.as<float>()});
+                    .logprobs = draft_logprobs_.as<float>(),
+                    .biases = pass_.adjustments().biases(),
+                    .counts = pass_.adjustments().counts()});
     backend.Draft(ArgsFor(layout, DraftPhase::kPropose, round));
   }
 }

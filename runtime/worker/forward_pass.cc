@@ -26,6 +26,7 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
   memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
+  adjustments_.Plan(limits, memory_);
   layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows,
                       memory_);
   memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
@@ -54,7 +55,11 @@ void ForwardPass::Sample(const InputLayout& layout, View logits, int round) cons
                     .seen = seen_,
                     .last_tokens = last_tokens_.as<int32_t>(),
                     .tokens = outputs_.tokens(round),
-                    .logprobs = outputs_.logprobs(round)});
+                    .logprobs = outputs_.logprobs(round),
+                    .biases = adjustments_.biases(),
+                    .counts = adjustments_.counts(),
+                    .top_tokens = outputs_.OfRound(outputs_.alternative_tokens, round),
+                    .top_logprobs = outputs_.OfRound(outputs_.alternative_logprobs, round)});
 }
 
 void ForwardPass::Run(const PassShape& shape) const {

@@ -6,6 +6,7 @@
 
 #include "runtime/layers/decoder.h"
 #include "runtime/layers/draft_head.h"
+#include "runtime/worker/adjustment_tables.h"
 #include "runtime/worker/cache_memory.h"
 #include "runtime/worker/step_inputs.h"
 #include "runtime/worker/step_outputs.h"
@@ -59,6 +60,7 @@ class ForwardPass {
   View inputs(Range range) const { return inputs_.Rows(range.begin, range.size); }
   const CacheMemory& caches() const { return *parts_.caches; }
   View seen() const { return seen_; }
+  const AdjustmentTables& adjustments() const { return adjustments_; }
   const StepOutputs& outputs() const { return outputs_; }
 
  private:
@@ -71,6 +73,7 @@ class ForwardPass {
   View inputs_;       // I32 [words, 1]
   View last_tokens_;  // By sequence index: the token that was sampled last.
   View seen_;         // By sequence index: a bit for each token that the repetition penalty applies to.
+  AdjustmentTables adjustments_;
   LayerBuffers layer_buffers_;
   View scratch_;
   View head_input_;  // The hidden states of the rows that go through the LM head.

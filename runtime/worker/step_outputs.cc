@@ -1,5 +1,7 @@
 #include "runtime/worker/step_outputs.h"
 
+#include <algorithm>
+
 namespace moiety {
 namespace {
 
@@ -8,11 +10,20 @@ std::vector<T> FirstValues(const View& view, int64_t count) {
   return {view.as<T>(), view.as<T>() + count};
 }
 
+template <typename T>
+void AppendRow(const View& matrix, int64_t row, int64_t count, std::vector<T>& values) {
+  const T* first = matrix.Rows(row, 1).as<T>();
+  values.insert(values.end(), first, first + count);
+}
+
 }  // namespace
 
 void StepOutputs::Plan(const EngineLimits& limits, Arena& arena) {
   const int64_t rows = limits.max_num_batched_tokens;
   arena.Plan(samples, DType::kI32, 3 + 2 * limits.draft_tokens, limits.max_num_seqs);
+  const int64_t most_tokens = int64_t{limits.max_num_seqs} * (1 + limits.draft_tokens);
+  arena.Plan(alternative_tokens, DType::kI32, most_tokens, kMaxTopLogprobs);
+  arena.Plan(alternative_logprobs, DType::kF32, most_tokens, kMaxTopLogprobs);
   arena.Plan(scores, DType::kF32, rows, 1);
   arena.Plan(top_tokens, DType::kI32, rows, kMaxTopLogprobs);
   arena.Plan(top_logprobs, DType::kF32, rows, kMaxTopLogprobs);
@@ -24,6 +35,10 @@ void StepOutputs::CopyTo(const StepOutputs& host, const OutputShape& shape, Devi
     if (count > 0) device.Copy(from.Shaped(1, count), to.Shaped(1, count));
   };
   copy(samples, host.samples, shape.sampled.empty() ? 0 : samples.elements());
+  if (const int width = shape.alternatives.empty() ? 0 : std::ranges::max(shape.alternatives); width > 0) {
+    device.Copy(alternative_tokens.Cols(0, width), host.alternative_tokens.Cols(0, width));
+    device.Copy(alternative_logprobs.Cols(0, width), host.alternative_logprobs.Cols(0, width));
+  }
   copy(scores, host.scores, shape.scored_rows);
   copy(top_tokens, host.top_tokens, shape.scored_rows * shape.top_logprobs);
   copy(top_logprobs, host.top_logprobs, shape.scored_rows * shape.top_logprobs);
@@ -35,11 +50,15 @@ GroupResult StepOutputs::Read(const OutputShape& shape) const {
                      .top_tokens = FirstValues<int32_t>(top_tokens, shape.scored_rows * shape.top_logprobs),
                      .top_logprobs = FirstValues<float>(top_logprobs, shape.scored_rows * shape.top_logprobs),
                      .routes = FirstValues<int32_t>(routes, shape.route_rows * routes.cols)};
-  for (const int32_t place : shape.sampled) {
+  for (size_t i = 0; i < shape.sampled.size(); ++i) {
+    const int32_t place = shape.sampled[i];
     const int count = shape.counted ? result.counts.emplace_back(counts()[place]) : 1;
     for (int round = 0; round < count; ++round) {
       result.tokens.push_back(tokens(round)[place]);
       result.logprobs.push_back(logprobs(round)[place]);
+      if (shape.alternatives[i] == 0) continue;
+      AppendRow(OfRound(alternative_tokens, round), place, shape.alternatives[i], result.alternative_tokens);
+      AppendRow(OfRound(alternative_logprobs, round), place, shape.alternatives[i], result.alternative_logprobs);
     }
   }
   return result;

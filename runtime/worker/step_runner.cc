@@ -31,7 +31,9 @@ OutputShape ShapeOf(const GroupPlan& plan, bool padded, int drafts) {
                     .route_rows = plan.return_routes ? std::ssize(plan.tokens) : 0,
                     .counted = drafts > 0};
   for (size_t row = 0; row < plan.sequences.size(); ++row) {
-    if (plan.sequences[row].sample) shape.sampled.push_back(static_cast<int32_t>(padded ? row : shape.sampled.size()));
+    if (!plan.sequences[row].sample) continue;
+    shape.sampled.push_back(static_cast<int32_t>(padded ? row : shape.sampled.size()));
+    shape.alternatives.push_back(plan.sequences[row].sampling.alternatives);
   }
   return shape;
 }
@@ -44,6 +46,7 @@ Status StepRunner::Allocate(const EngineLimits& limits) {
   for (StepBuffers& buffers : buffers_) {
     buffers.memory.Plan(buffers.inputs, DType::kI32, pass_.inputs().rows, 1);
     buffers.memory.Plan(buffers.seen, DType::kI32, pass_.seen().rows, pass_.seen().cols);
+    buffers.memory.Plan(buffers.adjustments, DType::kI32, 1, pass_.adjustments().staging_words());
     buffers.outputs.Plan(limits, buffers.memory);
     RETURN_IF_ERROR(buffers.memory.AllocateHost(device));
     buffers.begun = device.NewEvent();
@@ -88,6 +91,10 @@ InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, StepB
     for (const int32_t token : seen.tokens) bits.as<uint32_t>()[token / 32] |= 1U << (token % 32);
     backend.device().Copy(bits, pass_.seen().Rows(seen.sequence_index, 1));
   }
+  pass_.adjustments().Upload(plan.adjustments, buffers.adjustments, backend, [this, &buffers] {
+    buffers.done->Record();
+    Await(*buffers.done, world_);
+  });
   return layout;
 }
 

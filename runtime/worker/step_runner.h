@@ -36,6 +36,7 @@ class StepRunner {
     Arena memory;
     View inputs;
     View seen;
+    View adjustments;
     StepOutputs outputs;
     OutputShape shape;
     std::unique_ptr<Event> begun;

@@ -53,29 +53,51 @@ Row Truncate(Row logits, const SamplingParams& params, double slack) {
   return logits;
 }
 
-struct Draw {
-  int token = 0;
-  double logprob = 0;
+// The first `count` tokens, best first, with ties going to the lower id.
+std::vector<int32_t> Best(const Row& values, int count) {
+  std::vector<int32_t> order = Iota(static_cast<int>(values.size()));
+  std::partial_sort(order.begin(), order.begin() + count, order.end(),
+                    [&](int a, int b) { return values[a] != values[b] ? values[a] > values[b] : a < b; });
+  order.resize(count);
+  return order;
+}
+
+// One sequence's rows of SampleArgs::seen, biases and counts.
+struct History {
+  std::vector<bool> seen;
+  std::vector<TokenBias> biases;
+  Row counts;
 };
 
-Draw ReferenceDraw(const Row& logits, const SampleRow& row, const std::vector<bool>& seen, double slack) {
+Row Adjusted(Row logits, const SampleRow& row, const History& history) {
   const SamplingParams& params = row.params;
-  Row penalised = logits;
-  for (size_t t = 0; t < logits.size(); ++t) {
-    if (seen[t]) penalised[t] *= logits[t] > 0 ? 1.0 / params.repetition_penalty : params.repetition_penalty;
+  for (int i = 0; i < params.biases + params.bans; ++i) {
+    if (i < params.biases || row.position < params.banned_until) logits[history.biases[i].token] += history.biases[i].bias;
   }
-  const auto best = [](const Row& values) {
-    return static_cast<int>(std::ranges::max_element(values) - values.begin());
-  };
-  if (params.temperature == 0) return {best(penalised), LogSoftmax(logits)[best(penalised)]};
+  for (size_t t = 0; t < logits.size(); ++t) {
+    if (history.seen[t]) logits[t] *= logits[t] > 0 ? 1.0 / params.repetition_penalty : params.repetition_penalty;
+    if (history.counts[t] > 0) logits[t] -= params.presence_penalty + params.frequency_penalty * history.counts[t];
+  }
+  return logits;
+}
 
-  const Row processed = Truncate(Divided(penalised, params.temperature), params, slack);
+struct Draw {
+  int token = 0;
+  Row logprobs;  // Of every token, under the row's mode.
+  Row ranking;   // What orders the alternatives.
+};
+
+Draw ReferenceDraw(const Row& logits, const SampleRow& row, const History& history, double slack) {
+  const SamplingParams& params = row.params;
+  const Row adjusted = Adjusted(logits, row, history);
+  if (params.temperature == 0) return {Best(adjusted, 1)[0], LogSoftmax(logits), logits};
+
+  const Row processed = Truncate(Divided(adjusted, params.temperature), params, slack);
   Row noisy = processed;
   for (int t = 0; t < std::ssize(noisy); ++t) noisy[t] += GumbelNoise(NoiseKey(params.seed, row.position), t);
-  const int token = best(noisy);
-  if (params.logprobs_mode == LogprobsMode::kProcessed) return {token, processed[token]};
-  return {token,
-          LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature))[token]};
+  const int token = Best(noisy, 1)[0];
+  if (params.logprobs_mode == LogprobsMode::kProcessed) return {token, processed, adjusted};
+  return {token, LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature)), logits};
 }
 
 // Penalties beside a cut are powers of two, so that rounding neither makes nor breaks a tie.
@@ -98,13 +120,43 @@ std::vector<SamplingParams> EveryKindOfParams() {
           {.temperature = 0.6F, .top_p = 0.5F, .repetition_penalty = 2, .logprobs_mode = LogprobsMode::kRaw}};
 }
 
+constexpr int kBiases = 20;
+constexpr int kBans = 6;
+constexpr int kPositions = 5000;
+
+// Each is combined with every entry of EveryKindOfParams. All the numbers are multiples of 1/8, like the logits that
+// they are used with, so that sums are exact.
+std::vector<void (*)(SampleRow&)> EveryKindOfAdjustment() {
+  return {[](SampleRow& row) { row.params.alternatives = 1; },
+          [](SampleRow& row) { row.params.alternatives = kMaxTopLogprobs; },
+          [](SampleRow& row) { row.params.biases = kBiases; },
+          [](SampleRow& row) { row.params.presence_penalty = 1.5F; },
+          [](SampleRow& row) { row.params.frequency_penalty = -0.625F; },
+          [](SampleRow& row) {
+            row.params.alternatives = 30;
+            row.params.biases = kBiases;
+            row.params.bans = kBans;
+            row.params.banned_until = row.position + row.position % 2;  // Its last position, or the first after it.
+            row.params.presence_penalty = -0.25F;
+            row.params.frequency_penalty = 0.75F;
+          },
+          [](SampleRow& row) {  // A draft.
+            row.params.alternatives = 3;
+            row.params.biases = kBiases;
+            row.params.frequency_penalty = 2;
+            row.draft_of = 0;
+          }};
+}
+
 class SampleTest : public KernelTest {
  protected:
   struct Outputs {
-    Tensor rows, seen, last_tokens, tokens, logprobs;
+    Tensor rows, seen, last_tokens, tokens, logprobs, biases, counts, top_tokens, top_logprobs;
+    std::vector<TokenBias> host_biases;
   };
 
-  // Sequences are below rows.size(). Each has seen a random quarter of the vocabulary.
+  // Sequences are below rows.size(). Each has seen a random quarter of the vocabulary, and generated a third.
+  // The biases and counts have one more row, for drafts to use.
   Outputs Prepare(int64_t vocabulary, const std::vector<SampleRow>& rows) {
     const int64_t count = std::ssize(rows);
     const int64_t words = CeilDiv(vocabulary, 32);
@@ -113,13 +165,31 @@ class SampleTest : public KernelTest {
       const int half = Below(int64_t{1} << 32);
       word = half & Below(int64_t{1} << 32);
     }
-    return {Structs(rows), Ints(seen, words), Poisoned(DType::kI32, count, 1), Poisoned(DType::kI32, count, 1),
-            Poisoned(DType::kF32, count, 1)};
+    std::vector<int32_t> counts((count + 1) * vocabulary);
+    for (int32_t& times : counts) times = std::max(Below(9) - 5, 0);
+    std::vector<TokenBias> biases((count + 1) * (kBiases + kBans));
+    for (size_t i = 0; i < biases.size(); ++i) {
+      const bool ban = i % (kBiases + kBans) >= kBiases;
+      biases[i] = {Below(vocabulary), ban ? -HUGE_VALF : static_cast<float>(Below(160) - 60) / 8};
+      if (ban && i % 2 == 0) biases[i].token = biases[i - kBiases].token;
+    }
+    return {Structs(rows),
+            Ints(seen, words),
+            Poisoned(DType::kI32, count, 1),
+            Poisoned(DType::kI32, count, 1),
+            Poisoned(DType::kF32, count, 1),
+            Structs(biases),
+            Ints(counts, vocabulary),
+            Poisoned(DType::kI32, count, kMaxTopLogprobs),
+            Poisoned(DType::kF32, count, kMaxTopLogprobs),
+            biases};
   }
 
   void Queue(const Tensor& logits, const Outputs& out) {
     backend().Sample({logits.view(), out.rows.view().as<SampleRow>(), out.seen.view(), out.last_tokens.ints(),
-                      out.tokens.ints(), out.logprobs.view().as<float>()});
+                      out.tokens.ints(), out.logprobs.view().as<float>(),
+                      out.biases.view().Shaped(out.counts.rows(), int64_t{2} * (kBiases + kBans)), out.counts.view(),
+                      out.top_tokens.view(), out.top_logprobs.view()});
   }
 
   Outputs Run(const Tensor& logits, const std::vector<SampleRow>& rows) {
@@ -130,13 +200,13 @@ class SampleTest : public KernelTest {
     return out;
   }
 
-  // With `ties`, logits come in coarse steps. Some are always -inf.
-  Tensor RandomLogits(int rows, int vocabulary, bool ties, Layout layout) {
+  // With `ties`, logits come in multiples of `step`. Some are always -inf.
+  Tensor RandomLogits(int rows, int vocabulary, bool ties, Layout layout, double step = 1) {
     Tensor logits(device(), DType::kF32, rows, vocabulary, layout);
     for (int r = 0; r < rows; ++r) {
       for (int t = 0; t < vocabulary; ++t) {
         const double value = 2 * (Noise() + Noise() + Noise());
-        logits.Set(r, t, t % 11 == 7 ? -HUGE_VAL : ties ? std::round(value) : value);
+        logits.Set(r, t, t % 11 == 7 ? -HUGE_VAL : ties ? std::round(value / step) * step : value);
       }
     }
     logits.Upload();
@@ -150,16 +220,55 @@ class SampleTest : public KernelTest {
     for (int r = 0; r < count; ++r) {
       const size_t kind = r % (kinds.size() + 1);
       if (kind == kinds.size()) continue;
-      rows[r] = {kinds[kind], sequences[r], Below(5000)};
+      rows[r] = {kinds[kind], sequences[r], Below(kPositions)};
       rows[r].params.seed = RandomBits(1, Below(1 << 30));
     }
     return rows;
+  }
+
+  // MixedRows, with each kind of adjustment in turn.
+  std::vector<SampleRow> AdjustedRows(int count, int vocabulary) {
+    const auto kinds = EveryKindOfAdjustment();
+    std::vector<SampleRow> rows = MixedRows(count);
+    for (int r = 0; r < count; ++r) {
+      SamplingParams& params = rows[r].params;
+      kinds[r % kinds.size()](rows[r]);
+      params.alternatives = std::min(params.alternatives, vocabulary);
+      if (params.repetition_penalty != 1) params.repetition_penalty = params.repetition_penalty < 1 ? 0.5F : 2;
+      if (rows[r].is_draft()) rows[r].draft_of = count;
+    }
+    return rows;
+  }
+
+  // Each log-probability must lie between that of `narrow` and that of `wide`.
+  static void ExpectAlternatives(const Outputs& out, int r, const SampleRow& row, const Draw& narrow, const Draw& wide,
+                                 double tolerance) {
+    const int count = row.is_draft() ? 0 : row.params.alternatives;
+    const std::vector<int32_t> best = Best(narrow.ranking, count);
+    for (int place = 0; place < kMaxTopLogprobs; ++place) {
+      const double logprob = out.top_logprobs.at(r, place);
+      ASSERT_EQ(out.top_tokens.at(r, place), place < count ? best[place] : kPoison) << "place " << place;
+      if (place >= count) {
+        ASSERT_TRUE(std::isnan(logprob)) << "place " << place << " was written";
+        continue;
+      }
+      const auto [least, most] = std::minmax(narrow.logprobs[best[place]], wide.logprobs[best[place]]);
+      const double scale = 1 + 0x1p-20;
+      ASSERT_TRUE(logprob >= least * scale - tolerance && logprob <= most / scale + tolerance)
+          << "place " << place << " has " << logprob << ", want " << least << " to " << most;
+      if (best[place] == out.tokens.at(r, 0)) {
+        EXPECT_EQ(logprob, out.logprobs.at(r, 0));
+      }
+    }
   }
 
   void Expect(const Tensor& logits, const std::vector<SampleRow>& rows, Outputs& out) {
     constexpr double kSlack = 2e-5;
     out.tokens.Download();
     out.logprobs.Download();
+    out.top_tokens.Download();
+    out.top_logprobs.Download();
+    Tensor want_counts = Select(out.counts, Iota(static_cast<int>(out.counts.rows())));
     std::vector<int32_t> want_last(rows.size(), kPoison);
     Tensor want_seen = Select(out.seen, Iota(static_cast<int>(rows.size())));
     for (int r = 0; r < std::ssize(rows); ++r) {
@@ -171,30 +280,44 @@ class SampleTest : public KernelTest {
         continue;
       }
       const auto word = [&](int t) { return static_cast<int32_t>(want_seen.at(row.sequence, t / 32)); };
-      std::vector<bool> seen(logits.cols());
-      for (int t = 0; t < logits.cols(); ++t) seen[t] = (word(t) >> (t % 32) & 1) != 0;
-      const Draw narrow = ReferenceDraw(logits.row(r), row, seen, -kSlack);
+      const int table_row = row.draft_of >= 0 ? row.draft_of : row.sequence;
+      const auto biases = out.host_biases.begin() + table_row * (kBiases + kBans);
+      History history = {std::vector<bool>(logits.cols()), {biases, biases + kBiases + kBans}, want_counts.row(table_row)};
+      for (int t = 0; t < logits.cols(); ++t) history.seen[t] = (word(t) >> (t % 32) & 1) != 0;
+      const Draw narrow = ReferenceDraw(logits.row(r), row, history, -kSlack);
       const bool inexact = row.params.top_p < 1 || row.params.min_p > 0;
-      const Draw wide = inexact ? ReferenceDraw(logits.row(r), row, seen, kSlack) : narrow;
+      const Draw wide = inexact ? ReferenceDraw(logits.row(r), row, history, kSlack) : narrow;
       want_last[row.sequence] = token;
       if (token != narrow.token && token != wide.token) {
         ADD_FAILURE() << "drew " << token << ", want " << narrow.token;
         continue;
       }
       const Draw& want = token == narrow.token ? narrow : wide;
-      const double moved = narrow.token == wide.token ? std::abs(narrow.logprob - wide.logprob) : 0;
+      const double moved = narrow.token == wide.token ? std::abs(narrow.logprobs[token] - wide.logprobs[token]) : 0;
       // A logit over a tiny temperature is large, and so is its rounding error.
       const double rounding = row.params.temperature > 0 ? 0x1p-19 / row.params.temperature : 0;
-      EXPECT_NEAR(out.logprobs.at(r, 0), want.logprob, 1e-4 + moved + rounding);
+      EXPECT_NEAR(out.logprobs.at(r, 0), want.logprobs[token], 1e-4 + moved + rounding);
+      ExpectAlternatives(out, r, row, narrow, wide, 1e-4 + rounding);
+      if ((row.params.presence_penalty != 0 || row.params.frequency_penalty != 0) && row.draft_of < 0) {
+        want_counts.Set(row.sequence, token, history.counts[token] + 1);
+      }
       if (row.params.repetition_penalty != 1) want_seen.Set(row.sequence, token / 32, word(token) | 1 << (token % 32));
     }
     ExpectInts("last_tokens", out.last_tokens, want_last);
     ExpectSameBits("seen", out.seen, want_seen, Iota(static_cast<int>(rows.size())));
+    ExpectSameBits("counts", out.counts, want_counts, Iota(static_cast<int>(out.counts.rows())));
   }
 
   void Check(int count, int vocabulary, bool ties, Layout layout = Layout::kDense) {
     const Tensor logits = RandomLogits(count, vocabulary, ties, layout);
     const std::vector<SampleRow> rows = MixedRows(count);
+    Outputs out = Run(logits, rows);
+    Expect(logits, rows, out);
+  }
+
+  void CheckAdjusted(int count, int vocabulary, Layout layout = Layout::kDense) {
+    const Tensor logits = RandomLogits(count, vocabulary, true, layout, 0.125);
+    const std::vector<SampleRow> rows = AdjustedRows(count, vocabulary);
     Outputs out = Run(logits, rows);
     Expect(logits, rows, out);
   }
@@ -213,6 +336,30 @@ TEST_P(SampleTest, MatchesTheReference) {
 TEST_P(SampleTest, CutsKeepTies) {
   Check(170, 37, true);
   Check(34, 5003, true);
+}
+
+TEST_P(SampleTest, BiasesPenaltiesAndAlternativesMatchTheReference) {
+  CheckAdjusted(2 * 7 * 17, 37, Layout::kPadded);
+  CheckAdjusted(7 * 17, 1031, Layout::kUnaligned);
+  CheckAdjusted(14, gpu() ? 151936 : 20011);
+  if (gpu()) CheckAdjusted(7, 400003);  // Too large for shared memory.
+}
+
+TEST_P(SampleTest, ABanOfEveryTokenOrOfABrokenLogitGivesNoToken) {
+  constexpr int kVocabulary = 5;
+  const SamplingParams params = {.alternatives = 2, .bans = kVocabulary, .banned_until = 1};
+  std::vector<SampleRow> rows = {{params, 0}, {params, 1}, {params, 2}};
+  rows[1].params.bans = rows[2].params.bans = kVocabulary - 1;
+  Tensor logits = RandomLogits(3, kVocabulary, false, Layout::kDense);
+  logits.Set(1, 0, kNan);
+  logits.Upload();
+  Outputs out = Prepare(kVocabulary, rows);
+  for (size_t i = 0; i < out.host_biases.size(); ++i) {
+    out.host_biases[i] = {static_cast<int32_t>(i % (kBiases + kBans) % kVocabulary), -HUGE_VALF};
+  }
+  out.biases = Structs(out.host_biases);
+  Queue(logits, out);
+  ExpectInts("tokens", out.tokens, {kNoToken, kNoToken, kVocabulary - 1});
 }
 
 TEST_P(SampleTest, BrokenLogitsGiveNoToken) {
@@ -256,11 +403,11 @@ TEST_P(SampleTest, DrawsFollowTheDistribution) {
 }
 
 TEST_P(SampleTest, GraphFollowsNewParams) {
-  Tensor logits = RandomLogits(17, 5003, false, Layout::kDense);
-  Outputs out = Prepare(5003, std::vector<SampleRow>(17));
+  Tensor logits = RandomLogits(34, 5003, true, Layout::kDense, 0.125);
+  Outputs out = Prepare(5003, std::vector<SampleRow>(34));
   Queue(logits, out);
   const auto graph = Require(device().Capture([&] { Queue(logits, out); }));
-  const std::vector<SampleRow> rows = MixedRows(17);
+  const std::vector<SampleRow> rows = AdjustedRows(34, 5003);
   const Tensor next = Structs(rows);
   device().Copy(next.view(), out.rows.view());
   logits.Upload();
@@ -303,11 +450,9 @@ class ScoreTest : public SampleTest {
     std::vector<Row> want_top(rows);
     for (int r = 0; r < rows; ++r) {
       const Row all = LogSoftmax(logits.row(r));
-      std::vector<int32_t> order = Iota(vocabulary);
-      std::partial_sort(order.begin(), order.begin() + n, order.end(),
-                        [&](int a, int b) { return all[a] != all[b] ? all[a] > all[b] : a < b; });
+      const std::vector<int32_t> order = Best(all, n);
       want[r] = {all[ids[r]]};
-      want_tokens[r].assign(order.begin(), order.begin() + n);
+      want_tokens[r].assign(order.begin(), order.end());
       for (int i = 0; i < n; ++i) want_top[r].push_back(all[order[i]]);
     }
     SCOPED_TRACE(absl::StrCat("vocabulary ", vocabulary));
@@ -326,7 +471,7 @@ TEST_P(ScoreTest, MatchesTheReference) {
 }
 
 TEST_P(ScoreTest, TiesGoToTheLowerId) {
-  CheckScores(9, 20, kMaxTopLogprobs, true);
+  CheckScores(9, 20, 20, true);
   CheckScores(9, 5003, kMaxTopLogprobs, true);
 }
 

@@ -32,6 +32,14 @@ inline int32_t Draw(uint64_t context, uint64_t weights, uint64_t seed, size_t se
   return static_cast<int32_t>(RandomBits(context ^ weights ^ seed, seen) % vocab_size);
 }
 
+// Stands for what biases, bans and counts do to a draw.
+inline uint64_t Adjustment(std::span<const TokenBias> biases, const std::map<int32_t, int32_t>& counts) {
+  uint64_t hash = 0;
+  for (const TokenBias& entry : biases) hash = RandomBits(hash, entry.token) + (std::isinf(entry.bias) ? 1 : 0);
+  for (const auto& [token, count] : counts) hash = RandomBits(hash + count, token);
+  return hash;
+}
+
 // Version numbers double as ids, so they differ between names. A load takes a few ticks.
 class Adapters final : public AdapterDirectory {
  public:
@@ -148,6 +156,8 @@ class Model final : public Executor {
   struct Slot {
     std::vector<std::vector<int32_t>> pages;  // [pool][index]
     std::set<int32_t> seen;
+    std::vector<TokenBias> biases;
+    std::map<int32_t, int32_t> counts;
     int32_t last_token = 0;
     int position = 0;  // Of that token.
     int good_drafts = 0;
@@ -219,6 +229,12 @@ class Model final : public Executor {
     }
     for (const SeenTokens& seen : plan.seen)
       group.slots[seen.sequence_index].seen = {seen.tokens.begin(), seen.tokens.end()};
+    for (const LogitAdjustments& sent : plan.adjustments) {
+      Slot& slot = group.slots.at(sent.sequence_index);
+      slot.biases = sent.biases;
+      if (sent.counted) slot.counts.clear();
+      for (size_t i = 0; i < sent.counts.size(); i += 2) slot.counts[sent.counts[i]] = sent.counts.at(i + 1);
+    }
     GroupResult result;
     std::span<const int32_t> tokens = plan.tokens;
     for (const SequenceStep& step : plan.sequences) {
@@ -263,8 +279,8 @@ class Model final : public Executor {
       const bool last = row + 1 == step.rows;
       const bool samples = step.verifies || (last && step.sample);
       if (samples) {
-        Sample(step, cell, weights, slot, result);
         slot.position = first + row + 1;
+        Sample(step, cell, weights, slot, result);
         slot.seed = SeedAfter(slot.seed, slot.position, slot.last_token);
         accepted = slot.last_token != kNoToken;
       }
@@ -300,9 +316,17 @@ class Model final : public Executor {
 
   void Sample(const SequenceStep& step, const Cell& last, uint64_t weights, Slot& slot, GroupResult& result) const {
     const bool penalised = step.sampling.repetition_penalty != 1;
-    slot.last_token = Draw(last.context, weights, slot.seed, penalised ? slot.seen.size() : 0, limits_.vocab_size);
+    const bool counted = step.sampling.needs_counts();
+    const uint64_t adjustment = Adjustment(std::span(slot.biases).first(step.sampling.BiasesAt(slot.position)),
+                                           counted ? slot.counts : std::map<int32_t, int32_t>());
+    slot.last_token = Draw(last.context, weights, slot.seed + adjustment, penalised ? slot.seen.size() : 0, limits_.vocab_size);
     if (last.token == poison) slot.last_token = kNoToken;
     if (penalised) slot.seen.insert(slot.last_token);
+    if (counted) ++slot.counts[slot.last_token];
+    for (int place = 0; place < step.sampling.alternatives; ++place) {
+      result.alternative_tokens.push_back(Route(last.context, place));
+      result.alternative_logprobs.push_back(Score(last.context ^ weights, place));
+    }
     result.tokens.push_back(slot.last_token);
     result.logprobs.push_back(Score(last.context ^ weights, slot.last_token));
   }

@@ -42,6 +42,18 @@ std::vector<T> Joined(const std::vector<Output>& outputs, std::vector<T> Output:
   return all;
 }
 
+uint64_t AdjustmentAfter(const Request& request, std::span<const int32_t> tokens) {
+  const auto generated = tokens.subspan(request.prompt_token_ids.size() - request.resumed_tokens);
+  std::vector<TokenBias> biases = request.logit_bias;
+  if (std::ssize(generated) < request.min_tokens) {
+    biases.push_back({0, -HUGE_VALF});
+    for (const int32_t token : request.stop_token_ids) biases.push_back({token, -HUGE_VALF});
+  }
+  std::map<int32_t, int32_t> counts;
+  for (const int32_t token : request.sampling.frequency_penalty != 0 ? generated : generated.first(0)) ++counts[token];
+  return fake::Adjustment(biases, counts);
+}
+
 // The step loop on the test's own thread.
 struct Rig {
   explicit Rig(const EngineLimits& limits, bool prefix_caching = true, int slots = 2)
@@ -94,10 +106,13 @@ struct Rig {
       EXPECT_EQ(span.versions.base_commit_id, span.versions.base + 1);
       EXPECT_EQ(span.versions.adapter_commit_id, span.versions.adapter.value_or(0));
       // Only a commit that keeps caches can leave a sample with the work of weights that gave it no token.
-      EXPECT_TRUE(span.start < span.end || model.mixed_allowed);
+      EXPECT_TRUE(span.start < span.end || model.mixed_allowed || request.scores_only());
       versions.resize(span.end, span.versions);
     }
+    if (request.scores_only() && !outputs[0].versions.empty()) versions = {outputs[0].versions.back().versions};
     const Output expected = Alone(request, index, versions);
+    EXPECT_EQ(Joined(outputs, &Output::top_token_ids), expected.top_token_ids);
+    EXPECT_EQ(Joined(outputs, &Output::top_logprobs), expected.top_logprobs);
     EXPECT_EQ(Joined(outputs, &Output::token_ids), expected.token_ids);
     EXPECT_EQ(Joined(outputs, &Output::logprobs), expected.logprobs);
     EXPECT_EQ(Joined(outputs, &Output::routed_experts), expected.routed_experts);
@@ -114,6 +129,10 @@ struct Rig {
     uint64_t context = 0;
     uint64_t seed = RandomBits(MixBits(request.seed.value_or(0)), index);
     for (size_t at = 0; !versions.empty() && at + 1 < prompt + versions.size(); ++at) {
+      if (request.scores_only() && at + 1 == prompt) {
+        output.finish_reason = FinishReason::kLength;
+        break;
+      }
       context = fake::Extend(context, tokens[at]);
       seed = SeedAfter(seed, static_cast<int32_t>(at), tokens[at]);
       const uint64_t weights = fake::WeightsOf(versions[std::max(at + 1, prompt) - prompt]);
@@ -131,7 +150,11 @@ struct Rig {
       }
       EXPECT_EQ(output.finish_reason, FinishReason::kAbort) << "a token after the end";
       const size_t seen = request.sampling.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
-      const int32_t token = fake::Draw(context, weights, seed, seen, limits.vocab_size);
+      const int32_t token = fake::Draw(context, weights, seed + AdjustmentAfter(request, tokens), seen, limits.vocab_size);
+      for (int place = 0; place < request.sampling.alternatives; ++place) {
+        output.top_token_ids.push_back(fake::Route(context, place));
+        output.top_logprobs.push_back(fake::Score(context ^ weights, place));
+      }
       tokens.push_back(token);
       output.token_ids.push_back(token);
       output.logprobs.push_back(fake::Score(context ^ weights, token));
@@ -178,13 +201,29 @@ Request RandomRequest(Dice& dice, const Rig& rig) {
   request.ignore_eos = dice.OneIn(2);
   request.return_routed_experts = dice.OneIn(2);
   request.stream = dice.OneIn(2);
+  request.abort_key = rig.records.size() + 1;
+  if (dice.OneIn(3)) request.priority = dice.Below(5) - 2;
+  if (dice.OneIn(6)) request.cache_salt = "salt";
+  if (dice.OneIn(4)) request.sampling.alternatives = dice.Below(4);
+  if (dice.OneIn(4)) request.sampling.frequency_penalty = 1;
+  if (dice.OneIn(4)) request.logit_bias = {{dice.Below(50), 2}};
+  if (dice.OneIn(4)) request.resumed_tokens = dice.Below(std::ssize(request.prompt_token_ids) + 1);
+  if (dice.OneIn(8)) {
+    request.max_tokens = 0;
+    request.n = 1;
+    request.prompt_logprobs = dice.Below(4);
+    if (dice.OneIn(4)) request.prompt_token_ids.resize(rig.limits.max_model_len, 5);
+  } else if (dice.OneIn(4)) {
+    request.min_tokens = dice.Below(request.resumed_tokens + request.max_tokens.value_or(20) + 1);
+  }
+  EXPECT_TRUE(Validate(request, rig.limits).ok());
   return request;
 }
 
 void Disturb(Dice& dice, Rig& rig) {
   auto running = static_cast<RunningPolicy>(dice.Below(4));
   if (running == RunningPolicy::kKeep && !rig.model.mixed_allowed) running = RunningPolicy::kRecompute;
-  const int kind = dice.Below(8);
+  const int kind = dice.Below(10);
   if (kind < 4) {
     const std::string name = RandomAdapter(dice);
     rig.adapters.Push(name);
@@ -198,6 +237,8 @@ void Disturb(Dice& dice, Rig& rig) {
     rig.loop.HoldAdmission(false);
   } else if (kind == 5) {
     ASSERT_TRUE(rig.loop.Sleep(1).ok() && rig.loop.WakeUp({}).ok());
+  } else if (kind < 8) {
+    rig.loop.scheduler().AbortSamples({{rig.records.size() - dice.Below(4), dice.Below(3)}});
   } else {
     rig.loop.scheduler().Cancel(rig.records.size() - dice.Below(8));
   }
@@ -466,6 +507,86 @@ TEST(SchedulerTest, GroupsShareTheWork) {
   EXPECT_THAT(rig.model.rows_of_group, ::testing::Each(24 * 19));
 }
 
+TEST(SchedulerTest, ARequestGoesToTheGroupThatHasItsPrefixUnlessThatIsOverloaded) {
+  EngineLimits limits = SmallLimits();
+  limits.groups = 3;
+  limits.max_num_seqs = 16;
+  Rig rig(limits);
+  for (int first = 0; first < 3; ++first) rig.Add(Counting(40, 2, first));
+  rig.Finish();
+  for (const int first : {2, 1, 2, 0}) {
+    const Record& next_turn = rig.Add(Counting(45, 2, first));
+    rig.Finish();
+    EXPECT_EQ(next_turn.samples[0][0].cached_tokens, 32);
+  }
+
+  // The group with the prefix takes five. The rest go to the others, which compute the prefix once each.
+  const int64_t cached_before = rig.counters().cached_tokens;
+  for (int i = 0; i < 7; ++i) rig.Add(Counting(45, 2, 1));
+  rig.Finish();
+  EXPECT_EQ(rig.counters().cached_tokens - cached_before, 5 * 32);
+}
+
+TEST(SchedulerTest, OnlyRequestsWithTheSameSaltSharePages) {
+  Rig rig(SmallLimits());
+  std::vector<int> cached;
+  for (const char* salt : {"", "a", "b", "a", ""}) {
+    Request request = Counting(40, 1);
+    request.cache_salt = salt;
+    const Record& record = rig.Add(request);
+    rig.Finish();
+    cached.push_back(record.samples[0][0].cached_tokens);
+  }
+  EXPECT_THAT(cached, ::testing::ElementsAre(0, 0, 0, 32, 32));
+}
+
+TEST(SchedulerTest, AnUrgentRequestOvertakesThoseThatWait) {
+  EngineLimits limits = SmallLimits();
+  limits.max_num_seqs = 1;
+  Rig rig(limits);
+  Request request = Counting(5, 5);
+  request.n = 3;  // Two of its samples wait in the group, and the next request waits for a group.
+  const Record& early = rig.Add(request);
+  const Record& queued = rig.Add(Counting(5, 5));
+  rig.Step(2);
+  request.n = 1;
+  request.priority = -1;
+  const Record& urgent = rig.Add(request);
+  while (!urgent.done) rig.Step();
+  EXPECT_FALSE(early.samples[0].empty()) << "a running sample is not displaced";
+  EXPECT_TRUE(early.samples[1].empty() && !queued.done);
+  rig.Finish();
+}
+
+TEST(SchedulerTest, TheLeastUrgentSampleIsPreempted) {
+  EngineLimits limits = SmallLimits();
+  limits.pages = 8;
+  Rig rig(limits);
+  const Record& old = rig.Add(Counting(5, 100));
+  rig.Step(3);
+  Request request = Counting(5, 100, 2);
+  request.priority = -1;
+  const Record& urgent = rig.Add(request);
+  while (!urgent.done) rig.Step();
+  EXPECT_FALSE(old.done);
+  EXPECT_GT(rig.counters().preemptions, 0);
+  rig.Finish();
+}
+
+TEST(SchedulerTest, OneSampleIsAbortedAndTheOthersGoOn) {
+  Rig rig(SmallLimits());
+  Request request = Counting(5, 20);
+  request.n = 2;
+  request.abort_key = 77;
+  const Record& record = rig.Add(request);
+  EXPECT_EQ(rig.loop.scheduler().AbortSamples({{77, 1}}), 0) << "it has no token yet";
+  rig.Step(5);
+  EXPECT_EQ(rig.loop.scheduler().AbortSamples({{77, -1}, {77, 1}, {77, 2}, {78, 0}}), 1);
+  rig.Finish();
+  EXPECT_EQ(record.samples[0][0].finish_reason, FinishReason::kLength);
+  EXPECT_EQ(record.samples[1][0].finish_reason, FinishReason::kAbort);
+}
+
 TEST(SchedulerTest, LogitsThatAreNotNumbersFailTheirRequestAlone) {
   Rig rig(SmallLimits());
   rig.model.poison = 4;
@@ -491,7 +612,20 @@ TEST(SchedulerTest, BadRequestsNameTheirField) {
       {"repetition_penalty", [](Request& r) { r.sampling.repetition_penalty = 0; }},
       {"n must", [](Request& r) { r.n = 0; }},
       {"stop_token_ids[0]", [](Request& r) { r.stop_token_ids = {50}; }},
-      {"prompt_logprobs", [](Request& r) { r.prompt_logprobs = 21; }}};
+      {"prompt_logprobs", [](Request& r) { r.prompt_logprobs = 51; }},
+      {"logprobs must be between 0 and 50", [](Request& r) { r.sampling.alternatives = -1; }},
+      {"presence_penalty", [](Request& r) { r.sampling.presence_penalty = NAN; }},
+      {"frequency_penalty", [](Request& r) { r.sampling.frequency_penalty = 2.5; }},
+      {"min_tokens 5 exceeds max_tokens 4", [](Request& r) { r.min_tokens = 5; }},
+      {"min_tokens", [](Request& r) { r.min_tokens = -1; }},
+      {"leaves no token",
+       [](Request& r) {
+         r.min_tokens = 1;
+         r.stop_token_ids = Counting(49, 1).prompt_token_ids;
+       }},
+      {"resumed_tokens", [](Request& r) { r.resumed_tokens = 5; }},
+      {"logit_bias names the token 50", [](Request& r) { r.logit_bias = {{50, 1}}; }},
+      {"must be finite", [](Request& r) { r.logit_bias = {{5, NAN}}; }}};
   for (const auto& [named, spoil] : faults) {
     Request request = Counting(4, 4);
     spoil(request);
