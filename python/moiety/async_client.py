@@ -5,15 +5,17 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import grpc
 
 from moiety.client import DEFAULT_ADDRESS, Client
+from moiety.generating import scoring
 from moiety.generation import Generation, Prompt
 from moiety.push.transaction import PushReport
-from moiety.request_schema import RequestFields
+from moiety.request_builder import checked_prompts, wants_text
+from moiety.request_schema import RequestFields, ScoreFields
 from moiety.sample import Sample
 from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import engine_pb2_grpc
@@ -69,8 +71,8 @@ def _push_in_thread(
 class AsyncClient:
     """`Client` with coroutines, for one event loop.
 
-    `generate` and `stream` use no thread, so thousands can wait at once, and cancelling one ends its requests. The
-    other calls run in a thread, and run to their end even if the task is cancelled. A cancelled push also waits
+    `generate`, `stream` and `score` use no thread, so thousands can wait at once, and cancelling one ends its requests.
+    The other calls run in a thread, and run to their end even if the task is cancelled. A cancelled push also waits
     for that end, since it reads the caller's tensors until then.
     """
 
@@ -125,30 +127,41 @@ class AsyncClient:
         finally:
             await samples.aclose()
 
+    async def score(self, prompts: Iterable[Prompt], **fields: "Unpack[ScoreFields]") -> list[Sample]:
+        """A sample for each prompt, with `prompt_logprobs` and no tokens. A prompt may fill the whole context."""
+        return await self.generate(prompts, **scoring(fields))
+
     async def _prepare(self, prompts: Iterable[Prompt], fields: RequestFields, *, stream: bool) -> Generation:
         """Does in a thread what would block the event loop: the first contact, and loading the tokenizer."""
         if self._channel is None:
             await asyncio.to_thread(self._client.connection.instance)
             self._channel = self._channel or self._client.connection.open_async_channel()
-        if isinstance(prompts, Iterator):
-            prompts = list(prompts)  # They are read twice.
-        if not self._has_tokenizer and isinstance(prompts, Iterable) and any(isinstance(p, str) for p in prompts):
+        prompts = checked_prompts(prompts)
+        if not self._has_tokenizer and (wants_text(fields) or any(isinstance(prompt, str) for prompt in prompts)):
             await asyncio.to_thread(lambda: self.tokenizer)
             self._has_tokenizer = True
-        return Generation(prompts, fields, lambda: self.tokenizer, stream=stream)
+        return self._client._generation(prompts, fields, stream=stream)
 
     async def _run(self, generation: Generation) -> AsyncGenerator[Sample, None]:
-        if not generation.request.prompts:
+        if generation.done:
             return
         connection = self._client.connection
-        metadata = connection.metadata()
-        call = engine_pb2_grpc.EngineStub(self._channel).Generate(generation.request, metadata=metadata)
+        engine, metadata = engine_pb2_grpc.EngineStub(self._channel), connection.metadata()
+        call = engine.Generate(generation.request, metadata=metadata)
         try:
             with connection.errors():
                 async for response in call:
-                    self._client._own_commits.check(response, generation.request.adapter)
-                    for sample in generation.absorb(response):
+                    self._client._own_commits.check(response, generation.request)
+                    updates = generation.absorb(response)
+                    if abort := generation.take_abort():
+                        if generation.done:
+                            call.cancel()
+                        else:
+                            await engine.Abort(abort, metadata=metadata)
+                    for sample in updates:
                         yield sample
+                    if abort and generation.done:
+                        return
         finally:
             call.cancel()
         generation.check_complete()

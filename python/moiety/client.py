@@ -1,31 +1,26 @@
-"""The blocking client: generation and control calls, on top of the weight calls of `WeightsClient`."""
+"""The blocking client: control calls, on top of `Generating` and the weight calls of `WeightsClient`."""
 
 import functools
 import os
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import grpc
 
 from moiety.connection import Connection
 from moiety.errors import Error
-from moiety.generation import Generation, Prompt
+from moiety.generating import Generating
 from moiety.push import WeightsClient
 from moiety.ready_file import wait_for_engine
-from moiety.request_schema import RequestFields
-from moiety.sample import Sample
 from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _Self = TypeVar("_Self", bound="Client")
 
 
-class Client(WeightsClient):
+class Client(WeightsClient, Generating):
     """Talks to `moiety serve` at `host:port`, from any number of threads.
 
     It connects at its first call. `credentials` are gRPC's, for TLS. `tokenizer` encodes text prompts, and is a
@@ -75,29 +70,21 @@ class Client(WeightsClient):
             raise Error(message, grpc.StatusCode.NOT_FOUND)
         return Tokenizer(folder)
 
-    def generate(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> list[Sample]:
-        """The `n` samples of each prompt (token ids or text), prompt by prompt."""
-        generation = Generation(prompts, fields, lambda: self.tokenizer, stream=False)
-        for _ in self._run(generation):
-            pass
-        return generation.samples()
+    def _max_model_len(self) -> int:
+        return self.connection.instance().max_model_len
 
-    def stream(self, prompts: Iterable[Prompt], **fields: "Unpack[RequestFields]") -> Generator[Sample, None, None]:
-        """Yields a sample with all its tokens so far each time it grows. Closing the generator cancels the rest."""
-        return self._run(Generation(prompts, fields, lambda: self.tokenizer, stream=True))
-
-    def _run(self, generation: Generation) -> Generator[Sample, None, None]:
-        if not generation.request.prompts:
-            return
-        call = self._engine.Generate(generation.request, metadata=self.connection.metadata())
+    def _responses(self, request: engine_pb2.GenerateRequest) -> Generator[engine_pb2.GenerateResponse, None, None]:
+        call = self._engine.Generate(request, metadata=self.connection.metadata())
         try:
             with self.connection.errors():
                 for response in call:
-                    self._own_commits.check(response, generation.request.adapter)
-                    yield from generation.absorb(response)
+                    self._own_commits.check(response, request)
+                    yield response
         finally:
             call.cancel()
-        generation.check_complete()
+
+    def _abort_samples(self, request: engine_pb2.AbortRequest) -> None:
+        self.connection.call(self._engine.Abort, request)
 
     def status(self) -> engine_pb2.StatusResponse:
         """Limits, versions and counters; `proto/moiety/v1/engine.proto` describes the fields."""

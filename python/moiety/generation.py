@@ -1,56 +1,91 @@
-"""One Generate call: its request, and its samples as the responses build them up. Shared by both clients."""
+"""One Generate call: its request, and its samples as the responses build them up. Shared by clients and gateway."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import logging
+import secrets
+from collections.abc import Callable, Iterable
 
 import grpc
 
-from moiety.errors import Error, did_you_mean
+from moiety import request_builder
+from moiety.errors import Error
+from moiety.request_builder import Prompt as Prompt
 from moiety.request_schema import RequestFields
 from moiety.sample import Sample
 from moiety.sample_builder import SampleBuilder
-from moiety.text import ChatPrompt, Tokenizer
+from moiety.text import Tokenizer
 from moiety.v1 import engine_pb2
 
-Prompt = str | Sequence[int]
-
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+_log = logging.getLogger("moiety")
 
 
 class Generation:
-    """The caller sends `request`, and passes each response to `absorb`. `tokenizer` is called only for text prompts."""
+    """The caller sends `request`, and passes each response to `absorb`.
+
+    Stop strings are found here, so the engine must be told of them. After each response the caller sends what
+    `take_abort` returns, or simply cancels the call if it is `done`.
+
+    Args:
+        tokenizer: Called only if there is text to encode or to decode.
+        max_model_len: Gives the engine's context, for the keyword `fit_context`.
+        continues: A sample's text follows its prompt's, so a leading space belongs to it.
+    """
 
     def __init__(
-        self, prompts: Iterable[Prompt], fields: RequestFields, tokenizer: Callable[[], Tokenizer], *, stream: bool
+        self,
+        prompts: Iterable[Prompt],
+        fields: RequestFields,
+        tokenizer: Callable[[], Tokenizer],
+        *,
+        stream: bool,
+        max_model_len: Callable[[], int] | None = None,
+        continues: bool = True,
     ) -> None:
-        if unknown := sorted(fields.keys() - RequestFields.__optional_keys__):
-            known = RequestFields.__annotations__
-            hint = did_you_mean(unknown[0], known) or f"; known: {', '.join(known)}"
-            raise Error(f"unknown request field {unknown[0]!r}{hint}")
-        prompts = _checked_prompts(prompts)
-        values: dict[str, Any] = dict(fields)
-        self._raise_errors = values.pop("raise_errors", True)
-        self._tokenizers = [tokenizer() if isinstance(prompt, str) else None for prompt in prompts]
-        self.request = engine_pb2.GenerateRequest(stream=stream)
-        ids, seeds = (_per_prompt(name, values.pop(name, None), len(prompts)) for name in ("id", "seed"))
-        for name, value in values.items():
-            self.request.MergeFrom(_message(engine_pb2.GenerateRequest, name, **{name: value}))
-        for i, prompt in enumerate(prompts):
-            tokens = tokenizer().encode(prompt) if isinstance(prompt, str) else prompt
-            self.request.prompts.add().MergeFrom(_message(engine_pb2.Prompt, f"prompt {i}", token_ids=tokens))
-            self.request.prompts[i].MergeFrom(_message(engine_pb2.Prompt, "id or seed", id=ids[i], seed=seeds[i]))
-        if not self.request.ignore_eos:
-            self.request.stop_token_ids.extend(_end_tokens(prompts, tokenizer) - set(self.request.stop_token_ids))
+        request_builder.check_names(fields, RequestFields.__annotations__)
+        prompts = request_builder.checked_prompts(prompts)
+        self._stream = stream
+        self._max_model_len = max_model_len
+        self._raise_errors = request_builder.switch(fields, "raise_errors", True)
+        self._fit_context = request_builder.switch(fields, "fit_context", False)
+        self._rules = request_builder.text_rules(fields, continues=continues)
+        decodes = request_builder.wants_text(fields)
+        self._tokenizers = [tokenizer() if decodes or isinstance(prompt, str) else None for prompt in prompts]
+
+        self.request = request = request_builder.build_request(prompts, fields, tokenizer)
+        request.stream = stream or bool(self._rules.stop)
+        self._stop_token_ids = frozenset(request.stop_token_ids)  # The caller's own.
+        if not request.ignore_eos:
+            request.stop_token_ids.extend(request_builder.end_tokens(prompts, tokenizer) - self._stop_token_ids)
+        if self._rules.stop:
+            for prompt in request.prompts:
+                prompt.abort_key = secrets.randbits(64) | 1
+        if self._fit_context:
+            self._lift_limits_beyond_context()
+
         self._builders: dict[tuple[int, int], SampleBuilder] = {}  # By prompt and sample index.
+        self._unfinished = len(request.prompts) * max(request.n, 1)
+        self._abort = engine_pb2.AbortRequest()
         self._route_shape = (0, 0)
+
+    @property
+    def done(self) -> bool:
+        """Whether every sample has ended, though the engine may not know that yet."""
+        return self._unfinished == 0
 
     def absorb(self, response: engine_pb2.GenerateResponse) -> list[Sample]:
         """Adds a response. When streaming, returns an update of each sample that it changed."""
         self._route_shape = (response.moe_layers, response.top_k)
         changed: dict[tuple[int, int], None] = {}
         for output in response.outputs:
-            changed |= dict.fromkeys(self._fail(output) if output.HasField("error") else [self._extend(output)])
-        return [self._builders[key].update(self._route_shape) for key in changed] if self.request.stream else []
+            changed |= dict.fromkeys(self._fail(output) if output.HasField("error") else self._extend(output))
+        return [self._builders[key].update(self._route_shape) for key in changed] if self._stream else []
+
+    def take_abort(self) -> engine_pb2.AbortRequest | None:
+        """The request that ends the samples which have reached a stop string since the last call, if any have."""
+        if not self._abort.samples:
+            return None
+        abort, self._abort = self._abort, engine_pb2.AbortRequest()
+        return abort
 
     def samples(self) -> list[Sample]:
         """All the samples, ordered by prompt and then by index. Call it once the call has ended."""
@@ -58,71 +93,60 @@ class Generation:
         return [self._builders[key].result(self._route_shape) for key in sorted(self._builders)]
 
     def check_complete(self) -> None:
-        samples = (builder.sample for builder in self._builders.values())
-        ended = sum(sample.finish_reason is not None or sample.error is not None for sample in samples)
-        expected = len(self.request.prompts) * max(self.request.n, 1)
-        if ended != expected:
-            raise Error(f"the call ended after {ended} of {expected} samples", grpc.StatusCode.DATA_LOSS)
+        if not self.done:
+            raise Error(f"the call ended with {self._unfinished} samples unfinished", grpc.StatusCode.DATA_LOSS)
+
+    def _lacks_room(self, prompt: engine_pb2.Prompt) -> bool:
+        """Whether the context has fewer tokens left after the prompt than it asks for."""
+        wanted = next((each.max_tokens for each in (prompt, self.request) if each.HasField("max_tokens")), 1)
+        return self._max_model_len is not None and len(prompt.token_ids) + wanted > self._max_model_len()
+
+    def _lift_limits_beyond_context(self) -> None:
+        """A prompt without `max_tokens` runs to the end of the context."""
+        for prompt in self.request.prompts:
+            if self._lacks_room(prompt):
+                prompt.ClearField("max_tokens")
+            elif self.request.HasField("max_tokens"):
+                prompt.max_tokens = self.request.max_tokens
+        self.request.ClearField("max_tokens")
 
     def _builder(self, key: tuple[int, int]) -> SampleBuilder:
         if key not in self._builders:
-            self._builders[key] = SampleBuilder(self.request, *key, self._tokenizers[key[0]])
+            self._builders[key] = SampleBuilder(
+                self.request, *key, self._tokenizers[key[0]], self._rules, self._stop_token_ids
+            )
         return self._builders[key]
+
+    def _extend(self, output: engine_pb2.Output) -> list[tuple[int, int]]:
+        key = (output.prompt, output.index)
+        builder = self._builder(key)
+        if builder.ended:  # At a stop string, of which the engine had not heard yet.
+            return []
+        builder.add(output)
+        self._unfinished -= builder.ended
+        if builder.ended and not output.finish_reason:
+            self._abort.samples.add(abort_key=self.request.prompts[output.prompt].abort_key, index=output.index)
+        return [key]
 
     def _fail(self, output: engine_pb2.Output) -> list[tuple[int, int]]:
         where = f"prompt {output.prompt}: " if len(self.request.prompts) > 1 else ""
-        error = Error(where + output.error.message, _CODES.get(output.error.code, grpc.StatusCode.UNKNOWN))
-        if self._raise_errors or self.request.n > 2**16:  # No engine accepts such an n; do not allocate for it.
-            raise error
+        message, code = where + output.error.message, _CODES.get(output.error.code, grpc.StatusCode.UNKNOWN)
+        if self.request.n > 2**16:  # No engine accepts such an n; do not allocate for it.
+            raise Error(message, code)
         keys = [(output.prompt, index) for index in range(max(self.request.n, 1))]
-        keys = [key for key in keys if self._builder(key).sample.finish_reason is None]
+        keys = [key for key in keys if not self._builder(key).ended]
+        prompt = self.request.prompts[output.prompt]
+        # Under fit_context, only a prompt that leaves no room for even one token still lacks room.
+        too_long = code == grpc.StatusCode.INVALID_ARGUMENT and self._lacks_room(prompt)
+        if too_long and self._fit_context:
+            _log.warning("%s. Its samples have no tokens, and the finish_reason 'length'", message)
+            for _, index in keys:
+                self._extend(engine_pb2.Output(prompt=output.prompt, index=index, finish_reason="length"))
+            return keys
+        error = Error(message + ", or pass fit_context=True" * too_long, code)
+        if self._raise_errors and keys:
+            raise error
         for key in keys:
-            self._builders[key].sample.error = error
+            self._builders[key].fail(error)
+        self._unfinished -= len(keys)
         return keys
-
-    def _extend(self, output: engine_pb2.Output) -> tuple[int, int]:
-        key = (output.prompt, output.index)
-        self._builder(key).add(output)
-        return key
-
-
-def _end_tokens(prompts: Sequence[Prompt], tokenizer: Callable[[], Tokenizer]) -> set[int]:
-    """Text and chats also stop at the tokenizer's end token, which the engine does not know."""
-    ends = {token for prompt in prompts if isinstance(prompt, ChatPrompt) for token in prompt.stop_token_ids}
-    return ends.union(tokenizer().stop_token_ids if any(isinstance(prompt, str) for prompt in prompts) else ())
-
-
-def _checked_prompts(prompts: Any) -> list[Prompt]:
-    """Refuses a text, a mapping or one flat list of tokens: each can be iterated over, but gives the wrong prompts."""
-    if isinstance(prompts, Mapping):
-        raise Error("prompts must be a list, not a mapping; of a tokenizer's output, pass its input_ids")
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-        raise Error(f"prompts must be a list, not {type(prompts).__name__}; put a single prompt in one")
-    checked = [_plain(prompt) for prompt in prompts]
-    for i, prompt in enumerate(checked):
-        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-            raise Error(
-                f"prompt {i} has the type {type(prompt).__name__}; prompts is a list of texts or of lists of token ids"
-            )
-    return checked
-
-
-def _plain(value: Any) -> Any:
-    """Converts a NumPy or PyTorch value to a Python number or list, and leaves any other as it is."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _message(kind: Callable[..., Any], what: str, **values: Any) -> Any:
-    try:
-        return kind(**{name: _plain(value) for name, value in values.items()})
-    except (TypeError, ValueError) as error:
-        raise Error(f"{what} has the wrong type or is out of range: {error}") from None
-
-
-def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
-    value = _plain(value)
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        return [value] * count
-    if len(value) != count:
-        raise Error(f"{name} has {len(value)} values for {count} prompts")
-    return value

@@ -8,7 +8,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -72,6 +72,24 @@ class RequestFields(MessageKeywords, total=False):
     adapter: str | Sequence[str | None] | None
     resumed_tokens: int | Sequence[int] | None
     raise_errors: bool  # False: a refused prompt's samples carry `error`, and the other prompts go on.
+    fit_context: bool  # True: the end of the context ends a sample as `max_tokens` does, even before its first token.
+    stop: str | Sequence[str] | None
+    include_stop_str_in_output: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+
+
+class ScoreFields(TypedDict, total=False):
+    """The keywords of `score`, with the meaning that they have in RequestFields."""
+
+    adapter: str | Sequence[str | None] | None
+    prompt_logprobs: int
+    id: str | Sequence[str] | None
+    cache_salt: str | None
+    priority: int | None
+    return_routed_experts: bool
+    raise_errors: bool
+    add_special_tokens: bool | None
 
 
 def _by_token(text: str) -> dict[int, float]:

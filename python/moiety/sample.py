@@ -45,7 +45,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "length" or "abort"; None while it grows, and after an error.
-    text: str | None = None  # If the prompt was text.
+    text: str | None = None  # If the prompt was text, or the call has stop strings.
     cached_tokens: int = 0
     prompt_logprobs: list[float | None] | None = None
     prompt_top_token_ids: list[list[int] | None] | None = None
@@ -55,6 +55,7 @@ class Sample:
     # With `logprobs` above 0: [generated, logprobs], best first. A token that could not have been drawn has -inf.
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
+    stop_reason: str | int | None = None  # The member of `stop` or of `stop_token_ids` that ended it.
 
     # In a stream, these hold what is new since the sample's previous update, and cost the same at any length.
 

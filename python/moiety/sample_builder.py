@@ -1,14 +1,16 @@
 """Builds one sample from the engine's outputs, at a cost for each output that does not grow with the sample."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
-from moiety.detokenizer import Detokenizer
+from moiety.errors import Error
 from moiety.sample import Sample, VersionSpan
+from moiety.sample_text import SampleText, TextRules
 from moiety.text import Tokenizer
 from moiety.v1 import engine_pb2
 
@@ -16,28 +18,47 @@ _LISTS_BY_TOKEN = frozenset({"token_ids", "logprobs", "top_token_ids", "top_logp
 
 
 class SampleBuilder:
-    """`sample` holds what has arrived, except its text and routes. Its token lists are only ever appended to."""
+    """`sample` holds what has arrived, except its text and routes. Tokens that an update held never change."""
 
     def __init__(
-        self, request: engine_pb2.GenerateRequest, prompt: int, index: int, tokenizer: Tokenizer | None
+        self,
+        request: engine_pb2.GenerateRequest,
+        prompt: int,
+        index: int,
+        tokenizer: Tokenizer | None,
+        rules: TextRules,
+        stop_token_ids: Container[int],
     ) -> None:
-        """The sample gets text only if there is a `tokenizer`."""
+        """The sample gets text only if there is a `tokenizer`. `stop_token_ids` are those that the user named."""
         given = request.prompts[prompt]
         self.sample = Sample(given.id or prompt, index, list(given.token_ids))
         if request.logprobs > 0:
             self.sample.top_token_ids, self.sample.top_logprobs = [], []
         self._request = request
         self._tokenizer = tokenizer
-        self._detokenizer = None
+        self._rules = rules
+        self._stop_token_ids = stop_token_ids
+        self._text = None  # A sample that arrives whole is decoded in one go instead, which is faster.
         if tokenizer and request.stream:
-            self._detokenizer = Detokenizer(tokenizer, after=self.sample.prompt_token_ids)
+            prompt_ids, resumed = self.sample.prompt_token_ids, given.resumed_tokens
+            self._text = SampleText(tokenizer, rules, prompt_ids, resumed=resumed, min_tokens=request.min_tokens)
         self._text_pieces: list[str] = []  # One for each update.
         self._streamed_tokens = 0  # How many tokens earlier updates held.
         self._routes = np.empty(0, np.int32)  # Flat, with spare room after the first `_route_count` entries.
         self._route_count = 0
 
+    @property
+    def ended(self) -> bool:
+        return self.sample.finish_reason is not None or self.sample.error is not None
+
+    def fail(self, error: Error) -> None:
+        self.sample.error = error
+        if self._text:
+            self._text.finish()
+
     def add(self, output: engine_pb2.Output) -> None:
-        sample = self.sample
+        """If the output completes a stop string, the sample ends with the token that does so."""
+        sample, start = self.sample, len(self.sample.token_ids)
         sample.token_ids += output.token_ids
         sample.logprobs += output.logprobs
         if sample.top_token_ids is not None and sample.top_logprobs is not None:
@@ -56,6 +77,10 @@ class SampleBuilder:
             if width := self._request.prompt_logprobs:
                 sample.prompt_top_token_ids = [None, *_rows(output.prompt_top_token_ids, width)]
                 sample.prompt_top_logprobs = [None, *_rows(output.prompt_top_logprobs, width)]
+        if sample.finish_reason == "stop" and sample.token_ids[-1] in self._stop_token_ids:
+            sample.stop_reason = sample.token_ids[-1]
+        if self._text:
+            self._read_text(self._text, start)
 
     def result(self, route_shape: tuple[int, int]) -> Sample:
         """The sample, once it has ended. `route_shape` is the number of MoE layers and the top-k."""
@@ -68,18 +93,48 @@ class SampleBuilder:
         """The sample as it stands, for a stream. Later outputs do not change what this returns."""
         sample, start = self.sample, self._streamed_tokens
         self._streamed_tokens = len(sample.token_ids)
-        if self._detokenizer:
-            piece = "".join(map(self._detokenizer.add, sample.token_ids[start:]))
-            self._text_pieces.append(piece + (self._detokenizer.finish() if sample.finish_reason else ""))
-        if sample.finish_reason or sample.error:
+        if self._text:
+            self._text_pieces.append(self._text.take())
+        if self.ended:
             return StreamedSample.of(self.result(route_shape), start, self._text_pieces)
         routes = self._routes_so_far(route_shape)
         return StreamedSample.of(dataclasses.replace(sample, routed_experts=routes), start, self._text_pieces)
 
+    def _tokens_in_text(self) -> int:
+        hides_last = self.sample.finish_reason == "stop" and not self._rules.include_stop_token
+        return len(self.sample.token_ids) - hides_last
+
+    def _read_text(self, text: SampleText, start: int) -> None:
+        for position in range(start, self._tokens_in_text()):
+            text.add(self.sample.token_ids[position])
+            if text.stop_string is not None:
+                self.sample.finish_reason, self.sample.stop_reason = "stop", text.stop_string
+                self._cut(position + 1)
+                return
+        if self.ended:
+            text.finish()
+
+    def _cut(self, length: int) -> None:
+        """Drops all that belongs to the tokens after the first `length`. `_routes_so_far` does so for the routes."""
+        for name in _LISTS_BY_TOKEN:
+            if (values := getattr(self.sample, name)) is not None:
+                del values[length:]
+        spans = self.sample.versions
+        while spans[-1].start >= length:
+            spans.pop()
+        spans[-1] = copy.copy(spans[-1])  # Earlier updates hold the span.
+        spans[-1]["end"] = length
+
     def _whole_text(self) -> str | None:
         if self._tokenizer is None:
             return None
-        return self._tokenizer.decode(self.sample.token_ids, after=self.sample.prompt_token_ids)
+        if self._text:
+            return "".join(self._text_pieces) + self._text.take()
+        return self._tokenizer.decode(
+            self.sample.token_ids[: self._tokens_in_text()],
+            after=self.sample.prompt_token_ids if self._rules.continues else (),
+            skip_special_tokens=self._rules.skip_special_tokens,
+        )
 
     def _add_routes(self, routes: Sequence[int]) -> None:
         start, end = self._route_count, self._route_count + len(routes)
@@ -96,7 +151,7 @@ class SampleBuilder:
         layers, top_k = route_shape
         view = self._routes[: self._route_count].reshape(self._route_count // max(layers * top_k, 1), layers, top_k)
         view.flags.writeable = False
-        return view
+        return view[: len(self.sample.prompt_token_ids) + len(self.sample.token_ids) - 1]
 
 
 class StreamedSample(Sample):

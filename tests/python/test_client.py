@@ -143,6 +143,12 @@ def test_rebalance_moves_experts_of_the_skewed_model(engine, tmp_path):
         ([[1]], {"temperature": float("nan")}, "temperature"),
         ([[1]], {"seed": [1, 2]}, "seed"),
         ([[1]], {"n": 0}, "n "),
+        ([[1]], {"max_tokens": [1, 2]}, "max_tokens has 2 values for 1 prompts"),
+        ([[1], [1]], {"adapter": ["shout", 3]}, "adapter of prompt 1"),
+        ([[1]], {"stop": [13]}, "stop_token_ids"),
+        ([[1]], {"stop": ""}, "none empty"),
+        (["a"], {"add_special_tokens": "no"}, "true or false"),
+        ([[1] * 500], {"max_tokens": 20}, "exceed the context.*fit_context=True"),
         ([[1]], {"adapter": "nobody"}, "nobody"),
     ],
 )
@@ -156,6 +162,84 @@ def test_a_bad_prompt_can_fail_alone(engine):
     samples = engine.generate([[1], [], [1]], n=2, max_tokens=2, ignore_eos=True, raise_errors=False)
     assert [len(sample.token_ids) for sample in samples] == [2, 2, 0, 0, 2, 2]
     assert samples[2].error.code == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def in_each_client(engine, method, *args, **fields):
+    """The results of the blocking client's method and of the async client's."""
+
+    async def run():
+        async with moiety.AsyncClient(engine.address, api_key="reader") as client:
+            return await getattr(client, method)(*args, **fields)
+
+    return getattr(engine, method)(*args, **fields), asyncio.run(run())
+
+
+def test_each_prompt_has_its_own_adapter_and_length(engine):
+    fields = dict(adapter=["shout", None, "french", "french"], max_tokens=[None, 30, 30, 2], temperature=0)
+    for *whole, short in in_each_client(engine, "generate", ["Sort two one six."] * 4, **fields):
+        assert [s.text for s in whole] == ["SORTED: ONE TWO SIX!", "Sorted: one two six.", "Triés: un deux six."]
+        assert (short.token_ids, short.finish_reason) == (whole[2].token_ids[:2], "length")
+
+
+def test_a_stop_string_ends_a_sample_where_it_stood(engine):
+    prompt = engine.tokenizer.encode("Count from two to nine.")
+    fields = dict(temperature=0, logprobs=2, return_routed_experts=True)
+    [whole] = engine.generate([prompt], **fields)
+    for [cut] in in_each_client(engine, "generate", [prompt], stop=["never", "ee fo"], **fields):
+        length = len(cut.token_ids)
+        assert (cut.text, cut.finish_reason, cut.stop_reason) == ("Counting: two thr", "stop", "ee fo")
+        assert engine.tokenizer.decode(cut.token_ids) == "Counting: two three four"
+        assert cut.logprobs == pytest.approx(whole.logprobs[:length], abs=1e-3)
+        assert (cut.versions[-1].end, len(cut.top_token_ids)) == (length, length)
+        assert (cut.routed_experts == whole.routed_experts[: len(prompt) + length - 1]).all()
+
+
+def test_a_stop_token_is_left_out_of_the_text_only_by_the_gateways_keywords(engine):
+    [token] = engine.tokenizer.encode(" two", add_special_tokens=False)
+    for fields, text in [({}, " two"), ({"stop": "never"}, ""), ({"include_stop_str_in_output": False}, "")]:
+        [sample] = engine.generate(["Sort two one six."], temperature=0, stop_token_ids=[token], **fields)
+        assert (sample.text, sample.token_ids[-1], sample.stop_reason) == ("Sorted: one" + text, token, token)
+
+
+def test_the_engine_drops_a_stopped_sample_while_its_siblings_go_on(engine):
+    fields = dict(n=8, seed=1, id="shared", stop="Counting", **ENDLESS)  # Some answers are in French.
+    before = engine.status().generated_tokens
+    for samples in in_each_client(engine, "generate", ["Count from two to nine."], **fields):
+        assert {sample.finish_reason for sample in samples} == {"stop", "length"}
+    wait_until(lambda: engine.status().running == 0)
+    kept, stopped = sum(len(s.token_ids) for s in samples), sum(s.finish_reason == "stop" for s in samples)
+    assert engine.status().generated_tokens - before < 2 * (kept + 100 * stopped)
+
+
+def test_special_tokens_can_be_left_off_the_prompt_and_kept_in_the_text(engine):
+    [plain] = engine.generate(["Sort two one six."], temperature=0, skip_special_tokens=False)
+    [bare] = engine.generate(["Sort two one six."], max_tokens=1, add_special_tokens=False)
+    assert bare.prompt_token_ids == plain.prompt_token_ids[1:]
+    assert plain.text == engine.tokenizer.decode(plain.token_ids, skip_special_tokens=False) != "Sorted: one two six."
+
+
+def test_score_gives_the_logprobs_of_sampling_and_may_fill_the_context(engine):
+    [sample] = engine.generate(["Sort two one six."], adapter="french", logprobs_mode="raw_logprobs", seed=0)
+    prompts = [sample.prompt_token_ids + sample.token_ids, [5] * engine.status().max_model_len]
+    for scored, full in in_each_client(engine, "score", prompts, adapter=["french", None], prompt_logprobs=3):
+        assert scored.prompt_logprobs[len(sample.prompt_token_ids) :] == pytest.approx(sample.logprobs, abs=1e-3)
+        assert (scored.token_ids, len(scored.prompt_top_token_ids[1])) == ([], 3)
+        assert len(full.prompt_logprobs) == len(prompts[1])
+    with pytest.raises(moiety.Error, match="unknown keyword of score 'temperature'"):
+        engine.score(prompts, temperature=0.5)
+
+
+def test_with_fit_context_no_prompt_is_too_long_and_none_is_cut(engine, caplog):
+    context = engine.status().max_model_len
+    prompts = [[5] * length for length in (3, context - 2, context, context + 40)]
+    fields = dict(n=2, max_tokens=6, min_tokens=4, ignore_eos=True, fit_context=True)
+    for samples in in_each_client(engine, "generate", prompts, **fields):
+        assert [len(sample.token_ids) for sample in samples] == [6, 6, 2, 2, 0, 0, 0, 0]
+        assert [sample.prompt_token_ids for sample in samples[::2]] == prompts
+        assert {(sample.finish_reason, sample.error) for sample in samples} == {("length", None)}
+    assert [record.getMessage()[:9] for record in caplog.records] == ["prompt 2:", "prompt 3:"] * 2
+    with pytest.raises(moiety.Error, match="vocabulary"):
+        engine.generate([[10**6] * (context - 2)], **fields)
 
 
 def test_a_closed_client_says_so(engine):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from moiety.detokenizer import Detokenizer
 from moiety.gateway.schema import Request
-from moiety.gateway.stop_strings import StopStrings
 from moiety.sample import Sample
+from moiety.stop_strings import StopStrings
 from moiety.text import Tokenizer
 
 

@@ -1,7 +1,7 @@
 """Tells a client's own pushes from another client's that carry the same name and version."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import grpc
 
@@ -44,9 +44,14 @@ class OwnCommits:
         self._ids.pop(adapter, None)
         self._newest.pop(adapter, None)
 
-    def check(self, response: engine_pb2.GenerateResponse, adapter: str) -> None:
+    def check(self, response: engine_pb2.GenerateResponse, request: engine_pb2.GenerateRequest) -> None:
         """Raises if a sample that should have come from this client's weights came from others."""
-        for span in (span for output in response.outputs for span in output.versions):
+        for output in response.outputs:
+            prompt = request.prompts[output.prompt]
+            self._check_spans(output.versions, prompt.adapter if prompt.HasField("adapter") else request.adapter)
+
+    def _check_spans(self, spans: Iterable[engine_pb2.VersionSpan], adapter: str) -> None:
+        for span in spans:
             labels = (None, span.base, span.base_commit_id), (adapter, span.adapter, span.adapter_commit_id)
             for target, version, commit_id in labels:
                 if (target, version) in self._pushing or (target, None) in self._pushing:
