@@ -25,7 +25,7 @@ import numpy as np
 
 import moiety
 from moiety.push import PushReport, checksum, transports
-from moiety.push.client import TransportName
+from moiety.push.pusher import TransportName
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128

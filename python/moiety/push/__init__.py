@@ -6,7 +6,7 @@ A push has three stages, which `transaction.py` runs:
 - the `Planner` (plan.py) cuts them into batches, and decides which trainer rank sends which shard;
 - a `Transport` (transports.py, cuda_ipc.py) carries the bytes to one host of the engine.
 
-Only engine.py and upload.py know which engine that is.
+A pool's push has several `Recipients` (recipients.py), which all get the same batches.
 """
 
 from moiety.push.checksum import checksum

@@ -18,7 +18,6 @@ import grpc
 from moiety.errors import Error
 from moiety.push.bundles import Bundle
 from moiety.push.chunks import Chunk, Part, cut
-from moiety.push.engine import reason_name
 from moiety.push.tensors import wait_for
 from moiety.push.transports import Job, Link
 from moiety.v1 import weights_pb2
@@ -27,7 +26,7 @@ MAX_WINDOW_BYTES = 2 << 30
 _MIN_WINDOW_BYTES = 16 << 20
 _CHUNKS_PER_WINDOW = 8  # The engine reads one chunk while the next is copied in.
 _ALIGNMENT = 256
-_UNREACHABLE = reason_name(weights_pb2.DEVICE_MEMORY_UNREACHABLE)
+_UNREACHABLE = "DEVICE_MEMORY_UNREACHABLE"
 
 
 def hand_over(link: Link, parts: list[Part]) -> list[Job]:

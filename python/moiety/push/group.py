@@ -1,11 +1,12 @@
 """The trainer processes that push together, and their agreement on every outcome."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
 
-from moiety.errors import Error, Restarted
+from moiety.errors import Error
 
 _T = TypeVar("_T")
 
@@ -58,8 +59,7 @@ class Group:
                 del failure  # Otherwise it and its traceback, which holds the tensors, would keep each other alive.
         for _, report in reports:
             if report is not None:
-                restarted, message, code, reason = report
-                raise Restarted(message) if restarted else Error(message, grpc.StatusCode[code], reason)
+                raise copy.copy(report)  # Raising the one in `reports` would make a reference cycle.
         return [value for value, _ in reports]
 
     def lead(self, work: Callable[[], _T]) -> _T:
@@ -68,7 +68,8 @@ class Group:
         first: _T = self.gather(result)[0]
         return first
 
-    def _portable(self, failure: Exception) -> tuple[bool, str, str, str]:
+    def _portable(self, failure: Exception) -> Error:
+        """An error that can be pickled, and has no traceback."""
         if isinstance(failure, Error):
-            return isinstance(failure, Restarted), failure.message, failure.code.name, failure.reason
-        return False, f"trainer rank {self.rank} failed: {failure!r}", grpc.StatusCode.ABORTED.name, ""
+            return copy.copy(failure)
+        return Error(f"trainer rank {self.rank} failed: {failure!r}", grpc.StatusCode.ABORTED)

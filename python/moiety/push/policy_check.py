@@ -32,6 +32,10 @@ class PolicyCheck:
         self._engine = engine_pb2_grpc.EngineStub(connection.channel)
         self._comparison: _Comparison | None = None
 
+    def forget(self) -> None:
+        """For when the engine has discarded its weights."""
+        self._comparison = None
+
     def check_config(self, source: Any) -> None:
         """Compares the config of a model or checkpoint folder with the engine's. Bare tensors have none."""
         if isinstance(source, str | os.PathLike):

@@ -1,19 +1,40 @@
 """Runs one push from its first tensor to its commit, alone or as one rank of a trainer's group."""
 
-import functools
+import collections
+import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from moiety.errors import Error
 from moiety.push import plan
 from moiety.push.chunks import Part
 from moiety.push.delta import Baseline, Delta, declare_delta
-from moiety.push.engine import Engine, RemotePush, Specs
+from moiety.push.engine import RemotePush, Specs
 from moiety.push.group import Group
+from moiety.push.recipients import Recipients
 from moiety.push.sources import Source
 from moiety.push.tensors import ITEM_SIZES, Shard
 from moiety.push.upload import Uploader, UploadOptions
 from moiety.v1 import weights_pb2
+
+
+@dataclass
+class Push:
+    """What the caller asked for."""
+
+    group: Group
+    options: UploadOptions
+    request: weights_pb2.BeginPushRequest = field(default_factory=weights_pb2.BeginPushRequest)
+    baseline: Baseline | None = None  # With `delta`.
+    check_policy: Callable[[RemotePush, Group], None] | None = None  # Collective.
+    sole_trainer: bool = False  # As in `OwnCommits.record`.
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def target(self) -> str | None:
+        """The adapter's name, or None for the base weights."""
+        return self.request.adapter.name if self.request.HasField("adapter") else None
 
 
 @dataclass(frozen=True)
@@ -35,88 +56,104 @@ class PushReport:
 
 
 class Transaction:
-    """Every rank of the group makes the same collective calls, whatever fails where; see `Group`."""
+    """Reads each tensor once, and sends it to every engine.
 
-    def __init__(
-        self,
-        engine: Engine,
-        group: Group,
-        request: weights_pb2.BeginPushRequest,
-        options: UploadOptions,
-        baseline: Baseline | None,
-        started: float,
-    ) -> None:
-        self._group = group
-        self._request = request
-        self._options = options
-        self._baseline = baseline
-        self._remote = RemotePush(engine, request)
-        self._uploader = Uploader(engine, options, group.rank)
+    Every rank of the group makes the same collective calls, whatever fails where; see `Group`.
+    """
+
+    def __init__(self, push: Push, remotes: list[RemotePush]) -> None:
+        self._push = push
+        self._group = push.group
+        self._remotes = remotes
+        self._recipients = Recipients(push.group, remotes)
+        self._uploaders = {remote: Uploader(remote.engine, push.options, push.group.rank) for remote in remotes}
         self._unflushed_bytes = 0
-        self._started = started
         self._seconds: dict[str, float] = {}  # From the start until each phase first ended.
 
     def run(self, source: Source) -> PushReport:
-        try:
-            answer = self._send_and_commit(source)
-        except Error as error:
-            raise self._remote.explain(error) from error.__cause__
-        finally:
-            self._uploader.close()
-            self._remote.release()
-        sent = self._uploader.sent_bytes
+        """Returns if any engine has committed. Each `RemotePush` then tells whether its engine did."""
+        push = self._push
+        version = push.request.version if push.request.HasField("version") else None
+        with contextlib.ExitStack() as cleanup:
+            for remote, uploader in self._uploaders.items():
+                cleanup.callback(remote.release)
+                cleanup.callback(uploader.close)
+                if push.baseline and push.baseline.version is not None and not remote.request.HasField("if_version"):
+                    remote.request.if_version = push.baseline.version
+            if check := push.check_policy:
+                self._recipients.in_turn(lambda remote: check(remote, push.group))
+            for remote in self._remotes:
+                cleanup.enter_context(remote.engine.own_commits.pushing(push.target, version))
+            try:
+                self._send_all(source)
+                self._recipients.commit()
+            except Error as error:
+                raise self._recipients.explain(error) from error.__cause__
+            for remote in self._remotes:
+                if answer := remote.answer:
+                    commits = remote.engine.own_commits
+                    commits.record(push.target, answer.version, answer.commit_id, sole_trainer=push.sole_trainer)
+        return self._report([remote.answer for remote in self._remotes if remote.answer])
+
+    def _report(self, answers: list[weights_pb2.CommitPushResponse]) -> PushReport:
+        sent = sum((uploader.sent_bytes for uploader in self._uploaders.values()), collections.Counter[str]())
         return PushReport(
-            version=answer.version,
-            commit_id=answer.commit_id,
-            base_id=answer.base_id,
-            quantised_elements=answer.quantised_elements,
-            changed_codes=answer.changed_codes,
+            version=answers[0].version,
+            commit_id=answers[0].commit_id,
+            base_id=answers[0].base_id,
+            quantised_elements=answers[0].quantised_elements,
+            changed_codes=answers[0].changed_codes,
             sent_bytes=sent.total(),
             shared_bytes=sent["shared_memory"],
             handed_bytes=sent["cuda_ipc"],
-            seconds=time.monotonic() - self._started,
+            seconds=time.monotonic() - self._push.started,
             plan_seconds=self._seconds["plan"],
             begin_seconds=self._seconds["begin"],
             upload_seconds=self._seconds["upload"],
-            staging_seconds=answer.staging_seconds,
-            switch_seconds=answer.switch_seconds,
+            staging_seconds=max(answer.staging_seconds for answer in answers),
+            switch_seconds=max(answer.switch_seconds for answer in answers),
         )
 
-    def _send_and_commit(self, source: Source) -> weights_pb2.CommitPushResponse:
-        group = self._group
-        planner = plan.Planner(group, source, self._request, copy_on_gpu=self._options.transport == "cuda_ipc")
+    def _send_all(self, source: Source) -> None:
+        push, recipients = self._push, self._recipients
+        planner = plan.Planner(push.group, source, push.request, copy_on_gpu=push.options.transport == "cuda_ipc")
         batches = planner.batches()
-        if self._request.base.in_place and not planner.streamed:
+        if push.request.base.in_place and not planner.streamed:
             # A wrong name in a late batch must not cost the live weights.
             planned = list(batches)
-            group.lead(lambda: self._remote.dry_run([entry.spec() for batch in planned for entry in batch.entries]))
+            recipients.lead(lambda remote: remote.dry_run([e.spec() for batch in planned for e in batch.entries]))
             batches = iter(planned)
         for batch in batches:
             self._send(batch)
-        group.attempt(self._uploader.wait_until_read)
-        group.attempt(source.check_unchanged)
-        group.gather(group.attempt(self._uploader.wait))
+        recipients.each(lambda remote: self._uploaders[remote].wait_until_read())
+        push.group.attempt(source.check_unchanged)
+        recipients.each(lambda remote: self._uploaders[remote].wait())
+        recipients.gather(None)
         self._note("upload")
-        return weights_pb2.CommitPushResponse.FromString(group.lead(lambda: self._remote.commit().SerializeToString()))
 
     def _send(self, batch: plan.Batch) -> None:
         """Reads the batch while the one before is still uploading, and then starts its upload."""
-        group, baseline = self._group, self._baseline
+        group, baseline, recipients = self._group, self._push.baseline, self._recipients
         shards = self._read(batch.entries)
         deltas = (baseline and group.attempt(lambda: baseline.advance(list(shards.values())))) or {}
-        group.attempt(self._uploader.wait)
+        recipients.each(lambda remote: self._uploaders[remote].wait())
         specs, parts = self._lay_out(batch.entries, shards, deltas)
         self._note("plan")
 
-        declared = group.lead(functools.partial(self._declare, specs, batch.is_last))
-        state = weights_pb2.BeginPushResponse.FromString(declared)
+        states = self._declare(specs, batch.is_last)
         self._note("begin")
         self._unflushed_bytes += sum(entry.offer.whole_bytes for entry in batch.entries)
-        first = state.declaration.first_tensor
-        group.attempt(lambda: self._remote.join(state, group.rank))
-        group.attempt(lambda: self._uploader.start(state, [p._replace(tensor=first + p.tensor) for p in parts]))
+
+        def upload(remote: RemotePush) -> None:
+            state = states[self._remotes.index(remote)]
+            remote.join(state, group.rank)
+            first = state.declaration.first_tensor
+            self._uploaders[remote].start(state, [part._replace(tensor=first + part.tensor) for part in parts])
+
+        recipients.each(upload)
         if baseline:
-            dtypes = dict(zip((spec["name"] for spec in specs), state.declaration.stored_dtypes, strict=True))
+            stored = next(iter(states.values())).declaration.stored_dtypes  # The engines of a pool store alike.
+            dtypes = dict(zip((spec["name"] for spec in specs), stored, strict=True))
             fresh = [shard for name, shard in shards.items() if name not in deltas]
             group.attempt(lambda: baseline.remember(fresh, [dtypes[shard.name] for shard in fresh]))
 
@@ -137,7 +174,7 @@ class Transaction:
 
         A tensor goes as a delta only if each of its senders has one.
         """
-        offered = self._group.gather({name: delta.change for name, delta in deltas.items()})
+        offered = self._recipients.gather({name: delta.change for name, delta in deltas.items()})
         specs, parts, tensor = [], [], 0
         for entry in entries:
             spec, name = entry.spec(), entry.offer.name
@@ -151,18 +188,24 @@ class Transaction:
             tensor += 1 + len(entry.offer.more_names)
         return specs, parts
 
-    def _declare(self, specs: Specs, is_last: bool) -> bytes:
-        """On the first rank, once every upload so far has ended."""
-        if not self._remote.state.push_id:
-            self._remote.begin(specs, is_last)
-        else:
-            due = self._request.base.in_place or self._unflushed_bytes >= plan.FLUSH_BYTES
-            if due and specs and self._request.HasField("base"):
-                self._remote.flush()
-                self._unflushed_bytes = 0
-            self._remote.declare(specs)
-        serialised: bytes = self._remote.state.SerializeToString()
-        return serialised
+    def _declare(self, specs: Specs, is_last: bool) -> dict[int, weights_pb2.BeginPushResponse]:
+        """Collective, once every upload so far has ended."""
+        request = self._push.request
+        due = request.base.in_place or self._unflushed_bytes >= plan.FLUSH_BYTES
+        flush = bool(due and specs and request.HasField("base"))
+        if flush:
+            self._unflushed_bytes = 0
+
+        def declare(remote: RemotePush) -> weights_pb2.BeginPushResponse:
+            if not remote.state.push_id:
+                remote.begin(specs, is_last)
+            else:
+                if flush:
+                    remote.flush()
+                remote.declare(specs)
+            return remote.state
+
+        return self._recipients.lead(declare)
 
     def _note(self, phase: str) -> None:
-        self._seconds.setdefault(phase, time.monotonic() - self._started)
+        self._seconds.setdefault(phase, time.monotonic() - self._push.started)
