@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from moiety.push.bundles import Bundle
-from moiety.push.tensors import Bytes, Runs, shared_tensor
+from moiety.push.tensors import Bytes, Runs, digest, shared_tensor
 from moiety.v1 import weights_pb2
 
 _MAX_EXTENTS = 4096
@@ -44,9 +43,7 @@ class Chunk:
     def pack(self, target: Bytes) -> int:
         """Copies the bytes to host memory, and returns their checksum."""
         self.copy_to(target)
-        state = xxhash.xxh3_64()
-        state.update(target[: self.size].data)  # Unlike the one-call form, this lets other threads run.
-        return state.intdigest()
+        return digest(target[: self.size])
 
     def message(self, push_id: str, **fields: Any) -> weights_pb2.Chunk:
         message = weights_pb2.Chunk(push_id=push_id, **fields)

@@ -44,7 +44,9 @@ class WeightsClient(Pusher):
 
     def pin_adapter(self, name: str, pinned: bool = True) -> None:
         """A pinned adapter keeps its adapter slot, across pushes too."""
-        self.__connection.call(self.__stub.PinAdapter, weights_pb2.PinAdapterRequest(name=checked_name(name), pinned=pinned))
+        self.__connection.call(
+            self.__stub.PinAdapter, weights_pb2.PinAdapterRequest(name=checked_name(name), pinned=pinned)
+        )
 
     def list_adapters(self) -> list[AdapterInfo]:
         answer = self.__connection.call(self.__stub.ListAdapters, weights_pb2.ListAdaptersRequest())

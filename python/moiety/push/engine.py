@@ -22,7 +22,6 @@ _STATUS_SECONDS = 10.0
 Specs = list[dict[str, Any]]  # The fields of each TensorSpec. Comparing these is quicker than making the messages.
 
 
-
 class Engine:
     """Lasts as long as its client. Thread-safe."""
 

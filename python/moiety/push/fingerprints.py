@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from moiety.push.tensors import describe, plain_tensor_types, to_host
+from moiety.push.tensors import describe, digest, plain_tensor_types, to_host
 
 _SAMPLED_TENSORS = 128
 _SAMPLED_BYTES = 8192
@@ -36,7 +36,7 @@ def fingerprints(names: list[str], values: list[Any]) -> list[Any]:
 
 def _mark(name: str, value: Any) -> int | None:
     if isinstance(value, np.ndarray):
-        return describe(name, value).digest()
+        return digest(describe(name, value).read())
     try:
         return int(value._version)
     except (AttributeError, RuntimeError):

@@ -18,7 +18,7 @@ from moiety.errors import Error
 from moiety.push.bundles import describe_bundled
 from moiety.push.group import Group
 from moiety.push.sources import Source
-from moiety.push.tensors import Box, Shard, describe, to_host, wait_for
+from moiety.push.tensors import Box, Shard, describe, digest, to_host, wait_for
 from moiety.v1 import weights_pb2
 
 BATCH_BYTES = 512 << 20  # For tensors that are copied, gathered or read from a file, and for a push in place.
@@ -143,11 +143,11 @@ class Planner:
             copies = sum(offer.box == shard.box for offer in self._offers[shard.name].values())
             return not shard.collective and (copies > 1 or self.streamed)  # A later batch may bring another copy.
 
-        mine = self._group.attempt(lambda: {(s.name, s.box): s.digest() for s in shards if is_replicated(s)})
+        mine = self._group.attempt(lambda: {(s.name, s.box): digest(s.read()) for s in shards if is_replicated(s)})
         for rank, digests in enumerate(self._group.gather(mine or {})):
-            for block, digest in digests.items():
-                first, expected = self._digests.setdefault(block, (rank, digest))
-                if digest != expected:
+            for block, found in digests.items():
+                first, expected = self._digests.setdefault(block, (rank, found))
+                if found != expected:
                     raise Error(
                         f"trainer ranks {first} and {rank} hold different values of {block[0]!r}; synchronise the "
                         "replicas, or give that tensor on the one rank whose values count",

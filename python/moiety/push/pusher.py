@@ -7,28 +7,19 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from moiety.errors import Error
-from moiety.push import cuda_ipc, sources
+from moiety.push import sources
 from moiety.push.delta import Baseline
 from moiety.push.engine import RemotePush
 from moiety.push.group import Group
 from moiety.push.transaction import Push, PushReport
-from moiety.push.upload import TRANSPORTS, UploadOptions
+from moiety.push.upload import UploadOptions
 from moiety.v1 import weights_pb2
 
 Running = Literal["finish", "keep", "recompute", "abort"]
 TransportName = Literal["auto", "grpc", "shared_memory", "cuda_ipc"]
-
-_POLICIES = {
-    None: weights_pb2.RUNNING_POLICY_UNSPECIFIED,
-    "finish": weights_pb2.RUNNING_POLICY_FINISH,
-    "keep": weights_pb2.RUNNING_POLICY_KEEP,
-    "recompute": weights_pb2.RUNNING_POLICY_RECOMPUTE,
-    "abort": weights_pb2.RUNNING_POLICY_ABORT,
-}
-_MAX_CONNECTIONS = 64
 
 
 class Pusher(abc.ABC):
@@ -149,7 +140,7 @@ class Pusher(abc.ABC):
 
         It runs here so that an error on one trainer rank is raised on all.
         """
-        push.group.attempt(lambda: _check_upload_options(push.options))
+        push.group.attempt(push.options.check)
         source = push.group.attempt(prepare)
         _require_same_options(push)
         assert source is not None
@@ -191,9 +182,9 @@ def checked_name(name: Any) -> str:
 def _configure(
     request: weights_pb2.BeginPushRequest, version: Any, if_version: Any, running: Any, idle_timeout: float | None
 ) -> None:
-    if running not in _POLICIES:
+    if running not in (None, *get_args(Running)):
         raise Error(f'running must be "finish", "keep", "recompute" or "abort", not {running!r}')
-    request.running = _POLICIES[running]
+    request.running = weights_pb2.RunningPolicy.Value(f"RUNNING_POLICY_{running or 'unspecified'}".upper())
     request.unshared = True  # No transport writes to the staging memory itself.
     request.idle_timeout_seconds = idle_timeout or 0
     for field, value in (("version", version), ("if_version", if_version)):
@@ -202,12 +193,3 @@ def _configure(
                 setattr(request, field, operator.index(value))
         except (TypeError, ValueError):
             raise Error(f"{field} must be a 64-bit integer, not {value!r}") from None
-
-
-def _check_upload_options(options: UploadOptions) -> None:
-    if options.transport not in ("auto", *TRANSPORTS):
-        raise Error(f'transport must be "auto" or one of {list(TRANSPORTS)}, not {options.transport!r}')
-    if not isinstance(options.connections, int) or not 1 <= options.connections <= _MAX_CONNECTIONS:
-        raise Error(f"connections must be from 1 to {_MAX_CONNECTIONS}, not {options.connections!r}")
-    if options.transport == "cuda_ipc":
-        cuda_ipc.require_cuda()

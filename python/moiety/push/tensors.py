@@ -71,11 +71,12 @@ class Shard:
     def on_host(self) -> Bytes:
         return to_host(self.read())
 
-    def digest(self) -> int:
-        """A hash of the bytes, wherever they are."""
-        state = xxhash.xxh3_64()
-        state.update(self.on_host().data)  # Unlike the one-call form, this lets other threads run.
-        return state.intdigest()
+
+def digest(data: Any) -> int:
+    """The XXH3 hash of flat bytes, wherever they are."""
+    state = xxhash.xxh3_64()
+    state.update(to_host(data).data)  # Unlike the one-call form, this lets other threads run.
+    return state.intdigest()
 
 
 def whole_box(shape: Shape) -> Box:

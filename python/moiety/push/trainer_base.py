@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moiety.errors import Error
-from moiety.push.dtensor import local_indices
+from moiety.push.dtensor import Indices, local_indices
 
 Floats = NDArray[np.float32]
-Indices = NDArray[np.int64]
 
 # What adapters add to a state dict, and the scales that bitsandbytes keeps beside a weight.
 _NOT_A_BASE_WEIGHT = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_|weight\.|SCB$|weight_format$)")

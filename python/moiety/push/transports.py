@@ -7,7 +7,6 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import grpc
 import numpy as np
@@ -63,9 +62,8 @@ class Link:
             self.note_read(chunk.size)
 
 
-class Transport(Protocol):
-    def __call__(self, link: Link, parts: list[Part]) -> list[Job]:
-        """Jobs that send these parts between them. Each gets a thread of its own."""
+# Gives jobs that send these parts between them. Each job gets a thread of its own.
+Transport = Callable[[Link, list[Part]], list[Job]]
 
 
 def over_grpc(link: Link, parts: list[Part]) -> list[Job]:

@@ -15,6 +15,7 @@ from moiety.push.chunks import Part
 from moiety.push.engine import Engine
 from moiety.v1 import weights_pb2
 
+_MAX_CONNECTIONS = 64
 TRANSPORTS: dict[str, transports.Transport] = {
     "grpc": transports.over_grpc,
     "shared_memory": transports.through_shared_memory,
@@ -26,6 +27,14 @@ class UploadOptions(NamedTuple):
     transport: str  # "auto", or one of TRANSPORTS.
     connections: int
     progress: bool | None
+
+    def check(self) -> None:
+        if self.transport not in ("auto", *TRANSPORTS):
+            raise Error(f'transport must be "auto" or one of {list(TRANSPORTS)}, not {self.transport!r}')
+        if not isinstance(self.connections, int) or not 1 <= self.connections <= _MAX_CONNECTIONS:
+            raise Error(f"connections must be from 1 to {_MAX_CONNECTIONS}, not {self.connections!r}")
+        if self.transport == "cuda_ipc":
+            cuda_ipc.require_cuda()
 
 
 class Uploader:
