@@ -4,6 +4,7 @@ from moiety.async_client import AsyncClient
 from moiety.client import Client
 from moiety.errors import Error, Restarted
 from moiety.launcher import LaunchedClient, launch
+from moiety.pool import Pool
 from moiety.sample import Sample, VersionSpan
 from moiety.text import Tokenizer
 
@@ -12,6 +13,7 @@ __all__ = [
     "Client",
     "Error",
     "LaunchedClient",
+    "Pool",
     "Restarted",
     "Sample",
     "Tokenizer",

@@ -41,6 +41,10 @@ class Client(WeightsClient, Generating):
         self.connection = Connection(address, api_key=api_key, admin_key=admin_key, credentials=credentials)
         super().__init__(self.connection)
         self._tokenizer_source = tokenizer
+        # For a pool: a new client like this one, which is not yet bound to an instance.
+        self._reconnect = functools.partial(
+            Client, address, api_key=api_key, admin_key=admin_key, credentials=credentials, tokenizer=tokenizer
+        )
         self._engine = engine_pb2_grpc.EngineStub(self.connection.channel)
         self._balance = balance_pb2_grpc.BalanceStub(self.connection.channel)
 
