@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from moiety import demo, gateway, request_schema, watch
+from moiety import demo, gateway, request_schema, serve, watch
 from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.detokenizer import Detokenizer
 from moiety.errors import Error, did_you_mean
@@ -36,8 +36,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        if words[:1] == ["serve"]:  # Its flags are vLLM's, which have a grammar of their own.
+            serve.run(words[1:])
+            return 0
+        args = _parser().parse_args(words)
         if args.command == "demo":
             demo.run(args.ranks, ["--device", args.device, *shlex.split(args.engine_args)])
         else:
@@ -189,6 +193,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_connection_flags(command, can_launch=False)
     command.set_defaults(run=_status)
+
+    commands.add_parser("serve", help="start an engine and its gateway from a `vllm serve` command line")
 
     command = commands.add_parser("gateway", help="serve the OpenAI HTTP API")
     gateway.add_flags(command)

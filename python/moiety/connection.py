@@ -60,7 +60,7 @@ class Connection:
             raise Error("a key must be printable ASCII on one line")
         self.address = address
         self._authorization: Metadata = (("authorization", f"Bearer {key}"),) if key else ()
-        self._credentials = credentials
+        self.credentials = credentials
         self._instance: engine_pb2.StatusResponse | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -78,14 +78,14 @@ class Connection:
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
         """Opens a channel to the engine, or to `address` on another of its hosts. The caller closes it."""
-        if self._credentials is None:
+        if self.credentials is None:
             return grpc.insecure_channel(address or self.address, self._options)
-        return grpc.secure_channel(address or self.address, self._credentials, self._options)
+        return grpc.secure_channel(address or self.address, self.credentials, self._options)
 
     def open_async_channel(self) -> grpc.aio.Channel:
-        if self._credentials is None:
+        if self.credentials is None:
             return grpc.aio.insecure_channel(self.address, self._options)
-        return grpc.aio.secure_channel(self.address, self._credentials, self._options)
+        return grpc.aio.secure_channel(self.address, self.credentials, self._options)
 
     def instance(self, timeout: float = _FIRST_CONTACT_SECONDS) -> engine_pb2.StatusResponse:
         """The status that the engine gave at first contact. The first call of this method makes that contact."""

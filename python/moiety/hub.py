@@ -34,15 +34,20 @@ def check_hub_id(model: str | os.PathLike[str]) -> None:
         raise Error(f"{os.fspath(model)!r} is neither a folder nor a hub id (owner/name)", grpc.StatusCode.NOT_FOUND)
 
 
-def model_folder(model: str | os.PathLike[str]) -> Path:
-    """`model` if it is a folder; otherwise the download of that hub id, which is kept in the hub's own cache."""
+def model_folder(model: str | os.PathLike[str], *, revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """`model` if it is a folder; otherwise the download of that hub id, by default in the hub's own cache."""
     if Path(model).is_dir():
+        if revision is not None:
+            raise Error(f"{os.fspath(model)!r} is a folder, which has no revision {revision!r}")
         return Path(model)
     check_hub_id(model)
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.snapshot_download(os.fspath(model), allow_patterns=_FILES, ignore_patterns="*.py"))
+        folder = huggingface_hub.snapshot_download(
+            os.fspath(model), revision=revision, cache_dir=cache_dir, allow_patterns=_FILES, ignore_patterns="*.py"
+        )
+        return Path(folder)
     except OSError as error:
         message = f"{model!r} is not a folder, and could not be downloaded: {error}"
         raise Error(message, grpc.StatusCode.NOT_FOUND) from error

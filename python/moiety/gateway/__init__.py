@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib.util
+import ipaddress
 from pathlib import Path
 
 from moiety.client import Client
@@ -17,12 +18,34 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--ssl-keyfile", type=Path, metavar="FILE", help="the certificate's private key")
     command.add_argument("--served-model-name", metavar="NAME", help="default: --model, or the engine's model folder")
     command.add_argument("--max-body-bytes", type=int, default=2**23, metavar="N", help="default: %(default)s")
+    add = command.add_argument_group("for trainers that expect vLLM").add_argument
+    add("--load-root", type=_directory, metavar="DIR", help="let admins load adapters and weights from under DIR")
+    add(
+        "--admin-hosts",
+        type=ipaddress.ip_network,
+        nargs="+",
+        default=[],
+        metavar="IP[/BITS]",
+        help="without keys, every caller from these addresses is an admin",
+    )
+    add("--return-sampling-mask", action="store_true", help="in /inference/v1/generate")
+    add("--enable-return-routed-experts", action="store_true", help="in /inference/v1/generate")
+
+
+def _directory(text: str) -> Path:
+    if not (text and Path(text).is_dir()):  # An unset shell variable must not stand for the working directory.
+        raise argparse.ArgumentTypeError(f"{text!r} is not a directory")
+    return Path(text)
+
+
+def require_packages() -> None:
+    if missing := [name for name in ("aiohttp", "pydantic") if importlib.util.find_spec(name) is None]:
+        raise Error(f"the gateway needs {' and '.join(missing)}; install this package with its `gateway` extra")
 
 
 def run(client: Client, args: argparse.Namespace) -> None:
     """Serves until SIGTERM or SIGINT."""
-    if missing := [name for name in ("aiohttp", "pydantic") if importlib.util.find_spec(name) is None]:
-        raise Error(f"the gateway needs {' and '.join(missing)}; install this package with its `gateway` extra")
+    require_packages()
     from moiety.gateway import server
 
     asyncio.run(server.serve(client, args))

@@ -12,6 +12,17 @@ _LONGEST_KEY = 1024
 _TIMEOUT_SECONDS = 60.0
 
 
+def bearer_key(authorization: str) -> str:
+    """The key in an `Authorization` header, or "" if the header is empty."""
+    scheme, _, key = authorization.partition(" ")
+    key = key.strip()
+    if authorization and not (
+        scheme.lower() == "bearer" and key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY
+    ):
+        raise ApiError("send the key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
+    return key
+
+
 class Engine:
     """The channel that all callers share, bound to the engine instance that `connection` reached.
 
@@ -34,13 +45,7 @@ class Caller:
     def __init__(self, engine: Engine, authorization: str = "") -> None:
         self._engine = engine
         self._metadata = engine.metadata
-        scheme, _, key = authorization.partition(" ")
-        key = key.strip()
-        if authorization and not (
-            scheme.lower() == "bearer" and key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY
-        ):
-            raise ApiError("send the key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
-        if key:
+        if key := bearer_key(authorization):
             self._metadata += (("authorization", f"Bearer {key}"),)
 
     async def status(self) -> engine_pb2.StatusResponse:

@@ -8,6 +8,7 @@ import logging
 import signal
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -15,38 +16,59 @@ from aiohttp import web
 
 from moiety.client import Client
 from moiety.errors import Error
+from moiety.gateway import vllm
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.routes import Routes
 
+_POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0  # aiohttp waits twice this long for unfinished requests.
 
 
-async def serve(client: Client, args: argparse.Namespace) -> None:
-    if args.max_body_bytes < 1:
-        raise Error(f"--max-body-bytes must be at least 1, not {args.max_body_bytes}")
-    tls = _tls(args)
-    family, address = _resolve(args.host, args.port)
-    exposed = not (ipaddress.ip_address(address[0]).is_loopback or args.insecure)
-    if exposed and args.ssl_ca_certs and tls is None:
-        raise Error(
-            f"the engine uses TLS, but callers' keys would reach --host {args.host} in the clear; "
-            "pass --ssl-certfile and --ssl-keyfile, or --insecure"
-        )
+class Listener:
+    """Where and how the gateway listens. The flags are checked here, which needs no engine."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        if args.max_body_bytes < 1:
+            raise Error(f"--max-body-bytes must be at least 1, not {args.max_body_bytes}")
+        self.tls = _tls(args)
+        family, address = _resolve(args.host, args.port)
+        exposed = not (ipaddress.ip_address(address[0]).is_loopback or args.insecure)
+        if exposed and args.ssl_ca_certs and self.tls is None:
+            raise Error(
+                f"the engine uses TLS, but callers' keys would reach --host {args.host} in the clear; "
+                "pass --ssl-certfile and --ssl-keyfile, or --insecure"
+            )
+        certified = self.tls is not None and self.tls.verify_mode == ssl.CERT_REQUIRED
+        self._needs_api_key = exposed and not certified
+        self._host = args.host
+        self._family, self._address = family, address
+
+    def check_access(self, *, engine_has_api_key: bool) -> None:
+        if self._needs_api_key and not engine_has_api_key:
+            raise Error(
+                f"other machines can reach --host {self._host}, and the engine asks for no key; "
+                "start the engine with --api-key-file, or pass --insecure"
+            )
+
+    def open(self) -> socket.socket:
+        return socket.create_server(self._address, family=self._family)
+
+
+async def serve(client: Client, args: argparse.Namespace, engine_has_ended: Callable[[], bool] = lambda: False) -> None:
+    """Returns after SIGTERM or SIGINT, or once `engine_has_ended`."""
+    listener = Listener(args)
     async with contextlib.AsyncExitStack() as stack:
         engine = Engine(client.connection)
         stack.push_async_callback(engine.channel.close)
-        certified = tls is not None and tls.verify_mode == ssl.CERT_REQUIRED
-        if exposed and not (certified or await _needs_key(engine)):
-            raise Error(
-                f"other machines can reach --host {args.host}, and the engine asks for no key; "
-                "start the engine with --api-key-file, or pass --insecure"
-            )
+        listener.check_access(engine_has_api_key=await _needs_key(engine))
         name = args.served_model_name or args.model or engine.facts.model
         if any(adapter.name == name for adapter in client.list_adapters()):
             raise Error(f"an adapter is called {name!r} too; choose another --served-model-name")
         routes = Routes(engine, client.tokenizer, name, args.max_body_bytes)
+        application = routes.application()
+        vllm.add_to(application, routes.gateway, client.connection, args)
         runner = web.AppRunner(
-            routes.application(),
+            application,
             handler_cancellation=True,  # A client that leaves cancels its handler, and so its call of the engine.
             shutdown_timeout=_GRACE_SECONDS,
             access_log=None,
@@ -54,14 +76,14 @@ async def serve(client: Client, args: argparse.Namespace) -> None:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        listener = socket.create_server(address, family=family)
-        site = web.SockSite(runner, listener, ssl_context=tls, backlog=socket.SOMAXCONN)
+        site = web.SockSite(runner, listener.open(), ssl_context=listener.tls, backlog=socket.SOMAXCONN)
         await site.start()
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         print(f"serving {name!r} at {site.name}/v1", flush=True)
-        await stop.wait()
+        while not (stop.is_set() or engine_has_ended()):
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

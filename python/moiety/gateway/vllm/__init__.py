@@ -1,0 +1,18 @@
+"""The endpoints that trainers expect of a vLLM server, beside OpenAI's. docs/from-vllm.md lists them."""
+
+import argparse
+
+from aiohttp import web
+
+from moiety.connection import Connection
+from moiety.gateway.http import Gateway
+from moiety.gateway.vllm.admins import Admins
+from moiety.gateway.vllm.control import Control
+from moiety.gateway.vllm.info import Info
+from moiety.gateway.vllm.load_root import LoadRoot
+
+
+def add_to(application: web.Application, gateway: Gateway, connection: Connection, args: argparse.Namespace) -> None:
+    root = None if args.load_root is None else LoadRoot(args.load_root)
+    Control(gateway, Admins(connection, args.admin_hosts), root).add_to(application)
+    Info(gateway, sampling_mask=args.return_sampling_mask).add_to(application)
