@@ -116,8 +116,8 @@ v1::StatusResponse FixedStatus(Rank& rank, const Provenance& provenance) {
 
 // Rank 0's part: serves until a signal arrives. `addresses` has an entry for each rank: the address of its endpoint if
 // it is the first rank of a further host, and otherwise empty.
-Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance, const Access& access, grpc::Service& staging,
-            std::vector<std::string> addresses, std::unique_ptr<ReadyFile> ready) {
+Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance, const Access& access,
+            grpc::Service& staging, std::vector<std::string> addresses, std::unique_ptr<ReadyFile> ready) {
   Worker& worker = *rank.worker;
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, serve.max_queued_requests));
   Engine& engine = *leader->engine;
@@ -193,7 +193,8 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   if (world.host_rank() == 0 && world.rank() != 0) endpoint = Listener::Start(local, *access, {staging.get()});
   RETURN_IF_ERROR(world.Agree(endpoint.status()));
   std::vector<std::string> addresses = world.Gather(*endpoint == nullptr ? "" : (*endpoint)->address());
-  if (world.rank() == 0) return Lead(serve, rank, provenance, *access, *staging, std::move(addresses), *std::move(ready));
+  if (world.rank() == 0)
+    return Lead(serve, rank, provenance, *access, *staging, std::move(addresses), *std::move(ready));
   FollowLeader(*rank.worker);
   return OkStatus();
 }

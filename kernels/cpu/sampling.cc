@@ -91,7 +91,9 @@ struct Distribution {
   bool Keeps(int32_t t, float least) const {
     return logits[t] >= least_logit && (softmax.weights[t] >= least || logits[t] >= softmax.top);
   }
-  float Logprob(int32_t t) const { return Keeps(t, least_weight) ? softmax.Exponent(logits[t]) - log_mass : -HUGE_VALF; }
+  float Logprob(int32_t t) const {
+    return Keeps(t, least_weight) ? softmax.Exponent(logits[t]) - log_mass : -HUGE_VALF;
+  }
 };
 
 // Truncates `kept`, and draws from it.
@@ -189,8 +191,9 @@ int32_t SampleOne(const SampleArgs& args, int64_t r) {
     return kNoToken;
   }
 
-  const int32_t token = greedy ? static_cast<int32_t>(std::ranges::find(adjusted, reported.softmax.top) - adjusted.begin())
-                               : DrawToken(reported, row);
+  const int32_t token = greedy
+                            ? static_cast<int32_t>(std::ranges::find(adjusted, reported.softmax.top) - adjusted.begin())
+                            : DrawToken(reported, row);
   // The log-probabilities may be asked for under another distribution than the one that was sampled.
   if (greedy ? adjusted.data() != logits.data() : params.logprobs_mode != LogprobsMode::kProcessed) {
     const float temperature = greedy || params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature;

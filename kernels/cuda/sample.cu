@@ -232,7 +232,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
   WaitForInputs();
   SampleRow request = args.rows[row.row()];
   if (request.sequence < 0) return;
-  // Every block reads the last token before the survey's barrier, and `finish` overwrites it only after. The same holds for `seen` and `counts`.
+  // Every block reads the last token before the survey's barrier, and `finish` overwrites it only after. The same holds
+  // for `seen` and `counts`.
   request = WithCompleteSeed(request, args.last_tokens);
   const SamplingParams& params = request.params;
   uint32_t* seen = params.repetition_penalty == 1 || args.seen.data == nullptr
@@ -248,9 +249,10 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
     if (counts != nullptr && token != kNoToken && !request.is_draft()) ++counts[token];
   };
 
-  const Survey survey = row.Reduce(adjusted ? LoadAdjustedRow(row, args.rows + row.row(), seen,
-                                                              WordRow<TokenBias>(args.biases, request.table_row()), counts)
-                                            : LoadRow(row, seen, params.repetition_penalty));
+  const Survey survey =
+      row.Reduce(adjusted ? LoadAdjustedRow(row, args.rows + row.row(), seen,
+                                            WordRow<TokenBias>(args.biases, request.table_row()), counts)
+                          : LoadRow(row, seen, params.repetition_penalty));
   if (!isfinite(survey.raw_max) || survey.best.value == -INFINITY) {
     if (row.leads()) finish(kNoToken, NAN);
     return;
@@ -269,8 +271,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
   if (mode != LogprobsMode::kProcessed) {
     reported = {survey.raw_max, mode == LogprobsMode::kRaw ? 1.0F : kept.inverse_temperature};
     tally.sum = 0;
-    row.ForEach(
-        [&](int token, float logit) { tally.sum += __expf(reported.Of(edited ? row.logit(token) : logit)); });
+    row.ForEach([&](int token, float logit) { tally.sum += __expf(reported.Of(edited ? row.logit(token) : logit)); });
   }
   tally = row.Reduce(tally);
 

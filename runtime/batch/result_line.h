@@ -17,7 +17,7 @@ struct ResultLabels {
   std::string request_hash;
   std::optional<int> prompt_logprobs;  // The request's field.
   Json computed_by;                    // From Provenance::Of.
-  int logprobs = 0;  // The request's field.
+  int logprobs = 0;                    // The request's field.
 };
 
 // The line, with its newline, for a whole sample or for a request's error.

@@ -25,7 +25,8 @@ LogitAdjustments AdjustmentsOf(const Sequence& sequence) {
   LogitAdjustments adjustments = {sequence.sequence_index, job.biases, sequence.sampling.needs_counts()};
   if (!adjustments.counted) return adjustments;
   std::map<int32_t, int32_t> counts;
-  for (int i = job.prompt_length() - job.request.resumed_tokens; i < sequence.length(); ++i) ++counts[sequence.tokens[i]];
+  for (int i = job.prompt_length() - job.request.resumed_tokens; i < sequence.length(); ++i)
+    ++counts[sequence.tokens[i]];
   for (const auto& [token, count] : counts) adjustments.counts.insert(adjustments.counts.end(), {token, count});
   return adjustments;
 }

@@ -30,8 +30,8 @@ class GroupScheduler {
 
   int running() const { return static_cast<int>(running_.size()); }
   int load() const { return running() + static_cast<int>(waiting_.size()); }
-  // Whether a job of this priority could start here soon. While no group wants work, jobs stay unassigned, so that each can go to
-  // whichever group has room first.
+  // Whether a job of this priority could start here soon. While no group wants work, jobs stay unassigned, so that each
+  // can go to whichever group has room first.
   bool wants_work(int64_t priority) const;
   bool has_started_jobs() const;
   KvCache& cache() { return cache_; }
@@ -71,9 +71,9 @@ class GroupScheduler {
   EngineCounters& counters_;
   KvCache cache_;
   std::vector<Sequence*> running_;  // By priority, and then in the order they started.
-  std::deque<Sequence*> waiting_;  // By priority.
-  std::vector<int> free_indices_;  // The sequence indices that no running sequence has.
-  int without_adapter_ = 0;        // Waiting sequences that the last plan passed over for want of an adapter slot.
+  std::deque<Sequence*> waiting_;   // By priority.
+  std::vector<int> free_indices_;   // The sequence indices that no running sequence has.
+  int without_adapter_ = 0;         // Waiting sequences that the last plan passed over for want of an adapter slot.
 
   // The state of one call of Plan.
   std::vector<Pick> picks_;

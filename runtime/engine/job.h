@@ -63,7 +63,8 @@ struct Sequence {
   bool has_token() const;
 };
 
-// The ticket that Engine::Submit returned, and the request's position in that submission. Jobs of equal priority start in this order.
+// The ticket that Engine::Submit returned, and the request's position in that submission. Jobs of equal priority start
+// in this order.
 using JobKey = std::pair<uint64_t, int>;
 
 struct Job {

@@ -27,7 +27,8 @@ Status CheckTokens(const char* field, const std::vector<int32_t>& tokens, int vo
 
 Status CheckScoring(const Request& request, int max_model_len) {
   if (!request.prompt_logprobs) {
-    return Invalid("max_tokens must be at least 1, not 0; to score the prompt and generate nothing, set prompt_logprobs");
+    return Invalid(
+        "max_tokens must be at least 1, not 0; to score the prompt and generate nothing, set prompt_logprobs");
   }
   if (request.n != 1) return Invalid("n must be 1 with max_tokens 0, not ", request.n);
   if (std::ssize(request.prompt_token_ids) > max_model_len) {
@@ -75,7 +76,8 @@ Status CheckMinTokens(const Request& request, const EngineLimits& limits) {
 Status CheckLogitBias(const std::vector<TokenBias>& biases, int vocab_size) {
   for (const auto& [token, bias] : biases) {
     if (token < 0 || token >= vocab_size) {
-      return Invalid("logit_bias names the token ", token, ", outside the model's vocabulary of ", vocab_size, " tokens");
+      return Invalid("logit_bias names the token ", token, ", outside the model's vocabulary of ", vocab_size,
+                     " tokens");
     }
     if (!std::isfinite(bias)) {
       return Invalid("logit_bias of the token ", token, " must be finite, not ", bias, "; -100 in effect bans a token");

@@ -44,7 +44,7 @@ struct Request {
   int resumed_tokens = 0;             // How many of the prompt's last tokens count as generated.
   std::vector<TokenBias> logit_bias;  // By ascending token.
   std::string cache_salt;
-  int64_t priority = 0;  // Lower goes first.
+  int64_t priority = 0;    // Lower goes first.
   uint64_t abort_key = 0;  // For Engine::AbortSamples; 0 is none.
 
   bool scores_only() const { return max_tokens == 0; }

@@ -91,7 +91,8 @@ void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sin
   unfinished_samples_ += job->unfinished;
   Job& added = *jobs_.emplace_hint(jobs_.end(), key, std::move(job))->second;
   unassigned_.emplace_hint(unassigned_.end(), added.request.priority, key);
-  if (added.request.scores_only() && added.prompt_length() == 1) {  // The first token has no score, so no step is needed.
+  if (added.request.scores_only() &&
+      added.prompt_length() == 1) {  // The first token has no score, so no step is needed.
     MakeSamples(added);
     RecordPrefillVersions(added.samples.front(), added.adapter ? WithAdapter(base_, added.adapter->version()) : base_);
     FinishScoring(added);

@@ -17,7 +17,7 @@ struct SequenceResult {
   int top_width = 0;  // Alternatives in each row below: the most that any request of the step asked for.
   std::span<const int32_t> top_tokens;
   std::span<const float> top_logprobs;
-  std::span<const int32_t> routes;  // Empty unless some request of the step asked for routes.
+  std::span<const int32_t> routes;              // Empty unless some request of the step asked for routes.
   std::span<const int32_t> alternative_tokens;  // [tokens, SamplingParams::alternatives]
   std::span<const float> alternative_logprobs;
 };

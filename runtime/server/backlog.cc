@@ -5,7 +5,8 @@ namespace {
 
 int64_t BytesOf(const Output& output) {
   const size_t values = output.token_ids.size() + output.logprobs.size() + output.routed_experts.size() +
-                        output.prompt_logprobs.size() + 2 * (output.prompt_top_logprobs.size() + output.top_logprobs.size());
+                        output.prompt_logprobs.size() +
+                        2 * (output.prompt_top_logprobs.size() + output.top_logprobs.size());
   return static_cast<int64_t>(sizeof(Output) + 4 * values + output.error.message().size());
 }
 

@@ -16,7 +16,7 @@ struct OutputShape {
   int64_t scored_rows = 0;
   int64_t top_logprobs = 0;
   int64_t route_rows = 0;
-  bool counted = false;  // With drafting, a sequence may get several tokens, so the counts are filled in.
+  bool counted = false;               // With drafting, a sequence may get several tokens, so the counts are filled in.
   std::vector<int32_t> alternatives;  // For each sequence that samples, how many it asked for.
 };
 
@@ -37,7 +37,9 @@ struct StepOutputs {
   int32_t* tokens(int round) const { return samples.Rows(1 + 2 * round, 1).as<int32_t>(); }
   float* logprobs(int round) const { return samples.Rows(2 + 2 * round, 1).as<float>(); }
   // One round's part of `alternative_tokens` or `alternative_logprobs`.
-  View OfRound(const View& alternatives, int round) const { return alternatives.Rows(round * samples.cols, samples.cols); }
+  View OfRound(const View& alternatives, int round) const {
+    return alternatives.Rows(round * samples.cols, samples.cols);
+  }
 
   // Queues copies of the parts that the step filled, from the device to `host`.
   void CopyTo(const StepOutputs& host, const OutputShape& shape, Device& device) const;

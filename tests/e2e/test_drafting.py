@@ -73,21 +73,22 @@ def test_the_head_drafts_what_transformers_would(name, layout, drafts, device):
 def mixed_requests():
     """Every field of a request, on prompts that are chunked, shared and preempted."""
     settings = [
-        dict(temperature=0),
-        dict(temperature=WARM, return_routed_experts=True, n=2),
+        dict(temperature=0, frequency_penalty=0.5, logprobs=2),
+        dict(temperature=WARM, return_routed_experts=True, n=2, presence_penalty=-1, logit_bias={7: 9, 8: -100}),
         dict(temperature=WARM, repetition_penalty=3, logprobs_mode="raw_logprobs"),
-        dict(temperature=4, top_k=100, top_p=0.9, min_p=0.05, prompt_logprobs=3),
+        dict(temperature=4, top_k=100, top_p=0.9, min_p=0.05, prompt_logprobs=3, logprobs=128),
         dict(temperature=9, stop_token_ids=list(range(20)), ignore_eos=False, return_routed_experts=True),
     ]
     rng = random.Random(0)
     requests = random_requests(30, adapters=[None, "all", "attention"], lengths=(1, 50))
     for i, request in enumerate(requests):
         request |= dict(max_tokens=rng.randint(1, 40)) | settings[i % len(settings)]
+        request["min_tokens"] = min(i % 3 * 4, request["max_tokens"])
         if i % 4 == 3:
             request["prompt_token_ids"] = [*range(33), *request["prompt_token_ids"][:9]]
     for request in requests[1:3]:
         del request["max_tokens"]  # They run to the end of the context.
-    return requests
+    return [*requests, dict(id="scored", prompt_token_ids=[*range(96)], max_tokens=0, prompt_logprobs=1)]
 
 
 BALANCED = ["--enable-eplb", "--eplb-step-interval", 10, "--num-redundant-experts", 2, "--mix-placement"]

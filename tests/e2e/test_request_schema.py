@@ -27,6 +27,13 @@ VALUES = dict(
     prompt_logprobs=2,
     logprobs_mode="temperature_logprobs",
     return_routed_experts=True,
+    logprobs=70,
+    min_tokens=4,
+    logit_bias={17: 2.5, 5: -1},
+    presence_penalty=0.5,
+    frequency_penalty=-0.25,
+    cache_salt="team é",
+    priority=-(2**40),
 )
 TEXT = "Count from two to five."
 
@@ -54,6 +61,7 @@ def test_a_line_a_client_call_and_the_command_line_give_the_same_samples(engine)
 
     flags = []
     for name, value in VALUES.items():
+        value = json.dumps(value) if isinstance(value, dict) else value
         values = [] if value is True else value if isinstance(value, list) else [value]
         flags += ["-n" if name == "n" else "--" + name.replace("_", "-"), *map(str, values)]
     printed = [json.loads(row) for row in command(engine, TEXT, *flags).stdout.splitlines()]

@@ -72,7 +72,8 @@ struct History {
 Row Adjusted(Row logits, const SampleRow& row, const History& history) {
   const SamplingParams& params = row.params;
   for (int i = 0; i < params.biases + params.bans; ++i) {
-    if (i < params.biases || row.position < params.banned_until) logits[history.biases[i].token] += history.biases[i].bias;
+    if (i < params.biases || row.position < params.banned_until)
+      logits[history.biases[i].token] += history.biases[i].bias;
   }
   for (size_t t = 0; t < logits.size(); ++t) {
     if (history.seen[t]) logits[t] *= logits[t] > 0 ? 1.0 / params.repetition_penalty : params.repetition_penalty;
@@ -97,7 +98,8 @@ Draw ReferenceDraw(const Row& logits, const SampleRow& row, const History& histo
   for (int t = 0; t < std::ssize(noisy); ++t) noisy[t] += GumbelNoise(NoiseKey(params.seed, row.position), t);
   const int token = Best(noisy, 1)[0];
   if (params.logprobs_mode == LogprobsMode::kProcessed) return {token, processed, adjusted};
-  return {token, LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature)), logits};
+  return {token, LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature)),
+          logits};
 }
 
 // Penalties beside a cut are powers of two, so that rounding neither makes nor breaks a tie.
@@ -282,7 +284,8 @@ class SampleTest : public KernelTest {
       const auto word = [&](int t) { return static_cast<int32_t>(want_seen.at(row.sequence, t / 32)); };
       const int table_row = row.draft_of >= 0 ? row.draft_of : row.sequence;
       const auto biases = out.host_biases.begin() + table_row * (kBiases + kBans);
-      History history = {std::vector<bool>(logits.cols()), {biases, biases + kBiases + kBans}, want_counts.row(table_row)};
+      History history = {
+          std::vector<bool>(logits.cols()), {biases, biases + kBiases + kBans}, want_counts.row(table_row)};
       for (int t = 0; t < logits.cols(); ++t) history.seen[t] = (word(t) >> (t % 32) & 1) != 0;
       const Draw narrow = ReferenceDraw(logits.row(r), row, history, -kSlack);
       const bool inexact = row.params.top_p < 1 || row.params.min_p > 0;

@@ -11,6 +11,7 @@ from rig.adapters import load_adapter
 from rig.models import load_model
 
 CPU_TOLERANCE = 1e-3
+END_TOKEN = 2  # Of the tiny models.
 PERCENTILES = (90, 99)
 
 
@@ -43,8 +44,15 @@ def distribution(request, context, row):
 def processed(request, context, row):
     """`row` after transformers' own logits processors, in the order of its `generate`."""
     steps = transformers.LogitsProcessorList()
+    if biases := request.get("logit_bias"):
+        steps.append(transformers.SequenceBiasLogitsProcessor({(int(t),): float(b) for t, b in biases.items()}))
+    if request.get("min_tokens") and len(_generated(request, context)) < request["min_tokens"]:
+        banned = [END_TOKEN, *request.get("stop_token_ids", [])]
+        steps.append(transformers.SuppressTokensLogitsProcessor(banned, device=row.device))
     if request.get("repetition_penalty", 1) != 1:
         steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(request["repetition_penalty"])))
+    if request.get("presence_penalty") or request.get("frequency_penalty"):
+        steps.append(lambda _, scores: scores - _count_penalties(request, context, len(row)).to(row.device))
     if request.get("temperature", 1) not in (0, 1):
         steps.append(transformers.TemperatureLogitsWarper(float(request["temperature"])))
     if request.get("top_k", 0) > 0:
@@ -54,6 +62,16 @@ def processed(request, context, row):
     if request.get("min_p", 0) > 0:
         steps.append(transformers.MinPLogitsWarper(request["min_p"]))
     return steps(torch.tensor([context], device=row.device), row[None])[0] if steps else row
+
+
+def _generated(request, context):
+    return context[len(request["prompt_token_ids"]) - request.get("resumed_tokens", 0) :]
+
+
+def _count_penalties(request, context, vocabulary):
+    """OpenAI's formula, which transformers lacks."""
+    counts = torch.bincount(torch.tensor(_generated(request, context), dtype=torch.long), minlength=vocabulary)
+    return counts * request.get("frequency_penalty", 0) + (counts > 0) * request.get("presence_penalty", 0)
 
 
 def expected_logprobs(model, pairs):

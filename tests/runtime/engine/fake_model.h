@@ -319,7 +319,8 @@ class Model final : public Executor {
     const bool counted = step.sampling.needs_counts();
     const uint64_t adjustment = Adjustment(std::span(slot.biases).first(step.sampling.BiasesAt(slot.position)),
                                            counted ? slot.counts : std::map<int32_t, int32_t>());
-    slot.last_token = Draw(last.context, weights, slot.seed + adjustment, penalised ? slot.seen.size() : 0, limits_.vocab_size);
+    slot.last_token =
+        Draw(last.context, weights, slot.seed + adjustment, penalised ? slot.seen.size() : 0, limits_.vocab_size);
     if (last.token == poison) slot.last_token = kNoToken;
     if (penalised) slot.seen.insert(slot.last_token);
     if (counted) ++slot.counts[slot.last_token];

@@ -150,7 +150,8 @@ struct Rig {
       }
       EXPECT_EQ(output.finish_reason, FinishReason::kAbort) << "a token after the end";
       const size_t seen = request.sampling.repetition_penalty == 1 ? 0 : std::set(tokens.begin(), tokens.end()).size();
-      const int32_t token = fake::Draw(context, weights, seed + AdjustmentAfter(request, tokens), seen, limits.vocab_size);
+      const int32_t token =
+          fake::Draw(context, weights, seed + AdjustmentAfter(request, tokens), seen, limits.vocab_size);
       for (int place = 0; place < request.sampling.alternatives; ++place) {
         output.top_token_ids.push_back(fake::Route(context, place));
         output.top_logprobs.push_back(fake::Score(context ^ weights, place));
@@ -624,8 +625,13 @@ TEST(SchedulerTest, BadRequestsNameTheirField) {
          r.stop_token_ids = Counting(49, 1).prompt_token_ids;
        }},
       {"resumed_tokens", [](Request& r) { r.resumed_tokens = 5; }},
-      {"logit_bias names the token 50", [](Request& r) { r.logit_bias = {{50, 1}}; }},
-      {"must be finite", [](Request& r) { r.logit_bias = {{5, NAN}}; }}};
+      {"logit_bias names the token 50",
+       [](Request& r) {
+         r.logit_bias = {{50, 1}};
+       }},
+      {"must be finite", [](Request& r) {
+         r.logit_bias = {{5, NAN}};
+       }}};
   for (const auto& [named, spoil] : faults) {
     Request request = Counting(4, 4);
     spoil(request);
