@@ -44,6 +44,8 @@ def test_the_head_drafts_what_transformers_would(name, layout, drafts, device):
     fields = dict(temperature=WARM, max_tokens=20, prompt_logprobs=None)
     requests = random_requests(8, adapters=[None, "all"], lengths=(1, 5), **fields)
     requests[3] |= dict(repetition_penalty=1.5, top_k=120)
+    if device == "cuda":  # Rounding may move a token across the top-k's edge, where it would have no probability.
+        requests[3]["logprobs_mode"] = "raw_logprobs"
     # Prompts part at the edge of a page, where the head's last entry depends on the token after the page.
     shared = random_requests(1, lengths=(32, 32))[0]["prompt_token_ids"]
     for request, length in zip(requests, [32, 32, 32, 32, 16, 16, 0, 0], strict=True):

@@ -1,5 +1,6 @@
 """What transformers and PEFT say of the tokens that the engine chose, and the criteria for agreeing with them."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -12,7 +13,7 @@ from rig.models import load_model
 
 CPU_TOLERANCE = 1e-3
 END_TOKEN = 2  # Of the tiny models.
-PERCENTILES = (90, 99)
+OTHER_ROUNDINGS = 32
 
 
 @functools.lru_cache(maxsize=16)
@@ -123,8 +124,13 @@ def assert_agrees(model_of, requests, results, device="cpu"):
         by_adapter[request.get("adapter")].append((request, result))
     pairs = [pair for group in by_adapter.values() for pair in group]
 
-    def expected(dtype):
-        return [row for name, group in by_adapter.items() for row in expected_logprobs(model_of(name, dtype), group)]
+    def expected(dtype, seed=None):
+        rows = []
+        for name, group in by_adapter.items():
+            model = model_of(name, dtype)
+            with contextlib.nullcontext() if seed is None else rounded_otherwise(model, seed):
+                rows += expected_logprobs(model, group)
+        return rows
 
     exact = expected(torch.float32)
     errors = [(reported_logprobs(result) - row).abs() for (_, result), row in zip(pairs, exact, strict=True)]
@@ -132,24 +138,55 @@ def assert_agrees(model_of, requests, results, device="cpu"):
         wrong = [_describe(*pair, e) for pair, e in zip(pairs, errors, strict=True) if not (e < CPU_TOLERANCE).all()]
         assert not wrong, f"{len(wrong)} of {len(pairs)} samples differ:\n" + "\n".join(wrong[:12])
         return f"largest error {torch.cat(errors).max():.1e}"
-    rounding = (torch.cat(expected(torch.bfloat16)) - torch.cat(exact)).abs()
-    return assert_within_rounding(errors, rounding)
+
+    def rounding(seed=None):
+        return (torch.cat(expected(torch.bfloat16, seed)) - torch.cat(exact)).abs()
+
+    return assert_within_rounding(errors, rounding(), map(rounding, range(OTHER_ROUNDINGS)))
 
 
-def assert_within_rounding(errors, rounding):
+def rounded_otherwise(model, seed):
+    """In a `with`, moves some of a BF16 model's embeddings by their last bit, so that all later roundings differ."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def move(module, inputs, output):
+        noise = 2 * torch.rand(output.shape, generator=generator).to(output.device) - 1
+        return (output.float() * (1 + noise * 2**-8)).to(output.dtype)
+
+    return model.get_input_embeddings().register_forward_hook(move)
+
+
+def assert_within_rounding(errors, rounding, other_roundings=()):
     """Holds each sample's `errors` to twice `rounding`, the errors of transformers' own BF16 on all the same tokens.
 
     A mean alone would hide a fault that strikes few tokens, as one at the edge of a page does, or few samples. So the
     upper percentiles are bounded too, and each sample's mean by BF16's worst over as many consecutive tokens.
+
+    Where a router's scores nearly tie, rounding picks the expert, and the token may be a nat off in one BF16 run and
+    right in the next. So the 99th percentile and the samples' means leave out a token on which transformers goes as far
+    wrong in one of `other_roundings`. Those are only computed while a bound fails.
     """
-    ours = torch.cat(errors)
-    figures = {"mean": (ours.mean(), rounding.mean())}
-    figures |= {f"{q}th percentile": (ours.quantile(q / 100), rounding.quantile(q / 100)) for q in PERCENTILES}
-    samples = [(e.mean(), rounding.unfold(0, len(e), 1).mean(1).max()) for e in errors if len(e)]
-    figures["worst sample"] = max(samples, key=lambda pair: pair[0] / pair[1])
+    ours, lengths = torch.cat(errors), [len(e) for e in errors if len(e)]
+    windows = [rounding.unfold(0, length, 1).mean(1).max() for length in lengths]
+    outlier = 3 * rounding.quantile(0.9)
+    tied = torch.zeros_like(ours, dtype=torch.bool)
+    other_roundings = iter(other_roundings)
+    while True:
+        rest = ours.masked_fill(tied, 0)
+        samples = zip((e.mean() for e in rest.split(lengths)), windows, strict=True)
+        figures = {
+            "mean": (ours.mean(), rounding.mean()),
+            "90th percentile": (ours.quantile(0.9), rounding.quantile(0.9)),
+            "99th percentile": (rest.quantile(0.99), rounding.quantile(0.99)),
+            "worst sample": max(samples, key=lambda pair: pair[0] / pair[1]),
+        }
+        beyond = [name for name, (mine, theirs) in figures.items() if not mine <= 2 * theirs < float("inf")]
+        if not beyond or (other := next(other_roundings, None)) is None:
+            break
+        tied |= (ours > outlier) & (other > outlier) & (ours <= 2 * other)
+
     summary = ", ".join(f"{name} {mine:.4f} ({theirs:.4f})" for name, (mine, theirs) in figures.items())
-    summary = f"errors over {len(ours)} tokens, with transformers' BF16 in brackets: {summary}"
-    beyond = [name for name, (mine, theirs) in figures.items() if not mine <= 2 * theirs < float("inf")]
+    summary = f"errors over {len(ours)} tokens, with transformers' BF16 in brackets: {summary}; {int(tied.sum())} ties"
     assert not beyond, f"over twice BF16's error in: {', '.join(beyond)}; {summary}"
     return summary
 
