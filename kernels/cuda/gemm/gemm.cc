@@ -1,7 +1,7 @@
 // Chooses the kernels and tile sizes for each call of Linear, Route and Experts. product.h defines the terms.
 //
-// - Up to 8 tokens with BF16 weights take the matrix-vector kernels, which only have to stream the weights.
-// - Dense BF16 products of more than 16 tokens without adapters take cuBLASLt.
+// - Up to 8 tokens (one with MXFP4) take the matrix-vector kernels, which only have to stream the weights.
+// - Larger dense BF16 products without adapters take cuBLASLt.
 // - The rest take the tiled kernel, after Shrink if they have adapters, or the generic kernel if they are not aligned.
 //
 // Experts on the tiled kernel is four steps: sort the routes, the gate and up product, the down product, and combine.
@@ -17,8 +17,8 @@
 namespace moiety::cuda {
 namespace {
 
-// Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. But cuBLASLt is faster once the
-// tokens need several tiles.
+// Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
+// several tiles.
 constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
@@ -97,15 +97,18 @@ int ExpertTileRows(const ExpertsArgs& args) {
 
 bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
 
+// Each block of the matrix-vector kernels copies the tokens beside its 16 weight rows. Eight tokens are twice the bytes
+// of those rows in MXFP4, and the tiled kernel is then faster.
+int MostMatvecRows(const Weight& weight) { return weight.format() == WeightFormat::kMxfp4 ? 1 : kMatvecRows; }
+
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
-  const auto readable = [](const Weight& weight) {
-    return weight.values.dtype == DType::kBF16 && RowsAligned(weight.values.data, weight.in());
-  };
-  const bool bare = FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora) && !args.gate_up_bias &&
-                    !args.down_bias && !args.accumulate;
-  return bare && args.x.rows <= kMatvecRows && routes > 0 && routes <= kMatvecRoutes && args.down.in() > 0 &&
-         RowsAligned(args.x.data, args.x.stride) && readable(args.gate_up) && readable(args.down);
+  if (args.x.rows > MostMatvecRows(args.down) || routes == 0 || routes > kMatvecRoutes || args.accumulate) return false;
+  const Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_bias, {}, {});
+  Product down = ProductOf({}, args.down, args.down_bias, {}, {});
+  down.in = static_cast<int>(args.down.in());
+  return FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora) && gate_up.format == down.format &&
+         Aligned(gate_up) && Aligned(down);
 }
 
 View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
@@ -124,9 +127,9 @@ class CudaGemm final : public Gemm {
     const int rows = static_cast<int>(args.x.rows);
     Product product = ProductOf(args.x, args.weight, args.bias, args.lora, args.out);
     product.rows = DenseRows(rows, args.weight, context_.multiprocessors());
-    if (!options_.deterministic && !args.weight.packed() && Aligned(product) && product.out > 0) {
-      if (rows <= kMatvecRows && FitsMatvec(args.lora)) return Matvec(context_, product);
-      if (rows > kMostRowsWithoutBlas && !args.lora && blas_.Multiply(product)) return;
+    if (!options_.deterministic && Aligned(product) && product.out > 0) {
+      if (rows <= MostMatvecRows(args.weight) && FitsMatvec(args.lora)) return Matvec(context_, product);
+      if (rows > kMostRowsWithoutBlas && !args.lora && !args.weight.packed() && blas_.Multiply(product)) return;
     }
     Multiply(product, rows, args.lora.reduce);
   }

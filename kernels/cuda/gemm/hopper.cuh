@@ -27,6 +27,16 @@ __device__ __forceinline__ void SyncWarpgroup() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kWarpgroupSize) : "memory");
 }
 
+// A barrier between two warpgroups, in which one waits for the other's signal.
+template <int kBarrier>
+__device__ __forceinline__ void AwaitWarpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(2 * kWarpgroupSize) : "memory");
+}
+template <int kBarrier>
+__device__ __forceinline__ void SignalWarpgroup() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(2 * kWarpgroupSize) : "memory");
+}
+
 // Orders this thread's ordinary accesses to shared memory with those of wgmma and tensor copies.
 __device__ __forceinline__ void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -54,6 +64,12 @@ class Barrier {
   __device__ void Wait(uint32_t parity) {
     for (int tries = 0; !Passed(parity); ++tries) {
       if (tries == 1 << 24) __trap();
+    }
+  }
+  // Wait without the time limit, for warps that have taken more registers with setmaxnreg. The compiler does not use
+  // those registers in code that has a trap.
+  __device__ void WaitUnbounded(uint32_t parity) {
+    while (!Passed(parity)) {
     }
   }
   __device__ uint32_t address() const { return SharedAddress(&state_); }
@@ -88,6 +104,14 @@ __device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, 
       : "memory");
 }
 
+__device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, const int (&at)[4], Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(done.address())
+      : "memory");
+}
+
 // Fills kBytes (4 or 8) of shared memory with `count` bytes and then zeros.
 template <int kBytes>
 __device__ __forceinline__ void CopyAsyncFew(uint32_t to, const void* from, int count) {
@@ -101,19 +125,21 @@ __device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first
                : "memory");
 }
 
-// The descriptor by which wgmma reads an operand from a swizzled tile. At(bytes) selects 16 columns. Groups of 8 rows
-// lie 1,024 bytes apart.
+// The descriptor by which wgmma reads an operand from a swizzled tile. At(bytes) selects 16 columns or, where the
+// instruction transposes the tile, 16 rows. Groups of 8 rows lie kGroupBytes apart. A transposed tile may be several
+// panels of 64 columns, which lie kPanelBytes apart.
 //
 // The whole warp must construct it with the same address. The shuffle tells the compiler so, which lets it keep the
 // descriptor in the warp's uniform registers.
+template <int kGroupBytes = 1024, int kPanelBytes = 16>
 class TileDescriptor {
  public:
   __device__ explicit TileDescriptor(uint32_t address)
-      : low_(__shfl_sync(kAllLanes, (address & 0x3ffff) >> 4 | 1U << 16, 0)) {}
+      : low_(__shfl_sync(kAllLanes, (address & 0x3ffff) >> 4 | kPanelBytes / 16 << 16, 0)) {}
 
   __device__ uint64_t At(int bytes) const {
     uint64_t bits;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_ + bytes / 16), "n"(1024 >> 4 | 1 << 30));
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_ + bytes / 16), "n"(kGroupBytes >> 4 | 1 << 30));
     return bits;
   }
 
@@ -126,7 +152,7 @@ class TileDescriptor {
 template <int kCount>
 __device__ __forceinline__ void Pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 template <int kCount>
 __device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
@@ -135,6 +161,12 @@ __device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
 }
 // Must come between writing registers and a wgmma that reads them.
 __device__ __forceinline__ void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void CommitWgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Waits until at most kPending of this warpgroup's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void WaitForWgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
 // Commits the wgmma issued so far as a group, and waits for the group before it.
 __device__ __forceinline__ void OverlapWgmma() {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -142,6 +174,13 @@ __device__ __forceinline__ void OverlapWgmma() {
 template <int kCount>
 __device__ __forceinline__ void BeginWgmma(float (&sums)[kCount]) {
   Pin(sums);
+  FenceWgmma();
+}
+// For sums that the first wgmma overwrites, and which so need no value yet.
+template <int kCount>
+__device__ __forceinline__ void BeginOverwritingWgmma(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(sums[i])::"memory");
   FenceWgmma();
 }
 template <int kCount>
@@ -172,12 +211,15 @@ __device__ __forceinline__ void FinishWgmma(float (&sums)[kCount]) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOIETY_NAMES_##count    \
                  "}, %0, %1, 1, 1, 1, 0, 0;" : "+l"(a), "+l"(b), MOIETY_SUMS_##count(0));             \
   }
-#define MOIETY_WGMMA_FROM_REGISTERS(n, count, a_names)                                                \
+#define MOIETY_WGMMA_FROM_REGISTERS(n, count, a_names, adds_name, transposes_name)                    \
+  template <bool kAdds = true, bool kTransposes = false>                                              \
   __device__ __forceinline__ void Wgmma(float (&d)[count], const uint32_t (&a)[4], uint64_t b) {      \
     uint64_t unused = 0;                                                                              \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" MOIETY_NAMES_##count    \
-                 "}, {" a_names "}, %1, 1, 1, 1, 0;" : "+l"(unused), "+l"(b), MOIETY_SUMS_##count(0)  \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                       \
+                 "}, {" a_names "}, %1, " adds_name ", 1, 1, " transposes_name ";"                    \
+                 : "+l"(unused), "+l"(b), MOIETY_SUMS_##count(0)                                      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(kAdds ? 1 : 0),                    \
+                   "n"(kTransposes ? 1 : 0));                                                         \
   }
 #define MOIETY_WGMMA_FP8(n, count, adds_name)                                                         \
   template <bool kAdds>                                                                               \
@@ -195,11 +237,12 @@ MOIETY_WGMMA(32, 16)
 MOIETY_WGMMA(64, 32)
 MOIETY_WGMMA(128, 64)
 MOIETY_WGMMA(256, 128)
-// The same, with each warp's 16 rows of `a` held as Mma's.
-MOIETY_WGMMA_FROM_REGISTERS(16, 8, "%10,%11,%12,%13")
-MOIETY_WGMMA_FROM_REGISTERS(32, 16, "%18,%19,%20,%21")
-MOIETY_WGMMA_FROM_REGISTERS(64, 32, "%34,%35,%36,%37")
-MOIETY_WGMMA_FROM_REGISTERS(128, 64, "%66,%67,%68,%69")
+// The same, with each warp's 16 rows of `a` held as Mma's. Without kAdds, d is overwritten; with kTransposes, b is
+// [16, n].
+MOIETY_WGMMA_FROM_REGISTERS(16, 8, "%10,%11,%12,%13", "%14", "%15")
+MOIETY_WGMMA_FROM_REGISTERS(32, 16, "%18,%19,%20,%21", "%22", "%23")
+MOIETY_WGMMA_FROM_REGISTERS(64, 32, "%34,%35,%36,%37", "%38", "%39")
+MOIETY_WGMMA_FROM_REGISTERS(128, 64, "%66,%67,%68,%69", "%70", "%71")
 // d = (or +=) a [64, 32] b [n, 32]^T, of E4M3 codes.
 MOIETY_WGMMA_FP8(32, 16, "%18")
 MOIETY_WGMMA_FP8(64, 32, "%34")

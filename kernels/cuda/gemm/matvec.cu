@@ -1,4 +1,4 @@
-// Matvec and ExpertMatvec: dense and expert products for up to 8 tokens, with BF16 weights. With so few tokens, a
+// Matvec and ExpertMatvec: dense and expert products for up to 8 tokens, in every weight format. With so few tokens, a
 // product takes as long as reading its weights once, so these kernels are built to keep memory busy. A block computes
 // 16 weight rows for all tokens, with the inputs split among its warps (see stream.cuh).
 //
@@ -6,6 +6,7 @@
 // each warp holds route l. With adapters (kAdapted), the grid has extra blocks and each block an extra warp, as
 // matvec_adapters.cuh describes.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/cuda/gemm/matvec_adapters.cuh"
 
@@ -26,29 +27,27 @@ __device__ void PrefetchTask(const Product& p, const ShrinkTask& task) {
            min(f.a_rows - task.first, kSkinnyOutputs) * int64_t{p.in}, threadIdx.x, blockDim.x);
 }
 
-template <bool kAdapted>
+template <WeightFormat kFormat, bool kAdapted>
 __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     MatvecKernel(const __grid_constant__ Product p, const __grid_constant__ FewAdapters adapters, Stream stream) {
+  using Buffer = SpanBuffer<kFormat>;
   LaunchDependents();
   const int lane_expert = Lane() < p.rows.count ? 0 : -1;
   if (kAdapted && blockIdx.x < adapters.shrinkers) {
     const ShrinkTask task(adapters);
     PrefetchTask(p, task);
     WaitForInputs();
-    return LaneAdapters(adapters, lane_expert).Shrink(task, stream, p.x, p.in);
+    return LaneAdapters(adapters, lane_expert).Shrink(task, p.x, p.in);
   }
   const int first = (blockIdx.x - adapters.shrinkers) * kSkinnyOutputs;
-  const Bf16* weight = static_cast<const Bf16*>(p.weight) + static_cast<int64_t>(first) * p.in;
-  const auto locate = [&](int i) {
-    const int begin = i * kSpan;
-    return Span{weight + begin, weight + 8 * p.in + begin, p.x + begin, p.in - begin};
-  };
+  const StreamedRows<kFormat> weight = {p.weight, p.in, p.scales, p.scale_shift};
+  const auto locate = [&](int i) { return weight.At(first, first + 8, p.x, i); };
   float sums[4] = {};
   if (kAdapted && Warp() == stream.warps) {
     WaitForInputs();
     LaneAdapters(adapters, lane_expert).Expand(first, first + 8, 1, sums);
   }
-  stream.Multiply(SpansOf(p.in), p.out - first, locate, sums);
+  stream.Multiply<Buffer>(Buffer::SpansOf(p.in), p.out - first, locate, sums);
   if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
@@ -61,6 +60,7 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
 
 // The operands of ExpertMatvec. The first route to an expert is its "leading" route, whose blocks do the work of all
 // routes to that expert, so that each weight is read once.
+template <WeightFormat kFormat>
 struct FewRoutes {
   const Bf16* x;
   const int32_t* slots;
@@ -71,8 +71,10 @@ struct FewRoutes {
   int experts;
   int hidden;
   int width;
-  const Bf16* gate_up;
-  const Bf16* down;
+  StreamedRows<kFormat> gate_up;
+  StreamedRows<kFormat> down;
+  View gate_up_bias;
+  View down_bias;
   Activation activation;
   // [leading route][token][width]: the activations, already multiplied by the token's weight for that expert. They are
   // 0 for a token that did not choose it.
@@ -83,26 +85,48 @@ struct FewRoutes {
 
 // The expert of route Lane(), counted from this rank's first expert slot. -1 if it is on another rank, or there is no
 // such route.
-__device__ int LaneExpert(const FewRoutes& p) {
+template <WeightFormat kFormat>
+__device__ int LaneExpert(const FewRoutes<kFormat>& p) {
   const int slot = Lane() < p.tokens * p.per_token ? __ldcg(p.slots + Lane()) : -1;
   return slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1;
 }
 
-__device__ float LaneWeight(const FewRoutes& p) {
+template <WeightFormat kFormat>
+__device__ float LaneWeight(const FewRoutes<kFormat>& p) {
   return Lane() < p.tokens * p.per_token ? __ldcg(p.weights + Lane()) : 0.0F;
+}
+
+// Adds the down bias of every route, times the route's weight, to the 16 outputs from `first` on.
+template <WeightFormat kFormat>
+__device__ __forceinline__ void AddDownBiases(const FewRoutes<kFormat>& p, int lane_expert, int first,
+                                              float (&sums)[4]) {
+  const Bf16* biases = static_cast<const Bf16*>(p.down_bias.data) + first;
+  const float lane_weight = LaneWeight(p);
+#pragma unroll 4
+  for (int route = 0; route < p.tokens * p.per_token; ++route) {
+    const int expert = FromLane(route, lane_expert);
+    const float weight = FromLane(route, lane_weight);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (expert < 0 || SumToken(i) != route / p.per_token || first + SumOutput(i) >= p.hidden) continue;
+      sums[i] += weight * ToFloat(biases[expert * p.down_bias.stride + SumOutput(i)]);
+    }
+  }
 }
 
 // A block computes 8 activations of one route's expert, for all tokens, and exits if that route does not lead. Its 16
 // weight rows are 8 gate rows and their 8 up rows, so that one lane gets both sums of an activation.
-template <bool kAdapted>
+template <WeightFormat kFormat, bool kAdapted>
 __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
-    GateUpKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
+    GateUpKernel(const __grid_constant__ FewRoutes<kFormat> p, const __grid_constant__ FewAdapters adapters,
+                 Stream stream) {
+  using Buffer = SpanBuffer<kFormat>;
   __shared__ float route_weights[kMatvecRoutes];
   WaitForInputs();
   LaunchDependents();  // After the wait, so that DownKernel may read the routes before its own.
   const int lane_expert = LaneExpert(p);
   if (kAdapted && blockIdx.x < adapters.shrinkers) {
-    return LaneAdapters(adapters, lane_expert).Shrink(ShrinkTask(adapters), stream, p.x, p.hidden);
+    return LaneAdapters(adapters, lane_expert).Shrink(ShrinkTask(adapters), p.x, p.hidden);
   }
   const float lane_weight = Warp() == 0 ? LaneWeight(p) : 0.0F;
   const int route = (blockIdx.x - adapters.shrinkers) / (p.width / 8);
@@ -114,12 +138,15 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     return;
   }
 
-  const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
-  const Bf16* gate = p.gate_up + 2 * expert * matrix + static_cast<int64_t>(first) * p.hidden;
-  const auto locate = [&](int i) {
-    const int begin = i * kSpan;
-    return Span{gate + begin, gate + matrix + begin, p.x + begin, p.hidden - begin};
-  };
+  const int64_t gate = int64_t{2} * expert * p.width + first;
+  const auto locate = [&](int i) { return p.gate_up.At(gate, gate + p.width, p.x, i); };
+  // The biases are loaded now and used at the end, so that nothing waits for them.
+  Bf16 biases[2] = {};
+  if (p.gate_up_bias.data != nullptr && Warp() == 0) {
+    const Bf16* own = static_cast<const Bf16*>(p.gate_up_bias.data) + expert * p.gate_up_bias.stride + first;
+    biases[0] = own[SumOutput(0)];
+    biases[1] = own[p.width + SumOutput(0)];
+  }
   if (Warp() == 0) route_weights[Lane()] = lane_weight;
   float sums[4] = {};
   if (kAdapted && Warp() == stream.warps) {
@@ -127,7 +154,7 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     LaneAdapters(adapters, lane_expert == expert ? expert : -1)
         .Expand(first, p.width + first, tokens_first ? 1 : 0, sums);
   }
-  stream.Multiply(SpansOf(p.hidden), kSkinnyOutputs, locate, sums);
+  stream.Multiply<Buffer>(Buffer::SpansOf(p.hidden), kSkinnyOutputs, locate, sums);
   if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
@@ -135,7 +162,8 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     if (SumToken(i) >= p.tokens) continue;
     float value = 0;
     for (unsigned left = RoutesOfToken(routes, p.per_token, SumToken(i)); left != 0; left &= left - 1) {
-      value += route_weights[__ffs(left) - 1] * Activate(p.activation, sums[i], sums[i + 2]);
+      value += route_weights[__ffs(left) - 1] *
+               Activate(p.activation, sums[i] + ToFloat(biases[0]), sums[i + 2] + ToFloat(biases[1]));
     }
     p.activations[(route * p.tokens + SumToken(i)) * p.width + first + SumOutput(i)] = ToBf16(value);
   }
@@ -143,38 +171,39 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
 
 // A block computes 16 outputs for all tokens. The weighted sum over experts is one long product, whose inputs are the
 // activations of all the chosen experts, end to end.
-template <bool kAdapted>
+template <WeightFormat kFormat, bool kAdapted>
 __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
-    DownKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
+    DownKernel(const __grid_constant__ FewRoutes<kFormat> p, const __grid_constant__ FewAdapters adapters,
+               Stream stream) {
+  using Buffer = SpanBuffer<kFormat>;
   LaunchDependents();
   const int lane_expert = LaneExpert(p);
   const int lane_leader = __ffs(__match_any_sync(kAllLanes, lane_expert)) - 1;
   if (kAdapted && blockIdx.x < adapters.shrinkers) {
     const ShrinkTask task(adapters);
     const Bf16* x = p.activations + FromLane(task.route, lane_leader) * p.tokens * p.width;
-    return LaneAdapters(adapters, lane_expert).Shrink(task, stream, x, p.width);
+    return LaneAdapters(adapters, lane_expert).Shrink(task, x, p.width);
   }
   const unsigned below = (1U << Lane()) - 1;
   const bool leads = lane_leader == Lane() && lane_expert >= 0;
   const unsigned leaders = __ballot_sync(kAllLanes, leads);
   const int first = (blockIdx.x - adapters.shrinkers) * kSkinnyOutputs;
-  const int64_t matrix = static_cast<int64_t>(p.width) * p.hidden;
-  const int spans = SpansOf(p.width);
+  const int spans = Buffer::SpansOf(p.width);
   const auto locate = [&](int i) {
     const int route = __ffs(__ballot_sync(kAllLanes, leads && __popc(leaders & below) == i / spans)) - 1;
     const int expert = __shfl_sync(kAllLanes, lane_expert, route);
-    const int begin = i % spans * kSpan;
-    const Bf16* weight = p.down + expert * matrix + static_cast<int64_t>(first) * p.width + begin;
-    return Span{weight, weight + 8 * p.width, p.activations + route * p.tokens * p.width + begin, p.width - begin};
+    const int64_t row = static_cast<int64_t>(expert) * p.hidden + first;
+    return p.down.At(row, row + 8, p.activations + route * p.tokens * p.width, i % spans);
   };
   float sums[4] = {};
+  if (p.down_bias.data != nullptr && Warp() == 0) AddDownBiases(p, lane_expert, first, sums);
   if (kAdapted && Warp() == stream.warps) {
     const LaneAdapters lanes(adapters, lane_expert);
     const float lane_weight = LaneWeight(p);
     WaitForInputs();
     lanes.Expand(first, first + 8, lane_weight, sums);
   }
-  stream.Multiply(__popc(leaders) * spans, p.hidden - first, locate, sums);
+  stream.Multiply<Buffer>(__popc(leaders) * spans, p.hidden - first, locate, sums);
   if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
   if (Warp() != 0) return;
 #pragma unroll
@@ -199,36 +228,49 @@ using StreamKernel = void (*)(Parameters, FewAdapters, Stream);
 
 // Chooses the warps and the rings' depth, and launches. The rings of a multiprocessor's blocks are sized to about half
 // of its shared memory, so that the next kernel can start while this one runs.
-template <typename Parameters>
+template <typename Buffer, typename Parameters>
 void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> bare, StreamKernel<Parameters> adapted,
-                  int64_t blocks, int64_t spans, const Parameters& parameters, const FewAdapters& adapters,
-                  Stream stream) {
-  constexpr int kSlots = 26;
+                  int64_t blocks, int64_t spans, const Parameters& parameters, FewAdapters adapters, Stream stream) {
+  constexpr int kNarrowing = PlainBuffer::kRowBytes / Buffer::kRowBytes;
+  constexpr int kBuffers = 26 * PlainBuffer::Bytes(1) / Buffer::Bytes(1);
   const int64_t blocks_each = CeilDiv(blocks, context.multiprocessors());
-  const int64_t slots = std::min(std::max<int64_t>(kSlots / std::max<int64_t>(blocks_each, 1), 8), spans);
-  stream.warps = slots > kMostWarps ? kMostWarps : kMostWarps / 2;
-  stream.depth = std::clamp<int>(slots / stream.warps, 1, kMostStreamDepth);
-  const unsigned threads = (stream.warps + (adapters.shrinkers > 0 ? 1 : 0)) * kWarpSize;
-  const LaunchShape shape = {Blocks(adapters.shrinkers + blocks), threads,
-                             stream.warps * stream.depth * stream.SlotBytes()};
-  Launch(context, name, adapters.shrinkers > 0 ? adapted : bare, shape, parameters, adapters, stream);
+  const int64_t buffers = std::min(std::max<int64_t>(kBuffers / std::max<int64_t>(blocks_each, 1), 8), spans);
+  stream.warps = buffers > kMostWarps ? kMostWarps : kMostWarps / 2;
+  stream.depth = std::clamp<int>(buffers / stream.warps, 1, kMostStreamDepth);
+  adapters.stream = stream;
+  adapters.stream.depth = std::max(stream.depth / kNarrowing, 1);
+  const bool has_adapters = adapters.shrinkers > 0;
+  const unsigned threads = (stream.warps + (has_adapters ? 1 : 0)) * kWarpSize;
+  const int bytes =
+      std::max(stream.SharedBytes<Buffer>(), has_adapters ? adapters.stream.SharedBytes<PlainBuffer>() : 0);
+  Launch(context, name, has_adapters ? adapted : bare, {Blocks(adapters.shrinkers + blocks), threads, bytes},
+         parameters, adapters, stream);
 }
 
-}  // namespace
-
-void Matvec(Context& context, const Product& p) {
+template <WeightFormat kFormat>
+void LaunchMatvec(Context& context, const Product& p) {
+  using Buffer = SpanBuffer<kFormat>;
   Scratch scratch(context);
-  LaunchStream(context, "matvec", MatvecKernel<false>, MatvecKernel<true>, CeilDiv(p.out, kSkinnyOutputs),
-               CeilDiv(p.in, kSpan), p, PlanAdapters(context, scratch, p.adapters, p.rows.count, 1),
-               {.tokens = p.rows.count, .weight_stride = p.in, .x_stride = p.x_stride});
+  LaunchStream<Buffer>(context, "matvec", MatvecKernel<kFormat, false>, MatvecKernel<kFormat, true>,
+                       CeilDiv(p.out, kSkinnyOutputs), Buffer::SpansOf(p.in), p,
+                       PlanAdapters(context, scratch, p.adapters, p.rows.count, 1),
+                       {.tokens = p.rows.count, .in = p.in, .x_stride = p.x_stride});
 }
 
-void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
+template <WeightFormat kFormat>
+StreamedRows<kFormat> StreamedRowsOf(const Weight& weight) {
+  return {weight.values.data, static_cast<int>(weight.in()), weight.scales.data,
+          std::countr_zero(static_cast<unsigned>(weight.scale_rows))};
+}
+
+template <WeightFormat kFormat>
+void LaunchExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
+  using Buffer = SpanBuffer<kFormat>;
   const int64_t routes = args.routes.slots.elements();
-  const int64_t hidden = args.x.cols;
-  const int64_t width = args.down.in();
+  const int hidden = static_cast<int>(args.x.cols);
+  const int width = static_cast<int>(args.down.in());
   Scratch scratch(context);
-  const FewRoutes p = {
+  const FewRoutes<kFormat> p = {
       .x = args.x.as<Bf16>(),
       .slots = args.routes.slots.as<int32_t>(),
       .weights = args.routes.weights.as<float>(),
@@ -236,21 +278,41 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gat
       .per_token = static_cast<int>(args.routes.slots.cols),
       .first_slot = args.first_slot,
       .experts = static_cast<int>(args.gate_up.count),
-      .hidden = static_cast<int>(hidden),
-      .width = static_cast<int>(width),
-      .gate_up = args.gate_up.values.as<Bf16>(),
-      .down = args.down.values.as<Bf16>(),
+      .hidden = hidden,
+      .width = width,
+      .gate_up = StreamedRowsOf<kFormat>(args.gate_up),
+      .down = StreamedRowsOf<kFormat>(args.down),
+      .gate_up_bias = args.gate_up_bias,
+      .down_bias = args.down_bias,
       .activation = args.activation,
       .activations = scratch.Take<Bf16>(routes * args.x.rows * width),
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,
   };
-  LaunchStream(context, "expert gate and up", GateUpKernel<false>, GateUpKernel<true>, routes * width / 8,
-               CeilDiv(hidden, kSpan), p, PlanAdapters(context, scratch, gate_up, p.tokens, p.per_token),
-               {.tokens = p.tokens, .weight_stride = hidden, .x_stride = args.x.stride});
-  LaunchStream(context, "expert down", DownKernel<false>, DownKernel<true>, CeilDiv(hidden, kSkinnyOutputs),
-               routes * CeilDiv(width, kSpan), p, PlanAdapters(context, scratch, down, p.tokens, p.per_token),
-               {.tokens = p.tokens, .weight_stride = width, .x_stride = width});
+  LaunchStream<Buffer>(context, "expert gate and up", GateUpKernel<kFormat, false>, GateUpKernel<kFormat, true>,
+                       routes * width / 8, Buffer::SpansOf(hidden), p,
+                       PlanAdapters(context, scratch, gate_up, p.tokens, p.per_token),
+                       {.tokens = p.tokens, .in = hidden, .x_stride = args.x.stride});
+  LaunchStream<Buffer>(context, "expert down", DownKernel<kFormat, false>, DownKernel<kFormat, true>,
+                       CeilDiv(hidden, kSkinnyOutputs), routes * Buffer::SpansOf(width), p,
+                       PlanAdapters(context, scratch, down, p.tokens, p.per_token),
+                       {.tokens = p.tokens, .in = width, .x_stride = width});
+}
+
+}  // namespace
+
+void Matvec(Context& context, const Product& p) {
+  using enum WeightFormat;
+  if (p.format == kFp8) return LaunchMatvec<kFp8>(context, p);
+  if (p.format == kMxfp4) return LaunchMatvec<kMxfp4>(context, p);
+  LaunchMatvec<kPlain>(context, p);
+}
+
+void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
+  using enum WeightFormat;
+  if (args.down.format() == kFp8) return LaunchExpertMatvec<kFp8>(context, args, gate_up, down);
+  if (args.down.format() == kMxfp4) return LaunchExpertMatvec<kMxfp4>(context, args, gate_up, down);
+  LaunchExpertMatvec<kPlain>(context, args, gate_up, down);
 }
 
 }  // namespace moiety::cuda

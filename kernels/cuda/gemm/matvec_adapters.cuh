@@ -21,6 +21,7 @@ struct FewAdapters {
   // Counts finished shrinking blocks in its high 32 bits, and all finished blocks in its low 32. The last block resets
   // it to zero.
   unsigned long long* progress;
+  Stream stream;  // How the shrinking blocks read A, which is BF16 whatever the format of the base weight.
 };
 
 // Of the routes in the bit mask `routes`, those that belong to `token`.
@@ -61,16 +62,14 @@ class LaneAdapters {
 
   // Does a shrinking block's task. The whole block must call. `x` has every token's input to the expert of the task's
   // route.
-  __device__ __forceinline__ void Shrink(const ShrinkTask& task, const Stream& stream, const Bf16* x, int in) const {
+  __device__ __forceinline__ void Shrink(const ShrinkTask& task, const Bf16* x, int in) const {
     const int matrix = __shfl_sync(kAllLanes, Leads() ? matrix_ : -1, task.route);
     const LoraFactors f = matrix >= 0 ? *Record(matrix, task.part) : LoraFactors{};
     if (task.first < f.rank) {
-      const Bf16* a = static_cast<const Bf16*>(f.a) + static_cast<int64_t>(task.first) * in;
-      const auto locate = [&](int i) {
-        return Span{a + i * kSpan, a + 8 * in + i * kSpan, x + i * kSpan, in - i * kSpan};
-      };
+      const StreamedRows<WeightFormat::kPlain> a = {f.a, in};
+      const auto locate = [&](int i) { return a.At(task.first, task.first + 8, x, i); };
       float sums[4] = {};
-      stream.Multiply(SpansOf(in), f.a_rows - task.first, locate, sums);
+      p_.stream.Multiply<PlainBuffer>(PlainBuffer::SpansOf(in), f.a_rows - task.first, locate, sums);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         // Rows past a_rows gave zeros, which fill the rest of the vector.

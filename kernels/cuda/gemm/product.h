@@ -121,11 +121,11 @@ void PrepareTokens(Context& context, Scratch& scratch, Product& product);
 // The main kernel, on wgmma. It sums each output in the same order whatever the tile size and the other rows, so it is
 // deterministic. With packed weights a tile may have at most kLargeTileRows rows.
 void TiledProduct(Context& context, const Product& product);
-// A dense product of a BF16 weight and at most kMatvecRows rows, with its adapters in the same kernel. Here and in
-// ExpertMatvec, the adapters must have no reducer and no replacements.
+// A dense product of at most kMatvecRows rows, with its adapters in the same kernel. Here and in ExpertMatvec, the
+// adapters must have no reducer and no replacements.
 void Matvec(Context& context, const Product& product);
 // All of Backend::Experts, for at most kMatvecRows tokens and kMatvecRoutes routes. The operands must be aligned, and
-// the weights BF16 and without biases.
+// both weights in one format.
 void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down);
 
 // Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.

@@ -151,12 +151,12 @@ __device__ __forceinline__ void MultiplyAlone(const WeightRows& rows, const Bf16
 
 constexpr int kExpertWarps = 4;
 constexpr int kExpertDepth = 3;
-constexpr int kExpertRingBytes = kExpertWarps * kExpertDepth * kSlotRows * kSpanBytes;
+constexpr int kExpertRingBytes = kExpertWarps * kExpertDepth * PlainBuffer::Bytes(kSkinnyTokens);
 
 // As MultiplyAlone, but through a ring of buffers in shared memory. The arguments are those of StoreSums.
 __device__ __forceinline__ void StreamAlone(const Product& p, const LoraFactors& f, int first, int base,
                                             unsigned members, const RowOrigin& origin, float (&sums)[4]) {
-  const Bf16* rows[kSlotRows / 2];
+  const Bf16* rows[kBufferRows / 2];
 #pragma unroll
   for (int i = 0; i < kSkinnyOutputs / 2; ++i) {
     const int64_t row = first - f.a_begin + 2 * i + Lane() / 16;

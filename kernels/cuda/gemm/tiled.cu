@@ -1,10 +1,10 @@
 // TiledProduct: the kernel's entry point, its tensor maps, and the choice of tile shape and of the ring's depth.
 // tiled_ring.cuh describes the design and its terms.
 #include <algorithm>
-#include <string>
 
 #include "kernels/cuda/gemm/tiled_load.cuh"
 #include "kernels/cuda/gemm/tiled_multiply.cuh"
+#include "kernels/cuda/tensor_map.h"
 
 namespace moiety::cuda {
 namespace {
@@ -36,28 +36,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups == 1 ? 3 :
   }
 }
 
-// Fills in a tensor map, which describes an array to TMA. The first axis counts bytes if `codes` is set, and otherwise
-// BF16 values.
-bool Encode(Context& context, CUtensorMap& map, const void* data, bool codes, int axes, const cuuint64_t* sizes,
-            const cuuint64_t* strides, const cuuint32_t* box) {
-  static const auto encode = MOIETY_DRIVER_ENTRY(cuTensorMapEncodeTiled);
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  const auto type = codes ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  const auto swizzle = codes && box[0] < kTileRowBytes ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
-  const CUresult result =
-      encode == nullptr
-          ? CUDA_ERROR_NOT_FOUND
-          : encode(&map, type, axes, const_cast<void*>(data), sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) context.Fail("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
-  return result == CUDA_SUCCESS;
-}
-
 bool DescribeTokens(Context& context, const Product& p, unsigned box_rows, CUtensorMap& map) {
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(TokenColumns(p)), static_cast<cuuint64_t>(p.rows.count)};
   const cuuint64_t strides[] = {p.x_stride * sizeof(Bf16)};
   const cuuint32_t box[] = {kTileInputs, box_rows};
-  return Encode(context, map, p.x, false, 2, sizes, strides, box);
+  return EncodeTensorMap(context, {p.x, false, sizes, strides, box}, map);
 }
 
 // The weight's tensor map has five axes: input, row, gate or up, group of 8 rows, and expert. A box of a gated weight
@@ -73,7 +56,7 @@ bool DescribeWeight(Context& context, const Product& p, unsigned box_rows, unsig
   const cuuint64_t strides[] = {row, out * row, (p.gated ? 8 : out) * row, halves * out * row};
   const cuuint32_t box[] = {codes ? box_bytes : kTileInputs, p.gated ? 8 : box_rows, p.gated ? 2U : 1U,
                             p.gated ? box_rows / 16 : 1, 1};
-  return Encode(context, map, p.weight, codes, 5, sizes, strides, box);
+  return EncodeTensorMap(context, {p.weight, codes, sizes, strides, box}, map);
 }
 
 template <typename Shape>

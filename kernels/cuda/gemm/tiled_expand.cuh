@@ -1,33 +1,14 @@
 // Expands a stage's packed weights to BF16 for the tiled product, straight into the registers from which wgmma takes
-// its 64-row operand.
-//
-// A code's bits are moved, unchanged, to the sign and the lowest exponent bits of a BF16 number. That number is the
-// code's value times a tiny power of two, even for subnormal codes. One multiplication then applies the scale and
-// undoes the power. The factor for a large scale would overflow, so all results are kept too small by a factor of
-// kLargestScale until the sums are complete.
+// its 64-row operand. The results are too small by kLargestScale, as codes.cuh explains.
 #pragma once
 
+#include "kernels/cuda/gemm/codes.cuh"
 #include "kernels/cuda/gemm/tiled_ring.cuh"
 
 namespace moiety::cuda {
 
 // One thread's share of the weights for the 64 inputs of a token tile: four operands in the layout of Mma's a.
 using Fragments = uint32_t[4][4];
-
-__device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-// Returns a pair that holds number `which` of `pair` twice. In this form, the compiler folds the selection into the
-// instruction that uses the result.
-__device__ __forceinline__ uint32_t Repeated(uint32_t pair, int which) {
-  uint16_t halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
-  return pair;
-}
 
 template <typename T>
 __device__ __forceinline__ T ReadShared(const char* at) {
@@ -48,7 +29,7 @@ class Expander<Shape, Operands::kFp8Weights> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
-      const float factor = ReadShared<float>(ring.scales() + row * sizeof(float)) * (0x1p120F / kLargestScale);
+      const float factor = ReadShared<float>(ring.scales() + row * sizeof(float)) * (kE4m3Factor / kLargestScale);
       leading_[half] = PackBf16(factor, factor);
       const float rest = factor - LowHalf(leading_[half]);
       trailing_[half] = PackBf16(rest, rest);
@@ -62,9 +43,7 @@ class Expander<Shape, Operands::kFp8Weights> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t codes = ReadShared<uint16_t>(chunk + i % 2 * 8 * kTileRowBytes + i / 2 * 8);
-        uint32_t pair;
-        asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(codes));  // Each code, sign-extended to 16 bits.
-        pair = pair << 4 & 0x87f087f0U;
+        const uint32_t pair = TinyE4m3Pair(codes, 0);
         asm("fma.rn.bf16x2 %0, %1, %2, %3;"
             : "=r"(a[step][i])
             : "r"(pair), "r"(leading_[i % 2]), "r"(MultiplyPairs(pair, trailing_[i % 2])));
@@ -79,9 +58,8 @@ class Expander<Shape, Operands::kFp8Weights> {
   uint32_t trailing_[2];
 };
 
-// MXFP4 weights expand exactly. Of each group of 32 codes a thread takes one word, and pairs nibble i with nibble
-// i + 4, which costs four instructions a pair where neighbours would cost six. PrepareTokens puts the tokens'
-// inputs in that same order.
+// MXFP4 weights expand exactly. Of each group of 32 codes a thread takes one word, and pairs its nibble i with nibble i
+// + 4. PrepareTokens puts the tokens' inputs in that same order.
 template <typename Shape>
 class Expander<Shape, Operands::kMxfp4Weights> {
  public:
@@ -98,23 +76,18 @@ class Expander<Shape, Operands::kMxfp4Weights> {
   }
 
   __device__ __forceinline__ void Expand(int tile, Fragments& a) const {
-    static_assert(kLargestScale == 0x1p32F);
-    constexpr uint32_t kRebias = (126 - 32) * 0x00800080U;
     uint32_t words[4];
     LoadMatrices(words, codes_ + (offset_ ^ 2 * tile * 16));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // The factors of the tile's two groups, as a pair.
-      const uint32_t factors = __byte_perm(scales_[half][tile / 2], 0, tile % 2 == 0 ? 0x4140 : 0x4342) * 128 + kRebias;
+      const uint32_t factors = Mxfp4Factors(scales_[half][tile / 2], tile % 2);
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
         const uint32_t factor = Repeated(factors, group);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          // The product holds each nibble twice: once with its sign in place, once with its magnitude.
-          const uint32_t word = words[2 * group + half] >> i / 2 * 8;
-          const uint32_t twice = i % 2 == 0 ? (word & 0x000f000fU) * 0x1040 : (word & 0x00f000f0U) * 0x0104;
-          a[2 * group + i / 2][2 * (i % 2) + half] = MultiplyPairs(twice & 0x81c081c0U, factor);
+          a[2 * group + i / 2][2 * (i % 2) + half] = Mxfp4Pair(words[2 * group + half], i, factor);
         }
       }
     }

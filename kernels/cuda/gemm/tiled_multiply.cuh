@@ -54,14 +54,14 @@ class Multiplier {
     }
   }
 
-  __device__ TileDescriptor Weights() const {
+  __device__ TileDescriptor<> Weights() const {
     return TileDescriptor(ring_.weights() + warpgroup_ * 64 * kTileRowBytes);
   }
-  __device__ TileDescriptor Tokens() const { return TileDescriptor(ring_.tokens()); }
+  __device__ TileDescriptor<> Tokens() const { return TileDescriptor(ring_.tokens()); }
 
   // `step` counts 16 inputs.
   template <int kCount>
-  __device__ static void Multiply(float (&sums)[kCount], TileDescriptor weights, TileDescriptor tokens, int step) {
+  __device__ static void Multiply(float (&sums)[kCount], TileDescriptor<> weights, TileDescriptor<> tokens, int step) {
     Wgmma(sums, weights.At(step / 4 * Shape::kWeightBytes + step % 4 * 32),
           tokens.At(step / 4 * Shape::kTokenBytes + step % 4 * 32));
   }

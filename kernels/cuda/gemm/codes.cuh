@@ -1,0 +1,55 @@
+// Turning the codes of packed weights into pairs of BF16 numbers, in registers.
+//
+// A code's bits are moved, unchanged, to the sign and the lowest exponent bits of a BF16 number. That number is the
+// code's value times a tiny power of two, subnormal codes included. One multiplication then undoes the power, and may
+// apply the scale as well. The factor for a large scale would overflow, so a product that includes scales is too small
+// by kLargestScale, and its sums are corrected once they are complete.
+#pragma once
+
+#include "core/weight.h"
+#include "kernels/cuda/primitives.cuh"
+
+namespace moiety::cuda {
+
+__device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// A pair that holds number `which` of `pair` twice. In this form the compiler folds it into the instruction that uses
+// it, at no cost.
+__device__ __forceinline__ uint32_t Repeated(uint32_t pair, int which) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
+  return pair;
+}
+
+inline constexpr float kE4m3Factor = 0x1p120F;
+
+// The two E4M3 codes in the low (0) or high (1) `half` of `codes`, each too small by kE4m3Factor.
+__device__ __forceinline__ uint32_t TinyE4m3Pair(uint32_t codes, int half) {
+  uint32_t extended;  // Each code, sign-extended to 16 bits.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(half == 0 ? 0x9180 : 0xb3a2));
+  return extended << 4 & 0x87f087f0U;
+}
+
+// The factors for the two E8M0 scales in the low (0) or high (1) `half` of `scales`, as a pair.
+__device__ __forceinline__ uint32_t Mxfp4Factors(uint32_t scales, int half) {
+  static_assert(kLargestScale == 0x1p32F);
+  constexpr uint32_t kRebias = (126 - 32) * 0x00800080U;
+  return __byte_perm(scales, 0, half == 0 ? 0x4140 : 0x4342) * 128 + kRebias;
+}
+
+// Nibbles i and i + 4 of `codes`, times their scale over kLargestScale, exactly. `factor` is one of Mxfp4Factors,
+// repeated. Pairing them so costs four instructions, where neighbouring nibbles would cost six.
+__device__ __forceinline__ uint32_t Mxfp4Pair(uint32_t codes, int i, uint32_t factor) {
+  // The integer multiplication makes two shifted copies of each nibble: one has its sign bit in BF16's sign, and the
+  // other its magnitude in BF16's lowest exponent bits. The mask then keeps only those.
+  const uint32_t word = codes >> i / 2 * 8;
+  const uint32_t twice = i % 2 == 0 ? (word & 0x000f000fU) * 0x1040 : (word & 0x00f000f0U) * 0x0104;
+  return MultiplyPairs(twice & 0x81c081c0U, factor);
+}
+
+}  // namespace moiety::cuda
