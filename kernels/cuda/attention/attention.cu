@@ -24,7 +24,7 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
   if (!fast) return AttendPlainly(context, rows, args);
   AppendAhead(context, rows, args);
   AttendDecodeRows(context, rows, args);
-  AttendSpans(context, rows, args);
+  (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, rows, args);
 }
 
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,

@@ -64,15 +64,8 @@ struct RowCopy {
 
 // d [64, 256] += a [64, 16] b [16, 256], where b is 16 rows of four consecutive panels.
 __device__ __forceinline__ void WgmmaByRows(float (&d)[kGroupOutputs / 2], uint64_t a, uint64_t b) {
-  // The descriptor's leading offset, which is otherwise 1, gives the distance between panels.
-  b += uint64_t{kPanelBytes / 16 - 1} << 16;
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MOIETY_NAMES_128 "}, %0, %1, 1, 1, 1, 0, 1;"
                : "+l"(a), "+l"(b), MOIETY_SUMS_128(0));
-}
-
-template <int kCount>
-__device__ __forceinline__ auto& Flat(float (&values)[kCount][4]) {
-  return reinterpret_cast<float(&)[4 * kCount]>(values);
 }
 
 // Each warpgroup has a number, `own`, for each of this thread's two queries. This returns both warpgroups' numbers.
@@ -122,7 +115,7 @@ __device__ __forceinline__ void AttendStep(Memory<kWidth>& memory, uint32_t entr
   __syncthreads();
 
   const TileDescriptor left(weights);
-  const TileDescriptor values(entries + group * (kGroupOutputs / kSide) * kPanelBytes);
+  const TileDescriptor<8 * kTileRowBytes, kPanelBytes> values(entries + group * (kGroupOutputs / kSide) * kPanelBytes);
   BeginWgmma(Flat(output.values));
 #pragma unroll
   for (int step = 0; step < kSide / 16; ++step) {

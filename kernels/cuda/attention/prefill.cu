@@ -1,238 +1,397 @@
-// Grouped-query attention for prefill rows, and the kernel that first appends their keys and values to the KV cache.
+// Grouped-query attention for prefill, with wgmma.
 //
-// An attention block takes 128 queries of one KV head through their pages, four pages in each step. Its Order
-// parameter, InOrder or AsInDecode, decides which pages a step has and how the partial results are merged.
+// Blocks are persistent, one on each multiprocessor. A block repeatedly takes a tile of 128 queries of one KV head, by
+// incrementing a global counter. It goes through the tile's pages 8 at a step, from the last backwards, so that usually
+// only the first and last steps need a mask.
+//
+// One warpgroup loads queries and pages into shared memory, and runs ahead into the next tile. Two others each attend
+// for 64 of the queries. As in FlashAttention 3, each of them computes a step's softmax while the tensor cores multiply
+// the previous step's weights by their values, and the two take turns to start their products.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
+#include "kernels/cuda/gemm/hopper.cuh"
+#include "kernels/cuda/tensor_map.h"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kStepPages = 4;
-constexpr int kWarps = 2 * kStepPages;  // Each copies one page's keys or values.
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kQueries = kWarps * kWarpRows;
+constexpr int kAttendingWarps = 8;
+constexpr int kThreads = kAttendingWarps * kWarpSize + kWarpgroupSize;
+constexpr int kQueries = kAttendingWarps * kWarpRows;
+constexpr int kStepPages = 8;
+constexpr int kStepTokens = kStepPages * kPageSize;
 constexpr int kStages = 3;
-constexpr int kStageRows = kStepPages * 2 * kPageSize;
+constexpr int kGroupRows = 8;  // wgmma reads a tile in groups of so many rows.
 
-// Normalises and rotates the query and key heads of the rows from `first_row` on, with a few lanes for each head (see
-// heads.cuh), and appends the keys and values to the cache. The queries of prefill rows are rewritten in place. Those
-// of decode rows are left alone, since the decode kernel prepares them itself.
-template <int kWidth>
-__global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, AttentionArgs args, int first_row) {
-  LaunchDependents();
-  const int row_heads = args.heads + 2 * args.kv_heads;
-  const int index = blockIdx.x * (kThreads / HeadChunks<kWidth>::kLanes) + threadIdx.x / HeadChunks<kWidth>::kLanes;
-  const int wanted_row = first_row + index / row_heads;
-  const int row = min(wanted_row, rows.rows - 1);
-  const int head = index % row_heads;
-  WaitForInputs();
-  const int sequence = rows.sequences[row];
-  const int position = sequence < 0 ? 0 : rows.positions[row];
-  const int page = sequence < 0 ? 0 : rows.PagesOf(sequence)[position / kPageSize];
-  const HeadChunks<kWidth> chunks = PrepareHead<kWidth>(args, row, head, position);
-  if (row != wanted_row || sequence < 0 || (head < args.heads && row < rows.decode_rows)) return;
-  chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
-}
+// The numbers of named barriers. The last two each stand for a pair, one for each attending warpgroup.
+constexpr int kLoaderBarrier = 1;
+constexpr int kTurnBarrier = 2;
+constexpr int kClearBarrier = 4;
 
-// The default order: visits the pages from first to last, in a single online softmax.
-template <int kWidth>
-class InOrder {
- public:
-  static constexpr int kPageStep = 1;
-  static constexpr int kSharedBytes = 0;
+struct Work {
+  QueryTile tile;  // A tile with no queries tells the attending warps that there is no more work.
+  int kv_head;
 
-  __device__ InOrder(int first_page, int last_page, char* /*shared*/)
-      : first_page_(first_page), last_page_(last_page) {}
-
-  __device__ int steps() const { return (last_page_ - first_page_) / kStepPages + 1; }
-  __device__ int FirstPage(int step) const { return first_page_ + step * kStepPages; }
-
-  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages,
-                                         const Visible& visible, float scale) {
-    const int position = FirstPage(step) * kPageSize;
-    const bool masked = position < visible.first[1] || position + kStepPages * kPageSize - 1 > visible.last[0];
-    AttendPages<kStepPages>(queries, pages, position, masked, visible, scale, output_);
-  }
-
-  __device__ __forceinline__ const RunningOutput<kWidth>& Finish() {
-    output_.SumLanes();
-    return output_;
-  }
-
- private:
-  int first_page_;
-  int last_page_;
-  RunningOutput<kWidth> output_;
+  __device__ int end() const { return tile.Position(kQueries) + 1; }
+  __device__ int FirstPage(int window) const { return WindowStart(tile.Position(0), window) / kPageSize; }
+  __device__ int LastPage() const { return (end() - 1) / kPageSize; }
+  __device__ int Steps(int window) const { return (LastPage() - FirstPage(window)) / kStepPages + 1; }
+  // The first page of a step. It is negative in a last step that reaches back past the sequence's start.
+  __device__ int PageOfStep(int step) const { return LastPage() + 1 - (step + 1) * kStepPages; }
 };
 
-// The order for --deterministic. It visits pages and merges partial results exactly as a deterministic decode does, so
-// a token gets the same bits from either: split by split, and within a split stream by stream (work.cuh defines both).
-// A step is kStepPages pages of one stream, and a round is one segment of every split.
+// A ring buffer in shared memory. Each stage holds one step's keys, or its values, as [16 groups][kWidth / 64 panels][8
+// tokens][64 channels], swizzled as in hopper.cuh.
 template <int kWidth>
-class AsInDecode {
- public:
-  static constexpr int kPageStep = kStreams;
-  static constexpr int kSharedBytes = kThreads * (sizeof(RunningOutput<kWidth>) + 4);
+struct PageRing {
+  static constexpr int kPanelBytes = kGroupRows * kTileRowBytes;
+  static constexpr int kGroupBytes = kGroupRows * kWidth * sizeof(Bf16);
+  static constexpr int kPageBytes = kPageSize * kWidth * sizeof(Bf16);
+  static constexpr int kStageBytes = kStepPages * kPageBytes;
+  char stages[kStages][kStageBytes];
+};
 
-  __device__ AsInDecode(int first_page, int last_page, char* shared)
-      : first_page_(first_page),
-        last_page_(last_page),
-        stream_steps_((last_page / kRoundPages - first_page / kRoundPages + 1) * kSegmentSteps),
-        // The threads' totals lie an odd number of words apart, to avoid bank conflicts.
-        total_(*reinterpret_cast<RunningOutput<kWidth>*>(shared + threadIdx.x * (kSharedBytes / kThreads))) {
-    total_ = {};
-  }
+// The two barriers by which the loading warps and the attending warps pass a piece of shared memory back and forth.
+struct Handover {
+  Barrier full;
+  Barrier empty;
 
-  __device__ int steps() const {
-    return min(last_page_ / kFixedSegmentPages + 1, kFixedSplits) * kStreams * stream_steps_;
+  // Each attending warp calls this when it has finished with the memory.
+  __device__ void Release() {
+    if (threadIdx.x % kWarpSize == 0) empty.Arrive();
   }
-  __device__ int FirstPage(int step) const {
-    const int stream = step / stream_steps_;
-    const int round = first_page_ / kRoundPages + step % stream_steps_ / kSegmentSteps;
-    return round * kRoundPages + stream / kStreams * kFixedSegmentPages + step % kSegmentSteps * kStepPages * kStreams +
-           stream % kStreams;
-  }
+};
 
-  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages,
-                                         const Visible& visible, float scale) {
-    const int first = FirstPage(step);
+template <int kWidth>
+struct Memory {
+  PageRing<kWidth> keys;
+  PageRing<kWidth> values;
+  Bf16 queries[kQueries][kWidth];
+  Handover key_stages[kStages];
+  Handover value_stages[kStages];
+  Handover work_and_queries;
+  Work work;
+};
+
+struct RingPosition {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void Advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+struct Queue {
+  int items;  // Query tiles times KV heads. Some tiles are empty.
+  int32_t* counter;
+};
+
+// Takes the block's next tile from the queue. A span's later tiles have more pages to read, so they go first. Each
+// block ends by drawing one number past the last item, and the last block to do so wraps the counter back to zero.
+__device__ Work DrawWork(const AttentionRows& rows, const AttentionArgs& args, const Queue& queue) {
+  while (true) {
+    const int drawn = atomicInc(reinterpret_cast<unsigned*>(queue.counter), queue.items + gridDim.x - 1);
+    if (drawn >= queue.items) return {};
+    const int index = (queue.items - 1 - drawn) / args.kv_heads;
+    const QueryTile tile = FindSpanTile(rows, args.heads / args.kv_heads, kQueries, index);
+    if (tile.count > 0) return {tile, drawn % args.kv_heads};
+  }
+}
+
+template <int kWidth>
+__device__ __forceinline__ void LoadQueries(const AttentionArgs& args, const Work& work, Memory<kWidth>& memory) {
+  const Tile<kWidth> queries = {SharedAddress(memory.queries)};
+  const int chunk = threadIdx.x % queries.kRowChunks;
 #pragma unroll 1
-    for (int i = 0; i < kStepPages; ++i) {
-      if (const int page = first + i * kStreams; page >= first_page_ && page <= last_page_) {
-        AttendPages<1>(queries, pages.From(i * 2 * kPageSize), page * kPageSize, true, visible, scale, stream_);
-      }
-    }
-    if ((step + 1) % stream_steps_ != 0) return;
-    stream_.SumLanes();
-    MoveInto(split_, stream_);
-    if ((step + 1) % (kStreams * stream_steps_) == 0) MoveInto(total_, split_);
+  for (int query = threadIdx.x / queries.kRowChunks; query < kQueries; query += kWarpgroupSize / queries.kRowChunks) {
+    const Bf16* head = HeadOf(args, work.tile.Row(query), work.kv_head * work.tile.heads + work.tile.Head(query));
+    CopyAsync16(queries.At(query, chunk), head + chunk * kChunk);
   }
+  memory.work_and_queries.full.ArriveAfterCopies();
+}
 
-  __device__ const RunningOutput<kWidth>& Finish() const { return total_; }
+// One warp calls this for the keys and another for the values. Each of its first lanes copies one page of every step.
+template <int kWidth>
+__device__ __forceinline__ void LoadPages(const CUtensorMap& cache, const AttentionRows& rows,
+                                          const AttentionArgs& args, const Work& work, bool values,
+                                          Memory<kWidth>& memory, RingPosition& at) {
+  using Ring = PageRing<kWidth>;
+  constexpr int kPageGroups = kPageSize / kGroupRows;
+  const int lane = threadIdx.x % kWarpSize;
+  const int32_t* page_ids = rows.PagesOf(rows.sequences[work.tile.span.first_row]);
+  const int first_page = work.FirstPage(args.window);
+  const uint32_t stages = SharedAddress(values ? &memory.values : &memory.keys) + lane * Ring::kPageBytes;
+#pragma unroll 1
+  for (int page = work.PageOfStep(0); page + kStepPages > first_page; page -= kStepPages, at.Advance()) {
+    // A page before the window, or before the sequence's start, gets a coordinate outside the cache, which TMA copies
+    // as zeros.
+    int group = -kPageGroups;
+    if (lane < kStepPages && page + lane >= first_page) {
+      group = ((page_ids[page + lane] * args.kv_heads + work.kv_head) * 2 + values) * kPageGroups;
+    }
+    Handover& stage = (values ? memory.value_stages : memory.key_stages)[at.stage];
+    stage.empty.Wait(at.parity ^ 1);
+    if (lane == 0) stage.full.ArriveExpecting(Ring::kStageBytes);
+    __syncwarp();
+    if (lane < kStepPages) CopyTensor(stages + at.stage * Ring::kStageBytes, cache, {0, 0, 0, group}, stage.full);
+  }
+}
+
+template <int kWidth>
+__device__ __forceinline__ void Load(const CUtensorMap& cache, const AttentionRows& rows, const AttentionArgs& args,
+                                     const Queue& queue, Memory<kWidth>& memory) {
+  const int warp = threadIdx.x / kWarpSize;
+  RingPosition at;
+  for (uint32_t parity = 1;; parity ^= 1) {
+    // The last warp has no pages to load, so it draws the next tile while the others still load this one.
+    const bool draws = threadIdx.x == kWarpgroupSize - 1;
+    Work work;
+    if (draws) work = DrawWork(rows, args, queue);
+    __syncwarp();
+    SyncWarpgroup<kLoaderBarrier>();
+    memory.work_and_queries.empty.Wait(parity);
+    if (draws) {
+      memory.work = work;
+      memory.work_and_queries.full.Arrive();
+    }
+    __syncwarp();
+    SyncWarpgroup<kLoaderBarrier>();
+    work = memory.work;
+    if (work.tile.count <= 0) return memory.work_and_queries.full.Arrive();
+    LoadQueries(args, work, memory);
+    if (warp < 2) LoadPages(cache, rows, args, work, warp == 1, memory, at);
+  }
+}
+
+// One of the two warpgroups that attend.
+template <int kWidth>
+class Attender {
+ public:
+  __device__ Attender(const AttentionArgs& args, Memory<kWidth>& memory, bool second)
+      : args_(args), memory_(memory), second_(second), scale_(args.scale * kLog2E) {}
+
+  __device__ __forceinline__ void Run() {
+    if (second_) EndTurn();
+    for (uint32_t parity = 0;; parity ^= 1) {
+      memory_.work_and_queries.full.WaitUnbounded(parity);
+      const Work work = memory_.work;
+      if (__all_sync(kAllLanes, work.tile.count <= 0)) break;
+      const Tile<kWidth> own = Tile<kWidth>{SharedAddress(memory_.queries)}.From(FirstQuery());
+      Queries queries;
+#pragma unroll
+      for (int step = 0; step < kWidth / 16; ++step) own.LoadLeft(step, queries[step]);
+      __syncwarp();
+      memory_.work_and_queries.Release();
+      Attend(work, queries);
+    }
+    if (!second_) AwaitTurn();  // Consumes the second warpgroup's last signal, to leave the barrier balanced.
+  }
 
  private:
-  static constexpr int kRoundPages = kFixedSplits * kFixedSegmentPages;
-  static constexpr int kSegmentSteps = kFixedSegmentPages / (kStreams * kStepPages);
+  using Ring = PageRing<kWidth>;
+  using Queries = uint32_t[kWidth / 16][4];
+  using Scores = float[2 * kStepPages][4];
+  using Weights = uint32_t[kStepPages][4];
+  using Output = RunningOutput<kWidth>;
+  using Descriptor = TileDescriptor<Ring::kGroupBytes, Ring::kPanelBytes>;
 
-  __device__ __forceinline__ static void MoveInto(RunningOutput<kWidth>& to, RunningOutput<kWidth>& from) {
+  __device__ static int FirstQuery() { return (threadIdx.x - kWarpgroupSize) / kWarpSize * kWarpRows; }
+  __device__ static int OwnQuery(int half) { return FirstQuery() + threadIdx.x % kWarpSize / 4 + 8 * half; }
+
+  __device__ void AwaitTurn() const { second_ ? AwaitWarpgroup<kTurnBarrier + 1>() : AwaitWarpgroup<kTurnBarrier>(); }
+  __device__ void EndTurn() const { second_ ? SignalWarpgroup<kTurnBarrier>() : SignalWarpgroup<kTurnBarrier + 1>(); }
+
+  __device__ __forceinline__ void Attend(const Work& work, const Queries& queries) {
+    const int steps = __shfl_sync(kAllLanes, work.Steps(args_.window), 0);
+    int position = work.PageOfStep(0) * kPageSize;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Join join(to.max[half], from.max[half]);
-      to.sum[half] = join(to.sum[half], from.sum[half]);
+      visible_.last[half] = work.tile.Position(OwnQuery(half));
+      visible_.first[half] = WindowStart(visible_.last[half], args_.window);
+    }
+    Scores scores;
+    Weights weights;
+    Output output;
+
+    memory_.key_stages[at_.stage].full.WaitUnbounded(at_.parity);
+    AwaitTurn();
+    StartScores(queries, scores);
+    EndTurn();
+    FinishScores<0>(position, scores, output);
+    PackWeights(scores, weights);
+    memory_.value_stages[at_.stage].full.WaitUnbounded(at_.parity);
+    if (work.end() % kPageSize != 0) ClearValuesFrom(work.end() - position);
+
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      const int previous = at_.stage;
+      at_.Advance();
+      position -= kStepTokens;
+      memory_.key_stages[at_.stage].full.WaitUnbounded(at_.parity);
+      AwaitTurn();
+      StartScores(queries, scores);
+      StartValues(previous, weights, output);
+      EndTurn();
+      const float2 decay = FinishScores<1>(position, scores, output);
+      // Left alone, the compiler would move the wait for the values' product above the softmax, and lose their overlap.
+      // This wait for the next step's values comes between the two and appears to depend on the softmax's sums, which
+      // prevents that. The sums are never negative, so the parity is unchanged.
+      memory_.value_stages[at_.stage].full.WaitUnbounded(at_.parity ^ (output.sum[0] + output.sum[1] < 0));
+      FinishValues(previous, output);
+      PackWeights(scores, weights);
+      output.Rescale(decay);
+    }
+
+    StartValues(at_.stage, weights, output);
+    FinishValues(at_.stage, output);
+    at_.Advance();
+    WriteOutput(work, output);
+  }
+
+  __device__ __forceinline__ void StartScores(const Queries& queries, Scores& scores) {
+    const Descriptor keys(SharedAddress(memory_.keys.stages[at_.stage]));
+    BeginOverwritingWgmma(Flat(scores));
+    Wgmma</*kAdds=*/false>(Flat(scores), queries[0], keys.At(0));
 #pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
-        float& value = to.values[i / 2][2 * half + i % 2];
-        value = join(value, from.values[i / 2][2 * half + i % 2]);
+    for (int step = 1; step < kWidth / 16; ++step) {
+      Wgmma(Flat(scores), queries[step], keys.At(step / 4 * Ring::kPanelBytes + step % 4 * 32));
+    }
+    CommitWgmma();
+  }
+
+  // Waits for the scores of the step that starts at `position`, leaving kLater later products running, and turns them
+  // into softmax weights. Returns the factors for Output::Rescale.
+  template <int kLater>
+  __device__ __forceinline__ float2 FinishScores(int position, Scores& scores, Output& output) {
+    WaitForWgmma<kLater>();
+    Pin(Flat(scores));
+    memory_.key_stages[at_.stage].Release();
+    if (__any_sync(kAllLanes, position < visible_.first[1] || position + kStepTokens - 1 > visible_.last[0])) {
+      Mask(scores, position, visible_);
+    }
+    const float2 decay = output.Exponentiate(scores, {RowMax(scores, 0), RowMax(scores, 1)}, scale_);
+    Pin(Flat(scores));
+    return decay;
+  }
+
+  __device__ __forceinline__ static void PackWeights(const Scores& scores, Weights& weights) {
+#pragma unroll
+    for (int page = 0; page < kStepPages; ++page) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float(&four)[4] = scores[2 * page + i / 2];
+        weights[page][i] = PackBf16(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+      }
+      Pin(weights[page]);
+    }
+  }
+
+  __device__ __forceinline__ void StartValues(int stage, const Weights& weights, Output& output) {
+    const Descriptor values(SharedAddress(memory_.values.stages[stage]));
+    BeginWgmma(Flat(output.values));
+#pragma unroll
+    for (int page = 0; page < kStepPages; ++page) {
+      Wgmma</*kAdds=*/true, /*kTransposes=*/true>(Flat(output.values), weights[page],
+                                                  values.At(page * Ring::kPageBytes));
+    }
+    CommitWgmma();
+  }
+
+  __device__ __forceinline__ void FinishValues(int stage, Output& output) {
+    WaitForWgmma<0>();
+    Pin(Flat(output.values));
+    memory_.value_stages[stage].Release();
+  }
+
+  // The rest of a sequence's last page may hold NaN, which a weight of zero would not cancel. Both warpgroups write
+  // the same zeros, so neither has to wait for the other.
+  __device__ __forceinline__ void ClearValuesFrom(int first_token) {
+    const uint32_t stage = SharedAddress(memory_.values.stages[at_.stage]);
+    constexpr int kRowChunks = kWidth / kChunk;
+    for (int i = first_token * kRowChunks + threadIdx.x % kWarpgroupSize; i < kStepTokens * kRowChunks;
+         i += kWarpgroupSize) {
+      const int token = i / kRowChunks;
+      const int chunk = i % kRowChunks;
+      StoreShared(stage + token / kGroupRows * Ring::kGroupBytes + chunk / 8 * Ring::kPanelBytes +
+                      Swizzled(token % kGroupRows, chunk % 8),
+                  uint4{});
+    }
+    FenceAsyncProxy();
+    second_ ? SyncWarpgroup<kClearBarrier + 1>() : SyncWarpgroup<kClearBarrier>();
+  }
+
+  __device__ __forceinline__ void WriteOutput(const Work& work, Output& output) {
+    output.SumLanes();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (const int query = OwnQuery(half); query < work.tile.count) {
+        const int head = work.kv_head * work.tile.heads + work.tile.Head(query);
+        output.Finish(half, SinkOf(args_.sinks, head),
+                      static_cast<Bf16*>(args_.out.data) + work.tile.Row(query) * args_.out.stride + head * kWidth);
       }
     }
-    from = {};
   }
 
-  int first_page_;
-  int last_page_;
-  int stream_steps_;
-  RunningOutput<kWidth> stream_;
-  RunningOutput<kWidth> split_;
-  RunningOutput<kWidth>& total_;  // In shared memory, since no registers are left for it.
+  const AttentionArgs& args_;
+  Memory<kWidth>& memory_;
+  bool second_;
+  float scale_;
+  RingPosition at_;
+  Visible visible_;
 };
 
-template <int kWidth, typename Order>
-__global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows, AttentionArgs args) {
-  extern __shared__ __align__(128) char prefill_memory[];
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 1)
+    PrefillKernel(const __grid_constant__ CUtensorMap cache, const __grid_constant__ AttentionRows rows,
+                  const __grid_constant__ AttentionArgs args, const Queue queue) {
+  extern __shared__ __align__(1024) char prefill_memory[];
+  auto& memory = *reinterpret_cast<Memory<kWidth>*>(prefill_memory);
   LaunchDependents();
-  const int warp = threadIdx.x / kWarpSize;
-  const int group = args.heads / args.kv_heads;
-  const int kv_head = blockIdx.x % args.kv_heads;
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      for (Handover* handover : {&memory.key_stages[stage], &memory.value_stages[stage]}) {
+        handover->full.Init(1);
+        handover->empty.Init(kAttendingWarps);
+      }
+    }
+    memory.work_and_queries.full.Init(kWarpgroupSize + 1);  // Each loader's copies, and the writing of `work`.
+    memory.work_and_queries.empty.Init(kAttendingWarps);
+    FenceAsyncProxy();
+  }
+  __syncthreads();
   WaitForInputs();
-  // Later tiles have more to read, so they start first.
-  const QueryTile tile = FindSpanTile(rows, group, kQueries, (gridDim.x - 1 - blockIdx.x) / args.kv_heads);
-  if (tile.count <= 0) return;
-  const int32_t* page_ids = rows.PagesOf(rows.sequences[tile.span.first_row]);
-  const int end = tile.Position(kQueries) + 1;
-  const int first_page = WindowStart(tile.Position(0), args.window) / kPageSize;
-  const Tile<kWidth> stages = {SharedAddress(prefill_memory)};
-  Order order(first_page, (end - 1) / kPageSize, prefill_memory + kStages * kStageRows * stages.kRowBytes);
-
-  struct Source {
-    int id;
-    int tokens;
-  };
-  const auto source_of = [&](int step) -> Source {
-    const int page = order.FirstPage(step) + warp / 2 * Order::kPageStep;
-    if (step >= order.steps() || page < first_page || page * kPageSize >= end) return {0, 0};
-    return {page_ids[page], end - page * kPageSize};
-  };
-  const auto fetch = [&](int step, const Source& source) {
-    if (step < order.steps()) {
-      CopyPageAsync(stages.From(step % kStages * kStageRows + warp * kPageSize),
-                    KeysOf(args, source.id, kv_head) + warp % 2 * kPageSize * kWidth, source.tokens);
-    }
-    CommitCopies();
-  };
-  static_assert(kStages == 3);
-  const Source first_sources[] = {source_of(0), source_of(1)};
-  Source source = source_of(2);
-  fetch(0, first_sources[0]);
-  fetch(1, first_sources[1]);
-
-  const int first_query = warp * kWarpRows + threadIdx.x % kWarpSize / 4;
-  uint32_t queries[kWidth / 16][4];
-  Visible visible;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = first_query + 8 * half;
-    visible.last[half] = tile.Position(query);
-    visible.first[half] = WindowStart(visible.last[half], args.window);
-    const auto* pairs =
-        reinterpret_cast<const uint32_t*>(HeadOf(args, tile.Row(query), kv_head * group + tile.Head(query)));
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) queries[i / 2][i % 2 * 2 + half] = pairs[i * 4 + threadIdx.x % 4];
-  }
-
-  for (int step = 0; step < order.steps(); ++step) {
-    WaitForCopies<1>();
-    __syncthreads();
-    fetch(step + 2, source);
-    source = source_of(step + 3);
-    if (warp * kWarpRows < tile.count) {
-      order.Attend(step, queries, stages.From(step % kStages * kStageRows), visible, __fmul_rn(args.scale, kLog2E));
-    }
-  }
-
-  const RunningOutput<kWidth>& output = order.Finish();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (const int query = first_query + 8 * half; query < tile.count) {
-      const int head = kv_head * group + tile.Head(query);
-      output.Finish(half, SinkOf(args.sinks, head),
-                    static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride + head * kWidth);
-    }
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupSize, 0);
+  if (warpgroup == 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    Load(cache, rows, args, queue, memory);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    Attender<kWidth>(args, memory, warpgroup == 2).Run();
   }
 }
 
-template <int kWidth, template <int> typename Order>
+template <int kWidth>
 void LaunchPrefill(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  const int64_t blocks = CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads;
-  constexpr int kBytes = kStages * kStageRows * Tile<kWidth>::kRowBytes + Order<kWidth>::kSharedBytes;
-  Launch(context, "attend_spans", PrefillKernel<kWidth, Order<kWidth>>, {Blocks(blocks), kThreads, kBytes}, rows, args);
+  using Ring = PageRing<kWidth>;
+  // Axes: a panel's columns, a group's rows, panels, groups. One box is a head's keys in one page, or its values.
+  const auto groups = static_cast<cuuint64_t>(args.cache.rows * args.cache.cols / (kGroupRows * kWidth));
+  const cuuint64_t sizes[] = {kTileInputs, kGroupRows, kWidth / kTileInputs, groups};
+  const cuuint64_t strides[] = {kWidth * sizeof(Bf16), kTileRowBytes, Ring::kGroupBytes};
+  const cuuint32_t box[] = {kTileInputs, kGroupRows, kWidth / kTileInputs, kPageSize / kGroupRows};
+  CUtensorMap cache;
+  if (!EncodeTensorMap(context, {args.cache.data, false, sizes, strides, box}, cache)) return;
+  const auto items = static_cast<int>(CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads);
+  Launch(context, "attend_spans", PrefillKernel<kWidth>,
+         {Blocks(std::min(items, context.multiprocessors())), kThreads, sizeof(Memory<kWidth>)}, cache, rows, args,
+         {items, context.counters()});
 }
 
 }  // namespace
 
-void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  const int first_row = rows.share_sequences ? 0 : rows.decode_rows;
-  const int64_t values = (rows.rows - first_row) * args.qkv.cols;
-  Launch(context, "append_ahead", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
-         {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
-}
-
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  const bool wide = args.head_dim == 128;
-  const auto launch = context.deterministic() ? (wide ? LaunchPrefill<128, AsInDecode> : LaunchPrefill<64, AsInDecode>)
-                                              : (wide ? LaunchPrefill<128, InOrder> : LaunchPrefill<64, InOrder>);
-  launch(context, rows, args);
+  if (rows.span_count > 0) (args.head_dim == 128 ? LaunchPrefill<128> : LaunchPrefill<64>)(context, rows, args);
 }
 
 }  // namespace moiety::cuda

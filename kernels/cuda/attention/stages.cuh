@@ -74,11 +74,12 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
 
 // Grouped-query attention on tensor cores, for heads of 64 or 128 in aligned views. AppendAhead first appends the
 // prefill rows' keys and values to the cache. AttendDecodeRows appends its rows' own, except that decode rows that
-// share sequences are appended ahead too. AttendSpans attends for prefill rows, and in deterministic mode gives the
-// same bits as decoding.
+// share sequences are appended ahead too. The last two attend for prefill rows: AttendSpans is faster, and
+// AttendSpansInDecodeOrder gives the same bits as decoding.
 void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
+void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 
 // Grouped-query attention for any shape.
 void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionArgs& args);

@@ -66,6 +66,12 @@ __device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from,
   }
 }
 
+// The same registers, as the one array that wgmma takes.
+template <int kCount>
+__device__ __forceinline__ auto& Flat(float (&values)[kCount][4]) {
+  return reinterpret_cast<float(&)[4 * kCount]>(values);
+}
+
 // The first and last positions that each of a thread's two queries may attend to.
 struct Visible {
   int first[2];
@@ -89,7 +95,7 @@ template <int kCount>
 __device__ __forceinline__ float RowMax(const float (&scores)[kCount][4], int half) {
   float max = -INFINITY;
 #pragma unroll
-  for (const auto& four : scores) max = fmaxf(max, fmaxf(four[2 * half], four[2 * half + 1]));
+  for (int n = 0; n < kCount; ++n) max = fmaxf(max, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
   return WarpMax<4>(max);
 }
 
@@ -101,10 +107,11 @@ struct RunningOutput {
   float sum[2] = {};                    // Over this thread's columns of the scores, until SumLanes.
   float values[kWidth / 8][4] = {};
 
-  // Replaces scores, whose maximum for each query is `highest`, with their softmax weights, and rescales each query's
-  // earlier outputs to its new maximum. A query that sees none of these positions is left exactly as it was.
+  // Replaces scores, whose maximum for each query is `highest`, with their softmax weights. Returns the factor by which
+  // Rescale must multiply each query's earlier outputs. A query that sees none of these positions is left exactly as it
+  // was.
   template <int kCount>
-  __device__ __forceinline__ void Weigh(float (&scores)[kCount][4], const float (&highest)[2], float scale) {
+  __device__ __forceinline__ float2 Exponentiate(float (&scores)[kCount][4], const float (&highest)[2], float scale) {
     float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -113,19 +120,29 @@ struct RunningOutput {
       max[half] = raised;
       float added = 0;
 #pragma unroll
-      for (auto& four : scores) {
+      for (int n = 0; n < kCount; ++n) {
+        float(&four)[4] = scores[n];
         four[2 * half] = Exp2(fmaf(four[2 * half], scale, -raised));
         four[2 * half + 1] = Exp2(fmaf(four[2 * half + 1], scale, -raised));
         added += four[2 * half] + four[2 * half + 1];
       }
       sum[half] = fmaf(sum[half], decay[half], added);
     }
-    if (__all_sync(kAllLanes, decay[0] == 1 && decay[1] == 1)) return;
+    return {decay[0], decay[1]};
+  }
+
+  __device__ __forceinline__ void Rescale(float2 decay) {
+    if (__all_sync(kAllLanes, decay.x == 1 && decay.y == 1)) return;
 #pragma unroll
-    for (auto& four : values) {
+    for (int n = 0; n < kWidth / 8; ++n) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] = __fmul_rn(four[i], decay[i / 2]);
+      for (int i = 0; i < 4; ++i) values[n][i] = __fmul_rn(values[n][i], i < 2 ? decay.x : decay.y);
     }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void Weigh(float (&scores)[kCount][4], const float (&highest)[2], float scale) {
+    Rescale(Exponentiate(scores, highest, scale));
   }
 
   // Adds weights [16, 16] times the first kWidth columns of `page`.

@@ -1,0 +1,37 @@
+// Normalises and rotates the heads of grouped-query attention, and appends keys and values to the KV cache.
+#include "kernels/cuda/attention/heads.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// Takes the rows from `first_row` on, with a few lanes for each head (see heads.cuh). The queries of prefill rows are
+// rewritten in place. Those of decode rows are left alone, since the decode kernel prepares them itself.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, AttentionArgs args, int first_row) {
+  LaunchDependents();
+  const int row_heads = args.heads + 2 * args.kv_heads;
+  const int index = blockIdx.x * (kThreads / HeadChunks<kWidth>::kLanes) + threadIdx.x / HeadChunks<kWidth>::kLanes;
+  const int wanted_row = first_row + index / row_heads;
+  const int row = min(wanted_row, rows.rows - 1);
+  const int head = index % row_heads;
+  WaitForInputs();
+  const int sequence = rows.sequences[row];
+  const int position = sequence < 0 ? 0 : rows.positions[row];
+  const int page = sequence < 0 ? 0 : rows.PagesOf(sequence)[position / kPageSize];
+  const HeadChunks<kWidth> chunks = PrepareHead<kWidth>(args, row, head, position);
+  if (row != wanted_row || sequence < 0 || (head < args.heads && row < rows.decode_rows)) return;
+  chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
+}
+
+}  // namespace
+
+void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
+  const int first_row = rows.share_sequences ? 0 : rows.decode_rows;
+  const int64_t values = (rows.rows - first_row) * args.qkv.cols;
+  Launch(context, "append_ahead", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
+         {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
+}
+
+}  // namespace moiety::cuda
