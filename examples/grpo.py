@@ -1,7 +1,7 @@
 """Reinforcement learning with TRL's GRPOTrainer, unmodified, sampling from Moiety.
 
 The bundled model gives about a fifth of its answers in French, and this rewards it for correct French ones.
-Each step pushes the adapter, and records how far the engine's log-probabilities are from the trainer's.
+Each step pushes the adapter, and TRL logs how far the engine's log-probabilities are from the trainer's.
 
     python examples/grpo.py --output build/grpo
 """
@@ -10,7 +10,6 @@ import argparse
 import copy
 import json
 import random
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -32,25 +31,19 @@ LORA = peft.LoraConfig(
     target_modules=["layers.2.self_attn.o_proj"],
     target_parameters=["layers.2.mlp.experts.down_proj"],
 )
+# The keys of history.json, and their names in TRL's log.
+METRICS = {"reward": "reward", "mean_gap": "sampling/sampling_logp_difference/mean", "bfloat16_gap": "bfloat16_gap"}
 
 
 def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, float]]:
     """Returns the reward and the agreement of each step."""
-    rollouts = moiety.trl.rollout_func(engine)
-    history: list[dict[str, float]] = []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bundled.MODEL)
 
-    def checked_rollouts(prompts: list[str], trainer: Any) -> moiety.trl.Rollout:
-        rollout = rollouts(prompts, trainer)
-        history.append(moiety.trl.agreement(trainer.model, rollout)._asdict())
+    def reward(completions: list[str], answer: list[str], log_metric: Any, **batch: Any) -> list[float]:
         if args.dtype == "bfloat16":
-            history[-1]["bfloat16_gap"] = bfloat16_gap(trainer.model, rollout)
-        return rollout
-
-    def reward(completions: list[str], answer: list[str], **_: Any) -> list[float]:
-        rewards = [float(given == wanted) for given, wanted in zip(completions, answer, strict=True)]
-        history[-1]["reward"] = statistics.mean(rewards)
-        print(f"step {len(history):3}  " + "  ".join(f"{key} {value:.6g}" for key, value in history[-1].items()))
-        return rewards
+            prompts = tokenizer(batch["prompts"]).input_ids
+            log_metric("bfloat16_gap", bfloat16_gap(trainer.model, prompts, batch["completion_ids"]))
+        return [float(given == wanted) for given, wanted in zip(completions, answer, strict=True)]
 
     rng = random.Random(0)
     problems = [task.draw(rng) for _ in range(1000)]
@@ -65,27 +58,29 @@ def train(engine: moiety.Client, args: argparse.Namespace) -> list[dict[str, flo
         bf16=False,
         gradient_checkpointing=False,
         save_strategy="no",
-        logging_strategy="no",
+        logging_steps=1,
         disable_tqdm=True,
         report_to="none",
     )
-    trl.GRPOTrainer(
-        model=transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.float32),
-        processing_class=transformers.AutoTokenizer.from_pretrained(bundled.MODEL),
-        train_dataset=datasets.Dataset.from_list([{"prompt": p.question, "answer": p.french} for p in problems]),
-        peft_config=LORA,
-        reward_funcs=reward,
-        rollout_func=checked_rollouts,
-        callbacks=[rollouts],
-        args=config,
-    ).train()
-    return history
+    dataset = datasets.Dataset.from_list([{"prompt": p.question, "answer": p.french} for p in problems])
+    trainer = trl.GRPOTrainer(
+        load_base(torch.float32), reward, config, dataset, processing_class=tokenizer, peft_config=LORA
+    )
+    moiety.trl.attach(trainer, engine)
+    trainer.train()
+    steps = [entry for entry in trainer.state.log_history if "reward" in entry]
+    return [{name: entry[key] for name, key in METRICS.items() if key in entry} for entry in steps]
 
 
-def bfloat16_gap(model: Any, rollout: moiety.trl.Rollout) -> float:
+def load_base(dtype: Any) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=dtype)
+
+
+def bfloat16_gap(model: Any, prompts: list[list[int]], completions: list[list[int]]) -> float:
     """The yardstick for a BF16 engine: how far transformers itself moves when it runs these weights in BF16."""
-    exact = rollout | {"logprobs": moiety.trl.score(model, rollout)}
-    base = transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.bfloat16).to(model.device)
+    exact = moiety.trl.Rollout(prompt_ids=prompts, completion_ids=completions, logprobs=[])
+    exact["logprobs"] = moiety.trl.score(model, exact)
+    base = load_base(torch.bfloat16).to(model.device)
     rounded = peft.get_peft_model(base, copy.deepcopy(LORA), autocast_adapter_dtype=False)
     peft.set_peft_model_state_dict(rounded, peft.get_peft_model_state_dict(model))
     return moiety.trl.agreement(rounded, exact).mean_gap
@@ -100,8 +95,7 @@ def plot(history: list[dict[str, float]], path: Path) -> None:
     for key, label in (("mean_gap", "Moiety"), ("bfloat16_gap", "transformers in BF16")):
         if key in history[0]:
             right.semilogy(steps, [step[key] for step in history], label=label)
-    title = f"Against the FP32 trainer (Pearson ≥ {min(step['pearson'] for step in history):.6f})"
-    right.set(title=title, xlabel="step", ylabel="mean gap in log-probability")
+    right.set(title="Against the FP32 trainer", xlabel="step", ylabel="mean gap in log-probability")
     right.legend()
     for axes in (left, right):
         axes.locator_params("x", integer=True)

@@ -127,7 +127,8 @@ def roll_out_with_fsdp1(client, folder):
         trainer.callback_handler.callbacks = []
         trainer.model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
         trainer.accelerator = mock.Mock(num_processes=2, unwrap_model=lambda wrapper: wrapper.module)
-        with mock.patch.multiple(moiety.trl, _tokenize=lambda *_: [], _fields=lambda _: {}):
+        no_prompts = mock.patch("moiety.trl.hook._tokenize", return_value=[])
+        with no_prompts, mock.patch("moiety.trl.policy.request_fields", return_value={}):
             moiety.trl.rollout_func(client, adapter="fsdp1")([], trainer)
         [sample] = client.generate([PROMPT], adapter=adapter, max_tokens=1, prompt_logprobs=0)
         assert sample.prompt_logprobs[1:] == pytest.approx(scores, abs=CPU_TOLERANCE)

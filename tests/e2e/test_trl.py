@@ -1,7 +1,9 @@
-"""TRL's GRPOTrainer, unmodified, on the bundled model."""
+"""What `attach` and `rollout_func` share: pushes and policy checks. TRL is unmodified, and trains the bundled model."""
 
+import copy
 import itertools
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -23,6 +25,14 @@ from rig.quantised import quantised_model
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
+import trl_tools  # noqa: E402
+from trl_tools import CONTEXT, PROMPTS, assert_serves, build_trainer  # noqa: E402
+
+server = pytest.fixture(trl_tools.shared_server, scope="module", name="server")
+engine = pytest.fixture(trl_tools.fresh_client, name="engine")
+
+both_ways = pytest.mark.parametrize("way", ["attach", "rollout_func"])
+
 
 def test_the_example_learns_and_agrees_at_every_step(device, tmp_path, show):
     command = [sys.executable, ROOT / "examples" / "grpo.py", "--output", tmp_path, "--device", device, "--steps", "12"]
@@ -30,8 +40,8 @@ def test_the_example_learns_and_agrees_at_every_step(device, tmp_path, show):
     history = json.loads((tmp_path / "history.json").read_text())
 
     first, last = (statistics.mean(step["reward"] for step in part) for part in (history[:2], history[-2:]))
-    gap, pearson = max(step["mean_gap"] for step in history), min(step["pearson"] for step in history)
-    show(f"reward {first:.2f} to {last:.2f}; largest mean gap {gap:.1e}; least Pearson correlation {pearson:.6f}")
+    gap = max(step["mean_gap"] for step in history)
+    show(f"reward {first:.2f} to {last:.2f}; largest mean gap {gap:.1e}")
     assert last > first + 0.3
     assert all(step["mean_gap"] < (1e-3 if device == "cpu" else 2 * step["bfloat16_gap"]) for step in history), history
     assert (tmp_path / "grpo.png").stat().st_size > 0
@@ -102,92 +112,96 @@ def test_evaluation_after_training_uses_the_weights_that_were_loaded(tmp_path):
     assert len(gaps) == 6 and max(gaps) < 1e-5, gaps
 
 
-PROMPTS = ["Sort two one six. Count", "Reverse cat dog owl. Sort", "What is two plus one? Reverse", "Count"]
-
-
-def grpo(folder, rollouts, model=None, *, lora=True, steps=2, callbacks=None, **fields):
-    """A trainer whose rewards are arbitrary, so that every step changes its weights."""
-    ticks = itertools.count()
-    settings = dict(max_steps=steps, per_device_train_batch_size=32, num_generations=8, max_completion_length=12)
-    settings |= dict(learning_rate=2e-2 if lora else 1e-3, use_cpu=True, bf16=False, gradient_checkpointing=False)
-    settings |= dict(save_strategy="no", report_to="none", disable_tqdm=True)
-    return trl.GRPOTrainer(
-        model=model or load_model(bundled.MODEL),
-        processing_class=transformers.AutoTokenizer.from_pretrained(bundled.MODEL),
-        train_dataset=datasets.Dataset.from_list([{"prompt": prompt} for prompt in PROMPTS]),
-        peft_config=peft.LoraConfig(lora_alpha=64, target_modules=["o_proj"]) if lora else None,
-        reward_funcs=lambda completions, **_: [float(next(ticks) % 3) for _ in completions],
-        rollout_func=rollouts,
-        callbacks=callbacks,
-        args=trl.GRPOConfig(str(folder), **settings | fields),
-    )
+def grpo(way, folder, engine, model=None, *, options=None, **fields):
+    if way == "attach":
+        return moiety.trl.attach(build_trainer(folder, model, **fields), engine, **options or {})
+    rollouts = moiety.trl.rollout_func(engine, **options or {})
+    return build_trainer(folder, model, keywords=dict(rollout_func=rollouts, callbacks=[rollouts]), **fields)
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_the_engine_has_the_final_weights_after_training(lora, tmp_path):
-    with serve(bundled.MODEL) as engine:
-        trainer = grpo(tmp_path, moiety.trl.rollout_func(engine), lora=lora)
-        trainer.train()
-        assert_serves_step_two(engine, trainer, lora)
+def test_the_rollout_function_pushes_the_final_weights_though_it_is_not_listed_as_a_callback(lora, engine, tmp_path):
+    trainer = build_trainer(tmp_path, lora=lora, keywords=dict(rollout_func=moiety.trl.rollout_func(engine)))
+    trainer.train()
+    assert_serves(engine, trainer, step=2)
 
 
+@both_ways
 @pytest.mark.parametrize("lora", [True, False])
-def test_the_engine_has_the_final_weights_after_a_resumed_run_without_a_rollout(lora, tmp_path):
-    with serve(bundled.MODEL) as engine:
-        first = grpo(tmp_path, moiety.trl.rollout_func(engine), lora=lora, save_strategy="steps", save_steps=2)
-        first.train()
-        rollouts = moiety.trl.rollout_func(engine)
-        for trainer in (first, grpo(tmp_path, rollouts, lora=lora, callbacks=[rollouts])):
-            if lora:
-                engine.unload_adapter("policy")
-            else:
-                engine.push_weights(bundled.MODEL, version=0)
-            generated = engine.status().generated_tokens
-            trainer.train(resume_from_checkpoint=True)
-            assert engine.status().generated_tokens == generated
-            assert_serves_step_two(engine, trainer, lora)
+def test_the_engine_has_the_final_weights_even_after_a_resumed_run_without_a_rollout(way, lora, engine, tmp_path):
+    first = grpo(way, tmp_path, engine, lora=lora, save_strategy="steps", save_steps=2)
+    first.train()
+    assert_serves(engine, first, step=2)
+    for trainer in (first, grpo(way, tmp_path, engine, lora=lora)):
+        if lora:
+            engine.unload_adapter("policy")
+        else:
+            engine.push_weights(bundled.MODEL, version=0)
+        generated = engine.status().generated_tokens
+        trainer.train(resume_from_checkpoint=True)
+        assert engine.status().generated_tokens == generated
+        assert_serves(engine, trainer, step=2)
 
 
-def assert_serves_step_two(engine, trainer, lora):
-    samples = engine.generate(PROMPTS, adapter="policy" if lora else None, max_tokens=12, seed=0)
-    assert {span.adapter if lora else span.base for sample in samples for span in sample.versions} == {2}
-    columns = zip(*((sample.prompt_token_ids, sample.token_ids, sample.logprobs) for sample in samples), strict=True)
-    rollout = dict(zip(("prompt_ids", "completion_ids", "logprobs"), columns, strict=True))
-    assert moiety.trl.agreement(trainer.model, rollout).mean_gap < 1e-4
+@both_ways
+def test_training_stops_on_another_base_unless_that_is_on_purpose(way, engine, tmp_path):
+    engine.push_weights({"lm_head.weight": load_model(bundled.MODEL).lm_head.weight.roll(1, 0)}, partial=True)
+    generated = engine.status().generated_tokens
+    with pytest.raises(moiety.Error, match="base weights are not the engine's"):
+        grpo(way, tmp_path, engine).train()
+    assert engine.status().generated_tokens == generated
+    assert grpo(way, tmp_path, engine, options=dict(allow_mismatch=True), max_steps=1).train().global_step == 1
+    with pytest.raises(moiety.Error, match="log-probabilities are"):
+        grpo(way, tmp_path, engine, options=dict(allow_mismatch=True, max_gap=0.5)).train()
 
 
-def test_training_stops_on_another_base_unless_that_is_on_purpose(tmp_path):
-    with serve(bundled.MODEL, "single", "--load-format", "dummy") as engine:
-        with pytest.raises(moiety.Error, match="base weights are not the engine's"):
-            grpo(tmp_path, moiety.trl.rollout_func(engine)).train()
-        assert engine.status().generated_tokens == 0
-        assert grpo(tmp_path, moiety.trl.rollout_func(engine, allow_mismatch=True), steps=1).train().global_step == 1
-        with pytest.raises(moiety.Error, match="log-probabilities are"):
-            grpo(tmp_path, moiety.trl.rollout_func(engine, allow_mismatch=True, max_gap=0.5)).train()
+@both_ways
+@pytest.mark.parametrize("lora", [True, False])
+def test_training_stops_on_another_config(way, lora, engine, tmp_path):
+    model = load_model(bundled.MODEL)
+    model.config.routed_scaling_factor = 2.0
+    with pytest.raises(moiety.Error, match="does not match the engine"):
+        grpo(way, tmp_path, engine, model, lora=lora).train()
 
 
+@both_ways
 @pytest.mark.parametrize("intrusion", ["adapter", "base"])
-def test_training_stops_if_another_run_pushes_under_the_same_version(intrusion, tmp_path):
-    with serve(bundled.MODEL) as engine, moiety.Client(engine.address) as other:
-        generate = engine.generate
+def test_training_stops_if_another_run_pushes_under_the_same_version(way, intrusion, engine, server, tmp_path):
+    generate, norm = engine.generate, load_model(bundled.MODEL).model.norm.weight.detach()
 
-        def overtaken(*prompts, **fields):
-            if intrusion == "adapter":
-                other.push_adapter("policy", bundled.SHOUT_ADAPTER, version=0)
-            else:
-                other.push_weights({"model.norm.weight": norm * 1.001}, partial=True, version=0)
-            return generate(*prompts, **fields)
+    def overtaken(*prompts, **fields):
+        if intrusion == "adapter":
+            server.push_adapter("policy", bundled.SHOUT_ADAPTER, version=0)
+        else:
+            server.push_weights({"model.norm.weight": norm * 1.001}, partial=True, version=0)
+        return generate(*prompts, **fields)
 
-        norm = load_model(bundled.MODEL).model.norm.weight.detach()
-        with mock.patch.object(engine, "generate", overtaken), pytest.raises(moiety.Error, match="other weights"):
-            grpo(tmp_path, moiety.trl.rollout_func(engine)).train()
+    trainer = grpo(way, tmp_path, engine)
+    with mock.patch.object(engine, "generate", overtaken), pytest.raises(moiety.Error, match="other weights"):
+        trainer.train()
 
 
-def test_training_stops_if_the_model_computes_otherwise_than_its_weights_and_config_say(tmp_path):
+@both_ways
+def test_training_stops_if_the_model_computes_otherwise_than_its_weights_and_config_say(way, engine, tmp_path):
     model = load_model(bundled.MODEL)
     model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 0.5)
-    with serve(bundled.MODEL) as engine, pytest.raises(moiety.Error, match="at step 0 the engine's log-prob"):
-        grpo(tmp_path, moiety.trl.rollout_func(engine), model).train()
+    with pytest.raises(moiety.Error, match="at step 0 the engine's log-prob"):
+        grpo(way, tmp_path, engine, model).train()
+
+
+@both_ways
+def test_a_prompt_without_room_is_left_out_of_the_loss(way, engine, tmp_path, caplog):
+    long, nearly = "Count" + " one" * CONTEXT, "Count" + " one" * (CONTEXT - 6)
+    trainer = grpo(way, tmp_path, engine, prompts=[long], per_device_train_batch_size=4, max_steps=1, lora=False)
+    before = copy.deepcopy(trainer.model.state_dict())
+    trainer.train()  # The rewards differ, so there would be a gradient.
+    assert trainer.state.log_history[0]["reward_std"] > 0
+    torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
+    assert str(CONTEXT) in caplog.text
+
+    trainer = grpo(way, tmp_path, engine, prompts=[long, nearly, *PROMPTS[:2]], max_steps=1, lora=False)
+    trainer.train()
+    assert 0 < trainer.state.log_history[0]["grad_norm"] < math.inf
 
 
 @pytest.mark.parametrize("trainer", ["bf16", "nf4"])
@@ -199,4 +213,4 @@ def test_rounding_and_quantisation_pass_the_agreement_check(trainer, tmp_path):
         fields = dict(quantization_config=quantisation, device_map="cpu")
     model = transformers.AutoModelForCausalLM.from_pretrained(bundled.MODEL, dtype=torch.bfloat16, **fields)
     with serve(quantised_model(bundled.MODEL).folder if trainer == "bf16" else bundled.MODEL) as engine:
-        assert grpo(tmp_path, moiety.trl.rollout_func(engine), model).train().global_step == 2
+        assert grpo("attach", tmp_path, engine, model).train().global_step == 2
