@@ -56,6 +56,11 @@ class Tokenizer:
         self._prefix = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
         self._reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - _CHAT_OPTIONS
 
+    @property
+    def backend(self) -> Any:
+        """The transformers tokenizer."""
+        return self._tokenizer
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Text that already starts with its BOS token, as a rendered chat does, gets no second one."""
         _check_unicode(text)

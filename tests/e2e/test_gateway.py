@@ -141,6 +141,46 @@ def test_sampling_fields_and_token_ids_reach_the_engine_and_come_back(api, engin
         assert choice.stop_reason == (sample.token_ids[-1] if sample.finish_reason == "stop" else None)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"logit_bias": {40: 100.0}}, {"presence_penalty": -2.0}, {"frequency_penalty": -2.0}, {"min_tokens": 12}],
+    ids=lambda fields: min(fields),
+)
+def test_bias_penalties_and_min_tokens_are_applied(api, engine, fields):
+    sampling = dict(temperature=3, seed=0, max_tokens=12)
+    [plain], [sample] = (engine.generate([QUESTION], **sampling, **each) for each in ({}, fields))
+    extra = fields | dict(priority=-1, cache_salt=min(fields))
+    reply = api.completions.create(model="tiny", prompt=QUESTION, logprobs=0, **sampling, extra_body=extra)
+    assert reply.choices[0].logprobs.token_logprobs == sample.logprobs != plain.logprobs
+
+
+def test_alternatives_are_the_engines_streamed_or_not(api, engine):
+    sampling = dict(temperature=3, seed=0, max_tokens=12)
+    [sample] = engine.generate([engine.tokenizer.encode_chat(CHAT)], logprobs=4, top_k=3, **sampling)
+    request = dict(model="tiny", messages=CHAT, logprobs=True, top_logprobs=4, extra_body={"top_k": 3}, **sampling)
+    reply = api.chat.completions.create(**request)
+    openai.types.chat.ChatCompletion.model_validate(reply.to_dict())
+    entries = reply.choices[0].logprobs.content
+    assert [[top.logprob for top in entry.top_logprobs] for entry in entries] == [
+        [*row[:3], -9999] for row in sample.top_logprobs
+    ]
+    assert all(entry.token in [top.token for top in entry.top_logprobs] for entry in entries)
+    chunks = api.chat.completions.create(**request, stream=True)
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries
+
+
+def test_a_prompt_that_is_only_scored_may_fill_the_context(api, engine):
+    prompts = [[5] * 512, [1, 77]]
+
+    def score():
+        reply = api.completions.create(model="tiny", prompt=prompts, echo=True, max_tokens=0, logprobs=0, n=2)
+        expected = [sample.prompt_logprobs for sample in engine.score(prompts) for _ in range(2)]
+        assert [choice.logprobs.token_logprobs for choice in reply.choices] == expected
+
+    assert tokens_spent(engine, score) == 0
+    assert api.completions.create(model="tiny", prompt=QUESTION, echo=True, max_tokens=0).choices[0].text == QUESTION
+
+
 def test_chunks_add_up_to_the_whole_and_split_no_character(api, engine):
     request = dict(model="tiny", prompt=QUESTION, logprobs=0, echo=True, **NOISE)
     request["extra_body"] = dict(return_token_ids=True, ignore_eos=True)
@@ -286,13 +326,15 @@ def test_concurrent_streams_stay_apart(api):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"presence_penalty": 0.5}, "presence_penalty is not supported"),
-        ({"logit_bias": {"5": 1}}, "logit_bias is not supported"),
+        ({"best_of": 2}, "best_of is not supported"),
+        ({"logit_bias": {"five": 1}}, "keys of logit_bias"),
+        ({"logit_bias": {"576": 1}}, "logit_bias"),
         ({"temprature": 1}, "did you mean temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"temperature": -1}, "temperature"),
         ({"top_k": 2**40}, "top_k"),
-        ({"logprobs": 1, "temperature": 1}, "logprobs=0 gives"),
+        ({"logprobs": 129}, "logprobs"),
+        ({"logprobs": 128, "n": 4096, "max_tokens": 400}, "alternatives, over the limit"),
         ({"max_tokens": 0}, "except with echo"),
         ({"max_tokens": 512}, "maximum context length is 512"),
         ({"model": ""}, "model"),
@@ -304,12 +346,12 @@ def test_concurrent_streams_stay_apart(api):
         ({"prompt": [576], "echo": True}, "from 0 to 575"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "each part"),
-        ({"messages": CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"messages": CHAT, "tools": [{"type": "function", "function": {"name": "f"}}]}, "no place for tools"),
         ({"messages": CHAT, "chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         ({"messages": CHAT, "chat_template_kwargs": {"messages": []}}, "cannot set messages"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         ({"messages": CHAT, "chat_template_kwargs": {"tokenize": False}}, "tokenize cannot be set"),
-        ({"messages": CHAT, "logprobs": True, "top_logprobs": 5}, "top_logprobs=0 gives"),
+        ({"messages": CHAT, "top_logprobs": 5}, "needs logprobs"),
     ],
 )
 def test_a_bad_field_is_refused_by_name(api, fields, message):
@@ -342,6 +384,7 @@ def test_bad_http_gets_an_error_in_json(api):
 
 def test_every_call_needs_the_callers_own_key(api):
     calls = ["GET /v1/models", "GET /v1/models/tiny", "POST /v1/completions", "POST /v1/chat/completions"]
+    calls += ["POST /tokenize", "POST /detokenize", "GET /tokenizer_info"]
     for call in calls:
         for authorization in (None, "Bearer guess", f"Basic {KEY}", "Bearer é", "Bearer " + "guess" * 500):
             status, reply = raw(api, *call.split(), Authorization=authorization)

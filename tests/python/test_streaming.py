@@ -77,9 +77,11 @@ def gateway_reader(tokenizer, streamed):
     replies, [choice] = Replies(job), job.choices
 
     def read(message):
-        [update] = job.generation.absorb(message)
-        choice.advance(update)
-        assert choice.finish_reason is None and (not streamed or replies.chunk([choice.take()]))
+        updates = job.generation.absorb(message)
+        assert len(updates) == streamed and not job.generation.done
+        for update in updates:
+            choice.advance(update)
+            assert replies.chunk([choice.take()])
 
     return read
 

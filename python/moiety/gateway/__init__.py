@@ -28,6 +28,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         metavar="IP[/BITS]",
         help="without keys, every caller from these addresses is an admin",
     )
+    add("--numeric-ranks", action="store_true", help="in prompt_logprobs, a token outside the top k has the rank k + 1")
     add("--return-sampling-mask", action="store_true", help="in /inference/v1/generate")
     add("--enable-return-routed-experts", action="store_true", help="in /inference/v1/generate")
 

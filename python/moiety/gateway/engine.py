@@ -1,6 +1,6 @@
 """The engine's calls, each with the key of the HTTP caller that it is made for."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 
 from moiety.connection import Connection
 from moiety.gateway.errors import ApiError
@@ -63,22 +63,25 @@ class Caller:
             answer = await self._engine.weights.ListAdapters(request, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
         return {adapter.name: adapter.version for adapter in answer.adapters}
 
-    async def abort(self, ids: Iterable[str]) -> None:
-        with self._engine.errors():
-            await self._engine.stub.Abort(
-                engine_pb2.AbortRequest(ids=ids), metadata=self._metadata, timeout=_TIMEOUT_SECONDS
-            )
-
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Sample], None]:
         """Yields the samples that each response changed. Closing the generator cancels the unfinished ones."""
         call = self._engine.stub.Generate(generation.request, metadata=self._metadata)
+        streamed = False
         try:
             with self._engine.errors():
                 async for response in call:
-                    if samples := generation.absorb(response):
+                    samples = generation.absorb(response)
+                    if generation.done:  # Stop strings may have ended the samples before the engine has.
+                        call.cancel()
+                    elif abort := generation.take_abort():
+                        await self._engine.stub.Abort(abort, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
+                    if samples:
+                        streamed = True
                         yield samples
+                    if generation.done:
+                        break
         finally:
             call.cancel()
         generation.check_complete()
-        if not generation.request.stream:
+        if not streamed:
             yield generation.samples()

@@ -34,3 +34,7 @@ def from_engine(error: Error) -> ApiError:
         return ApiError(message, 503, code="engine_restarted")
     status = _STATUSES.get(error.code, 500)
     return ApiError(error.message, status, param="model" if status == 404 else None, code=_CODES.get(status))
+
+
+def no_such_model(name: str) -> ApiError:
+    return ApiError(f"there is no model {name!r}; /v1/models lists them", 404, param="model", code="model_not_found")

@@ -2,18 +2,16 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import pydantic_core
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from moiety.errors import Error
+from moiety.gateway.body import Json as Json
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.errors import ApiError, from_engine
 from moiety.text import Tokenizer
-
-Json = dict[str, Any]
 
 _log = logging.getLogger("moiety.gateway")
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import AsyncGenerator
 
 from moiety.detokenizer import Detokenizer
-from moiety.errors import Error
+from moiety.gateway.chat_format import chat_format
 from moiety.gateway.choices import Choice, Prompt, Token
 from moiety.gateway.engine import Caller
 from moiety.gateway.errors import ApiError
@@ -19,6 +19,7 @@ _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default.
 # These limits count a prompt once for each of its choices, since each choice holds a copy.
 _MAX_PROMPT_TOKENS = 2**24
 _MAX_PROMPT_SCORES = 2**21
+_MAX_ALTERNATIVES = 2**26  # To all the tokens that a request may generate.
 
 
 class Job:
@@ -35,9 +36,18 @@ class Job:
         self.tokenizer = tokenizer
         self._facts = facts
         self._scored = request.prompt_logprobs  # Alternatives for each prompt token; None if it is not scored.
+        if request.max_tokens == 0:
+            self._scored = self._scored or 0  # The engine generates nothing only if it scores the prompt.
+        # Every request stops at the tokenizer's end token, since a completion's prompt may be a rendered chat.
+        ends = tokenizer.stop_token_ids
+        decoder, new_parser, continues = tokenizer, None, True
         if isinstance(request, ChatRequest):
             self.id = f"chatcmpl-{uuid.uuid4().hex}"
-            self.prompts = [self._checked(self._render(request), "messages")]
+            chat = chat_format(tokenizer)
+            self.prompts = [self._checked(chat.encode(request), "messages")]
+            skip = request.skip_special_tokens
+            decoder, new_parser = chat.reader(request, self.prompts[0].token_ids, skip_special_tokens=skip)
+            ends, continues = [*ends, *chat.end_tokens], bool(request.variables().get("continue_final_message"))
         else:
             self.id = f"cmpl-{uuid.uuid4().hex}"
             if len(request.prompt) * request.n > MAX_CHOICES:
@@ -49,51 +59,35 @@ class Job:
         if isinstance(request, CompletionRequest) and request.echo:
             for prompt, given in zip(self.prompts, request.prompt, strict=True):
                 self._echo(prompt, given, with_tokens=request.logprobs is not None)
-        continues = isinstance(request, CompletionRequest)
         self.choices = [
-            Choice(i, self.prompts[i // request.n], request, tokenizer, continues=continues)
+            Choice(
+                i, self.prompts[i // request.n], request, tokenizer, new_parser and new_parser(), continues=continues
+            )
             for i in range(len(self.prompts) * request.n)
         ]
         self._positions = {f"{self.id}-{i}": i for i in range(len(self.prompts))}  # Of prompts, by request id.
-        # Every request stops at the tokenizer's end token, since a completion's prompt may be a rendered chat.
-        ends = [token for token in tokenizer.stop_token_ids if token not in facts.eos_token_ids]
-        token_ids = [ChatPrompt(prompt.token_ids, ends) for prompt in self.prompts]
-        stream = request.stream or bool(request.stop)  # Stop strings are found here, as the tokens arrive.
-        self.generation = Generation(token_ids, self._fields(adapter), lambda: tokenizer, stream=stream)
+        ends = [token for token in ends if token not in facts.eos_token_ids]
+        self.generation = Generation(
+            [ChatPrompt(prompt.token_ids, ends) for prompt in self.prompts],
+            self._fields(adapter),
+            lambda: decoder,
+            stream=request.stream,
+            continues=continues,
+        )
 
     async def run(self, caller: Caller) -> AsyncGenerator[list[Choice], None]:
-        """Yields the choices that have grown. A prompt is aborted once stop strings have ended all its samples."""
+        """Yields the choices that have grown."""
         n = self.request.n
-        unfinished = dict.fromkeys(self._positions, n)
+        copies = n if self.request.max_tokens == 0 else 1  # The engine scores a prompt once for all its choices.
         async with contextlib.aclosing(caller.generate(self.generation)) as batches:
             async for samples in batches:
-                grown, ended = [], []
+                grown = []
                 for sample in samples:
-                    name = str(sample.id)
-                    choice = self.choices[self._positions[name] * n + sample.index]
-                    if choice.finish_reason is not None:
-                        continue
-                    choice.advance(sample)
-                    grown.append(choice)
-                    unfinished[name] -= choice.finish_reason is not None
-                    if not unfinished[name]:
-                        del unfinished[name]
-                        ended.append(name)
-                if ended and unfinished and self.request.stop:
-                    await caller.abort(ended)
-                if not unfinished:
-                    await batches.aclose()
+                    first = self._positions[str(sample.id)] * n + sample.index
+                    for choice in self.choices[first : first + copies]:
+                        choice.advance(sample)
+                        grown.append(choice)
                 yield grown
-
-    def _render(self, request: ChatRequest) -> list[int]:
-        messages = [message.for_template() for message in request.messages]
-        if "chat_template" in request.chat_template_kwargs:  # A template is a program, which no caller may supply.
-            raise ApiError("chat_template_kwargs cannot set chat_template", param="chat_template_kwargs")
-        variables = {**request.chat_template_kwargs, "add_generation_prompt": request.add_generation_prompt}
-        try:
-            return self.tokenizer.encode_chat(messages, **variables)
-        except Error as error:
-            raise ApiError(error.message, param="messages") from None
 
     def _encode(self, request: CompletionRequest, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
@@ -101,7 +95,8 @@ class Job:
         return self.tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)
 
     def _checked(self, token_ids: list[int], param: str) -> Prompt:
-        limit, vocabulary, wanted = self._facts.max_model_len, self._facts.vocab_size, self.request.max_tokens or 1
+        limit, vocabulary, wanted = self._facts.max_model_len, self._facts.vocab_size, self.request.max_tokens
+        wanted = 1 if wanted is None else wanted
         if not token_ids:
             raise ApiError("the prompt has no tokens", param=param)
         if len(token_ids) + wanted > limit:
@@ -119,6 +114,12 @@ class Job:
         limit = _MAX_PROMPT_TOKENS if self._scored is None else _MAX_PROMPT_SCORES // (1 + self._scored)
         if total > limit:
             raise ApiError(f"prompt tokens times n come to {total}, over the limit of {limit}; split the request")
+        total = len(self.prompts) * self.request.n * self._max_tokens() * (self.request.alternatives or 0)
+        if total > _MAX_ALTERNATIVES:
+            raise ApiError(
+                f"the choices may come to {total} alternatives, over the limit of {_MAX_ALTERNATIVES}; "
+                "lower max_tokens or split the request"
+            )
 
     def _echo(self, prompt: Prompt, given: str | list[int], *, with_tokens: bool) -> None:
         skip = self.request.skip_special_tokens
@@ -131,17 +132,23 @@ class Job:
             # Do not count what the tokenizer added and the echoed text lacks: a special token, or a first space.
             offset += next((len(form) for form in (piece, piece.removeprefix(" ")) if text.startswith(form, offset)), 0)
 
+    def _max_tokens(self) -> int:
+        if self.request.max_tokens is not None:
+            return self.request.max_tokens
+        room = self._facts.max_model_len - max(len(prompt.token_ids) for prompt in self.prompts)
+        return min(_DEFAULT_COMPLETION_TOKENS, room) if isinstance(self.request, CompletionRequest) else room
+
     def _fields(self, adapter: str | None) -> RequestFields:
-        request, max_tokens = self.request, self.request.max_tokens
-        if max_tokens is None and isinstance(request, CompletionRequest):
-            room = self._facts.max_model_len - max(len(prompt.token_ids) for prompt in self.prompts)
-            max_tokens = min(_DEFAULT_COMPLETION_TOKENS, room)
+        request = self.request
         fields = fields_set_on(request)
-        fields.pop("logprobs", None)
-        fields["logit_bias"] = {int(token): bias for token, bias in (fields.get("logit_bias") or {}).items()}
         fields["id"] = list(self._positions)
         fields["adapter"] = adapter
-        fields["max_tokens"] = 1 if max_tokens == 0 else max_tokens
+        fields["max_tokens"] = self._max_tokens()
+        fields["n"] = 1 if request.max_tokens == 0 else request.n
         fields["seed"] = None if request.seed is None else request.seed % 2**64
+        fields["logprobs"] = request.alternatives or 0
         fields["prompt_logprobs"] = self._scored
+        fields["stop"] = request.stop
+        fields["include_stop_str_in_output"] = request.include_stop_str_in_output
+        fields["skip_special_tokens"] = request.skip_special_tokens
         return fields

@@ -1,4 +1,4 @@
-"""The HTTP endpoints."""
+"""OpenAI's endpoints."""
 
 import asyncio
 import contextlib
@@ -9,16 +9,22 @@ from aiohttp import web
 
 from moiety.errors import Error
 from moiety.gateway import schema
+from moiety.gateway.chat_format import chat_format
 from moiety.gateway.engine import Caller, Engine
-from moiety.gateway.errors import ApiError, from_engine
+from moiety.gateway.errors import ApiError, from_engine, no_such_model
 from moiety.gateway.http import Gateway, Json, errors_as_json, event, explained, json_response
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Replies
+from moiety.gateway.tokenizer_routes import TokenizerRoutes
 from moiety.text import Tokenizer
 
 
 class Routes:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, name: str, max_body_bytes: int) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, name: str, max_body_bytes: int, *, numeric_ranks: bool
+    ) -> None:
+        chat_format(tokenizer)  # So that a broken response template stops the gateway at its start.
+        self._numeric_ranks = numeric_ranks
         self.gateway = Gateway(engine, tokenizer, name, max_body_bytes)
         self._created = int(time.time())
 
@@ -29,6 +35,7 @@ class Routes:
         application.router.add_get("/v1/models/{name:.+}", self._model)
         application.router.add_post("/v1/completions", self._completions)
         application.router.add_post("/v1/chat/completions", self._chat)
+        TokenizerRoutes(self.gateway).add_to(application)
         return application
 
     async def _health(self, http: web.Request) -> web.Response:
@@ -48,7 +55,7 @@ class Routes:
         for card in await self._cards(self.gateway.caller(http)):
             if card["id"] == name:
                 return json_response(card)
-        raise ApiError(f"there is no model {name!r}; /v1/models lists them", 404, param="model", code="model_not_found")
+        raise no_such_model(name)
 
     async def _cards(self, caller: Caller) -> list[Json]:
         status = await caller.status()
@@ -76,18 +83,19 @@ class Routes:
         await caller.status()  # Has the engine check the caller's key before the body is read.
         request: Any = await asyncio.to_thread(schema.parse, kind, await self.gateway.body(http))
         adapter = await self.gateway.adapter_for(caller, request.model)
+        request.model = request.model or self.gateway.name
         job = await asyncio.to_thread(Job, request, adapter, self.gateway.tokenizer, self.gateway.engine.facts)
+        replies = Replies(job, numeric_ranks=self._numeric_ranks)
         if job.request.stream:
-            return await _stream(http, job, caller)
+            return await _stream(http, job, replies, caller)
         async with contextlib.aclosing(job.run(caller)) as progress:
             async for _ in progress:
                 pass
-        return json_response(await asyncio.to_thread(Replies(job).whole))
+        return json_response(await asyncio.to_thread(replies.whole))
 
 
-async def _stream(http: web.Request, job: Job, caller: Caller) -> web.StreamResponse:
+async def _stream(http: web.Request, job: Job, replies: Replies, caller: Caller) -> web.StreamResponse:
     """Sends the headers only with the first token, so that a refusal before it gets its own HTTP status."""
-    replies = Replies(job)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
     with contextlib.suppress(ConnectionError):  # The client has left.
         try:

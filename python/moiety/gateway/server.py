@@ -64,7 +64,7 @@ async def serve(client: Client, args: argparse.Namespace, engine_has_ended: Call
         name = args.served_model_name or args.model or engine.facts.model
         if any(adapter.name == name for adapter in client.list_adapters()):
             raise Error(f"an adapter is called {name!r} too; choose another --served-model-name")
-        routes = Routes(engine, client.tokenizer, name, args.max_body_bytes)
+        routes = Routes(engine, client.tokenizer, name, args.max_body_bytes, numeric_ranks=args.numeric_ranks)
         application = routes.application()
         vllm.add_to(application, routes.gateway, client.connection, args)
         runner = web.AppRunner(
