@@ -12,14 +12,14 @@ from pydantic import Field
 
 from moiety.client import Client
 from moiety.errors import Error
-from moiety.gateway import schema
+from moiety.gateway.body import Body, parse
 from moiety.gateway.errors import ApiError
 from moiety.gateway.http import Gateway, Json, json_response
 from moiety.gateway.vllm.admins import Admins
 from moiety.gateway.vllm.load_root import LoadRoot
 
 _Text = Annotated[str, Field(min_length=1, max_length=4096)]
-_Body = TypeVar("_Body", bound=schema.Body)
+_Body = TypeVar("_Body", bound=Body)
 
 _NO_TRANSFER = (
     "Moiety does not join vLLM's NCCL weight transfer; load a folder with /v1/load_lora_adapter or /update_weights, "
@@ -36,7 +36,7 @@ _ABSENT = {
 }
 
 
-class _Adapter(schema.Body):
+class _Adapter(Body):
     lora_name: _Text
 
 
@@ -45,18 +45,18 @@ class _AdapterFolder(_Adapter):
     load_inplace: bool = False
 
 
-class _Weights(schema.Body):
+class _Weights(Body):
     weight_dir: _Text | None = None
     update_info: Any = None
 
 
-class _ArealWeights(schema.Body):
+class _ArealWeights(Body):
     model_path: _Text
     load_format: Literal["auto"] = "auto"
     abort_all_requests: bool = False  # AReaL's own server aborts them whatever this says.
 
 
-class _Abort(schema.Body):
+class _Abort(Body):
     request_ids: list[str] = []
 
 
@@ -96,7 +96,7 @@ class Control:
         return handle
 
     async def _parse(self, kind: type[_Body], http: web.Request) -> _Body:
-        return schema.parse(kind, await self._gateway.body(http))
+        return parse(kind, await self._gateway.body(http))
 
     async def _pause(self, http: web.Request, client: Client) -> Json:
         _check_query(http, "mode", "clear_cache", "wait_for_inflight_requests")
