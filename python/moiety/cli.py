@@ -12,11 +12,12 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from moiety import demo, gateway, request_schema, serve, watch
+from moiety import batch, demo, gateway, request_schema, serve, watch
 from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.detokenizer import Detokenizer
 from moiety.errors import Error, did_you_mean
 from moiety.launcher import launch
+from moiety.text_lines import text_lines
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser().parse_args(words)
         if args.command == "demo":
             demo.run(args.ranks, ["--device", args.device, *shlex.split(args.engine_args)])
+        elif args.run is _generate and batch.is_requested(args):
+            return batch.run(args, _generate_fields(args), lambda: _connect(args))
         else:
             with _connect(args) as client:
                 args.run(client, args)
@@ -80,21 +83,15 @@ def _connect(args: argparse.Namespace) -> Client:
     return Client(args.address, **options)
 
 
-def _lines_of_standard_input() -> list[str]:
-    """The lines that are not blank. Only LF, CRLF and CR end one, although `str.splitlines` knows more endings."""
-    advice = "standard input is not UTF-8 text; convert it with `iconv -f ENCODING -t UTF-8`"
-    try:
-        lines = [line.decode("utf-8-sig") for line in sys.stdin.buffer.read().splitlines()]
-    except UnicodeDecodeError:
-        raise Error(advice) from None
-    if any("\0" in line for line in lines):  # UTF-16 and UTF-32 without a byte order mark can pass for UTF-8.
-        raise Error(advice)
-    return [line for line in lines if line.strip()]
+def _generate_fields(args: argparse.Namespace) -> request_schema.RequestFields:
+    names = ("stop", "include_stop_str_in_output", "add_special_tokens", "skip_special_tokens", "fit_context")
+    own: Any = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return {**request_schema.fields_set_on(args), **own}
 
 
 def _generate(client: Client, args: argparse.Namespace) -> None:
-    prompts = args.prompts or _lines_of_standard_input()
-    for sample in client.generate(prompts, **request_schema.fields_set_on(args)):
+    prompts = args.prompts or [line for _, line in text_lines(sys.stdin.buffer, "standard input")]
+    for sample in client.generate(prompts, **_generate_fields(args)):
         print(json.dumps(sample.to_dict()) if args.json else _printable(sample.text or ""))
 
 
@@ -157,10 +154,14 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
     _add_launch_flags(command, ranks=2)
 
-    command = commands.add_parser("generate", help="continue text prompts")
+    command = commands.add_parser("generate", aliases=["run-batch"], help="continue text prompts, or run a batch job")
     command.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: each line of standard input")
     command.add_argument("-n", type=int, help="samples of each prompt")
     command.add_argument("--json", action="store_true", help="print whole results, a line each")
+    command.add_argument("--stop", action="append", metavar="TEXT", help="a stop string; may be repeated")
+    for flag in ("--include-stop-str-in-output", "--add-special-tokens", "--skip-special-tokens", "--fit-context"):
+        command.add_argument(flag, action=argparse.BooleanOptionalAction, help="as in docs/python.md")
+    batch.add_flags(command)
     request_schema.add_flags(command)
     _add_connection_flags(command, can_launch=True)
     command.set_defaults(run=_generate)
