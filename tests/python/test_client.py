@@ -242,6 +242,15 @@ def test_with_fit_context_no_prompt_is_too_long_and_none_is_cut(engine, caplog):
         engine.generate([[10**6] * (context - 2)], **fields)
 
 
+def test_fields_that_an_older_engine_would_ignore_are_refused(engine):
+    with moiety.Client(engine.address, api_key="reader") as client:
+        client.connection.instance().ClearField("started_with")
+        assert client.generate([[1]], adapter="shout", max_tokens=1, seed=[1])
+        for fields, cause in [({"adapter": ["shout"]}, "adapter for each prompt"), ({"min_tokens": 1}, "min_tokens")]:
+            with pytest.raises(moiety.Error, match=f"too old to know {cause};"):
+                client.generate([[1]], **fields)
+
+
 def test_a_closed_client_says_so(engine):
     with moiety.Client(engine.address, api_key="reader") as client:
         client.status()
