@@ -269,3 +269,16 @@ def test_a_tokenizers_own_response_template_is_used():
 def test_what_would_not_be_applied_is_refused(name, fields, message):
     with pytest.raises(ApiError, match=message):
         job_of(tokenizer_of(name), **fields)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm5", "gptoss", "llama3_1"])
+def test_tags_in_any_order_lose_no_text_and_stream_as_they_come_whole(name):
+    tokenizer, rng = tokenizer_of(name), random.Random(name)
+    message = calling([{"count": 1}], reasoning="Hm.")
+    written = prompt_of(tokenizer, messages=[*QUESTION, message], tools=TOOLS, add_generation_prompt=False)
+    pieces = re.findall(r"<[^<>]*>|[^<]+", written.rpartition("mean?")[2])
+    for _ in range(30):
+        runs = [pieces[rng.randrange(len(pieces)) :][: rng.randrange(9)] for _ in range(3)]
+        text = "".join("".join(run) + "\n§" for run in runs)
+        content, reasoning, calls, _ = read(tokenizer, text, tools=TOOLS)
+        assert f"{content}{reasoning}{calls}".count("§") == 3, text
