@@ -96,10 +96,13 @@ class Generation:
         if not self.done:
             raise Error(f"the call ended with {self._unfinished} samples unfinished", grpc.StatusCode.DATA_LOSS)
 
+    def _wanted_tokens(self, prompt: engine_pb2.Prompt) -> int:
+        """Its `max_tokens`, or without that the one token that any sample needs."""
+        return next((each.max_tokens for each in (prompt, self.request) if each.HasField("max_tokens")), 1)
+
     def _lacks_room(self, prompt: engine_pb2.Prompt) -> bool:
-        """Whether the context has fewer tokens left after the prompt than it asks for."""
-        wanted = next((each.max_tokens for each in (prompt, self.request) if each.HasField("max_tokens")), 1)
-        return self._max_model_len is not None and len(prompt.token_ids) + wanted > self._max_model_len()
+        needed = len(prompt.token_ids) + self._wanted_tokens(prompt)
+        return self._max_model_len is not None and needed > self._max_model_len()
 
     def _lift_limits_beyond_context(self) -> None:
         """A prompt without `max_tokens` runs to the end of the context."""
@@ -134,7 +137,7 @@ class Generation:
         if self.request.n > 2**16:  # No engine accepts such an n; do not allocate for it.
             raise Error(message, code)
         keys = [(output.prompt, index) for index in range(max(self.request.n, 1))]
-        keys = [key for key in keys if not self._builder(key).ended]
+        keys = [key for key in keys if key not in self._builders or not self._builders[key].ended]
         prompt = self.request.prompts[output.prompt]
         # Under fit_context, only a prompt that leaves no room for even one token still lacks room.
         too_long = code == grpc.StatusCode.INVALID_ARGUMENT and self._lacks_room(prompt)
@@ -143,10 +146,12 @@ class Generation:
             for _, index in keys:
                 self._extend(engine_pb2.Output(prompt=output.prompt, index=index, finish_reason="length"))
             return keys
-        error = Error(message + ", or pass fit_context=True" * too_long, code)
+        if too_long and self._wanted_tokens(prompt) > 0:
+            message += ". With fit_context, the end of the context ends a sample instead"
+        error = Error(message, code)
         if self._raise_errors and keys:
             raise error
         for key in keys:
-            self._builders[key].fail(error)
+            self._builder(key).fail(error)
         self._unfinished -= len(keys)
         return keys

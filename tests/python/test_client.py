@@ -148,7 +148,7 @@ def test_rebalance_moves_experts_of_the_skewed_model(engine, tmp_path):
         ([[1]], {"stop": [13]}, "stop_token_ids"),
         ([[1]], {"stop": ""}, "none empty"),
         (["a"], {"add_special_tokens": "no"}, "true or false"),
-        ([[1] * 500], {"max_tokens": 20}, "exceed the context.*fit_context=True"),
+        ([[1] * 500], {"max_tokens": 20}, "exceed the context.*fit_context"),
         ([[1]], {"adapter": "nobody"}, "nobody"),
     ],
 )
