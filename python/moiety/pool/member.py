@@ -3,7 +3,10 @@
 import logging
 from typing import NamedTuple
 
+import grpc
+
 from moiety.client import Client
+from moiety.errors import Error
 from moiety.v1 import engine_pb2
 
 Target = str | None  # Of a push: an adapter's name, or None for the base weights.
@@ -26,6 +29,9 @@ class Member:
 
     def __init__(self, client: Client) -> None:
         self.first_status = client.connection.instance(CONTACT_SECONDS)
+        if not self.first_status.started_with:
+            message = f"the engine at {client.address} is too old to say which model it has; upgrade it"
+            raise Error(message, grpc.StatusCode.FAILED_PRECONDITION)
         self.client = client
         self.engine = client._push_engine
         self.address = client.address

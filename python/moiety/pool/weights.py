@@ -107,10 +107,9 @@ class PoolWeights(Pusher):
                     causes = {member: remote.failure for member, remote in remotes.items()}
                     in_doubt = [member for member, remote in remotes.items() if remote.in_doubt]
                     self.__record(target, push.request.version, commit_id, done, causes, in_doubt)
-        if target is not None and target in self.__pinned and (unpinned := newcomers & done.keys()):
-            for member, refusal in self._roster.ask(unpinned, lambda member: member.client.pin_adapter(target))[
-                1
-            ].items():
+        if target is not None and target in self.__pinned:
+            _, refusals = self._roster.ask(newcomers & done.keys(), lambda member: member.client.pin_adapter(target))
+            for member, refusal in refusals.items():
                 log.warning("Cannot pin %s again on %s: %s", named(target), member.address, refusal.message)
         base_version = push.request.version if target is None else ledger.version(None, list(done))
         base_id = ledger.commit_id(next(iter(done)), None, base_version or 0, report.base_id)
@@ -128,9 +127,8 @@ class PoolWeights(Pusher):
             present, current = roster.present(), roster.holders(target)
             able = present if target is None and not push.request.base.partial else roster.holders()
             present_ids, able_ids, current_ids = ({m.instance_id for m in each} for each in (present, able, current))
-            return _View(
-                len(roster.members), present_ids, able_ids, current_ids, roster.ledger.version(target, current)
-            )
+            version = roster.ledger.version(target, current)
+            return _View(len(roster.members), present_ids, able_ids, current_ids, version)
 
         views = [view for view in push.group.gather(push.group.attempt(look)) if view]
         engines = {instance for view in views for instance in view.present}
