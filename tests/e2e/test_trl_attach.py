@@ -199,6 +199,9 @@ def test_generation_kwargs_are_honoured(engine, tmp_path):
         (dict(generation_kwargs={"seed": 1}), "cannot set 'seed'"),
         (dict(generation_kwargs={"max_new_tokens": 4}), "unknown request field 'max_new_tokens'"),
         (dict(generation_kwargs={"structured_outputs": {"regex": "a"}}), "'structured_outputs'"),
+        (dict(generation_kwargs={"stop_token_ids": 5}), "stop_token_ids in generation_kwargs must be a list"),
+        (dict(generation_kwargs={"ignore_eos": "no"}), "ignore_eos in generation_kwargs must be True or False"),
+        (dict(generation_kwargs={"max_tokens": 0, "prompt_logprobs": 0}), "nothing to train on"),
         (dict(vllm_structured_outputs_regex="a"), "vllm_structured_outputs_regex"),
         (dict(vllm_max_model_length=4096), f"vllm_max_model_length is 4096, but the engine's context is {CONTEXT}"),
         (dict(loss_type="vespo"), "vllm_importance_sampling_mode"),
@@ -219,6 +222,8 @@ def test_other_releases_trainers_and_inputs_are_refused(engine, tmp_path):
             moiety.trl.attach(trainer, engine)
     with pytest.raises(moiety.Error, match="or an RLOOTrainer, not Client"):
         moiety.trl.attach(engine, trainer)
+    with pytest.raises(moiety.Error, match="or a moiety.Pool, not str"):
+        moiety.trl.attach(trainer, engine.address)
     with mock.patch.object(trainer.args, "use_vllm", True), pytest.raises(moiety.Error, match="use_vllm"):
         moiety.trl.attach(trainer, engine)
     with pytest.raises(moiety.Error, match="image"):

@@ -39,6 +39,8 @@ def attach(
             and log-probabilities only if `max_gap` is given.
     """
     _check_trainer(trainer)
+    if not isinstance(engine, Client | Pool):
+        raise Error(f"engine must be a moiety.Client or a moiety.Pool, not {type(engine).__name__}")
     _check_settings(trainer, engine)
     _Backend(engine, adapter, max_gap, allow_mismatch).install(trainer)
     return trainer

@@ -1,5 +1,6 @@
 """Turns the sampling settings of a TRL trainer's config into request fields."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from moiety.errors import Error
@@ -30,7 +31,14 @@ def request_fields(trainer: Any) -> dict[str, Any]:
         "repetition_penalty": args.repetition_penalty,
         "logprobs_mode": "temperature_logprobs",
         "fit_context": True,
+        **extra,
     }
-    # The trainer's end tokens take the place of the engine's.
-    ends = [] if extra.get("ignore_eos") else end_tokens(trainer)
-    return {**fields, **extra, "ignore_eos": True, "stop_token_ids": [*ends, *(extra.get("stop_token_ids") or ())]}
+    if fields["max_tokens"] == 0:
+        raise Error("max_completion_length, or max_tokens in generation_kwargs, is 0, which leaves nothing to train on")
+    # The trainer's end tokens take the place of the engine's, so these two fields are not passed on as they are.
+    ignore_eos, stops = extra.get("ignore_eos") or False, extra.get("stop_token_ids") or ()
+    if not isinstance(ignore_eos, bool):
+        raise Error(f"ignore_eos in generation_kwargs must be True or False, not {ignore_eos!r}")
+    if not isinstance(stops, Iterable):
+        raise Error(f"stop_token_ids in generation_kwargs must be a list, not {stops!r}")
+    return fields | {"ignore_eos": True, "stop_token_ids": [*([] if ignore_eos else end_tokens(trainer)), *stops]}
