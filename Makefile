@@ -2,6 +2,7 @@
 # make demo       two ranks on the bundled model, with an adapter pushed during generation
 # make test       every test that this machine can run
 # make test-gpu   every GPU test, compute-sanitizer included
+# make test-verl  the plug-in for verl, in an environment of its own
 # make soak       ten minutes of a thousand streams, with pushes and moves
 # make fuzz       the readers of files and pushes, under libFuzzer
 # make tsan       the threaded code, under ThreadSanitizer
@@ -38,7 +39,7 @@ export CCACHE_NOHASHDIR := 1
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all engine with-tests demo test test-gpu test-install soak fuzz tsan bench lint pack deb install packages clean
+.PHONY: all engine with-tests demo test test-gpu test-verl test-install soak fuzz tsan bench lint pack deb install packages clean
 .NOTPARALLEL:
 
 all: engine $(VENV)/.installed
@@ -73,6 +74,9 @@ test: with-tests $(VENV)/.installed-test
 test-gpu bench pack: cuda = ON
 test-gpu: with-tests $(VENV)/.installed-test
 	@PYTHON=$(abspath $(VENV))/bin/python scripts/test_gpu.sh $(BUILD) $(PYTEST_FLAGS)
+
+test-verl: with-tests $(VENV)/verl/.installed
+	$(VENV)/verl/bin/python -m pytest -q tests/verl_plugin
 
 test-install: deb
 	@PYTHON=$(PYTHON) scripts/test_install.sh $(BUILD)
@@ -120,4 +124,13 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing the Python package and its '$*' extra into $(VENV)"
 	@$(VENV)/bin/pip install --disable-pip-version-check --quiet --no-compile --editable '.[$*]'
+	@touch $@
+
+# verl pins an older transformers and TRL than the other tests use. It shares their other packages, such as PyTorch.
+site_packages = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')
+$(VENV)/verl/.installed: $(VENV)/.installed-test
+	@echo "Installing verl into $(@D)"
+	@$(PYTHON) -m venv $(@D)
+	@echo $(call site_packages,$(VENV)) >$(call site_packages,$(@D))/tests.pth
+	@$(@D)/bin/pip install --disable-pip-version-check --quiet --no-compile --editable '.[verl]' transformers==5.9.0 trl==0.27.0
 	@touch $@
