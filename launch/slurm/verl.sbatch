@@ -19,7 +19,7 @@ fail() {
 }
 
 (($#)) || fail "give the command that runs verl"
-for program in ray "${MOIETY_BIN:-moiety}"; do
+for program in ray python "${MOIETY_BIN:-moiety}"; do
   command -v "$program" >/dev/null || fail "$program was not found; submit the job from the environment that has it"
 done
 
@@ -39,11 +39,10 @@ done
 
 # verl refuses to start unless all its GPUs have joined.
 export RAY_ADDRESS=$head
-timeout 600 python -c '
-import sys, time, ray
-ray.init()
-while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
-    time.sleep(1)
-' "${#nodes[@]}" || fail "Ray did not start on all ${#nodes[@]} nodes"
+joined='import sys, ray; ray.init(); sys.exit(sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]))'
+until timeout 120 python -c "$joined" "${#nodes[@]}"; do
+  ((SECONDS < 600 && $(jobs -rp | wc -l) == ${#nodes[@]})) || fail "Ray did not start on all ${#nodes[@]} nodes"
+  sleep 1
+done
 
 "$@"

@@ -41,6 +41,19 @@ for transport in sys.argv[2:]:
     seen["logprobs"].append(list(sample.logprobs))
 (run / "seen.json").write_text(json.dumps(seen))
 """
+# Stands in for Ray, as its command and as its module. A started node is a file that holds its token and arguments.
+RAY = """
+import os, socket, sys, time
+from pathlib import Path
+
+def init(): pass
+def nodes(): return [{"Alive": True} for _ in Path(__file__).parent.glob("*.node")]
+
+if __name__ == "__main__":
+    words = [os.environ["RAY_AUTH_TOKEN"], *sys.argv[1:]]
+    Path(__file__).with_name(socket.gethostname() + ".node").write_text(" ".join(words))
+    time.sleep(1000)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +81,10 @@ def uninterrupted():
 
 
 class Job:
-    def __init__(self, cluster, script, *arguments, ranks_per_node=1, **variables):
+    def __init__(self, cluster, script, *arguments, ranks_per_node=1, flags=FLAGS, **variables):
         self.cluster = cluster
         shape = ["--nodes=2", f"--ntasks-per-node={ranks_per_node}", "--gpus-per-node=1"]
-        self.id = cluster.run("n1", "sbatch", "--parsable", *shape, SCRIPTS / script, *FLAGS, *arguments, **variables)
+        self.id = cluster.run("n1", "sbatch", "--parsable", *shape, SCRIPTS / script, *flags, *arguments, **variables)
 
     def facts(self):
         return dict(re.findall(r"(\w+)=(\S*)", self.cluster.run("n1", "scontrol", "show", "job", self.id)))
@@ -140,6 +153,25 @@ def test_a_trainer_does_not_outlive_its_engine(cluster):
     job = Job(cluster, "train.sbatch", "--model", "nowhere", "--", "sleep", 1000)
     job.assert_exits_with(1)
     assert "nowhere" in job.log() and "before the trainer did" in job.log()
+
+
+def test_verl_runs_once_ray_is_on_every_node_and_ends_the_job(cluster):
+    folder = cluster.folder / "ray"
+    folder.mkdir()
+    (folder / "ray.py").write_text(RAY)
+    for name, arguments in {"ray": [folder / "ray.py"], "python": []}.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [sys.executable, *arguments]))} "$@"\n')
+        (folder / name).chmod(0o755)
+    command = ["sh", "-c", "echo $RAY_AUTH_TOKEN $RAY_AUTH_MODE $RAY_ADDRESS ray/*.node > ray/seen; exit 7"]
+    variables = dict(PATH=f"{folder}:{cluster.environment['PATH']}", PYTHONPATH=folder)
+    job = Job(cluster, "verl.sbatch", *command, flags=[], **variables)
+    job.assert_exits_with(7)
+
+    token, *seen = (folder / "seen").read_text().split()
+    assert seen == ["token", "n1:6379", "ray/n1.node", "ray/n2.node"] and len(token) == 64 and token not in job.log()
+    head, other = ((folder / f"{host}.node").read_text() for host in ADDRESSES)
+    assert head.startswith(token) and "--head --port 6379" in head
+    assert other.startswith(token) and "--address n1:6379" in other
 
 
 def test_a_batch_job_near_its_time_limit_requeues_and_resumes(cluster, uninterrupted):
