@@ -14,7 +14,7 @@ from moiety.client import DEFAULT_ADDRESS, Client
 from moiety.generating import scoring
 from moiety.generation import Generation, Prompt
 from moiety.push.transaction import PushReport
-from moiety.request_builder import check_engine_knows, checked_prompts, wants_text
+from moiety.request_builder import checked_prompts, wants_text
 from moiety.request_schema import RequestFields, ScoreFields
 from moiety.sample import Sample
 from moiety.text import Tokenizer, TokenizerSource
@@ -146,7 +146,6 @@ class AsyncClient:
         if generation.done:
             return
         connection = self._client.connection
-        check_engine_knows(generation.request, connection.instance())
         engine, metadata = engine_pb2_grpc.EngineStub(self._channel), connection.metadata()
         call = engine.Generate(generation.request, metadata=metadata)
         try:

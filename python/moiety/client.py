@@ -13,7 +13,6 @@ from moiety.errors import Error
 from moiety.generating import Generating
 from moiety.push import WeightsClient
 from moiety.ready_file import wait_for_engine
-from moiety.request_builder import check_engine_knows
 from moiety.text import Tokenizer, TokenizerSource
 from moiety.v1 import balance_pb2, balance_pb2_grpc, engine_pb2, engine_pb2_grpc
 
@@ -79,7 +78,6 @@ class Client(WeightsClient, Generating):
         return self.connection.instance().max_model_len
 
     def _responses(self, request: engine_pb2.GenerateRequest) -> Generator[engine_pb2.GenerateResponse, None, None]:
-        check_engine_knows(request, self.connection.instance())
         call = self._engine.Generate(request, metadata=self.connection.metadata())
         try:
             with self.connection.errors():

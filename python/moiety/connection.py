@@ -94,9 +94,13 @@ class Connection:
         with self._lock:
             if self._instance is None:
                 with self.errors():
-                    self._instance = engine_pb2_grpc.EngineStub(self.channel).Status(
+                    status = engine_pb2_grpc.EngineStub(self.channel).Status(
                         engine_pb2.StatusRequest(), metadata=self._authorization, timeout=timeout
                     )
+                if not status.started_with:  # It would silently ignore newer fields, such as a prompt's own adapter.
+                    message = f"the engine at {self.address} is older than this Python package; upgrade it"
+                    raise Error(message, grpc.StatusCode.FAILED_PRECONDITION)
+                self._instance = status
             return self._instance
 
     def bind(self, instance_id: str, timeout: float) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import grpc
-
 from moiety.errors import Error, did_you_mean
 from moiety.request_schema import FIELDS, PROMPT_FIELDS, RequestFields
 from moiety.sample_text import TextRules
@@ -88,15 +86,6 @@ def build_request(
             for message in request.prompts:
                 _set(message, name, value, name)
     return request
-
-
-def check_engine_knows(request: engine_pb2.GenerateRequest, engine: engine_pb2.StatusResponse) -> None:
-    """An engine from before `started_with` would ignore the newer fields, and so answer with the wrong adapter."""
-    messages: list[tuple[Any, int]] = [] if engine.started_with else [(request, 16), *((p, 3) for p in request.prompts)]
-    for message, last_number in messages:
-        if newer := [field.name for field, _ in message.ListFields() if field.number > last_number]:
-            what = "stop" if newer[0] == "abort_key" else newer[0] + " for each prompt" * (message is not request)
-            raise Error(f"the engine is too old to know {what}; upgrade it", grpc.StatusCode.UNIMPLEMENTED)
 
 
 def end_tokens(prompts: Sequence[Prompt], tokenizer: Callable[[], Tokenizer]) -> set[int]:

@@ -15,6 +15,7 @@ import pytest
 import moiety
 from moiety import bundled
 from moiety.bundled import task
+from moiety.v1 import engine_pb2, engine_pb2_grpc
 
 ADAPTERS = ["--lora-modules", f"french={bundled.FRENCH_ADAPTER}", f"shout={bundled.SHOUT_ADAPTER}"]
 ENDLESS = dict(ignore_eos=True, max_tokens=500)
@@ -242,13 +243,20 @@ def test_with_fit_context_no_prompt_is_too_long_and_none_is_cut(engine, caplog):
         engine.generate([[10**6] * (context - 2)], **fields)
 
 
-def test_fields_that_an_older_engine_would_ignore_are_refused(engine):
-    with moiety.Client(engine.address, api_key="reader") as client:
-        client.connection.instance().ClearField("started_with")
-        assert client.generate([[1]], adapter="shout", max_tokens=1, seed=[1])
-        for fields, cause in [({"adapter": ["shout"]}, "adapter for each prompt"), ({"min_tokens": 1}, "min_tokens")]:
-            with pytest.raises(moiety.Error, match=f"too old to know {cause};"):
-                client.generate([[1]], **fields)
+def test_an_older_engine_which_would_ignore_new_fields_is_refused():
+    class OlderEngine(engine_pb2_grpc.EngineServicer):
+        def Status(self, request, context):
+            return engine_pb2.StatusResponse(instance_id="older")
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    engine_pb2_grpc.add_EngineServicer_to_server(OlderEngine(), server)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    with moiety.Client(address) as client:
+        for call in [lambda: client.generate([[1]], adapter=["shout"])] * 2 + [lambda: moiety.Pool([address])]:
+            with pytest.raises(moiety.Error, match="older than this Python package"):
+                call()
+    server.stop(None)
 
 
 def test_a_closed_client_says_so(engine):

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 from moiety.connection import Connection
 from moiety.gateway.errors import ApiError
 from moiety.generation import Generation
-from moiety.request_builder import check_engine_knows
 from moiety.sample import Sample
 from moiety.v1 import engine_pb2, engine_pb2_grpc, weights_pb2, weights_pb2_grpc
 
@@ -66,7 +65,6 @@ class Caller:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Sample], None]:
         """Yields the samples that each response changed. Closing the generator cancels the unfinished ones."""
-        check_engine_knows(generation.request, self._engine.facts)
         call = self._engine.stub.Generate(generation.request, metadata=self._metadata)
         streamed = False
         try:
