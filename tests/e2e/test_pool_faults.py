@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import moiety
+from moiety import bundled
 from moiety.pool import roster
 from moiety.push import engine as push_engine
 from moiety.push import plan
@@ -135,6 +136,31 @@ def test_an_abort_holds_for_requests_on_an_engine_that_has_died(pool, engines):
     assert engines[0].finished() <= 4
 
 
+def test_a_stop_string_concerns_one_engine_and_its_sample_does_not_run_again(monkeypatch):
+    prompts, asked = ["Count from two to nine.", "Count from one to nine."], []
+    with (
+        start(model=bundled.MODEL) as victim,
+        start(model=bundled.MODEL) as other,
+        moiety.Pool([victim, other]) as pool,
+    ):
+
+        def die_instead(client, request):
+            asked.append(client.address)
+            victim.process.kill()
+
+        monkeypatch.setattr(moiety.Client, "_abort_samples", die_instead)
+        other.pause()
+        stream = pool.stream(prompts, stop=" five", temperature=0, ignore_eos=True, max_tokens=490)
+        ended = (sample for sample in stream if sample.finish_reason)
+        first = next(ended)
+        assert asked == [victim.address]  # The other might be frozen, or in a long step.
+        victim.process.wait()
+        other.resume()
+        [second] = ended
+        assert first.stop_reason == second.stop_reason == " five"
+        assert other.status().prompt_tokens == len(second.prompt_token_ids)
+
+
 def test_a_restarted_engine_serves_each_adapter_once_it_has_that_and_the_base(pool, engines, alone):
     def push(method, *arguments, **options):
         assert getattr(pool, method)(*arguments, **options) == getattr(alone, method)(*arguments, **options)
@@ -240,12 +266,14 @@ def test_a_frozen_engine_comes_back_with_what_it_had(pool, engines, alone, monke
         patch.setattr("moiety.pool.member.CONTACT_SECONDS", 0.2)
         try:
             pool.resume()
+            pool.pin_adapter("kept")
             for client in (pool, alone):
                 client.push_adapter("pushed", adapter(2))
         finally:
             engines[1].client.process.send_signal(signal.SIGCONT)
     assert "missed a push of the adapter 'pushed'" in left_out(pool)[1]
     assert [serving(pool, engines, alone, adapter=name)[1] for name in ("kept", "pushed")] == [True, False]
+    assert [adapter.name for adapter in engines[1].client.list_adapters() if adapter.pinned] == ["kept"]
 
 
 def test_a_pool_that_only_samples_follows_another_that_pushes(pool, engines, alone, monkeypatch):

@@ -5,7 +5,7 @@ import copy
 import queue
 import secrets
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,7 @@ class _Call:
         self, member: Member, request: engine_pb2.GenerateRequest, tasks: list[_Task], events: "queue.SimpleQueue[Any]"
     ) -> None:
         self.member, self.tasks = member, tasks
+        self.prompts = {task.prompt for task in tasks}
         self.unfinished = sum(task.unfinished for task in tasks)
         self._rpc: Any = None
         connection = member.client.connection
@@ -70,7 +71,7 @@ class _Call:
 
 
 class Dispatch:
-    """Only `note_abort` may be called from another thread."""
+    """Only `note_abort` and `note_stops` may be called from another thread."""
 
     def __init__(self, request: engine_pb2.GenerateRequest, roster: Roster, router: Router) -> None:
         self._roster, self._router = roster, router
@@ -85,6 +86,7 @@ class Dispatch:
         self._finished: dict[int, set[int]] = collections.defaultdict(set)  # Indices, by prompt.
         self._refused: set[int] = set()
         self._aborted: set[int] = set()
+        self._by_abort_key = {prompt.abort_key: number for number, prompt in enumerate(request.prompts)}
         self._calls: set[_Call] = set()
         self._lost: set[Member] = set()
         self._events: queue.SimpleQueue[tuple[_Call, Any]] = queue.SimpleQueue()
@@ -109,13 +111,22 @@ class Dispatch:
                 self._end(call)
 
     def note_abort(self, ids: Sequence[str] | None) -> None:
-        """An engine that dies cannot abort its requests, and they must not run again elsewhere."""
+        """Keeps aborted requests from running again elsewhere, should their engine die before it has ended them."""
         self._aborted.update(number for number, prompt in enumerate(self._prompts) if ids is None or prompt.id in ids)
+
+    def note_stops(self, samples: Iterable[engine_pb2.SampleKey]) -> set[Member]:
+        """Counts those of the samples that are this request's as finished, and returns the members that run them."""
+        prompts = set()
+        for sample in samples:
+            if (prompt := self._by_abort_key.get(sample.abort_key)) is not None:
+                self._finished[prompt].add(sample.index)
+                prompts.add(prompt)
+        return {call.member for call in self._calls.copy() if prompts & call.prompts}
 
     def _has_failed(self, call: _Call, event: Any) -> bool:
         """Whether the call's work must go to another engine. Raises any error that another engine would give too."""
         missed = call.member.missed
-        if missed and (None in missed or any(self._targets[task.prompt] in missed for task in call.tasks)):
+        if missed and (None in missed or any(self._targets[prompt] in missed for prompt in call.prompts)):
             return True
         if event is None:
             raise Error(f"the engine at {call.member.address} left samples unfinished", grpc.StatusCode.DATA_LOSS)
@@ -219,7 +230,7 @@ class Dispatch:
             span.base_commit_id = ledger.commit_id(member, None, span.base, span.base_commit_id)
             if target is not None:
                 span.adapter_commit_id = ledger.commit_id(member, target, span.adapter, span.adapter_commit_id)
-        if task.resumes:
+        if task.resumes:  # The engine takes the earlier tokens for a prompt, and so sends their routes again.
             output.ClearField("cached_tokens")
             repeated = min(task.resumes.routes, len(output.routed_experts))
             del output.routed_experts[:repeated]

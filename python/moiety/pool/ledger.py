@@ -12,7 +12,7 @@ Versions = dict[Target, Version]
 
 
 class Ledger:
-    """Thread-safe. It knows in one of two ways.
+    """Thread-safe.
 
     If this pool has pushed a target, a member has the newest version unless it missed that push or has restarted since.
     Otherwise another process may be pushing it, and the members' version numbers are compared.
@@ -63,7 +63,7 @@ class Ledger:
             del self._changing[target, version]
 
     def record(self, target: Target, version: int | None, commit_id: int, done: Mapping[Member, int]) -> None:
-        """These members have the new version, under these commit ids of their own. None is for an unloading."""
+        """`done` has the members that made the change, with their own commit ids. An unloading has no `version`."""
         with self.lock:
             self._own[target] = commit_id
             newest = None if version is None else Version(True, version)

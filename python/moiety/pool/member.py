@@ -3,10 +3,7 @@
 import logging
 from typing import NamedTuple
 
-import grpc
-
 from moiety.client import Client
-from moiety.errors import Error
 from moiety.v1 import engine_pb2
 
 Target = str | None  # Of a push: an adapter's name, or None for the base weights.
@@ -25,13 +22,10 @@ class Version(NamedTuple):
 
 
 class Member:
-    """Making one is the first contact. The ledger keeps `versions`, `missed` and `commit_ids`."""
+    """The constructor contacts the engine. Only the ledger changes `versions`, `missed` and `commit_ids`."""
 
     def __init__(self, client: Client) -> None:
         self.first_status = client.connection.instance(CONTACT_SECONDS)
-        if not self.first_status.started_with:
-            message = f"the engine at {client.address} is too old to say which model it has; upgrade it"
-            raise Error(message, grpc.StatusCode.FAILED_PRECONDITION)
         self.client = client
         self.engine = client._push_engine
         self.address = client.address
@@ -40,7 +34,7 @@ class Member:
         self.absence = ""  # Why it cannot be used at all.
         self.versions: dict[Target, Version] = {}  # As last read.
         self.missed: dict[Target, str] = {}  # The targets whose last push by this pool it lacks, and why.
-        self.commit_ids: dict[tuple[bool, int], int] = {}  # The pool's, by whether it is of the base and the engine's.
+        self.commit_ids: dict[tuple[bool, int], int] = {}  # (is of base weights, the engine's id) -> the pool's id.
 
     def read_versions(self) -> dict[Target, Version]:
         status = self.engine.status()
@@ -64,4 +58,5 @@ def named(target: Target) -> str:
 
 
 def _model(status: engine_pb2.StatusResponse) -> dict[str, object]:
-    return {**status.started_with, "max_model_len": status.max_model_len, "weight_format": status.weight_format}
+    loaded = {key: value for key, value in status.started_with.items() if key != "lora_modules"}  # Only their order.
+    return {**loaded, "max_model_len": status.max_model_len, "weight_format": status.weight_format}

@@ -106,24 +106,22 @@ class Pool(PoolWeights, Generating):
 
     def pause(self) -> None:
         """Returns once no engine runs a step. One that comes back meanwhile is paused too."""
-        self._roster.call_all(lambda member: member.client.pause())
-        self._roster.standing_calls["pause"] = Client.pause
+        self._roster.call_now_and_later("pause", Client.pause)
 
     def resume(self) -> None:
-        self._roster.call_all(lambda member: member.client.resume())
-        self._roster.standing_calls["pause"] = Client.resume
+        self._roster.call_now_and_later("pause", Client.resume)
 
     def sleep(self, level: int = 1) -> None:
         """As `Client.sleep`, on every engine."""
-        self._roster.standing_calls = {key: call for key, call in self._roster.standing_calls.items() if key == "pause"}
+        standing = self._roster.standing_calls
+        self._roster.standing_calls = {key: call for key, call in standing.items() if not key.startswith("wake_up")}
         if level == 2:
             self._baseline = None
         self._roster.call_all(lambda member: member.client.sleep(level))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """As `Client.wake_up`, on every engine. One that is out of reach is woken when it comes back."""
-        self._roster.call_all(lambda member: member.client.wake_up(tags))
-        self._roster.standing_calls[f"wake_up {tags}"] = lambda client: client.wake_up(tags)
+        self._roster.call_now_and_later(f"wake_up {tags}", lambda client: client.wake_up(tags))
 
     def rebalance(self) -> int:
         """Each engine moves experts on the load that it has seen. Returns how many moved in all."""
@@ -154,7 +152,8 @@ class Pool(PoolWeights, Generating):
             self._dispatches.remove(dispatch)
 
     def _abort_samples(self, request: engine_pb2.AbortRequest) -> None:
-        self._roster.ask(self._roster.present(), lambda member: member.client._abort_samples(request))
+        members = {member for dispatch in self._dispatches.copy() for member in dispatch.note_stops(request.samples)}
+        self._roster.ask(members, lambda member: member.client._abort_samples(request))
 
     def _max_model_len(self) -> int:
         return self._roster.members[0].first_status.max_model_len

@@ -34,7 +34,7 @@ class Roster:
 
     def add(self, client: Client) -> None:
         """Takes the client over, and closes it if its engine is refused."""
-        with contextlib.ExitStack() as cleanup:
+        with self._recalling, contextlib.ExitStack() as cleanup:
             self._admit(Member(cleanup.enter_context(client)), replaces=None)
             cleanup.pop_all()
 
@@ -47,8 +47,7 @@ class Roster:
 
     def present(self) -> list[Member]:
         """The members that answered when they were last called."""
-        if self._closed:
-            raise Error("the pool is closed", grpc.StatusCode.FAILED_PRECONDITION)
+        self._require_open()
         return [member for member in self.members if not member.absence]
 
     def holders(self, target: Target = None) -> list[Member]:
@@ -65,7 +64,7 @@ class Roster:
 
     def note_failure(self, member: Member, error: Error) -> bool:
         """Leaves the member out, and returns True, unless the error was its refusal."""
-        self.present()
+        self._require_open()
         if not member.absence and member.engine.is_lost(error):
             member.absence = "it has restarted" if isinstance(error, Restarted) else error.message
             log.warning("The pool leaves out %s: %s", member.address, member.absence)
@@ -100,13 +99,20 @@ class Roster:
         self.refresh({target})
         return self.call(self.holders(target), call, target)
 
+    def call_now_and_later(self, key: str, call: Callable[[Client], None]) -> None:
+        """On every engine that answers, and on each that joins or comes back until another call has this key."""
+        self.survey()
+        with self._recalling:  # Otherwise an engine that came back in between would miss the call.
+            self.call(self.present(), lambda member: call(member.client))
+            self.standing_calls[key] = call
+
     def survey(self) -> None:
         """Finds out which engines have been lost, which have come back, and what versions they have."""
         self._read_versions()
         self._recall_all()
 
     def refresh(self, targets: set[Target]) -> None:
-        """As much of a survey as requests for these targets must wait for: none, if this pool pushes them itself."""
+        """Before a request: reads versions if another process may push its targets, and looks for absent engines."""
         if not self.ledger.has_pushed(targets):
             self._read_versions()
         if not all(map(self.holders, targets)):
@@ -114,6 +120,10 @@ class Roster:
         elif len(self.present()) < len(self.members) and time.monotonic() > self._recalled_at + _RECALL_SECONDS:
             if not self._recalling.locked():
                 self._threads.submit(self._recall_all)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Error("the pool is closed", grpc.StatusCode.FAILED_PRECONDITION)
 
     def _read_versions(self) -> None:
         """Callers that wait here together share one round of calls."""
@@ -135,11 +145,11 @@ class Roster:
                 list(self._threads.map(self._recall, [member for member in self.members if member.absence]))
 
     def _recall(self, absent: Member) -> None:
-        """Tries a new connection, since the old one is bound to its instance, and waits between attempts."""
+        """Looks for the engine through a new connection, since the old one accepts no other instance."""
         try:
             with contextlib.ExitStack() as cleanup:
                 found = Member(cleanup.enter_context(absent.client._reconnect()))
-                if found.instance_id == absent.instance_id:
+                if found.instance_id == absent.instance_id:  # Its old channel may still be waiting to reconnect.
                     grpc.channel_ready_future(absent.client.connection.channel).result(CONTACT_SECONDS)
                     return self._admit(absent, replaces=absent)
                 self._admit(found, replaces=absent)
@@ -163,7 +173,7 @@ class Roster:
         with self._reading_versions:
             versions = member.read_versions()
             with self.ledger.lock:
-                self.present()  # Raises if the pool has been closed meanwhile.
+                self._require_open()
                 self.ledger.enter(member, versions, is_new=member is not replaces)
                 member.absence = ""
                 kept = [member if other is replaces else other for other in self.members]

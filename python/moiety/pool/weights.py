@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -33,7 +34,8 @@ class _View(NamedTuple):
 class PoolWeights(Pusher):
     def __init__(self) -> None:
         self._roster = Roster()
-        self.__pinned: set[str] = set()
+        self.__pins: dict[str, bool] = {}  # What `pin_adapter` was last told of each adapter.
+        self._roster.standing_calls["pins"] = functools.partial(_restore_pins, self.__pins)
         # Two changes to one target could otherwise reach the engines in different orders.
         self.__changing: dict[Target, threading.Lock] = collections.defaultdict(threading.Lock)
 
@@ -48,12 +50,12 @@ class PoolWeights(Pusher):
         """Requests that have started on it finish."""
         name = checked_name(name)
         self.__change(name, name, lambda client: client.unload_adapter(name))
-        self.__pinned.discard(name)
+        self.__pins.pop(name, None)
 
     def pin_adapter(self, name: str, pinned: bool = True) -> None:
         """A pinned adapter keeps its adapter slot, across pushes too. An engine that rejoins pins it again."""
         self._roster.call_holders(lambda member: member.client.pin_adapter(name, pinned), checked_name(name))
-        (self.__pinned.add if pinned else self.__pinned.discard)(name)
+        self.__pins[name] = pinned
 
     def list_adapters(self) -> list[AdapterInfo]:
         """The adapters that some engine serves. One is `pinned` or `resident` if it is so on all that do."""
@@ -107,10 +109,8 @@ class PoolWeights(Pusher):
                     causes = {member: remote.failure for member, remote in remotes.items()}
                     in_doubt = [member for member, remote in remotes.items() if remote.in_doubt]
                     self.__record(target, push.request.version, commit_id, done, causes, in_doubt)
-        if target is not None and target in self.__pinned:
-            _, refusals = self._roster.ask(newcomers & done.keys(), lambda member: member.client.pin_adapter(target))
-            for member, refusal in refusals.items():
-                log.warning("Cannot pin %s again on %s: %s", named(target), member.address, refusal.message)
+        if target in self.__pins:
+            self._roster.ask(newcomers & done.keys(), lambda member: _restore_pins(self.__pins, member.client))
         base_version = push.request.version if target is None else ledger.version(None, list(done))
         base_id = ledger.commit_id(next(iter(done)), None, base_version or 0, report.base_id)
         return dataclasses.replace(report, commit_id=commit_id, base_id=base_id)
@@ -173,6 +173,16 @@ class PoolWeights(Pusher):
                 if member not in done:
                     unasked = member.absence or ledger.lacks(member, ()) or "it gave no answer"
                     ledger.miss(member, target, causes.get(member) or unasked)
+
+
+def _restore_pins(pins: Mapping[str, bool], client: Client) -> None:
+    """Unpins first, to free adapter slots. A pin changes no result, so an engine that refuses one still serves."""
+    for adapter in sorted(client.list_adapters(), key=lambda adapter: not adapter.pinned):
+        try:
+            if pins.get(adapter.name, adapter.pinned) != adapter.pinned:
+                client.pin_adapter(adapter.name, not adapter.pinned)
+        except Error as error:
+            log.warning("Cannot restore the pin of %s on %s: %s", named(adapter.name), client.address, error.message)
 
 
 def _number(push: Push, replaced: int | None) -> None:
