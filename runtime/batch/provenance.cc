@@ -76,7 +76,13 @@ Json Provenance::Describe(const std::string& adapter, bool fills_context) const 
 std::map<std::string, std::string> Provenance::StartedWith() const {
   std::map<std::string, std::string> entries;
   for (const auto& [key, value] : shared_.items()) entries[key] = value.dump();
-  for (const auto& [name, hash] : adapter_hashes_) entries["adapter " + name] = hash;
+  Json in_order = Json::array();
+  for (const NamedAdapter& adapter : worker_->options().lora_modules) {
+    const std::string& hash = adapter_hashes_.at(adapter.name);
+    entries["adapter " + adapter.name] = hash;
+    in_order.push_back(hash);
+  }
+  if (!in_order.empty()) entries["lora_modules"] = in_order.dump();
   return entries;
 }
 

@@ -197,7 +197,8 @@ def test_status_tells_the_adapter_limits_and_what_was_loaded(engine):
     with grpc.insecure_channel(engine.address) as channel:
         status = engine_pb2_grpc.EngineStub(channel).Status(engine_pb2.StatusRequest())
     assert status.max_loras > 0 and status.max_lora_rank > 0
-    assert status.started_with.keys() == {"weights", "config", "eos_token_ids", "dtype", "deterministic", "adapter all"}
+    shared = {"weights", "config", "eos_token_ids", "dtype", "deterministic"}
+    assert status.started_with.keys() == shared | {"adapter all", "lora_modules"}
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,28 @@ def test_resume_goes_on_after_a_restart_but_not_with_other_weights(job, tmp_path
         job.refuses("which the engine lacks", "--resume")
 
 
+def test_resume_knows_an_adapter_by_its_weights_when_names_are_swapped(job):
+    job.write([{"prompt": SORT, "adapter": "fr"}])
+    with launch("--lora-modules", f"other={bundled.SHOUT_ADAPTER}", ADAPTER) as job.engine:
+        results = job.run()
+        job.engine.copy_adapter("fr", "kept")
+        job.engine.unload_adapter("fr")
+        job.engine.copy_adapter("other", "fr")
+        job.refuses("computed with adapter_hash", "--resume")
+        job.engine.unload_adapter("fr")
+        job.engine.copy_adapter("kept", "fr")
+        assert job.run("--resume") == results
+
+
+def test_resume_refuses_a_model_name_that_has_passed_from_the_base_to_an_adapter(job, engine):
+    body = {"model": "tuned", "prompt": SORT}
+    job.write([{"custom_id": "a", "url": "/v1/completions", "body": body}])
+    job.run("--served-model-name", "tuned")
+    engine.copy_adapter("fr", "tuned")
+    job.refuses("the base model as 'tuned'", "--resume")
+    engine.unload_adapter("tuned")
+
+
 @pytest.mark.parametrize(
     ("event", "status", "cause"),
     [

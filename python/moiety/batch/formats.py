@@ -127,6 +127,8 @@ class OpenAiFormat(Format):
             async for _ in progress:
                 pass
         labels = self._labels(request, work.generation, [choice.sample for choice in work.choices], has_text=True)
+        if parsed.model == self.base_name:
+            labels["computed_by"]["base_name"] = self.base_name
         return [_openai_result(request, 200, replies.Replies(work).whole(), None) | labels]
 
     def refusal(self, request: Request, error: Error | ApiError) -> Json:

@@ -12,7 +12,6 @@ from moiety.client import Client
 from moiety.errors import Error
 from moiety.sample import VersionSpan
 
-_ADAPTER_PREFIX = "adapter "
 _FIRST_COMMIT_ID = 1  # Of the base weights that the engine loaded. Those of --lora-modules are 1, 2 and so on.
 
 
@@ -22,15 +21,13 @@ class Provenance:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._status = status = client.status()
-        if not status.started_with:
-            raise Error("the engine does not say which weights it loaded; upgrade it", grpc.StatusCode.UNIMPLEMENTED)
-        self._shared: Json = {}
-        self._adapter_hashes: dict[str, str] = {}
-        for key, value in sorted(status.started_with.items()):
-            if key.startswith(_ADAPTER_PREFIX):
-                self._adapter_hashes[key.removeprefix(_ADAPTER_PREFIX)] = value
-            else:
-                self._shared[key] = json.loads(value)
+        self._shared: Json = {
+            key: json.loads(value)
+            for key, value in sorted(status.started_with.items())
+            if not key.startswith("adapter ")
+        }
+        # By commit id, not by name: `copy_adapter` can give a name the weights of another.
+        self._adapter_hashes = dict(enumerate(self._shared.pop("lora_modules", ()), _FIRST_COMMIT_ID))
         if status.base_commit_id != _FIRST_COMMIT_ID:
             self._shared["weights"] = self._pushed(status.base_commit_id)
         self._adapter_commits: dict[str | None, int] = {}  # The first that the job saw of each adapter.
@@ -51,20 +48,22 @@ class Provenance:
                 message = "a push has changed the weights during the job; the output holds only earlier results"
                 raise Error(message, grpc.StatusCode.ABORTED)
             if adapter:
-                loaded = adapter in self._adapter_hashes and commit < _FIRST_COMMIT_ID + len(self._adapter_hashes)
                 computed_by["adapter"] = adapter
-                computed_by["adapter_hash"] = self._adapter_hashes[adapter] if loaded else self._pushed(commit)
+                computed_by["adapter_hash"] = self._adapter_hashes.get(commit) or self._pushed(commit)
         return computed_by
 
     def difference(self, earlier: Json) -> str | None:
         """In words, how this job would compute the request of an earlier result otherwise, if it would."""
         adapter, spans = earlier.get("adapter"), []
+        adapters = [each.name for each in self._client.list_adapters()]
+        if earlier.get("base_name") in adapters:
+            return f"the base model as {earlier['base_name']!r}, which is now an adapter's name"
         if adapter is not None:
-            if adapter not in (each.name for each in self._client.list_adapters()):
+            if adapter not in adapters:
                 return f"an adapter called {adapter!r}, which the engine lacks"
             spans = self._client.generate([[0]], adapter=adapter, max_tokens=1)[0].versions  # They name its commit.
         now = self.of(adapter, spans, fills_context="max_model_len" in earlier, has_text="tokenizer" in earlier)
-        for key in sorted(earlier.keys() | now.keys()):
+        for key in sorted((earlier.keys() | now.keys()) - {"base_name"}):
             if earlier.get(key) != now.get(key):
                 return f"{key} {json.dumps(earlier.get(key))}, and this job has {json.dumps(now.get(key))}"
         return None

@@ -35,9 +35,7 @@ class ResultFile:
             raise Error(f"--output must be an ordinary file, and {path} is not")
         self.path = path
         self.earlier: dict[RequestId, EarlierResults] = {}
-        self.computed_by: dict[
-            str, int
-        ] = {}  # Each distinct value in the earlier results, as JSON, and its first line.
+        self.computed_by: dict[str, int] = {}  # Each distinct earlier value, as JSON, and its first line.
         self._kept_bytes = 0
         with contextlib.ExitStack() as on_failure:
             self._file = on_failure.enter_context(path.open("a+b"))
