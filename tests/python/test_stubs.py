@@ -19,5 +19,6 @@ def test_committed_stubs_describe_the_current_protos(tmp_path):
 
 
 def test_the_typed_keywords_are_the_fields_of_the_proto():
-    keywords = RequestFields.__optional_keys__ - {"raise_errors"}
+    of_text = {"stop", "include_stop_str_in_output", "add_special_tokens", "skip_special_tokens"}
+    keywords = RequestFields.__optional_keys__ - {"raise_errors", "fit_context", *of_text}
     assert keywords == {field.name for field in FIELDS}.union(PROMPT_FIELDS), "run scripts/generate_stubs.sh"

@@ -101,7 +101,7 @@ class BatchJob:
                     self.resumed += 1
                     if earlier.failed:
                         self.failures.append((request.line, "it failed earlier; delete its error line to retry it"))
-                    progress.total -= 1
+                    progress.total = self._requests.count - self.resumed
                     continue
                 while not ended.empty() or running and open_samples + request.samples > window:
                     await settle_one()

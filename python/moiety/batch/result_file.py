@@ -100,7 +100,7 @@ class ResultFile:
                     self._record(result, number)
 
     def _record(self, result: Json, number: int) -> None:
-        earlier = self.earlier.setdefault(result.get("custom_id", result["id"]), EarlierResults())
+        earlier = self.earlier.setdefault(result["custom_id" if "custom_id" in result else "id"], EarlierResults())
         if result.get("error") is not None:
             earlier.failed = True
             return
