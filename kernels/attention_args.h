@@ -60,7 +60,7 @@ struct AttentionArgs {
   View qkv;  // [rows, (heads + 2 * kv_heads) * head_dim]: Q, K, V. May be overwritten.
   int heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;  // Even. RoPE covers the whole head.
+  int head_dim = 0;  // Even. If `rope` is narrower, it covers the first channels of each head.
   View q_norm;       // [1, head_dim] RMSNorm weights, both or neither.
   View k_norm;
   float eps = 0;

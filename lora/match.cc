@@ -1,7 +1,10 @@
 #include "lora/match.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "core/text.h"
 #include "lora/agreement.h"
@@ -67,12 +70,13 @@ class Matcher {
  private:
   Status Classify(const HostTensor& tensor) {
     StatusOr<TensorKey> key = ParseTensorKey(tensor.name);
-    if (key.ok() && !model_.DraftPrefix(key->module + ".").empty()) {
+    if (!key.ok()) return Refuse(tensor, key.status().message());
+    if (const UnadaptedPart* part = model_.FindUnadapted(key->module + ".")) {
       skipped_.push_back(&tensor);
-      if (uses_ != nullptr) uses_->push_back({&tensor, "skipped", "the draft head, which is never adapted"});
+      skipped_parts_.insert(part->description);
+      if (uses_ != nullptr) uses_->push_back({&tensor, "skipped", part->description + ", which is never adapted"});
       return OkStatus();
     }
-    if (!key.ok()) return Refuse(tensor, key.status().message());
     if (!IsPlainFloat(tensor.dtype) && (key->role != TensorKey::Role::kWhole || key->leaf == "weight")) {
       return Refuse(tensor, "has the type ", NameOf(tensor.dtype), "; save adapters as F32, F16 or BF16");
     }
@@ -86,12 +90,13 @@ class Matcher {
 
   Status ReportSkipped() {
     if (skipped_.empty()) return OkStatus();
+    const std::string parts = absl::StrJoin(skipped_parts_, " or ");
     if (skipped_.size() == adapter_.source.tensors.size()) {
-      return Refuse(*skipped_[0], "and all others are for the draft head, which is never adapted");
+      return Refuse(*skipped_[0], "and all others are for ", parts, ", which is never adapted");
     }
     adapter_.warnings.push_back(absl::StrCat("skipped ", skipped_.size(), " tensors such as ",
-                                             Quoted(skipped_[0]->name),
-                                             ": the draft head is never adapted, and changes no result"));
+                                             Quoted(skipped_[0]->name), ": ", parts,
+                                             " is never adapted, and changes no result"));
     return OkStatus();
   }
 
@@ -386,6 +391,7 @@ class Matcher {
   std::optional<bool> reversed_;  // The orientation that the shapes of any stack have revealed.
   std::string own_name_;          // The adapter's name within its tensors' names, if they have one.
   std::vector<const HostTensor*> skipped_;
+  std::set<std::string> skipped_parts_;  // The descriptions of the unadapted parts that those tensors are for.
   std::vector<ModuleFactors> groups_;
   StringMap<size_t> group_of_;
   std::map<std::pair<std::string, TensorKey::Copy>, WholeTensor> wholes_;  // By the base model's name for the tensor.

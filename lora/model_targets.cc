@@ -28,9 +28,9 @@ std::string_view Bare(std::string_view path) {
 }  // namespace
 
 ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
-                           const std::vector<std::string>& draft_prefixes)
+                           const std::vector<UnadaptedPart>& unadapted)
     : targets_(targets), tied_(tied) {
-  for (const std::string& prefix : draft_prefixes) draft_prefixes_.emplace_back(Bare(prefix));
+  for (const UnadaptedPart& part : unadapted) unadapted_.push_back({std::string(Bare(part.prefix)), part.description});
   for (int index = 0; index < size(); ++index) {
     const LoraTarget& target = targets_[index];
     const Site::Kind whole = target.base.routed() ? Site::Kind::kShared : Site::Kind::kDense;
@@ -108,11 +108,11 @@ std::string ModelTargets::Suggest(std::string_view path) const {
   return DidYouMean(Bare(path), known);
 }
 
-std::string_view ModelTargets::DraftPrefix(std::string_view path) const {
-  for (const std::string& prefix : draft_prefixes_) {
-    if (Bare(path).starts_with(prefix)) return prefix;
+const UnadaptedPart* ModelTargets::FindUnadapted(std::string_view path) const {
+  for (const UnadaptedPart& part : unadapted_) {
+    if (Bare(path).starts_with(part.prefix)) return &part;
   }
-  return {};
+  return nullptr;
 }
 
 std::optional<int> ModelTargets::TiedTo(int target) const {

@@ -32,9 +32,8 @@ struct Site {
 
 class ModelTargets {
  public:
-  // `targets` must outlive this. With `tied`, the embedding and the head are one weight. `draft_prefixes` start
-  // the paths of the draft head, which is never adapted.
-  ModelTargets(const std::deque<LoraTarget>& targets, bool tied, const std::vector<std::string>& draft_prefixes = {});
+  // `targets` must outlive this. With `tied`, the embedding and the head are one weight.
+  ModelTargets(const std::deque<LoraTarget>& targets, bool tied, const std::vector<UnadaptedPart>& unadapted = {});
 
   int size() const { return static_cast<int>(targets_.size()); }
   const LoraTarget& operator[](int index) const { return targets_[index]; }
@@ -44,8 +43,8 @@ class ModelTargets {
   // For an error message, `; did you mean "x"?`, or "" if no known path is close.
   std::string Suggest(std::string_view path) const;
 
-  // The prefix of the draft head that the path starts with, or "".
-  std::string_view DraftPrefix(std::string_view path) const;
+  // The unadapted part that the path lies in, or null.
+  const UnadaptedPart* FindUnadapted(std::string_view path) const;
 
   bool IsVocabulary(int target) const { return target == embedding_ || target == head_; }
   // If the embedding and the head are tied, returns the one for the other.
@@ -58,7 +57,7 @@ class ModelTargets {
   bool tied_;
   int embedding_ = -1;
   int head_ = -1;
-  std::vector<std::string> draft_prefixes_ = {"mtp."};
+  std::vector<UnadaptedPart> unadapted_ = {{"mtp.", kDraftHeadPart}};
   StringMap<Site> sites_;
 };
 

@@ -25,6 +25,14 @@ struct LoraBinding {
   bool replaces = false;
 };
 
+// A part of a checkpoint that changes no result of the engine, so an adapter's tensors for it are skipped.
+struct UnadaptedPart {
+  std::string prefix;       // Of its module paths, with a final dot.
+  std::string description;  // For messages.
+};
+
+inline constexpr char kDraftHeadPart[] = "the draft head";
+
 struct LoraTarget {
   ShardedWeight base;
   LoraStages stage = LoraStages::kAll;  // The lowest value at which a step applies adapters to this weight.

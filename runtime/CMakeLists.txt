@@ -1,8 +1,10 @@
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+pkg_check_modules(RE2 REQUIRED IMPORTED_TARGET re2)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 
-moiety_library(model SOURCES weights/*.cc layers/*.cc models/*.cc PUBLIC moiety_eplb moiety_parallel)
+moiety_library(model SOURCES weights/*.cc layers/*.cc models/*.cc PUBLIC moiety_eplb moiety_parallel
+  PRIVATE PkgConfig::RE2)
 moiety_library(engine SOURCES engine/*.cc PUBLIC moiety_core PRIVATE moiety_proto PkgConfig::XXHASH)
 moiety_library(worker SOURCES worker/*.cc PUBLIC moiety_engine moiety_model)
 moiety_library(adapters SOURCES adapters/*.cc PUBLIC moiety_lora moiety_worker)

@@ -128,11 +128,11 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
       Normalize(x + h * dim, mean_square, args.eps, h < args.heads ? q_norm : k_norm, x + h * dim);
     }
     for (int64_t i = 0; args.clip > 0 && i < args.qkv.cols; ++i) x[i] = std::clamp(x[i], -args.clip, args.clip);
-    for (int h = 0; h < args.heads; ++h) Rotate(args.rope, position, x + h * dim, x + h * dim);
+    for (int h = 0; h < args.heads + args.kv_heads; ++h) Rotate(args.rope, position, x + h * dim, x + h * dim);
     const int page = PageOf(batch, r);
     for (int h = 0; h < args.kv_heads; ++h) {
       const float* key = x + (args.heads + h) * dim;
-      Rotate(args.rope, position, key, RowOf(cache.Keys(page, h), position % kPageSize));
+      std::copy_n(key, dim, RowOf(cache.Keys(page, h), position % kPageSize));
       std::copy_n(key + args.kv_heads * dim, dim, RowOf(cache.Values(page, h), position % kPageSize));
     }
   });

@@ -22,7 +22,7 @@ bool TiesEmbeddings(const ParameterTable& table) {
 }  // namespace
 
 ModelTargets TargetsOf(const ParameterTable& table) {
-  return {table.lora_targets(), TiesEmbeddings(table), table.draft_prefixes()};
+  return {table.lora_targets(), TiesEmbeddings(table), table.unadapted_parts()};
 }
 
 Sharding ShardingOf(const EngineOptions& options, const ParameterTable& table, DType weight_dtype) {

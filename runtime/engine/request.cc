@@ -38,6 +38,13 @@ Status CheckScoring(const Request& request, int max_model_len) {
   return OkStatus();
 }
 
+Status RefuseImages(const std::vector<int32_t>& prompt, const std::vector<int32_t>& image_token_ids) {
+  const auto found = std::ranges::find_first_of(prompt, image_token_ids);
+  if (found == prompt.end()) return OkStatus();
+  return Invalid("prompt_token_ids[", found - prompt.begin(), "] is ", *found, ", which stands for an image or a ",
+                 "video; only the text model is served");
+}
+
 Status CheckLengths(const Request& request, int max_model_len) {
   const auto prompt = static_cast<int64_t>(request.prompt_token_ids.size());
   if (prompt == 0) return Invalid("prompt_token_ids is empty");
@@ -193,6 +200,7 @@ Status Validate(const Request& request, const EngineLimits& limits) {
   if (request.id.size() > kMaxIdBytes) return Invalid("id is longer than ", kMaxIdBytes, " bytes");
   if (request.adapter.size() > kMaxIdBytes) return Invalid("adapter is longer than ", kMaxIdBytes, " bytes");
   RETURN_IF_ERROR(CheckLengths(request, limits.max_model_len));
+  RETURN_IF_ERROR(RefuseImages(request.prompt_token_ids, limits.image_token_ids));
   RETURN_IF_ERROR(CheckTokens("prompt_token_ids", request.prompt_token_ids, limits.vocab_size));
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", request.stop_token_ids, limits.vocab_size));
   RETURN_IF_ERROR(CheckSampling(request.sampling));

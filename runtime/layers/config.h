@@ -33,12 +33,13 @@ struct GqaConfig {
   int kv_heads = 0;
   int head_dim = 0;
   float scale = 0;  // Multiplies the scores before the softmax.
-  bool bias = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
   QkNorm qk_norm = QkNorm::kNone;
   float clip = 0;      // If positive, queries, keys and values are clamped to this magnitude.
   bool sinks = false;  // Each head has a learned logit that takes part in the softmax but has no value.
   int window = 0;      // If positive, a token attends to only this many tokens, itself included.
-  RopeConfig rope;
+  RopeConfig rope;     // If it is narrower than a head, it rotates the head's first channels.
 
   bool operator==(const GqaConfig&) const = default;
 };
@@ -140,6 +141,7 @@ struct MoeNames {
   std::string stacked_down;
   std::string shared = "mlp.shared_experts";
   std::string correction_bias = "e_score_correction_bias";  // Within the router.
+  std::string correction_bias_module;  // If not empty, the correction bias is within this module instead.
 
   bool operator==(const MoeNames&) const = default;
 };
@@ -227,6 +229,14 @@ struct DraftConfig {
   bool operator==(const DraftConfig&) const = default;
 };
 
+// The parts of a multimodal model that read images and video. They are never run.
+struct VisionConfig {
+  std::vector<std::string> prefixes;           // Of their tensors, which are skipped. Each ends with a dot.
+  std::vector<int32_t> placeholder_token_ids;  // They stand for an image or a video, so a prompt with one is refused.
+
+  bool operator==(const VisionConfig&) const = default;
+};
+
 // Module paths as the released checkpoints spell them.
 struct DecoderNames {
   std::string embedding = "model.embed_tokens";
@@ -259,6 +269,7 @@ struct ModelConfig {
   MoeConfig moe;
   std::optional<HyperConnectionsConfig> hyper_connections;  // Without them, the residual is a plain sum.
   DraftConfig draft;
+  VisionConfig vision;
 
   DecoderNames names;
   Renames renames;                              // From other spellings of tensors and modules to the released ones.

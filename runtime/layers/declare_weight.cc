@@ -22,10 +22,10 @@ int64_t RowsBefore(const ShardedWeight& sharded, size_t part) {
   return rows;
 }
 
-// How many consecutive rows can share one stored row of FP8 scales. That is a block's 128 rows, unless a shard, a part,
+// How many consecutive rows can share one stored row of scales. That is a block's rows, unless a shard, a part,
 // a slice of the shared MLP, a group or an expert begins within a block.
-int SharingRows(const ShardedWeight& sharded) {
-  int64_t rows = kFp8Group;
+int SharingRows(const ShardedWeight& sharded, int block_rows) {
+  int64_t rows = block_rows;
   for (size_t i = 0; i < sharded.parts.size(); ++i) {
     rows = std::gcd(rows, std::gcd(sharded.parts[i].rows.begin, RowsBefore(sharded, i)));
     if (sharded.shared_experts > 1) rows = std::gcd(rows, sharded.parts[i].out);
@@ -83,7 +83,7 @@ const Storage& Builder::StoreMatrices(const ShardedWeight& sharded, WeightFormat
   Weight weight{.values = View::Dense(nullptr, dtype_, rows, in), .count = expert_slots.size, .factor_type = dtype_};
   if (format != WeightFormat::kPlain) {
     weight.values = View::Dense(nullptr, CodeType(format), rows, CodeCols(format, in));
-    weight.scale_rows = format == WeightFormat::kFp8 ? SharingRows(sharded) : 1;
+    weight.scale_rows = SharingRows(sharded, formats_.BlockRows(format));
     weight.scales = View::Dense(nullptr, ScaleType(format), CeilDiv(rows, weight.scale_rows), ScaleCols(format, in));
   }
   return table_.AddStorage({weight, sharded.moe_layer, static_cast<int>(expert_slots.begin)});
@@ -108,7 +108,8 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
                       .purpose = spec.purpose,
                       .experts_per_token = sharded.routed() && !shared ? config_.moe.rule.top_k : 0,
                       .role = packed ? Role::kCodes : Role::kFloats,
-                      .power_of_two = formats_.power_of_two_scales()};
+                      .power_of_two = formats_.power_of_two_scales(),
+                      .block_rows = formats_.BlockRows(format)};
   if (shared) {
     parameter.slices = sharded.shared_experts;
     parameter.first_expert = sharded.experts;
@@ -135,8 +136,7 @@ void Builder::DeclareStacks(const ShardedWeight& sharded, const std::vector<int>
   for (const int parameter : parameters) scales.push_back(table_.parameters()[parameter].partner);
   const WeightFormat format = table_.parameters()[parameters.front()].format();
   // Fused scales are accepted only if no block has rows of both gate and up, since each part keeps scales of its own.
-  const bool whole_blocks =
-      format == WeightFormat::kMxfp4 || parameters.size() == 1 || sharded.parts.front().out % kFp8Group == 0;
+  const bool whole_blocks = parameters.size() == 1 || sharded.parts.front().out % formats_.BlockRows(format) == 0;
   for (const std::string& name : sharded.fused_parameters) {
     table_.AddFusedSpelling(parameters, name, sharded.interleaved ? Stacking::kTransposed : Stacking::kByRows);
     if (sharded.interleaved && format == WeightFormat::kMxfp4) {

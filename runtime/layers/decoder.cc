@@ -24,10 +24,14 @@ Decoder::Decoder(Builder& builder)
       sublayer_scratch_(builder.scratch()),
       buffers_(builder.buffers()) {
   ParameterTable& table = builder.table();
-  table.AddSkipRule({"model.", ".rotary_emb.inv_freq", "rotary_emb.inv_freq, which follows from the config"});
+  table.AddSkipRule({"", ".rotary_emb.inv_freq", "rotary_emb.inv_freq, which follows from the config"});
   for (const DraftTensors& stored : builder.config().draft.stored) {
-    table.AddDraftPrefix(stored.prefix);
+    table.AddUnadaptedPart({stored.prefix, kDraftHeadPart});
     table.AddSkipRule({stored.prefix, "", absl::StrCat(stored.prefix, "*, ", stored.description), stored.marker});
+  }
+  for (const std::string& prefix : builder.config().vision.prefixes) {
+    table.AddUnadaptedPart({prefix, "the vision tower"});
+    table.AddSkipRule({prefix, "", prefix + "*, which reads images; only the text model is served"});
   }
 }
 

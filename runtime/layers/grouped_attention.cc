@@ -19,11 +19,11 @@ class GroupedAttention final : public Sublayer {
                                                 {RowsPart(module + ".q_proj", q_size, hidden, q_),
                                                  RowsPart(module + ".k_proj", kv_size, hidden, kv_),
                                                  RowsPart(module + ".v_proj", kv_size, hidden, kv_)}},
-                                     .bias = config_.bias});
+                                     .bias = config_.qkv_bias});
     output_ =
         AttentionLinear(builder, {.weight = {ShardAxis::kInputs, {ColsPart(module + ".o_proj", hidden, q_size, q_)}},
                                   .purpose = Purpose::kOutputProjection,
-                                  .bias = config_.bias});
+                                  .bias = config_.output_bias});
     if (config_.qk_norm == QkNorm::kPerHead) {
       q_norm_ = &builder.DeclareNorm(module + ".q_norm", config_.head_dim);
       k_norm_ = &builder.DeclareNorm(module + ".k_norm", config_.head_dim);

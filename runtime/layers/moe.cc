@@ -41,7 +41,10 @@ void Moe::DeclareRouter(Builder& builder, const std::string& prefix, const MoeLa
     token_experts_ =
         &builder.DeclareIndexTable(companion(layer.token_table), builder.config().vocab, rule_.top_k, config.experts);
   } else if (config.correction_bias) {
-    correction_bias_ = &builder.DeclareFloatVector(companion(config.names.correction_bias), config.experts);
+    const std::string& holder = config.names.correction_bias_module;
+    const std::string& leaf = config.names.correction_bias;
+    const std::string name = holder.empty() ? companion(leaf) : absl::StrCat(prefix, holder, ".", leaf);
+    correction_bias_ = &builder.DeclareFloatVector(name, config.experts);
   }
   router_ = Linear(
       builder, {.weight = {.parts = {std::move(router)}}, .replaceable = true, .companions = std::move(companions)});

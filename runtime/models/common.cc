@@ -18,6 +18,10 @@ void LimitWidth(ConfigReader& reader, const std::string& key, int64_t width) {
                  absl::StrCat("that makes a matrix ", width, " wide, and at most ", kWidestMatrix, " is supported"));
 }
 
+bool IsStoredInBf16(ConfigReader& reader) {
+  return reader.Text(reader.Has("dtype") ? "dtype" : "torch_dtype", "") == "bfloat16";
+}
+
 ModelConfig ReadBasics(ConfigReader& reader, double default_eps) {
   reader.OneOf("hidden_act", {"silu", "swish"});
   reader.Require(!reader.Has("is_causal") || reader.Flag("is_causal", true), "is_causal",
@@ -31,7 +35,7 @@ ModelConfig ReadBasics(ConfigReader& reader, double default_eps) {
   config.max_positions = reader.Count("max_position_embeddings");
   config.eps = static_cast<float>(reader.Positive("rms_norm_eps", default_eps));
   config.tied_embeddings = reader.Flag("tie_word_embeddings", false);
-  config.stored_in_bf16 = reader.Text(reader.Has("dtype") ? "dtype" : "torch_dtype", "") == "bfloat16";
+  config.stored_in_bf16 = IsStoredInBf16(reader);
   config.eos_token_ids = reader.Numbers("eos_token_id");
   const int layers = reader.Count("num_hidden_layers");
   reader.Require(layers <= kMostLayers, "num_hidden_layers", absl::StrCat("at most ", kMostLayers, " are supported"));
@@ -52,9 +56,10 @@ GqaConfig ReadGqa(ConfigReader& reader, const ModelConfig& config, const GqaDefa
                  absl::StrCat("a head's width must be even, and at most ", kWidestHead));
   LimitWidth(reader, "num_attention_heads", int64_t{attention.heads} * attention.head_dim);
   attention.scale = static_cast<float>(1 / std::sqrt(attention.head_dim));
-  attention.bias = reader.Flag("attention_bias", false);
-  attention.rope =
-      ReadRope(reader, std::min(attention.head_dim, kWidestHead), defaults.rope_theta, config.max_positions).rope;
+  attention.qkv_bias = attention.output_bias = reader.Flag("attention_bias", false);
+  attention.rope = ReadRope(reader, std::min(attention.head_dim, kWidestHead), defaults.rope_theta,
+                            config.max_positions, defaults.rotary_factor)
+                       .rope;
   return attention;
 }
 

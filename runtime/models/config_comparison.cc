@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -18,14 +19,29 @@ constexpr size_t kMostNamedKeys = 6;
 constexpr size_t kLongestNamedValue = 200;
 
 // The keys behind the fields that ReadComputation clears, and those that are only checked.
-constexpr const char* kKeysWithoutEffect[] = {
-    "max_position_embeddings", "dtype", "torch_dtype", "eos_token_id", "hidden_act", "num_nextn_predict_layers",
-    "transformers_weights"};
+constexpr const char* kKeysWithoutEffect[] = {"max_position_embeddings",
+                                              "dtype",
+                                              "torch_dtype",
+                                              "eos_token_id",
+                                              "hidden_act",
+                                              "num_nextn_predict_layers",
+                                              "transformers_weights",
+                                              "model_type",
+                                              "media_placeholder_token_id",
+                                              "image_token_id",
+                                              "video_token_id"};
 
 struct Computation {
+  std::string model_type;
   ModelConfig config;
   ConfigFindings findings;
 };
+
+// The part of a config that describes the text model.
+template <typename Config>
+Config& TextPart(Config& config) {
+  return config.contains(kTextConfig) && config[kTextConfig].is_object() ? config[kTextConfig] : config;
+}
 
 StatusOr<Computation> ReadComputation(const Json& json, const Json& stored) {
   Computation computation;
@@ -34,7 +50,11 @@ StatusOr<Computation> ReadComputation(const Json& json, const Json& stored) {
   config = ReadModelConfig(reader);
   RETURN_IF_ERROR(computation.findings.status);
 
-  // These change no logit.
+  // These change no logit. So a Kimi K2.5 equals its text model, which transformers runs as a DeepSeek-V3.
+  computation.model_type = std::exchange(config.model_type, "");
+  config.names = {};
+  config.renames.clear();
+  config.vision = {};
   config.max_positions = 0;
   config.stored_in_bf16 = false;
   config.eos_token_ids.clear();
@@ -53,7 +73,8 @@ StatusOr<Computation> ReadPushed(std::string_view text, const Json& stored, cons
   // An override of model_type says that the checkpoint's name for its family is an alias.
   if (pushed["model_type"] == stored.value("model_type", Json())) pushed["model_type"] = effective["model_type"];
   // No trainer writes this key of Moiety's into a checkpoint, so its absence says nothing about the trainer's epsilon.
-  if (effective.contains("latent_norm_eps")) pushed.emplace("latent_norm_eps", effective["latent_norm_eps"]);
+  if (const Json& ours = TextPart(effective); ours.contains("latent_norm_eps"))
+    TextPart(pushed).emplace("latent_norm_eps", ours["latent_norm_eps"]);
   return ReadComputation(pushed, pushed);
 }
 
@@ -65,9 +86,6 @@ std::string Difference(const std::string& path, const std::string& pushed, const
 std::vector<std::string> Differences(const Computation& pushed, const Computation& served) {
   const auto& theirs = pushed.findings.values;
   const auto& ours = served.findings.values;
-  if (pushed.config.model_type != served.config.model_type) {
-    return {Difference("model_type", theirs.at("model_type").text, ours.at("model_type").text)};
-  }
   std::vector<std::string> in_both;
   std::vector<std::string> in_one;
   for (const auto& [key, value] : theirs) {
@@ -95,6 +113,10 @@ Status CheckSameComputation(const ServedConfig& served, std::string_view pushed)
   RETURN_IF_ERROR(WithContext(theirs.status(), "the pushed config"));
   if (theirs->config == ours.config) return OkStatus();
   std::vector<std::string> differences = Differences(*theirs, ours);
+  if (theirs->model_type != ours.model_type) {
+    differences.insert(differences.begin(),
+                       Difference("model_type", Json(theirs->model_type).dump(), Json(ours.model_type).dump()));
+  }
   differences.resize(std::min(differences.size(), kMostNamedKeys));
   return Invalid("the pushed config computes otherwise than the engine: ", absl::StrJoin(differences, "; "));
 }

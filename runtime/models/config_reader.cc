@@ -22,7 +22,7 @@ std::string AsText(const Json& value) { return value.dump(-1, ' ', /*ensure_asci
 }  // namespace
 
 const Json* ConfigReader::Find(const std::string& key) const {
-  asked_.insert(key);
+  findings_.asked.insert(path_ + key);
   const auto found = object_.find(key);
   return found == object_.end() || found->is_null() ? nullptr : &*found;
 }
@@ -125,9 +125,10 @@ std::vector<std::string> ConfigReader::Texts(const std::string& key) {
 
 ConfigReader ConfigReader::Section(const std::string& key) {
   static const Json* const empty = new Json(Json::object());
+  const auto object_or_empty = [](const Json* json) { return json != nullptr && json->is_object() ? json : empty; };
   const Json* value = Find(key);
   Require(value == nullptr || value->is_object(), key, "it must be an object");
-  ConfigReader section(value != nullptr && value->is_object() ? *value : *empty, findings_);
+  ConfigReader section(*object_or_empty(value), findings_, object_or_empty(Stored().Find(key)));
   section.path_ = absl::StrCat(path_, key, ".");
   return section;
 }

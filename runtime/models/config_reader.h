@@ -14,6 +14,9 @@
 
 namespace moiety {
 
+// The section in which a multimodal model's config holds that of its text model.
+inline constexpr char kTextConfig[] = "text_config";
+
 // What a reader and the readers of its sections have found.
 struct ConfigFindings {
   struct Value {
@@ -24,6 +27,7 @@ struct ConfigFindings {
   Status status;  // The first error.
   // Indexed by a name that does not depend on the key's spelling or section, so that two configs can be compared.
   std::map<std::string, Value> values;
+  std::set<std::string> asked;  // The keys that have been looked up, present or not, with their sections.
 };
 
 class ConfigReader {
@@ -60,8 +64,6 @@ class ConfigReader {
   // A copy that records its values apart from other readers', for a config that has the same keys in two sections.
   ConfigReader RecordingAs(const std::string& scope) const;
   std::vector<std::string> Keys() const;
-  // The keys that have been looked up, whether or not they are present.
-  std::vector<std::string> Asked() const { return {asked_.begin(), asked_.end()}; }
 
   // Unless `holds`, records the error "`key` is <its value>, but `rule`".
   void Require(bool holds, const std::string& key, const std::string& rule);
@@ -77,7 +79,6 @@ class ConfigReader {
   std::string path_;                                    // The sections that lead here, each followed by a dot.
   std::string scope_;                                   // From RecordingAs.
   std::map<std::string, std::string> first_spellings_;  // For each `other` that Either was given, its `key`.
-  mutable std::set<std::string> asked_;
 };
 
 }  // namespace moiety

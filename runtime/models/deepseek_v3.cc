@@ -1,16 +1,14 @@
-// DeepSeek-V3: DeepSeek-V2 with sigmoid routing, a correction bias and a multi-token prediction head.
+// DeepSeek-V3: DeepSeek-V2 with sigmoid routing, a correction bias and a multi-token prediction head. Kimi K2 is one.
 #include <algorithm>
 
 #include "runtime/models/families.h"
 
 namespace moiety {
 
-ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults) {
-  ModelConfig config = ReadBasics(reader, defaults.eps);
-  MlaConfig attention = ReadMla(reader, config);
-  if (!reader.Flag("rope_interleave", true)) attention.rope.pairing = RopePairing::kHalfSplit;
-  SetEveryLayer(config, {.attention = attention});
-  ReadDeepseekExperts(reader, {.shared_experts = 1, .dense_layers = 3, .routed_scale = 2.5}, config);
+void ReadDeepseekV3Experts(ConfigReader& reader, const DeepseekV3Defaults& defaults, ModelConfig& config) {
+  ReadDeepseekExperts(
+      reader, {.shared_experts = 1, .dense_layers = defaults.dense_layers, .routed_scale = defaults.routed_scale},
+      config);
   reader.OneOf("scoring_func", {"sigmoid"});
   reader.OneOf("topk_method", {"noaux_tc"});
   MoeConfig& moe = config.moe;
@@ -18,6 +16,26 @@ ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& d
   moe.rule.score = RouterScore::kSigmoid;
   moe.rule.normalize = reader.Flag("norm_topk_prob", true);
   ReadExpertGroups(reader, defaults.groups, defaults.top_groups, moe);
+}
+
+void ReadMlpLayerTypes(ConfigReader& reader, ModelConfig& config) {
+  const MlpConfig mlp = ReadMlp(reader);
+  const std::string key = "mlp_layer_types";
+  const std::vector<std::string> types = reader.Texts(key);
+  reader.Require(!reader.Has(key) || types.size() >= config.layers.size(), key, "it must name every layer");
+  for (size_t index = 0; index < std::min(types.size(), config.layers.size()); ++index) {
+    reader.Require(types[index] == "dense" || types[index] == "sparse", key,
+                   R"(each layer must be "dense" or "sparse")");
+    config.layers[index].feed_forward = types[index] == "dense" ? FeedForwardConfig(mlp) : MoeLayerConfig{};
+  }
+}
+
+ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults) {
+  ModelConfig config = ReadBasics(reader, defaults.eps);
+  MlaConfig attention = ReadMla(reader, config);
+  if (!reader.Flag("rope_interleave", true)) attention.rope.pairing = RopePairing::kHalfSplit;
+  SetEveryLayer(config, {.attention = attention});
+  ReadDeepseekV3Experts(reader, defaults, config);
   return config;
 }
 

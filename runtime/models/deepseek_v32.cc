@@ -103,15 +103,7 @@ void ReadMlpKinds(ConfigReader& reader, ModelConfig& config) {
     reader.Require(type == "deepseek_sparse_attention", "layer_types", "only deepseek_sparse_attention is supported");
   }
   reader.Require(!reader.Flag("mlp_bias", false), "mlp_bias", "this family has no biases in its MLPs");
-  const MlpConfig mlp = ReadMlp(reader);
-  const std::string key = "mlp_layer_types";
-  const std::vector<std::string> types = reader.Texts(key);
-  reader.Require(!reader.Has(key) || types.size() >= config.layers.size(), key, "it must name every layer");
-  for (size_t index = 0; index < std::min(types.size(), config.layers.size()); ++index) {
-    reader.Require(types[index] == "dense" || types[index] == "sparse", key,
-                   R"(each layer must be "dense" or "sparse")");
-    config.layers[index].feed_forward = types[index] == "dense" ? FeedForwardConfig(mlp) : MoeLayerConfig{};
-  }
+  ReadMlpLayerTypes(reader, config);
 }
 
 struct SparseDefaults {

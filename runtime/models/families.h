@@ -17,12 +17,18 @@ ModelConfig ReadDeepseekV2(ConfigReader& reader);
 ModelConfig ReadDeepseekV3(ConfigReader& reader);
 ModelConfig ReadDeepseekV32(ConfigReader& reader);
 ModelConfig ReadDeepseekV4(ConfigReader& reader);
+ModelConfig ReadGlm4Moe(ConfigReader& reader);
+ModelConfig ReadGlm4MoeLite(ConfigReader& reader);
 ModelConfig ReadGlmMoeDsa(ConfigReader& reader);
 ModelConfig ReadGptOss(ConfigReader& reader);
 ModelConfig ReadGraniteMoe(ConfigReader& reader);
+ModelConfig ReadKimiK25(ConfigReader& reader);
 ModelConfig ReadLlama(ConfigReader& reader);
+ModelConfig ReadMinimaxM2(ConfigReader& reader);
+ModelConfig ReadMistral(ConfigReader& reader);
 ModelConfig ReadMixtral(ConfigReader& reader);
 ModelConfig ReadOlmoe(ConfigReader& reader);
+ModelConfig ReadQwen2(ConfigReader& reader);
 ModelConfig ReadQwen3(ConfigReader& reader);
 ModelConfig ReadQwen3Moe(ConfigReader& reader);
 
@@ -34,13 +40,15 @@ inline constexpr int kWidestHead = 4096;
 
 // Reads the model-wide sizes, and makes one LayerConfig for each layer, for the family to fill in.
 ModelConfig ReadBasics(ConfigReader& reader, double default_eps = kUsualEps);
+bool IsStoredInBf16(ConfigReader& reader);
 // Refuses a matrix with so many rows or columns that counts of bytes could overflow. The message blames `key`.
 void LimitWidth(ConfigReader& reader, const std::string& key, int64_t width);
 
 struct GqaDefaults {
   double rope_theta = kUsualRopeTheta;
-  int head_dim = 0;  // 0 stands for hidden_size / num_attention_heads.
-  int kv_heads = 0;  // 0 stands for num_attention_heads.
+  int head_dim = 0;                     // 0 stands for hidden_size / num_attention_heads.
+  int kv_heads = 0;                     // 0 stands for num_attention_heads.
+  std::optional<double> rotary_factor;  // See ReadRope.
 };
 GqaConfig ReadGqa(ConfigReader& reader, const ModelConfig& config, const GqaDefaults& defaults);
 MlpConfig ReadMlp(ConfigReader& reader);
@@ -49,14 +57,26 @@ MoeConfig ReadExperts(ConfigReader& reader, const std::string& count_key, const 
 // Makes all layers alike.
 void SetEveryLayer(ModelConfig& config, const LayerConfig& layer);
 
+// Mixtral's names for its experts and router, as released and as transformers holds them. In mixtral.cc.
+MoeNames MixtralNames();
+
+// Qwen2's sliding windows, which Qwen3 keeps, in qwen2.cc.
+
+// Returns 0 unless use_sliding_window is set.
+int ReadQwenWindow(ConfigReader& reader);
+// Gives every layer this attention and a dense MLP. Those that slide get the window.
+void ReadQwenDenseLayers(ConfigReader& reader, GqaConfig attention, ModelConfig& config);
+
 // Rotary embeddings, in rope.cc.
 
 struct RopeReading {
   RopeConfig rope;
   double latent_softmax_factor = 1;  // What YaRN multiplies the scores of latent attention by.
 };
-// Reads either spelling: rope_parameters, or rope_theta with rope_scaling.
-RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions);
+// Reads either spelling: rope_parameters, or rope_theta with rope_scaling. A family that applies
+// partial_rotary_factor to `width` gives its default; for the others any factor but 1 is refused.
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions,
+                     std::optional<double> default_rotary_factor = {});
 // Reads the scaling from `section`, which is within the config that `reader` reads.
 RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions);
 
@@ -80,7 +100,13 @@ struct DeepseekV3Defaults {
   double eps = kUsualEps;
   int groups = 8;
   int top_groups = 4;
+  int dense_layers = 3;
+  double routed_scale = 2.5;
 };
+// ReadDeepseekExperts, with sigmoid routing by expert groups and a correction bias.
+void ReadDeepseekV3Experts(ConfigReader& reader, const DeepseekV3Defaults& defaults, ModelConfig& config);
+// Makes each layer dense or sparse as mlp_layer_types says, if the config has that list.
+void ReadMlpLayerTypes(ConfigReader& reader, ModelConfig& config);
 // Reads everything but the draft head.
 ModelConfig ReadLikeDeepseekV3(ConfigReader& reader, const DeepseekV3Defaults& defaults);
 // Reads the multi-token prediction head that is stored as one more layer. It attends as the model's first layer does.

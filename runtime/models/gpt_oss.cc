@@ -9,7 +9,7 @@ ModelConfig ReadGptOss(ConfigReader& reader) {
   GqaConfig attention = ReadGqa(reader, config, {.rope_theta = 1.5e5, .head_dim = 64, .kv_heads = 8});
   reader.Require(reader.Has("rope_parameters") || reader.Has("rope_scaling"), "rope_scaling",
                  "it or rope_parameters must be given, or transformers would assume the released YaRN");
-  attention.bias = reader.Flag("attention_bias", true);
+  attention.qkv_bias = attention.output_bias = reader.Flag("attention_bias", true);
   attention.sinks = true;
   const int window = reader.IsNull("sliding_window") ? 0 : reader.Count("sliding_window", 128);
   const std::vector<std::string> types = reader.Texts("layer_types");

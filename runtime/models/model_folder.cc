@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -61,13 +62,27 @@ StatusOr<Json> WithOverrides(Json config, const std::string& hf_overrides) {
   return config;
 }
 
+// The keys of a config, and those of its text model after "text_config.".
+std::set<std::string> KeysOf(const Json& config) {
+  std::set<std::string> keys;
+  for (const auto& [key, value] : config.items()) {
+    keys.insert(key);
+    if (key != kTextConfig || !value.is_object()) continue;
+    for (const auto& inner : value.items()) keys.insert(absl::StrCat(key, ".", inner.key()));
+  }
+  return keys;
+}
+
 // A new key that the family never looked up is probably misspelt, and would otherwise have no effect.
-Status RefuseUnreadOverrides(const Json& stored, const Json& effective, const std::vector<std::string>& known,
+Status RefuseUnreadOverrides(const Json& stored, const Json& effective, const std::set<std::string>& asked,
                              const std::string& model_type) {
-  for (const auto& item : effective.items()) {
-    if (stored.contains(item.key()) || std::ranges::count(known, item.key()) > 0) continue;
-    return Invalid("--hf-overrides sets ", Quoted(item.key()), ", which means nothing to a ", model_type, " model",
-                   DidYouMean(item.key(), known));
+  const std::set<std::string> stored_keys = KeysOf(stored);
+  for (const std::string& key : KeysOf(effective)) {
+    if (stored_keys.contains(key) || asked.contains(key)) continue;
+    const bool misplaced = asked.contains(absl::StrCat(kTextConfig, ".", key));
+    return Invalid(
+        "--hf-overrides sets ", Quoted(key), ", which means nothing to a ", model_type, " model",
+        misplaced ? "; put it inside \"text_config\"" : DidYouMean(key, std::vector(asked.begin(), asked.end())));
   }
   return OkStatus();
 }
@@ -100,10 +115,13 @@ StatusOr<ModelFolder> ReadModelFolder(const EngineOptions& options) {
   ModelFolder folder{.served = {stored.dump(), effective.dump()}};
   ConfigFindings findings;
   ConfigReader reader(effective, findings, &stored);
-  folder.quantisation = ReadQuantisation(reader);
+  const bool quantised_inside = stored.contains(kTextConfig) && !reader.Has("quantization_config");
+  ConfigReader holder = quantised_inside ? reader.Section(kTextConfig) : reader;
+  folder.quantisation = ReadQuantisation(holder);
   folder.config = ReadModelConfig(reader);
+  if (folder.quantisation.compressed_tensors) folder.config.scale_leaf = "weight_scale";
   RETURN_IF_ERROR(WithContext(findings.status, options.hf_overrides.empty() ? path : path + " with --hf-overrides"));
-  RETURN_IF_ERROR(RefuseUnreadOverrides(stored, effective, reader.Asked(), folder.config.model_type));
+  RETURN_IF_ERROR(RefuseUnreadOverrides(stored, effective, findings.asked, folder.config.model_type));
   RETURN_IF_ERROR(AddGenerationStops(options.model, folder.config.eos_token_ids));
   return folder;
 }

@@ -1,6 +1,7 @@
 #include "runtime/models/quantisation.h"
 
 #include <filesystem>
+#include <set>
 
 #include "core/json.h"
 #include "core/text.h"
@@ -9,12 +10,52 @@ namespace moiety {
 namespace {
 
 void ReadBlockFp8(ConfigReader& section, Quantisation& quantisation) {
-  section.OneOf("fmt", {"e4m3"});
+  section.OneOf("fmt", {"e4m3", "float8_e4m3fn"});
   section.OneOf("activation_scheme", {"dynamic"});
   section.Require(section.Numbers("weight_block_size") == std::vector<int32_t>{kFp8Group, kFp8Group},
                   "weight_block_size", "FP8 is supported only in blocks of [128, 128]");
   quantisation.dense = quantisation.experts = WeightFormat::kFp8;
   quantisation.power_of_two_scales = section.OneOf("scale_fmt", {"float", "ue8m0"}) == "ue8m0";
+}
+
+// Reads one of compressed-tensors' config_groups, and returns how many rows share their scales.
+int ReadCompressedGroup(ConfigReader group) {
+  ConfigReader weights = group.Section("weights");
+  const int bits = weights.Count("num_bits");
+  weights.Require(weights.Text("type", "int") == "float", "type",
+                  absl::StrCat("that is INT", bits, "; ", kSupportedQuantisation));
+  weights.Require(bits == 8, "num_bits", kSupportedQuantisation);
+  weights.Require(weights.Flag("symmetric", true), "symmetric", "zero points are not supported");
+  const std::string strategy = weights.Text("strategy", "");
+  weights.Require(strategy == "channel" || strategy == "block", "strategy", kSupportedQuantisation);
+  weights.Require(strategy != "block" || weights.Numbers("block_structure") == std::vector{kFp8Group, kFp8Group},
+                  "block_structure", kSupportedQuantisation);
+  ConfigReader inputs = group.Section("input_activations");
+  inputs.Require(inputs.Keys().empty() || inputs.Flag("dynamic", false), "dynamic",
+                 "static activation scales are not supported");
+  group.Require(!group.Has("output_activations"), "output_activations", "it is not supported");
+  return strategy == "block" ? kFp8Group : 1;
+}
+
+void ReadCompressedTensors(ConfigReader& section, Quantisation& quantisation) {
+  ConfigReader groups = section.Section("config_groups");
+  std::set<int> block_rows;
+  for (const std::string& name : groups.Keys()) block_rows.insert(ReadCompressedGroup(groups.Section(name)));
+  section.Require(block_rows.size() == 1, "config_groups", "compressed-tensors needs groups, all of one strategy");
+  section.Require(!section.Has("kv_cache_scheme"), "kv_cache_scheme", "a quantised KV cache is not supported");
+  for (const char* key : {"sparsity_config", "transform_config"})
+    section.Require(section.Section(key).Keys().empty(), key, "it is not supported");
+  quantisation.dense = quantisation.experts = WeightFormat::kFp8;
+  quantisation.fp8_block_rows = block_rows.contains(1) ? 1 : kFp8Group;
+  quantisation.compressed_tensors = true;
+  constexpr std::string_view kExpressionMark = "re:";
+  for (const std::string& entry : section.Texts("ignore")) {
+    if (entry.starts_with(kExpressionMark)) {
+      quantisation.excluded_expressions.push_back(entry.substr(kExpressionMark.size()));
+    } else {
+      quantisation.excluded.push_back(entry);
+    }
+  }
 }
 
 // NVIDIA's Model Optimizer describes its exports in a file of their own.
@@ -32,7 +73,7 @@ Status RefuseModelOptimizer(const std::string& folder) {
 
 Quantisation ReadQuantisation(ConfigReader& reader) {
   reader.Require(!reader.Has("compression_config"), "compression_config",
-                 absl::StrCat("that is compressed-tensors; ", kSupportedQuantisation));
+                 "compressed-tensors is read only from quantization_config");
   reader.Require(!reader.Has("quantization"), "quantization", absl::StrCat("that is MLX's; ", kSupportedQuantisation));
   Quantisation quantisation;
   quantisation.overridden = reader.Overridden("quantization_config");
@@ -43,6 +84,10 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
   for (const char* key : {"load_in_4bit", "load_in_8bit"})
     section.Require(!section.Flag(key, false), key, absl::StrCat("that is bitsandbytes; ", kSupportedQuantisation));
   const std::string method = section.Text("quant_method", "");
+  if (method == "compressed-tensors") {
+    ReadCompressedTensors(section, quantisation);
+    return quantisation;
+  }
   section.Require(method == "fp8" || method == "mxfp4", "quant_method", kSupportedQuantisation);
   if (method == "fp8") ReadBlockFp8(section, quantisation);
   if (method == "mxfp4" || reader.OneOf("expert_dtype", {"fp8", "fp4"}) == "fp4")

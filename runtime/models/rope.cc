@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "runtime/models/families.h"
 
@@ -9,6 +10,7 @@ namespace moiety {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr const char* kRotaryFactorKey = "partial_rotary_factor";
 
 struct Scaling {
   double theta = 0;
@@ -72,6 +74,24 @@ void RefuseUnknownKeys(ConfigReader& section) {
     section.Require(std::ranges::count(kKnown, key) > 0, key, "that key is not supported");
 }
 
+// How many of a head's `width` channels are rotated. The factor may lie in the config itself, or in either section.
+int ReadRotatedWidth(ConfigReader& reader, ConfigReader& parameters, ConfigReader& scaling, int width,
+                     double fallback) {
+  double factor = reader.Positive(kRotaryFactorKey, reader.IsNull(kRotaryFactorKey) ? 1 : fallback);
+  ConfigReader* holder = &reader;
+  for (ConfigReader* section : {&parameters, &scaling}) {
+    if (!section->Has(kRotaryFactorKey)) continue;
+    const double outer = std::exchange(factor, section->Positive(kRotaryFactorKey));
+    holder->Require(!holder->Has(kRotaryFactorKey) || outer == factor, kRotaryFactorKey,
+                    "the rope parameters hold another value");
+    holder = section;
+  }
+  const int rotated = static_cast<int>(width * std::min(factor, 1.0));
+  holder->Require(factor <= 1 && rotated > 0 && rotated % 2 == 0, kRotaryFactorKey,
+                  absl::StrCat("it must pick an even number of a head's ", width, " channels"));
+  return rotated;
+}
+
 }  // namespace
 
 RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int width, double theta, int max_positions) {
@@ -111,7 +131,8 @@ RopeReading ReadScaledRope(ConfigReader& reader, ConfigReader& section, int widt
   return reading;
 }
 
-RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions) {
+RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int max_positions,
+                     std::optional<double> default_rotary_factor) {
   // As in transformers, rope_scaling takes precedence over rope_parameters. The theta in rope_parameters still counts,
   // so that --hf-overrides can add a scaling without repeating it.
   ConfigReader parameters = reader.Section("rope_parameters");
@@ -119,8 +140,11 @@ RopeReading ReadRope(ConfigReader& reader, int width, double default_theta, int 
       reader.Section(reader.Section("rope_scaling").Keys().empty() ? "rope_parameters" : "rope_scaling");
   if (parameters.Has("factor") && !reader.Section("rope_scaling").Keys().empty())
     reader.Either("rope_scaling", "rope_parameters");
-  for (ConfigReader* place : {&reader, &section}) {
-    place->Require(place->Positive("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "only 1 is supported");
+  if (default_rotary_factor) {
+    width = ReadRotatedWidth(reader, parameters, section, width, *default_rotary_factor);
+  } else {
+    for (ConfigReader* place : {&reader, &section})
+      place->Require(place->Positive(kRotaryFactorKey, 1) == 1, kRotaryFactorKey, "this family supports only 1");
   }
   const double theta =
       section.Positive("rope_theta", parameters.Positive("rope_theta", reader.Positive("rope_theta", default_theta)));

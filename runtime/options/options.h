@@ -77,6 +77,7 @@ struct EngineLimits {
   int pages = 0;  // Per group; enough for one sequence of max_model_len.
   int vocab_size = 0;
   std::vector<int32_t> eos_token_ids;
+  std::vector<int32_t> image_token_ids;  // Placeholders for an image or a video, which no prompt may hold.
   int moe_layers = 0;
   int top_k = 0;                      // Routed experts per token.
   std::vector<PoolShape> more_pools;  // Besides that of `pages`, which has kPageSize tokens and no window.

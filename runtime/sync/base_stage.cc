@@ -66,7 +66,9 @@ StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
         return Invalid("the delta of ", Quoted(spec.name), " is in ", NameOf(spec.dtype), ", but the engine stores ",
                        NameOf(dtype), "; a delta must have the stored type");
       }
-      if (stored.empty()) stored = NameOf(dtype);  // Codes come before their scales.
+      const bool repeated = piece.col_step == 0;  // A client that is told no stored type sends the tensor whole.
+      if (spec.delta && repeated) return Invalid(Quoted(spec.name), " has a scale for each row; send it whole");
+      if (stored.empty() && !repeated) stored = NameOf(dtype);  // Codes come before their scales.
       for (const Region& region : table_.Regions(piece.parameter, piece.expert)) {
         needed = true;
         if (!in_place_ && (!spec.delta || spec.changed > 0)) awaited_bytes_ += StagedBytes(region.live);

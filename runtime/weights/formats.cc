@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <re2/re2.h>
 
 #include <algorithm>
 
@@ -22,7 +23,7 @@ constexpr ForeignMark kForeignMarks[] = {{".qweight", "GPTQ or AWQ"},
                                          {".g_idx", "GPTQ"},
                                          {".weight_scale_2", "NVFP4"},
                                          {".weight_global_scale", "NVFP4"},
-                                         {".weight_packed", "compressed-tensors"},
+                                         {".weight_packed", "INT4 (compressed-tensors)"},
                                          {".input_scale", "static FP8 or NVFP4"},
                                          {".absmax", "bitsandbytes"},
                                          {".quant_state", "bitsandbytes"},
@@ -73,6 +74,11 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
   formats.renames_ = std::move(renames);
   for (std::string& pattern : formats.config_.excluded) pattern = Renamed(pattern, formats.renames_);
   if (checkpoint == nullptr) {
+    for (const std::string& text : formats.config_.excluded_expressions) {
+      const auto& expression =
+          formats.excluded_expressions_.emplace_back(std::make_shared<RE2>("^(?:" + text + ")", RE2::Quiet));
+      if (!expression->ok()) return Invalid("quantization_config.ignore has ", Quoted(text), ": ", expression->error());
+    }
     formats.Note(formats.config_.dense, /*routed=*/false);
     formats.Note(formats.config_.experts, /*routed=*/true);
     return formats;
@@ -112,8 +118,9 @@ std::optional<WeightFormat> Formats::Stored(const std::string& name) const {
 }
 
 bool Formats::Excluded(const std::string& module) const {
-  return std::ranges::any_of(config_.excluded,
-                             [&](const std::string& pattern) { return HasSegments(module, pattern); });
+  const auto listed = [&](const std::string& pattern) { return HasSegments(module, pattern); };
+  const auto matched = [&](const auto& expression) { return RE2::PartialMatch(module, *expression); };
+  return std::ranges::any_of(config_.excluded, listed) || std::ranges::any_of(excluded_expressions_, matched);
 }
 
 WeightFormat Formats::Of(const std::vector<std::string>& modules, const std::vector<std::string>& fused,

@@ -2,6 +2,7 @@
 // without a checkpoint the config does. A matrix in FP8 or MXFP4 is called packed: it has codes and scales.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,9 +13,14 @@
 #include "core/safetensors.h"
 #include "core/weight.h"
 
+namespace re2 {
+class RE2;
+}  // namespace re2
+
 namespace moiety {
 
-inline constexpr char kSupportedQuantisation[] = "only block FP8 (E4M3, 128 x 128) and MXFP4 experts are supported";
+inline constexpr char kSupportedQuantisation[] =
+    "only FP8 (E4M3, with a scale for each block of 128 x 128 or each row) and MXFP4 experts are supported";
 
 const char* NameOf(WeightFormat format);
 // Such as "FP8 and MXFP4", or the name of kPlain if there is no other.
@@ -29,9 +35,12 @@ Status RefuseForeignTensor(const std::string& name);
 struct Quantisation {
   WeightFormat dense = WeightFormat::kPlain;
   WeightFormat experts = WeightFormat::kPlain;  // Of the routed experts.
+  int fp8_block_rows = kFp8Group;               // How many rows share their scales: 128, or 1.
   bool power_of_two_scales = false;
+  bool compressed_tensors = false;
   bool overridden = false;            // --hf-overrides changed it.
   std::vector<std::string> excluded;  // Modules left in floats, as runs of path segments; "*" matches any one.
+  std::vector<std::string> excluded_expressions;  // The same, as regular expressions for the start of a path.
 };
 
 class Formats {
@@ -44,6 +53,8 @@ class Formats {
   WeightFormat Of(const std::vector<std::string>& modules, const std::vector<std::string>& fused, bool routed) const;
   // The most inputs that share one scale in any routed expert, or in any dense matrix. It is 1 if none is packed.
   int Group(bool routed) const { return routed ? routed_group_ : dense_group_; }
+  // How many rows of a checkpoint's matrix share their scales.
+  int BlockRows(WeightFormat format) const { return format == WeightFormat::kFp8 ? config_.fp8_block_rows : 1; }
   bool power_of_two_scales() const { return config_.power_of_two_scales; }
 
  private:
@@ -53,6 +64,7 @@ class Formats {
 
   Quantisation config_;
   Renames renames_;
+  std::vector<std::shared_ptr<const re2::RE2>> excluded_expressions_;
   std::unordered_map<std::string, DType> types_;  // By released name, with "{e}" for expert 0.
   int dense_group_ = 1;
   int routed_group_ = 1;

@@ -12,8 +12,10 @@ namespace {
 
 int64_t AlignedBytes(View view) { return RoundUp(view.bytes(), Arena::kAlignment); }
 
-// Appends the regions of the scales that belong to a region of codes, which starts in row `live_row` of `weight`.
-void AppendScaleRegions(const Region& codes, const Weight& weight, int64_t live_row, std::vector<Region>& regions) {
+// Appends the regions of the scales that belong to a region of codes, which starts in row `live_row` of its storage.
+void AppendScaleRegions(const Parameter& parameter, const Region& codes, int64_t live_row,
+                        std::vector<Region>& regions) {
+  const Weight& weight = parameter.storage->weight;
   const View live = weight.Rows(live_row, codes.rows.size).scales;
   if (weight.format() == WeightFormat::kMxfp4) {
     constexpr int kGroupBytes = kMxfp4Group / 2;
@@ -24,10 +26,11 @@ void AppendScaleRegions(const Region& codes, const Weight& weight, int64_t live_
   // Several ranks may hold parts of one block. The one with the block's first element has the primary region.
   const Range cols = {codes.cols.begin / kFp8Group, live.cols};
   const bool primary = codes.primary && codes.cols.begin % kFp8Group == 0;
-  const int64_t run = weight.scale_rows == kFp8Group ? live.rows : 1;
+  const int block_rows = parameter.block_rows;
+  const int64_t run = weight.scale_rows == block_rows ? live.rows : 1;
   for (int64_t i = 0; i < live.rows; i += run) {
     const int64_t row = codes.rows.begin + i * weight.scale_rows;
-    regions.push_back({{row / kFp8Group, run}, cols, live.Rows(i, run), primary && row % kFp8Group == 0});
+    regions.push_back({{row / block_rows, run}, cols, live.Rows(i, run), primary && row % block_rows == 0});
   }
 }
 
@@ -53,16 +56,16 @@ int ParameterTable::Add(Parameter parameter) {
 int ParameterTable::AddScales(int codes, std::string name, std::string fused_name) {
   Parameter& packed = parameters_[codes];
   packed.partner = static_cast<int>(parameters_.size());
-  const Shape shape = packed.format() == WeightFormat::kFp8
-                          ? Shape{CeilDiv(packed.total_rows(), kFp8Group), CeilDiv(packed.total_cols(), kFp8Group)}
-                          : Shape{packed.total_rows(), 2 * packed.total_cols() / kMxfp4Group};
+  const int64_t groups = packed.format() == WeightFormat::kFp8 ? CeilDiv(packed.total_cols(), kFp8Group)
+                                                               : 2 * packed.total_cols() / kMxfp4Group;
   return Add({.name = std::move(name),
               .fused_name = std::move(fused_name),
-              .shape = shape,
+              .shape = {CeilDiv(packed.total_rows(), packed.block_rows), groups},
               .experts = packed.experts,
               .storage = packed.storage,
               .role = Role::kScales,
-              .partner = codes});
+              .partner = codes,
+              .block_rows = packed.block_rows});
 }
 
 // Registering a name twice for the same parameters is allowed, since a family's renames may cover a listed spelling.
@@ -91,8 +94,9 @@ const LoraTarget& ParameterTable::AddLoraTarget(LoraTarget target) {
   return (first_draft_parameter_ < 0 ? lora_targets_ : draft_targets_).emplace_back(std::move(target));
 }
 
-void ParameterTable::AddDraftPrefix(const std::string& prefix) {
-  for (std::string& spelling : SpellingsOf(prefix, renames_)) draft_prefixes_.push_back(std::move(spelling));
+void ParameterTable::AddUnadaptedPart(const UnadaptedPart& part) {
+  for (std::string& spelling : SpellingsOf(part.prefix, renames_))
+    unadapted_parts_.push_back({std::move(spelling), part.description});
 }
 
 int64_t ParameterTable::bytes() const {
@@ -135,7 +139,7 @@ std::vector<Region> ParameterTable::Regions(int index, int expert) const {
   const auto append = [&](int64_t matrix, Range rows, Range cols, bool primary) {
     const int64_t row = matrix * weight.out() + parameter.storage_row;
     const Region region{rows, cols, weight.values.Rows(row, rows.size).Cols(parameter.storage_col, cols.size), primary};
-    if (scales) return AppendScaleRegions(region, weight, row, regions);
+    if (scales) return AppendScaleRegions(parameter, region, row, regions);
     regions.push_back(region);
   };
   if (storage.moe_layer < 0) {

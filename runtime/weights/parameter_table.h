@@ -67,6 +67,7 @@ struct Parameter {
   Role role = Role::kFloats;
   int partner = -1;           // The index of the scales of these codes, or of the codes of these scales.
   bool power_of_two = false;  // When the engine quantises this matrix, its scales must be powers of two.
+  int block_rows = 1;         // Of a packed matrix and its scales: how many rows share a scale in the checkpoint.
   int limit = 0;
 
   WeightFormat format() const { return storage->weight.format(); }
@@ -87,6 +88,7 @@ enum class Stacking : uint8_t {
 };
 
 // One whole matrix within an incoming tensor. Its element (r, c) has the index offset + r * row_step + c * col_step.
+// With a col_step of 0, the tensor has one scale for each row, which all the row's blocks take.
 struct Piece {
   int parameter = 0;
   int expert = 0;
@@ -140,8 +142,7 @@ class ParameterTable {
   void AddSkipRule(SkipRule rule) { skip_rules_.push_back(std::move(rule)); }
   // Each of the target's lists of names is extended by the other spellings that the renames allow.
   const LoraTarget& AddLoraTarget(LoraTarget target);
-  // An adapter's tensors under `prefix` are skipped, since a draft head is never adapted.
-  void AddDraftPrefix(const std::string& prefix);
+  void AddUnadaptedPart(const UnadaptedPart& part);
   // Everything that is declared after this belongs to the draft head, and is hidden from adapters. The rules that would
   // skip the tensors under `prefix` are removed.
   void BeginDraftHead(const std::string& prefix);
@@ -161,7 +162,7 @@ class ParameterTable {
 
   const Topology& topology() const { return topology_; }
   const Renames& renames() const { return renames_; }
-  const std::vector<std::string>& draft_prefixes() const { return draft_prefixes_; }
+  const std::vector<UnadaptedPart>& unadapted_parts() const { return unadapted_parts_; }
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const std::deque<Storage>& storages() const { return storages_; }
   std::deque<LoraTarget>& lora_targets() { return lora_targets_; }
@@ -184,7 +185,7 @@ class ParameterTable {
 
   Topology topology_;
   Renames renames_;
-  std::vector<std::string> draft_prefixes_;
+  std::vector<UnadaptedPart> unadapted_parts_;
   Placement placement_;
   std::deque<Storage> storages_;
   std::vector<Parameter> parameters_;

@@ -84,7 +84,7 @@ Status QuantiseRows(const Cut& cut, int64_t first_row, View out) {
   const WeightFormat format = codes.format();
   const bool scales = cut.parameter->role == Role::kScales;
   const int group = GroupSize(format);
-  const int block_rows = format == WeightFormat::kFp8 ? kFp8Group : 1;
+  const int block_rows = codes.block_rows;
   const int per_code = format == WeightFormat::kFp8 ? 1 : 2;
   // The floats that an element of `out` stands for.
   const int height = scales ? block_rows : 1;

@@ -45,9 +45,15 @@ Piece StackedPiece(const Parameter& first, Stacking stacking, int64_t part, int6
   return {.offset = part * cols, .row_step = parts * cols};
 }
 
+// Whether these are FP8 scales of which a checkpoint has one for each row. The engine keeps one for each 128 inputs.
+bool TakesRowScales(const Parameter& parameter) {
+  return parameter.role == Role::kScales && parameter.format() == WeightFormat::kFp8 && parameter.block_rows == 1;
+}
+
 const char* BlockRule(const Parameter& parameter) {
   if (parameter.role != Role::kScales) return "";
-  return parameter.format() == WeightFormat::kFp8 ? "; FP8 is supported with a scale for each block of 128 x 128"
+  if (TakesRowScales(parameter)) return ", or one scale for each row";
+  return parameter.format() == WeightFormat::kFp8 ? "; it has FP8 with a scale for each block of 128 x 128"
                                                   : "; MXFP4 has a scale for each 32 inputs of a row";
 }
 
@@ -86,7 +92,9 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
     return Invalid("tensor ", Quoted(name), " has the type ", NameOf(dtype), "; ", rule);
 
   const bool quantise = first.role == Role::kCodes && IsPlainFloat(dtype);
-  const int64_t cols = first.total_cols() * (quantise && first.format() == WeightFormat::kMxfp4 ? 2 : 1);
+  const bool row_scales = TakesRowScales(first) && IsPlainFloat(dtype) && !shape.empty() && shape.back() == 1;
+  const int64_t cols =
+      row_scales ? 1 : first.total_cols() * (quantise && first.format() == WeightFormat::kMxfp4 ? 2 : 1);
   const auto parts = std::ssize(spelling.parameters);
   Shape expected = first.shape;
   expected.back() = cols;
@@ -104,6 +112,7 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
       piece.expert = spelling.fused ? matrix : std::max(expert, 0);
       piece.offset += matrix * parts * first.total_rows() * cols;
       piece.quantise = quantise;
+      if (row_scales) piece.col_step = 0;
       resolution.pieces.push_back(piece);
       if (!quantise) continue;
       piece.parameter = parameters_[piece.parameter].partner;

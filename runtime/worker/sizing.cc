@@ -45,6 +45,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
       .max_num_batched_tokens = tokens,
       .vocab_size = config.vocab,
       .eos_token_ids = config.eos_token_ids,
+      .image_token_ids = config.vision.placeholder_token_ids,
       .moe_layers = model.moe_layers(),
       .top_k = model.moe_layers() > 0 ? config.moe.rule.top_k : 0,
       .draft_tokens = drafts};

@@ -22,6 +22,9 @@ CASES = {
     "DeepSeek-V2-Lite": ("DeepSeek-V2-Lite", None, ["single", "tp2"]),
     "gpt-oss-bf16": ("gpt-oss", None, ["single"]),
     "gpt-oss-mxfp4": ("gpt-oss", dict(dense=None, experts="mxfp4"), ["single", "tp4", "ep2-alltoall"]),
+    "Qwen2.5-7B": ("Qwen2.5-7B", None, ["single"]),
+    "GLM-4.5-Air-fp8": ("GLM-4.5-Air", dict(scales="rows"), ["single"]),
+    "GLM-4.7-Flash": ("GLM-4.7-Flash", None, ["single"]),
 }
 
 

@@ -1,11 +1,14 @@
 """The largest releases, as far as they can be tested without their weights: every key, name, type and shape."""
 
 import json
+import math
+import re
 
 import pytest
 
 from rig.engine import generate, random_requests, run_engine
-from rig.releases import RELEASES, write_hollow_checkpoint
+from rig.release_tensors import tensors_of, write_hollow_checkpoint
+from rig.releases import KIMI_INT4, RELEASES
 
 DRAFTS = ["--num-speculative-tokens", 2]
 EP = ["--enable-expert-parallel", "--tensor-parallel-size"]
@@ -27,6 +30,9 @@ PUBLISHED = {
         ("DeepSeek-V4-Flash", ["--ranks", 4, "--mix-placement", *DRAFTS]),
         ("DeepSeek-V4-Flash-Base", ["--ranks", 8, *EP, 1, *DRAFTS]),
         ("DeepSeek-V4-Pro", ["--ranks", 16]),
+        ("GLM-4.5-Air", ["--ranks", 4]),
+        ("GLM-4.7-FP8", ["--ranks", 8, "--mix-placement", *DRAFTS]),
+        ("GLM-4.7-Flash", ["--ranks", 4, *DRAFTS]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -43,6 +49,46 @@ def test_every_tensor_has_its_place(name, flags, tmp_path):
     else:
         assert skipped
         assert all(line.endswith(" head") for line in skipped), skipped
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "skipped"),
+    [
+        ("Qwen2.5-7B", 4, []),
+        ("Mistral-7B-v0.3", 8, []),
+        ("MiniMax-M2.7", 8, []),
+        ("Kimi-K2", 16, []),
+        ("Kimi-K2.5-BF16", 32, ["mm_projector.*", "vision_tower.*"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_releases_without_a_draft_head_skip_only_their_vision_tower(name, ranks, skipped, tmp_path):
+    write_hollow_checkpoint(tmp_path, RELEASES[name])
+    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", ranks)
+    (tmp_path / "model.safetensors").unlink()
+    assert status == 0, output
+    assert sorted(set(re.findall(r"skipped: ([^ ,]+)", output))) == skipped
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "elements"),
+    [("GLM-4.7-Flash", 9_703, 31_221_488_576), ("MiniMax-M2.7", 96_103, 228_703_644_928)],
+)
+def test_the_rig_has_as_many_tensors_and_elements_as_listings_of_the_release(name, tensors, elements):
+    shapes = [shape for _, shape in tensors_of(RELEASES[name]).values()]
+    assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, elements)
+
+
+def test_kimis_int4_is_refused_by_name_and_dummy_weights_can_take_another_format(tmp_path):
+    config = RELEASES["Kimi-K2.5-BF16"]
+    config = config | dict(text_config=config["text_config"] | dict(quantization_config=KIMI_INT4))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", 32)
+    assert status != 0 and re.search(r"text_config\.quantization_config.*INT4", output), output
+
+    fp8 = json.dumps(dict(quantization_config=RELEASES["Kimi-K2"]["quantization_config"]))
+    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", 32, "--hf-overrides", fp8)
+    assert status == 0 and "FP8" in output, output
 
 
 def test_v4_drafts_with_the_first_of_several_heads(tmp_path):

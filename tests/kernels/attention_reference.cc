@@ -52,7 +52,8 @@ class Fp8Matrix {
 class GroupedLayer : public AttentionLayer {
  public:
   GroupedLayer(Rig& rig, const GroupedCase& c, const std::vector<int>& lengths)
-      : AttentionLayer(rig, lengths, (c.heads + 2 * c.kv_heads) * c.head_dim, c.head_dim, c.pairing),
+      : AttentionLayer(rig, lengths, (c.heads + 2 * c.kv_heads) * c.head_dim, c.rope_dim > 0 ? c.rope_dim : c.head_dim,
+                       c.pairing),
         case_(c),
         scale_(static_cast<float>(kSharpness / std::sqrt(c.head_dim))),
         q_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
@@ -63,7 +64,7 @@ class GroupedLayer : public AttentionLayer {
   std::string name() const override {
     return absl::StrCat(case_.heads, " heads, ", case_.kv_heads, " KV heads of ", case_.head_dim,
                         case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window,
-                        case_.sinks ? ", sinks" : "");
+                        case_.sinks ? ", sinks" : "", ", rotated ", rope().table.cols);
   }
   int heads() const override { return case_.heads; }
   int value_dim() const override { return case_.head_dim; }
@@ -246,8 +247,8 @@ Row AttentionLayer::Slice(Token token, int begin, int count) const {
 }
 
 Row AttentionLayer::Rotated(const Row& x, int position) const {
-  const int half = static_cast<int>(x.size() / 2);
-  Row y(x.size());
+  const int half = static_cast<int>(rope_table_.cols() / 2);
+  Row y = x;
   for (int i = 0; i < half; ++i) {
     const int a = pairing_ == RopePairing::kAdjacent ? 2 * i : i;
     const int b = pairing_ == RopePairing::kAdjacent ? 2 * i + 1 : half + i;

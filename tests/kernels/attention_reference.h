@@ -25,6 +25,7 @@ struct GroupedCase {
   int window = 0;
   RopePairing pairing = RopePairing::kHalfSplit;
   bool sinks = false;
+  int rope_dim = 0;  // 0 stands for head_dim.
 };
 
 struct LatentCase {

@@ -266,11 +266,21 @@ TEST_P(AttentionTest, OddSizes) {
 
 TEST_P(AttentionTest, GroupSizes) {
   for (const int head_dim : {64, 128}) {
-    for (const int group : {1, 2, 3, 4, 8, 16, 24}) {
+    for (const int group : {1, 2, 3, 4, 7, 8, 16, 24}) {
       if (head_dim == 128 && !gpu()) continue;
       Check(GroupedCase{.heads = 2 * group, .kv_heads = 2, .head_dim = head_dim}, ShortHistory());
     }
   }
+}
+
+// On a GPU, half of a head of 64 or 128 takes the fast kernels, and any other share the plain one.
+TEST_P(AttentionTest, PartialRotary) {
+  Check(GroupedCase{.heads = 12, .kv_heads = 1, .head_dim = 128, .norm = true, .rope_dim = 64}, ShortHistory());
+  Check(GroupedCase{.heads = 14, .kv_heads = 2, .head_dim = 64, .rope_dim = 32}, ShortHistory());
+  Check(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 128, .rope_dim = 32}, ShortHistory());
+  Check(GroupedCase{.heads = 2, .kv_heads = 2, .head_dim = 64, .pairing = RopePairing::kAdjacent, .rope_dim = 32},
+        ShortHistory());
+  Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 10, .norm = true, .rope_dim = 6}, ShortHistory());
 }
 
 TEST_P(AttentionTest, ClipAndWindow) {

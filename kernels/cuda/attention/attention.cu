@@ -17,7 +17,9 @@ void AttendSharedKeys(Context& context, const AttentionRows& rows, const LatentP
 
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
   const AttentionRows rows(batch);
-  bool fast = args.head_dim == 64 || args.head_dim == 128;
+  const int64_t rotated = args.rope.table.cols;
+  const bool half_rotary = 2 * rotated == args.head_dim && args.rope.pairing == RopePairing::kHalfSplit;
+  bool fast = (args.head_dim == 64 || args.head_dim == 128) && (rotated == args.head_dim || half_rotary);
   for (const View& view : {args.qkv, args.q_norm, args.k_norm, args.rope.table, args.cache, args.out}) {
     fast = fast && HasWholeChunks(view);
   }

@@ -116,7 +116,8 @@ __device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
 
 // Prefetches the RoPE angles and the norm weights into L2.
 __device__ __forceinline__ void PrefetchConstants(const AttentionArgs& args, int position) {
-  PrefetchToL2(static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride, args.head_dim * 4);
+  const View& angles = args.rope.table;
+  PrefetchToL2(static_cast<const float*>(angles.data) + position * angles.stride, static_cast<int>(angles.cols) * 4);
   if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
   if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
 }

@@ -42,13 +42,35 @@ __device__ __forceinline__ Bf16* HeadOf(const AttentionArgs& args, int row, int 
   return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + head * args.head_dim;
 }
 
+// RoPE for a head of which only the first half is rotated. `values` is this lane's chunk of that half, and its partners
+// are in the lane kLanes / 2 away. The whole warp must call, so a lane that holds a V head passes `rotates` as false.
+template <int kLanes>
+__device__ __forceinline__ void RotateAcrossLanes(Chunk& values, const float4 (&cosines)[2], const float4 (&sines)[2],
+                                                  bool rotates) {
+  const bool holds_x = threadIdx.x % kLanes < kLanes / 2;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float cosine[4] = {cosines[half].x, cosines[half].y, cosines[half].z, cosines[half].w};
+    const float sine[4] = {sines[half].x, sines[half].y, sines[half].z, sines[half].w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float& value = values[4 * half + i];
+      const float turned = __fmul_rn(__shfl_xor_sync(kAllLanes, value, kLanes / 2), sine[i]);
+      if (rotates) value = fmaf(value, cosine[i], holds_x ? -turned : turned);
+    }
+  }
+}
+
 // Reads one head from args.qkv, and returns this lane's part of it after the norm, clipping and RoPE. `head` numbers
-// the Q heads first, then K, then V; a V head is only clipped. The whole warp must call.
+// the Q heads first, then K, then V; a V head is only clipped. RoPE covers the whole head or, with the half-split
+// pairing, its first half. The whole warp must call.
 template <int kWidth>
 __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& args, int row, int head, int position) {
   using Head = HeadChunks<kWidth>;
   const bool is_value = head >= args.heads + args.kv_heads;
   const bool adjacent = args.rope.pairing == RopePairing::kAdjacent;
+  const bool half_rotary = args.rope.table.cols < kWidth;
+  const int lane_of_angles = Head::ChunkOf(0) & (half_rotary ? Head::kLanes / 2 - 1 : Head::kLanes - 1);
   const auto* norm = static_cast<const Bf16*>(head < args.heads ? args.q_norm.data : args.k_norm.data);
   const float* angles = static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride;
 
@@ -60,9 +82,9 @@ __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& a
   for (int half = 0; half < 2; ++half) {
     packed[half] = reinterpret_cast<const uint4*>(HeadOf(args, row, head))[Head::ChunkOf(half)];
     if (norm != nullptr) weights[half] = reinterpret_cast<const uint4*>(norm)[Head::ChunkOf(half)];
-    const int four = adjacent ? Head::ChunkOf(half) : 2 * Head::ChunkOf(0) + half;
+    const int four = adjacent ? Head::ChunkOf(half) : 2 * lane_of_angles + half;
     cosines[half] = reinterpret_cast<const float4*>(angles)[four];
-    sines[half] = reinterpret_cast<const float4*>(angles + kWidth / 2)[four];
+    sines[half] = reinterpret_cast<const float4*>(angles + (half_rotary ? kWidth / 4 : kWidth / 2))[four];
   }
 
   Chunk values[2];
@@ -85,8 +107,9 @@ __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& a
       if (args.clip > 0 && fabsf(value) > args.clip) value = copysignf(args.clip, value);
     }
   }
+  if (half_rotary) RotateAcrossLanes<Head::kLanes>(values[0], cosines, sines, !is_value);
 #pragma unroll
-  for (int half = 0; half < 2 && !is_value; ++half) {
+  for (int half = 0; half < 2 && !is_value && !half_rotary; ++half) {
     const float cosine[4] = {cosines[half].x, cosines[half].y, cosines[half].z, cosines[half].w};
     const float sine[4] = {sines[half].x, sines[half].y, sines[half].z, sines[half].w};
 #pragma unroll

@@ -34,10 +34,11 @@ __global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
       return args.clip > 0 && fabsf(value) > args.clip ? copysignf(args.clip, value) : value;
     };
     for (int pair = lane; pair < args.head_dim / 2; pair += kWarpSize) {
-      const int2 at = PairOf(args.rope, pair);
+      const bool in_rope = 2 * pair < args.rope.table.cols;
+      const int2 at = in_rope ? PairOf(args.rope, pair) : int2{2 * pair, 2 * pair + 1};
       float x = read(at.x);
       float y = read(at.y);
-      if (!is_value) RotatePair(args.rope, position, pair, x, y);
+      if (in_rope && !is_value) RotatePair(args.rope, position, pair, x, y);
       to[at.x] = ToBf16(x);
       to[at.y] = ToBf16(y);
     }

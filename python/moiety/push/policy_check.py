@@ -146,8 +146,9 @@ def _config_json(model: Any) -> str | None:
         return None
     config = json.loads(model.config.to_json_string(use_diff=False))
     norms = (layer for path, layer in model.named_modules() if path.endswith(".kv_a_layernorm"))
-    if "kv_lora_rank" in config and (epsilon := getattr(next(norms, None), "variance_epsilon", None)):
-        config["latent_norm_eps"] = epsilon
+    text_config = config.get("text_config") or config
+    if "kv_lora_rank" in text_config and (epsilon := getattr(next(norms, None), "variance_epsilon", None)):
+        text_config["latent_norm_eps"] = epsilon
     return json.dumps(config)
 
 

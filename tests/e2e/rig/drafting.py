@@ -21,6 +21,8 @@ def _block(name, seed, **sizes):
     """The head's layer and last norm, as a model of one layer."""
     config = json.loads((tiny_model(name) / "config.json").read_text())
     by_layer = {key: None for key in ("layer_types", "mlp_layer_types", "indexer_types") if key in config}
+    if name == "glm4_moe_lite":  # transformers ignores its first_k_dense_replace.
+        by_layer = dict(mlp_layer_types=["sparse"], legacy_config=False)
     return tiny_model(name, seed=100 + seed, num_hidden_layers=1, first_k_dense_replace=0, **by_layer, **sizes)
 
 

@@ -5,6 +5,8 @@ All have an odd vocabulary, a context of 512 and sizes that divide over 1, 2 and
 
 FAMILIES = ["mixtral", "olmoe", "qwen3_moe", "granitemoe", "deepseek_v2", "deepseek_v3", "gpt_oss", "llama", "qwen3"]
 MOE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen3")]
+# These only recombine the layers of those above, so they run under fewer layouts, in test_families.py.
+DERIVED_FAMILIES = ["qwen2", "mistral", "glm4_moe", "glm4_moe_lite", "minimax_m2", "kimi_k2", "kimi_k25"]
 
 VOCABULARY = 259
 _COMMON = dict(
@@ -173,6 +175,70 @@ DEFINITIONS = {
         max_window_layers=1,
         rope_parameters=_rope(1e6),
     ),
+    "qwen2": dict(
+        legacy_config=True,
+        tie_word_embeddings=True,
+        hidden_size=112,
+        num_attention_heads=28,
+        num_key_value_heads=4,
+        intermediate_size=96,
+        use_sliding_window=True,
+        sliding_window=24,
+        max_window_layers=1,
+        rope_parameters=_rope(1e6),
+    ),
+    "mistral": dict(
+        legacy_config=True,
+        hidden_size=80,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=16,
+        intermediate_size=112,
+        sliding_window=20,
+        rope_parameters=_rope(2e4),
+    ),
+    "glm4_moe": dict(
+        legacy_config=True,
+        hidden_size=64,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        head_dim=16,
+        attention_bias=True,
+        use_qk_norm=True,
+        intermediate_size=112,
+        moe_intermediate_size=32,
+        n_routed_experts=12,
+        num_experts_per_tok=3,
+        routed_scaling_factor=2.5,
+        rope_parameters=_rope(1e3),
+    ),
+    "glm4_moe_lite": dict(
+        legacy_config=True,
+        hidden_size=64,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        q_lora_rank=40,
+        kv_lora_rank=32,
+        qk_nope_head_dim=24,
+        qk_rope_head_dim=8,
+        v_head_dim=32,
+        intermediate_size=112,
+        moe_intermediate_size=32,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        rope_parameters=_rope(1e3),
+    ),
+    "minimax_m2": dict(
+        legacy_config=True,
+        hidden_size=64,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        head_dim=16,
+        intermediate_size=32,
+        num_local_experts=12,
+        num_experts_per_tok=3,
+        rope_parameters=dict(_rope(1e3), partial_rotary_factor=0.5),
+    ),
 }
 DEFINITIONS = {name: {"model_type": name, **_COMMON, **rest} for name, rest in DEFINITIONS.items()}
 
@@ -220,6 +286,20 @@ _VARIANTS = {
 }
 VARIANTS = list(_VARIANTS)
 DEFINITIONS |= {name: DEFINITIONS[name.split("-")[0]] | changes for name, changes in _VARIANTS.items()}
+
+_KIMI = DEFINITIONS["deepseek_v3"] | dict(num_hidden_layers=2, n_group=1, topk_group=1, rms_norm_eps=1e-3)
+DEFINITIONS["kimi_k2"] = _KIMI | dict(model_type="kimi_k2")
+DEFINITIONS["kimi_k25"] = _KIMI | dict(model_type="kimi_k25")  # The fields are those of its text model.
+DEFINITIONS["glm4_moe-saved"] = DEFINITIONS["glm4_moe"] | dict(
+    fused=True,
+    legacy_config=False,
+    attention_bias=False,
+    use_qk_norm=False,
+    n_group=3,
+    topk_group=2,
+    rope_parameters=dict(_YARN, partial_rotary_factor=0.75),
+    partial_rotary_factor=0.75,
+)
 
 # Sparse attention needs long prompts, so it has tests of its own. Fewer index heads would give many tied scores.
 _SPARSE = DEFINITIONS["deepseek_v3"] | dict(index_n_heads=16, index_head_dim=32, index_topk=24)
@@ -344,6 +424,21 @@ REAL_WIDTH = {
         num_local_experts=8,
     ),
 }
+REAL_WIDTH["Qwen2.5-7B"] = dict(
+    model_type="qwen2",
+    vocab_size=8192,
+    num_hidden_layers=1,
+    hidden_size=3584,
+    num_attention_heads=28,
+    num_key_value_heads=4,
+    intermediate_size=18944,
+)
+# The classes' defaults are the released widths. Air lacks the larger models' Q and K norms, which are added here.
+_SMALL_GLM = dict(vocab_size=8192, num_hidden_layers=2, n_routed_experts=12)
+REAL_WIDTH["GLM-4.5-Air"] = _SMALL_GLM | dict(
+    model_type="glm4_moe", head_dim=128, attention_bias=True, use_qk_norm=True
+)
+REAL_WIDTH["GLM-4.7-Flash"] = _SMALL_GLM | dict(model_type="glm4_moe_lite")
 # With fewer tokens and experts, to be quantised.
 REAL_WIDTH["Qwen3-small"] = REAL_WIDTH["Qwen3-30B-A3B"] | dict(vocab_size=8192, num_experts=32)
 REAL_WIDTH["DeepSeek-V3-small"] = REAL_WIDTH["DeepSeek-V3"] | dict(

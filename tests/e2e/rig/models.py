@@ -30,9 +30,14 @@ def real_width_model(name, **changes):
 
 def load_model(folder, dtype=torch.float32, on="cpu"):
     """A fresh transformers model with its plainest attention and expert code."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, device_map=on, attn_implementation="eager", experts_implementation="eager"
-    )
+    fields = json.loads((folder / "config.json").read_text())
+    options = dict(dtype=dtype, device_map=on, attn_implementation="eager", experts_implementation="eager")
+    if fields["model_type"] == "kimi_k2":  # transformers knows it only as a DeepSeek-V3.
+        options["config"] = transformers.AutoConfig.for_model(**fields | dict(model_type="deepseek_v3"))
+    if "rotary_dim" in fields:  # transformers ignores MiniMax-M2's key.
+        factor = fields["rotary_dim"] / fields["head_dim"]
+        options["config"] = transformers.AutoConfig.for_model(**fields | dict(partial_rotary_factor=factor))
+    model = _auto_class(fields["model_type"]).from_pretrained(folder, **options)
     for name, module in model.named_modules():
         # transformers loads V4's norms in FP32, and its next product then refuses their outputs.
         if model.config.model_type == "deepseek_v4" and name.endswith("norm"):
@@ -64,27 +69,50 @@ def randomise(model, seed, deviations=None):
 def _build(
     folder, seed, on, shard_size, *, dtype="bfloat16", fused=False, legacy_config=False, deviations=None, **fields
 ):
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(fields))
+    family = fields["model_type"]
     with torch.device(on):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        model = _auto_class(family).from_config(_config(copy.deepcopy(fields)), dtype=getattr(torch, dtype))
     randomise(model, seed, deviations)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     if legacy_config:
         path = folder / "config.json"
-        path.write_text(json.dumps(_released_spelling(json.loads(path.read_text())), indent=1))
+        saved = json.loads(path.read_text()) | dict(model_type=family)
+        path.write_text(json.dumps(_released_spelling(saved), indent=1))
+
+
+def _auto_class(family):
+    return transformers.AutoModelForImageTextToText if family == "kimi_k25" else transformers.AutoModelForCausalLM
+
+
+def _config(fields):
+    family = fields["model_type"]
+    if family.startswith("kimi_"):
+        fields |= dict(model_type="deepseek_v3")
+    if family != "kimi_k25":
+        return transformers.AutoConfig.for_model(**fields)
+    vision = dict(hidden_size=16, intermediate_size=24, num_attention_heads=2, num_hidden_layers=1, patch_size=2)
+    wrapper = dict(projection_hidden_size=16, tie_word_embeddings=False)
+    return transformers.AutoConfig.for_model(family, text_config=fields, vision_config=vision, **wrapper)
 
 
 def _released_spelling(config):
+    if config["model_type"] == "kimi_k25":
+        text = _released_spelling(config["text_config"] | dict(model_type="kimi_k2", dtype=config["dtype"]))
+        return config | dict(text_config=text, media_placeholder_token_id=config.pop("image_token_id"))
     config["torch_dtype"] = config.pop("dtype")
     rope = config.pop("rope_parameters")
     if config["model_type"] == "deepseek_v4":
         return _released_v4_spelling(config, rope["compress"])
     config["rope_theta"] = rope.pop("rope_theta")
+    if config["model_type"] == "minimax_m2":
+        config["rotary_dim"] = int(config["head_dim"] * rope.pop("partial_rotary_factor"))
+    if config["model_type"] == "glm4_moe_lite":
+        config["first_k_dense_replace"] = config.pop("mlp_layer_types").count("dense")
     config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     if config["model_type"] == "deepseek_v2":
         rope["type"] = rope.pop("rope_type")
         config |= dict(scoring_func="softmax", moe_layer_freq=1)
-    if config["model_type"] in ("deepseek_v3", "deepseek_v32"):
+    if config["model_type"] in ("deepseek_v3", "deepseek_v32", "kimi_k2"):
         rope["type"] = rope.pop("rope_type")
         config |= dict(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
     if config["model_type"] == "qwen3_moe":

@@ -15,6 +15,19 @@ BLOCK, GROUP = 128, 32
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # The matrices that no released model quantises.
 PLAIN = r"embed|head\.|\.gate\.|\.router\.|eh_proj|weights_proj|compressor\.(wkv|wgate|kv_proj|gate_proj)\."
+_E4M3 = dict(type="float", num_bits=8, symmetric=True)
+_ROWS_GROUP = dict(
+    targets=["Linear"],
+    weights=_E4M3 | dict(strategy="channel", dynamic=False),
+    input_activations=_E4M3 | dict(strategy="token", dynamic=True),
+)
+FP8_BY_ROWS = dict(
+    quant_method="compressed-tensors",
+    format="float-quantized",
+    quantization_status="compressed",
+    config_groups=dict(group_0=_ROWS_GROUP),
+    ignore=["lm_head", r"re:.*\.gate$"],
+)
 
 
 class Quantised(NamedTuple):
@@ -28,13 +41,15 @@ def quantised_model(
     """Quantises the model in folder `source`, whose adapters then fit both results.
 
     `dense` is "fp8" or None, and `experts` (the routed ones) also "mxfp4". FP8's `scales` are "float32", "bfloat16" or
-    "e8m0", and are named `leaf`. Names that match `plain` are left alone. `renames` are (regular expression, text)
-    pairs for the packed checkpoint's names. gpt-oss gets `_blocks` and `_scales`; all other experts a tensor each.
+    "e8m0", and are named `leaf`; or "rows", for compressed-tensors' one for each row. Names that match `plain` are left
+    alone. `renames` are (regular expression, text) pairs for the packed checkpoint's names. gpt-oss gets `_blocks` and
+    `_scales`; all other experts a tensor each.
     """
 
     def build(folder):
         config = json.loads((source / "config.json").read_text())
-        packer = _Packer(dense, experts, scales, leaf, plain, config["model_type"] == "gpt_oss", on)
+        scale_leaf = "weight_scale" if scales == "rows" else leaf
+        packer = _Packer(dense, experts, scales, scale_leaf, plain, config["model_type"] == "gpt_oss", on)
         packed, expanded = {}, {}
         for name, tensor in sorted(load_tensors(source).items()):
             expanded[name] = packer.pack(name, tensor, packed)
@@ -68,6 +83,13 @@ def pack_fp8(weight, scales="float32", generator=None):
         scale *= 2.0 ** torch.randint(6, scale.shape, generator=generator, device=scale.device)
     stored = _to_e8m0(scale).view(torch.float8_e8m0fnu) if scales == "e8m0" else scale.to(getattr(torch, scales))
     return (weight.float() / _by_element(stored, weight.shape)).clamp(-448, 448).to(torch.float8_e4m3fn), stored
+
+
+def pack_fp8_rows(weight, generator):
+    """E4M3 codes [out, in] and scales [out, 1], which are spread so that a wrong one shows."""
+    scale = weight.float().abs().amax(1, keepdim=True) / 448
+    scale *= 2.0 ** torch.randint(6, scale.shape, generator=generator, device=scale.device)
+    return (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
 def unpack_fp8(codes, scales):
@@ -108,6 +130,8 @@ def _by_element(scales, shape):
 
 
 def _config_fields(dense, experts, scales):
+    if scales == "rows":
+        return dict(quantization_config=FP8_BY_ROWS)
     if dense is None and experts == "mxfp4":
         return dict(quantization_config=dict(quant_method="mxfp4"))
     fields = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[BLOCK, BLOCK])
@@ -147,7 +171,10 @@ class _Packer:
         return (expanded.bfloat16() if expanded.bfloat16().float().equal(expanded) else expanded).cpu()
 
     def _matrix(self, module, weight, kind, packed):
-        if kind == "fp8":
+        if self.scales == "rows":
+            codes, scales = pack_fp8_rows(weight, self.generator)
+            expanded = codes.float() * scales
+        elif kind == "fp8":
             codes, scales = pack_fp8(weight, self.scales, self.generator)
             expanded = unpack_fp8(codes, scales)
         else:

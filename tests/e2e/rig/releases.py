@@ -1,10 +1,7 @@
-"""Released checkpoints at full size, as their configs and tensor headers. The files are sparse, and take no room."""
+"""The configs of released checkpoints. `release_tensors` has their tensors."""
 
-import json
-import math
-import struct
+from rig.quantised import FP8_BY_ROWS
 
-_BYTES = {"BF16": 2, "F32": 4, "I64": 8, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 _FP8 = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128])
 _YARN = dict(type="yarn", beta_fast=32, beta_slow=1)
 _COMMON = dict(
@@ -133,6 +130,171 @@ _PRO = dict(
     q_lora_rank=1536,
     routed_scaling_factor=2.5,
 )
+_QWEN_25 = dict(
+    model_type="qwen2",
+    hidden_size=3584,
+    intermediate_size=18944,
+    max_position_embeddings=32768,
+    max_window_layers=28,
+    num_attention_heads=28,
+    num_hidden_layers=28,
+    num_key_value_heads=4,
+    rope_theta=1e6,
+    sliding_window=131072,
+    tie_word_embeddings=False,
+    torch_dtype="bfloat16",
+    use_sliding_window=False,
+    vocab_size=152064,
+)
+_MISTRAL = dict(
+    model_type="mistral",
+    hidden_size=4096,
+    intermediate_size=14336,
+    max_position_embeddings=32768,
+    num_attention_heads=32,
+    num_hidden_layers=32,
+    num_key_value_heads=8,
+    rms_norm_eps=1e-5,
+    rope_theta=1e6,
+    sliding_window=None,
+    torch_dtype="bfloat16",
+    vocab_size=32768,
+)
+_GLM_4 = dict(
+    first_k_dense_replace=1,
+    n_group=1,
+    n_shared_experts=1,
+    norm_topk_prob=True,
+    num_nextn_predict_layers=1,
+    rms_norm_eps=1e-5,
+    rope_scaling=None,
+    rope_theta=1000000,
+    topk_group=1,
+    torch_dtype="bfloat16",
+)
+_GLM_45_AIR = dict(
+    _GLM_4,
+    model_type="glm4_moe",
+    attention_bias=True,
+    head_dim=128,
+    hidden_size=4096,
+    intermediate_size=10944,
+    max_position_embeddings=131072,
+    moe_intermediate_size=1408,
+    n_routed_experts=128,
+    num_attention_heads=96,
+    num_experts_per_tok=8,
+    num_hidden_layers=46,
+    num_key_value_heads=8,
+    partial_rotary_factor=0.5,
+    routed_scaling_factor=1.0,
+    use_qk_norm=False,
+    vocab_size=151552,
+)
+_GLM_47_FP8 = dict(
+    _GLM_45_AIR,
+    first_k_dense_replace=3,
+    hidden_size=5120,
+    intermediate_size=12288,
+    moe_intermediate_size=1536,
+    n_routed_experts=160,
+    num_hidden_layers=92,
+    quantization_config=FP8_BY_ROWS,
+    routed_scaling_factor=2.5,
+    use_qk_norm=True,
+)
+_GLM_47_FLASH = dict(
+    _GLM_4,
+    model_type="glm4_moe_lite",
+    hidden_size=2048,
+    intermediate_size=10240,
+    kv_lora_rank=512,
+    max_position_embeddings=202752,
+    moe_intermediate_size=1536,
+    n_routed_experts=64,
+    num_attention_heads=20,
+    num_experts_per_tok=4,
+    num_hidden_layers=47,
+    num_key_value_heads=20,
+    partial_rotary_factor=1.0,
+    q_lora_rank=768,
+    qk_nope_head_dim=192,
+    qk_rope_head_dim=64,
+    routed_scaling_factor=1.8,
+    topk_method="noaux_tc",
+    v_head_dim=256,
+    vocab_size=154880,
+)
+_MINIMAX_M27 = dict(
+    model_type="minimax_m2",
+    attn_type_list=[1] * 62,
+    dtype="bfloat16",
+    head_dim=128,
+    hidden_size=3072,
+    intermediate_size=1536,
+    max_position_embeddings=204800,
+    mtp_transformer_layers=1,
+    num_attention_heads=48,
+    num_experts_per_tok=8,
+    num_hidden_layers=62,
+    num_key_value_heads=8,
+    num_local_experts=256,
+    num_mtp_modules=3,
+    qk_norm_type="per_layer",
+    quantization_config=dict(_FP8, fmt="float8_e4m3fn", modules_to_not_convert=["gate", "lm_head"]),
+    rope_theta=5000000,
+    rotary_dim=64,
+    scoring_func="sigmoid",
+    shared_intermediate_size=0,
+    use_mtp=True,
+    use_qk_norm=True,
+    use_routing_bias=True,
+    vocab_size=200064,
+)
+_KIMI_YARN = dict(_YARN, mscale=1.0, mscale_all_dim=1.0, original_max_position_embeddings=4096)
+_KIMI = dict(
+    _LATENT,
+    model_type="kimi_k2",
+    first_k_dense_replace=1,
+    hidden_size=7168,
+    intermediate_size=18432,
+    max_position_embeddings=262144,
+    moe_intermediate_size=2048,
+    n_group=1,
+    n_routed_experts=384,
+    n_shared_experts=1,
+    num_attention_heads=64,
+    num_hidden_layers=61,
+    num_key_value_heads=64,
+    num_nextn_predict_layers=0,
+    q_lora_rank=1536,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    rope_theta=50000.0,
+    routed_scaling_factor=2.827,
+    topk_group=1,
+    topk_method="noaux_tc",
+    torch_dtype="bfloat16",
+    v_head_dim=128,
+    vocab_size=163840,
+)
+_KIMI_K2 = dict(_KIMI, quantization_config=_FP8, rope_scaling=dict(_KIMI_YARN, factor=32.0, beta_fast=1.0))
+# With its experts expanded to BF16. The release has KIMI_INT4 in its text_config.
+_KIMI_K25 = dict(
+    model_type="kimi_k25",
+    dtype="bfloat16",
+    media_placeholder_token_id=163605,
+    text_config=dict(_KIMI, rms_norm_eps=1e-5, rope_scaling=dict(_KIMI_YARN, factor=64.0)),
+    tie_word_embeddings=False,
+    vision_config=dict(patch_size=14, vt_hidden_size=1152, vt_num_hidden_layers=27),
+)
+_INT4_WEIGHTS = dict(type="int", num_bits=4, strategy="group", group_size=32, symmetric=True, dynamic=False)
+KIMI_INT4 = dict(
+    quant_method="compressed-tensors",
+    format="pack-quantized",
+    config_groups=dict(group_0=dict(targets=["Linear"], weights=_INT4_WEIGHTS, input_activations=None)),
+    ignore=["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"],
+)
 RELEASES = {
     "DeepSeek-V3.2": _V32,
     "GLM-5": _GLM_5,
@@ -140,126 +302,12 @@ RELEASES = {
     "DeepSeek-V4-Flash": _FLASH,
     "DeepSeek-V4-Flash-Base": dict(_FLASH, expert_dtype="fp8"),
     "DeepSeek-V4-Pro": _PRO,
+    "Qwen2.5-7B": _QWEN_25,
+    "Mistral-7B-v0.3": _MISTRAL,
+    "GLM-4.5-Air": _GLM_45_AIR,
+    "GLM-4.7-FP8": _GLM_47_FP8,
+    "GLM-4.7-Flash": _GLM_47_FLASH,
+    "MiniMax-M2.7": _MINIMAX_M27,
+    "Kimi-K2": _KIMI_K2,
+    "Kimi-K2.5-BF16": _KIMI_K25,
 }
-
-
-def _plain(module, *shape, dtype="BF16"):
-    return {f"{module}.weight": (dtype, shape)}
-
-
-def _fp8(module, rows, cols, leaf, dtype):
-    scales = (math.ceil(rows / 128), math.ceil(cols / 128))
-    return _plain(module, rows, cols, dtype="F8_E4M3") | {f"{module}.{leaf}": (dtype, scales)}
-
-
-def _mxfp4(module, rows, cols):
-    return _plain(module, rows, cols // 2, dtype="I8") | {f"{module}.scale": ("F8_E8M0", (rows, cols // 32))}
-
-
-def _mlp(matrix, module, leaves, width, hidden):
-    gate, up, down = (f"{module}.{leaf}" for leaf in leaves)
-    return matrix(gate, width, hidden) | matrix(up, width, hidden) | matrix(down, hidden, width)
-
-
-def _latent_tensors(config):
-    hidden, heads, latent = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
-    nope, value, layers = config["qk_nope_head_dim"], config["v_head_dim"], config["num_hidden_layers"]
-    experts, vocabulary = config["n_routed_experts"], config["vocab_size"]
-    deepseek = config["model_type"] == "deepseek_v32"
-
-    def matrix(*place):
-        return _fp8(*place, "weight_scale_inv", "F32") if "quantization_config" in config else _plain(*place)
-
-    def mlp(module, width):
-        return _mlp(matrix, module, ("gate_proj", "up_proj", "down_proj"), width, hidden)
-
-    tensors = _plain("model.embed_tokens", vocabulary, hidden) | _plain("lm_head", vocabulary, hidden)
-    tensors |= _plain("model.norm", hidden)
-    for layer, kind in enumerate([*config.get("indexer_types", ["full"] * layers), "full"]):
-        own = _plain("input_layernorm", hidden) | _plain("post_attention_layernorm", hidden)
-        own |= matrix("self_attn.q_a_proj", latent, hidden) | _plain("self_attn.q_a_layernorm", latent)
-        own |= matrix("self_attn.kv_a_proj_with_mqa", 576, hidden) | _plain("self_attn.kv_a_layernorm", 512)
-        own |= matrix("self_attn.q_b_proj", heads * (nope + 64), latent)
-        own |= matrix("self_attn.kv_b_proj", heads * (nope + value), 512)
-        own |= matrix("self_attn.o_proj", hidden, heads * value)
-        if kind == "full":
-            own |= matrix("self_attn.indexer.wq_b", config["index_n_heads"] * 128, latent)
-            own |= matrix("self_attn.indexer.wk", 128, hidden)
-            own |= _plain("self_attn.indexer.weights_proj", config["index_n_heads"], hidden)
-            for leaf in ("weight", "bias"):
-                own[f"self_attn.indexer.k_norm.{leaf}"] = ("F32" if deepseek else "BF16", (128,))
-        if layer < config["first_k_dense_replace"]:
-            own |= mlp("mlp", config["intermediate_size"])
-        else:
-            own |= _plain("mlp.gate", experts, hidden) | {"mlp.gate.e_score_correction_bias": ("F32", (experts,))}
-            for module in ["shared_experts", *(f"experts.{expert}" for expert in range(experts))]:
-                own |= mlp(f"mlp.{module}", config["moe_intermediate_size"])
-        if layer == layers:
-            own |= _plain("enorm", hidden) | _plain("hnorm", hidden) | _plain("shared_head.norm", hidden)
-            own |= _plain("eh_proj", hidden, 2 * hidden)
-            for repeated in ("embed_tokens", "shared_head.head") if deepseek else ():
-                own |= _plain(repeated, vocabulary, hidden)
-        tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in own.items()}
-    return tensors
-
-
-def _v4_tensors(config):
-    hidden, heads, latent = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
-    experts, vocabulary, narrow = config["n_routed_experts"], config["vocab_size"], config["o_groups"] * 1024
-    layers, fp4 = config["num_hidden_layers"], config["expert_dtype"] == "fp4"
-
-    def matrix(*place):
-        return _fp8(*place, "scale", "F8_E8M0" if fp4 else "F32")
-
-    def mixer(name, mixes, scales):
-        shapes = dict(fn=(mixes, 4 * hidden), base=(mixes,), scale=(scales,))
-        return {f"hc_{name}_{leaf}": ("F32", shape) for leaf, shape in shapes.items()}
-
-    def compressor(module, ratio, width):
-        rows = 2 * width if ratio == 4 else width
-        own = _plain(f"{module}.wkv", rows, hidden) | _plain(f"{module}.wgate", rows, hidden)
-        return own | _plain(f"{module}.norm", width) | {f"{module}.ape": ("F32", (ratio, rows))}
-
-    def mlp(matrix, module):
-        return _mlp(matrix, module, ("w1", "w3", "w2"), config["moe_intermediate_size"], hidden)
-
-    end = _plain("norm", hidden) | mixer("head", 4, 1)
-    tensors = _plain("embed", vocabulary, hidden) | _plain("head", vocabulary, hidden) | end
-    for layer, ratio in enumerate(config["compress_ratios"]):
-        own = _plain("attn_norm", hidden) | _plain("ffn_norm", hidden) | mixer("attn", 24, 3) | mixer("ffn", 24, 3)
-        own |= matrix("attn.wq_a", latent, hidden) | _plain("attn.q_norm", latent)
-        own |= matrix("attn.wkv", 512, hidden) | _plain("attn.kv_norm", 512)
-        own |= matrix("attn.wq_b", heads * 512, latent) | {"attn.attn_sink": ("F32", (heads,))}
-        own |= matrix("attn.wo_a", narrow, 4096) | matrix("attn.wo_b", hidden, narrow)
-        if ratio:
-            own |= compressor("attn.compressor", ratio, 512)
-        if ratio == 4:
-            own |= compressor("attn.indexer.compressor", 4, 128) | matrix("attn.indexer.wq_b", 8192, latent)
-            own |= _plain("attn.indexer.weights_proj", 64, hidden)
-        own |= _plain("ffn.gate", experts, hidden) | mlp(matrix, "ffn.shared_experts")
-        if layer < config["num_hash_layers"]:
-            own["ffn.gate.tid2eid"] = ("I64", (vocabulary, 6))
-        else:
-            own["ffn.gate.bias"] = ("F32", (experts,))
-        for expert in range(experts):
-            own |= mlp(_mxfp4 if fp4 else matrix, f"ffn.experts.{expert}")
-        for side in "eh" if layer >= layers else "":
-            own |= end | _plain(f"{side}norm", hidden) | matrix(f"{side}_proj", hidden, hidden)
-        prefix = f"layers.{layer}" if layer < layers else f"mtp.{layer - layers}"
-        tensors |= {f"{prefix}.{name}": tensor for name, tensor in own.items()}
-    return tensors
-
-
-def write_hollow_checkpoint(folder, config):
-    """Returns the number of tensors and of their bytes, as the release's index gives them."""
-    header, size = {}, 0
-    tensors = (_v4_tensors if config["model_type"] == "deepseek_v4" else _latent_tensors)(config)
-    for name, (dtype, shape) in tensors.items():
-        start, size = size, size + math.prod(shape) * _BYTES[dtype]
-        header[name] = dict(dtype=dtype, shape=shape, data_offsets=(start, size))
-    text = json.dumps(header).encode()
-    (folder / "config.json").write_text(json.dumps(config))
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + size)
-    return len(header), size

@@ -32,6 +32,7 @@ Json Config(const std::string& family) {
   config["model_type"] = family;
   if (family == "deepseek_v2") config["num_experts"] = 8;
   if (family == "deepseek_v4") config = With(config, R"("num_key_value_heads": 1, "compress_ratios": [0, 4, 128, 4])");
+  if (family == "glm4_moe_lite") config.erase("head_dim");
   if (family == "gpt_oss") config["rope_scaling"] = {{"rope_type", "default"}};
   return config;
 }
@@ -55,9 +56,10 @@ struct Change {
 };
 
 const std::vector<std::string>& Families() {
-  static const std::vector<std::string> families = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4",
-                                                    "glm_moe_dsa", "gpt_oss",     "granitemoe",   "llama",
-                                                    "mixtral",     "olmoe",       "qwen3",        "qwen3_moe"};
+  static const std::vector<std::string> families = {
+      "deepseek_v2", "deepseek_v3",   "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "gpt_oss",
+      "granitemoe",  "llama",         "mixtral",      "olmoe",       "qwen3",       "qwen3_moe",
+      "glm4_moe",    "glm4_moe_lite", "kimi_k2",      "minimax_m2",  "mistral",     "qwen2"};
   return families;
 }
 
@@ -72,6 +74,11 @@ TEST(ConfigComparison, EveryChangeOfTheComputationIsNamedAmongHarmlessOnes) {
                                        {"olmoe", "clip_qkv", "8"},
                                        {"qwen3_moe", "norm_topk_prob", "true"},
                                        {"qwen3_moe", "mlp_only_layers", "[2]"},
+                                       {"mistral", "sliding_window", "64"},
+                                       {"glm4_moe", "partial_rotary_factor", "0.25"},
+                                       {"glm4_moe", "use_qk_norm", "true"},
+                                       {"glm4_moe_lite", "routed_scaling_factor", "2.5"},
+                                       {"minimax_m2", "rotary_dim", "8"},
                                        {"granitemoe", "logits_scaling", "6"},
                                        {"gpt_oss", "sliding_window", "64"},
                                        {"deepseek_v3", "routed_scaling_factor", "1.5"},
@@ -131,6 +138,19 @@ TEST(ConfigComparison, OverridesCountAsTheEnginesConfig) {
   const Json stretched = With(aliased, R"("rope_theta": 9000)");
   EXPECT_THAT(CheckSameComputation({stored.dump(), stretched.dump()}, stored.dump()).ToString(),
               HasSubstr("rope_theta"));
+}
+
+TEST(ConfigComparison, KimiEqualsTheDeepseekV3ThatTransformersRunsItAs) {
+  Json wrapper = {{"model_type", "kimi_k25"}, {"tie_word_embeddings", false}, {"text_config", Config("kimi_k2")}};
+  EXPECT_EQ(Compare(Config("kimi_k2"), Config("deepseek_v3")), OkStatus());
+  EXPECT_EQ(Compare(wrapper, Config("deepseek_v3")), OkStatus());
+  EXPECT_THAT(Compare(wrapper, With(Config("deepseek_v3"), R"("rope_theta": 7)")).ToString(),
+              HasSubstr("rope_theta is 7"));
+
+  Json overridden = wrapper;
+  overridden["text_config"]["latent_norm_eps"] = 1e-5;
+  EXPECT_EQ(CheckSameComputation({wrapper.dump(), overridden.dump()}, wrapper.dump()), OkStatus());
+  EXPECT_THAT(Compare(wrapper, overridden).ToString(), HasSubstr("text_config.latent_norm_eps is 1e-05"));
 }
 
 TEST(ConfigComparison, AnotherFamilyAndBadInputAreRefused) {
