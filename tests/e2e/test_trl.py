@@ -126,6 +126,11 @@ def test_the_rollout_function_pushes_the_final_weights_though_it_is_not_listed_a
     assert_serves(engine, trainer, step=2)
 
 
+def test_the_rollout_function_leaves_vllms_settings_unused_as_trl_does(engine, tmp_path):
+    fields = dict(vllm_structured_outputs_regex="a", vllm_max_model_length=4096, max_steps=1)
+    assert grpo("rollout_func", tmp_path, engine, **fields).train().global_step == 1
+
+
 @both_ways
 @pytest.mark.parametrize("lora", [True, False])
 def test_the_engine_has_the_final_weights_even_after_a_resumed_run_without_a_rollout(way, lora, engine, tmp_path):

@@ -1,5 +1,6 @@
 """`moiety.trl.attach`: the importance-sampling correction, tools, environments, RLOO and the config's settings."""
 
+import math
 import socket
 from unittest import mock
 
@@ -114,6 +115,15 @@ def test_rloo_trains(lora, engine, tmp_path):
     assert engine.status().generated_tokens - generated == sum(map(len, rows))
     assert min(logged(trainer, "grad_norm")) > 0
     assert_serves(engine, trainer, step=2)
+
+
+def test_a_prompt_without_room_does_not_overflow_rloos_ratio(engine, tmp_path):
+    """At this temperature, the end token that stands in for its sample has a log-probability far below -88."""
+    prompts = ["Count" + " one" * CONTEXT, *PROMPTS[:3]]
+    trainer = build_trainer(
+        tmp_path, kind="RLOO", prompts=prompts, temperature=0.01, max_steps=1, logging_nan_inf_filter=False
+    )
+    assert math.isfinite(moiety.trl.attach(trainer, engine).train().training_loss)
 
 
 def test_evaluation_uses_weights_that_changed_without_a_step(engine, tmp_path):

@@ -75,7 +75,7 @@ class _Backend(Policy):
         with profiler or contextlib.nullcontext():
             samples = self.sample(self._trainer, text_prompts)
         tokens, logprobs = [sample.token_ids for sample in samples], [sample.logprobs for sample in samples]
-        if self._skipped is None:  # A later turn may be empty, but TRL needs a token in the first.
+        if self._skipped is None:  # TRL needs a token in the first turn, so an end token stands in for no sample.
             self._skipped = [row for row, ids in enumerate(tokens) if not ids]
             for row in self._skipped:
                 tokens[row], logprobs[row] = end_tokens(self._trainer)[:1], [math.nan]
@@ -91,7 +91,8 @@ class _Backend(Policy):
         self._wake_up()
         self._skipped = None
         batch = type(trainer)._generate_and_score_completions(trainer, inputs)
-        for name in ("completion_mask", "advantages"):
+        # RLOO's old_logps are sums under the mask. Left as they were, its ratio could overflow.
+        for name in batch.keys() & {"completion_mask", "advantages", "old_logps"}:
             batch[name][self._skipped or []] = 0
         if trainer.args.vllm_enable_sleep_mode and trainer.is_in_train:
             Group(process_group(trainer)).lead(self._client.sleep)
@@ -123,6 +124,8 @@ def _check_trainer(trainer: Any) -> None:
 def _check_settings(trainer: Any, engine: Client | Pool) -> None:
     args = trainer.args
     engine.generate([], **request_fields(trainer))  # Checks the fields' names and types, and sends nothing.
+    if args.vllm_structured_outputs_regex is not None:
+        raise Error("vllm_structured_outputs_regex is set, but the engine has no structured outputs")
     if args.vllm_max_model_length not in (None, context := engine.status().max_model_len):
         raise Error(
             f"vllm_max_model_length is {args.vllm_max_model_length}, but the engine's context is {context}; leave it "

@@ -20,8 +20,6 @@ def request_fields(trainer: Any) -> dict[str, Any]:
     extra = args.generation_kwargs or {}
     if fixed := extra.keys() & _FIXED:
         raise Error(f"generation_kwargs cannot set {min(fixed)!r}, which comes from the trainer")
-    if args.vllm_structured_outputs_regex is not None:
-        raise Error("vllm_structured_outputs_regex is set, but the engine has no structured outputs")
     fields = {
         "max_tokens": args.max_completion_length,
         "temperature": args.temperature,
