@@ -1,5 +1,6 @@
 """Biases, penalties, min_tokens, alternatives, scoring and the fields of each prompt, against transformers."""
 
+import contextlib
 import json
 
 import grpc
@@ -15,12 +16,14 @@ from rig.models import tiny_model
 from rig.oracle import (
     CPU_TOLERANCE,
     END_TOKEN,
+    OTHER_ROUNDINGS,
     assert_matches,
     assert_within_rounding,
     distribution,
     logits,
     pair_up,
     reference,
+    rounded_otherwise,
 )
 
 CONTEXT = 96
@@ -78,14 +81,19 @@ def assert_alternatives_match(model, requests, results, device):
 
     exact = expected(torch.float32)
     errors = [
-        (torch.tensor(result["top_logprobs"]) - want).abs().flatten()
-        for (_, result), want in zip(pairs, exact, strict=True)
+        (torch.tensor(result["top_logprobs"]) - want).abs() for (_, result), want in zip(pairs, exact, strict=True)
     ]
     if device == "cpu":
-        assert torch.cat(errors).max() < CPU_TOLERANCE
+        assert all((error < CPU_TOLERANCE).all() for error in errors)
     else:
-        rounding = [(low - want).abs().flatten() for low, want in zip(expected(torch.bfloat16), exact, strict=True)]
-        assert_within_rounding(errors, torch.cat(rounding))
+        # One error for each token, or a few tokens with many alternatives would decide the percentiles.
+        def rounding(seed=None):
+            low = reference(model, None, torch.bfloat16)
+            with contextlib.nullcontext() if seed is None else rounded_otherwise(low, seed):
+                rounded = expected(torch.bfloat16)
+            return torch.cat([(a - b).abs().mean((0, 2)) for a, b in zip(rounded, exact, strict=True)])
+
+        assert_within_rounding([e.mean((0, 2)) for e in errors], rounding(), map(rounding, range(OTHER_ROUNDINGS)))
     for _, result in pairs:
         rows = zip(
             result["token_ids"], result["logprobs"], result["top_token_ids"], result["top_logprobs"], strict=True
@@ -157,7 +165,7 @@ def test_many_samples_with_many_biases_start_in_one_step(engine):
 
 def test_scoring_generates_nothing_and_may_fill_the_context(engine, model, adapters, device):
     fields = dict(adapters=[None, "all"], max_tokens=0, prompt_logprobs=128, return_routed_experts=True)
-    requests = [r for n in (2, 17, 41, CONTEXT) for r in random_requests(2, seed=n, lengths=(n, n), **fields)]
+    requests = [r for n in (2, 17, 41, CONTEXT) for r in random_requests(4, seed=n, lengths=(n, n), **fields)]
     before = engine.status().generated_tokens
     samples = ask(engine, requests)
     assert engine.status().generated_tokens == before
@@ -170,8 +178,8 @@ def test_scoring_generates_nothing_and_may_fill_the_context(engine, model, adapt
         best = logits(reference(model), [samples[-2].prompt_token_ids])[0][:-1].log_softmax(-1).topk(128).values
         torch.testing.assert_close(torch.tensor(samples[-2].prompt_top_logprobs[1:]), best, atol=CPU_TOLERANCE, rtol=0)
 
-    [generating] = ask(engine, [requests[4] | dict(max_tokens=1)])
-    assert generating.prompt_top_logprobs == samples[4].prompt_top_logprobs
+    [generating] = ask(engine, [requests[8] | dict(max_tokens=1)])
+    assert generating.prompt_top_logprobs == samples[8].prompt_top_logprobs
     [lone] = engine.generate([[5]], max_tokens=0, prompt_logprobs=0)
     assert (lone.prompt_logprobs, lone.finish_reason, len(lone.versions)) == ([None], "length", 1)
 
