@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -30,7 +31,7 @@ def real_width_model(name, **changes):
 
 def load_model(folder, dtype=torch.float32, on="cpu"):
     """A fresh transformers model with its plainest attention and expert code."""
-    fields = json.loads((folder / "config.json").read_text())
+    fields = json.loads(Path(folder, "config.json").read_text())
     options = dict(dtype=dtype, device_map=on, attn_implementation="eager", experts_implementation="eager")
     if fields["model_type"] == "kimi_k2":  # transformers knows it only as a DeepSeek-V3.
         options["config"] = transformers.AutoConfig.for_model(**fields | dict(model_type="deepseek_v3"))
