@@ -436,7 +436,12 @@ REAL_WIDTH["Qwen2.5-7B"] = dict(
 # The classes' defaults are the released widths. Air lacks the larger models' Q and K norms, which are added here.
 _SMALL_GLM = dict(vocab_size=8192, num_hidden_layers=2, n_routed_experts=12)
 REAL_WIDTH["GLM-4.5-Air"] = _SMALL_GLM | dict(
-    model_type="glm4_moe", head_dim=128, attention_bias=True, use_qk_norm=True
+    model_type="glm4_moe",
+    num_hidden_layers=1,
+    first_k_dense_replace=0,
+    head_dim=128,
+    attention_bias=True,
+    use_qk_norm=True,
 )
 REAL_WIDTH["GLM-4.7-Flash"] = _SMALL_GLM | dict(model_type="glm4_moe_lite")
 # With fewer tokens and experts, to be quantised.
