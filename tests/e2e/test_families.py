@@ -144,6 +144,12 @@ def test_a_trainer_that_rotates_all_of_minimaxs_heads_is_refused_until_it_follow
         advice = 'rotary_dim is 8.*add "partial_rotary_factor": 0.5 to config.json'
         with refused(advice):
             client.push_weights(naive)
+        late = transformers.AutoConfig.from_pretrained(folder)
+        late.partial_rotary_factor = 0.5  # As verl's override_config sets it, which is too late to count.
+        unmended = transformers.AutoModelForCausalLM.from_pretrained(folder, config=late, dtype=torch.float32).eval()
+        assert torch.equal(unmended(prompt).logits, naive(prompt).logits)
+        with refused(advice):
+            client.push_weights(unmended)
         with refused(advice):
             client.push_adapter("policy", random_peft_model(naive))
         config = json.loads((folder / "config.json").read_text())

@@ -140,11 +140,21 @@ class _Comparison:
         self._accepted = values
 
 
+def config_fields(config: Any) -> dict[str, Any]:
+    """A transformers config in memory, as the config.json from which transformers would build the same model."""
+    fields: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    rope = fields.get("rope_parameters") or {}
+    # transformers 5 copies the factor into rope_parameters when it reads a file. One that is set later has no effect.
+    if rope.get("rope_type") == "default" and "partial_rotary_factor" not in rope:
+        fields.pop("partial_rotary_factor", None)
+    return fields
+
+
 def _config_json(model: Any) -> str | None:
     """The config of a transformers model. Releases differ in the epsilon of latent attention, so that is added."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return None
-    config = json.loads(model.config.to_json_string(use_diff=False))
+    config = config_fields(model.config)
     norms = (layer for path, layer in model.named_modules() if path.endswith(".kv_a_layernorm"))
     text_config = config.get("text_config") or config
     if "kv_lora_rank" in text_config and (epsilon := getattr(next(norms, None), "variance_epsilon", None)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import json
 import os
 import secrets
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 from moiety.async_client import AsyncClient
 from moiety.errors import Error
 from moiety.launcher import launch
+from moiety.push.policy_check import config_fields
 from moiety.sample import Sample
 from moiety.v1 import policy_pb2, policy_pb2_grpc
 from moiety.verl import settings
@@ -78,7 +80,7 @@ class Server:
     def _check_config(self, config: Any) -> None:
         """Pushed tensors bring no config, so the trainer's is compared once, here."""
         connection = self._launched.connection
-        request = policy_pb2.CheckConfigRequest(config_json=config.to_json_string(use_diff=False))
+        request = policy_pb2.CheckConfigRequest(config_json=json.dumps(config_fields(config)))
         try:
             connection.call(policy_pb2_grpc.PolicyStub(connection.channel).CheckConfig, request)
         except Error as error:
