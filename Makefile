@@ -68,7 +68,7 @@ demo: all
 ifeq ($(CUDA),0)
 test: export CUDA_VISIBLE_DEVICES =
 endif
-test: with-tests $(VENV)/.installed-test
+test: with-tests $(VENV)/.installed-test $(VENV)/verifiers/.installed
 	@scripts/test.sh $(BUILD) $(VENV)/bin/python $(PYTEST_FLAGS)
 
 test-gpu bench pack: cuda = ON
@@ -125,6 +125,13 @@ $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
 	@echo "Installing the Python package and its '$*' extra into $(VENV)"
 	@$(VENV)/bin/pip install --disable-pip-version-check --quiet --no-compile --editable '.[$*]'
 	@touch $@
+
+# verifiers pins an older openai than the other tests use. Its test puts this folder first on the path of a process.
+$(VENV)/verifiers/.installed: | $(VENV)/.installed-test
+	@echo "Installing verifiers into $(@D)"
+	@$(VENV)/bin/pip install --disable-pip-version-check --quiet --no-compile --upgrade --target $(@D) \
+		'verifiers==0.4.0; python_version >= "3.11"'
+	@mkdir -p $(@D) && touch $@
 
 # verl pins an older transformers and TRL than the other tests use. It shares their other packages, such as PyTorch.
 site_packages = $$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')

@@ -1,9 +1,12 @@
 """vLLM's endpoints for trainers, and `python -m moiety serve`, which starts them here."""
 
 import base64
+import contextlib
+import http.client
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -20,6 +23,8 @@ from moiety import bundled
 from rig.served import serve_command, served
 
 pytest.importorskip("pydantic")
+from moiety.gateway.errors import ApiError  # noqa: E402
+from moiety.gateway.vllm.load_root import LoadRoot  # noqa: E402
 
 GENERATE = "/inference/v1/generate"
 PROMPT = [40, 41, 42, 43, 44]
@@ -183,6 +188,29 @@ def test_pause_and_sleep_keep_or_abort_requests(server, engine, stop, state, go_
     assert choice["token_ids"] == server.ok(GENERATE, LONG)["choices"][0]["token_ids"][: len(choice["token_ids"])]
 
 
+def test_a_request_that_is_aborted_before_its_first_token_gets_an_empty_choice(server, engine):
+    server.ok("/pause")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.ok, GENERATE, {"token_ids": PROMPT, "sampling_params": {"top_k": 3, "logprobs": 1}})
+        wait_until(lambda: engine.status().waiting)
+        assert server.ok("/abort_requests", {})["aborted"] == 1
+        [choice] = reply.result(60)["choices"]
+    assert choice["finish_reason"] == "abort"
+    assert choice["token_ids"] == choice["sampling_mask"] == choice["logprobs"]["content"] == []
+
+
+def test_a_caller_that_leaves_during_a_load_leaves_no_push_open(server, engine):
+    before = engine.checksums()
+    for delay in (0, 0.02, 0.05, 0.1, 0.2):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request(
+                "POST", "/update_weights", '{"weight_dir": "base"}', {"Content-Type": "application/json"}
+            )
+            time.sleep(delay)
+    wait_until(lambda: not engine.status().open_pushes)
+    assert engine.checksums() == before
+
+
 def test_a_loaded_adapter_is_a_push(server, engine, root):
     engine.push_adapter("french", bundled.FRENCH_ADAPTER)
     engine.push_adapter("shout", bundled.SHOUT_ADAPTER)
@@ -203,15 +231,23 @@ def test_loaded_weights_are_a_checked_push(server, engine, root):
     before, original = engine.checksums(), greedy(server, "tiny")
     changed = shutil.copytree(root / "base", root / "changed")
     tensors = safetensors.torch.load_file(root / "base" / "model.safetensors")
-    tensors["model.norm.weight"] = tensors["model.norm.weight"] / 2
+    name = "model.layers.0.input_layernorm.weight"
+    tensors[name] = tensors[name] / 2
     safetensors.torch.save_file(tensors, changed / "model.safetensors")
-    with ThreadPoolExecutor() as pool:
-        reply = started(server, engine, pool)
-        server.ok("/pause?mode=keep&clear_cache=false")
-        version = server.ok("/update_weights", {"weight_dir": changed})["version"]
-        server.ok("/resume")
-        assert [span["base"] for span in reply.result(60)["choices"][0]["versions"]] == [version - 1, version]
-    assert {name for name, value in engine.checksums().items() if value != before[name]} == {"model.norm.weight"}
+    for folder, clear_cache in [(changed, False), (root / "base", True)]:
+        with ThreadPoolExecutor() as pool:
+            reply = started(server, engine, pool)
+            server.ok(f"/pause?mode=keep&clear_cache={clear_cache}")
+            version = server.ok("/update_weights", {"weight_dir": folder})["version"]
+            server.ok("/resume")
+            choice = reply.result(60)["choices"][0]
+        old, new = choice["versions"]
+        assert (old["base"], new["base"]) == (version - 1, version)
+        [fresh] = engine.score([PROMPT + choice["token_ids"][: new["start"] + 1]])
+        first_new = choice["logprobs"]["content"][new["start"]]["logprob"]
+        assert (first_new == pytest.approx(fresh.prompt_logprobs[-1], rel=1e-4, abs=1e-6)) == clear_cache
+        differing = {each for each, value in engine.checksums().items() if value != before[each]}
+        assert differing == ({name} if folder == changed else set())
 
     config = json.loads((changed / "config.json").read_text())
     (changed / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
@@ -249,9 +285,24 @@ def test_loading_never_leaves_the_root(server, engine, root):
     server.ok("/load_lora_adapter", {"lora_name": "a", "lora_path": "latest"})
 
 
-def test_a_link_that_is_swapped_in_during_a_push_is_not_followed(tmp_path):
-    from moiety.gateway.vllm.load_root import LoadRoot
+@pytest.mark.parametrize("seed", range(5))
+def test_random_links_give_a_file_exactly_if_it_is_inside_the_root(tmp_path, seed):
+    rng, root = random.Random(seed), tmp_path / "root"
+    folders = [side / name for side in (root, tmp_path / "root-2") for name in "abcd"]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        (folder / "own").write_text(folder.parent.name)
+        (folder / "link").symlink_to(os.path.relpath(rng.choice(folders), folder))
+        (folder / "config.json").symlink_to(rng.choice([folder, *folders]) / rng.choice(["own", "link/own"]))
+    for _ in range(50):
+        path = "/".join([rng.choice("abcd"), *rng.choices(["link", "../a", "../../root/b"], k=rng.randrange(4))])
+        inside = (root / path / "own").read_text() == (root / path / "config.json").read_text() == "root"
+        with contextlib.nullcontext() if inside else pytest.raises(ApiError, match="outside"):
+            with LoadRoot(root).opened(path) as opened:
+                assert (opened / "config.json").read_text() == "root"
 
+
+def test_a_link_that_is_swapped_in_during_a_push_is_not_followed(tmp_path):
     (tmp_path / "root").mkdir()
     config, secret = tmp_path / "root" / "config.json", tmp_path / "secret"
     config.write_text("inside")

@@ -94,7 +94,7 @@ def test_trls_async_trainer_samples_from_the_adapter_that_it_trains(server, engi
 
 def test_verifiers_client_records_an_episode_that_the_trainer_can_replay(server, engine, tmp_path):
     packages = Path(os.environ.get("MOIETY_VERIFIERS", Path(sys.prefix, "verifiers")))
-    if not packages.is_dir():
+    if not (packages / "verifiers").is_dir():
         pytest.skip(f"needs `pip install --target {packages} verifiers==0.4.0`")
     tokenizer = transformers.AutoTokenizer.from_pretrained(bundled.MODEL)
     tokenizer.add_tokens(QWEN_TOKENS.split(), special_tokens=True)  # The model has spare rows for them.
