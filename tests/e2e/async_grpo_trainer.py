@@ -62,7 +62,7 @@ if __name__ == "__main__":
     sampling = dict(
         temperature=2.0, top_k=int(top_k), num_generations=4, max_completion_length=8, max_concurrent_rollouts=8
     )
-    steps = dict(max_steps=3, max_staleness=0, learning_rate=3e-2, per_device_train_batch_size=4, logging_steps=1)
+    steps = dict(max_steps=4, max_staleness=1, learning_rate=3e-2, per_device_train_batch_size=4, logging_steps=1)
     plain = dict(use_cpu=True, bf16=False, dtype="float32", report_to="none", save_strategy="no", disable_tqdm=True)
     trainer = RecordedTrainer(
         model=str(bundled.MODEL),

@@ -65,12 +65,12 @@ def test_trls_async_trainer_samples_from_the_adapter_that_it_trains(server, engi
     pytest.importorskip("trl")
     result = run("async_grpo_trainer.py", server.url, tmp_path, top_k, packages=Path(moiety.__file__).parents[1])
     assert "/metrics" not in result.stderr and "KV capacity" not in result.stderr  # As TRL warns if it lacks them.
-    assert [adapter.name for adapter in engine.list_adapters()] == ["french", "trl-policy-v4"]
+    assert [adapter.name for adapter in engine.list_adapters()] == ["french", "trl-policy-v4", "trl-policy-v5"]
     # Later steps may train on samples of an earlier adapter, so TRL's own comparison is exact only at the first.
     assert json.loads((tmp_path / "log.json").read_text())[0]["sampling/sampling_logp_difference/max"] < 1e-3
 
     turns = [json.loads(line) for line in (tmp_path / "turns.jsonl").read_text().splitlines()]
-    models = {step: with_adapter(tmp_path / f"step-{step}") for step in (1, 2)}
+    models = {step: with_adapter(tmp_path / f"step-{step}") for step in (1, 2, 3)}
 
     def gap(turn, model):
         tokens = turn["output_ids"]
@@ -87,7 +87,7 @@ def test_trls_async_trainer_samples_from_the_adapter_that_it_trains(server, engi
     assert steps
     for step in steps:
         asked = [turn for turn in turns if turn["step"] == step][:4]
-        own, stale = (max(gap(turn, models[each]) for turn in asked) for each in (step, 3 - step))
+        own, stale = (max(gap(turn, models[each]) for turn in asked) for each in (step, step % 3 + 1))
         show(f"log-probabilities of step {step} differ by {own:.1e} from its adapter, and {stale:.1e} from another")
         assert own < 1e-3 and stale > 0.1
 
