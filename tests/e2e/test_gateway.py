@@ -104,6 +104,13 @@ def tokens_spent(engine, action):
     return wait_until(engine, lambda s: s.running + s.waiting + s.used_pages == 0).generated_tokens - before
 
 
+def test_by_default_not_even_the_admin_key_changes_the_engine(api, engine):
+    for path in ("/pause", "/sleep?level=2", "/v1/unload_lora_adapter"):
+        status, reply = raw(api, "POST", path, Authorization=f"Bearer {ADMIN_KEY}")
+        assert status == 403 and "--admin-endpoints" in reply["error"]["message"]
+    assert not (engine.status().paused or engine.status().asleep)
+
+
 def test_a_completion_has_text_usage_and_a_finish_reason(api, engine):
     [sample] = engine.generate([QUESTION], temperature=0)
     reply = api.completions.create(**GREEDY, logprobs=1)

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from moiety.bundled import MODEL, SHOUT_ADAPTER
-from moiety.gateway.schema import CompletionRequest, parse
+from moiety.gateway.body import parse
+from moiety.gateway.schema import CompletionRequest
 from moiety.launcher import engine_environment
 from moiety.request_schema import FIELDS, fields_set_on
 from rig.engine import generate, serve

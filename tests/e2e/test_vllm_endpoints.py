@@ -28,7 +28,7 @@ from moiety.gateway.vllm.load_root import LoadRoot  # noqa: E402
 
 GENERATE = "/inference/v1/generate"
 PROMPT = [40, 41, 42, 43, 44]
-LONG = {"token_ids": PROMPT, "sampling_params": {"ignore_eos": True, "seed": 1, "logprobs": 0, "max_tokens": 400}}
+LONG = {"token_ids": PROMPT, "sampling_params": {"ignore_eos": True, "seed": 1, "logprobs": 2, "max_tokens": 400}}
 ADMIN_CALLS = "/pause /resume /abort_requests /sleep /wake_up /v1/load_lora_adapter /v1/unload_lora_adapter "
 ADMIN_CALLS += "/load_lora_adapter /update_weights /areal_pause_generation /areal_continue_generation "
 ADMIN_CALLS += "/areal_update_weights"
@@ -39,7 +39,8 @@ import encodings.idna, http.client, os, sys
 os.setuid(54321)
 for path in sys.argv[2:]:
     connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
-    connection.request("POST", path, '{"token_ids": [5]}', {"Content-Type": "application/json"})
+    body = '{"token_ids": [5]}' if path.endswith("/generate") else "{}"
+    connection.request("POST", path, body, {"Content-Type": "application/json"})
     print(connection.getresponse().status)
 """
 
@@ -146,6 +147,9 @@ def test_a_sampling_mask_is_what_transformers_truncation_keeps(server):
         (GENERATE, {"token_ids": [5], "sampling_params": {"routed_experts_prompt_start": 1}}, "a position in"),
         ("/pause?mode=wait", None, "use mode=keep or mode=abort"),
         ("/pause?mod=keep", None, "unknown query parameter 'mod'"),
+        ("/pause", {"mode": "keep"}, "reads no body; send mode"),
+        ("/sleep", {"level": 2}, "reads no body; send level"),
+        ("/abort_requests?request_ids=a", None, "unknown query parameter 'request_ids'"),
         ("/sleep?level=3", None, "level must be 1 or 2"),
         ("/wake_up?tags=all", None, "weights"),
         ("/abort_requests", {"request_ids": ["a"]}, "leave it out to abort all"),
@@ -225,6 +229,15 @@ def test_a_loaded_adapter_is_a_push(server, engine, root):
     assert server.call(GENERATE, {"token_ids": PROMPT, "model": "a"})[0] == 404
 
 
+def test_a_refused_load_says_that_it_leaves_a_pause_in_force(server, engine):
+    for path in ("absent", "base"):  # The gateway refuses the first, and the push the second.
+        body = {"lora_name": "a", "lora_path": path}
+        assert "paused" not in server.call("/v1/load_lora_adapter", body)[1]
+        server.ok("/pause", {})
+        assert "stays paused" in server.call("/v1/load_lora_adapter", body)[1] and engine.status().paused
+        server.ok("/resume", {})
+
+
 def test_loaded_weights_are_a_checked_push(server, engine, root):
     import safetensors.torch
 
@@ -243,9 +256,9 @@ def test_loaded_weights_are_a_checked_push(server, engine, root):
             choice = reply.result(60)["choices"][0]
         old, new = choice["versions"]
         assert (old["base"], new["base"]) == (version - 1, version)
-        [fresh] = engine.score([PROMPT + choice["token_ids"][: new["start"] + 1]])
-        first_new = choice["logprobs"]["content"][new["start"]]["logprob"]
-        assert (first_new == pytest.approx(fresh.prompt_logprobs[-1], rel=1e-4, abs=1e-6)) == clear_cache
+        [fresh] = engine.generate([PROMPT + choice["token_ids"][: new["start"]]], max_tokens=1, logprobs=2)
+        first_new = choice["logprobs"]["content"][new["start"]]["top_logprobs"]
+        assert ({entry["logprob"] for entry in first_new} >= set(fresh.top_logprobs[0])) == clear_cache
         differing = {each for each, value in engine.checksums().items() if value != before[each]}
         assert differing == ({name} if folder == changed else set())
 
@@ -314,7 +327,7 @@ def test_a_link_that_is_swapped_in_during_a_push_is_not_followed(tmp_path):
 
 
 def test_web_pages_and_proxied_callers_are_no_admins(server, engine):
-    for headers in ({"Origin": "null"}, {"X-Forwarded-For": "127.0.0.1"}):
+    for headers in ({"Origin": "null"}, {"Sec-Fetch-Site": "cross-site"}, {"X-Forwarded-For": "127.0.0.1"}):
         assert {server.call(path, **headers)[0] for path in ADMIN_CALLS.split()} == {403}
     assert not engine.status().paused
 
@@ -334,7 +347,8 @@ def test_another_user_may_generate_and_no_more_unless_from_an_admin_host(server,
 def test_with_keys_only_the_admin_key_counts_and_loading_is_off_by_default(tmp_path):
     (tmp_path / "admin").write_text("admin-secret\n")
     api, admin = ({"Authorization": f"Bearer {key}"} for key in ("api-secret", "admin-secret"))
-    with served("--admin-key-file", tmp_path / "admin", "-dp", 2, VLLM_API_KEY="api-secret") as server:
+    variables = dict(VLLM_API_KEY="api-secret", VLLM_SERVER_DEV_MODE="1")
+    with served("--admin-key-file", tmp_path / "admin", "-dp", 2, **variables) as server:
         for path in ADMIN_CALLS.split():
             assert (server.call(path)[0], server.call(path, **api)[0]) == (401, 403), path
         for path in ("/server_info", "/metrics", "/is_paused"):
@@ -365,8 +379,13 @@ def test_a_signal_during_the_start_ends_everything(tmp_path):
     assert not list(tmp_path.glob("moiety-*"))
 
 
-def test_the_command_fails_when_its_engine_dies():
+def test_by_default_not_even_the_owner_is_an_admin_and_the_command_fails_when_its_engine_dies():
     with served() as server:
+        for path in [*ADMIN_CALLS.split(), "/sleep?level=2"]:
+            status, message = server.call(path)
+            assert status == 403 and "--admin-endpoints" in message, path
+        server.ok(GENERATE, {"token_ids": PROMPT, "sampling_params": {"max_tokens": 1}})
+
         [engine] = engines_of(server.process)
         engine.kill()
         assert server.process.wait(60) == 1

@@ -21,7 +21,7 @@ pytest.importorskip("pydantic")
 if (TRL := importlib.util.find_spec("trl")) is None:
     pytest.skip("needs trl", allow_module_level=True)
 
-from moiety.gateway import schema  # noqa: E402
+from moiety.gateway import body, schema  # noqa: E402
 from moiety.gateway.errors import ApiError  # noqa: E402
 from moiety.gateway.job import Job  # noqa: E402
 from moiety.gateway.replies import Replies  # noqa: E402
@@ -54,7 +54,7 @@ def tokenizer_of(name, before="", response_template="null"):
 
 
 def job_of(tokenizer, **fields):
-    request = schema.parse(schema.ChatRequest, json.dumps(dict(model="m", messages=QUESTION) | fields).encode())
+    request = body.parse(schema.ChatRequest, json.dumps(dict(model="m", messages=QUESTION) | fields).encode())
     return Job(request, None, tokenizer, engine_pb2.StatusResponse(max_model_len=2**16, vocab_size=1000))
 
 
@@ -282,3 +282,12 @@ def test_tags_in_any_order_lose_no_text_and_stream_as_they_come_whole(name):
         text = "".join("".join(run) + "\n§" for run in runs)
         content, reasoning, calls, _ = read(tokenizer, text, tools=TOOLS)
         assert f"{content}{reasoning}{calls}".count("§") == 3, text
+
+
+def test_tags_that_a_user_quotes_do_not_make_reasoning_of_a_reply_in_an_unknown_format():
+    messages = [{"role": "user", "content": "What is <|assistant|><think> for?"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bundled.MODEL)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}\n{% endfor %}ai:"
+    )
+    assert read(moiety.Tokenizer(tokenizer), "A tag.", messages=messages)[:2] == ("A tag.", "")

@@ -67,6 +67,8 @@ def test_flags_that_change_nothing_are_accepted_and_listed():
         ("m --dtype half", "bfloat16"),
         ("m --logprobs-mode raw_logprobs", "send logprobs_mode with each request"),
         ("m --generation-config auto", "send sampling fields with each request"),
+        ("m --tool-parser-plugin p.py", "response_template in tokenizer_config.json"),
+        ("m --load-root . --no-admin-endpoints", "off without --load-root"),
         ("m --nnodes 2", "under mpirun or srun"),
         ("m --weight-transfer-config.backend nccl", "--load-root"),
         ("m --ssl-ca-certs ca.pem", "mutual TLS"),

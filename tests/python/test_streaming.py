@@ -11,7 +11,7 @@ import pytest
 
 import moiety
 from moiety import bundled
-from moiety.gateway import schema
+from moiety.gateway import body, schema
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Replies
 from moiety.generation import Generation
@@ -72,7 +72,7 @@ def client_reader(tokenizer):
 
 def gateway_reader(tokenizer, streamed):
     fields = dict(model="m", prompt="Count", stream=streamed, stop=[" two one", "never"], logprobs=0)
-    request = schema.parse(schema.CompletionRequest, json.dumps(fields | {"return_routed_experts": True}).encode())
+    request = body.parse(schema.CompletionRequest, json.dumps(fields | {"return_routed_experts": True}).encode())
     job = Job(request, None, tokenizer, engine_pb2.StatusResponse(max_model_len=2**16, vocab_size=576))
     replies, [choice] = Replies(job), job.choices
 

@@ -1,7 +1,6 @@
 """Answers one request of a batch job, in the format of its file: Moiety's own lines, or OpenAI's."""
 
 import abc
-import contextlib
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -123,9 +122,7 @@ class OpenAiFormat(Format):
             raise ApiError("a batch job cannot stream; leave stream out", param="stream")
         parsed.model = parsed.model or self.base_name
         work = job.Job(parsed, self._adapter(parsed.model), self.client.tokenizer, self.client.connection.instance())
-        async with contextlib.aclosing(work.run(self.caller)) as progress:
-            async for _ in progress:
-                pass
+        await work.finish(self.caller)
         labels = self._labels(request, work.generation, [choice.sample for choice in work.choices], has_text=True)
         if parsed.model == self.base_name:
             labels["computed_by"]["base_name"] = self.base_name

@@ -19,6 +19,11 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--served-model-name", metavar="NAME", help="default: --model, or the engine's model folder")
     command.add_argument("--max-body-bytes", type=int, default=2**23, metavar="N", help="default: %(default)s")
     add = command.add_argument_group("for trainers that expect vLLM").add_argument
+    add(
+        "--admin-endpoints",
+        action="store_true",
+        help="let admins pause, sleep, abort and unload; --load-root and --admin-hosts imply it",
+    )
     add("--load-root", type=_directory, metavar="DIR", help="let admins load adapters and weights from under DIR")
     add(
         "--admin-hosts",

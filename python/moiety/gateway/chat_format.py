@@ -7,6 +7,7 @@ learnt by having the template write an example conversation.
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,7 +124,8 @@ class ChatFormat:
             with contextlib.suppress(ValueError):
                 if [parse("", template, prefix=text).get("tool_calls") for text in (in_turn, next_turn)] == expected:
                     return template
-        return response_templates.with_tags(None, thinks=True) if thinks else None
+        finds_reply = re.search(response_templates.TURN_START, self._written([_QUESTION]))
+        return response_templates.with_tags(None, thinks=True) if thinks and finds_reply else None
 
 
 def _example(count: int, *, as_text: bool) -> list[dict[str, Any]]:

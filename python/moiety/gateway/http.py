@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from moiety.errors import Error
-from moiety.gateway.body import Json as Json
+from moiety.gateway.body import Json
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.errors import ApiError, from_engine
 from moiety.text import Tokenizer
@@ -26,6 +26,12 @@ class Gateway:
     def caller(self, http: web.Request) -> Caller:
         return Caller(self.engine, http.headers.get("Authorization", ""))
 
+    async def checked_caller(self, http: web.Request) -> Caller:
+        """A caller whose key the engine has accepted."""
+        caller = self.caller(http)
+        await caller.status()
+        return caller
+
     async def adapter_for(self, caller: Caller, model: str | None) -> str | None:
         """The adapter that a request's `model` names, or None for the base model."""
         if model != self.name:
@@ -39,7 +45,7 @@ class Gateway:
         return None
 
     async def body(self, http: web.Request) -> bytes:
-        """Call it after the engine has checked the caller's key, as `Caller.status` makes it."""
+        """Call it only after the engine has accepted the caller's key."""
         if http.content_type != "application/json":  # Browsers let any web page post other types to this port.
             raise ApiError("send the header `Content-Type: application/json`", 415)
         body = bytearray()

@@ -89,6 +89,12 @@ class Job:
                         grown.append(choice)
                 yield grown
 
+    async def finish(self, caller: Caller) -> None:
+        """Runs until every choice has ended."""
+        async with contextlib.aclosing(self.run(caller)) as progress:
+            async for _ in progress:
+                pass
+
     def _encode(self, request: CompletionRequest, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
             return prompt

@@ -9,10 +9,11 @@ from aiohttp import web
 
 from moiety.errors import Error
 from moiety.gateway import schema
+from moiety.gateway.body import Json, parse
 from moiety.gateway.chat_format import chat_format
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.errors import ApiError, from_engine, no_such_model
-from moiety.gateway.http import Gateway, Json, errors_as_json, event, explained, json_response
+from moiety.gateway.http import Gateway, errors_as_json, event, explained, json_response
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Replies
 from moiety.gateway.tokenizer_routes import TokenizerRoutes
@@ -79,18 +80,15 @@ class Routes:
     async def _generate(
         self, http: web.Request, kind: type[schema.CompletionRequest] | type[schema.ChatRequest]
     ) -> web.StreamResponse:
-        caller = self.gateway.caller(http)
-        await caller.status()  # Has the engine check the caller's key before the body is read.
-        request: Any = await asyncio.to_thread(schema.parse, kind, await self.gateway.body(http))
+        caller = await self.gateway.checked_caller(http)
+        request: Any = await asyncio.to_thread(parse, kind, await self.gateway.body(http))
         adapter = await self.gateway.adapter_for(caller, request.model)
         request.model = request.model or self.gateway.name
         job = await asyncio.to_thread(Job, request, adapter, self.gateway.tokenizer, self.gateway.engine.facts)
         replies = Replies(job, numeric_ranks=self._numeric_ranks)
         if job.request.stream:
             return await _stream(http, job, replies, caller)
-        async with contextlib.aclosing(job.run(caller)) as progress:
-            async for _ in progress:
-                pass
+        await job.finish(caller)
         return json_response(await asyncio.to_thread(replies.whole))
 
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import pydantic
 from pydantic import Field
 
-from moiety.gateway.body import Body as Body
-from moiety.gateway.body import parse as parse
+from moiety.gateway.body import Body
 from moiety.gateway.conversation import Conversation
 from moiety.gateway.errors import ApiError
 from moiety.request_schema import FIELDS
 
 MAX_CHOICES = 4096
+MOST_ALTERNATIVES = 128  # For one token.
 
-_Alternatives = Annotated[int, Field(ge=0, le=128)]
+_Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 

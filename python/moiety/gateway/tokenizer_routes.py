@@ -5,10 +5,11 @@ import asyncio
 from aiohttp import web
 
 from moiety.gateway import body, schema
+from moiety.gateway.body import Json
 from moiety.gateway.chat_format import chat_format
 from moiety.gateway.engine import Caller
 from moiety.gateway.errors import ApiError, no_such_model
-from moiety.gateway.http import Gateway, Json, json_response
+from moiety.gateway.http import Gateway, json_response
 
 
 class TokenizerRoutes:
@@ -22,13 +23,13 @@ class TokenizerRoutes:
         application.router.add_get("/tokenizer_info", self._info)
 
     async def _tokenize(self, http: web.Request) -> web.Response:
-        caller = await self._checked_caller(http)
+        caller = await self._gateway.checked_caller(http)
         request = await asyncio.to_thread(_tokenize_request, await self._gateway.body(http))
         await self._check_model(caller, request.model)
         return json_response(await asyncio.to_thread(self._tokens, request))
 
     async def _detokenize(self, http: web.Request) -> web.Response:
-        caller = await self._checked_caller(http)
+        caller = await self._gateway.checked_caller(http)
         request = await asyncio.to_thread(body.parse, schema.Detokenize, await self._gateway.body(http))
         await self._check_model(caller, request.model)
         vocabulary = max(self._gateway.engine.facts.vocab_size, len(self._tokenizer.backend))
@@ -38,14 +39,9 @@ class TokenizerRoutes:
         return json_response({"prompt": text})
 
     async def _info(self, http: web.Request) -> web.Response:
-        await self._checked_caller(http)
+        await self._gateway.checked_caller(http)
         names = ("bos_token", "eos_token", "pad_token", "chat_template")
         return json_response({name: getattr(self._tokenizer.backend, name) for name in names})
-
-    async def _checked_caller(self, http: web.Request) -> Caller:
-        caller = self._gateway.caller(http)
-        await caller.status()  # Has the engine check the caller's key.
-        return caller
 
     async def _check_model(self, caller: Caller, model: str | None) -> None:
         """All adapters share the base model's tokenizer, but a model that is not served here may have another."""

@@ -113,4 +113,5 @@ def _parser() -> argparse.ArgumentParser:
     gateway.add_flags(parser)
     parser.set_defaults(ssl_ca_certs=None, ssl_client_certfile=None)  # The engine is on loopback, without TLS.
     parser.set_defaults(numeric_ranks=True)  # vLLM's clients expect a number.
+    parser.set_defaults(admin_endpoints=os.environ.get("VLLM_SERVER_DEV_MODE") == "1")
     return parser

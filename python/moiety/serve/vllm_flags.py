@@ -68,7 +68,8 @@ REFUSED = {
         "default-chat-template-kwargs": "send chat_template_kwargs with each request",
         "chat-template": "save the template as chat_template.jinja beside a copy of the tokenizer's files, and name "
         "that folder in --tokenizer",
-        "tool-parser-plugin reasoning-parser-plugin": "describe the format in --response-template (docs/gateway.md)",
+        "tool-parser-plugin reasoning-parser-plugin": "describe the format as a response_template in "
+        "tokenizer_config.json (docs/tool-calls.md)",
         "rope-scaling rope-theta hf-config-path": "change config.json with --hf-overrides JSON",
         "tokenizer-revision code-revision": "--revision picks the tokenizer too; --tokenizer DIR names another",
         "hf-token": "set $HF_TOKEN",
@@ -80,6 +81,7 @@ REFUSED = {
         "moiety gateway` in front (docs/gateway.md)",
         "uds root-path middleware allowed-origins allowed-methods allowed-headers allow-credentials": "put a reverse "
         "proxy in front of --host and --port, and use --api-key",
+        "no-admin-endpoints": "they are off without --load-root, --admin-hosts and $VLLM_SERVER_DEV_MODE",
         "ready-file": "wait for GET /health, and fix the engine's own port with --grpc-port",
     }.items()
     for flag in _flags(names)

@@ -46,7 +46,8 @@ class Served:
 @contextlib.contextmanager
 def serve_command(*flags, **variables):
     """The process, whose standard error is in its `log` file. It is ended with the block."""
-    environment = os.environ | {"PYTHONPATH": str(Path(moiety.__file__).parents[1]), "VLLM_API_KEY": ""} | variables
+    environment = os.environ | {"PYTHONPATH": str(Path(moiety.__file__).parents[1]), "VLLM_API_KEY": ""}
+    environment |= {"VLLM_SERVER_DEV_MODE": ""} | variables
     command = [sys.executable, "-m", "moiety", "serve", *map(str, [bundled.MODEL, "--port", 0, *SMALL, *flags])]
     with tempfile.NamedTemporaryFile("w+") as log:
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log, text=True) as process:

@@ -15,7 +15,8 @@ from moiety.gateway.vllm.tokens import Tokens
 
 def add_to(application: web.Application, gateway: Gateway, connection: Connection, args: argparse.Namespace) -> None:
     root = None if args.load_root is None else LoadRoot(args.load_root)
-    Control(gateway, Admins(connection, args.admin_hosts), root).add_to(application)
+    asked_for = args.admin_endpoints or args.admin_hosts or root
+    Control(gateway, Admins(connection, args.admin_hosts) if asked_for else None, root).add_to(application)
     Info(gateway, sampling_mask=args.return_sampling_mask).add_to(application)
     Tokens(
         gateway,

@@ -23,6 +23,7 @@ from moiety.gateway.vllm.peer import peer_user
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 _PROXY_HEADERS = ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP")
+_BROWSER_HEADERS = ("Origin", "Sec-Fetch-Site")  # Any web page can post to this port, but none can leave these out.
 _CONFLICTS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ABORTED, grpc.StatusCode.ALREADY_EXISTS)
 _CONTACT_SECONDS = 60.0
 
@@ -48,8 +49,9 @@ class Admins:
 
         Its calls block, so make them in a thread. If the caller disconnects, they are cancelled, and a push with them.
         """
-        if "Origin" in http.headers:  # Browsers let any web page post to this port, but they say so.
-            raise ApiError("a web page cannot make this call; send it without the Origin header", 403)
+        for name in _BROWSER_HEADERS:
+            if name in http.headers:
+                raise ApiError(f"a browser may not make this call, and the request has a browser's {name} header", 403)
         key = bearer_key(http.headers.get("Authorization", ""))
         if not (self._engine_has_keys or await self._trusted(http)):
             raise ApiError(

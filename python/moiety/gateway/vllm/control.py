@@ -12,9 +12,9 @@ from pydantic import Field
 
 from moiety.client import Client
 from moiety.errors import Error
-from moiety.gateway.body import Body, parse
+from moiety.gateway.body import Body, Json, json_object, parse
 from moiety.gateway.errors import ApiError
-from moiety.gateway.http import Gateway, Json, json_response
+from moiety.gateway.http import Gateway, json_response
 from moiety.gateway.vllm.admins import Admins
 from moiety.gateway.vllm.load_root import LoadRoot
 
@@ -24,6 +24,10 @@ _Body = TypeVar("_Body", bound=Body)
 _NO_TRANSFER = (
     "Moiety does not join vLLM's NCCL weight transfer; load a folder with /v1/load_lora_adapter or /update_weights, "
     "or push from the trainer with the Python client, as moiety.trl does"
+)
+_OFF = (
+    "is off; restart the gateway with --admin-endpoints, or with --load-root DIR to allow loading from folders too "
+    "(docs/from-vllm.md)"
 )
 _ABSENT = {
     "/init_weight_transfer_engine": _NO_TRANSFER,
@@ -61,7 +65,9 @@ class _Abort(Body):
 
 
 class Control:
-    def __init__(self, gateway: Gateway, admins: Admins, root: LoadRoot | None) -> None:
+    """Without `admins`, every call is refused."""
+
+    def __init__(self, gateway: Gateway, admins: Admins | None, root: LoadRoot | None) -> None:
         self._gateway = gateway
         self._admins = admins
         self._root = root
@@ -90,16 +96,27 @@ class Control:
 
     def _for_admins(self, call: Callable[[web.Request, Client], Awaitable[Json]]) -> Handler:
         async def handle(http: web.Request) -> web.Response:
+            if self._admins is None:
+                raise ApiError(f"{http.path} {_OFF}", 403)
             async with self._admins.client_for(http) as client:
                 return json_response(await call(http, client))
 
         return handle
 
     async def _parse(self, kind: type[_Body], http: web.Request) -> _Body:
-        return parse(kind, await self._gateway.body(http))
+        """For a call that takes all its arguments in the body."""
+        _check_query(http)
+        return parse(kind, await self._gateway.body(http) if http.can_read_body else b"{}")
+
+    async def _check_query_only(self, http: web.Request, *known: str) -> None:
+        """For a call that takes all its arguments in the query. Some clients send it an empty object."""
+        _check_query(http, *known)
+        if http.can_read_body and json_object(await self._gateway.body(http)):
+            way = f"send {', '.join(known)} in the query string" if known else "leave it out"
+            raise ApiError(f"{http.path} reads no body; {way}")
 
     async def _pause(self, http: web.Request, client: Client) -> Json:
-        _check_query(http, "mode", "clear_cache", "wait_for_inflight_requests")
+        await self._check_query_only(http, "mode", "clear_cache", "wait_for_inflight_requests")
         abort, clear_cache = _aborts(http), _flag(http, "clear_cache", default=True)
         await asyncio.to_thread(client.pause)
         self._recompute = clear_cache
@@ -108,18 +125,19 @@ class Control:
         return {"status": "paused"}
 
     async def _resume(self, http: web.Request, client: Client) -> Json:
+        await self._check_query_only(http)
         await asyncio.to_thread(client.resume)
         self._recompute = False
         return {"status": "resumed"}
 
     async def _abort(self, http: web.Request, client: Client) -> Json:
-        if http.can_read_body and (await self._parse(_Abort, http)).request_ids:
+        if (await self._parse(_Abort, http)).request_ids:
             message = "request_ids is not supported; leave it out to abort all, or close a request's connection"
             raise ApiError(message, param="request_ids", code="unsupported_parameter")
         return {"status": "aborted", "aborted": await asyncio.to_thread(client.abort)}
 
     async def _sleep(self, http: web.Request, client: Client) -> Json:
-        _check_query(http, "level", "mode")
+        await self._check_query_only(http, "level", "mode")
         abort, level = _aborts(http), _choice(http, "level", "1", "2")
         await asyncio.to_thread(client.sleep, int(level))
         if abort:
@@ -127,7 +145,7 @@ class Control:
         return {"status": "asleep"}
 
     async def _wake_up(self, http: web.Request, client: Client) -> Json:
-        _check_query(http, "tags")
+        await self._check_query_only(http, "tags")
         await asyncio.to_thread(client.wake_up, http.query.getall("tags", None))
         return {"status": "awake"}
 
@@ -144,7 +162,7 @@ class Control:
             return client.push_adapter(name, folder, progress=False)
 
         async with self._loading:
-            return await self._push(body.lora_path, push)
+            return await self._push(client, body.lora_path, push)
 
     async def _unload_adapter(self, http: web.Request, client: Client) -> Json:
         await asyncio.to_thread(client.unload_adapter, (await self._parse(_Adapter, http)).lora_name)
@@ -158,27 +176,30 @@ class Control:
             raise ApiError("weight_dir must name the checkpoint's folder", param="weight_dir")
         running: Literal["recompute", "keep"] = "recompute" if self._recompute else "keep"
         return await self._push(
-            body.weight_dir, functools.partial(client.push_weights, running=running, progress=False)
+            client, body.weight_dir, functools.partial(client.push_weights, running=running, progress=False)
         )
 
     async def _update_areal_weights(self, http: web.Request, client: Client) -> Json:
         body = await self._parse(_ArealWeights, http)
         return await self._push(
-            body.model_path, functools.partial(client.push_weights, running="abort", progress=False)
+            client, body.model_path, functools.partial(client.push_weights, running="abort", progress=False)
         )
 
-    async def _push(self, path: str, push: Callable[[Path], int]) -> Json:
-        if (root := self._root) is None:
-            raise ApiError("loading from folders is off; restart with --load-root DIR to allow those in DIR", 403)
+    async def _push(self, client: Client, path: str, push: Callable[[Path], int]) -> Json:
+        """A refusal leaves a pause in force, since the requests that wait may be meant for the refused weights."""
 
         def run() -> int:
-            with root.opened(path) as folder:
+            if self._root is None:
+                raise ApiError("loading from folders is off; restart with --load-root DIR to allow those in DIR", 403)
+            with self._root.opened(path) as folder:
                 return push(folder)
 
         try:
             return {"status": "loaded", "version": await asyncio.to_thread(run)}
-        except Error as error:
+        except (ApiError, Error) as error:
             error.message = error.message.removesuffix(", or pass allow_mismatch=True")  # A keyword of Python's.
+            if (await asyncio.to_thread(client.status)).paused:
+                error.message += ". The engine stays paused until POST /resume"
             raise
 
 
@@ -189,7 +210,7 @@ async def _refuse(http: web.Request) -> web.Response:
 def _check_query(http: web.Request, *known: str) -> None:
     if unknown := http.query.keys() - set(known):
         name = min(unknown)[:100]
-        raise ApiError(f"unknown query parameter {name!r}; known: {', '.join(known)}", param=name)
+        raise ApiError(f"unknown query parameter {name!r}; known: {', '.join(known) or 'none'}", param=name)
 
 
 def _choice(http: web.Request, name: str, default: str, *others: str) -> str:

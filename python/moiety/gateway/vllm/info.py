@@ -5,7 +5,8 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from moiety.gateway.http import Gateway, Json, json_response
+from moiety.gateway.body import Json
+from moiety.gateway.http import Gateway, json_response
 from moiety.v1.engine_pb2 import StatusResponse
 
 _VLLM_RELEASE = "0.32.0"  # Whose formats these endpoints follow. Trainers choose their requests by it.

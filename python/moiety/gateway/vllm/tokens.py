@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import math
 from typing import Any, Literal
 
@@ -11,18 +10,17 @@ import numpy.typing as npt
 from aiohttp import web
 from pydantic import Field
 
-from moiety.gateway.body import Body, parse, validate
+from moiety.gateway.body import Body, Json, parse, validate
 from moiety.gateway.choices import Choice
 from moiety.gateway.errors import ApiError
-from moiety.gateway.http import Gateway, Json, json_response
+from moiety.gateway.http import Gateway, json_response
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Replies, finite
-from moiety.gateway.schema import CompletionRequest
+from moiety.gateway.schema import MOST_ALTERNATIVES, CompletionRequest
 from moiety.sample import Sample
 
-_MOST_ALTERNATIVES = 128
 _ROOM_FOR_TIES = 16  # Top-k also keeps the tokens that tie with its last one.
-_COMPLETION_FIELDS = {"model", "prompt", "echo", "stream"}  # Which are no sampling parameters.
+_NOT_SAMPLING_PARAMS = {"model", "prompt", "echo", "stream"}  # Among a completion's fields.
 
 
 class _Body(Body):
@@ -56,8 +54,7 @@ class Tokens:
 
     async def _generate(self, http: web.Request) -> web.Response:
         gateway = self._gateway
-        caller = gateway.caller(http)
-        await caller.status()  # Has the engine check the caller's key before the body is read.
+        caller = await gateway.checked_caller(http)
         body = await asyncio.to_thread(parse, _Body, await gateway.body(http))
         request, extras = await asyncio.to_thread(self._as_completion, body)
         alternatives, masked = request.logprobs, self._sampling_mask and _truncates(request)
@@ -65,9 +62,7 @@ class Tokens:
             request.logprobs = max(alternatives or 0, _mask_width(request, gateway.engine.facts.vocab_size))
         adapter = await gateway.adapter_for(caller, request.model)
         job = await asyncio.to_thread(Job, request, adapter, gateway.tokenizer, gateway.engine.facts)
-        async with contextlib.aclosing(job.run(caller)) as progress:
-            async for _ in progress:
-                pass
+        await job.finish(caller)
 
         def choice_json(choice: Choice) -> Json:
             sample, routes = choice.sample, choice.sample.routed_experts
@@ -93,7 +88,7 @@ class Tokens:
         if body.stream:
             raise ApiError("this endpoint does not stream; /v1/completions does, with return_token_ids", param="stream")
         given = {name: value for name, value in body.sampling_params.items() if value is not None}
-        if misplaced := given.keys() & _COMPLETION_FIELDS:
+        if misplaced := given.keys() & _NOT_SAMPLING_PARAMS:
             raise ApiError(f"sampling_params cannot set {min(misplaced)}", param="sampling_params")
         extras = validate(_Extras, {name: given.pop(name) for name in given.keys() & _Extras.model_fields})
         if extras.routed_experts_prompt_start >= len(body.token_ids):
@@ -117,14 +112,12 @@ def _truncates(request: Any) -> bool:
 
 def _mask_width(request: Any, vocabulary: int) -> int:
     """How many alternatives to ask for, so that they hold every token that could be drawn."""
-    if not 0 < (request.top_k or 0) < _MOST_ALTERNATIVES:
-        message = (
-            f"with --return-sampling-mask, a truncated distribution needs top_k from 1 to {_MOST_ALTERNATIVES - 1}"
-        )
+    if not 0 < (request.top_k or 0) < MOST_ALTERNATIVES:
+        message = f"with --return-sampling-mask, a truncated distribution needs top_k from 1 to {MOST_ALTERNATIVES - 1}"
         raise ApiError(message, param="top_k")
     if request.logprobs_mode not in (None, "", "processed_logprobs"):
         raise ApiError("with --return-sampling-mask, logprobs_mode must be processed_logprobs", param="logprobs_mode")
-    return int(min(request.top_k + _ROOM_FOR_TIES, _MOST_ALTERNATIVES, vocabulary))
+    return int(min(request.top_k + _ROOM_FOR_TIES, MOST_ALTERNATIVES, vocabulary))
 
 
 def _alternatives(sample: Sample) -> list[list[tuple[int, float]]]:
