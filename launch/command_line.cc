@@ -89,6 +89,7 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
   AddChoice(app, "--load-format", engine.dummy_weights, {"auto", "dummy"}, "dummy: random weights from config.json");
   AddChoice(app, "--device", engine.device, {"auto", "cuda", "cpu"}, "auto: a GPU if there is one");
   AddChoice(app, "--dtype", engine.dtype, {"auto", "bfloat16", "float32"}, "float32 is for exact checks on the CPU");
+  AddChoice(app, "--quantization", engine.quantise_to_fp8, {"auto", "fp8"}, "fp8: quantise floats as they load");
   app.add_flag("--deterministic", engine.deterministic, "A request's bits depend on neither batch nor placement");
   app.add_flag("--fp8-activations", engine.fp8_activations, "Round the inputs of FP8 weights to FP8 in large steps");
   app.add_flag("--enforce-eager", engine.enforce_eager, "Capture no CUDA graphs");

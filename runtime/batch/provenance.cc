@@ -16,13 +16,14 @@ struct Difference {
 };
 
 // The keys of `computed_by`, other than the adapter's. A flag that is off has no entry.
-constexpr std::array<Difference, 8> kDifferences = {{
+constexpr std::array<Difference, 9> kDifferences = {{
     {"weights", "other base weights than those of --model and --load-format"},
     {"config", "another config.json than that of --model"},
     {"eos_token_ids", "other end tokens than those of --model"},
     {"hf_overrides", "other --hf-overrides"},
     {"dtype", "another --dtype"},
     {"deterministic", "another choice of --deterministic"},
+    {"quantization", "another --quantization"},
     {"fp8_activations", "another choice of --fp8-activations"},
     {"max_model_len", "another --max-model-len, which ends the requests that have no max_tokens"},
 }};
@@ -42,6 +43,7 @@ StatusOr<Provenance> Provenance::Gather(Worker& worker) {
   }
   shared["dtype"] = NameOf(worker.weight_dtype());
   if (options.deterministic) shared["deterministic"] = true;
+  if (options.quantise_to_fp8) shared["quantization"] = "fp8";
   if (options.fp8_activations) shared["fp8_activations"] = true;
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? provenance.DescribeConfigAndAdapters() : OkStatus()));
   return provenance;

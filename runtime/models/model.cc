@@ -38,6 +38,7 @@ StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, cons
   const int last_moe_layer = static_cast<int>(placement.layers.size()) - 1;
   model.table = std::make_unique<ParameterTable>(topology, model.config.renames);
   model.table->placement() = std::move(placement);
+  model.table->quantises_on_load() = formats.on_load();
   Builder builder(model.config, model.weight_dtype, formats, *model.table);
   model.decoder = std::make_unique<Decoder>(builder);
   if (draft_head != nullptr) {
@@ -105,8 +106,9 @@ StatusOr<Model> OpenModel(const EngineOptions& options, int rank, int ranks, boo
   ASSIGN_OR_RETURN(Model model, options.dummy_weights ? DeclareModel(options, rank, ranks, on_gpu)
                                                       : DeclareStoredModel(options, rank, ranks, on_gpu));
   if (const std::set<WeightFormat> packed = PackedFormats(*model.table); !packed.empty()) {
+    const char* source = options.dummy_weights ? "quantization_config says" : "in the checkpoint";
     LogInfo("Packed weights: ", NamesOfPacked(packed), ", as ",
-            options.dummy_weights ? "quantization_config says" : "in the checkpoint",
+            model.table->quantises_on_load() ? "--quantization asks" : source,
             "; floats that are pushed for them are quantised");
   }
   return model;

@@ -122,6 +122,7 @@ StatusOr<ModelFolder> ReadModelFolder(const EngineOptions& options) {
   if (folder.quantisation.compressed_tensors) folder.config.scale_leaf = "weight_scale";
   RETURN_IF_ERROR(WithContext(findings.status, options.hf_overrides.empty() ? path : path + " with --hf-overrides"));
   RETURN_IF_ERROR(RefuseUnreadOverrides(stored, effective, findings.asked, folder.config.model_type));
+  if (options.quantise_to_fp8) RETURN_IF_ERROR(QuantiseToFp8(folder.quantisation));
   RETURN_IF_ERROR(AddGenerationStops(options.model, folder.config.eos_token_ids));
   return folder;
 }

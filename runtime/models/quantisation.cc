@@ -97,6 +97,17 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
   return quantisation;
 }
 
+Status QuantiseToFp8(Quantisation& quantisation) {
+  if (quantisation.dense == WeightFormat::kFp8) return OkStatus();
+  if (quantisation.experts != WeightFormat::kPlain) {
+    return Invalid("--quantization fp8 is for a checkpoint of floats, but this one's experts are ",
+                   NameOf(quantisation.experts), "; leave the flag out");
+  }
+  quantisation.dense = quantisation.experts = WeightFormat::kFp8;
+  quantisation.on_load = true;
+  return OkStatus();
+}
+
 Status RefuseForeignFiles(const std::string& model) {
   std::filesystem::path gguf = model.ends_with(".gguf") ? model : "";
   bool has_safetensors = false;

@@ -10,6 +10,9 @@ namespace moiety {
 
 Quantisation ReadQuantisation(ConfigReader& reader);
 
+// Applies --quantization fp8 to what the config says. It changes nothing for a model that is in FP8 already.
+Status QuantiseToFp8(Quantisation& quantisation);
+
 // Refuses the schemes that config.json does not show, but other files of the model do: GGUF and NVIDIA's exports.
 Status RefuseForeignFiles(const std::string& model);
 

@@ -23,6 +23,7 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   DTypeChoice dtype = DTypeChoice::kAuto;
   bool deterministic = false;
+  bool quantise_to_fp8 = false;  // A checkpoint of floats, as it loads.
   bool fp8_activations = false;
   bool enforce_eager = false;  // No CUDA graphs.
   int threads = 0;             // Per rank, on the CPU.

@@ -99,10 +99,16 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
     if (tensor.dtype == DType::kF8E8M0 && !routed) formats.config_.power_of_two_scales = true;
     formats.types_.emplace(std::move(name), tensor.dtype);
   }
+  if (formats.config_.on_load) {
+    stored.erase(WeightFormat::kPlain);
+    if (stored.empty()) return Make(std::move(formats.config_), nullptr, std::move(formats.renames_));
+    return Invalid("--quantization fp8 is for a checkpoint of floats, but this one has ", NamesOfPacked(stored),
+                   " tensors; leave the flag out");
+  }
   const std::string asked = NamesOfPacked({formats.config_.dense, formats.config_.experts});
   if (formats.config_.overridden && asked != NamesOfPacked(stored)) {
     return Invalid("--hf-overrides asks for weights that are ", asked, ", but the checkpoint's are ",
-                   NamesOfPacked(stored), " and load as they are; start with --load-format dummy and push floats");
+                   NamesOfPacked(stored), " and load as they are; --quantization fp8 quantises floats");
   }
   return formats;
 }

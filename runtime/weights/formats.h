@@ -1,5 +1,6 @@
 // Decides whether each matrix is stored in floats, FP8 or MXFP4. The types of the checkpoint's tensors decide, or
-// without a checkpoint the config does. A matrix in FP8 or MXFP4 is called packed: it has codes and scales.
+// without a checkpoint the config does, or --quantization. A matrix in FP8 or MXFP4 is called packed: it has codes and
+// scales.
 #pragma once
 
 #include <memory>
@@ -39,6 +40,7 @@ struct Quantisation {
   bool power_of_two_scales = false;
   bool compressed_tensors = false;
   bool overridden = false;            // --hf-overrides changed it.
+  bool on_load = false;               // --quantization: the checkpoint's floats are packed as they load.
   std::vector<std::string> excluded;  // Modules left in floats, as runs of path segments; "*" matches any one.
   std::vector<std::string> excluded_expressions;  // The same, as regular expressions for the start of a path.
 };
@@ -55,6 +57,7 @@ class Formats {
   int Group(bool routed) const { return routed ? routed_group_ : dense_group_; }
   // How many rows of a checkpoint's matrix share their scales.
   int BlockRows(WeightFormat format) const { return format == WeightFormat::kFp8 ? config_.fp8_block_rows : 1; }
+  bool on_load() const { return config_.on_load; }
   bool power_of_two_scales() const { return config_.power_of_two_scales; }
 
  private:

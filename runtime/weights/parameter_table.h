@@ -154,7 +154,7 @@ class ParameterTable {
   // trainers add. An unknown name, a wrong shape or a wrong type is refused. Floats for a packed matrix fill both its
   // codes and its scales. It may be called on any thread.
   StatusOr<Resolution> Resolve(const std::string& name, DType dtype, const Shape& shape) const;
-  // The same for a checkpoint's tensor. It refuses floats for a packed matrix, since loading never quantises.
+  // The same for a checkpoint's tensor. It refuses floats for a packed matrix, unless quantises_on_load().
   StatusOr<Resolution> ResolveStored(const HostTensor& tensor) const;
   // Where this rank keeps a parameter under the current placement. An expert has a region for each of its replicas on
   // this rank, so it may have none.
@@ -170,6 +170,7 @@ class ParameterTable {
   // Set before expert storage is declared. Later it changes only between steps, through ExpertTables.
   Placement& placement() { return placement_; }
   const Placement& placement() const { return placement_; }
+  bool& quantises_on_load() { return quantises_on_load_; }
   int64_t bytes() const;
 
  private:
@@ -194,6 +195,7 @@ class ParameterTable {
   std::deque<LoraTarget> lora_targets_;
   std::deque<LoraTarget> draft_targets_;
   int first_draft_parameter_ = -1;
+  bool quantises_on_load_ = false;
   Buffer memory_;
 };
 

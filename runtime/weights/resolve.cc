@@ -124,7 +124,7 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
 
 StatusOr<Resolution> ParameterTable::ResolveStored(const HostTensor& tensor) const {
   ASSIGN_OR_RETURN(Resolution resolution, Resolve(tensor.name, tensor.dtype, tensor.shape));
-  if (resolution.pieces.empty() || !resolution.pieces.front().quantise) return resolution;
+  if (quantises_on_load_ || resolution.pieces.empty() || !resolution.pieces.front().quantise) return resolution;
   return Invalid("tensor ", Quoted(tensor.name), " has the type ", NameOf(tensor.dtype), ", but its layer's first ",
                  "expert is ", NameOf(parameters_[resolution.pieces.front().parameter].format()),
                  "; the routed experts of a layer must have one format");

@@ -7,6 +7,7 @@ import torch
 
 import moiety
 from push_tools import BarePush, answers, bytes_of, stored_checksums
+from rig.adapters import load_adapter, random_adapter
 from rig.engine import ask, random_requests, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
@@ -84,6 +85,18 @@ def test_packed_tensors_floats_and_deltas_equal_a_cold_start(device, packing, la
         client.push_weights(load_model(source(0), torch.bfloat16), in_place=layout == "tp2")
         assert client.checksums() == cold_sums
         assert answers(client, requests) == cold
+
+
+@pytest.mark.parametrize(("layout", "flags"), [("tp4", []), ("ep2-alltoall", [*FLAGS, "--mix-placement"])])
+def test_floats_that_are_quantised_on_loading_equal_a_packed_checkpoint(layout, flags, tmp_path):
+    packed, requests = packed_tightly(0, FP8, tmp_path / "packed"), random_requests(4)
+    with serve(packed, layout, *flags, "--quantization", "fp8") as client:  # Here the flag changes nothing.
+        expected = answers(client, requests)
+    with serve(source(0), layout, *flags, "--quantization", "fp8", "--lora-target-modules", "all-linear") as client:
+        assert client.checksums() == stored_checksums(load_tensors(packed), "cpu")
+        assert answers(client, requests) == expected
+        trainer = load_adapter(load_model(source(0)), random_adapter(source(0)))
+        assert client.push_adapter("policy", trainer) == 1  # Its base of floats counts as the engine's.
 
 
 @pytest.fixture(scope="module")

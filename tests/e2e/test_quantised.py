@@ -281,6 +281,8 @@ def test_a_cut_inside_a_block_is_refused():
 def test_a_flag_that_the_stored_formats_would_void_is_refused():
     plain, packed = source("deepseek_v3"), quantised_model(source("deepseek_v3")).folder
     assert_refused(plain, "--fp8-activations needs FP8 weights", flags=["--fp8-activations"])
+    mxfp4 = quantised_model(tiny_model("gpt_oss"), dense=None, experts="mxfp4").folder
+    assert_refused(mxfp4, "--quantization fp8", "MXFP4", flags=["--quantization", "fp8"])
     for model, override, message in [
         (plain, dict(quantization_config=_FP8), "are FP8, but the checkpoint's are not quantised"),
         (packed, dict(quantization_config=None), "are not quantised, but the checkpoint's are FP8"),

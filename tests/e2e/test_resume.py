@@ -78,13 +78,14 @@ def change_tensor(path, name, elements):
         (["--load-format", "dummy"], {}, "other base weights"),
         (["--hf-overrides", '{"rms_norm_eps": 0.01}'], {}, "--hf-overrides"),
         (["--dtype", "float32"], {}, "--dtype"),
+        (["--quantization", "fp8"], {}, "--quantization"),
         (["--max-model-len", 32], {}, "24 then, 32 now"),
         ([], dict(deterministic=False), "--deterministic"),
         ([], dict(adapter=FRENCH_ADAPTER), "another adapter"),
         ([], dict(adapter=None), "--lora-modules lacks"),
         ([], dict(adapter=FRENCH_ADAPTER, ranks=2), "another adapter"),
     ],
-    ids=["dummy", "overrides", "dtype", "context", "deterministic", "adapter", "no-adapter", "two-ranks"],
+    ids=["dummy", "overrides", "dtype", "fp8", "context", "deterministic", "adapter", "no-adapter", "two-ranks"],
 )
 def test_other_flags_are_refused(folder, flags, options, cause):
     assert_refused(folder, cause, *flags, **options)

@@ -61,8 +61,6 @@ REFUSED = {
         "with `python -m moiety gateway` in front (docs/clusters.md)",
         "weight-transfer-config worker-extension-cls worker-cls": "no flag is needed for pushes from the Python "
         "client (docs/weight-sync.md), and --load-root DIR allows loading from folders; NCCL transfers are not served",
-        "quantization": "a checkpoint is served in its own format, so leave this out, and name an FP8 or MXFP4 "
-        "checkpoint (docs/quantisation.md)",
         "override-generation-config": _PER_REQUEST,
         "return-tokens-as-token-ids": "send return_tokens_as_token_ids with each request",
         "default-chat-template-kwargs": "send chat_template_kwargs with each request",
@@ -100,6 +98,13 @@ def _load_format(flags: Flags, flag: str) -> Flags:
     if value not in ("auto", "dummy", "hf", "safetensors", "fastsafetensors", "runai_streamer"):
         raise Error(f"{flag} {value}: Moiety reads Hugging Face folders of safetensors, so save the model as one")
     return {flag: [value]} if value == "dummy" else {}
+
+
+def _quantization(flags: Flags, flag: str) -> Flags:
+    value = single(flags, flag)
+    if value not in ("fp8", "None"):
+        raise Error(f"{flag} {value}: floats are only quantised to fp8, and an MXFP4 checkpoint needs no flag")
+    return {flag: [value]} if value == "fp8" else {}
 
 
 def _max_model_len(flags: Flags, flag: str) -> Flags:
@@ -147,5 +152,6 @@ TRANSLATED: dict[str, Callable[[Flags, str], Flags]] = {
     "--lora-modules": _lora_modules,
     "--max-model-len": _max_model_len,
     "--no-enable-lora": lambda flags, flag: {"--max-loras": ["0"]},
+    "--quantization": _quantization,
     "--speculative-config": _speculative_config,
 }
