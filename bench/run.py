@@ -54,6 +54,15 @@ class Bench:
         figures = self.once(f"decode {shape}", lambda: _decode(shape, batch_size, "--batch-size", batch_size))
         return float(figures["runs"][0]["of_floor"])
 
+    def fp8(self, batch_size: int) -> Figures:
+        runs = self.once("fp8", lambda: _decode(QWEN, 8, "--quantization", "fp8", "--batch-size", 1, 8))["runs"]
+        return _find(runs, batch_size=batch_size)
+
+    def long_prompts(self) -> Figures:
+        flags = ["--input-len", 16384, "--batch-size", 4]
+        run: Figures = self.once("long prompts", lambda: _decode(QWEN, 4, *flags, context=16576))["runs"][0]
+        return run
+
     def serving(self) -> Figures:
         figures: Figures = self.once("serving", lambda: measure_serving(read_shape(GPT_OSS), Workload(), "cuda"))
         return figures
@@ -112,6 +121,9 @@ ROWS: dict[str, Callable[[Bench], float]] = {
     "lora_attention_b1_of_base": lambda bench: bench.adapted(1, "attention"),
     "lora_experts_b1_of_base": lambda bench: bench.adapted(1, "a"),
     "prefill_tokens_per_s": lambda bench: bench.decode(64)["prefill_tokens_per_second"],
+    "prefill_16k_tokens_per_s": lambda bench: bench.long_prompts()["prefill_tokens_per_second"],
+    "fp8_b1_tokens_per_s": lambda bench: bench.fp8(1)["tokens_per_second"],
+    "fp8_b8_tokens_per_s": lambda bench: bench.fp8(8)["tokens_per_second"],
     "gpt_oss_b8_of_floor": lambda bench: bench.packed(GPT_OSS, 8),
     "mla_fp8_b64_of_floor": lambda bench: bench.packed(DEEPSEEK, 64),
     "gpt_oss_lora_tokens_per_s": lambda bench: bench.serving()["output_tokens_per_second"],
@@ -154,9 +166,10 @@ def _engine(kind: str, shape: str, *flags: object, ranks: int = 1, under: Sequen
     return figures
 
 
-def _decode(shape: str, most_sequences: int, *flags: object) -> Figures:
-    """At a mean context of 1,024 tokens, with no more cache than that needs."""
-    sizes = f"--max-model-len 1152 --max-num-seqs {most_sequences} --num-gpu-blocks-override {72 * most_sequences}"
+def _decode(shape: str, most_sequences: int, *flags: object, context: int = 1152) -> Figures:
+    """With no more cache than `context` needs. The default lengths give a mean context of 1,024 tokens."""
+    pages = context // 16 * most_sequences
+    sizes = f"--max-model-len {context} --max-num-seqs {most_sequences} --num-gpu-blocks-override {pages}"
     figures = _engine("decode", shape, "--load-format", "dummy", *sizes.split(), *flags)
     for run in figures["runs"]:
         require_even_routing(run["distinct_experts"], run["uniform_distinct_experts"])
