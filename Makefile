@@ -61,7 +61,8 @@ with-tests: packages
 ifeq ($(CUDA)$(wildcard $(BUILD)/CMakeFiles/*/CMakeCUDACompiler.cmake),)
 demo: cuda = OFF
 endif
-demo: all
+demo:
+	@scripts/quietly.sh $(MAKE) all cuda=$(cuda)
 	$(VENV)/bin/python -m moiety demo
 
 # An engine without CUDA cannot use the machine's GPU, so its tests must not see one.
