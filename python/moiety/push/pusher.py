@@ -184,7 +184,7 @@ def _configure(
 ) -> None:
     if running not in (None, *get_args(Running)):
         raise Error(f'running must be "finish", "keep", "recompute" or "abort", not {running!r}')
-    request.running = weights_pb2.RunningPolicy.Value(f"RUNNING_POLICY_{running or 'unspecified'}".upper())
+    request.running = getattr(weights_pb2, f"RUNNING_POLICY_{running or 'unspecified'}".upper())
     request.unshared = True  # No transport writes to the staging memory itself.
     request.idle_timeout_seconds = idle_timeout or 0
     for field, value in (("version", version), ("if_version", if_version)):
