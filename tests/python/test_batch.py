@@ -81,6 +81,16 @@ def test_a_line_holds_text_a_chat_or_token_ids_and_flags_are_its_defaults(job, e
     assert results[-1]["token_ids"] == results[0]["token_ids"][:2]
 
 
+def test_an_id_is_never_rounded(job):
+    ids = ["0.1", "8.0", "1e2", "1700000000.123456789"]
+    lines = [f'{{"id": {each}, "prompt_token_ids": [5], "max_tokens": 1}}\n' for each in ids]
+    job.input.write_text(lines[-1])
+    job.refuses("line 1: the id would come back rounded")
+    job.input.write_text("".join(lines))
+    errors = {result["id"]: result.get("error") for result in job.run(status=1)}
+    assert "write it as a string" in errors.pop(4) and errors == dict.fromkeys([0.1, 8, 100])
+
+
 def test_a_bad_request_fails_alone_and_stays_failed(job):
     bad = {
         "did you mean max_tokens": {"prompt": SORT, "max_token": 3},

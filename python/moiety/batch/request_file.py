@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,7 +39,7 @@ class Request:
 
 
 class RequestFile:
-    """It reads the file through once when it is entered, to refuse it for a fault that no single request can bear."""
+    """Entering it reads the whole file once, and raises for a fault of the file, such as a repeated id."""
 
     def __init__(self, path: Path, defaults: RequestFields) -> None:
         self._path = path
@@ -74,7 +75,7 @@ class RequestFile:
                 fields = {"prompt": text} if is_text else _json_object(text)
                 if position == 0:
                     self.is_openai = "custom_id" in fields or "body" in fields
-                yield self._request(number, fields)
+                yield self._request(number, fields, text)
             except ValueError as error:
                 # A later line fails alone, under its number. OpenAI's format has no place for that.
                 if position == 0 or self.is_openai:
@@ -96,13 +97,16 @@ class RequestFile:
             name = min(self._defaults)
             raise Error(f"an OpenAI batch file takes no request fields from the command line; put {name} in its bodies")
 
-    def _request(self, number: int, given: Json) -> Request:
+    def _request(self, number: int, given: Json, text: str) -> Request:
         fields = {name: value for name, value in given.items() if value is not None}
         if self.is_openai and "custom_id" not in fields:
             raise ValueError("custom_id is missing")
-        request_id = fields.pop("custom_id" if self.is_openai else "id", number)
+        id_key = "custom_id" if self.is_openai else "id"
+        request_id = fields.pop(id_key, number)
         if type(request_id) not in (str, int, float) or isinstance(request_id, float) and not math.isfinite(request_id):
             raise ValueError(f"an id must be a string or a number, not {json.dumps(request_id)[:100]}")
+        if isinstance(request_id, float) and Decimal(repr(request_id)) != json.loads(text, parse_float=Decimal)[id_key]:
+            raise ValueError(f"the id would come back rounded, as {request_id}; write it as a string")
         prompt = fields.get("prompt")
         if "messages" not in fields and isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             fields["messages"] = fields.pop("prompt")  # As in TRL's and verl's data sets.
