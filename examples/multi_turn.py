@@ -55,7 +55,14 @@ def tokens_after_reply(tokenizer: Any, last_token: int, messages: Messages) -> l
     if not found:
         raise ValueError("the chat template leaves out the model's earlier replies")
     ids: list[int] = tokenizer.encode(rest, add_special_tokens=False)
-    return ids[1:] if ids[:1] == [last_token] else ids  # The model has written the end of its turn itself.
+    if ids[:1] == [last_token]:  # The model has written the end of its turn itself.
+        return ids[1:]
+    if (end := tokenizer.added_tokens_decoder.get(last_token)) and end.special:
+        raise ValueError(
+            f"the model ended its turn with {end.content!r}, but the chat template goes on with {rest[:40]!r}, so the "
+            "turn would end twice; adapt tokens_after_reply to this model"
+        )
+    return ids
 
 
 async def play(

@@ -66,6 +66,13 @@ def test_turns_are_joined_as_the_chat_template_joins_them(tokenizer, end):
     assert ids == tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
+def test_a_template_that_ends_a_reply_with_another_token_is_refused(tokenizer):
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
+    tokenizer.chat_template = TEMPLATE.replace("</s>", "<|end|>")
+    with pytest.raises(ValueError, match="would end twice"):
+        multi_turn.tokens_after_reply(tokenizer, tokenizer.eos_token_id, [{"role": "user", "content": "a"}])
+
+
 def test_an_episode_ends_when_it_outgrows_the_context(engine, tokenizer):
     async def play():
         chat, flood = ([{"role": "user", "content": text}] for text in ("Sort two one six.", "six " * 600))
