@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from moiety.errors import Error
 
+FIRST_COMMIT_ID = 1  # Of the base weights that an engine starts with. Those of --lora-modules are 1, 2 and so on.
 _LEAST_FLOAT = float(np.finfo(np.float32).min)  # Stands for -inf, as in a results file.
 
 

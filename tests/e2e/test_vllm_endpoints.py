@@ -18,7 +18,6 @@ import numpy as np
 import psutil
 import pytest
 
-import moiety
 from moiety import bundled
 from rig.served import serve_command, served
 
@@ -62,11 +61,8 @@ def server(root):
 
 @pytest.fixture
 def engine(server):
-    with moiety.Client(server.address) as client:
+    with server.engine() as client:
         yield client
-        client.resume()
-        for adapter in client.list_adapters():
-            client.unload_adapter(adapter.name)
 
 
 def wait_until(condition):

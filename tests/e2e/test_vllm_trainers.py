@@ -34,11 +34,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def engine(server):
-    with moiety.Client(server.address) as client:
+    with server.engine() as client:
         yield client
-        client.resume()
-        for name in {adapter.name for adapter in client.list_adapters()} - {"french"}:
-            client.unload_adapter(name)
 
 
 def run(script, *arguments, packages):

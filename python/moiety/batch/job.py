@@ -1,4 +1,4 @@
-"""Runs a file of requests through an engine, a bounded window of them at a time."""
+"""Runs a file of requests through an engine, with a bounded number of samples in flight."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from moiety.errors import Error
 from moiety.gateway.engine import Caller, Engine
 from moiety.gateway.errors import ApiError
 
-_LEAST_WINDOW_SAMPLES = 1024
+_LEAST_CAPACITY = 1024  # Samples that a job may have in flight, however small the engine's batch is.
 # These get an error line. Any other failure is the engine's, and stops the job, so that --resume runs the request.
 _FAULTS_OF_A_REQUEST = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -78,9 +78,9 @@ class BatchJob:
 
     async def _run_all(self, form: Format) -> None:
         facts = self._client.connection.instance()
-        window = max(_LEAST_WINDOW_SAMPLES, 4 * facts.max_num_seqs * facts.data_parallel_size)
-        window = min(window, facts.max_queued_requests // 2)  # The engine may have other clients.
-        running: dict[asyncio.Task[None], int] = {}  # With the samples of each.
+        capacity = max(_LEAST_CAPACITY, 4 * facts.max_num_seqs * facts.data_parallel_size)
+        capacity = min(capacity, facts.max_queued_requests // 2)  # The engine may have other clients.
+        running: dict[asyncio.Task[None], int] = {}  # Each request's task, and its number of samples.
         ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
         open_samples = 0
         seconds = 0.1 if sys.stderr.isatty() else 60.0
@@ -103,7 +103,7 @@ class BatchJob:
                         self.failures.append((request.line, "it failed earlier; delete its error line to retry it"))
                     progress.total = self._requests.count - self.resumed
                     continue
-                while not ended.empty() or running and open_samples + request.samples > window:
+                while not ended.empty() or running and open_samples + request.samples > capacity:
                     await settle_one()
                 task = asyncio.create_task(self._run_one(form, request, earlier))
                 task.add_done_callback(ended.put_nowait)

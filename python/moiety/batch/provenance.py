@@ -10,9 +10,7 @@ import xxhash
 from moiety.batch.request_file import Json
 from moiety.client import Client
 from moiety.errors import Error
-from moiety.sample import VersionSpan
-
-_FIRST_COMMIT_ID = 1  # Of the base weights that the engine loaded. Those of --lora-modules are 1, 2 and so on.
+from moiety.sample import FIRST_COMMIT_ID, VersionSpan
 
 
 class Provenance:
@@ -27,13 +25,13 @@ class Provenance:
             if not key.startswith("adapter ")
         }
         # By commit id, not by name: `copy_adapter` can give a name the weights of another.
-        self._adapter_hashes = dict(enumerate(self._shared.pop("lora_modules", ()), _FIRST_COMMIT_ID))
-        if status.base_commit_id != _FIRST_COMMIT_ID:
+        self._adapter_hashes = dict(enumerate(self._shared.pop("lora_modules", ()), FIRST_COMMIT_ID))
+        if status.base_commit_id != FIRST_COMMIT_ID:
             self._shared["weights"] = self._pushed(status.base_commit_id)
-        self._adapter_commits: dict[str | None, int] = {}  # The first that the job saw of each adapter.
+        self._adapter_commits: dict[str | None, int] = {}  # For each adapter, the commit id of its first sample.
 
     def of(self, adapter: str | None, spans: Sequence[VersionSpan], *, fills_context: bool, has_text: bool) -> Json:
-        """For a request's samples. Raises if a push has changed their weights since the job began.
+        """The `computed_by` of a request's samples. Raises if a push has changed their weights since the job began.
 
         A request without `max_tokens` runs to the end of the context, so that length is part of what computed it.
         """
@@ -53,7 +51,7 @@ class Provenance:
         return computed_by
 
     def difference(self, earlier: Json) -> str | None:
-        """In words, how this job would compute the request of an earlier result otherwise, if it would."""
+        """Describes how an earlier result's `computed_by` differs from this job's; None if it does not."""
         adapter, spans = earlier.get("adapter"), []
         adapters = [each.name for each in self._client.list_adapters()]
         if earlier.get("base_name") in adapters:

@@ -20,7 +20,7 @@ from moiety.v1 import engine_pb2, engine_pb2_grpc
 
 @dataclass
 class _Progress:
-    """What the caller has had of an unfinished sample."""
+    """The part of an unfinished sample that the caller has received."""
 
     token_ids: list[int] = field(default_factory=list)
     routes: int = 0  # Entries of `routed_experts`.
@@ -30,9 +30,9 @@ class _Progress:
 class _Task:
     """A prompt as one engine gets it: whole at first, and after a failure only for what is missing."""
 
-    prompt: int  # In the caller's request.
+    prompt: int  # Its position in the caller's request.
     indices: set[int] | None = None  # The samples that are wanted; None for all.
-    resumes: _Progress | None = None  # Of the one sample that it continues, as it stood then.
+    resumes: _Progress | None = None  # If it continues one sample: what the caller had of it at the failure.
     unfinished: int = 0
 
 

@@ -6,7 +6,8 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 
-from moiety.pool.member import LOADED_COMMIT_ID, Member, Target, Version, log, named
+from moiety.pool.member import Member, Target, Version, log, named
+from moiety.sample import FIRST_COMMIT_ID
 
 Versions = dict[Target, Version]
 
@@ -23,7 +24,7 @@ class Ledger:
         self._newest: Versions = {}
         self._own: dict[Target, int] = {}  # The pool's commit id of its last change to each target.
         self._changing: dict[tuple[Target, int | None], int] = {}  # The ids of open pushes, by target and version.
-        self._ids = itertools.count(LOADED_COMMIT_ID + 1)
+        self._ids = itertools.count(FIRST_COMMIT_ID + 1)
 
     def has_pushed(self, targets: set[Target]) -> bool:
         return all(target in self._own for target in targets)
@@ -45,17 +46,17 @@ class Ledger:
         with self.lock:
             return [(self._own.get(each), self._newest.get(each)) for each in (None, target)]
 
-    def commit_id(self, member: Member, target: Target, version: int, engines_id: int) -> int:
-        """The pool's id for a member's commit. That of another process's push follows from its version."""
-        if target is None and engines_id == LOADED_COMMIT_ID:
-            return LOADED_COMMIT_ID
+    def commit_id(self, member: Member, target: Target, version: int, engine_commit_id: int) -> int:
+        """The pool's id for a member's commit. For another process's push, it is the version with the top bit set."""
+        if target is None and engine_commit_id == FIRST_COMMIT_ID:
+            return FIRST_COMMIT_ID
         with self.lock:
-            own = member.commit_ids.get((target is None, engines_id)) or self._changing.get((target, version))
+            own = member.commit_ids.get((target is None, engine_commit_id)) or self._changing.get((target, version))
         return own or 1 << 63 | version % (1 << 63)
 
     @contextlib.contextmanager
     def changing(self, target: Target, version: int | None) -> Iterator[int]:
-        """Gives a change its commit id, which samples may need before the engines have told theirs."""
+        """Reserves the pool's commit id for a change, since its samples may arrive before the engines have answered."""
         self._changing[target, version] = next(self._ids)
         try:
             yield self._changing[target, version]
@@ -68,9 +69,9 @@ class Ledger:
             self._own[target] = commit_id
             newest = None if version is None else Version(True, version)
             _put(self._newest, target, newest)
-            for member, engines_id in done.items():
+            for member, engine_commit_id in done.items():
                 _put(member.versions, target, newest)
-                member.commit_ids[target is None, engines_id] = commit_id
+                member.commit_ids[target is None, engine_commit_id] = commit_id
                 if member.missed.pop(target, None) and not self.lacks(member):
                     log.warning("The engine at %s has rejoined the pool", member.address)
 
@@ -81,7 +82,7 @@ class Ledger:
                 log.warning("The pool leaves out %s: %s", member.address, member.missed[target])
 
     def enter(self, member: Member, versions: Versions, *, is_new: bool) -> None:
-        """For a member that joins or comes back. Its versions count as the newest only if they are higher."""
+        """Notes the versions of a member that joins or comes back. They count as the newest only if they are higher."""
         with self.lock:
             if is_new:
                 member.missed = {target: f"it awaits a push of {named(target)}" for target in self._own}
@@ -90,7 +91,7 @@ class Ledger:
                 self._newest[target] = max(versions[target], self._newest.get(target, versions[target]))
 
     def observe(self, read: Mapping[Member, Versions]) -> None:
-        """For members that have answered throughout. A change on one is a new push, even if its version goes back."""
+        """Notes the versions of members that were never absent. A change is a new push, even if the number is lower."""
         with self.lock:
             changes = collections.defaultdict(list)
             for member, versions in read.items():

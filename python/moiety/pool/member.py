@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from moiety.client import Client
+from moiety.sample import FIRST_COMMIT_ID
 from moiety.v1 import engine_pb2
 
 Target = str | None  # Of a push: an adapter's name, or None for the base weights.
@@ -11,7 +12,6 @@ Target = str | None  # Of a push: an adapter's name, or None for the base weight
 log = logging.getLogger("moiety.pool")
 
 CONTACT_SECONDS = 5.0
-LOADED_COMMIT_ID = 1  # Of the base weights that an engine starts with.
 
 
 class Version(NamedTuple):
@@ -31,14 +31,14 @@ class Member:
         self.address = client.address
         self.instance_id = self.first_status.instance_id
         self.max_running = self.first_status.max_num_seqs * self.first_status.data_parallel_size
-        self.absence = ""  # Why it cannot be used at all.
+        self.absence = ""  # Why it cannot be used at all; empty while it answers.
         self.versions: dict[Target, Version] = {}  # As last read.
         self.missed: dict[Target, str] = {}  # The targets whose last push by this pool it lacks, and why.
         self.commit_ids: dict[tuple[bool, int], int] = {}  # (is of base weights, the engine's id) -> the pool's id.
 
     def read_versions(self) -> dict[Target, Version]:
         status = self.engine.status()
-        base: dict[Target, Version] = {None: Version(status.base_commit_id != LOADED_COMMIT_ID, status.base_version)}
+        base: dict[Target, Version] = {None: Version(status.base_commit_id != FIRST_COMMIT_ID, status.base_version)}
         return base | {adapter.name: Version(True, adapter.version) for adapter in self.client.list_adapters()}
 
     def difference(self, other: "Member") -> str:
@@ -58,5 +58,6 @@ def named(target: Target) -> str:
 
 
 def _model(status: engine_pb2.StatusResponse) -> dict[str, object]:
-    loaded = {key: value for key, value in status.started_with.items() if key != "lora_modules"}  # Only their order.
+    # Each adapter has an entry of its own. "lora_modules" adds only their order, which changes no result.
+    loaded = {key: value for key, value in status.started_with.items() if key != "lora_modules"}
     return {**loaded, "max_model_len": status.max_model_len, "weight_format": status.weight_format}

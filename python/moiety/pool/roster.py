@@ -145,7 +145,7 @@ class Roster:
                 list(self._threads.map(self._recall, [member for member in self.members if member.absence]))
 
     def _recall(self, absent: Member) -> None:
-        """Looks for the engine through a new connection, since the old one accepts no other instance."""
+        """Looks for an absent engine through a new connection, since the old one accepts no other instance."""
         try:
             with contextlib.ExitStack() as cleanup:
                 found = Member(cleanup.enter_context(absent.client._reconnect()))

@@ -28,12 +28,14 @@ class Work(NamedTuple):
 
 
 class _Seen(NamedTuple):
+    """Where an earlier prompt went."""
+
     engine: Member
-    min_length: int  # Of a prompt that counts as its continuation.
+    min_length: int  # A later prompt with this prefix goes to the engine only if it is at least this long.
 
 
 class Router:
-    """Thread-safe. An engine's load is its unfinished samples, over the number that it can run at once.
+    """Thread-safe. An engine's occupancy is its unfinished samples, over the number that it can run at once.
 
     A prompt follows an earlier one that it repeats or continues. Merely sharing a beginning does not count: every
     engine soon has a system prompt cached, and following it would send everything to one.
@@ -59,7 +61,7 @@ class Router:
                 self._samples[chosen[first]] += sizes[first]
             for first in reversed(followers):  # A prefill costs less than waiting for an engine that is far busier.
                 home, other = chosen[first], self._least_loaded(works[first], hashes[first])
-                if self._load(home, -sizes[first]) > 1.5 * self._load(other) + 0.5:
+                if self._occupancy(home, -sizes[first]) > 1.5 * self._occupancy(other) + 0.5:
                     self._samples.update({home: -sizes[first], other: sizes[first]})
                     chosen[first] = other
             for first, engine in chosen.items():
@@ -70,17 +72,18 @@ class Router:
         with self._lock:
             self._samples[engine] -= samples
 
-    def _load(self, engine: Member, more: int = 0) -> float:
+    def _occupancy(self, engine: Member, more: int = 0) -> float:
         return (self._samples[engine] + more) / engine.max_running
 
     def _least_loaded(self, work: Work, prefixes: _Hashes) -> Member:
         """Ties go by the prompt's hash, so that the pools of several processes do not all start with one engine."""
         return min(
             work.candidates,
-            key=lambda e: (self._load(e), xxhash.xxh3_64_intdigest(e.address.encode(), prefixes.item(-1))),
+            key=lambda e: (self._occupancy(e), xxhash.xxh3_64_intdigest(e.address.encode(), prefixes.item(-1))),
         )
 
     def _home(self, work: Work, prefixes: _Hashes) -> Member | None:
+        """The engine that had the longest earlier prompt which this one repeats or continues."""
         for prefix in filter(self._seen.__contains__, reversed(prefixes.tolist())):
             seen = self._seen[prefix]
             if len(prefixes) >= seen.min_length and seen.engine in work.candidates:

@@ -27,6 +27,16 @@ class Served:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
+    @contextlib.contextmanager
+    def engine(self):
+        """A client of the engine. Afterwards the engine is resumed, and adapters that were added are unloaded."""
+        with moiety.Client(self.address) as client:
+            before = {adapter.name for adapter in client.list_adapters()}
+            yield client
+            client.resume()
+            for name in {adapter.name for adapter in client.list_adapters()} - before:
+                client.unload_adapter(name)
+
     def call(self, path, body=None, *, method="POST", source="127.0.0.1", **headers):
         """Returns the status, and the JSON or, of an error, its message."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60, source_address=(source, 0))
