@@ -22,6 +22,8 @@ fail() {
 for program in ray python "${MOIETY_BIN:-moiety}"; do
   command -v "$program" >/dev/null || fail "$program was not found; submit the job from the environment that has it"
 done
+python -c 'import sys, ray; sys.exit([int(part) for part in ray.__version__.split(".")[:2]] < [2, 52])' ||
+  fail "Ray 2.52 or later is needed; earlier releases ignore the token, and would let anyone run code as you"
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head=${nodes[0]}:6379

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,6 +47,7 @@ RAY = """
 import os, socket, sys, time
 from pathlib import Path
 
+__version__ = "2.52.0"
 def init(): pass
 def nodes(): return [{"Alive": True} for _ in Path(__file__).parent.glob("*.node")]
 
@@ -155,13 +157,25 @@ def test_a_trainer_does_not_outlive_its_engine(cluster):
     assert "nowhere" in job.log() and "before the trainer did" in job.log()
 
 
-def test_verl_runs_once_ray_is_on_every_node_and_ends_the_job(cluster):
-    folder = cluster.folder / "ray"
+def install_ray(folder, source=RAY):
     folder.mkdir()
-    (folder / "ray.py").write_text(RAY)
+    (folder / "ray.py").write_text(source)
     for name, arguments in {"ray": [folder / "ray.py"], "python": []}.items():
         (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [sys.executable, *arguments]))} "$@"\n')
         (folder / name).chmod(0o755)
+    return folder
+
+
+@pytest.mark.parametrize("version", ["2.9.3", "2.51.2"])
+def test_verl_refuses_a_ray_that_would_ignore_the_token(tmp_path, version):
+    folder = install_ray(tmp_path / "ray", RAY.replace("2.52.0", version))
+    variables = dict(PATH=f"{folder}:{os.defpath}", PYTHONPATH=folder, MOIETY_BIN="true")
+    job = subprocess.run(["bash", SCRIPTS / "verl.sbatch", "true"], env=variables, capture_output=True, text=True)
+    assert job.returncode == 2 and "Ray 2.52 or later" in job.stderr
+
+
+def test_verl_runs_once_ray_is_on_every_node_and_ends_the_job(cluster):
+    folder = install_ray(cluster.folder / "ray")
     command = ["sh", "-c", "echo $RAY_AUTH_TOKEN $RAY_AUTH_MODE $RAY_ADDRESS ray/*.node > ray/seen; exit 7"]
     variables = dict(PATH=f"{folder}:{cluster.environment['PATH']}", PYTHONPATH=folder)
     job = Job(cluster, "verl.sbatch", *command, flags=[], **variables)
