@@ -5,12 +5,18 @@ verl loads this module in every process, through VERL_USE_EXTERNAL_MODULES. Ray 
 
 import asyncio
 import contextlib
+import gc
 import os
+import sys
 import types
 
 import torch
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
+
+# Importing verl is most of what a test's processes do. transformers would import scikit-learn too, if it is installed.
+sys.modules.setdefault("sklearn", None)
+gc.set_threshold(100_000)
 
 
 def _nothing(*_, **__):

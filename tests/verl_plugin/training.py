@@ -1,9 +1,11 @@
 """verl's own FSDP workers and managers, set up as by its trainer, beside a reference model with the same weights."""
 
 import contextlib
+import time
 from pathlib import Path
 
 import hydra
+import psutil
 import ray
 import torch
 import verl
@@ -74,7 +76,19 @@ class Trainer:
             settings.backend = "naive"
         yield servers, CheckpointEngineManager(settings, self.workers, servers.get_replicas())
         for server in servers.server_handles:
-            ray.kill(server)
+            _assert_engine_ends_with(server)
+
+
+def _assert_engine_ends_with(server):
+    mpirun = psutil.Process(ray.get(server.__ray_call__.remote(lambda server: server._launched.process.pid)))
+    processes, deadline = [mpirun, *mpirun.children()], time.monotonic() + 60
+    assert len(processes) == 1 + TRAINER_RANKS
+    ray.kill(server)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process} has outlived its server"
+                time.sleep(0.05)
 
 
 def _use_small_batches(_worker):
