@@ -1,4 +1,4 @@
-"""What a server checks as it starts, and adds to a request. It runs in this process, without Ray."""
+"""What a server and a sender check, and what a server adds to a request. They run in this process, without Ray."""
 
 import asyncio
 import json
@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import RolloutMode
 
 import moiety
 from moiety import bundled
+from moiety.verl.sender import WeightSender
 from moiety.verl.server import Server
 
 
@@ -22,7 +23,11 @@ def launched(monkeypatch):
     async def launch(*settings):
         config = configuration(bundled.MODEL, f"{ROLLOUT}.tensor_model_parallel_size=1", *settings).actor_rollout_ref
         servers.append(Server(omega_conf_to_dataclass(config.rollout), RolloutMode.HYBRID, 0))
-        await servers[-1].launch(config.model, ["0"], is_policy=True)
+        try:
+            await servers[-1].launch(config.model, ["0"], is_policy=True)
+        except moiety.Error:
+            assert servers[-1]._launched.process.poll() is not None, "a refused engine still runs"
+            raise
         return servers[-1]
 
     yield launch
@@ -63,3 +68,29 @@ def test_a_drafting_engine_stops_at_the_end_token_of_the_tokenizer(launched, tmp
 
     stopped, whole = asyncio.run(run())
     assert stopped == whole[: whole.index(2)] and tokenizer.decode(stopped).endswith("four.")
+
+
+def test_an_fp8_engine_quantises_what_is_pushed(launched):
+    engine = asyncio.run(launched(f"{ROLLOUT}.quantization=fp8"))._launched
+    engine.push_weights(bundled.MODEL)
+    assert engine.last_push.quantised_elements > 0
+
+
+@pytest.mark.parametrize("setting", ["free_cache_engine", "enable_sleep_mode"])
+def test_an_engine_can_be_kept_awake(launched, setting):
+    async def run():
+        server = await launched(f"++{ROLLOUT}.{setting}=False", f"{ROLLOUT}.load_format=auto")
+        await server.release_kv_cache()
+        assert not server._launched.status().asleep
+        await server.resume_kv_cache()
+        await server.sleep()
+        assert (await asyncio.wait_for(server.generate("", [5], dict(max_tokens=1)), 60)).token_ids
+
+    asyncio.run(run())
+
+
+def test_a_lora_rank_that_the_trainer_does_not_read_fails_the_first_push(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    config = configuration(bundled.MODEL, f"{MODEL}.lora.rank=8").actor_rollout_ref
+    with pytest.raises(moiety.Error, match=r"sends no adapter: FSDP reads model\.lora_rank"):
+        asyncio.run(WeightSender(config.rollout, config.model, None).update_weights([], global_steps=0))

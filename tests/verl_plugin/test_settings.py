@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from training import MODEL, ROLLOUT, configuration
+from verl.workers.config import DistillationTeacherModelConfig, RolloutConfig
 from verl.workers.rollout.replica import get_rollout_replica_class
 
 import moiety
@@ -30,6 +31,7 @@ def test_every_setting_that_cannot_be_honoured_is_named_at_once():
         "rollout.load_format=gguf",
         "rollout.logprobs_mode=raw_logits",
         "rollout.quantization=torchao",
+        "rollout.quantization_config_file=torchao.json",
         "rollout.enable_chunked_prefill=False",
         "rollout.cudagraph_capture_sizes=[1, 2]",
         "rollout.scheduling_policy=priority",
@@ -58,8 +60,24 @@ def test_only_weights_that_a_push_replaces_may_be_dummy():
     assert "--num-speculative-tokens 1 " in drafting and "dummy" not in drafting
 
 
+def test_dummy_weights_that_verl_does_not_know_of_are_refused():
+    """verl would send the adapter alone, and it would run on a random base."""
+    hidden = f"+{ROLLOUT}.engine_kwargs.moiety.load_format=dummy"
+    with pytest.raises(moiety.Error, match="engine_kwargs.moiety.load_format"):
+        asyncio.run(replica(f"{MODEL}.lora_rank=8", f"{ROLLOUT}.load_format=auto", hidden).launch_servers())
+
+
+def test_a_top_k_beyond_the_engines_limit_is_refused_before_a_teacher_starts():
+    teacher = DistillationTeacherModelConfig(inference=RolloutConfig(name="moiety"))
+    teacher.validate_and_prepare_for_distillation(use_topk=True, topk=128)
+    teacher.validate_and_prepare_for_distillation(use_topk=False, topk=129)
+    with pytest.raises(moiety.Error, match="topk=129"):
+        teacher.validate_and_prepare_for_distillation(use_topk=True, topk=129)
+
+
 def test_adapter_slots_are_reserved_only_for_a_live_adapter():
     assert "--max-loras 1 --max-lora-rank 64 " in flags(f"{MODEL}.lora_rank=64")
+    assert "--max-lora-rank 64 " in flags(f"{MODEL}.lora_rank=64", f"{MODEL}.lora.rank=8")
     assert "--max-loras 0 " in flags(f"{MODEL}.lora_rank=64", f"{MODEL}.lora.merge=True")
 
 
@@ -74,3 +92,4 @@ def test_engine_kwargs_become_flags_and_win():
     ):
         assert f"{words} " in given
     assert "mix" not in given and given.count("--max-num-seqs") == 1
+    assert "--no-enable-prefix-caching " in flags(f"+{ROLLOUT}.engine_kwargs.moiety.no_enable_prefix_caching=true")

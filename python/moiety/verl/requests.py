@@ -21,7 +21,7 @@ def request_fields(rollout: Any, sampling_params: dict[str, Any], prompt_length:
     } | {name: value for name, value in sampling_params.items() if value is not None}
     if fields.get("n", 1) != 1:
         raise Error(f"sampling_params has n={fields['n']}, but verl takes one sample from each call")
-    fields.pop("logprobs", None)  # In verl it is a switch for the sampled tokens' own, which every sample has.
+    fields.pop("logprobs", None)  # verl means the sampled tokens' log-probabilities, which always come.
     fields.pop("detokenize", None)
     budget = min(rollout.response_length, rollout.prompt_length + rollout.response_length - prompt_length)
     limit = fields.pop("max_tokens", fields.pop("max_new_tokens", budget))
@@ -49,7 +49,7 @@ def token_output(sample: Sample, live_version: int, *, with_logprobs: bool) -> T
 
 
 def _prompt_scores(sample: Sample, own_logprobs: list[float | None]) -> dict[str, list[Any]]:
-    """Row i describes token i + 1: its best alternatives if any were asked for, or else the token itself."""
+    """Row i scores position i + 1: its top tokens if any were asked for, or else its own. The last row is padding."""
     ids: list[Any] = sample.prompt_top_token_ids or [[token] for token in sample.prompt_token_ids]
     logprobs: list[Any] = sample.prompt_top_logprobs or [[logprob] for logprob in own_logprobs]
     width = len(ids[-1] or [0])

@@ -37,7 +37,7 @@ class WeightSender(BaseRollout):  # type: ignore[misc]
 
     @functools.cached_property
     def _server(self) -> Any:
-        """It starts later than the workers."""
+        """Looked up on first use, since verl starts the server after the workers."""
         return ray.get_actor(server_name(self.replica_rank))
 
     async def resume(self, tags: list[str]) -> None:
@@ -60,6 +60,11 @@ class WeightSender(BaseRollout):  # type: ignore[misc]
         """Collective. Without `global_steps`, verl is sending the same weights again, and they keep their version."""
         if wire_format != "named_tensors":
             raise Error(f"rollout.checkpoint_engine.backend sends {wire_format}, but the engine takes named_tensors")
+        if peft_config is None and settings.live_lora_rank(self.model_config):
+            raise Error(
+                "a LoRA rank is set, but the trainer sends no adapter: FSDP reads model.lora_rank, Megatron reads "
+                "model.lora.rank, and VeOmni neither"
+            )
         if isinstance(weights, AsyncIterable):
             weights = _blocking(weights, asyncio.get_running_loop())
         if self._engine is None:

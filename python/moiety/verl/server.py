@@ -63,17 +63,14 @@ class Server:
             api_key=secrets.token_hex(),
             admin_key=self._admin_key,
         )
-        self._check_config(model.hf_config)
         status = self._launched.status()
         self._context, self._dummy = status.max_model_len, status.dummy_weights
-        needed = self._rollout.prompt_length + self._rollout.response_length
-        if self._rollout.max_model_len is None and self._context < min(
-            needed, get_max_position_embeddings(model.hf_config)
-        ):
-            raise Error(
-                f"the KV cache holds {self._context} tokens, but a prompt and its response may take {needed}; raise "
-                "rollout.gpu_memory_utilization, or accept shorter responses by setting rollout.max_model_len"
-            )
+        try:
+            self._check_config(model.hf_config)
+            self._check_context(model.hf_config)
+        except Error:
+            self._launched.close()  # The actor lives on for as long as the driver holds the error.
+            raise
         self._engine = AsyncClient(self._launched.address, admin_key=self._admin_key, tokenizer=model.tokenizer)
         return f"{ray.util.get_node_ip_address()}:{self._launched.address.rpartition(':')[2]}"
 
@@ -89,6 +86,15 @@ class Server:
                 "model.path, or in model.override_config",
                 error.code,
             ) from None
+
+    def _check_context(self, config: Any) -> None:
+        """Unless it is given a limit, the engine shortens its context to what the KV cache holds."""
+        needed = self._rollout.prompt_length + self._rollout.response_length
+        if self._rollout.max_model_len is None and self._context < min(needed, get_max_position_embeddings(config)):
+            raise Error(
+                f"the KV cache holds {self._context} tokens, but a prompt and its response may take {needed}; raise "
+                "rollout.gpu_memory_utilization, or accept shorter responses by setting rollout.max_model_len"
+            )
 
     async def admin_access(self) -> tuple[str, str]:
         """The address and key with which the replica's workers push."""
@@ -161,7 +167,7 @@ class Server:
 
     async def _free_memory(self) -> None:
         """Lets running requests finish, and sleeps. The weights are discarded if the next push brings them all."""
-        if not self._rollout.free_cache_engine:
+        if not (self._rollout.free_cache_engine and self._rollout.enable_sleep_mode):
             return
         for tag in _MEMORY_TAGS:
             self._gate.close(tag)

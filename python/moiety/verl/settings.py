@@ -23,7 +23,8 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
         ("processed_logprobs", "temperature_logprobs", "raw_logprobs"),
         "use processed_logprobs, temperature_logprobs or raw_logprobs",
     ),
-    "quantization": ((None,), "the engine keeps the format of the checkpoint"),
+    "quantization": ((None, "fp8"), "use fp8, or a quantised checkpoint"),
+    "quantization_config_file": ((None,), "the engine quantises only to block FP8"),
     "qat.enable": ((None, False), "the engine cannot read the formats that verl quantises to"),
     "enable_chunked_prefill": ((True,), "the engine always splits long prompts"),
     "cudagraph_capture_sizes": ((None,), "the engine chooses its graphs from max_num_seqs"),
@@ -34,8 +35,9 @@ _SUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
     "profiler.enable": ((None, False), "set it to False, since it follows the actor's by default"),
 }
-# verl places the ranks and its workers find the engine, so `engine_kwargs` may not change these.
-_RESERVED_FLAGS = ("tensor-parallel-size", "data-parallel-size", "host", "admin-key-file")
+# `engine_kwargs` may not change these. verl places the ranks, and its workers must reach the engine. It also decides by
+# `rollout.load_format` whether to send an adapter's base, so dummy weights that it does not know of would stay.
+_RESERVED_FLAGS = ("tensor_parallel_size", "data_parallel_size", "host", "admin_key_file", "load_format")
 
 
 def check(rollout: Any, model: Any, *, standalone: bool) -> None:
@@ -55,7 +57,7 @@ def check(rollout: Any, model: Any, *, standalone: bool) -> None:
     problems += [
         f"rollout.engine_kwargs.{NAME}.{name} (it follows from verl's own settings)"
         for name in _engine_kwargs(rollout)
-        if name.replace("_", "-") in _RESERVED_FLAGS
+        if name in _RESERVED_FLAGS
     ]
     if problems:
         raise Error(f"rollout.name={NAME} cannot honour " + "; ".join(problems))
@@ -63,7 +65,8 @@ def check(rollout: Any, model: Any, *, standalone: bool) -> None:
 
 def live_lora_rank(model: Any) -> int:
     """The LoRA rank of the adapter that verl sends apart from the base weights, or 0 if it sends none."""
-    return 0 if _lookup(model, "lora.merge") else _lookup(model, "lora.rank") or model.get("lora_rank", 0)
+    ranks: list[int] = [_lookup(model, name) or 0 for name in ("lora_rank", "lora.rank")]  # FSDP's and Megatron's.
+    return 0 if _lookup(model, "lora.merge") else max(ranks)
 
 
 def engine_flags(rollout: Any, model: Any, *, is_policy: bool) -> list[str]:
@@ -75,6 +78,7 @@ def engine_flags(rollout: Any, model: Any, *, is_policy: bool) -> list[str]:
         "data_parallel_size": rollout.data_parallel_size,
         "enable_expert_parallel": rollout.expert_parallel_size > 1,
         "dtype": rollout.dtype,
+        "quantization": rollout.quantization,
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "max_model_len": rollout.max_model_len,
         "max_num_seqs": rollout.max_num_seqs,
@@ -87,11 +91,11 @@ def engine_flags(rollout: Any, model: Any, *, is_policy: bool) -> list[str]:
         "max_loras": 1 if lora_rank else 0,
         "max_lora_rank": lora_rank or None,
         "fully_sharded_loras": bool(lora_rank and _lookup(model, "lora.fully_sharded_loras")),
-    } | {name.replace("-", "_"): value for name, value in _engine_kwargs(rollout).items() if value is not None}
+    } | _engine_kwargs(rollout)
     # A push need not bring the draft head, which would then stay random.
     if is_policy and rollout.load_format == "dummy" and not options["num_speculative_tokens"]:
-        options.setdefault("load_format", "dummy")
-    options["no_enable_prefix_caching"] = not options.pop("enable_prefix_caching")
+        options["load_format"] = "dummy"
+    options.setdefault("no_enable_prefix_caching", not options.pop("enable_prefix_caching"))
     return [word for name, value in options.items() for word in _flag(name, value)]
 
 
@@ -105,7 +109,8 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def _engine_kwargs(rollout: Any) -> dict[str, Any]:
-    return dict(convert_to_regular_types(rollout.engine_kwargs.get(NAME) or {}))
+    given = convert_to_regular_types(rollout.engine_kwargs.get(NAME) or {})
+    return {name.replace("-", "_"): value for name, value in given.items() if value is not None}
 
 
 def _config_overrides(model: Any) -> dict[str, Any]:
