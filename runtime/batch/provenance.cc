@@ -1,5 +1,7 @@
 #include "runtime/batch/provenance.h"
 
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
 #include <array>
 #include <vector>
@@ -81,7 +83,7 @@ std::map<std::string, std::string> Provenance::StartedWith() const {
   Json in_order = Json::array();
   for (const NamedAdapter& adapter : worker_->options().lora_modules) {
     const std::string& hash = adapter_hashes_.at(adapter.name);
-    entries["adapter " + adapter.name] = hash;
+    entries["adapter " + absl::CHexEscape(adapter.name)] = hash;  // Protobuf takes only UTF-8.
     in_order.push_back(hash);
   }
   if (!in_order.empty()) entries["lora_modules"] = in_order.dump();
