@@ -43,6 +43,11 @@ def test_the_engine_gets_its_own_flags(given, for_engine):
     assert parse(f"owner/name {given}").engine_flags == shlex.split(f"{for_engine} {DEFAULTS}")
 
 
+def test_a_lower_bound_stands_for_a_tokens_rank_only_on_request():
+    assert not parse("owner/name").args.numeric_ranks
+    assert parse("owner/name --numeric-ranks").args.numeric_ranks
+
+
 def test_the_gateway_gets_the_address_and_the_engine_a_port_of_its_own():
     line = parse("--model m -tp 2 -dp=4 --host 0.0.0.0 --port 8001 --served-model-name=-x --grpc-port 50052")
     assert (line.args.model, line.args.host, line.args.port, line.args.served_model_name) == (

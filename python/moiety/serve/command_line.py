@@ -112,6 +112,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--admin-key-file", type=Path, metavar="FILE", help="the key for pausing and for changing weights")
     gateway.add_flags(parser)
     parser.set_defaults(ssl_ca_certs=None, ssl_client_certfile=None)  # The engine is on loopback, without TLS.
-    parser.set_defaults(numeric_ranks=True)  # vLLM's clients expect a number.
     parser.set_defaults(admin_endpoints=os.environ.get("VLLM_SERVER_DEV_MODE") == "1")
     return parser
