@@ -42,7 +42,7 @@ class BatchJob {
   struct Entry {
     ResultLabels labels;
     int64_t line = 0;
-    int64_t bytes = 0;    // Of the input, for the progress bar.
+    int64_t bytes = 0;    // Of the input, for the progress log.
     int64_t samples = 1;  // This and `tokens` are the room that it takes in the window.
     int64_t tokens = 0;
     const EarlierResults* earlier = nullptr;
