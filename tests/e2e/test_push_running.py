@@ -179,6 +179,8 @@ def test_a_copy_stays_as_it_was(client, device):
 
 
 def test_takes_a_peft_model_in_its_wrappers(client, device):
+    if client.status().base_version % 2:  # An earlier test has left the other base.
+        client.push_weights(base(0))
     model = random_peft_model(load_model(base(0)), ("attention", "experts"), seed=1)
     model.add_adapter("unused", peft.LoraConfig(target_modules=["q_proj"]))
     layers = model.base_model.model.model.layers
