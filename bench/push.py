@@ -320,7 +320,7 @@ def main() -> int:
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--connections", type=int, default=8, help="for all but the delta")
+    parser.add_argument("--connections", type=int, default=12, help="for all but the delta")
     parser.add_argument("--repeats", type=int, default=5, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()

@@ -48,7 +48,7 @@ class Pusher(abc.ABC):
         running: Running | None = None,
         group: Any = None,
         transport: TransportName = "auto",
-        connections: int = 8,
+        connections: int = 12,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -88,7 +88,7 @@ class Pusher(abc.ABC):
         delta: bool = False,
         in_place: bool = False,
         transport: TransportName = "auto",
-        connections: int = 8,
+        connections: int = 12,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:

@@ -17,7 +17,7 @@ from moiety.push.chunks import Chunk, Part, cut
 from moiety.push.tensors import Bytes
 from moiety.v1 import weights_pb2
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20
 BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
 _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
 _UPLOAD = "/moiety.v1.Staging/Upload"
