@@ -1,5 +1,6 @@
 #include "runtime/worker/background.h"
 
+#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -126,12 +127,18 @@ void BackgroundDispatcher::Record(uint64_t number, int rank, EncodedReply reply)
 }
 
 void ServeBackgroundCommands(World& world, const CommandTable& commands) {
+  // A command may build on any that has replied. Rank 0 orders them, but only through MPI; this counter gives their
+  // threads the same order in C++'s memory model, which is what ThreadSanitizer checks.
+  std::atomic<uint64_t> replies = 0;
   CommandThreads threads;
   while (true) {
     auto order = wire::Decode<BackgroundOrder>(world.Receive().bytes);
     if (order.number == kStopNumber) break;
-    threads.Start([&world, &commands, order = std::move(order)] {
-      world.Send(0, wire::Encode(BackgroundReply{order.number, RunOrder(commands, order)}));
+    threads.Start([&world, &commands, &replies, order = std::move(order)] {
+      static_cast<void>(replies.load(std::memory_order_acquire));
+      const std::string reply = wire::Encode(BackgroundReply{order.number, RunOrder(commands, order)});
+      replies.fetch_add(1, std::memory_order_release);
+      world.Send(0, reply);
     });
   }
   threads.WaitForAll();
