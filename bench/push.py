@@ -25,7 +25,7 @@ import numpy as np
 
 import moiety
 from moiety.push import PushReport, checksum, transports
-from moiety.push.pusher import TransportName
+from moiety.push.pusher import DEFAULT_CONNECTIONS, TransportName
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 HIDDEN, INTERMEDIATE, QUERIES, KEYS, HEAD = 2048, 768, 4096, 512, 128
@@ -320,7 +320,7 @@ def main() -> int:
     parser.add_argument("--base-layers", type=int, default=12)
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
-    parser.add_argument("--connections", type=int, default=12, help="for all but the delta")
+    parser.add_argument("--connections", type=int, default=DEFAULT_CONNECTIONS, help="for all but the delta")
     parser.add_argument("--repeats", type=int, default=5, help="adapter pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()

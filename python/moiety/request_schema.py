@@ -92,6 +92,11 @@ class ScoreFields(TypedDict, total=False):
     add_special_tokens: bool | None
 
 
+def adapter_of(request: engine_pb2.GenerateRequest, prompt: engine_pb2.Prompt) -> str:
+    """The prompt's own adapter, or else the request's. Empty for the base model."""
+    return prompt.adapter if prompt.HasField("adapter") else request.adapter
+
+
 def _by_token(text: str) -> dict[int, float]:
     try:
         return {int(token): float(value) for token, value in json.loads(text).items()}

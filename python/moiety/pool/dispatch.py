@@ -15,6 +15,7 @@ from moiety.errors import Error
 from moiety.pool.member import Member, Target
 from moiety.pool.roster import Roster
 from moiety.pool.routing import Router, Work
+from moiety.request_schema import adapter_of
 from moiety.v1 import engine_pb2, engine_pb2_grpc
 
 
@@ -78,7 +79,7 @@ class Dispatch:
         self._shared = copy.deepcopy(request)
         self._shared.ClearField("prompts")
         self._prompts = request.prompts
-        self._targets = [(p.adapter if p.HasField("adapter") else request.adapter) or None for p in request.prompts]
+        self._targets = [adapter_of(request, prompt) or None for prompt in request.prompts]
         # With fresh seeds, running again only the samples that had not finished would favour short ones.
         self._seeds = [request.seed if request.HasField("seed") else secrets.randbits(64) for _ in request.prompts]
         self._n = max(request.n, 1)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import grpc
 
 from moiety.errors import Error
+from moiety.request_schema import adapter_of
 from moiety.v1 import engine_pb2
 
 
@@ -47,8 +48,7 @@ class OwnCommits:
     def check(self, response: engine_pb2.GenerateResponse, request: engine_pb2.GenerateRequest) -> None:
         """Raises if a sample that should have come from this client's weights came from others."""
         for output in response.outputs:
-            prompt = request.prompts[output.prompt]
-            self._check_spans(output.versions, prompt.adapter if prompt.HasField("adapter") else request.adapter)
+            self._check_spans(output.versions, adapter_of(request, request.prompts[output.prompt]))
 
     def _check_spans(self, spans: Iterable[engine_pb2.VersionSpan], adapter: str) -> None:
         for span in spans:

@@ -20,6 +20,7 @@ from moiety.v1 import weights_pb2
 
 Running = Literal["finish", "keep", "recompute", "abort"]
 TransportName = Literal["auto", "grpc", "shared_memory", "cuda_ipc"]
+DEFAULT_CONNECTIONS = 12
 
 
 class Pusher(abc.ABC):
@@ -48,7 +49,7 @@ class Pusher(abc.ABC):
         running: Running | None = None,
         group: Any = None,
         transport: TransportName = "auto",
-        connections: int = 12,
+        connections: int = DEFAULT_CONNECTIONS,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
@@ -88,7 +89,7 @@ class Pusher(abc.ABC):
         delta: bool = False,
         in_place: bool = False,
         transport: TransportName = "auto",
-        connections: int = 12,
+        connections: int = DEFAULT_CONNECTIONS,
         idle_timeout: float | None = None,
         progress: bool | None = None,
     ) -> int:
