@@ -4,9 +4,6 @@ import argparse
 import json
 from pathlib import Path
 
-from matplotlib import rcParams
-from matplotlib.figure import Figure
-
 TARGETS = {
     "decode_b1_of_floor": 0.60,
     "decode_b64_of_floor": 0.80,
@@ -22,25 +19,43 @@ TARGETS = {
 }
 
 
+def draw_ratios(rows: dict[str, tuple[float, float]], title: str, picture: Path, peer: str | None = None) -> None:
+    """`rows` has each row's ratio and target. With a `peer`, 1 is its speed, and rows below that stand out."""
+    from matplotlib import rcParams  # Slow to import, and a GPU host may lack it.
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(7.5, 1.3 + 0.23 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    kinds = {"Target reached": "#6aa5d8", "Target missed": "#e8b75e", f"Slower than {peer}": "#d8574f"}
+    reached, missed, lost = kinds
+    ratios, targets = zip(*rows.values(), strict=True)
+    verdicts = [
+        lost if peer and ratio < 1 else reached if ratio >= target else missed for ratio, target in rows.values()
+    ]
+    for kind, colour in kinds.items():
+        if places := [place for place, verdict in enumerate(verdicts) if verdict == kind]:
+            axes.barh(places, [ratios[place] for place in places], color=colour, label=kind)
+    for place, ratio in enumerate(ratios):
+        axes.annotate(f"{ratio:.2f}", (0, place), (4, 0), textcoords="offset points", va="center")
+    axes.scatter(targets, range(len(rows)), marker="|", s=150, color="black", label="Target")
+    if peer:
+        axes.axvline(1, color="black", linewidth=0.8, linestyle=":", label=peer)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set(title=title, xlim=(0, 1.05 * max(*ratios, *targets)), ylim=(len(rows) - 0.4, -0.6))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+    figure.savefig(picture, metadata={"Date": None, "Creator": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
     parser.add_argument("picture", type=Path, help="an SVG or PNG file")
     arguments = parser.parse_args()
     report = json.loads(arguments.figures.read_text())
-    rows = [row for row in reversed(TARGETS) if row in report["ratios"]]
-    ratios = [report["ratios"][row] for row in rows]
-
-    rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#6aa5d8" if ratio >= TARGETS[row] else "#e8985e" for row, ratio in zip(rows, ratios, strict=True)]
-    axes.bar_label(axes.barh(rows, ratios, color=colours), fmt="%.3f", padding=6)
-    axes.scatter([TARGETS[row] for row in rows], rows, marker="|", s=200, color="black", label="Target")
-    axes.set(title=f"Measured on one {report['gpu']}", xlim=(0, 1.12 * max(ratios)))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(arguments.picture, metadata={"Date": None, "Creator": None})
+    rows = {row: (report["ratios"][row], target) for row, target in TARGETS.items() if row in report["ratios"]}
+    draw_ratios(rows, f"Measured on one {report['gpu']}", arguments.picture)
 
 
 if __name__ == "__main__":

@@ -13,19 +13,27 @@ PROMPTS = 64
 SAMPLES = 8
 
 
-async def _sample_all(address: str, shape: Shape) -> int:
-    """Sends each sample as a request with its own length. The samples of a prompt share it through the prefix cache."""
+def sample_each(address: str, requests: list[tuple[list[int], int]], adapter: str | None = None) -> list[moiety.Sample]:
+    """Sends all requests at once, each a call of its own with a prompt and the number of tokens to sample."""
+
+    async def ask() -> list[list[moiety.Sample]]:
+        async with moiety.AsyncClient(address) as client:
+            calls = (
+                client.generate([prompt], adapter=adapter, max_tokens=tokens, ignore_eos=True)
+                for prompt, tokens in requests
+            )
+            return await asyncio.gather(*calls)
+
+    return [sample for [sample] in asyncio.run(ask())]
+
+
+def _sample_all(address: str, shape: Shape) -> int:
+    """The samples of a prompt share it through the prefix cache."""
     rng = random.Random(0)
     prompts = [[rng.randrange(shape.vocabulary) for _ in range(rng.randint(64, 512))] for _ in range(PROMPTS)]
     lengths = [rng.randint(32, 384) for _ in range(PROMPTS * SAMPLES)]
-    async with moiety.AsyncClient(address) as client:
-        answers = await asyncio.gather(
-            *(
-                client.generate([prompts[i // SAMPLES]], max_tokens=length, seed=i, ignore_eos=True)
-                for i, length in enumerate(lengths)
-            )
-        )
-    if [sum(map(math.isfinite, sample.logprobs)) for [sample] in answers] != lengths:
+    samples = sample_each(address, [(prompts[i // SAMPLES], length) for i, length in enumerate(lengths)])
+    if [sum(map(math.isfinite, sample.logprobs)) for sample in samples] != lengths:
         raise RuntimeError("some samples lack tokens or log-probabilities")
     return sum(lengths)
 
@@ -36,7 +44,7 @@ def measure_rollout(shape: Shape) -> dict[str, float]:
     with moiety.launch(shape.folder, args=flags) as engine:
         before = engine.status().device_seconds
         start = time.perf_counter()
-        tokens = asyncio.run(_sample_all(engine.address, shape))
+        tokens = _sample_all(engine.address, shape)
         seconds = time.perf_counter() - start
         busy = engine.status().device_seconds - before
     return {"seconds": seconds, "tokens_per_second": tokens / seconds, "gpu_idle_share": 1 - busy / seconds}

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch_baseline
+from provenance import ROOT, source_commit
 from rollout import measure_rollout
 from serving import Workload, measure_serving, require_even_routing
 from shapes import CONFIGS, DEEPSEEK, GPT_OSS, QWEN, read_shape, write_adapter
@@ -21,7 +22,6 @@ from moiety.launcher import engine_command, engine_environment
 
 Figures = dict[str, Any]
 
-ROOT = Path(__file__).parents[1]
 FAILURES = (subprocess.CalledProcessError, moiety.Error, RuntimeError)  # The other rows still count.
 LAYER_TOKENS = (1, 64, 8192)
 
@@ -198,14 +198,6 @@ def _find(runs: list[Figures], **wanted: object) -> Figures:
     return next(run for run in runs if wanted.items() <= run.items())
 
 
-def _commit() -> str | None:
-    """A pack has no repository, so it carries a note."""
-    if (ROOT / "COMMIT").exists():
-        return (ROOT / "COMMIT").read_text().strip()
-    found = subprocess.run("git describe --always --dirty", shell=True, cwd=ROOT, capture_output=True, text=True)
-    return found.stdout.strip() or None
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(ROWS)}")
@@ -220,7 +212,7 @@ def main() -> int:
     bench.once("torch matmul flops per second", torch_baseline.matmul_flops)
     ratios: dict[str, float] = {}
     failed: dict[str, str] = {}
-    report = dict(commit=_commit(), gpu=torch.cuda.get_device_name(), ratios=ratios, failed=failed, raw=bench.raw)
+    report = dict(commit=source_commit(), gpu=torch.cuda.get_device_name(), ratios=ratios, failed=failed, raw=bench.raw)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for row in arguments.rows or ROWS:
         try:

@@ -1,11 +1,14 @@
 """The model shapes that benchmarks run with dummy weights, and random adapters for them."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
-from safetensors.torch import save_file
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
 
 CONFIGS = Path(__file__).parent / "configs"
 QWEN = "qwen3-30b-a3b"
@@ -26,14 +29,18 @@ class Shape:
     expert_width: int
 
 
-def read_shape(name: str | Path) -> Shape:
+def read_config(name: str | Path) -> dict[str, Any]:
     """`name` is a folder in CONFIGS, or an absolute path."""
-    folder = CONFIGS / name
-    config = json.loads((folder / "config.json").read_text())
+    config: dict[str, Any] = json.loads((CONFIGS / name / "config.json").read_text())
+    return config
+
+
+def read_shape(name: str | Path) -> Shape:
+    config = read_config(name)
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim", config["hidden_size"] // heads)
     return Shape(
-        folder=folder,
+        folder=CONFIGS / name,
         layers=config["num_hidden_layers"],
         vocabulary=config["vocab_size"],
         hidden=config["hidden_size"],
@@ -48,34 +55,41 @@ def read_shape(name: str | Path) -> Shape:
 def write_adapter(folder: Path, shape: Shape, *, rank: int, experts: bool) -> Path:
     """An adapter on attention, and with `experts` on every expert too, each with factors of its own."""
     hidden, width = shape.hidden, shape.expert_width
-    matrices: dict[str, tuple[tuple[int, ...], int, int]] = {
-        "self_attn.q_proj": ((), shape.query_width, hidden),
-        "self_attn.k_proj": ((), shape.key_width, hidden),
-        "self_attn.v_proj": ((), shape.key_width, hidden),
-        "self_attn.o_proj": ((), hidden, shape.query_width),
+    matrices = {
+        "self_attn.q_proj": (shape.query_width, hidden),
+        "self_attn.k_proj": (shape.key_width, hidden),
+        "self_attn.v_proj": (shape.key_width, hidden),
+        "self_attn.o_proj": (hidden, shape.query_width),
     }
-    if experts:
-        matrices["mlp.experts.gate_proj"] = matrices["mlp.experts.up_proj"] = ((shape.experts,), width, hidden)
-        matrices["mlp.experts.down_proj"] = ((shape.experts,), hidden, width)
+    for expert in range(shape.experts if experts else 0):
+        matrices |= {f"mlp.experts.{expert}.{name}_proj": (width, hidden) for name in ("gate", "up")}
+        matrices[f"mlp.experts.{expert}.down_proj"] = (hidden, width)
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Drawing every value would take longer than most benchmarks, so each factor is a random stretch of one series.
+    rng = np.random.default_rng(0)
+    series = rng.standard_normal(16 * rank * max(map(max, matrices.values())), np.float32)
 
-    def factor(*size: int, gain: float) -> torch.Tensor:
-        return (torch.randn(size, device=device) * gain / size[-1] ** 0.5).bfloat16().cpu()
+    @functools.cache
+    def scaled(deviation: float) -> np.ndarray[Any, Any]:
+        return (series * deviation).astype(ml_dtypes.bfloat16)
+
+    def factor(rows: int, columns: int, gain: float) -> np.ndarray[Any, Any]:
+        start = rng.integers(len(series) - rows * columns)
+        return scaled(gain / columns**0.5)[start : start + rows * columns].reshape(rows, columns)
 
     tensors = {}
     for layer in range(shape.layers):
-        for module, (stack, outputs, inputs) in matrices.items():
+        for module, (outputs, inputs) in matrices.items():
             path = f"base_model.model.model.layers.{layer}.{module}"
-            tensors[f"{path}.lora_A.weight"] = factor(*stack, rank, inputs, gain=1)
-            tensors[f"{path}.lora_B.weight"] = factor(*stack, outputs, rank, gain=0.1)
+            tensors[f"{path}.lora_A.weight"] = factor(rank, inputs, gain=1)
+            tensors[f"{path}.lora_B.weight"] = factor(outputs, rank, gain=0.1)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": rank,
-        "target_modules": [m.split(".")[-1] for m in matrices],
+        "target_modules": sorted({module.split(".")[-1] for module in matrices}),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

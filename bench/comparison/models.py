@@ -1,0 +1,88 @@
+"""The models of the comparison, the rows that are measured on each, and their targets."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shapes import GPT_OSS, QWEN, read_config, read_shape, write_adapter
+
+ADAPTER_RANK = 16
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: str
+    config: dict[str, Any]  # Added to the shape's config.json.
+    targets: dict[str, float]  # For each work, the ratio to vLLM's speed that Moiety is to reach.
+    adapter: bool = False
+    moiety_flags: list[str] = field(default_factory=list)
+    vllm_model: str | None = None  # The model whose figures are vLLM's for this one too.
+
+
+def _targets(*level: str, **ahead: float) -> dict[str, float]:
+    return dict.fromkeys(level, 1.0) | ahead
+
+
+_QWEN = {"architectures": ["Qwen3MoeForCausalLM"]}
+MODELS = {
+    "qwen": Model(
+        QWEN,
+        _QWEN,
+        _targets(
+            "decode_b256",
+            "decode_16k_b6",
+            decode_b1=2.0,
+            decode_b8=1.5,
+            decode_b64=1.42,
+            prefill_1k=1.04,
+            prefill_16k=1.05,
+            shared_8k=1.7,
+            rollout_short=1.6,
+            rollout_long=1.55,
+        ),
+    ),
+    "qwen-lora": Model(
+        QWEN,
+        _QWEN,
+        _targets("decode_b8", "decode_b64", "decode_b256", "prefill_1k", decode_b1=2.5, rollout_short=2.0),
+        adapter=True,
+    ),
+    "qwen-fp8": Model(
+        QWEN,
+        _QWEN | {"quantization_config": _FP8},
+        _targets("decode_b8", "prefill_1k", decode_b1=2.1, decode_b64=1.28),
+    ),
+    # vLLM always rounds the activations of FP8 weights.
+    "qwen-fp8-activations": Model(
+        QWEN,
+        _QWEN | {"quantization_config": _FP8},
+        _targets("decode_b64", prefill_1k=1.25),
+        moiety_flags=["--fp8-activations"],
+        vllm_model="qwen-fp8",
+    ),
+    "gpt-oss": Model(
+        GPT_OSS,
+        {
+            "architectures": ["GptOssForCausalLM"],
+            # vLLM has no defaults for these two.
+            "rope_scaling": read_config(GPT_OSS)["rope_scaling"] | {"beta_fast": 32.0, "beta_slow": 1.0},
+        },
+        _targets("decode_b8", "decode_b256", "rollout_short", decode_b1=1.9, decode_b64=1.25, prefill_1k=1.1),
+    ),
+}
+
+
+def write_files(name: str, folder: Path) -> tuple[Path, Path | None]:
+    """Returns the folders of the model and of its adapter, if it has one. An adapter of an earlier run is kept."""
+    model = MODELS[name]
+    checkpoint, adapter = folder.absolute() / name, folder.absolute() / f"{name}-adapter"
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    (checkpoint / "config.json").write_text(json.dumps(read_config(model.shape) | model.config))
+    if model.adapter and not adapter.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # An interrupted run leaves no half of an adapter.
+            written = write_adapter(Path(scratch, "adapter"), read_shape(checkpoint), rank=ADAPTER_RANK, experts=True)
+            written.rename(adapter)
+    return checkpoint, adapter if model.adapter else None
