@@ -65,7 +65,7 @@ struct AttentionArgs {
   View k_norm;
   float eps = 0;
   float clip = 0;  // If positive, Q, K and V are clamped to [-clip, clip].
-  Rope rope;
+  Rope rope;       // Optional.
   float scale = 0;
   // A sliding window: if positive, a row sees only this many positions, its own included. Pages that lie wholly before
   // the window of a sequence's first row in the step are never read, and neither are their page table entries.
@@ -75,6 +75,12 @@ struct AttentionArgs {
   // Attention sinks, F32 [1, heads]. Each is one more score in its head's softmax, which is not multiplied by `scale`
   // and has no value vector. Optional.
   View sinks;
+  float norm_offset = 0;  // As NormArgs::weight_offset, for `q_norm` and `k_norm`.
+  // An output gate: in `qkv` each Q head is followed by head_dim more columns, whose sigmoids multiply its output.
+  bool gated = false;
+
+  // Where a head starts in `qkv`. `head` numbers the Q heads first, then K, then V.
+  constexpr int ColumnOf(int head) const { return (head + (!gated ? 0 : head < heads ? head : heads)) * head_dim; }
 };
 
 // Multi-head latent attention (MLA). The cache holds one latent vector and one RoPE key for each token, and kv_b maps a

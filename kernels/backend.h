@@ -20,7 +20,8 @@
 
 namespace moiety {
 
-struct DraftArgs;  // kernels/draft_args.h
+struct DraftArgs;       // kernels/draft_args.h
+struct RecurrenceArgs;  // kernels/recurrent_args.h
 
 // Calls queue work on the device and never wait for it. Unless an argument says otherwise:
 // - a view has the activation type, and norm weights and biases have the weights' float type;
@@ -54,6 +55,7 @@ class Backend {
   virtual void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) = 0;
   virtual void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) = 0;
   virtual void Compress(const AttentionBatch& batch, const CompressArgs& args) = 0;
+  virtual void Recurrence(const AttentionBatch& batch, const RecurrenceArgs& args) = 0;
   virtual void Route(const RouteArgs& args) = 0;
   virtual void Experts(const ExpertsArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;
@@ -70,6 +72,8 @@ class Backend {
   virtual void SumSlices(View from, View out) = 0;
   // out += x
   virtual void Add(View x, View out) = 0;
+  // values[r] *= sigmoid(logits[r]), for `logits` [rows, 1] in the activation type or F32.
+  virtual void Gate(View logits, View values) = 0;
   // values *= factor, in F32.
   virtual void Scale(float factor, View values) = 0;
   // to[updates[i, 0]] = updates[i, 1], for dense I32 `updates` [n, 2] with distinct indices.

@@ -31,7 +31,8 @@ struct NormArgs {
   // For rows that are sharded over `ranks` ranks: averages their mean squares. Optional, and never with a residual.
   Reducer* reduce = nullptr;
   int ranks = 1;
-  View out;  // May be x.
+  View out;                 // May be x.
+  float weight_offset = 0;  // Added to `weight` in F32: 1 for a zero-centred norm.
 };
 
 // The gated activation of an MLP: g * sigmoid(sharpness * g) * (u + up_offset), where g = min(gate, limit) and u =

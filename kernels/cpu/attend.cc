@@ -68,7 +68,7 @@ class TileAttention {
     const View packed = memory.Matrix(scores.rows, PackedSize(dim));
     std::array<const float*, kTileQueries> queries = {};
     for (int64_t q = 0; q < scores.rows; ++q) {
-      PackRow(HeadOf(args_.queries, q, dim), dim, DType::kF32, RowOf(packed, q));
+      PackRow(HeadOf(args_.queries, q, args_.queries.cols / args_.heads), dim, DType::kF32, RowOf(packed, q));
       queries[q] = RowOf(packed, q);
     }
     for (int64_t start = origin_; start < end_; start += kPageSize) {

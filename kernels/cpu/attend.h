@@ -40,7 +40,7 @@ struct AttendArgs {
   View sinks;
   int window = 0;
   int64_t first_row = 0;  // The step's row that comes first in `queries` and `out`.
-  View queries;           // [rows, heads * key_dim]
+  View queries;           // [rows, heads * key_dim], or wider with the heads evenly spaced.
   View out;               // [rows, heads * value_dim]
 };
 

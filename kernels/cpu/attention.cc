@@ -117,23 +117,24 @@ void AttendInLatentSpace(Context& context, const AttentionBatch& batch, const La
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
   const int dim = args.head_dim;
   const PagedCache cache = {.memory = args.cache, .kv_heads = args.kv_heads, .key_dim = dim, .value_dim = dim};
-  const std::vector<float> q_norm = args.q_norm ? Widened(args.q_norm) : std::vector<float>();
-  const std::vector<float> k_norm = args.k_norm ? Widened(args.k_norm) : std::vector<float>();
+  const std::vector<float> q_norm = args.q_norm ? NormFactors(args.q_norm, args.norm_offset) : std::vector<float>();
+  const std::vector<float> k_norm = args.k_norm ? NormFactors(args.k_norm, args.norm_offset) : std::vector<float>();
   context.threads.ForRows(args.qkv, [&](int64_t r) {
     if (batch.sequences[r] < 0) return;
     const int position = batch.positions[r];
-    float* x = RowOf(args.qkv, r);
-    for (int h = 0; args.q_norm && h < args.heads + args.kv_heads; ++h) {
-      const float mean_square = SumOfSquares(x + h * dim, dim) / static_cast<float>(dim);
-      Normalize(x + h * dim, mean_square, args.eps, h < args.heads ? q_norm : k_norm, x + h * dim);
-    }
-    for (int64_t i = 0; args.clip > 0 && i < args.qkv.cols; ++i) x[i] = std::clamp(x[i], -args.clip, args.clip);
-    for (int h = 0; h < args.heads + args.kv_heads; ++h) Rotate(args.rope, position, x + h * dim, x + h * dim);
     const int page = PageOf(batch, r);
-    for (int h = 0; h < args.kv_heads; ++h) {
-      const float* key = x + (args.heads + h) * dim;
-      std::copy_n(key, dim, RowOf(cache.Keys(page, h), position % kPageSize));
-      std::copy_n(key + args.kv_heads * dim, dim, RowOf(cache.Values(page, h), position % kPageSize));
+    for (int h = 0; h < args.heads + 2 * args.kv_heads; ++h) {
+      float* x = RowOf(args.qkv, r) + args.ColumnOf(h);
+      const bool is_value = h >= args.heads + args.kv_heads;
+      if (args.q_norm && !is_value) {
+        Normalize(x, SumOfSquares(x, dim) / static_cast<float>(dim), args.eps, h < args.heads ? q_norm : k_norm, x);
+      }
+      for (int i = 0; args.clip > 0 && i < dim; ++i) x[i] = std::clamp(x[i], -args.clip, args.clip);
+      if (args.rope.table && !is_value) Rotate(args.rope, position, x, x);
+      if (h < args.heads) continue;
+      const int kv_head = (h - args.heads) % args.kv_heads;
+      const View entries = is_value ? cache.Values(page, kv_head) : cache.Keys(page, kv_head);
+      std::copy_n(x, dim, RowOf(entries, position % kPageSize));
     }
   });
   Attend(context.threads, batch, TilesOf(batch, args.heads / args.kv_heads),
@@ -142,8 +143,15 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
           .scale = args.scale,
           .sinks = args.sinks,
           .window = args.window,
-          .queries = args.qkv,
+          .queries = args.qkv.Cols(0, args.ColumnOf(args.heads)),
           .out = args.out});
+  if (!args.gated) return;
+  context.threads.For(args.out.rows, 16 * args.out.cols, [&](int64_t r) {
+    for (int h = 0; batch.sequences[r] >= 0 && h < args.heads; ++h) {
+      const float* gate = RowOf(args.qkv, r) + args.ColumnOf(h) + dim;
+      for (int i = 0; i < dim; ++i) RowOf(args.out, r)[h * dim + i] *= Sigmoid(gate[i]);
+    }
+  });
 }
 
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args) {

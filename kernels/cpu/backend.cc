@@ -50,6 +50,9 @@ class CpuBackend : public Backend {
   void Compress(const AttentionBatch& batch, const CompressArgs& args) override {
     cpu::Compress(context_, batch, args);
   }
+  void Recurrence(const AttentionBatch& batch, const RecurrenceArgs& args) override {
+    cpu::Recurrence(context_, batch, args);
+  }
   void Route(const RouteArgs& args) override { cpu::Route(context_, args); }
   void Experts(const ExpertsArgs& args) override { cpu::Experts(context_, args); }
   void Sample(const SampleArgs& args) override { cpu::Sample(context_.threads, args); }
@@ -88,6 +91,11 @@ class CpuBackend : public Backend {
 
   void Add(View x, View out) override {
     context_.threads.ForRows(out, [&](int64_t r) { AddScaled(RowOf(x, r), 1, out.cols, RowOf(out, r)); });
+  }
+
+  void Gate(View logits, View values) override {
+    context_.threads.ForRows(values,
+                             [&](int64_t r) { ScaleRow(Sigmoid(*RowOf(logits, r)), values.cols, RowOf(values, r)); });
   }
 
   void Scale(float factor, View values) override {

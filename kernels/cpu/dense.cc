@@ -36,7 +36,7 @@ void Embed(Context& context, const EmbedArgs& args) {
 
 void Norm(Context& context, const NormArgs& args) {
   if (args.x.rows == 0) return;
-  const std::vector<float> weight = Widened(args.weight);
+  const std::vector<float> weight = NormFactors(args.weight, args.weight_offset);
   const View& input = args.residual ? args.residual : args.x;
   const View mean_squares = context.scratch[0].Matrix(input.rows, 1);
   const auto measure = [&](int64_t r) {

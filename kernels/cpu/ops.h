@@ -44,6 +44,9 @@ void MixStreams(Context& context, const MixStreamsArgs& args);
 void RotateHeads(Context& context, const AttentionBatch& batch, const RotateHeadsArgs& args);
 void Compress(Context& context, const AttentionBatch& batch, const CompressArgs& args);
 
+// recurrent.cc
+void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args);
+
 // route.cc
 void Route(Context& context, const RouteArgs& args);
 void Pack(const PackArgs& args);

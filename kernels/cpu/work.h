@@ -3,6 +3,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -53,6 +54,15 @@ inline void AddScaled(const float* x, float scale, int64_t count, float* out) {
 inline void ScaleRow(float scale, int64_t count, float* x) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) x[i] *= scale;
+}
+
+inline float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// The factors of an RMSNorm: its weights plus `offset`.
+inline std::vector<float> NormFactors(const View& weight, float offset) {
+  std::vector<float> factors = Widened(weight);
+  for (float& factor : factors) factor += offset;
+  return factors;
 }
 
 // out = weight * x / sqrt(mean_square + eps). `out` may be `x`.

@@ -11,6 +11,8 @@ __device__ __forceinline__ float AtMost(float value, float limit) {
   return value;
 }
 
+__device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1.0F, 1.0F + __expf(-x)); }
+
 __device__ __forceinline__ float Activate(const Activation& activation, float gate, float up) {
   const float g = AtMost(gate, activation.limit);
   const float u = -AtMost(-AtMost(up, activation.limit), activation.limit);

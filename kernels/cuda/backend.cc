@@ -62,6 +62,7 @@ class CudaBackend final : public Backend {
   }
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.cache, args.out});
+    if (args.gated || args.norm_offset != 0) context_.Fail("gated attention has no GPU kernel; pass --device cpu");
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
@@ -86,6 +87,9 @@ class CudaBackend final : public Backend {
     CheckBf16("GatheredAttention", {args.queries, args.recent.entries, args.past.entries, args.out});
     cuda::GatheredAttention(Bound(), batch, args);
   }
+  void Recurrence(const AttentionBatch& /*batch*/, const RecurrenceArgs& /*args*/) override {
+    context_.Fail("recurrent layers have no GPU kernels; pass --device cpu");
+  }
 
   void Linear(const LinearArgs& args) override { BoundGemm().Linear(args); }
   void Route(const RouteArgs& args) override { BoundGemm().Route(args); }
@@ -102,6 +106,7 @@ class CudaBackend final : public Backend {
   void SumRows(View from, View rows, View out) override { cuda::SumRows(Bound(), from, rows, out); }
   void SumSlices(View from, View out) override { cuda::SumSlices(Bound(), from, out); }
   void Add(View x, View out) override { cuda::Add(Bound(), x, out); }
+  void Gate(View logits, View values) override { cuda::Gate(Bound(), logits, values); }
   void Scale(float factor, View values) override { cuda::Scale(Bound(), factor, values); }
   void ScatterInts(View updates, int32_t* to) override { cuda::ScatterInts(Bound(), updates, to); }
   void Draft(const DraftArgs& args) override { cuda::Draft(Bound(), args); }

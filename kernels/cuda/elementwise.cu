@@ -1,5 +1,5 @@
-// The element-wise operations of Backend: SiluMul, Add, Scale, SumRows, SumSlices and FillRandom. Each thread computes
-// one chunk of eight output values, from the same columns of a few input rows.
+// The element-wise operations of Backend: SiluMul, Add, Gate, Scale, SumRows, SumSlices and FillRandom. Each thread
+// computes one chunk of eight output values, from the same columns of a few input rows.
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -42,6 +42,16 @@ __global__ void AddKernel(Chunked x, Chunked out) {
   ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
     out.Load(row, col, values);
     Accumulate(x, row, col, values);
+  });
+}
+
+__global__ void GateKernel(Chunked logits, Chunked out) {
+  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
+    Chunk logit;
+    logits.Load(row, 0, logit);
+    out.Load(row, col, values);
+#pragma unroll
+    for (float& value : values) value *= Sigmoid(logit[0]);
   });
 }
 
@@ -104,6 +114,10 @@ void SiluMul(Context& context, View gate_up, const Activation& activation, View 
 }
 
 void Add(Context& context, View x, View out) { Launch(context, "add", AddKernel, Over(out), Chunked(x), Chunked(out)); }
+
+void Gate(Context& context, View logits, View values) {
+  Launch(context, "gate", GateKernel, Over(values), Chunked(logits), Chunked(values));
+}
 
 void Scale(Context& context, float factor, View values) {
   Launch(context, "scale", ScaleKernel, Over(values), factor, Chunked(values));

@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kMostThreads) NormKernel(NormArgs args, Stage 
       }
     }
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = values[i] * factor * weights[i];
+    for (int i = 0; i < kChunk; ++i) values[i] = values[i] * factor * (weights[i] + args.weight_offset);
     StoreChunk(out + col, kWholeChunks, cols - col, values);
   }
 }

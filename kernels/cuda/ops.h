@@ -28,6 +28,7 @@ void Draft(Context& context, const DraftArgs& args);
 
 void SiluMul(Context& context, View gate_up, const Activation& activation, View out);
 void Add(Context& context, View x, View out);
+void Gate(Context& context, View logits, View values);
 void Scale(Context& context, float factor, View values);
 void SumRows(Context& context, View from, View rows, View out);
 void SumSlices(Context& context, View from, View out);

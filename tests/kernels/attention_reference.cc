@@ -52,8 +52,8 @@ class Fp8Matrix {
 class GroupedLayer : public AttentionLayer {
  public:
   GroupedLayer(Rig& rig, const GroupedCase& c, const std::vector<int>& lengths)
-      : AttentionLayer(rig, lengths, (c.heads + 2 * c.kv_heads) * c.head_dim, c.rope_dim > 0 ? c.rope_dim : c.head_dim,
-                       c.pairing),
+      : AttentionLayer(rig, lengths, ((c.gated ? 2 : 1) * c.heads + 2 * c.kv_heads) * c.head_dim,
+                       c.rope_dim != 0 ? std::max(c.rope_dim, 0) : c.head_dim, c.pairing),
         case_(c),
         scale_(static_cast<float>(kSharpness / std::sqrt(c.head_dim))),
         q_norm_(c.norm ? rig.RandomScales(c.head_dim) : Tensor()),
@@ -64,7 +64,7 @@ class GroupedLayer : public AttentionLayer {
   std::string name() const override {
     return absl::StrCat(case_.heads, " heads, ", case_.kv_heads, " KV heads of ", case_.head_dim,
                         case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window,
-                        case_.sinks ? ", sinks" : "", ", rotated ", rope().table.cols);
+                        case_.sinks ? ", sinks" : "", case_.gated ? ", gated" : "", ", rotated ", rope().table.cols);
   }
   int heads() const override { return case_.heads; }
   int value_dim() const override { return case_.head_dim; }
@@ -75,9 +75,9 @@ class GroupedLayer : public AttentionLayer {
   int window() const override { return case_.window; }
 
   void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) override {
-    rig_.backend().Attention(
-        batch, {step.inputs.view(), case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(), k_norm_.view(), kEps,
-                case_.clip, rope(), scale_, case_.window, cache, step.out.view(), sinks_.view()});
+    rig_.backend().Attention(batch, {step.inputs.view(), case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(),
+                                     k_norm_.view(), kEps, case_.clip, rope(), scale_, case_.window, cache,
+                                     step.out.view(), sinks_.view(), case_.norm_offset, case_.gated});
   }
 
   Row Reference(Token token, int head) override {
@@ -85,8 +85,12 @@ class GroupedLayer : public AttentionLayer {
     const auto key = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head); };
     const auto value = [&](int p) -> const Row& { return Head({token.sequence, p}, key_head + case_.kv_heads); };
     const int first = case_.window > 0 ? std::max(0, token.position + 1 - case_.window) : 0;
-    return SoftmaxMean(Head(token, head), scale_, case_.sinks ? sinks_.at(0, head) : -HUGE_VAL,
-                       Iota(token.position + 1 - first, first), case_.head_dim, key, value);
+    Row out = SoftmaxMean(Head(token, head), scale_, case_.sinks ? sinks_.at(0, head) : -HUGE_VAL,
+                          Iota(token.position + 1 - first, first), case_.head_dim, key, value);
+    if (!case_.gated) return out;
+    const Row gate = Slice(token, (2 * head + 1) * case_.head_dim, case_.head_dim);
+    for (int i = 0; i < case_.head_dim; ++i) out[i] /= 1 + std::exp(-gate[i]);
+    return out;
   }
 
  private:
@@ -94,11 +98,12 @@ class GroupedLayer : public AttentionLayer {
   const Row& Head(Token token, int head) {
     Row& x = known_[RowOf(token) * (case_.heads + 2 * case_.kv_heads) + head];
     if (!x.empty()) return x;
-    x = Slice(token, head * case_.head_dim, case_.head_dim);
+    x = Slice(token, (head + (case_.gated ? std::min(head, case_.heads) : 0)) * case_.head_dim, case_.head_dim);
     const bool is_value = head >= case_.heads + case_.kv_heads;
     const double rms = std::sqrt(Dot(x, x) / case_.head_dim + kEps);
     for (int i = 0; i < case_.head_dim; ++i) {
-      if (case_.norm && !is_value) x[i] *= (head < case_.heads ? q_norm_ : k_norm_).at(0, i) / rms;
+      if (case_.norm && !is_value)
+        x[i] *= (case_.norm_offset + (head < case_.heads ? q_norm_ : k_norm_).at(0, i)) / rms;
       if (case_.clip > 0) x[i] = std::clamp<double>(x[i], -case_.clip, case_.clip);
     }
     if (!is_value) x = Rotated(x, token.position);

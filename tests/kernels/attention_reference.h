@@ -25,7 +25,9 @@ struct GroupedCase {
   int window = 0;
   RopePairing pairing = RopePairing::kHalfSplit;
   bool sinks = false;
-  int rope_dim = 0;  // 0 stands for head_dim.
+  int rope_dim = 0;  // 0 stands for head_dim, and -1 for no RoPE.
+  bool gated = false;
+  float norm_offset = 0;
 };
 
 struct LatentCase {
@@ -95,7 +97,7 @@ class AttentionLayer {
  protected:
   AttentionLayer(Rig& rig, std::vector<int> lengths, int input_width, int rope_width, RopePairing pairing);
 
-  Rope rope() const { return {rope_table_.view(), pairing_}; }
+  Rope rope() const { return {rope_table_.cols() > 0 ? rope_table_.view() : View(), pairing_}; }
   Row Slice(Token token, int begin, int count) const;
   Row Rotated(const Row& x, int position) const;
 

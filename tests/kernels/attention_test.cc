@@ -254,6 +254,8 @@ class AttentionTest : public KernelTest {
 };
 
 constexpr GroupedCase kQwen3 = {.heads = 32, .kv_heads = 4, .head_dim = 128, .norm = true};
+constexpr GroupedCase kQwen35 = {
+    .heads = 16, .kv_heads = 2, .head_dim = 256, .norm = true, .rope_dim = 64, .gated = true, .norm_offset = 0.125};
 constexpr GroupedCase kGranite = {.heads = 16, .kv_heads = 8, .head_dim = 64};
 
 TEST_P(AttentionTest, OddSizes) {
@@ -281,6 +283,20 @@ TEST_P(AttentionTest, PartialRotary) {
   Check(GroupedCase{.heads = 2, .kv_heads = 2, .head_dim = 64, .pairing = RopePairing::kAdjacent, .rope_dim = 32},
         ShortHistory());
   Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 10, .norm = true, .rope_dim = 6}, ShortHistory());
+}
+
+TEST_P(AttentionTest, NoRotary) {
+  Check(GroupedCase{.heads = 16, .kv_heads = 1, .head_dim = 128, .rope_dim = -1}, ShortHistory());
+  Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 10, .rope_dim = -1}, ShortHistory());
+}
+
+TEST_P(AttentionTest, OutputGateAndNormOffset) {
+  for (const int head_dim : {10, 64, 256}) {
+    GroupedCase c = kQwen35;
+    c.head_dim = head_dim;
+    c.rope_dim = head_dim / 8 * 2;
+    Check(c, ShortHistory(), Layout::kPadded);
+  }
 }
 
 TEST_P(AttentionTest, ClipAndWindow) {

@@ -69,6 +69,18 @@ TEST_P(NormTest, MatchesTheReference) {
   }
 }
 
+// The weights are too small to survive being added to 1 in BF16.
+TEST_P(NormTest, ZeroCentredWeights) {
+  const Tensor x = Random(activations(), 3, 50);
+  const Tensor weight = Random(weights(), 1, 50, 0.002);
+  Tensor out = Poisoned(activations(), 3, 50);
+  backend().Norm({.x = x.view(), .weight = weight.view(), .eps = kEps, .out = out.view(), .weight_offset = 1});
+  ExpectRows("out", out, Tolerance(1), [&](int64_t r) {
+    const double mean_square = MeanSquare(x.row(r));
+    return Plus(Normed(x.row(r), mean_square, weight), x.row(r), 1 / std::sqrt(mean_square + kEps));
+  });
+}
+
 TEST_P(NormTest, AveragesOverRanks) {
   for (const Shape& shape : Shapes()) {
     const std::array<Tensor, 2> x = {Random(activations(), shape.rows, shape.cols, 1, shape.layout),
@@ -219,6 +231,18 @@ TEST_P(RowsTest, SumSlices) {
 
 TEST_P(RowsTest, Add) {
   for (const Shape& shape : Shapes()) CheckAdd(shape);
+}
+
+TEST_P(RowsTest, Gate) {
+  for (const auto& [rows, cols, layout] : Shapes()) {
+    Tensor values = Random(activations(), rows, cols, 1, layout);
+    const Tensor before = Select(values, Iota(rows));
+    const Tensor logits = Random(rows % 2 == 0 ? DType::kF32 : activations(), rows, 1, 3, layout);
+    backend().Gate(logits.view(), values.view());
+    ExpectRows("Gate", values, Tolerance(1), [&](int64_t r) {
+      return Plus(Row(values.cols()), before.row(r), 1 / (1 + std::exp(-logits.at(r, 0))));
+    });
+  }
 }
 
 TEST_P(RowsTest, Scale) {
