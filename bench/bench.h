@@ -17,6 +17,7 @@ struct BenchOptions {
   std::vector<int> batch_sizes = {1};
   int input_len = 960;
   int output_len = 128;
+  int routed_len = 0;  // See DecodeWorkload.
   // One run for each entry, or a single run without adapters if there is none. For "decode", an entry is a
   // comma-separated list of adapters, among which the requests take turns. For "experts", it is the name of an
   // ExpertAdapters mode (see expert_layer.h).

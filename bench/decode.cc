@@ -46,7 +46,8 @@ StatusOr<Window> FindWindow(const std::vector<Trace>& traces, int output_len) {
     window.first.push_back(std::ranges::upper_bound(trace.times, started) - trace.times.begin() + kSettlingSteps);
     window.steps = std::min(window.steps, output_len - window.first.back());
   }
-  if (window.steps < 1) return Invalid("the whole batch never decodes at once; raise --output-len or --max-num-seqs");
+  if (window.steps < 1)
+    return Invalid("the whole batch never decodes at once; raise --output-len, --routed-len or --max-num-seqs");
   return window;
 }
 
@@ -74,7 +75,12 @@ StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& work
   const std::vector<Request> requests = MakeRequests(workload, engine.limits().vocab_size);
   // Returning routes costs time, so a first run returns them, and warms up. The timed run must repeat its tokens.
   std::vector<Request> with_routes = requests;
-  for (Request& request : with_routes) request.return_routed_experts = engine.limits().moe_layers > 0;
+  const int routed_len =
+      std::min(workload.routed_len > 0 ? workload.routed_len : workload.output_len, workload.output_len);
+  for (Request& request : with_routes) {
+    request.return_routed_experts = engine.limits().moe_layers > 0;
+    request.max_tokens = routed_len;
+  }
   // The first use of an adapter waits for its slot, which would shift the steps.
   std::vector<Request> loading =
       MakeRequests({static_cast<int>(workload.adapters.size()), 1, 1, workload.adapters}, engine.limits().vocab_size);
@@ -82,15 +88,22 @@ StatusOr<DecodeFigures> MeasureDecode(Engine& engine, const DecodeWorkload& work
   ASSIGN_OR_RETURN(const std::vector<Trace> routed, TraceRequests(engine, std::move(with_routes)));
   const Clock::time_point start = Clock::now();
   ASSIGN_OR_RETURN(const std::vector<Trace> timed, TraceRequests(engine, requests));
-  if (!std::ranges::equal(routed, timed, {}, &Trace::tokens, &Trace::tokens)) {
-    return absl::InternalError("two runs of the same seeded requests gave different tokens");
+  ASSIGN_OR_RETURN(const Window window, FindWindow(timed, workload.output_len));
+  ASSIGN_OR_RETURN(const Window routed_window, FindWindow(timed, routed_len));
+  for (size_t request = 0; request < timed.size(); ++request) {
+    // Once a request of a shorter run has ended, the batches differ, and so may the rounding.
+    const int64_t alike = routed_len < workload.output_len ? window.first[request] + routed_window.steps : routed_len;
+    const std::vector<int32_t>& tokens = routed[request].tokens;
+    if (!std::equal(tokens.begin(), tokens.begin() + alike, timed[request].tokens.begin())) {
+      return absl::InternalError("two runs of the same seeded requests gave different tokens");
+    }
   }
 
-  ASSIGN_OR_RETURN(const Window window, FindWindow(timed, workload.output_len));
   const auto steps = static_cast<double>(window.steps);
   const auto times = timed.front().times.begin() + window.first.front() - 1;
-  DecodeFigures figures{.step_seconds = Seconds(times[window.steps] - times[0]) / steps,
-                        .distinct_experts = DistinctExperts(routed, window, workload.input_len, engine.limits())};
+  DecodeFigures figures{
+      .step_seconds = Seconds(times[window.steps] - times[0]) / steps,
+      .distinct_experts = DistinctExperts(routed, routed_window, workload.input_len, engine.limits())};
   double prefill_seconds = 0;
   for (size_t request = 0; request < timed.size(); ++request) {
     figures.context_tokens += static_cast<double>(workload.input_len + window.first[request]) + (steps - 1) / 2;

@@ -14,6 +14,9 @@ struct DecodeWorkload {
   int input_len = 0;
   int output_len = 0;
   std::vector<std::string> adapters;  // Requests take turns among them; "" is the base model.
+  // The experts are counted in an untimed run of this many tokens, or of `output_len` if it is 0. A shorter run saves
+  // time, and makes `distinct_experts` that of the first steps only.
+  int routed_len = 0;
 };
 
 // Means over the steps in which the whole batch decodes.

@@ -80,7 +80,8 @@ StatusOr<Json> MeasureRuns(const BenchOptions& bench, Engine& engine, const Read
   Json runs = Json::array();
   for (const std::string& mix : bench.mixes.empty() ? std::vector<std::string>{""} : bench.mixes) {
     for (const int batch_size : bench.batch_sizes) {
-      const DecodeWorkload workload{batch_size, bench.input_len, bench.output_len, absl::StrSplit(mix, ',')};
+      const DecodeWorkload workload{batch_size, bench.input_len, bench.output_len, absl::StrSplit(mix, ','),
+                                    bench.routed_len};
       ASSIGN_OR_RETURN(Json run, MeasureRun(engine, workload, reads, bandwidth));
       runs.push_back(std::move(run));
     }

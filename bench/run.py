@@ -2,20 +2,22 @@
 
 import argparse
 import functools
+import importlib
 import json
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch_baseline
-from provenance import ROOT, source_commit
+import head_drafts
+from provenance import ROOT, first_gpu, source_commit
 from rollout import measure_rollout
 from serving import Workload, measure_serving, require_even_routing
-from shapes import CONFIGS, DEEPSEEK, GPT_OSS, QWEN, read_shape, write_adapter
+from shapes import CONFIGS, DEEPSEEK, DEEPSEEK_V4, GLM, GPT_OSS, QWEN, read_shape, write_adapter
 
 import moiety
 from moiety.launcher import engine_command, engine_environment
@@ -24,6 +26,9 @@ Figures = dict[str, Any]
 
 FAILURES = (subprocess.CalledProcessError, moiety.Error, RuntimeError)  # The other rows still count.
 LAYER_TOKENS = (1, 64, 8192)
+HEAD_BATCHES = (1, 8, 64)
+# For rows that have no floor, and count experts only to check that the routing is even.
+BRIEF_COUNT = ("--routed-len", 32)
 
 
 class Bench:
@@ -31,16 +36,18 @@ class Bench:
 
     def __init__(self) -> None:
         self.raw: Figures = {}
+        self.seconds: dict[str, float] = {}  # That each measurement took, with its start-up and checks.
         self._failures: dict[str, Exception] = {}
 
     def once(self, name: str, measure: Callable[[], Any]) -> Any:
         if name not in self.raw and name not in self._failures:
             print(f"== {name}", file=sys.stderr, flush=True)
+            start = time.perf_counter()
             try:
                 self.raw[name] = measure()
             except FAILURES as error:
                 self._failures[name] = error
-            torch.cuda.empty_cache()
+            self.seconds[name] = round(time.perf_counter() - start, 2)
         if name in self._failures:
             raise self._failures[name]
         return self.raw[name]
@@ -55,11 +62,25 @@ class Bench:
         return float(figures["runs"][0]["of_floor"])
 
     def fp8(self, batch_size: int) -> Figures:
-        runs = self.once("fp8", lambda: _decode(QWEN, 8, "--quantization", "fp8", "--batch-size", 1, 8))["runs"]
-        return _find(runs, batch_size=batch_size)
+        flags = ["--quantization", "fp8", "--batch-size", 1, 8, *BRIEF_COUNT]
+        return _find(self.once("fp8", lambda: _decode(QWEN, 8, *flags))["runs"], batch_size=batch_size)
+
+    def deepseek_v4(self, batch_size: int) -> Figures:
+        flags = ["--batch-size", 1, 64, *BRIEF_COUNT]
+        return _find(self.once("v4", lambda: _decode(DEEPSEEK_V4, 64, *flags))["runs"], batch_size=batch_size)
+
+    def head_step(self, batch_size: int) -> float:
+        """The time of a step with two drafts of the model's head, over that of a step with none."""
+        plain, drafting = (
+            self.once(
+                f"head {drafts}", functools.partial(head_drafts.measure_steps, CONFIGS / GLM, drafts, HEAD_BATCHES)
+            )
+            for drafts in (0, 2)
+        )
+        return float(drafting[batch_size] / plain[batch_size])
 
     def long_prompts(self) -> Figures:
-        flags = ["--input-len", 16384, "--batch-size", 4]
+        flags = ["--input-len", 16384, "--batch-size", 4, "--output-len", 32]
         run: Figures = self.once("long prompts", lambda: _decode(QWEN, 4, *flags, context=16576))["runs"][0]
         return run
 
@@ -68,7 +89,7 @@ class Bench:
         return figures
 
     def deterministic(self) -> float:
-        flags = ["--deterministic", "--batch-size", "64"]
+        flags = ["--deterministic", "--batch-size", 64, *BRIEF_COUNT]
         return self._of_base(self.once("deterministic", lambda: _decode(QWEN, 64, *flags))["runs"][0])
 
     def adapted(self, batch_size: int, *adapters: str) -> float:
@@ -84,7 +105,8 @@ class Bench:
         return _find(runs, batch_size=tokens)
 
     def layer_vs_torch(self, shape: str, tokens: int) -> float:
-        baseline = functools.partial(torch_baseline.expert_layer_seconds, read_shape(shape), tokens)
+        self.once("torch matmul flops per second", lambda: _in_torch("matmul_flops"))
+        baseline = functools.partial(_in_torch, "expert_layer_seconds", read_shape(shape), tokens)
         return float(self.once(f"torch seconds {shape} {tokens}", baseline) / self.layer(shape, tokens)["seconds"])
 
     def layer_with_adapters(self, mode: str, tokens: int) -> float:
@@ -100,9 +122,12 @@ class Bench:
         run = _find(runs, phase=phase, batch_size=rows)
         return float(run[f"{slower}_seconds"] / run[f"{faster}_seconds"])
 
-    def balancing(self) -> float:
+    def balancing(self, mix_placement: bool) -> Figures:
+        return _find(self.once("balance", _balance_on_quarter_gpus)["runs"], mix_placement=mix_placement)
+
+    def balancing_of_predicted(self) -> float:
         """The fall in the slowest rank's expert time, as a share of what the loads predict."""
-        run = _find(self.once("balance", _balance_on_quarter_gpus)["runs"], mix_placement=False)
+        run = self.balancing(mix_placement=False)
         return float(run["measured_fall"] / run["predicted_fall"])
 
     def _of_base(self, run: Figures) -> float:
@@ -151,7 +176,16 @@ ROWS: dict[str, Callable[[Bench], float]] = {
             ("prefill", "prefill", 1024),
         )
     },
-    "balancing_of_predicted": Bench.balancing,
+    "v4_b1_step_s": lambda bench: bench.deepseek_v4(1)["step_seconds"],
+    "v4_b64_step_s": lambda bench: bench.deepseek_v4(64)["step_seconds"],
+    "v4_prefill_tokens_per_s": lambda bench: bench.deepseek_v4(64)["prefill_tokens_per_second"],
+    **{f"head_b{size}_step_of_plain": functools.partial(Bench.head_step, batch_size=size) for size in HEAD_BATCHES},
+    "balancing_of_predicted": Bench.balancing_of_predicted,
+    "balancing_speed_up": lambda bench: bench.balancing(False)["speed_up"],
+    "balancing_mix_speed_up": lambda bench: bench.balancing(True)["speed_up"],
+    "balancing_move_step_of_usual": lambda bench: max(
+        bench.balancing(mix)["longest_move_step_of_usual"] for mix in (False, True)
+    ),
     "rollout_tokens_per_s": lambda bench: bench.rollout()["tokens_per_second"],
     "rollout_gpu_idle": lambda bench: bench.rollout()["gpu_idle_share"],
 }
@@ -164,6 +198,15 @@ def _engine(kind: str, shape: str, *flags: object, ranks: int = 1, under: Sequen
         subprocess.run(command, env=engine_environment(), check=True, stdout=subprocess.PIPE).stdout
     )
     return figures
+
+
+def _in_torch(function: str, *arguments: object) -> float:
+    """Calls a function of torch_baseline.py, and leaves the GPU's memory free again."""
+    baseline = importlib.import_module("torch_baseline")
+    try:
+        return float(getattr(baseline, function)(*arguments))
+    finally:
+        baseline.torch.cuda.empty_cache()
 
 
 def _decode(shape: str, most_sequences: int, *flags: object, context: int = 1152) -> Figures:
@@ -180,11 +223,10 @@ def _decode_with_adapters() -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         attention = write_adapter(Path(scratch, "attention"), read_shape(QWEN), rank=16, experts=False)
         full = write_adapter(Path(scratch, "full"), read_shape(QWEN), rank=16, experts=True)
-        torch.cuda.empty_cache()
         # Each name gets a slot of its own, so one file serves as four adapters.
         modules = [f"attention={attention}", *(f"{name}={full}" for name in "abcd")]
         flags = ["--batch-size", "1", "64", "--max-loras", "4", "--mix", "attention", "a", "a,b,c,d"]
-        return _decode(QWEN, 64, *flags, "--lora-modules", *modules)
+        return _decode(QWEN, 64, *flags, *BRIEF_COUNT, "--lora-modules", *modules)
 
 
 def _balance_on_quarter_gpus() -> Figures:
@@ -205,14 +247,17 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU, and PyTorch finds none")
+    if (gpu := first_gpu()) is None:
+        parser.error("the benchmarks need a GPU, and nvidia-smi finds none")
+    if not arguments.rows:  # The import takes seconds, which the first row can use.
+        threading.Thread(target=importlib.import_module, args=["torch_baseline"]).start()
 
     bench = Bench()
-    bench.once("torch matmul flops per second", torch_baseline.matmul_flops)
     ratios: dict[str, float] = {}
     failed: dict[str, str] = {}
-    report = dict(commit=source_commit(), gpu=torch.cuda.get_device_name(), ratios=ratios, failed=failed, raw=bench.raw)
+    report = dict(
+        commit=source_commit(), gpu=gpu[0], ratios=ratios, failed=failed, seconds=bench.seconds, raw=bench.raw
+    )
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for row in arguments.rows or ROWS:
         try:
@@ -222,7 +267,7 @@ def main() -> int:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")  # An interrupted run keeps its rows.
 
     for row, ratio in ratios.items():
-        print(f"{row:32}{ratio:.3f}")
+        print(f"{row:32}{ratio:.4g}" if ratio < 1000 else f"{row:32}{ratio:,.0f}")
     for row, reason in failed.items():
         print(f"{row:32}FAILED: {reason}")
     return 1 if failed else 0

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from shapes import Shape, write_adapter
 
 import moiety
@@ -91,7 +90,11 @@ def require_even_routing(distinct: float, uniform: float) -> None:
 
 
 def _free_bytes(device: str) -> int:
-    return int(torch.cuda.mem_get_info()[0]) if device == "cuda" else 0
+    if device != "cuda":
+        return 0
+    import torch  # Slow to import, and most rows do not need it.
+
+    return int(torch.cuda.mem_get_info()[0])
 
 
 def _lengths(mean: int, count: int, rng: random.Random) -> list[int]:

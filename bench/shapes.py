@@ -14,6 +14,8 @@ CONFIGS = Path(__file__).parent / "configs"
 QWEN = "qwen3-30b-a3b"
 GPT_OSS = "gpt-oss-120b"
 DEEPSEEK = "deepseek-v3-4-layers"
+DEEPSEEK_V4 = "deepseek-v4-flash-4-layers"
+GLM = "glm-4.7-flash"
 
 
 @dataclass(frozen=True)

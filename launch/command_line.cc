@@ -211,6 +211,7 @@ void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
   Whole(app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all(), 1, 1 << 19);
   AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
   AddCount(app, "--output-len", bench.output_len, "Generated tokens");
+  AddCount(app, "--routed-len", bench.routed_len, "How many of them an untimed run repeats, to count their experts");
   AddWords(app, "--mix", bench.mixes, "A run for each: the adapters that requests take in turn");
   AddPath(app, "--output", bench.output, "For the figures as JSON; default: standard output");
 }

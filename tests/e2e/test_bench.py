@@ -18,11 +18,13 @@ def narrow_copy(name, folder, **changes):
     return folder
 
 
-def decode(model, batch_size):
+def decode(model, batch_size, *more):
     flags = (
         f"--device cpu --load-format dummy --max-model-len 64 --input-len 24 --output-len 16 --batch-size {batch_size}"
     )
-    status, output = run_engine("bench", "decode", "--model", model, *flags.split(), "--output", model / "figures.json")
+    status, output = run_engine(
+        "bench", "decode", "--model", model, *flags.split(), *more, "--output", model / "figures.json"
+    )
     assert status == 0, output
     [run] = json.loads((model / "figures.json").read_text())["runs"]
     assert run["distinct_experts"] == pytest.approx(run["uniform_distinct_experts"], rel=0.1)
@@ -41,6 +43,22 @@ def test_the_floor_counts_packed_bytes_and_only_the_window(tmp_path):
 
 def test_dummy_fp8_weights_route_evenly(tmp_path):
     decode(narrow_copy("deepseek-v3-4-layers", tmp_path, moe_intermediate_size=128, q_lora_rank=128), 16)
+
+
+def test_deepseek_v4_decodes_with_a_brief_count_of_its_experts(tmp_path):
+    sizes = dict(moe_intermediate_size=128, q_lora_rank=128, o_lora_rank=128, o_groups=1, index_n_heads=2)
+    decode(narrow_copy("deepseek-v4-flash-4-layers", tmp_path, n_routed_experts=32, **sizes), 8, "--routed-len", 10)
+
+
+def test_steps_are_timed_with_and_without_the_heads_drafts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    measure_steps = importlib.import_module("head_drafts").measure_steps
+    sizes = dict(num_hidden_layers=2, num_key_value_heads=2, moe_intermediate_size=WIDTH, n_routed_experts=8)
+    model = narrow_copy("glm-4.7-flash", tmp_path, **sizes)
+    for drafts in (0, 2):  # It raises unless every timed step had the whole batch, with that many drafts.
+        seconds = measure_steps(model, drafts, (1, 3), prompt_tokens=20)
+        assert list(seconds) == [1, 3] and min(seconds.values()) > 0
 
 
 def test_serving_with_an_adapter_reports_its_figures(tmp_path, monkeypatch):
