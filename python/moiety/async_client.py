@@ -143,28 +143,13 @@ class AsyncClient:
         return self._client._generation(prompts, fields, stream=stream)
 
     async def _run(self, generation: Generation) -> AsyncGenerator[Sample, None]:
-        if generation.done:
-            return
-        connection = self._client.connection
-        engine, metadata = engine_pb2_grpc.EngineStub(self._channel), connection.metadata()
-        call = engine.Generate(generation.request, metadata=metadata)
-        try:
+        connection, engine = self._client.connection, engine_pb2_grpc.EngineStub(self._channel)
+        running = generation.run_async(engine, connection.metadata(), self._client._own_commits.check)
+        async with contextlib.aclosing(running):
             with connection.errors():
-                async for response in call:
-                    self._client._own_commits.check(response, generation.request)
-                    updates = generation.absorb(response)
-                    if abort := generation.take_abort():
-                        if generation.done:
-                            call.cancel()
-                        else:
-                            await engine.Abort(abort, metadata=metadata)
+                async for updates in running:
                     for sample in updates:
                         yield sample
-                    if abort and generation.done:
-                        return
-        finally:
-            call.cancel()
-        generation.check_complete()
 
     status = _in_thread(Client.status)
     abort = _in_thread(Client.abort)

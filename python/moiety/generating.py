@@ -1,7 +1,6 @@
 """The blocking `generate`, `stream` and `score`, over whatever answers a GenerateRequest: one engine or several."""
 
 import abc
-import contextlib
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, cast
 
@@ -57,15 +56,4 @@ class Generating(abc.ABC):
         return Generation(prompts, fields, lambda: self.tokenizer, stream=stream, max_model_len=self._max_model_len)
 
     def _run(self, generation: Generation) -> Generator[Sample, None, None]:
-        if generation.done:
-            return
-        with contextlib.closing(self._responses(generation.request)) as responses:
-            for response in responses:
-                updates = generation.absorb(response)
-                if abort := generation.take_abort():
-                    if generation.done:
-                        responses.close()
-                    else:
-                        self._abort_samples(abort)
-                yield from updates
-        generation.check_complete()
+        return generation.run(self._responses, self._abort_samples)

@@ -1,8 +1,9 @@
 """One Generate call: its request, and its samples as the responses build them up. Shared by clients and gateway."""
 
+import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 
 import grpc
 
@@ -13,17 +14,17 @@ from moiety.request_schema import RequestFields
 from moiety.sample import Sample
 from moiety.sample_builder import SampleBuilder
 from moiety.text import Tokenizer
-from moiety.v1 import engine_pb2
+from moiety.v1 import engine_pb2, engine_pb2_grpc
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _log = logging.getLogger("moiety")
 
 
 class Generation:
-    """The caller sends `request`, and passes each response to `absorb`.
+    """`run` and `run_async` send `request`, and pass each response to `absorb`.
 
-    Stop strings are found here, so the engine must be told of them. After each response the caller sends what
-    `take_abort` returns, or simply cancels the call if it is `done`.
+    Stop strings are found here, so the engine must be told of them. After each response they send what `take_abort`
+    returns, or simply cancel the call if no other sample is left.
 
     Args:
         tokenizer: Called only if there is text to encode or to decode.
@@ -72,6 +73,50 @@ class Generation:
         """Whether every sample has ended, though the engine may not know that yet."""
         return self._unfinished == 0
 
+    def run(
+        self,
+        generate: Callable[[engine_pb2.GenerateRequest], Generator[engine_pb2.GenerateResponse, None, None]],
+        abort: Callable[[engine_pb2.AbortRequest], None],
+    ) -> Generator[Sample, None, None]:
+        """Yields what `absorb` returns. Closing the generator that `generate` returns must cancel the call."""
+        if self.done:
+            return
+        with contextlib.closing(generate(self.request)) as responses:
+            for response in responses:
+                updates, stopped = self.absorb(response), self.take_abort()
+                if stopped and self.done:
+                    responses.close()
+                elif stopped:
+                    abort(stopped)
+                yield from updates
+        self._check_complete()
+
+    async def run_async(
+        self,
+        engine: engine_pb2_grpc.EngineStub,
+        metadata: Sequence[tuple[str, str]],
+        check: Callable[[engine_pb2.GenerateResponse, engine_pb2.GenerateRequest], None] = lambda *_: None,
+    ) -> AsyncGenerator[list[Sample], None]:
+        """As `run`, on an asyncio channel, with one list for each response. `check` may refuse a response."""
+        if self.done:
+            return
+        call = engine.Generate(self.request, metadata=metadata)
+        try:
+            async for response in call:
+                check(response, self.request)
+                updates, stopped = self.absorb(response), self.take_abort()
+                if stopped and self.done:
+                    call.cancel()
+                elif stopped:
+                    await engine.Abort(stopped, metadata=metadata)
+                if updates:
+                    yield updates
+                if call.cancelled():
+                    break
+        finally:
+            call.cancel()
+        self._check_complete()
+
     def absorb(self, response: engine_pb2.GenerateResponse) -> list[Sample]:
         """Adds a response. When streaming, returns an update of each sample that it changed."""
         self._route_shape = (response.moe_layers, response.top_k)
@@ -89,10 +134,10 @@ class Generation:
 
     def samples(self) -> list[Sample]:
         """All the samples, ordered by prompt and then by index. Call it once the call has ended."""
-        self.check_complete()
+        self._check_complete()
         return [self._builders[key].result(self._route_shape) for key in sorted(self._builders)]
 
-    def check_complete(self) -> None:
+    def _check_complete(self) -> None:
         if not self.done:
             raise Error(f"the call ended with {self._unfinished} samples unfinished", grpc.StatusCode.DATA_LOSS)
 

@@ -6,14 +6,18 @@ lists the sampling fields. None gives them defaults either: a field that is left
 
 import argparse
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
 from google.protobuf.descriptor import FieldDescriptor
 
+from moiety.errors import Error
 from moiety.v1 import engine_pb2
 from moiety.v1.request_keywords import MessageKeywords
+
+MAX_ALTERNATIVES = 128  # The engine's limit on `logprobs` and `prompt_logprobs`.
 
 _PYTHON_TYPES: dict[int, type] = {
     FieldDescriptor.CPPTYPE_INT32: int,
@@ -97,10 +101,18 @@ def adapter_of(request: engine_pb2.GenerateRequest, prompt: engine_pb2.Prompt) -
     return prompt.adapter if prompt.HasField("adapter") else request.adapter
 
 
-def _by_token(text: str) -> dict[int, float]:
+def by_token_id(name: str, values: Mapping[str, Any]) -> dict[int, Any]:
+    """Converts the keys of the JSON object `name`. A token has one spelling, so that no key can replace another."""
+    for token in values:
+        if not re.fullmatch("0|[1-9][0-9]{0,8}", token):
+            raise Error(f"the keys of {name} must be token ids, not {token[:100]!r}")
+    return {int(token): value for token, value in values.items()}
+
+
+def _by_token_flag(text: str) -> dict[int, float]:
     try:
-        return {int(token): float(value) for token, value in json.loads(text).items()}
-    except (AttributeError, TypeError, ValueError):
+        return {token: float(value) for token, value in by_token_id("the flag", json.loads(text)).items()}
+    except (Error, AttributeError, TypeError, ValueError):
         raise argparse.ArgumentTypeError('must be a JSON object of token ids, such as {"42": -1.5}') from None
 
 
@@ -116,7 +128,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         if field.kind is bool:
             group.add_argument(flag, action="store_true", default=None)
         elif field.by_token:
-            group.add_argument(flag, type=_by_token, metavar='{"TOKEN_ID": X}')
+            group.add_argument(flag, type=_by_token_flag, metavar='{"TOKEN_ID": X}')
         elif field.name != "n":
             metavar = {int: "N", float: "X", str: "NAME"}[field.kind]
             group.add_argument(flag, type=field.kind, nargs="+" if field.repeated else None, metavar=metavar)

@@ -272,6 +272,7 @@ Status Engine::Await(const std::function<StatusOr<bool>(StepContext&)>& conditio
 }
 
 StatusOr<int> Engine::Abort(const std::vector<std::string>& ids) {
+  if (ids.empty()) return 0;
   const absl::flat_hash_set<std::string> chosen(ids.begin(), ids.end());
   return AbortIf([&chosen](const Request& request) { return !request.id.empty() && chosen.contains(request.id); });
 }
@@ -281,6 +282,7 @@ StatusOr<int> Engine::AbortAll() {
 }
 
 StatusOr<int> Engine::AbortSamples(const std::vector<SampleKey>& samples) {
+  if (samples.empty()) return 0;
   const std::set<SampleKey> chosen(samples.begin(), samples.end());
   int aborted = 0;
   RETURN_IF_ERROR(Call([&](StepContext&) {

@@ -192,7 +192,6 @@ class EngineService final : public v1::Engine::WithCallbackMethod_Generate<v1::E
  private:
   StatusOr<int> AbortNamed(const v1::AbortRequest& request) {
     ASSIGN_OR_RETURN(const int requests, engine_.Abort({request.ids().begin(), request.ids().end()}));
-    if (request.samples().empty()) return requests;
     std::vector<SampleKey> keys;
     for (const v1::SampleKey& key : request.samples()) keys.emplace_back(key.abort_key(), key.index());
     ASSIGN_OR_RETURN(const int samples, engine_.AbortSamples(keys));

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import moiety
+from moiety.request_schema import MAX_ALTERNATIVES
 from moiety.v1 import engine_pb2, engine_pb2_grpc
 from rig.adapters import random_adapter
 from rig.engine import ask, generate, random_requests, serve
@@ -212,7 +213,7 @@ def test_status_tells_the_adapter_limits_and_what_was_loaded(engine):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (dict(logprobs=129), "logprobs must be between 0 and 128, not 129"),
+        (dict(logprobs=129), f"logprobs must be between 0 and {MAX_ALTERNATIVES}, not 129"),
         (dict(max_tokens=0), "set prompt_logprobs"),
         (dict(max_tokens=0, prompt_logprobs=0, n=2), "n must be 1"),
         (dict(logit_bias={5: float("-inf")}), "must be finite"),

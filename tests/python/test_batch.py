@@ -100,6 +100,7 @@ def test_a_bad_request_fails_alone_and_stays_failed(job):
         "only for a request with messages": {"prompt": SORT, "tools": []},
         "unknown field 'from'": {"messages": [{"from": "human", "value": SORT}]},
         "max_tokens has the wrong type": {"prompt": SORT, "max_tokens": "8"},
+        "must be token ids, not '05'": {"prompt": SORT, "logit_bias": {"5": 1, "05": -1}},
         "no room": {"prompt": "six " * 600},
         "nobody": {"prompt": SORT, "adapter": "nobody"},
     }
@@ -107,9 +108,9 @@ def test_a_bad_request_fails_alone_and_stays_failed(job):
     with job.input.open("a") as file:
         file.write('{"prompt": "cut sh')
     results = job.run(status=1)
-    assert "10 of 11 requests failed" in job.said and "the first is line 2" in job.said
+    assert "11 of 12 requests failed" in job.said and "the first is line 2" in job.said
     errors = {result["id"]: result.get("error") for result in results}
-    assert errors.pop("good") is None and "not JSON" in errors.pop(11)
+    assert errors.pop("good") is None and "not JSON" in errors.pop(12)
     assert all(cause in errors[cause] for cause in bad), errors
     assert job.run("--resume", status=1) == results
 

@@ -16,7 +16,7 @@ from moiety.gateway.engine import Caller
 from moiety.gateway.errors import ApiError, from_engine
 from moiety.generation import Generation, Prompt
 from moiety.request_builder import check_names
-from moiety.request_schema import RequestFields
+from moiety.request_schema import RequestFields, by_token_id
 from moiety.sample import Sample
 from moiety.text import ChatPrompt
 
@@ -157,7 +157,5 @@ def _as_keywords(fields: Json) -> RequestFields:
     if isinstance(seed := fields.get("seed"), int) and -(2**63) <= seed < 0:
         converted["seed"] = seed % 2**64
     if isinstance(bias := fields.get("logit_bias"), dict):
-        if not all(token.isascii() and token.isdigit() for token in bias):
-            raise Error("the keys of logit_bias must be token ids")
-        converted["logit_bias"] = {int(token): value for token, value in bias.items()}
+        converted["logit_bias"] = by_token_id("logit_bias", bias)
     return cast(RequestFields, fields | converted)

@@ -1,5 +1,6 @@
 """The engine's calls, each with the key of the HTTP caller that it is made for."""
 
+import contextlib
 from collections.abc import AsyncGenerator
 
 from moiety.connection import Connection
@@ -65,23 +66,11 @@ class Caller:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[list[Sample], None]:
         """Yields the samples that each response changed. Closing the generator cancels the unfinished ones."""
-        call = self._engine.stub.Generate(generation.request, metadata=self._metadata)
         streamed = False
-        try:
+        async with contextlib.aclosing(generation.run_async(self._engine.stub, self._metadata)) as running:
             with self._engine.errors():
-                async for response in call:
-                    samples = generation.absorb(response)
-                    if generation.done:  # Stop strings may have ended the samples before the engine has.
-                        call.cancel()
-                    elif abort := generation.take_abort():
-                        await self._engine.stub.Abort(abort, metadata=self._metadata, timeout=_TIMEOUT_SECONDS)
-                    if samples:
-                        streamed = True
-                        yield samples
-                    if generation.done:
-                        break
-        finally:
-            call.cancel()
-        generation.check_complete()
+                async for samples in running:
+                    streamed = True
+                    yield samples
         if not streamed:
             yield generation.samples()

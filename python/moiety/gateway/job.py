@@ -19,7 +19,7 @@ _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default.
 # These limits count a prompt once for each of its choices, since each choice holds a copy.
 _MAX_PROMPT_TOKENS = 2**24
 _MAX_PROMPT_SCORES = 2**21
-_MAX_ALTERNATIVES = 2**26  # To all the tokens that a request may generate.
+_MAX_ALTERNATIVES_IN_ALL = 2**26  # To all the tokens that a request may generate.
 
 
 class Job:
@@ -121,9 +121,9 @@ class Job:
         if total > limit:
             raise ApiError(f"prompt tokens times n come to {total}, over the limit of {limit}; split the request")
         total = len(self.prompts) * self.request.n * self._max_tokens() * (self.request.alternatives or 0)
-        if total > _MAX_ALTERNATIVES:
+        if total > _MAX_ALTERNATIVES_IN_ALL:
             raise ApiError(
-                f"the choices may come to {total} alternatives, over the limit of {_MAX_ALTERNATIVES}; "
+                f"the choices may come to {total} alternatives, over the limit of {_MAX_ALTERNATIVES_IN_ALL}; "
                 "lower max_tokens or split the request"
             )
 

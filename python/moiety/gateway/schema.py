@@ -1,20 +1,19 @@
 """The bodies of the requests of OpenAI's endpoints, and of /tokenize and /detokenize."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 from pydantic import Field
 
+from moiety.errors import Error
 from moiety.gateway.body import Body
 from moiety.gateway.conversation import Conversation
 from moiety.gateway.errors import ApiError
-from moiety.request_schema import FIELDS
+from moiety.request_schema import FIELDS, MAX_ALTERNATIVES, by_token_id
 
 MAX_CHOICES = 4096
-MOST_ALTERNATIVES = 128  # For one token.
 
-_Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -71,12 +70,10 @@ class Request(ForModel, _EngineFields):
     @pydantic.field_validator("logit_bias", mode="before")
     @classmethod
     def _by_token_id(cls, biases: Any) -> Any:
-        if not isinstance(biases, dict):
-            return biases
-        for token in biases:
-            if not re.fullmatch("0|[1-9][0-9]{0,8}", token):
-                raise ApiError(f"the keys of logit_bias must be token ids, not {token[:100]!r}", param="logit_bias")
-        return {int(token): bias for token, bias in biases.items()}
+        try:
+            return by_token_id("logit_bias", biases) if isinstance(biases, dict) else biases
+        except Error as error:
+            raise ApiError(error.message, param="logit_bias") from None
 
 
 class CompletionRequest(Request):

@@ -11,9 +11,9 @@ from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from moiety.errors import Error
+from moiety.request_schema import MAX_ALTERNATIVES
 
 NAME = "moiety"
-_MAX_TOP_K = 128  # The engine's limit on `prompt_logprobs`.
 
 _validate_top_k = DistillationTeacherModelConfig._validate_topk_logprobs
 
@@ -28,8 +28,9 @@ def _admit_top_k_teacher(teacher: Any, use_topk: bool, topk: int | None) -> None
     """verl refuses top-k distillation for every engine that it does not know by name."""
     if teacher.inference.name != NAME or topk is None:
         _validate_top_k(teacher, use_topk, topk)
-    elif use_topk and topk > _MAX_TOP_K:
-        raise Error(f"a teacher named {NAME} cannot honour distillation_loss.topk={topk} (use at most {_MAX_TOP_K})")
+    elif use_topk and topk > MAX_ALTERNATIVES:
+        advice = f"use at most {MAX_ALTERNATIVES}"
+        raise Error(f"a teacher named {NAME} cannot honour distillation_loss.topk={topk} ({advice})")
 
 
 RolloutReplicaRegistry.register(NAME, _replica_class)

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import math
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +15,10 @@ from moiety.gateway.errors import ApiError
 from moiety.gateway.http import Gateway, json_response
 from moiety.gateway.job import Job
 from moiety.gateway.replies import Replies, finite
-from moiety.gateway.schema import MOST_ALTERNATIVES, CompletionRequest
+from moiety.gateway.schema import CompletionRequest
 from moiety.sample import Sample
+from moiety.sampling_mask import MAX_TOP_K, drawable, mask_width, sampling_mask, truncates
 
-_ROOM_FOR_TIES = 16  # Top-k also keeps the tokens that tie with its last one.
 _NOT_SAMPLING_PARAMS = {"model", "prompt", "echo", "stream"}  # Among a completion's fields.
 
 
@@ -105,33 +104,22 @@ class Tokens:
 
 
 def _truncates(request: Any) -> bool:
-    """Whether some tokens cannot be drawn. At temperature 0, log-probabilities are over all tokens nonetheless."""
-    top_k, top_p, min_p = request.top_k or 0, request.top_p or 1, request.min_p or 0
-    return request.temperature != 0 and (top_k > 0 or top_p < 1 or min_p > 0)
+    return truncates(request.temperature, request.top_k, request.top_p, request.min_p)
 
 
 def _mask_width(request: Any, vocabulary: int) -> int:
-    """How many alternatives to ask for, so that they hold every token that could be drawn."""
-    if not 0 < (request.top_k or 0) < MOST_ALTERNATIVES:
-        message = f"with --return-sampling-mask, a truncated distribution needs top_k from 1 to {MOST_ALTERNATIVES - 1}"
+    if not (width := mask_width(request.top_k, vocabulary)):
+        message = f"with --return-sampling-mask, a truncated distribution needs top_k from 1 to {MAX_TOP_K}"
         raise ApiError(message, param="top_k")
     if request.logprobs_mode not in (None, "", "processed_logprobs"):
         raise ApiError("with --return-sampling-mask, logprobs_mode must be processed_logprobs", param="logprobs_mode")
-    return int(min(request.top_k + _ROOM_FOR_TIES, MOST_ALTERNATIVES, vocabulary))
-
-
-def _alternatives(sample: Sample) -> list[list[tuple[int, float]]]:
-    """At each generated token, those of the likeliest that could be drawn, best first."""
-    if not (sample.top_token_ids and sample.top_logprobs):
-        return [[] for _ in sample.token_ids]
-    rows = zip(sample.top_token_ids, sample.top_logprobs, strict=True)
-    return [[pair for pair in zip(*row, strict=True) if pair[1] > -math.inf] for row in rows]
+    return width
 
 
 def _mask(sample: Sample, vocabulary: int) -> list[list[int]]:
-    mask = [[token for token, _ in row] for row in _alternatives(sample)]
+    mask = sampling_mask(sample)
     width = len(sample.top_token_ids[0]) if sample.top_token_ids else 0
-    if width < vocabulary and any(len(row) == width for row in mask):
+    if width < vocabulary and any(len(row) >= width for row in mask):
         raise ApiError(f"top-k kept {width} tokens or more, since their logits tie, so the sampling mask is not known")
     return mask
 
@@ -143,8 +131,8 @@ def _logprobs(sample: Sample, count: int) -> list[Json]:
         return {"token": f"token_id:{token}", "token_id": token, "logprob": finite(logprob), "rank": rank}
 
     content = []
-    for token, logprob, row in zip(sample.token_ids, sample.logprobs, _alternatives(sample), strict=True):
-        best = {other: entry(other, value, rank) for rank, (other, value) in enumerate(row[:count], 1)}
+    for token, logprob, row in zip(sample.token_ids, sample.logprobs, drawable(sample), strict=True):
+        best = {other: entry(other, value, rank) for rank, (other, value) in enumerate([*row.items()][:count], 1)}
         sampled = best.pop(token, None) or entry(token, logprob, None)
         content.append(sampled | {"top_logprobs": [sampled, *best.values()]})
     return content
