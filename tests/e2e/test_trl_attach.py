@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import moiety.trl
 from moiety import bundled
@@ -187,6 +188,39 @@ def test_sampling_settings_are_honoured(engine, tmp_path):
     for truncation in (dict(top_k=1), dict(top_p=1e-6), dict(min_p=1.0)):
         assert set(completions(tmp_path, engine, temperature=5.0, **truncation)) == {best}
     assert best not in completions(tmp_path, engine, top_k=1, repetition_penalty=100.0)
+
+
+def test_with_top_k_the_trainer_normalises_over_the_tokens_that_could_be_drawn(engine, tmp_path, caplog):
+    calls, batches = [], []
+    sampling = dict(temperature=1.5, top_k=6, top_p=0.999)
+    prompts = [*SORTING, [{"role": "user", "content": "six " * CONTEXT}], SORTING[0]]
+    trainer = tool_trainer(tmp_path, checking_tool(calls), max_steps=1, **sampling)
+    trainer.train_dataset = datasets.Dataset.from_list([{"prompt": prompt} for prompt in prompts])
+    roll_out = moiety.trl.attach(trainer, engine)._generate_and_score_completions
+    trainer._generate_and_score_completions = lambda inputs: batches.append(roll_out(inputs)) or batches[-1]
+    trainer.train()
+    assert calls and logged(trainer, MAX_GAP)[0] < 1e-3 and 0 < logged(trainer, "grad_norm")[0] < math.inf
+
+    [batch], model, sizes = batches, load_model(bundled.MODEL), set()
+    warpers = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(1.5),
+            transformers.TopKLogitsWarper(6),
+            transformers.TopPLogitsWarper(0.999),
+        ]
+    )
+    for row, sampled in enumerate((batch["completion_mask"] * batch["tool_mask"]).bool()):
+        prompt = batch["prompt_ids"][row][batch["prompt_mask"][row].bool()]
+        with torch.no_grad():
+            logits = model(torch.cat([prompt, batch["completion_ids"][row]])[None]).logits[0, len(prompt) - 1 : -1]
+        for kept, mask in zip(warpers(None, logits)[sampled], batch["sampling_mask"][row][sampled], strict=True):
+            assert sorted(mask[mask >= 0].tolist()) == kept.isfinite().nonzero()[:, 0].tolist()
+            sizes.add(int(kept.isfinite().sum()))
+    assert len(sizes) > 1 and "sampling masks" not in caplog.text
+
+    for fields, need in (dict(top_p=0.9), "a top_k from 1 to 127"), (dict(top_k=5, repetition_penalty=2), "no repet"):
+        moiety.trl.attach(build_trainer(tmp_path, **fields), engine)
+        assert f"sampling masks need {need}" in caplog.text
 
 
 def test_generation_kwargs_are_honoured(engine, tmp_path):

@@ -10,8 +10,9 @@ from moiety.client import Client
 from moiety.errors import Error
 from moiety.pool import Pool
 from moiety.push.group import Group
+from moiety.sampling_mask import sampling_mask
 from moiety.trl.policy import Policy, process_group
-from moiety.trl.settings import end_tokens, request_fields
+from moiety.trl.settings import end_tokens, mask_fields, request_fields
 
 _Trainer = TypeVar("_Trainer")
 
@@ -51,6 +52,8 @@ class _Backend(Policy):
 
     def install(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._vocabulary = self._client.status().vocab_size
+        mask_fields(trainer, self._vocabulary, warn=True)
         self._skipped: list[int] | None = None  # The batch's rows without a sample; None before its first turn.
         trainer.remove_callback(_Backend)  # That of an earlier `attach`.
         trainer.add_callback(self)
@@ -64,7 +67,7 @@ class _Backend(Policy):
 
     def generate(
         self, prompts: list[list[int]], images: list[Any] | None, num_generations: int, profiler: Any = None
-    ) -> tuple[list[list[int]], list[list[int]], list[list[list[float]]], None, None]:
+    ) -> tuple[list[list[int]], list[list[int]], list[list[list[float]]], None, list[list[list[int]]] | None]:
         """One turn. TRL has already repeated each prompt `num_generations` times."""
 
         def text_prompts() -> list[list[int]]:
@@ -72,14 +75,18 @@ class _Backend(Policy):
                 raise Error("a prompt or a tool's result holds an image, but the engine takes only text")
             return prompts
 
+        for_masks = mask_fields(self._trainer, self._vocabulary)
         with profiler or contextlib.nullcontext():
-            samples = self.sample(self._trainer, text_prompts)
+            samples = self.sample(self._trainer, text_prompts, **for_masks)
         tokens, logprobs = [sample.token_ids for sample in samples], [sample.logprobs for sample in samples]
+        masks = [sampling_mask(sample) for sample in samples] if for_masks else None
         if self._skipped is None:  # TRL needs a token in the first turn, so an end token stands in for no sample.
             self._skipped = [row for row, ids in enumerate(tokens) if not ids]
             for row in self._skipped:
                 tokens[row], logprobs[row] = end_tokens(self._trainer)[:1], [math.nan]
-        return prompts, tokens, [[[value] for value in row] for row in logprobs], None, None
+                if masks:
+                    masks[row] = [tokens[row]]
+        return prompts, tokens, [[[value] for value in row] for row in logprobs], None, masks
 
     def on_train_end(self, *arguments: Any, **keywords: Any) -> None:
         self._wake_up()

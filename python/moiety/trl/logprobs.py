@@ -7,6 +7,7 @@ import numpy.typing as npt
 import torch
 
 from moiety.sample import Sample
+from moiety.sampling_mask import sampling_mask
 
 # The mean gap in log-probability that each number format can explain, at a temperature of 1.
 _MAX_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3, "mxfp4": 0.75, "bitsandbytes": 0.75}
@@ -42,8 +43,13 @@ def agreement(model: Any, rollout: Rollout, temperature: float = 1.0) -> Agreeme
     return Agreement(float(np.abs(engine - trainer).mean()), float(np.corrcoef(engine, trainer)[0, 1]))
 
 
-def score(model: Any, rollout: Rollout, temperature: float = 1.0) -> list[list[float]]:
-    """The log-probabilities that a transformers model gives to a rollout's completions, in one batch."""
+def score(
+    model: Any, rollout: Rollout, temperature: float = 1.0, masks: list[list[list[int]]] | None = None
+) -> list[list[float]]:
+    """The log-probabilities that a transformers model gives to a rollout's completions, in one batch.
+
+    With `masks`, each is normalised over the tokens of its sampling mask.
+    """
     pairs = list(zip(rollout["prompt_ids"], rollout["completion_ids"], strict=True))
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + c) for p, c in pairs], batch_first=True).to(model.device)
     skipped = min(len(prompt) for prompt, _ in pairs) - 1  # Positions that predict no completion token.
@@ -56,13 +62,17 @@ def score(model: Any, rollout: Rollout, temperature: float = 1.0) -> list[list[f
     finally:
         model.train(training)
     logprobs = []
-    for rows, (prompt, completion) in zip(logits, pairs, strict=True):
-        scores = (rows[len(prompt) - 1 - ids.shape[1] :][: len(completion)].float() / temperature).log_softmax(-1)
-        logprobs.append(scores[range(len(completion)), completion].tolist())
+    for i, (rows, (prompt, completion)) in enumerate(zip(logits, pairs, strict=True)):
+        scaled = rows[len(prompt) - 1 - ids.shape[1] :][: len(completion)].float() / temperature
+        if masks is None:
+            totals = scaled.logsumexp(-1)
+        else:
+            totals = torch.stack([row[kept].logsumexp(0) for row, kept in zip(scaled, masks[i], strict=False)])
+        logprobs.append((scaled[range(len(completion)), completion] - totals).tolist())
     return logprobs
 
 
-def first_gaps(model: Any, samples: list[Sample], temperature: float) -> npt.NDArray[np.float64]:
+def first_gaps(model: Any, samples: list[Sample], temperature: float, *, masked: bool) -> npt.NDArray[np.float64]:
     """The absolute gaps at the beginnings of the first samples, as many as fit in one small batch.
 
     It makes one forward pass even without samples, since that of a sharded model is collective.
@@ -77,7 +87,8 @@ def first_gaps(model: Any, samples: list[Sample], temperature: float) -> npt.NDA
         completion_ids=[sample.token_ids[:_CHECKED_COMPLETION] for sample in first],
         logprobs=[sample.logprobs[:_CHECKED_COMPLETION] for sample in first],
     )
-    engine, trainer = np.concatenate(part["logprobs"]), np.concatenate(score(model, part, temperature))
+    masks = [sampling_mask(sample) for sample in first] if masked else None
+    engine, trainer = np.concatenate(part["logprobs"]), np.concatenate(score(model, part, temperature, masks))
     return np.asarray(np.abs(engine - trainer), np.float64)
 
 

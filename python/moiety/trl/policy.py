@@ -49,19 +49,18 @@ class Policy(transformers.TrainerCallback):  # type: ignore[misc]
         self._trainer, self._state, self._weights_key = trainer, trainer.state, key
         self._check_due = self._max_gap is not None or not self._allow_mismatch
 
-    def sample(self, trainer: Any, prompts: Callable[[], list[list[int]]]) -> list[Sample]:
+    def sample(self, trainer: Any, prompts: Callable[[], list[list[int]]], **further_fields: Any) -> list[Sample]:
         """One sample of the trainer's current weights for each of this process's prompts.
 
         A prompt that leaves no room in the engine's context gets a sample without tokens.
         """
-        fields, ranks = request_fields(trainer), Group(process_group(trainer))
+        fields, ranks = request_fields(trainer) | further_fields, Group(process_group(trainer))
         self.update(trainer)
         try:
             samples = ranks.attempt(lambda: self._generate(trainer, prompts(), fields)) or []
             generated = [sample for sample in samples if sample.token_ids]
             if any(ranks.gather(bool(generated))) and self._check_due:
-                # At a temperature of 0 the engine reports the model's own log-probabilities.
-                self._check_agreement(trainer, generated, fields["temperature"] or 1.0, ranks)
+                self._check_agreement(trainer, generated, fields, ranks)
                 self._check_due = False
         except Exception:
             self._state = None  # What the engine holds is in doubt, so another attempt starts with a push.
@@ -107,10 +106,12 @@ class Policy(transformers.TrainerCallback):  # type: ignore[misc]
             raise Error(message, grpc.StatusCode.ABORTED)
         return samples
 
-    def _check_agreement(self, trainer: Any, samples: list[Sample], temperature: float, ranks: Group) -> None:
+    def _check_agreement(self, trainer: Any, samples: list[Sample], fields: dict[str, Any], ranks: Group) -> None:
         """Finds what weights and configs do not show, such as a patched layer. It takes one forward pass."""
         model, limit = _model(trainer), self._max_gap
-        gaps = np.concatenate(ranks.gather(first_gaps(model, samples, temperature)))
+        temperature = fields["temperature"] or 1.0  # At 0 the engine reports the model's own log-probabilities.
+        masked = fields["logprobs_mode"] == "processed_logprobs"
+        gaps = np.concatenate(ranks.gather(first_gaps(model, samples, temperature, masked=masked)))
         if limit is None:
             engine_format = ranks.lead(lambda: self._client.status().weight_format)
             limit = rounding_gap(engine_format, model, trainer.args, temperature)
