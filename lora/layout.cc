@@ -10,7 +10,7 @@ int64_t Padded(int64_t rank) { return RoundUp(rank, kLoraRankAlignment); }
 
 // Under mix placement the shared MLP is sliced into logical experts. Returns its factors for one slice.
 Pair SliceOf(const LoraTarget& target, const MatrixShard& part, Pair pair, int slice) {
-  if (target.base.parts.size() == 2) {
+  if (target.base.precedes_activation()) {
     const Range outputs = {slice * part.out, part.out};
     pair.b = pair.b.Rows(outputs);
     if (pair.bias) pair.bias = pair.bias.Cols(outputs);
@@ -61,6 +61,7 @@ class TargetLayout::Cutter {
   }
 
   void PutB(const MatrixShard& part, const Pair& pair, LoraFactors& record) {
+    if (!part.bands.empty()) return PutBandsOfB(part, pair, record);
     const Range rows = sharded_ && partial() ? sharding_.topology.ShareUnevenly(part.out) : part.rows;
     record.b = Put(pair.b.Rows(rows), Padded(pair.rank()));
     record.b_begin = static_cast<int32_t>(rows.begin - part.rows.begin);
@@ -88,6 +89,16 @@ class TargetLayout::Cutter {
  private:
   bool partial() const { return target_.base.axis == ShardAxis::kInputs || target_.base.axis == ShardAxis::kEmbedding; }
 
+  void PutBandsOfB(const MatrixShard& part, const Pair& pair, LoraFactors& record) {
+    record.b = reinterpret_cast<const void*>(next_);
+    record.b_rows = static_cast<int32_t>(part.rows.size);
+    for (const Range band : part.bands) Append({pair.b.Rows(band), Padded(pair.rank()), sharding_.dtype});
+    if (!pair.bias) return;
+    record.bias = reinterpret_cast<const float*>(next_);
+    for (const Range band : part.bands) AppendUnaligned({pair.bias.Cols(band), band.size, DType::kF32, pair.scale});
+    Align();
+  }
+
   const void* Put(const Matrix& matrix, int64_t width) {
     for (const Stored* list : std::array<const Stored*, 2>{&common_, &stored_}) {
       const auto found = std::ranges::find(*list, matrix, &Stored::value_type::first);
@@ -97,9 +108,17 @@ class TargetLayout::Cutter {
     return Append({matrix, width, sharding_.dtype});
   }
 
+  void Align() { next_ = RoundUp(static_cast<int64_t>(next_), kBlockAlignment); }
+
   const void* Append(const Block& whole) {
+    const void* address = AppendUnaligned(whole);
+    Align();
+    return address;
+  }
+
+  const void* AppendUnaligned(const Block& whole) {
     const uintptr_t address = next_;
-    next_ += RoundUp(whole.bytes(), kBlockAlignment);
+    next_ += whole.bytes();
     if (blocks_ != nullptr && whole.bytes() > 0) {
       const int64_t row_bytes = whole.bytes() / whole.source.rows;
       const int64_t step = std::max<int64_t>(1, kBlockBytes / row_bytes);

@@ -204,11 +204,34 @@ class Matcher {
     return {target.base.experts, part.out * (site.kind == Site::Kind::kFused ? 2 : 1), part.in};
   }
 
+  // Without a gate, the up projection has the shape of the down projection reversed. So only the version of PEFT tells
+  // them apart.
+  Status IdentifyUngated(ModuleFactors& group) const {
+    const Site up = {Site::Kind::kAllExperts, group.site.target};
+    const Stack stack = {*group.a, *group.b};
+    const std::optional<bool> reversed = stack.flat() ? config_.Reverses(false) : false;
+    if (ShapeOf(up).in == ShapeOf(up).out) {
+      return Refuse(*group.a, "is on square experts without a gate, so its shape does not show which projection it ",
+                    "adapts; put \"up_proj\" or \"down_proj\" after \"experts\" in its name");
+    }
+    if (!reversed) {
+      return Refuse(*group.a, "is on experts without a gate, so its shape fits either projection; set ",
+                    "\"peft_version\" in the config to the version that trained it");
+    }
+    const bool is_up = stack.Rank(ShapeOf(up), *reversed).has_value();
+    group.module += is_up ? ".up_proj" : ".down_proj";
+    group.site = is_up ? up : Site{Site::Kind::kAllExperts, group.site.down};
+    return OkStatus();
+  }
+
   // PEFT's names do not say which projection a stack adapts, or which way round it is stored, but its shapes do.
   Status Identify(ModuleFactors& group) {
     const Stack stack = {*group.a, *group.b};
     std::vector<Site> candidates = {group.site};
-    if (group.site.kind == Site::Kind::kContainer) {
+    if (group.site.kind == Site::Kind::kContainer && model_[group.site.target].base.ungated) {
+      RETURN_IF_ERROR(IdentifyUngated(group));
+      candidates = {group.site};
+    } else if (group.site.kind == Site::Kind::kContainer) {
       candidates = {{Site::Kind::kFused, group.site.target}, {Site::Kind::kAllExperts, group.site.down}};
     }
     std::string expected;
@@ -244,7 +267,7 @@ class Matcher {
     const LoraTarget& target = model_[site.target];
     StackShape shape = {1, target.base.parts[index].out, target.base.parts[index].in};
     if (site.kind == Site::Kind::kShared)
-      (target.base.parts.size() == 2 ? shape.out : shape.in) *= target.base.shared_experts;
+      (target.base.precedes_activation() ? shape.out : shape.in) *= target.base.shared_experts;
     return shape;
   }
 

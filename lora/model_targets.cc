@@ -57,12 +57,13 @@ ModelTargets::ModelTargets(const std::deque<LoraTarget>& targets, bool tied,
 void ModelTargets::AddExperts(int index) {
   const LoraTarget& target = targets_[index];
   const bool gate_up = target.base.parts.size() == 2;
+  const bool inward = target.base.precedes_activation();
   for (int part = 0; part < std::ssize(target.base.parts); ++part) {
     for (const std::string& module : target.base.parts[part].modules) {
       const std::string container(Bare(std::string_view(module).substr(0, module.find(kExpertMark) - 1)));
       const Site one = {Site::Kind::kOneExpert, index, part};
       sites_.emplace(Bare(module), one);
-      for (const char* leaf : kLeaves[gate_up ? part : 2]) {
+      for (const char* leaf : kLeaves[gate_up ? part : inward ? 1 : 2]) {
         sites_.emplace(absl::StrCat(container, ".{e}.", leaf), one);
         sites_.emplace(absl::StrCat(container, ".", leaf), Site{Site::Kind::kAllExperts, index, part});
       }
@@ -70,7 +71,7 @@ void ModelTargets::AddExperts(int index) {
         sites_.emplace(container + ".{e}.gate_up_proj", Site{.kind = one.kind, .target = index, .all_parts = true});
       }
       Site& both = sites_.try_emplace(container, Site{Site::Kind::kContainer}).first->second;
-      (gate_up ? both.target : both.down) = index;
+      (inward ? both.target : both.down) = index;
     }
     for (const std::string& shared : target.base.parts[part].shared_modules) {
       sites_.emplace(Bare(shared), Site{Site::Kind::kShared, index, part});

@@ -20,7 +20,7 @@ struct Site {
     kOneExpert,   // A projection of one routed expert.
     kAllExperts,  // A projection of every routed expert.
     kFused,       // Gate and up of every routed expert.
-    kContainer,   // The experts' module: `target` is their gate and up, and `down` their down projection.
+    kContainer,   // The experts' module: `target` is their gate and up, or up alone, and `down` their down projection.
   };
   Kind kind = Kind::kDense;
   int target = 0;

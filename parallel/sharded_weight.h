@@ -30,6 +30,11 @@ struct MatrixShard {
   // Under mix placement, the paths of the same projection in the shared MLP. That MLP is sliced along its intermediate
   // axis, and slice j runs as the logical expert ShardedWeight::experts + j.
   std::vector<std::string> shared_modules;
+  // If not empty, the matrix stacks sections that are each sharded, such as all queries and then all keys. This rank
+  // holds these ranges of rows, one after the other, and `rows.size` is their total.
+  std::vector<Range> bands;
+
+  std::vector<Range> RowRanges() const { return bands.empty() ? std::vector{rows} : bands; }
 };
 
 // Matrices with one input, stacked by rows so that they run as a single product.
@@ -46,8 +51,11 @@ struct ShardedWeight {
   // Names of a tensor that holds the weight for all experts, such as "model.layers.3.mlp.experts.gate_up_proj".
   std::vector<std::string> fused_parameters;
   bool interleaved = false;  // That tensor is [in, out] for each expert, and its outputs alternate between gate and up.
+  bool ungated = false;      // The only part is the up projection of experts that have no gate.
 
   bool routed() const { return moe_layer >= 0; }
+  // Whether its outputs, rather than its inputs, are the experts' intermediate values.
+  bool precedes_activation() const { return parts.size() == 2 || ungated; }
 };
 
 }  // namespace moiety

@@ -61,7 +61,7 @@ class CpuBackend : public Backend {
 
   void SiluMul(View gate_up, const Activation& activation, View out) override {
     context_.threads.ForRows(out, [&](int64_t r) {
-      Activate(activation, RowOf(gate_up, r), RowOf(gate_up, r) + out.cols, out.cols, RowOf(out, r));
+      Activate(activation, RowOf(gate_up, r), RowOf(gate_up, r) + gate_up.cols - out.cols, out.cols, RowOf(out, r));
     });
   }
 

@@ -53,14 +53,14 @@ View ApplyExperts(Context& context, const ExpertsArgs& args, const View& x, cons
     inputs.push_back(packed[route.index / args.routes.slots.cols]);
     AppendRow(segments, route.expert, route.adapter);
   }
-  const View gate_up = context.scratch[1].Matrix(count, 2 * width);
+  const View gate_up = context.scratch[1].Matrix(count, args.gate_up.out());
   context.projector.Project(inputs, segments, args.gate_up, args.gate_up_lora, fp8_inputs, gate_up);
 
   const View hidden = context.scratch[0].Matrix(count, PackedSize(width));
   context.threads.ForRows(gate_up, [&](int64_t i) {
     float* gate = RowOf(gate_up, i);
     AddBias(args.gate_up_bias, routes[i].expert, gate);
-    Activate(args.activation, gate, gate + width, width, gate);
+    Activate(args.activation, gate, gate + gate_up.cols - width, width, gate);
     PackRow(gate, width, args.down.float_type(), RowOf(hidden, i));
     inputs[i] = RowOf(hidden, i);
   });

@@ -110,7 +110,7 @@ LaunchShape Over(const View& out) { return ThreadPerChunk(out.rows, out.cols); }
 
 void SiluMul(Context& context, View gate_up, const Activation& activation, View out) {
   Launch(context, "silu_mul", SiluMulKernel, Over(out), Chunked(gate_up.Cols(0, out.cols)),
-         Chunked(gate_up.Cols(out.cols, out.cols)), activation, Chunked(out));
+         Chunked(gate_up.Cols(gate_up.cols - out.cols, out.cols)), activation, Chunked(out));
 }
 
 void Add(Context& context, View x, View out) { Launch(context, "add", AddKernel, Over(out), Chunked(x), Chunked(out)); }

@@ -14,6 +14,7 @@
 #include "core/safetensors.h"
 #include "core/wire.h"
 #include "lora/folder.h"
+#include "runtime/models/model_folder.h"
 
 namespace moiety {
 namespace {
@@ -80,7 +81,7 @@ StatusOr<std::string> HashCheckpoint(const std::string& folder, int vocab_size, 
 }
 
 StatusOr<std::string> HashModelConfig(const std::string& folder) {
-  ASSIGN_OR_RETURN(Json config, ReadJsonFile(folder + "/config.json"));
+  ASSIGN_OR_RETURN(Json config, ReadConfigFile(folder + "/config.json"));
   return Hex(HashConfig(std::move(config)));
 }
 

@@ -1,20 +1,18 @@
 // The bookkeeping of one data-parallel group's KV cache: which sequence holds which pages, and which pages the prefix
 // cache offers to later sequences. It touches no device memory; the ranks learn of its choices through PageUpdates.
 //
-// A pool is the pages of the layers that share a sliding window and a page size. A prefix boundary is a token position
-// at which a page of every pool ends, and a cached prefix can be reused only up to one. To publish a page is to enter
-// it in the prefix cache.
+// Each CachePool has pages of its own. A prefix boundary is a token position at which a page of every pool ends, and a
+// cached prefix can be reused only up to one. To publish a page is to enter it in the prefix cache.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "runtime/engine/job.h"
-#include "runtime/engine/page_pool.h"
-#include "runtime/engine/step_plan.h"
+#include "runtime/engine/cache_pool.h"
 
 namespace moiety {
 
@@ -23,6 +21,7 @@ namespace moiety {
 class KvCache {
  public:
   KvCache(const EngineLimits& limits, bool prefix_caching);
+  KvCache(KvCache&&) = default;
 
   // How full the fullest pool is, scaled to a number of the first pool's pages.
   int64_t used_pages() const;
@@ -42,7 +41,7 @@ class KvCache {
   // Gives a waiting sequence the cached pages of its longest known prefix, and new pages up to position `end`. A pool
   // with a sliding window only checks that the next few rows would fit, since Extend hands its pages out step by step.
   Admission Admit(Sequence& sequence, int end);
-  // Releases the pages of a running sequence that have left its sliding windows.
+  // Releases the pages of a running sequence that have left its sliding windows, and its earlier recurrent states.
   void SlideWindows(Sequence& sequence);
   // How many positions a running sequence could hold if it took every available page.
   int64_t MostPositions(const Sequence& sequence) const;
@@ -60,41 +59,26 @@ class KvCache {
   void Invalidate();
 
  private:
-  using Table = SequencePages::Table;
-
-  struct Pool {
-    PoolShape shape;
-    PagePool pages;
-    std::vector<int32_t> hits;  // Scratch for Admit: the cached pages that the row after the prefix reads.
-
-    // The table entry of the first page that a row at `position` attends to.
-    int FirstPage(int position) const;
-    int PagesFor(int positions) const;
-  };
   struct Prefix {
-    int length = 0;      // The tokens that every pool can serve.
-    int divergence = 0;  // The tokens that match a cached sequence; more than `length` if a window was evicted.
+    int length = 0;  // The tokens that every pool can serve.
+    int divergence =
+        0;  // The tokens that match a cached sequence; more than `length` if a window or a state is missing.
     bool more_promised = false;
   };
 
   // The last prefix boundary at or before `position`.
   int BoundaryBefore(int position) const { return position / boundary_tokens_ * boundary_tokens_; }
-  // The prefix-cache key of the sequence's first `end` tokens, a whole number of pages.
-  const PageKey& KeyAt(Sequence& sequence, int end) const;
-  // Finds the sequence's longest cached prefix, and leaves its pages in each pool's `hits`.
+  // Finds the sequence's longest cached prefix, and leaves its pages as each pool's hits.
   Prefix FindPrefix(Sequence& sequence);
-  // Returns the last boundary, up to `boundary`, at which `pool` has every page that the next row would attend to.
-  int FindHits(Pool& pool, Sequence& sequence, int boundary) const;
-  bool HasRoom(const Pool& pool, int cached_tokens, int end) const;
+  // The routes that are stored with the page of a running sequence's position.
+  std::vector<int32_t>& RoutesAt(const Sequence& sequence, int position);
   // Adds the routes that were stored with its cached prefix to the sequence's output.
   void CopyCachedRoutes(Sequence& sequence, int cached_tokens);
   void DropPromise(const PageKey& key);
 
-  std::vector<Pool> pools_;
+  std::vector<std::unique_ptr<CachePool>> pools_;
   int boundary_tokens_;
-  int tokens_past_boundary_;
-  // 1 with drafting, else 0. The draft head's cache entry depends on the next token, so a page's key must cover it.
-  int lookahead_;
+  int lookahead_;    // See SequencePages::lookahead.
   int route_width_;  // The expert ids of one token, over all MoE layers.
   bool prefix_caching_;
   uint64_t invalidations_ = 0;                  // Part of every key, so that no key from before Invalidate matches.

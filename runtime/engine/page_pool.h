@@ -37,8 +37,8 @@ class PagePool {
   int32_t Allocate();
   void Hold(int32_t page);
   void Release(int32_t page);
-  // Marks a held page that later requests are likely to reuse.
-  void EvictLast(int32_t page) { pages_[page].evict_last = true; }
+  // Marks a held page that later requests are likely to reuse, or takes the mark away.
+  void EvictLast(int32_t page, bool marked = true) { pages_[page].evict_last = marked; }
 
   // The page that was published under `key`, or kNoPage.
   int32_t Find(const PageKey& key) const;

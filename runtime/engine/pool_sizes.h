@@ -11,7 +11,8 @@ namespace moiety {
 // The memory that all pools take. `page_bytes` gives the size of one page of each of PoolsOf(limits).
 int64_t BytesOfPools(const EngineLimits& limits, const std::vector<int64_t>& page_bytes);
 
-// Gives the first pool `pages`, and each other pool the pages that the same number of tokens needs there.
+// Gives the first pool `pages`, and each other pool the pages that the same number of tokens needs there. There
+// are no more recurrent states than `pages`.
 void SetPages(int64_t pages, EngineLimits& limits);
 
 // Makes the pools as large as `bytes` allow, with at most `most_pages` in the first. The caller must check the result,

@@ -10,6 +10,11 @@
 
 namespace moiety {
 
+// The recurrent states that a running sequence reserves: the one that it reads, and the one that it writes.
+inline constexpr int kStatesToRun = 2;
+// With the most snapshots that one prefill keeps.
+inline constexpr int kLeastStates = kStatesToRun + 4;
+
 // All the pools. The first has no window, and exists even if no layer uses it: the engine measures the KV cache in its
 // pages, and stores the tokens' routed experts with them.
 inline std::vector<PoolShape> PoolsOf(const EngineLimits& limits) {

@@ -158,6 +158,7 @@ class Inspector {
     }
     const int64_t cache_bytes = model.cache_bytes_per_token;
     InspectedRank& memory = found_.ranks.emplace_back(InspectedRank{model.table->bytes(), plan.bytes(), cache_bytes});
+    memory.state_bytes = model.state_bytes;
     for (size_t i = 0; i < adapters_.size(); ++i) {
       memory.packed_bytes.push_back(adapters_[i] ? PackedBytes(*adapters_[i], targets, sharding) : 0);
       if (adapters_[i]) RefuseAdapter(i, CheckRoom(plan, *adapters_[i], targets, sharding));

@@ -35,6 +35,7 @@ struct InspectedRank {
   int64_t adapter_bytes = 0;
   int64_t kv_bytes_per_token = 0;
   std::vector<int64_t> packed_bytes;  // What each adapter fills of an adapter slot.
+  int64_t state_bytes = 0;            // Of one recurrent state.
 };
 
 struct Inspection {

@@ -14,5 +14,7 @@ namespace moiety {
 std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const GqaConfig& config);
 std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const MlaConfig& config);
 std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const CompressedConfig& config);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const DeltaNetConfig& config);
+std::unique_ptr<Sublayer> MakeAttention(Builder& builder, const std::string& module, const Mamba2Config& config);
 
 }  // namespace moiety

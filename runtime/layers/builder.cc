@@ -39,6 +39,12 @@ Range ShareOfBlocks(int64_t width, int64_t block, int rank, int ranks) {
   }
 }
 
+int64_t TotalSize(const std::vector<Range>& bands) {
+  int64_t total = 0;
+  for (const Range band : bands) total += band.size;
+  return total;
+}
+
 template <typename Spec>
 int FindOrAppend(std::vector<Spec>& specs, const Spec& spec) {
   const auto index = static_cast<int>(std::ranges::find(specs, spec) - specs.begin());
@@ -58,6 +64,12 @@ MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows) {
 
 MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols) {
   return {.modules = {std::move(module)}, .out = out, .in = in, .rows = {0, out}, .cols = cols};
+}
+
+MatrixShard BandsPart(std::string module, int64_t out, int64_t in, std::vector<Range> bands) {
+  MatrixShard part = RowsPart(std::move(module), out, in, {0, TotalSize(bands)});
+  if (part.rows.size < out) part.bands = std::move(bands);
+  return part;
 }
 
 Range Builder::Scaled(const StatusOr<Range>& share, int64_t width) {
@@ -119,7 +131,7 @@ Parameter Builder::WholeMatrix(const std::string& name, DType dtype, int64_t row
 const Storage& Builder::DeclareNorm(const std::string& module, int64_t size, Range share) {
   const Storage& storage = table_.AddStorage(dtype_, 1, share.size);
   Parameter parameter = Vector(module + ".weight", size, share, storage);
-  parameter.purpose = Purpose::kNormWeight;
+  if (config_.norm_offset == 0) parameter.purpose = Purpose::kNormWeight;
   table_.Add(std::move(parameter));
   return storage;
 }
@@ -130,9 +142,32 @@ const Storage& Builder::DeclareBias(const std::string& name, int64_t size) {
   return storage;
 }
 
-const Storage& Builder::DeclareFloatVector(const std::string& name, int64_t size, Range share) {
+const Storage& Builder::DeclareFloatVector(const std::string& name, int64_t size, Range share, Purpose purpose) {
   const Storage& storage = table_.AddStorage(DType::kF32, 1, share.size);
-  table_.Add(Vector(name, size, share, storage));
+  Parameter parameter = Vector(name, size, share, storage);
+  parameter.purpose = purpose;
+  table_.Add(std::move(parameter));
+  return storage;
+}
+
+const Storage& Builder::DeclareConvolution(const std::string& name, int64_t channels, int taps,
+                                           std::vector<Range> bands) {
+  const int64_t held = TotalSize(bands);
+  const Storage& storage = table_.AddStorage(dtype_, held, taps);
+  table_.Add({.name = name,
+              .shape = {channels, 1, taps},
+              .cols = {0, taps},
+              .primary = FirstHolder(held, channels),
+              .storage = &storage,
+              .bands = std::move(bands)});
+  return storage;
+}
+
+const Storage& Builder::DeclareBandedBias(const std::string& name, int64_t channels, std::vector<Range> bands) {
+  const Storage& storage = table_.AddStorage(dtype_, 1, TotalSize(bands));
+  Parameter parameter = Vector(name, channels, {0, TotalSize(bands)}, storage);
+  parameter.bands = std::move(bands);
+  table_.Add(std::move(parameter));
   return storage;
 }
 

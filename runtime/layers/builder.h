@@ -38,6 +38,8 @@ struct DeclaredWeight {
   const Storage* pool = nullptr;  // The shared experts, if the placement keeps them in a pool of their own.
 };
 
+inline View ValuesIfAny(const Storage* storage) { return storage != nullptr ? storage->weight.values : View{}; }
+
 // The scratch memory that a sublayer takes for each row of a step.
 struct ScratchNeed {
   int64_t activations = 0;  // Values of the activation type.
@@ -75,10 +77,14 @@ class Builder {
   const Storage& DeclareNorm(const std::string& module, int64_t size) { return DeclareNorm(module, size, {0, size}); }
   // These take a tensor's whole name. A bias is stored in the type of the weights, and the "Float" ones in F32.
   const Storage& DeclareBias(const std::string& name, int64_t size);
-  const Storage& DeclareFloatVector(const std::string& name, int64_t size, Range share);
+  const Storage& DeclareFloatVector(const std::string& name, int64_t size, Range share,
+                                    Purpose purpose = Purpose::kVector);
   const Storage& DeclareFloatVector(const std::string& name, int64_t size) {
     return DeclareFloatVector(name, size, {0, size});
   }
+  // The weights [channels, 1, taps] of a depthwise convolution, or its bias. This rank holds the channels in `bands`.
+  const Storage& DeclareConvolution(const std::string& name, int64_t channels, int taps, std::vector<Range> bands);
+  const Storage& DeclareBandedBias(const std::string& name, int64_t channels, std::vector<Range> bands);
   const Storage& DeclareFloatMatrix(const std::string& name, int64_t rows, int64_t cols, Purpose purpose);
   // An I32 matrix whose values must be below `limit`.
   const Storage& DeclareIndexTable(const std::string& name, int64_t rows, int64_t cols, int limit);
@@ -127,5 +133,7 @@ class Builder {
 MatrixShard WholePart(std::string module, int64_t out, int64_t in);
 MatrixShard RowsPart(std::string module, int64_t out, int64_t in, Range rows);
 MatrixShard ColsPart(std::string module, int64_t out, int64_t in, Range cols);
+// This rank holds several ranges of its rows.
+MatrixShard BandsPart(std::string module, int64_t out, int64_t in, std::vector<Range> bands);
 
 }  // namespace moiety

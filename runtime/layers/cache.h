@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "kernels/attention_args.h"
+#include "kernels/recurrent_args.h"
 
 namespace moiety {
 
@@ -16,11 +16,21 @@ struct CacheSpec {
   int window = 0;              // If positive, a token reads the entries of only this many tokens, its own included.
   int tokens_per_entry = 1;
   int entries_per_page = kPageSize;
+  // If set, each page is one recurrent state, and follows the rules of RecurrenceArgs instead. The engine fills in the
+  // shape's `drafts`, and that decides the width.
+  std::optional<RecurrentShape> state;
 
+  // A row reads the state after the token before it.
+  static CacheSpec ForState(const RecurrentShape& shape) {
+    return {
+        .dtype = DType::kF32, .window = 2, .tokens_per_entry = kStatePageSize, .entries_per_page = 1, .state = shape};
+  }
+
+  int64_t EntryWidth(DType activation_dtype) const { return state ? state->PageWidth(activation_dtype) : width; }
   // Must be a multiple of kPageSize. A cached prefix can end only between pages, so small pages give longer hits.
   int page_tokens() const { return tokens_per_entry * entries_per_page; }
   int64_t PageBytes(DType activation_dtype) const {
-    return entries_per_page * width * SizeOf(dtype.value_or(activation_dtype));
+    return entries_per_page * EntryWidth(activation_dtype) * SizeOf(dtype.value_or(activation_dtype));
   }
 };
 
@@ -29,6 +39,7 @@ struct CacheSpec {
 struct CacheView {
   View entries;     // [pages * entries_per_page, width]
   View page_table;  // I32 [sequences, pages of the longest context], strided.
+  int drafts = 0;   // The RecurrentShape::drafts that recurrent states have room for.
 };
 
 }  // namespace moiety

@@ -36,10 +36,11 @@ struct GqaConfig {
   bool qkv_bias = false;
   bool output_bias = false;
   QkNorm qk_norm = QkNorm::kNone;
-  float clip = 0;      // If positive, queries, keys and values are clamped to this magnitude.
-  bool sinks = false;  // Each head has a learned logit that takes part in the softmax but has no value.
-  int window = 0;      // If positive, a token attends to only this many tokens, itself included.
-  RopeConfig rope;     // If it is narrower than a head, it rotates the head's first channels.
+  float clip = 0;            // If positive, queries, keys and values are clamped to this magnitude.
+  bool sinks = false;        // Each head has a learned logit that takes part in the softmax but has no value.
+  int window = 0;            // If positive, a token attends to only this many tokens, itself included.
+  RopeConfig rope;           // If it is narrower than a head, it rotates the head's first channels. It may be empty.
+  bool output_gate = false;  // q_proj also gives each head a gate, whose sigmoid multiplies the head's output.
 
   bool operator==(const GqaConfig&) const = default;
 };
@@ -99,13 +100,49 @@ struct CompressedConfig {
   bool operator==(const CompressedConfig&) const = default;
 };
 
-// How a layer mixes information across tokens. A new mechanism adds its config here and an overload of MakeAttention.
-using AttentionConfig = std::variant<GqaConfig, MlaConfig, CompressedConfig>;
+// A recurrent layer keeps a matrix [key_dim, value_dim] for each value head, in place of a KV cache. Mamba-2 says
+// "group" for key head, and "state size" for key_dim.
+struct RecurrentSizes {
+  int key_heads = 0;
+  int value_heads = 0;  // A multiple of key_heads.
+  int key_dim = 0;
+  int value_dim = 0;
+  int taps = 0;  // Of the causal convolution.
 
-// A dense gated MLP.
+  bool operator==(const RecurrentSizes&) const = default;
+};
+
+// Gated DeltaNet. RecurrenceArgs gives the arithmetic of this and of Mamba-2.
+struct DeltaNetConfig {
+  RecurrentSizes sizes;
+  // The input projections are in_proj_qkvz and in_proj_ba, with each key head's rows together. Otherwise they are
+  // in_proj_qkv, in_proj_z, in_proj_b and in_proj_a.
+  bool by_key_head = false;
+
+  bool operator==(const DeltaNetConfig&) const = default;
+};
+
+struct Mamba2Config {
+  RecurrentSizes sizes;
+  bool convolution_bias = false;
+
+  bool operator==(const Mamba2Config&) const = default;
+};
+
+// In place of either half of a layer that has only the other.
+struct NoSublayer {
+  bool operator==(const NoSublayer&) const = default;
+};
+
+// How a layer mixes information across tokens. A new mechanism adds its config here and an overload of MakeAttention.
+using AttentionConfig = std::variant<GqaConfig, MlaConfig, CompressedConfig, DeltaNetConfig, Mamba2Config, NoSublayer>;
+
+// A dense MLP.
 struct MlpConfig {
   int width = 0;
   bool bias = false;
+  Activation activation;
+  bool gated = true;  // Without a gate projection, the up projection is both inputs of the activation.
 
   bool operator==(const MlpConfig&) const = default;
 };
@@ -119,7 +156,7 @@ struct MoeLayerConfig {
   bool operator==(const MoeLayerConfig&) const = default;
 };
 
-using FeedForwardConfig = std::variant<MlpConfig, MoeLayerConfig>;
+using FeedForwardConfig = std::variant<MlpConfig, MoeLayerConfig, NoSublayer>;
 
 struct LayerConfig {
   AttentionConfig attention;
@@ -142,6 +179,9 @@ struct MoeNames {
   std::string shared = "mlp.shared_experts";
   std::string correction_bias = "e_score_correction_bias";  // Within the router.
   std::string correction_bias_module;  // If not empty, the correction bias is within this module instead.
+  std::string shared_gate;  // If not empty, the sigmoid of this projection multiplies the shared MLP's output.
+  std::string into_latent;  // See MoeConfig::latent.
+  std::string from_latent;
 
   bool operator==(const MoeNames&) const = default;
 };
@@ -158,7 +198,13 @@ struct MoeConfig {
   bool interleaved = false;  // See ShardedWeight::interleaved.
   Activation activation;     // Of both routed and shared experts.
   MoeNames names;
+  bool gated = true;  // As in MlpConfig.
+  // If positive, the routed experts read and write this many values, between two projections of the hidden state.
+  int latent = 0;
+  // The width of a shared MLP that cannot be sliced into experts like the routed ones. `shared_experts` is then 0.
+  int unsliced_shared_width = 0;
 
+  int64_t shared_width() const { return int64_t{width} * shared_experts + unsliced_shared_width; }
   bool operator==(const MoeConfig&) const = default;
 };
 
@@ -208,6 +254,7 @@ struct DraftHeadConfig {
   std::string state_norm;
   std::string final_norm;
   std::vector<std::string> vocabulary_copies;  // Tensors that repeat the model's embedding and head, and are skipped.
+  std::string layer_path;                      // Of the decoder layer: empty, or with a final dot.
 
   bool operator==(const DraftHeadConfig&) const = default;
 };
@@ -247,6 +294,8 @@ struct DecoderNames {
   std::string attention_norm = "input_layernorm";
   std::string attention = "self_attn";
   std::string mlp_norm = "post_attention_layernorm";
+  std::string mlp = "mlp";
+  std::string recurrent = "linear_attn";
 
   bool operator==(const DecoderNames&) const = default;
 };
@@ -257,7 +306,8 @@ struct ModelConfig {
   int hidden = 0;
   int vocab = 0;
   int max_positions = 0;
-  float eps = 0;  // Of the RMS norms.
+  float eps = 0;          // Of the RMS norms.
+  float norm_offset = 0;  // Added to their weights, except within a recurrent layer. 1 makes them zero-centred.
   bool tied_embeddings = false;
   bool stored_in_bf16 = false;
   std::vector<int32_t> eos_token_ids;
@@ -277,6 +327,8 @@ struct ModelConfig {
 
   // The path of a layer, with a final dot.
   std::string LayerPrefix(size_t layer) const { return names.layers + "." + std::to_string(layer) + "."; }
+  // The width of a routed expert's input and output.
+  int expert_inputs() const { return moe.latent > 0 ? moe.latent : hidden; }
   bool operator==(const ModelConfig&) const = default;
 };
 

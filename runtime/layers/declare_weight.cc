@@ -27,7 +27,11 @@ int64_t RowsBefore(const ShardedWeight& sharded, size_t part) {
 int SharingRows(const ShardedWeight& sharded, int block_rows) {
   int64_t rows = block_rows;
   for (size_t i = 0; i < sharded.parts.size(); ++i) {
-    rows = std::gcd(rows, std::gcd(sharded.parts[i].rows.begin, RowsBefore(sharded, i)));
+    int64_t before = RowsBefore(sharded, i);
+    for (const Range band : sharded.parts[i].RowRanges()) {
+      rows = std::gcd(rows, std::gcd(band.begin, before));
+      before += band.size;
+    }
     if (sharded.shared_experts > 1) rows = std::gcd(rows, sharded.parts[i].out);
   }
   if (sharded.groups > 1) rows = std::gcd(rows, sharded.parts.front().rows.size / sharded.groups);
@@ -109,11 +113,12 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
                       .experts_per_token = sharded.routed() && !shared ? config_.moe.rule.top_k : 0,
                       .role = packed ? Role::kCodes : Role::kFloats,
                       .power_of_two = formats_.power_of_two_scales(),
-                      .block_rows = formats_.BlockRows(format)};
+                      .block_rows = formats_.BlockRows(format),
+                      .bands = part.bands};
   if (shared) {
     parameter.slices = sharded.shared_experts;
     parameter.first_expert = sharded.experts;
-    parameter.sliced_by_rows = sharded.parts.size() > 1;  // Gate and up; the intermediate axis is down's columns.
+    parameter.sliced_by_rows = sharded.precedes_activation();
     parameter.shape[parameter.sliced_by_rows ? 0 : 1] *= parameter.slices;
   }
   const int values = table_.Add(parameter);

@@ -1,8 +1,10 @@
-// One pre-norm transformer layer: attention, and then a dense MLP or a mixture of experts.
+// One pre-norm transformer layer: attention or a recurrent sublayer, and then a dense MLP or a mixture of experts. It
+// may lack either half.
 #pragma once
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "runtime/layers/residual.h"
 
@@ -17,10 +19,12 @@ class DecoderLayer {
   void Forward(const Step& step, Scratch scratch, Residual& residual) const;
 
  private:
-  ResidualNorm before_attention_;
-  std::unique_ptr<Sublayer> attention_;
-  ResidualNorm before_mlp_;
-  std::unique_ptr<Sublayer> feed_forward_;
+  struct Half {
+    ResidualNorm norm;
+    std::unique_ptr<Sublayer> sublayer;
+  };
+
+  std::vector<Half> halves_;
 };
 
 }  // namespace moiety

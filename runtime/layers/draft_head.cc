@@ -32,6 +32,7 @@ class ConcatenatedInput {
 
   ConcatenatedInput(Builder& builder, const DraftSources& sources, const std::string& prefix, const Config& names)
       : sources_(sources),
+        norm_offset_(builder.config().norm_offset),
         projection_(builder,
                     {.weight = {.parts = {WholePart(prefix + names.projection, sources.hidden, 2 * sources.hidden)}},
                      .never_packed = true}) {
@@ -43,17 +44,22 @@ class ConcatenatedInput {
   static View CarryOf(const Residual& residual) { return residual.normed; }
 
   void Forward(const Step& step, Scratch scratch, View carry, const Residual& residual) const {
-    const auto& [hidden, eps, vocabulary, token_norm, state_norm] = sources_;
+    const int64_t hidden = sources_.hidden;
+    const auto norm = [&](View x, const Storage& weight, View to) {
+      step.backend->Norm(
+          {.x = x, .weight = weight.weight.values, .eps = sources_.eps, .out = to, .weight_offset = norm_offset_});
+    };
     const View out = residual.update;
     const View both = scratch.Take(out.rows, 2 * hidden);
-    vocabulary.Embed(step, out);
-    step.backend->Norm({.x = out, .weight = token_norm.weight.values, .eps = eps, .out = both.Cols(0, hidden)});
-    step.backend->Norm({.x = carry, .weight = state_norm.weight.values, .eps = eps, .out = both.Cols(hidden, hidden)});
+    sources_.vocabulary.Embed(step, out);
+    norm(out, sources_.token_norm, both.Cols(0, hidden));
+    norm(carry, sources_.state_norm, both.Cols(hidden, hidden));
     projection_.Forward(step, both, out);
   }
 
  private:
   DraftSources sources_;
+  float norm_offset_;
   Linear projection_;
 };
 
@@ -112,7 +118,7 @@ class LayerDraftHead final : public DraftHead {
   LayerDraftHead(Builder& builder, const Vocabulary& vocabulary, const DraftHeadConfig& config, int moe_layer)
       : shape_(builder.config()),
         input_(builder, {builder, vocabulary, config}, config.prefix, std::get<typename Input::Config>(config.input)),
-        layer_(builder, config.prefix, config.layer, moe_layer),
+        layer_(builder, config.prefix + config.layer_path, config.layer, moe_layer),
         before_head_(builder, config.prefix, config.final_norm, ResidualNorm::Before::kHead),
         sublayer_scratch_(builder.scratch()),
         buffers_(builder.buffers()) {}

@@ -1,5 +1,7 @@
 // The sublayer for grouped-query attention (GQA). The ranks of a tensor-parallel group divide the query heads and the
 // KV heads among them. With fewer KV heads than ranks, several ranks hold the same KV head.
+#include <optional>
+
 #include "runtime/layers/attention.h"
 #include "runtime/layers/linear.h"
 
@@ -9,14 +11,17 @@ namespace {
 class GroupedAttention final : public Sublayer {
  public:
   GroupedAttention(Builder& builder, const std::string& module, const GqaConfig& config)
-      : config_(config), eps_(builder.config().eps), rope_(builder.DeclareRope(config.rope)) {
+      : config_(config), eps_(builder.config().eps), norm_offset_(builder.config().norm_offset) {
+    if (config.rope.width() > 0) rope_ = builder.DeclareRope(config.rope);
     const int hidden = builder.config().hidden;
     const int64_t q_size = int64_t{config_.heads} * config_.head_dim;
     const int64_t kv_size = int64_t{config_.kv_heads} * config_.head_dim;
     q_ = builder.Share(config_.heads, config_.head_dim, "num_attention_heads");
     kv_ = builder.ShareOrRepeat(config_.kv_heads, config_.head_dim, "num_key_value_heads");
+    const int per_query = config_.output_gate ? 2 : 1;
+    const Range q_rows = {per_query * q_.begin, per_query * q_.size};
     qkv_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs,
-                                                {RowsPart(module + ".q_proj", q_size, hidden, q_),
+                                                {RowsPart(module + ".q_proj", per_query * q_size, hidden, q_rows),
                                                  RowsPart(module + ".k_proj", kv_size, hidden, kv_),
                                                  RowsPart(module + ".v_proj", kv_size, hidden, kv_)}},
                                      .bias = config_.qkv_bias});
@@ -36,7 +41,7 @@ class GroupedAttention final : public Sublayer {
                                            {q_.begin / config_.head_dim, q_.size / config_.head_dim});
     }
     cache_ = builder.DeclareCache({.width = 2 * kv_.size, .window = config_.window});
-    builder.NeedScratch(2 * q_.size + 2 * kv_.size);  // For each row: Q, K, V and the heads' outputs.
+    builder.NeedScratch(q_rows.size + 2 * kv_.size + q_.size);  // For each row: Q, K, V and the heads' outputs.
   }
 
   void Forward(const Step& step, Scratch scratch, View x, View out) const override {
@@ -55,12 +60,14 @@ class GroupedAttention final : public Sublayer {
                                                     .k_norm = per_head ? k_norm_->weight.values : View{},
                                                     .eps = eps_,
                                                     .clip = config_.clip,
-                                                    .rope = step.buffers->rope(rope_),
+                                                    .rope = rope_ ? step.buffers->rope(*rope_) : Rope{},
                                                     .scale = config_.scale,
                                                     .window = config_.window,
                                                     .cache = step.caches[cache_].entries,
                                                     .out = heads,
-                                                    .sinks = sinks_ != nullptr ? sinks_->weight.values : View{}});
+                                                    .sinks = sinks_ != nullptr ? sinks_->weight.values : View{},
+                                                    .norm_offset = norm_offset_,
+                                                    .gated = config_.output_gate});
     output_.Forward(step, heads, out);
     step.group->Sum(out);
   }
@@ -81,7 +88,8 @@ class GroupedAttention final : public Sublayer {
 
   GqaConfig config_;
   float eps_;
-  int rope_;
+  float norm_offset_;
+  std::optional<int> rope_;
   int cache_ = 0;
   Range q_;  // This rank's channels of the queries, and of the keys and values.
   Range kv_;

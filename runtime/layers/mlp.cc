@@ -10,10 +10,12 @@ Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
     return part;
   };
   const MatrixShard inward = RowsPart("", spec.width, hidden, mine);
-  gate_up_ =
-      Linear(builder, {.weight = {ShardAxis::kOutputs, {named(inward, spec.names.gate), named(inward, spec.names.up)}},
-                       .bias = spec.bias,
-                       .fused_modules = {spec.module + ".gate_up_proj"}});
+  WeightSpec gate_up{.weight = {ShardAxis::kOutputs, {named(inward, spec.names.up)}}, .bias = spec.bias};
+  if (spec.gated) {
+    gate_up.weight.parts.insert(gate_up.weight.parts.begin(), named(inward, spec.names.gate));
+    gate_up.fused_modules = {spec.module + ".gate_up_proj"};
+  }
+  gate_up_ = Linear(builder, std::move(gate_up));
   const MatrixShard down = named(ColsPart("", hidden, spec.width, mine), spec.names.down);
   down_ = Linear(builder,
                  {.weight = {ShardAxis::kInputs, {down}}, .purpose = Purpose::kOutputProjection, .bias = spec.bias});
@@ -22,7 +24,7 @@ Mlp::Mlp(Builder& builder, const MlpSpec& spec) : activation_(spec.activation) {
 
 void Mlp::ForwardPartial(const Step& step, Scratch scratch, View x, View out) const {
   const View gate_up = gate_up_.Forward(step, scratch, x);
-  const View inner = scratch.Take(x.rows, gate_up.cols / 2);
+  const View inner = scratch.Take(x.rows, down_.weight().in());
   step.backend->SiluMul(gate_up, activation_, inner);
   down_.Forward(step, inner, out);
 }

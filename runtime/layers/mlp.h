@@ -1,5 +1,5 @@
 // The gated MLP, down(activation(gate(x)) * up(x)), of dense layers and of shared experts. Ranks divide its
-// intermediate size.
+// intermediate size. Without a gate projection, up(x) takes the gate's place too.
 #pragma once
 
 #include <string>
@@ -15,6 +15,7 @@ struct MlpSpec {
   bool bias = false;
   Activation activation;
   MoeNames names;  // Only `gate`, `up` and `down` are used.
+  bool gated = true;
 };
 
 class Mlp final : public Sublayer {

@@ -1,11 +1,6 @@
 #include "runtime/layers/moe.h"
 
 namespace moiety {
-namespace {
-
-View ValuesIfAny(const Storage* storage) { return storage != nullptr ? storage->weight.values : View{}; }
-
-}  // namespace
 
 Moe::Moe(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer, int moe_layer)
     : moe_layer_(moe_layer), rule_(builder.config().moe.rule), activation_(builder.config().moe.activation) {
@@ -18,14 +13,31 @@ Moe::Moe(Builder& builder, const std::string& prefix, const MoeLayerConfig& laye
   adds_down_bias_ = builder.topology().expert_parallel || builder.topology().tp_rank() == 0;
   DeclareRouter(builder, prefix, layer);
   DeclareExperts(builder, prefix);
-  if (config.shared_experts > mixed_in_) {
+  if (config.shared_width() > 0 && mixed_in_ == 0) {
     shared_.emplace(builder, MlpSpec{.module = prefix + config.names.shared,
-                                     .width = int64_t{config.width} * config.shared_experts,
+                                     .width = config.shared_width(),
                                      .activation = activation_,
-                                     .names = config.names});
+                                     .names = config.names,
+                                     .gated = config.gated});
   }
-  builder.NeedScratch(shared_ ? hidden + shared_->scratch_per_row() : 0,
-                      config.experts + 2 * (rule_.top_k + mixed_in_));
+  if (!config.names.shared_gate.empty()) {
+    shared_gate_.emplace(builder,
+                         WeightSpec{.weight = {.parts = {WholePart(prefix + config.names.shared_gate, 1, hidden)}},
+                                    .never_packed = true});
+  }
+  if (config.latent > 0) DeclareLatent(builder, prefix);
+  builder.NeedScratch((shared_ ? hidden + shared_->scratch_per_row() : 0) + 2 * config.latent,
+                      config.experts + 2 * (rule_.top_k + mixed_in_) + (shared_gate_ ? 1 : 0));
+}
+
+void Moe::DeclareLatent(Builder& builder, const std::string& prefix) {
+  const MoeConfig& config = builder.config().moe;
+  const int hidden = builder.config().hidden;
+  into_latent_.emplace(
+      builder, WeightSpec{.weight = {.parts = {WholePart(prefix + config.names.into_latent, config.latent, hidden)}}});
+  latent_share_ = builder.ShareOfWidth(config.latent, /*routed=*/false, "moe_latent_size");
+  const MatrixShard back = ColsPart(prefix + config.names.from_latent, hidden, config.latent, latent_share_);
+  from_latent_.emplace(builder, WeightSpec{.weight = {ShardAxis::kInputs, {back}}});
 }
 
 void Moe::DeclareRouter(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer) {
@@ -53,7 +65,7 @@ void Moe::DeclareRouter(Builder& builder, const std::string& prefix, const MoeLa
 void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
   const MoeConfig& config = builder.config().moe;
   const MoeNames& names = config.names;
-  const int hidden = builder.config().hidden;
+  const int hidden = builder.config().expert_inputs();
   const bool whole = builder.topology().expert_parallel;
   const Range mine = whole ? Range{0, config.width}
                            : builder.ShareOfWidth(config.width, /*routed=*/true,
@@ -74,19 +86,22 @@ void Moe::DeclareExperts(Builder& builder, const std::string& prefix) {
                                .moe_layer = moe_layer_,
                                .experts = config.experts,
                                .shared_experts = mixed_in_,
-                               .interleaved = config.interleaved},
+                               .interleaved = config.interleaved,
+                               .ungated = !config.gated && axis == ShardAxis::kOutputs},
                     .purpose = axis == ShardAxis::kInputs ? Purpose::kOutputProjection : Purpose::kProjection,
                     .bias = config.expert_bias};
     // Where even the released checkpoints hold all experts in one tensor, no trainer has a module for each.
     spec.trainer_may_lack = config.interleaved || !stacked.empty();
-    if (mixed_in_ > 0 && axis == ShardAxis::kOutputs) spec.fused_modules = PathsWithin(prefix + names.shared, {fused});
+    if (mixed_in_ > 0 && spec.weight.parts.size() > 1) spec.fused_modules = PathsWithin(prefix + names.shared, {fused});
     if (!stacked.empty()) spec.weight.fused_parameters.push_back(prefix + stacked);
     for (const std::string& experts : names.experts)
       spec.weight.fused_parameters.push_back(absl::StrCat(prefix, experts, ".", fused));
     return Linear(builder, std::move(spec));
   };
   const MatrixShard inward = RowsPart("", config.width, hidden, mine);
-  gate_up_ = declare(ShardAxis::kOutputs, {named(inward, names.gate), named(inward, names.up)}, "gate_up_proj",
+  std::vector<MatrixShard> gate_up = {named(inward, names.up)};
+  if (config.gated) gate_up.insert(gate_up.begin(), named(inward, names.gate));
+  gate_up_ = declare(ShardAxis::kOutputs, std::move(gate_up), config.gated ? "gate_up_proj" : "up_proj",
                      names.stacked_gate_up);
   down_ = declare(ShardAxis::kInputs, {named(ColsPart("", hidden, config.width, mine), names.down)}, "down_proj",
                   names.stacked_down);
@@ -116,7 +131,15 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
                        .loads = loads ? loads.Rows(moe_layer_, 1).as<int32_t>() : nullptr,
                        .chosen = step.routes.Cols(moe_layer_ * rule_.top_k, rule_.top_k),
                        .routes = routes});
+  if (mixed_in_ > 0) GateShared(step, scratch, x, routes.weights.Cols(rule_.top_k, mixed_in_));
   return routes;
+}
+
+void Moe::GateShared(const Step& step, Scratch scratch, View x, View values) const {
+  if (!shared_gate_) return;
+  const View logits = scratch.Take(x.rows, 1, DType::kF32);
+  shared_gate_->Forward(step, x, logits);
+  step.backend->Gate(logits, values);
 }
 
 void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
@@ -161,9 +184,17 @@ void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
   if (shared_) {
     shared_out = scratch.Take(x.rows, x.cols);
     shared_->ForwardPartial(step, scratch, x, shared_out);
+    GateShared(step, scratch, x, shared_out);
   }
   const auto apply_experts = [&](const Tokens& tokens, View results) { ApplyExperts(step, tokens, results); };
-  step.exchange->Run(step.peers, {x, routes, step.adapters}, apply_experts, shared_out, out);
+  if (!into_latent_) return step.exchange->Run(step.peers, {x, routes, step.adapters}, apply_experts, shared_out, out);
+
+  const View latent = into_latent_->Forward(step, scratch, x);
+  const View routed = scratch.Take(x.rows, latent.cols);
+  step.exchange->Run(step.peers, {latent, routes, step.adapters}, apply_experts, {}, routed);
+  from_latent_->Forward(step, routed.Cols(latent_share_.begin, latent_share_.size), out);
+  step.backend->Add(shared_out, out);
+  step.group->Sum(out);
 }
 
 }  // namespace moiety

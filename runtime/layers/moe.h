@@ -20,6 +20,9 @@ class Moe final : public Sublayer {
  private:
   void DeclareRouter(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer);
   void DeclareExperts(Builder& builder, const std::string& prefix);
+  void DeclareLatent(Builder& builder, const std::string& prefix);
+  // Multiplies each row of `values` by the shared MLP's gate, if it has one.
+  void GateShared(const Step& step, Scratch scratch, View x, View values) const;
   Routes Route(const Step& step, Scratch& scratch, View x) const;
   void ApplyExperts(const Step& step, const Tokens& tokens, View out) const;
 
@@ -37,6 +40,10 @@ class Moe final : public Sublayer {
   Linear gate_up_;
   Linear down_;
   std::optional<Mlp> shared_;
+  std::optional<Linear> shared_gate_;
+  std::optional<Linear> into_latent_;  // Both or neither.
+  std::optional<Linear> from_latent_;
+  Range latent_share_;  // The inputs of `from_latent_` that this rank multiplies.
 };
 
 }  // namespace moiety

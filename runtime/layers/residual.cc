@@ -36,6 +36,7 @@ int64_t ResidualShape::ScratchBytes(ScratchNeed sublayers, int64_t rows, DType a
 
 ResidualNorm::ResidualNorm(Builder& builder, const std::string& prefix, const std::string& norm, Before before)
     : eps_(builder.config().eps),
+      norm_offset_(builder.config().norm_offset),
       update_scale_(builder.config().residual_scale),
       before_(before),
       norm_(&builder.DeclareNorm(prefix + norm, builder.config().hidden)) {
@@ -64,7 +65,8 @@ void ResidualNorm::Forward(const Step& step, Residual& residual) const {
                                .x_scale = started ? update_scale_ : 1,
                                .weight = norm_->weight.values,
                                .eps = eps_,
-                               .out = residual.normed});
+                               .out = residual.normed,
+                               .weight_offset = norm_offset_});
   }
   step.backend->MixStreams({.update = residual.update,
                             .streams = residual.state,

@@ -48,6 +48,7 @@ class ResidualNorm {
 
  private:
   float eps_;
+  float norm_offset_;
   float update_scale_;
   Before before_;
   const Storage* norm_;

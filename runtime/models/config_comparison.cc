@@ -25,6 +25,7 @@ constexpr const char* kKeysWithoutEffect[] = {"max_position_embeddings",
                                               "eos_token_id",
                                               "hidden_act",
                                               "num_nextn_predict_layers",
+                                              "mtp_num_hidden_layers",
                                               "transformers_weights",
                                               "model_type",
                                               "media_placeholder_token_id",
@@ -68,7 +69,7 @@ StatusOr<Computation> ReadComputation(const Json& json, const Json& stored) {
 }
 
 StatusOr<Computation> ReadPushed(std::string_view text, const Json& stored, const Json& effective) {
-  ASSIGN_OR_RETURN(Json pushed, ParseJson(text));
+  ASSIGN_OR_RETURN(Json pushed, ParseConfig(std::string(text)));
   if (!pushed.is_object()) return Invalid("it is not a JSON object");
   // An override of model_type says that the checkpoint's name for its family is an alias.
   if (pushed["model_type"] == stored.value("model_type", Json())) pushed["model_type"] = effective["model_type"];

@@ -1,6 +1,7 @@
 #include "runtime/models/config_reader.h"
 
 #include <absl/strings/str_join.h>
+#include <re2/re2.h>
 
 #include <algorithm>
 #include <cfloat>
@@ -20,6 +21,11 @@ bool IsCount(const Json& value, int least) {
 std::string AsText(const Json& value) { return value.dump(-1, ' ', /*ensure_ascii=*/true); }
 
 }  // namespace
+
+StatusOr<Json> ParseConfig(std::string text) {
+  RE2::GlobalReplace(&text, R"((_limit"\s*:\s*\[[-+.\deE\s]*,\s*)Infinity)", R"(\1{"__float__": "Infinity"})");
+  return ParseJson(text);
+}
 
 const Json* ConfigReader::Find(const std::string& key) const {
   findings_.asked.insert(path_ + key);
@@ -49,6 +55,10 @@ bool ConfigReader::Overridden(const std::string& key) const {
 }
 
 bool ConfigReader::IsNull(const std::string& key) const { return object_.contains(key) && !Has(key); }
+
+bool ConfigReader::Equals(const std::string& key, const char* json) const {
+  return Has(key) && *Find(key) == Json::parse(json);
+}
 
 void ConfigReader::Require(bool holds, const std::string& key, const std::string& rule) {
   if (holds) return;

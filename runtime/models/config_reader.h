@@ -17,6 +17,10 @@ namespace moiety {
 // The section in which a multimodal model's config holds that of its text model.
 inline constexpr char kTextConfig[] = "text_config";
 
+// Parses the text of a config.json. Python writes a bare Infinity, which is not JSON, into Mamba-2's limits on the time
+// step. That becomes {"__float__": "Infinity"}, as transformers 5 spells it.
+StatusOr<nlohmann::json> ParseConfig(std::string text);
+
 // What a reader and the readers of its sections have found.
 struct ConfigFindings {
   struct Value {
@@ -44,6 +48,8 @@ class ConfigReader {
   // A key whose value is null counts as absent, except in IsNull and Flag.
   bool Has(const std::string& key) const;
   bool IsNull(const std::string& key) const;
+  // Whether the key's value equals that of the JSON text.
+  bool Equals(const std::string& key, const char* json) const;
   // Returns whichever of two spellings of a key is present, or `key` if neither is. If both are, they must agree.
   std::string Either(const std::string& key, const std::string& other);
 

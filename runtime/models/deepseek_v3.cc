@@ -5,17 +5,20 @@
 
 namespace moiety {
 
+void ReadDeepseekV3Router(ConfigReader& reader, int groups, int top_groups, MoeConfig& moe) {
+  reader.OneOf("scoring_func", {"sigmoid"});
+  reader.OneOf("topk_method", {"noaux_tc"});
+  moe.correction_bias = true;
+  moe.rule.score = RouterScore::kSigmoid;
+  moe.rule.normalize = reader.Flag("norm_topk_prob", true);
+  ReadExpertGroups(reader, groups, top_groups, moe);
+}
+
 void ReadDeepseekV3Experts(ConfigReader& reader, const DeepseekV3Defaults& defaults, ModelConfig& config) {
   ReadDeepseekExperts(
       reader, {.shared_experts = 1, .dense_layers = defaults.dense_layers, .routed_scale = defaults.routed_scale},
       config);
-  reader.OneOf("scoring_func", {"sigmoid"});
-  reader.OneOf("topk_method", {"noaux_tc"});
-  MoeConfig& moe = config.moe;
-  moe.correction_bias = true;
-  moe.rule.score = RouterScore::kSigmoid;
-  moe.rule.normalize = reader.Flag("norm_topk_prob", true);
-  ReadExpertGroups(reader, defaults.groups, defaults.top_groups, moe);
+  ReadDeepseekV3Router(reader, defaults.groups, defaults.top_groups, config.moe);
 }
 
 void ReadMlpLayerTypes(ConfigReader& reader, ModelConfig& config) {

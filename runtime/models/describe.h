@@ -15,6 +15,7 @@ struct ModelDescription {
   int layers = 0;
   DType weight_dtype = DType::kBF16;
   int64_t cache_bytes_per_token = 0;      // Summed over the KV caches that have no window.
+  int64_t state_bytes = 0;                // Of one recurrent state of all layers.
   std::unique_ptr<ParameterTable> table;  // Not allocated, so its regions have no memory.
 };
 

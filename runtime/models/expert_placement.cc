@@ -9,6 +9,11 @@ constexpr int kMostRedundantExperts = 4096;
 
 Status CheckPlacementFlags(const EngineOptions& options, const ModelConfig& config, const Topology& topology,
                            bool has_experts) {
+  if (options.mix_placement && has_experts && config.moe.unsliced_shared_width > 0) {
+    return Invalid("--mix-placement needs shared experts of the routed experts' shape, but this ", config.model_type,
+                   config.moe.latent > 0 ? " routes a latent, while its shared MLP reads the hidden state"
+                                         : " has a shared MLP whose width is no multiple of theirs");
+  }
   if (options.mix_placement && (!has_experts || config.moe.shared_experts == 0)) {
     return Invalid("--mix-placement needs a model with shared experts, and this ", config.model_type, " has none");
   }

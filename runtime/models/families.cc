@@ -1,17 +1,9 @@
 #include "runtime/models/families.h"
 
-#include <algorithm>
 #include <map>
-#include <string_view>
 #include <vector>
 
 namespace moiety {
-namespace {
-
-constexpr std::string_view kRecurrentFamilies[] = {"kimi_linear",      "nemotron_h",   "qwen3_5",   "qwen3_5_moe",
-                                                   "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"};
-
-}  // namespace
 
 ModelConfig ReadModelConfig(ConfigReader& reader) {
   const std::map<std::string, ModelConfig (*)(ConfigReader&)> families = {{"deepseek_v2", ReadDeepseekV2},
@@ -29,16 +21,20 @@ ModelConfig ReadModelConfig(ConfigReader& reader) {
                                                                           {"minimax_m2", ReadMinimaxM2},
                                                                           {"mistral", ReadMistral},
                                                                           {"mixtral", ReadMixtral},
+                                                                          {"nemotron_h", ReadNemotronH},
                                                                           {"olmoe", ReadOlmoe},
                                                                           {"qwen2", ReadQwen2},
                                                                           {"qwen3", ReadQwen3},
-                                                                          {"qwen3_moe", ReadQwen3Moe}};
+                                                                          {"qwen3_5", ReadQwen35},
+                                                                          {"qwen3_5_moe", ReadQwen35Moe},
+                                                                          {"qwen3_5_moe_text", ReadQwen35MoeText},
+                                                                          {"qwen3_5_text", ReadQwen35Text},
+                                                                          {"qwen3_moe", ReadQwen3Moe},
+                                                                          {"qwen3_next", ReadQwen3Next}};
   std::vector<std::string> names;
   names.reserve(families.size());
   for (const auto& family : families) names.push_back(family.first);
   reader.Require(reader.Has("model_type"), "model_type", "it must name the model's family");
-  reader.Require(std::ranges::count(kRecurrentFamilies, reader.Text("model_type", "")) == 0, "model_type",
-                 "its layers keep a recurrent state, which is not supported");
   const std::string type = reader.OneOf("model_type", names);
   if (!families.contains(type)) return {};
   ModelConfig config = families.at(type)(reader);

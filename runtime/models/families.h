@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "runtime/layers/config.h"
 #include "runtime/models/config_reader.h"
@@ -27,10 +28,16 @@ ModelConfig ReadLlama(ConfigReader& reader);
 ModelConfig ReadMinimaxM2(ConfigReader& reader);
 ModelConfig ReadMistral(ConfigReader& reader);
 ModelConfig ReadMixtral(ConfigReader& reader);
+ModelConfig ReadNemotronH(ConfigReader& reader);
 ModelConfig ReadOlmoe(ConfigReader& reader);
 ModelConfig ReadQwen2(ConfigReader& reader);
 ModelConfig ReadQwen3(ConfigReader& reader);
+ModelConfig ReadQwen35(ConfigReader& reader);
+ModelConfig ReadQwen35Moe(ConfigReader& reader);
+ModelConfig ReadQwen35MoeText(ConfigReader& reader);
+ModelConfig ReadQwen35Text(ConfigReader& reader);
 ModelConfig ReadQwen3Moe(ConfigReader& reader);
+ModelConfig ReadQwen3Next(ConfigReader& reader);
 
 // Parts that any family may use, in common.cc.
 
@@ -39,7 +46,12 @@ inline constexpr double kUsualRopeTheta = 1e4;
 inline constexpr int kWidestHead = 4096;
 
 // Reads the model-wide sizes, and makes one LayerConfig for each layer, for the family to fill in.
-ModelConfig ReadBasics(ConfigReader& reader, double default_eps = kUsualEps);
+ModelConfig ReadBasics(ConfigReader& reader, double default_eps = kUsualEps, const char* eps_key = "rms_norm_eps",
+                       std::optional<int> default_layers = {});
+// Returns the section of a multimodal wrapper that describes its text model.
+ConfigReader ReadTextSection(ConfigReader& wrapper);
+// Applies the keys of the wrapper that bear on the text model, which was read from `text`.
+void ReadWrapperKeys(ConfigReader& wrapper, ConfigReader& text, bool tied_by_default, ModelConfig& config);
 bool IsStoredInBf16(ConfigReader& reader);
 // Refuses a matrix with so many rows or columns that counts of bytes could overflow. The message blames `key`.
 void LimitWidth(ConfigReader& reader, const std::string& key, int64_t width);
@@ -49,11 +61,24 @@ struct GqaDefaults {
   int head_dim = 0;                     // 0 stands for hidden_size / num_attention_heads.
   int kv_heads = 0;                     // 0 stands for num_attention_heads.
   std::optional<double> rotary_factor;  // See ReadRope.
+  bool rotary = true;
 };
 GqaConfig ReadGqa(ConfigReader& reader, const ModelConfig& config, const GqaDefaults& defaults);
 MlpConfig ReadMlp(ConfigReader& reader);
 // Reads the number and the width of the experts from these keys. The router is a softmax until the family changes it.
 MoeConfig ReadExperts(ConfigReader& reader, const std::string& count_key, const std::string& width_key);
+// Gives the experts a shared MLP, as wide as `key` says.
+void ReadSharedMlp(ConfigReader& reader, const std::string& key, MoeConfig& moe);
+// A family's keys for the fields of RecurrentSizes, each with its default.
+struct RecurrentKeys {
+  using Key = std::pair<std::string, int>;
+  Key key_heads;
+  Key value_heads;
+  Key key_dim;
+  Key value_dim;
+  Key taps;
+};
+RecurrentSizes ReadRecurrentSizes(ConfigReader& reader, const RecurrentKeys& keys);
 // Makes all layers alike.
 void SetEveryLayer(ModelConfig& config, const LayerConfig& layer);
 
@@ -66,6 +91,9 @@ MoeNames MixtralNames();
 int ReadQwenWindow(ConfigReader& reader);
 // Gives every layer this attention and a dense MLP. Those that slide get the window.
 void ReadQwenDenseLayers(ConfigReader& reader, GqaConfig attention, ModelConfig& config);
+
+// Gives a dense MLP to the layers that decoder_sparse_step and mlp_only_layers leave without experts. In qwen3.cc.
+void ReadQwenSparseLayers(ConfigReader& reader, ModelConfig& config);
 
 // Rotary embeddings, in rope.cc.
 
@@ -103,7 +131,9 @@ struct DeepseekV3Defaults {
   int dense_layers = 3;
   double routed_scale = 2.5;
 };
-// ReadDeepseekExperts, with sigmoid routing by expert groups and a correction bias.
+// Sigmoid routing by expert groups, with a correction bias.
+void ReadDeepseekV3Router(ConfigReader& reader, int groups, int top_groups, MoeConfig& moe);
+// ReadDeepseekExperts, with that router.
 void ReadDeepseekV3Experts(ConfigReader& reader, const DeepseekV3Defaults& defaults, ModelConfig& config);
 // Makes each layer dense or sparse as mlp_layer_types says, if the config has that list.
 void ReadMlpLayerTypes(ConfigReader& reader, ModelConfig& config);

@@ -24,20 +24,12 @@ void NameAsReleased(ModelConfig& config) {
 }  // namespace
 
 ModelConfig ReadKimiK25(ConfigReader& reader) {
-  reader.Require(reader.Has(kTextConfig), kTextConfig, "it must hold the config of the text model");
-  ConfigReader text = reader.Section(kTextConfig);
+  ConfigReader text = ReadTextSection(reader);
   text.OneOf("model_type", {"deepseek_v3", "kimi_k2"});
   ModelConfig config = ReadLikeDeepseekV3(text, {});
   NameAsReleased(config);
   config.draft = ReadDeepseekV3Draft(text, config);
-
-  // The head belongs to the wrapper, so the wrapper's key decides. transformers' default for it is true.
-  text.Require(!text.Overridden("tie_word_embeddings"), "tie_word_embeddings",
-               "only the key outside text_config counts");
-  config.tied_embeddings = reader.Flag("tie_word_embeddings", true);
-  config.stored_in_bf16 |= IsStoredInBf16(reader);
-  if (config.eos_token_ids.empty() || reader.Overridden("eos_token_id"))
-    config.eos_token_ids = reader.Numbers("eos_token_id");
+  ReadWrapperKeys(reader, text, /*tied_by_default=*/true, config);
   config.vision = {.prefixes = {"vision_tower.", "mm_projector."},
                    .placeholder_token_ids = {reader.Count("media_placeholder_token_id", kImageToken, 0),
                                              reader.Count("image_token_id", kImageToken, 0),

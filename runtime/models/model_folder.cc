@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <set>
 
+#include "core/files.h"
 #include "core/json.h"
 #include "core/text.h"
 #include "runtime/models/families.h"
@@ -15,12 +16,6 @@ namespace {
 bool Exists(const std::string& path) {
   std::error_code ignored;
   return std::filesystem::exists(path, ignored);
-}
-
-StatusOr<Json> ReadObject(const std::string& path) {
-  ASSIGN_OR_RETURN(Json json, ReadJsonFile(path));
-  if (!json.is_object()) return Invalid(path, " is not a JSON object");
-  return json;
 }
 
 // transformers applies an adapter that lies in the model's folder, so the folder's owner expects the adapted model.
@@ -91,7 +86,7 @@ Status RefuseUnreadOverrides(const Json& stored, const Json& effective, const st
 Status AddGenerationStops(const std::string& folder, std::vector<int32_t>& eos_token_ids) {
   const std::string path = folder + "/generation_config.json";
   if (!Exists(path)) return OkStatus();
-  ASSIGN_OR_RETURN(const Json json, ReadObject(path));
+  ASSIGN_OR_RETURN(const Json json, ReadConfigFile(path));
   ConfigFindings findings;
   for (const int32_t token : ConfigReader(json, findings).Numbers("eos_token_id")) {
     if (std::ranges::count(eos_token_ids, token) == 0) eos_token_ids.push_back(token);
@@ -101,6 +96,14 @@ Status AddGenerationStops(const std::string& folder, std::vector<int32_t>& eos_t
 
 }  // namespace
 
+StatusOr<Json> ReadConfigFile(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadFile(path));
+  StatusOr<Json> json = ParseConfig(std::move(text));
+  RETURN_IF_ERROR(WithContext(json.status(), path));
+  if (!json->is_object()) return Invalid(path, " is not a JSON object");
+  return json;
+}
+
 StatusOr<ModelFolder> ReadModelFolder(const EngineOptions& options) {
   RETURN_IF_ERROR(RefuseForeignFiles(options.model));
   if (std::error_code ignored; !std::filesystem::is_directory(options.model, ignored)) {
@@ -109,7 +112,7 @@ StatusOr<ModelFolder> ReadModelFolder(const EngineOptions& options) {
   }
   RETURN_IF_ERROR(RefuseUnservedAdapter(options));
   const std::string path = options.model + "/config.json";
-  ASSIGN_OR_RETURN(const Json stored, ReadObject(path));
+  ASSIGN_OR_RETURN(const Json stored, ReadConfigFile(path));
   ASSIGN_OR_RETURN(const Json effective, WithOverrides(stored, options.hf_overrides));
 
   ModelFolder folder{.served = {stored.dump(), effective.dump()}};

@@ -55,21 +55,12 @@ void ApplyLlama3(ConfigReader& section, const Scaling& scaling, RopeConfig& rope
 
 // An unknown key might change the result, so it is refused rather than ignored.
 void RefuseUnknownKeys(ConfigReader& section) {
-  static constexpr std::string_view kKnown[] = {"type",
-                                                "rope_type",
-                                                "rope_theta",
-                                                "factor",
-                                                "original_max_position_embeddings",
-                                                "partial_rotary_factor",
-                                                "beta_fast",
-                                                "beta_slow",
-                                                "truncate",
-                                                "attention_factor",
-                                                "mscale",
-                                                "mscale_all_dim",
-                                                "apply_yarn_scaling",
-                                                "low_freq_factor",
-                                                "high_freq_factor"};
+  static constexpr std::string_view kKnown[] = {
+      "type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor",
+      "beta_fast", "beta_slow", "truncate", "attention_factor", "mscale", "mscale_all_dim", "apply_yarn_scaling",
+      "low_freq_factor", "high_freq_factor",
+      // These choose among the three axes of a position, which are equal for text.
+      "mrope_section", "mrope_interleaved"};
   for (const std::string& key : section.Keys())
     section.Require(std::ranges::count(kKnown, key) > 0, key, "that key is not supported");
 }

@@ -65,8 +65,9 @@ struct EngineOptions {
 // The pages of the caches that have one window and one page size. A page has its place in each of those caches.
 struct PoolShape {
   int page_tokens = 0;
-  int window = 0;  // In tokens; 0 is none.
-  int pages = 0;   // Per group.
+  int window = 0;          // In tokens; 0 is none.
+  int pages = 0;           // Per group.
+  bool recurrent = false;  // Each page is one recurrent state.
 };
 
 // The same on every rank.

@@ -136,14 +136,25 @@ std::vector<Region> ParameterTable::Regions(int index, int expert) const {
   const Storage& storage = *parameter.storage;
   const Weight& weight = storage.weight;
   std::vector<Region> regions;
-  const auto append = [&](int64_t matrix, Range rows, Range cols, bool primary) {
-    const int64_t row = matrix * weight.out() + parameter.storage_row;
-    const Region region{rows, cols, weight.values.Rows(row, rows.size).Cols(parameter.storage_col, cols.size), primary};
+  // `down` and `across` count from the parameter's place in the storage's first matrix.
+  const auto append = [&](int64_t down, int64_t across, Range rows, Range cols, bool primary) {
+    const int64_t row = parameter.storage_row + down;
+    const View live = weight.values.Rows(row, rows.size).Cols(parameter.storage_col + across, cols.size);
+    const Region region{rows, cols, live, primary};
     if (scales) return AppendScaleRegions(parameter, region, row, regions);
     regions.push_back(region);
   };
   if (storage.moe_layer < 0) {
-    append(0, parameter.rows, parameter.cols, parameter.primary);
+    if (parameter.bands.empty()) append(0, 0, parameter.rows, parameter.cols, parameter.primary);
+    int64_t before = 0;
+    for (const Range band : parameter.bands) {
+      if (parameter.shape.size() == 1) {
+        append(0, before, parameter.rows, band, parameter.primary);
+      } else {
+        append(before, 0, band, parameter.cols, parameter.primary);
+      }
+      before += band.size;
+    }
     return regions;
   }
 
@@ -159,7 +170,7 @@ std::vector<Region> ParameterTable::Regions(int index, int expert) const {
     Range cols = parameter.cols;
     if (slice > 0 && parameter.sliced_by_rows) rows.begin += slice * (parameter.total_rows() / parameter.slices);
     if (slice > 0 && !parameter.sliced_by_rows) cols.begin += slice * (parameter.total_cols() / parameter.slices);
-    append(local, rows, cols, parameter.primary && first_replica);
+    append(local * weight.out(), 0, rows, cols, parameter.primary && first_replica);
   }
   return regions;
 }

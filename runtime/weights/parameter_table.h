@@ -46,7 +46,8 @@ enum class Purpose : uint8_t {
   kVector,  // Any other vector, such as a bias or the attention sinks.
 };
 
-// One tensor of the checkpoint, or one for each routed expert. A vector counts as a matrix of one row.
+// One tensor of the checkpoint, or one for each routed expert. A vector counts as a matrix of one row, and a
+// convolution's [channels, 1, taps] as a row for each channel.
 struct Parameter {
   std::string name;        // As released; "{e}" stands for an expert's logical id.
   std::string fused_name;  // For messages, the name of a tensor that holds it for all experts.
@@ -69,11 +70,13 @@ struct Parameter {
   bool power_of_two = false;  // When the engine quantises this matrix, its scales must be powers of two.
   int block_rows = 1;         // Of a packed matrix and its scales: how many rows share a scale in the checkpoint.
   int limit = 0;
+  // If not empty, this rank's shard is these ranges of rows, or of a vector's columns, stored one after the other.
+  std::vector<Range> bands;
 
   WeightFormat format() const { return storage->weight.format(); }
   // The type in device memory.
   DType dtype() const { return (role == Role::kScales ? storage->weight.scales : storage->weight.values).dtype; }
-  int64_t total_rows() const { return shape.size() == 2 ? shape[0] : 1; }
+  int64_t total_rows() const { return shape.size() > 1 ? shape[0] : 1; }
   int64_t total_cols() const { return shape.back(); }
   // The name with "{e}" filled in.
   std::string NameOf(int expert) const;

@@ -10,11 +10,14 @@ namespace moiety {
 CacheMemory::CacheMemory(std::vector<CacheSpec> specs, DType activation_dtype, EngineLimits& limits)
     : specs_(std::move(specs)), activation_dtype_(activation_dtype) {
   std::vector<PoolShape> pools = {{kPageSize, 0, 1}};
-  for (const CacheSpec& spec : specs_) {
+  for (CacheSpec& spec : specs_) {
+    if (spec.state) spec.state->drafts = limits.draft_tokens;
     MOIETY_CHECK(spec.page_tokens() % kPageSize == 0, "a cache has pages of ", spec.page_tokens(), " tokens");
-    const PoolShape shape = {spec.page_tokens(), spec.window < limits.max_model_len ? spec.window : 0, 1};
+    const bool slides = spec.state || spec.window < limits.max_model_len;
+    const PoolShape shape = {spec.page_tokens(), slides ? spec.window : 0, 1, spec.state.has_value()};
     auto pool = std::ranges::find_if(pools, [&shape](const PoolShape& other) {
-      return other.page_tokens == shape.page_tokens && other.window == shape.window;
+      return other.page_tokens == shape.page_tokens && other.window == shape.window &&
+             other.recurrent == shape.recurrent;
     });
     if (pool == pools.end()) pool = pools.insert(pool, shape);
     pool_of_.push_back(static_cast<int>(pool - pools.begin()));
@@ -41,8 +44,9 @@ Status CacheMemory::Allocate(const std::vector<PoolShape>& pools, Device& device
     const CacheSpec& spec = specs_[cache];
     CacheView& view = views_[cache];
     view.page_table = TableOf(pool_of_[cache]);
+    view.drafts = spec.state ? spec.state->drafts : 0;
     memory_.Plan(view.entries, spec.dtype.value_or(activation_dtype_),
-                 int64_t{pools[pool_of_[cache]].pages} * spec.entries_per_page, spec.width);
+                 int64_t{pools[pool_of_[cache]].pages} * spec.entries_per_page, spec.EntryWidth(activation_dtype_));
     bytes_ += view.entries.bytes();
   }
   return memory_.Allocate(device, MemoryTag::kKvCache);

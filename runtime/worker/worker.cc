@@ -72,6 +72,11 @@ class RankWorker final : public Worker {
     traffic_ = {};
     LogInfo("KV cache: ", int64_t{limits_.pages} * kPageSize, " tokens, ", BytesText(caches_->bytes()),
             " on each rank");
+    for (const PoolShape& pool : limits_.more_pools) {
+      if (!pool.recurrent) continue;
+      LogInfo("That includes ", pool.pages, " recurrent states, enough for ",
+              std::min(pool.pages / kStatesToRun, limits_.max_num_seqs), " samples at once");
+    }
     return world_.Agree(device().Synchronize());
   }
 
@@ -163,7 +168,7 @@ class RankWorker final : public Worker {
       constexpr ExchangeKind kKinds[] = {ExchangeKind::kAuto, ExchangeKind::kAllGather, ExchangeKind::kAllToAll};
       const ExchangeOptions exchange{.kind = kKinds[static_cast<int>(options_.expert_exchange)],
                                      .max_rows = limits_.max_num_batched_tokens,
-                                     .hidden = model_.config.hidden,
+                                     .hidden = model_.config.expert_inputs(),
                                      .routes_per_row = limits_.top_k + placement.experts - model_.config.moe.experts,
                                      .slots_per_rank = placement.slots_per_rank(),
                                      .ordered = options_.deterministic,

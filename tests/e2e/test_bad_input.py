@@ -98,7 +98,7 @@ def test_a_bad_shard_is_named(model, damage):
         ("gpt_oss", {"swiglu_limit": 10}, "swiglu_limit"),
         ("gpt_oss", {"rope_scaling": None}, "rope_scaling"),
         ("gpt_oss", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
-        ("llama", {"model_type": "qwen3_5_moe"}, "recurrent state"),
+        ("llama", {"model_type": "kimi_linear"}, "model_type"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("glm4_moe", {"partial_rotary_factor": 0.2}, "an even number"),

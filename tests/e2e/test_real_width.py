@@ -25,6 +25,12 @@ CASES = {
     "Qwen2.5-7B": ("Qwen2.5-7B", None, ["single"]),
     "GLM-4.5-Air-fp8": ("GLM-4.5-Air", dict(scales="rows"), ["single"]),
     "GLM-4.7-Flash": ("GLM-4.7-Flash", None, ["single"]),
+    "Mistral-7B": ("Mistral-7B", None, ["single"]),
+    "MiniMax-M2-fp8": ("MiniMax-M2", dict(scales="float32"), ["single"]),
+    "Kimi-K2": ("Kimi-K2", None, ["single"]),
+    "Qwen3.5-35B-A3B": ("Qwen3.5-35B-A3B", None, ["single", "tp2"]),
+    "Qwen3-Next-fp8": ("Qwen3-Next", dict(scales="float32"), ["single"]),
+    "Nemotron-3-Nano": ("Nemotron-3-Nano", None, ["single"]),
 }
 
 

@@ -33,6 +33,8 @@ PUBLISHED = {
         ("GLM-4.5-Air", ["--ranks", 4]),
         ("GLM-4.7-FP8", ["--ranks", 8, "--mix-placement", *DRAFTS]),
         ("GLM-4.7-Flash", ["--ranks", 4, *DRAFTS]),
+        ("Qwen3-Next-80B-FP8", ["--ranks", 4, "--mix-placement", *DRAFTS]),
+        ("Nemotron-3-Ultra", ["--ranks", 8]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -58,6 +60,7 @@ def test_every_tensor_has_its_place(name, flags, tmp_path):
         ("Mistral-7B-v0.3", 8, []),
         ("MiniMax-M2.7", 8, []),
         ("Kimi-K2", 16, []),
+        ("Nemotron-3-Nano", 2, []),
         ("Kimi-K2.5-BF16", 32, ["mm_projector.*", "vision_tower.*"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -68,6 +71,17 @@ def test_releases_without_a_draft_head_skip_only_their_vision_tower(name, ranks,
     (tmp_path / "model.safetensors").unlink()
     assert status == 0, output
     assert sorted(set(re.findall(r"skipped: ([^ ,]+)", output))) == skipped
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("Qwen3.5-122B", 8), ("Qwen3.5-122B-FP8", 2)])
+def test_qwen3_5_skips_only_its_vision_tower_and_has_a_state_of_147_mib(name, ranks, tmp_path):
+    write_hollow_checkpoint(tmp_path, RELEASES[name])
+    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", ranks, "--json", *DRAFTS)
+    (tmp_path / "model.safetensors").unlink()
+    assert status == 0, output
+    report = json.loads(output)
+    assert [t["name"] for t in report["tensors"] if t["use"] == "skipped"] == ["model.visual.patch_embed.proj.weight"]
+    assert sum(rank["state_bytes"] for rank in report["ranks"]) == pytest.approx(147 * 2**20, rel=0.05)
 
 
 @pytest.mark.parametrize(

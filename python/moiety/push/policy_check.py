@@ -151,7 +151,8 @@ def config_fields(config: Any) -> dict[str, Any]:
 
 
 def _config_json(model: Any) -> str | None:
-    """The config of a transformers model. Releases differ in the epsilon of latent attention, so that is added."""
+    """The config of a transformers model. Releases differ in the epsilon of latent attention and in the limits of
+    Mamba's time step, so those are taken from its modules."""
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return None
     config = config_fields(model.config)
@@ -159,6 +160,9 @@ def _config_json(model: Any) -> str | None:
     text_config = config.get("text_config") or config
     if "kv_lora_rank" in text_config and (epsilon := getattr(next(norms, None), "variance_epsilon", None)):
         text_config["latent_norm_eps"] = epsilon
+    if "time_step_limit" in text_config:
+        limits = {tuple(layer.time_step_limit) for layer in model.modules() if hasattr(layer, "time_step_limit")}
+        text_config["time_step_limit"] = max(limits, default=text_config["time_step_limit"])
     return json.dumps(config)
 
 

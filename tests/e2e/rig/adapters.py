@@ -6,6 +6,7 @@ from unittest import mock
 
 import peft
 import torch
+from peft.tuners import tuners_utils
 from peft.utils import transformers_weight_conversion
 
 from rig.cache import cached_folder
@@ -19,9 +20,16 @@ _MODULES = {
     "embedding": r".*\.embed_tokens",
     "head": r"lm_head",
 }
+# What the families with recurrent state add to those.
+_HYBRID_MODULES = {
+    "attention": r".*\.(linear_attn\.\w+_proj\w*|mixer\.(q|k|v|o|in|out)_proj)",
+    "mlp": r".*\.(shared_expert\.\w+_proj|shared_expert_gate|mixer\.(up|down)_proj)",
+    "experts": r".*\.fc\d_latent_proj",
+    "embedding": r"model\.embeddings",
+}
 _PARAMETERS = {
     "attention": r".*\.(self_attn\.o_a_proj\.weight)",  # PEFT cannot wrap this grouped product, only its weight.
-    "experts": r".*\.(\w+\.experts\.(?:gate_up|down)_proj)",
+    "experts": r".*\.(\w+\.experts\.(?:gate_up|up|down)_proj)",
     "router": r".*\.(\w+\.(?:gate|router)\.weight)",
 }
 
@@ -43,14 +51,14 @@ def random_adapter(model, targets=("attention", "mlp", "experts"), *, rank=8, se
 def random_peft_model(base, targets=("attention", "mlp", "experts"), *, rank=8, seed=0, **lora_config):
     """The same in memory. It wraps and changes the transformers model `base`."""
     assert set(targets) <= _MODULES.keys() | _PARAMETERS.keys(), targets
-    paths = [path for path, _ in base.named_modules()]
-    wanted = [_MODULES[target] for target in targets if target in _MODULES]
+    paths = [path for path, module in base.named_modules() if not isinstance(module, torch.nn.Identity)]
+    wanted = [known[target] for target in targets for known in (_MODULES, _HYBRID_MODULES) if target in known]
     modules = "|".join(pattern for pattern in wanted if any(re.fullmatch(pattern, path) for path in paths))
     patterns = [_PARAMETERS[target] for target in targets if target in _PARAMETERS]
     parameters = {m[1] for name, _ in base.named_parameters() for p in patterns if (m := re.fullmatch(p, name))}
     fields = dict(r=rank, lora_alpha=2 * rank, target_modules=modules or [], target_parameters=sorted(parameters))
     config = peft.LoraConfig(**fields | lora_config)
-    with _targets_as_written(config):
+    with _targets_as_written(config), _any_mamba_target():
         adapted = peft.get_peft_model(base, config)
     _randomise(adapted, rank, seed)
     return adapted.eval()
@@ -58,7 +66,7 @@ def random_peft_model(base, targets=("attention", "mlp", "experts"), *, rank=8, 
 
 def load_adapter(base, folder):
     """PEFT's model of the adapter in `folder`. It wraps and changes `base`, and keeps its dtype."""
-    with _targets_as_written(peft.PeftConfig.from_pretrained(folder)):
+    with _targets_as_written(peft.PeftConfig.from_pretrained(folder)), _any_mamba_target():
         return peft.PeftModel.from_pretrained(base, folder, autocast_adapter_dtype=False).eval()
 
 
@@ -70,6 +78,11 @@ def _targets_as_written(config):
     if not isinstance(config.target_modules, str) or config.target_modules == "all-linear":
         return contextlib.nullcontext()
     return mock.patch.object(transformers_weight_conversion, "_convert_peft_config_moe")
+
+
+def _any_mamba_target():
+    """PEFT refuses Mamba's `out_proj`, which a fused kernel may bypass in training. Other trainers adapt it."""
+    return mock.patch.object(tuners_utils, "_check_lora_target_modules_mamba")
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ tells which drafts equal the tokens that followed.
 
 import functools
 import json
+import re
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from rig.cache import cached_folder
 from rig.models import load_model, tiny_model
 from rig.oracle import processed, reference
 from rig.quantised import load_tensors, save_checkpoint
+
+# What makes the text models' definitions those of their wrappers.
+_QWEN_BLOCK = dict(qwen3_5={}, qwen3_5_moe=dict(attention_bias=False, shared_expert_intermediate_size=32))
 
 
 def _block(name, seed, **sizes):
@@ -46,6 +50,38 @@ def drafting_model(name, seed=0, **sizes):
     return cached_folder(f"{name}-drafting", [trunk.name, block.name], build)
 
 
+def _qwen_block(name):
+    """The layer and last norm of Qwen3.5's head, as a text model of one layer."""
+    return tiny_model(
+        f"{name}_text", seed=100, **_QWEN_BLOCK[name], num_hidden_layers=1, layer_types=["full_attention"]
+    )
+
+
+def qwen_drafting_model(name):
+    """`tiny_model(name)` with a head in the released layout, for Qwen3.5's two wrappers."""
+    trunk, block = tiny_model(name), _qwen_block(name)
+
+    def build(folder):
+        config = json.loads((trunk / "config.json").read_text())
+        hidden = config["text_config"]["hidden_size"]
+        normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        own = {re.sub(r"^model\.(language_model\.)?", "", key): each for key, each in load_tensors(block).items()}
+        head = {key: tensor for key, tensor in own.items() if key.startswith(("layers.", "norm."))}
+        for side in ("embedding", "hidden"):
+            head[f"pre_fc_norm_{side}.weight"] = 0.2 * normal(hidden).bfloat16()
+        head["fc.weight"] = (normal(hidden, 2 * hidden) * (2 * hidden) ** -0.5).bfloat16()
+        save_checkpoint(folder, load_tensors(trunk) | {f"mtp.{key}": each for key, each in head.items()}, config)
+
+    return cached_folder(f"{name}-drafting", [trunk.name, block.name], build)
+
+
+def qwen_reference_head(name):
+    """As `reference_head`, for `qwen_drafting_model(name)`. transformers has no such head, so this follows vLLM."""
+    tensors = load_tensors(qwen_drafting_model(name))
+    norms = [1 + tensors[f"mtp.pre_fc_norm_{side}.weight"].float() for side in ("embedding", "hidden")]
+    return _joining_head(load_model(tiny_model(name)), _qwen_block(name), *norms, tensors["mtp.fc.weight"].float())
+
+
 def reference_head(name):
     """`head(states, next tokens)` gives the head's own states and its last logits, for `drafting_model(name)`."""
     folder = drafting_model(name)
@@ -64,13 +100,17 @@ def reference_head(name):
 
         return head
 
-    block = load_model(_block(name, 0)).model  # transformers has no head for the others.
-    tensors = load_tensors(folder)
-    enorm, hnorm, join = (tensors[f"model.layers.{layers}.{n}.weight"].float() for n in ("enorm", "hnorm", "eh_proj"))
+    tensors = load_tensors(folder)  # transformers has no head for the others.
+    weights = (tensors[f"model.layers.{layers}.{n}.weight"].float() for n in ("enorm", "hnorm", "eh_proj"))
+    return _joining_head(model, _block(name, 0), *weights)
+
+
+def _joining_head(model, block_folder, enorm, hnorm, join):
+    block, eps = load_model(block_folder).model, model.config.get_text_config().rms_norm_eps
 
     def head(states, tokens):
-        pairs = [(model.model.embed_tokens(torch.tensor(tokens)), enorm), (states, hnorm)]
-        both = torch.cat([torch.rms_norm(x, w.shape, w, model.config.rms_norm_eps) for x, w in pairs], -1)
+        pairs = [(model.get_input_embeddings()(torch.tensor(tokens)), enorm), (states, hnorm)]
+        both = torch.cat([torch.rms_norm(x, w.shape, w, eps) for x, w in pairs], -1)
         own = block(inputs_embeds=(both @ join.T)[None], use_cache=False).last_hidden_state[0]
         return own, model.lm_head(own[-1])
 

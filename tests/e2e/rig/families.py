@@ -7,6 +7,8 @@ FAMILIES = ["mixtral", "olmoe", "qwen3_moe", "granitemoe", "deepseek_v2", "deeps
 MOE_FAMILIES = [name for name in FAMILIES if name not in ("llama", "qwen3")]
 # These only recombine the layers of those above, so they run under fewer layouts, in test_families.py.
 DERIVED_FAMILIES = ["qwen2", "mistral", "glm4_moe", "glm4_moe_lite", "minimax_m2", "kimi_k2", "kimi_k25"]
+# These keep a recurrent state, and run in test_recurrent.py.
+RECURRENT_FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"]
 
 VOCABULARY = 259
 _COMMON = dict(
@@ -301,6 +303,66 @@ DEFINITIONS["glm4_moe-saved"] = DEFINITIONS["glm4_moe"] | dict(
     partial_rotary_factor=0.75,
 )
 
+_HYBRID = _COMMON | dict(
+    hidden_size=64,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=16,
+    linear_value_head_dim=12,
+    rope_parameters=dict(_rope(1e3), partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+)
+_GATED_MOE = dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=32)
+# For the two wrappers, the fields are those of the text model.
+DEFINITIONS["qwen3_5"] = _HYBRID | dict(model_type="qwen3_5", intermediate_size=96, tie_word_embeddings=True)
+DEFINITIONS["qwen3_5_moe"] = _HYBRID | _GATED_MOE | dict(model_type="qwen3_5_moe", fused=True)
+DEFINITIONS["qwen3_5_text"] = DEFINITIONS["qwen3_5"] | dict(model_type="qwen3_5_text", linear_num_value_heads=12)
+DEFINITIONS["qwen3_5_moe_text"] = (_HYBRID | _GATED_MOE) | dict(
+    model_type="qwen3_5_moe_text", attention_bias=True, shared_expert_intermediate_size=48, linear_conv_kernel_dim=3
+)
+DEFINITIONS["qwen3_next"] = (_HYBRID | _GATED_MOE) | dict(
+    model_type="qwen3_next",
+    legacy_config=True,
+    num_hidden_layers=4,
+    layer_types=None,
+    mlp_only_layers=[0, 2],
+    intermediate_size=80,
+    shared_expert_intermediate_size=64,
+    norm_topk_prob=False,
+    rope_parameters=_rope(1e3),
+)
+DEFINITIONS["nemotron_h"] = dict(
+    model_type="nemotron_h",
+    legacy_config=True,
+    vocab_size=VOCABULARY,
+    max_position_embeddings=512,
+    layer_norm_epsilon=1e-3,
+    pad_token_id=None,
+    hybrid_override_pattern="ME*-M",
+    hidden_size=64,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=32,
+    n_groups=4,
+    mamba_num_heads=12,
+    mamba_head_dim=8,
+    ssm_state_size=16,
+    chunk_size=16,
+    intermediate_size=80,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    moe_intermediate_size=48,
+    moe_shared_expert_intermediate_size=96,
+    routed_scaling_factor=2.5,
+    deviations={"down_proj": 0.02, "down_proj.weight": 0.02},  # Squares grow quickly.
+)
+DEFINITIONS["nemotron_h-latent"] = DEFINITIONS["nemotron_h"] | dict(
+    legacy_config=False, fused=True, hybrid_override_pattern="M*E", moe_latent_size=32, use_conv_bias=False
+)
+
 # Sparse attention needs long prompts, so it has tests of its own. Fewer index heads would give many tied scores.
 _SPARSE = DEFINITIONS["deepseek_v3"] | dict(index_n_heads=16, index_head_dim=32, index_topk=24)
 DEFINITIONS["deepseek_v32"] = _SPARSE | dict(model_type="deepseek_v32", num_hidden_layers=2)
@@ -444,6 +506,37 @@ REAL_WIDTH["GLM-4.5-Air"] = _SMALL_GLM | dict(
     use_qk_norm=True,
 )
 REAL_WIDTH["GLM-4.7-Flash"] = _SMALL_GLM | dict(model_type="glm4_moe_lite")
+_ONE_LAYER = dict(vocab_size=8192, num_hidden_layers=1)
+REAL_WIDTH["Mistral-7B"] = _ONE_LAYER | dict(model_type="mistral", sliding_window=None)
+REAL_WIDTH["MiniMax-M2"] = _ONE_LAYER | dict(
+    model_type="minimax_m2", num_local_experts=12, rope_parameters=dict(_rope(5e6), partial_rotary_factor=0.5)
+)
+REAL_WIDTH["Kimi-K2"] = (REAL_WIDTH["DeepSeek-V3"] | _ONE_LAYER) | dict(
+    model_type="kimi_k2",
+    legacy_config=True,
+    num_attention_heads=64,
+    num_key_value_heads=64,
+    first_k_dense_replace=0,
+    n_routed_experts=6,
+    num_experts_per_tok=4,
+    n_group=1,
+    topk_group=1,
+)
+_SMALL_HYBRID = dict(vocab_size=8192, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+REAL_WIDTH["Qwen3.5-35B-A3B"] = _SMALL_HYBRID | dict(model_type="qwen3_5_moe_text", num_experts=16)
+REAL_WIDTH["Qwen3-Next"] = _SMALL_HYBRID | dict(model_type="qwen3_next", num_experts=16)
+REAL_WIDTH["Nemotron-3-Nano"] = dict(
+    model_type="nemotron_h",
+    vocab_size=8192,
+    hybrid_override_pattern="ME*",
+    hidden_size=2688,
+    num_key_value_heads=2,
+    mamba_num_heads=64,
+    n_routed_experts=12,
+    num_experts_per_tok=6,
+    moe_intermediate_size=1856,
+    moe_shared_expert_intermediate_size=3712,
+)
 # With fewer tokens and experts, to be quantised.
 REAL_WIDTH["Qwen3-small"] = REAL_WIDTH["Qwen3-30B-A3B"] | dict(vocab_size=8192, num_experts=32)
 REAL_WIDTH["DeepSeek-V3-small"] = REAL_WIDTH["DeepSeek-V3"] | dict(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ from rig.cache import cached_folder
 from rig.families import DEFINITIONS, REAL_WIDTH
 
 transformers.logging.disable_progress_bar()
+
+_WRAPPERS = ("kimi_k25", "qwen3_5", "qwen3_5_moe")
 
 
 def tiny_model(name, *, seed=0, **changes):
@@ -43,6 +46,8 @@ def load_model(folder, dtype=torch.float32, on="cpu"):
         # transformers loads V4's norms in FP32, and its next product then refuses their outputs.
         if model.config.model_type == "deepseek_v4" and name.endswith("norm"):
             module.to(dtype)
+        if hasattr(module, "time_step_limit"):  # transformers clamps Nemotron's time step, though not when it decodes.
+            module.time_step_limit = (0.0, math.inf)
     return model.eval()
 
 
@@ -50,15 +55,20 @@ def load_model(folder, dtype=torch.float32, on="cpu"):
 def randomise(model, seed, deviations=None):
     """Fresh models hide faults behind norms of 1 and biases of 0. These scales keep activations near 1."""
     generator = torch.Generator(model.device).manual_seed(seed)
+    zero_centred = model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):  # Some rows name an expert twice.
             tensor.random_(model.config.n_routed_experts, generator=generator)
             continue
-        if name.endswith("norm.weight"):
-            mean, deviation = 1, 0.2
+        if name.endswith(("norm.weight", "norm_f.weight")):
+            mean, deviation = int(not zero_centred or "linear_attn" in name), 0.2
+        elif name.endswith("A_log"):  # Some heads remember hundreds of tokens, so that a wrong state shows.
+            mean, deviation = -3, 1.5
+        elif name.endswith((".D", "dt_bias")):
+            mean, deviation = 0, 1
         elif tensor.ndim == 1:
             mean, deviation = 0, 0.1
-        elif "embed_tokens" in name:
+        elif "embed_tokens" in name or "model.embeddings" in name:
             mean, deviation = 0, 1
         else:  # A tied head comes last, and so sets the embedding's scale.
             gain = 2 if "lm_head" in name else 0.5 if "o_proj" in name or "down_proj" in name else 1
@@ -82,15 +92,21 @@ def _build(
 
 
 def _auto_class(family):
-    return transformers.AutoModelForImageTextToText if family == "kimi_k25" else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if family in _WRAPPERS else transformers.AutoModelForCausalLM
 
 
 def _config(fields):
     family = fields["model_type"]
     if family.startswith("kimi_"):
         fields |= dict(model_type="deepseek_v3")
-    if family != "kimi_k25":
+    if family not in _WRAPPERS:
         return transformers.AutoConfig.for_model(**fields)
+    if family != "kimi_k25":
+        vision = dict(depth=1, hidden_size=16, intermediate_size=24, num_heads=2, patch_size=2, out_hidden_size=16)
+        wrapper = dict(vision_config=vision, tie_word_embeddings=fields.pop("tie_word_embeddings", False))
+        return transformers.AutoConfig.for_model(
+            family, text_config=fields | dict(model_type=f"{family}_text"), **wrapper
+        )
     vision = dict(hidden_size=16, intermediate_size=24, num_attention_heads=2, num_hidden_layers=1, patch_size=2)
     wrapper = dict(projection_hidden_size=16, tie_word_embeddings=False)
     return transformers.AutoConfig.for_model(family, text_config=fields, vision_config=vision, **wrapper)
@@ -101,6 +117,9 @@ def _released_spelling(config):
         text = _released_spelling(config["text_config"] | dict(model_type="kimi_k2", dtype=config["dtype"]))
         return config | dict(text_config=text, media_placeholder_token_id=config.pop("image_token_id"))
     config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"] == "nemotron_h":
+        pattern = transformers.NemotronHConfig._list_to_pattern(config.pop("layers_block_type"))
+        return config | dict(hybrid_override_pattern=pattern, time_step_limit=[0.0, math.inf], rope_theta=10000)
     rope = config.pop("rope_parameters")
     if config["model_type"] == "deepseek_v4":
         return _released_v4_spelling(config, rope["compress"])

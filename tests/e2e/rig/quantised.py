@@ -15,6 +15,7 @@ BLOCK, GROUP = 128, 32
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 # The matrices that no released model quantises.
 PLAIN = r"embed|head\.|\.gate\.|\.router\.|eh_proj|weights_proj|compressor\.(wkv|wgate|kv_proj|gate_proj)\."
+PLAIN += r"|visual|in_proj_(a|b|ba)\.|shared_expert_gate|mtp\.fc"
 _E4M3 = dict(type="float", num_bits=8, symmetric=True)
 _ROWS_GROUP = dict(
     targets=["Linear"],

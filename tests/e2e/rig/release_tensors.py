@@ -154,9 +154,75 @@ def _v4_tensors(config):
     return tensors
 
 
+def _qwen_hybrid_tensors(outer):
+    """Qwen3-Next, or Qwen3.5 with one tensor of its vision tower."""
+    config, matrix = outer.get("text_config", outer), functools.partial(_matrix, outer)
+    wrapped = config is not outer
+    hidden, heads, experts = config["hidden_size"], config["linear_num_value_heads"], config["num_experts"]
+    queries, values, width = 256 * config["num_attention_heads"], 128 * heads, config["moe_intermediate_size"]
+
+    linear = _plain("conv1d", 4096 + values, 1, 4) | matrix("out_proj", hidden, values)
+    kept = "F32" if wrapped else "BF16"
+    linear |= _plain("norm", 128, dtype=kept) | dict(A_log=(kept, (heads,)), dt_bias=("BF16", (heads,)))
+    if wrapped:
+        linear |= matrix("in_proj_qkv", 4096 + values, hidden) | matrix("in_proj_z", values, hidden)
+        linear |= _plain("in_proj_a", heads, hidden) | _plain("in_proj_b", heads, hidden)
+    else:
+        linear |= matrix("in_proj_qkvz", 4096 + 2 * values, hidden) | _plain("in_proj_ba", 2 * heads, hidden)
+    full = matrix("q_proj", 2 * queries, hidden) | matrix("k_proj", 512, hidden) | matrix("v_proj", 512, hidden)
+    full |= matrix("o_proj", hidden, queries) | _plain("q_norm", 256) | _plain("k_norm", 256)
+
+    def layer(is_full, fused):
+        own = _plain("gate", experts, hidden) | _plain("shared_expert_gate", 1, hidden)
+        for module in ["shared_expert", *(f"experts.{expert}" for expert in range(0 if fused else experts))]:
+            own |= _mlp(matrix, module, ("gate_proj", "up_proj", "down_proj"), width, hidden)
+        if fused:
+            own["experts.gate_up_proj"] = ("BF16", (experts, 2 * width, hidden))
+            own["experts.down_proj"] = ("BF16", (experts, hidden, width))
+        norms = _plain("input_layernorm", hidden) | _plain("post_attention_layernorm", hidden)
+        return norms | _within("mlp", own) | (_within("self_attn", full) if is_full else _within("linear_attn", linear))
+
+    text = _plain("embed_tokens", config["vocab_size"], hidden) | _plain("norm", hidden)
+    for index in range(config["num_hidden_layers"]):
+        text |= _within(f"layers.{index}", layer(index % 4 == 3, wrapped and "quantization_config" not in outer))
+    head = _plain("fc", hidden, 2 * hidden) | _within("layers.0", layer(True, False)) | _plain("norm", hidden)
+    head |= _plain("pre_fc_norm_embedding", hidden) | _plain("pre_fc_norm_hidden", hidden)
+    tensors = _within("model.language_model" if wrapped else "model", text) | _within("mtp", head)
+    vision = _plain("model.visual.patch_embed.proj", 1152, 3, 2, 16, 16) if wrapped else {}
+    return tensors | vision | _plain("lm_head", config["vocab_size"], hidden)
+
+
+def _nemotron_tensors(config):
+    hidden, heads, experts = config["hidden_size"], config["mamba_num_heads"], config["n_routed_experts"]
+    inner, latent, matrix = 64 * heads, config.get("moe_latent_size"), functools.partial(_matrix, config)
+
+    def mlp(module, width, inputs):
+        return matrix(f"{module}.up_proj", width, inputs) | matrix(f"{module}.down_proj", inputs, width)
+
+    mamba = matrix("in_proj", 2 * inner + 2048 + heads, hidden) | matrix("out_proj", hidden, inner)
+    mamba |= _plain("conv1d", inner + 2048, 1, 4) | {"conv1d.bias": ("BF16", (inner + 2048,))} | _plain("norm", inner)
+    mamba |= {name: ("F32", (heads,)) for name in ("A_log", "D", "dt_bias")}
+    moe = _plain("gate", experts, hidden, dtype="F32") | {"gate.e_score_correction_bias": ("F32", (experts,))}
+    moe |= mlp("shared_experts", config["moe_shared_expert_intermediate_size"], hidden)
+    for expert in range(experts):
+        moe |= mlp(f"experts.{expert}", config["moe_intermediate_size"], latent or hidden)
+    if latent:
+        moe |= matrix("fc1_latent_proj", latent, hidden) | matrix("fc2_latent_proj", hidden, latent)
+    attention = _grouped_attention(config)
+    mixers = {"M": mamba, "mamba": mamba, "E": moe, "moe": moe, "*": attention, "attention": attention}
+
+    tensors = _plain("embeddings", config["vocab_size"], hidden) | _plain("norm_f", hidden)
+    for index, kind in enumerate(config.get("layers_block_type") or config["hybrid_override_pattern"]):
+        tensors |= _within(f"layers.{index}", _plain("norm", hidden) | _within("mixer", mixers[kind]))
+    head = _plain("mtp.layers.0.eh_proj", hidden, 2 * hidden) if config.get("num_nextn_predict_layers") else {}
+    return _within("backbone", tensors) | _plain("lm_head", config["vocab_size"], hidden) | head
+
+
 def tensors_of(config):
     """{name: (type, shape)}."""
-    return dict(deepseek_v4=_v4_tensors, kimi_k25=_kimi_k25_tensors).get(config["model_type"], _decoder_tensors)(config)
+    special = dict(deepseek_v4=_v4_tensors, kimi_k25=_kimi_k25_tensors, nemotron_h=_nemotron_tensors)
+    special |= dict(qwen3_next=_qwen_hybrid_tensors, qwen3_5_moe=_qwen_hybrid_tensors)
+    return special.get(config["model_type"], _decoder_tensors)(config)
 
 
 def write_hollow_checkpoint(folder, config):

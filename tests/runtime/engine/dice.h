@@ -28,4 +28,12 @@ inline void AddRandomPools(Dice& dice, EngineLimits& limits) {
   }
 }
 
+// Its pages are as short as the drafts allow, so that small tests pass many.
+inline void AddRandomStates(Dice& dice, EngineLimits& limits) {
+  const auto tokens = static_cast<int>(RoundUp(9 + 3 * limits.draft_tokens, kPageSize));
+  limits.more_pools.push_back({tokens, 2, kLeastStates + dice.Below(dice.OneIn(2) ? 4 : 40), /*recurrent=*/true});
+  for (PoolShape& pool : limits.more_pools)
+    pool.pages = std::max(pool.pages, static_cast<int>(PagesToDecode(pool, limits)));
+}
+
 }  // namespace moiety

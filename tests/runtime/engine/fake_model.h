@@ -17,6 +17,7 @@
 #include "runtime/engine/pools.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/sleep_commands.h"
+#include "tests/runtime/engine/fake_states.h"
 
 namespace moiety::fake {
 
@@ -166,6 +167,7 @@ class Model final : public Executor {
   struct Group {
     std::vector<std::vector<Cell>> cells;  // [pool][page * page_tokens + token]
     std::vector<Slot> slots;
+    States states;
   };
   struct Flight {
     StepResult result;
@@ -196,7 +198,21 @@ class Model final : public Executor {
   }
 
   void Write(Group& group, const SequenceStep& step, int position, const Cell& cell) const {
-    for (size_t pool = 0; pool < pools_.size(); ++pool) CellOf(group, step, pool, position) = cell;
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      if (!pools_[pool].recurrent) CellOf(group, step, pool, position) = cell;
+    }
+  }
+
+  // Follows the rows from `first` that RunRows has just written to the first pool.
+  void RunStates(Group& group, const SequenceStep& step, int first, const Cell& before) const {
+    if (!pools_.back().recurrent) return;
+    std::vector<States::State> after;
+    for (int position = first; position < std::min(first + step.rows, step.limit); ++position) {
+      const Cell& cell = CellOf(group, step, 0, position);
+      after.push_back({cell.context, cell.weights});
+    }
+    group.states.Run(group.slots[step.sequence_index].pages.back(), pools_.back().page_tokens, first, !step.verifies,
+                     {before.context, before.weights}, after);
   }
 
   // Checks what a row at `end` reads in every pool. Returns the context, and 0 for the weights if they were mixed.
@@ -209,7 +225,7 @@ class Model final : public Executor {
       intact &= limits_.draft_tokens == 0 || position == 0 || so_far.next == token;
       so_far.next = CellOf(group, step, 0, position).next;
       for (size_t pool = 0; pool < pools_.size(); ++pool) {
-        if (pools_[pool].window > 0 && position <= end - pools_[pool].window) continue;
+        if (pools_[pool].recurrent || (pools_[pool].window > 0 && position <= end - pools_[pool].window)) continue;
         const Cell& cell = CellOf(group, step, pool, position);
         intact &= cell.context == so_far.context && cell.next == so_far.next;
         if (cell.weights != weights) so_far.weights = 0;
@@ -221,6 +237,7 @@ class Model final : public Executor {
 
   GroupResult Run(const GroupPlan& plan, LoraStages stages, Group& group) {
     std::set<int> admitted;
+    group.states.BeginStep();
     for (const PageUpdate& update : plan.pages) {
       std::vector<int32_t>& table = group.slots.at(update.sequence_index).pages.at(update.pool);
       table.resize(CeilDiv(limits_.max_model_len, pools_[update.pool].page_tokens));
@@ -244,6 +261,7 @@ class Model final : public Executor {
       EXPECT_TRUE(before.weights != 0 || (mixed_allowed && !admitted.contains(step.sequence_index)))
           << "other weights' work";
       RunRows(plan, step, tokens.first(step.rows), before, weights, group, result);
+      RunStates(group, step, first, before);
       tokens = tokens.subspan(step.rows);
     }
     // A device writes all rows before any reads, so no sequence may have spoilt another's.

@@ -39,6 +39,22 @@ TEST(PoolSizesTest, WindowsLeaveMostMemoryToTheOtherLayers) {
   EXPECT_GT(limits.pages, 1.6 * kBytes / (2 * kPageBytes));
 }
 
+TEST(PoolSizesTest, RecurrentStatesTakeHalfOfScarceMemoryOrMoreIfSequencesAreShort) {
+  const std::vector<int64_t> page_bytes = {320 << 10, 62 << 20};  // Qwen3.5-35B-A3B.
+  const auto states_within = [&page_bytes](int64_t bytes, int max_model_len) {
+    EngineLimits limits = {.max_model_len = max_model_len, .max_num_seqs = 256, .max_num_batched_tokens = 8192};
+    limits.more_pools = {{64, 2, 0, /*recurrent=*/true}};
+    FitPages(bytes, page_bytes, 1 << 21, limits);
+    EXPECT_LE(BytesOfPools(limits, page_bytes), bytes);
+    EXPECT_GE(limits.pages * kPageSize, max_model_len);
+    return limits.more_pools[0].pages;
+  };
+  EXPECT_EQ(states_within(int64_t{31} << 30, 262144), 256);
+  EXPECT_EQ(states_within(int64_t{8} << 30, 262144), 49);
+  EXPECT_GT(states_within(int64_t{31} << 30, 1024), 450);
+  EXPECT_EQ(states_within(int64_t{200} << 30, 262144), 4 * 256 + kLeastStates);
+}
+
 TEST(PoolSizesTest, CostlyWindowsLeaveHalfOfScarceMemoryToLongSequences) {
   // DeepSeek-V4-Pro, where a token takes 270 KiB until it leaves the windows, and 9.6 KiB from then on.
   const std::vector<int64_t> page_bytes = {0, 1984 << 10, 2400 << 10, 600 << 10, 31 << 10};

@@ -261,6 +261,7 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     limits.draft_tokens = dice.OneIn(2) ? 0 : 1 + dice.Below(dice.OneIn(4) ? 9 : 3);
     limits.max_num_batched_tokens += limits.draft_tokens;
     AddRandomPools(dice, limits);
+    if (seed % 3 == 0) AddRandomStates(dice, limits);
     Rig rig(limits, !dice.OneIn(5), 1 + dice.Below(3));
     rig.model.mixed_allowed = dice.OneIn(2);
     rig.model.weights_show = !rig.model.mixed_allowed;
@@ -344,6 +345,73 @@ TEST(SchedulerTest, WindowsThatRequestsComeBackToOutliveOthers) {
   EXPECT_EQ(cached_after_another(request), 0);
   request.prompt_token_ids[101] = 0;
   EXPECT_EQ(cached_after_another(request), 96);
+}
+
+EngineLimits RecurrentLimits(int states, int drafts = 0) {
+  EngineLimits limits = WindowedLimits(0);
+  limits.more_pools = {{64, 2, states, /*recurrent=*/true}};
+  limits.max_num_batched_tokens = 200;
+  limits.draft_tokens = drafts;
+  return limits;
+}
+
+TEST(SchedulerTest, SamplesForkAStateAndEveryNextTurnStartsWithinASnapshotOfTheLast) {
+  for (int seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    // Superseded snapshots would soon fill so small a pool.
+    Rig rig(RecurrentLimits(20, seed % 2 == 0 ? 0 : 1 + dice.Below(15)));
+    Request first = Counting(1 + dice.Below(200), 200);
+    first.n = 4;
+    first.ignore_eos = false;
+    const Record& forked = rig.Add(first);
+    rig.Finish();
+    EXPECT_EQ(rig.counters().cached_tokens, 3 * ((std::ssize(first.prompt_token_ids) - 1) / 64 * 64));
+
+    std::vector<std::pair<const Record*, int>> episodes = {{&forked, 0}, {&forked, 1}, {&forked, 2}, {&forked, 3}};
+    for (int turn = 0; turn < 3; ++turn) {
+      std::vector<int64_t> known;
+      for (auto& [record, index] : episodes) {
+        Request next = record->request;
+        next.n = 1;
+        next.ignore_eos = dice.OneIn(2);
+        for (const int32_t token : record->samples[index][0].token_ids) next.prompt_token_ids.push_back(token);
+        known.push_back(std::ssize(next.prompt_token_ids));
+        next.prompt_token_ids.push_back(7);
+        record = &rig.Add(next);
+        index = 0;
+      }
+      rig.Finish();
+      for (size_t i = 0; i < known.size(); ++i)
+        EXPECT_LE(known[i] - episodes[i].first->samples[0][0].cached_tokens, 64);
+    }
+  }
+}
+
+TEST(SchedulerTest, APrefillKeepsStatesWherePromptsPartAndJustBeforeItsEnd) {
+  Rig rig(RecurrentLimits(12));
+  const auto cached_if_changed_at = [&rig](int position) {
+    Request request = Counting(515, 1);
+    request.prompt_token_ids[position] = 0;
+    const Record& record = rig.Add(request);
+    rig.Finish();
+    return record.samples[0][0].cached_tokens;
+  };
+  EXPECT_EQ(cached_if_changed_at(514), 0);
+  EXPECT_EQ(cached_if_changed_at(513), 512);
+  EXPECT_EQ(cached_if_changed_at(510), 448);
+  // The first request to branch off finds no state there, and leaves one for the next.
+  EXPECT_EQ(cached_if_changed_at(130), 0);
+  EXPECT_EQ(cached_if_changed_at(140), 128);
+}
+
+TEST(SchedulerTest, TooFewStatesMakeSamplesWaitAndPreemptNone) {
+  Rig rig(RecurrentLimits(9, 3));
+  for (int i = 0; i < 8; ++i) rig.Add(Counting(100, 300, i));
+  rig.Step(20);
+  EXPECT_EQ(rig.loop.scheduler().running_samples(), 4);
+  rig.Finish();
+  EXPECT_EQ(rig.counters().preemptions, 0);
 }
 
 TEST(SchedulerTest, ACommitDecidesWhichVersionsARunningRequestSees) {

@@ -1,0 +1,96 @@
+#include "runtime/engine/state_pool.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/engine/pools.h"
+
+namespace moiety {
+namespace {
+
+// The next turn often parts from a sequence a few tokens before its end: a chat template drops the opening of the
+// reasoning from a prompt, or a stop string cuts a sample short. So a snapshot this near the end supersedes none.
+constexpr int kUncertainTokens = 8;
+
+// Whether the sequence's next rows are those of a prefill, and so may pass over whole pages.
+bool Prefills(const Sequence& sequence) { return sequence.planned < sequence.length() - 1; }
+
+}  // namespace
+
+StatePool::StatePool(const EngineLimits& limits, int index) : CachePool(limits, index) {
+  MOIETY_CHECK(size() >= kLeastStates, "a pool cannot hold one sequence");
+}
+
+bool StatePool::IsShared(const Sequence& sequence, int boundary) const {
+  const int last = sequence.job->prompt_length() - 1;
+  return boundary == sequence.pages.divergence || boundary == BoundaryBefore(last) ||
+         boundary == BoundaryBefore(last - kUncertainTokens);
+}
+
+// After a preemption, the sequence is longer than its prompt.
+bool StatePool::PrefillKeeps(const Sequence& sequence, int boundary) const {
+  return sequence.pages.publishes &&
+         (IsShared(sequence, boundary) || boundary == BoundaryBefore(sequence.length() - 1));
+}
+
+int StatePool::Needs(const Sequence& sequence) const {
+  int pages = kStatesToRun;
+  for (int entry = PagesFor(sequence.pages.cached); EndOf(entry) < sequence.length(); ++entry) {
+    if (PrefillKeeps(sequence, EndOf(entry))) ++pages;
+  }
+  return pages;
+}
+
+void StatePool::Reserve(PageTable& table, int pages) { reserved_ += pages - std::exchange(table.reserved, pages); }
+
+void StatePool::Admit(Sequence& sequence, int /*end*/) {
+  HoldHits(sequence);
+  Reserve(TableOf(sequence), Needs(sequence));
+}
+
+void StatePool::Grow(Sequence& sequence, int end) {
+  // A step that ends a prefill asks for further positions only for the draft head, which has no recurrent state.
+  const bool prefills = Prefills(sequence);
+  const int entries = PagesFor(prefills ? std::min(end, sequence.length()) : end);
+  PageTable& table = TableOf(sequence);
+  for (int entry = table.size(); entry < entries; ++entry) {
+    const bool skipped = prefills && entry + 1 < entries && !PrefillKeeps(sequence, EndOf(entry));
+    table.pages.push_back(skipped ? kNoPage : pages().Allocate());
+  }
+}
+
+void StatePool::Slide(Sequence& sequence) {
+  PageTable& table = TableOf(sequence);
+  const bool prefills = Prefills(sequence);
+  const int first_needed = FirstPage(sequence.planned - (prefills ? 0 : kUncertainTokens));
+  for (int& entry = table.first_held; entry < first_needed; ++entry) {
+    if (table.pages[entry] == kNoPage) continue;
+    const int boundary = EndOf(entry);
+    // The step that fills the page may still be in flight, but any step that reads the page will run after it.
+    if (sequence.pages.publishes) Publish(sequence, boundary);
+    pages().Release(table.pages[entry]);
+    if (!sequence.pages.publishes || boundary <= sequence.pages.cached) continue;
+    const bool shared = IsShared(sequence, boundary);
+    if (!shared && prefills) continue;
+    Requeue(sequence, std::exchange(table.latest_snapshot, shared ? 0 : boundary), /*evict_last=*/false);
+    Requeue(sequence, boundary, /*evict_last=*/true);
+  }
+  if (!prefills) Reserve(table, kStatesToRun);
+}
+
+void StatePool::Release(Sequence& sequence) {
+  PageTable& table = TableOf(sequence);
+  Requeue(sequence, table.latest_snapshot, /*evict_last=*/true);
+  CachePool::Release(sequence);
+  Reserve(table, 0);
+}
+
+void StatePool::Requeue(Sequence& sequence, int boundary, bool evict_last) {
+  const int32_t page = boundary > 0 ? pages().Find(KeyAt(sequence, boundary)) : kNoPage;
+  if (page == kNoPage) return;
+  pages().Hold(page);
+  pages().EvictLast(page, evict_last);
+  pages().Release(page);
+}
+
+}  // namespace moiety
