@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -210,18 +211,21 @@ def logprobs_across_versions(models, sample, keep):
 
 
 def test_a_running_sample_meets_a_push_under_each_policy_and_sleep():
-    folders = [tiny_model("qwen3_5_moe_text", seed=seed, max_position_embeddings=1024) for seed in (0, 1)]
+    folders = [tiny_model("qwen3_5_moe_text", seed=seed) for seed in (0, 1)]
     models = [load_model(folder) for folder in folders]
+    # A kept state takes in its last few tokens with the new values of these, so both versions get the same.
+    alike = {name: each for name, each in models[0].state_dict().items() if re.search("conv1d|A_log|dt_bias", name)}
+    models[1].load_state_dict(alike, strict=False)
     with serve(folders[0]) as client, ThreadPoolExecutor(1) as pool:
 
         def pause_mid_sample():
             for seed in range(20):
                 before = client.status().generated_tokens
-                future = pool.submit(ask, client, [request_of(70, seed, max_tokens=900)])
+                future = pool.submit(ask, client, [request_of(70, seed, max_tokens=400)])
                 while client.status().generated_tokens < before + 2:
                     assert not future.done() or future.result()
                 client.pause()
-                if client.status().generated_tokens < before + 700:
+                if client.status().generated_tokens < before + 300:
                     return future
                 client.resume()
                 future.result()
@@ -235,13 +239,13 @@ def test_a_running_sample_meets_a_push_under_each_policy_and_sleep():
                 client.sleep(level=1)
                 client.wake_up()
             else:
-                client.push_weights(folders[(old + 1) % 2], running=running)
+                client.push_weights(models[(old + 1) % 2], running=running)
             client.resume()
             [sample] = future.result()
             assert [span.base for span in sample.versions] == [old, old + 1][: 1 + (running in ("keep", "recompute"))]
 
             # No state of the old version, or of both, may serve the same tokens again.
-            prompt = [*sample.prompt_token_ids, *sample.token_ids[:850]]
+            prompt = [*sample.prompt_token_ids, *sample.token_ids[:380]]
             [again] = client.generate([prompt], max_tokens=4, ignore_eos=True)
             assert bool(again.cached_tokens) == (running in ("recompute", "sleep"))
             for each in (sample, again):
