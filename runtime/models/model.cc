@@ -39,6 +39,11 @@ StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, cons
   model.table = std::make_unique<ParameterTable>(topology, model.config.renames);
   model.table->placement() = std::move(placement);
   model.table->quantises_on_load() = formats.on_load();
+  if (formats.model_optimizer()) {
+    for (const char* leaf : {".input_scale", ".k_scale", ".v_scale"})
+      model.table->AddSkipRule(
+          {"", leaf, absl::StrCat("*", leaf, ", since no fixed scale rounds activations or the KV cache")});
+  }
   Builder builder(model.config, model.weight_dtype, formats, *model.table);
   model.decoder = std::make_unique<Decoder>(builder);
   if (draft_head != nullptr) {

@@ -122,9 +122,11 @@ StatusOr<ModelFolder> ReadModelFolder(const EngineOptions& options) {
   ConfigReader holder = quantised_inside ? reader.Section(kTextConfig) : reader;
   folder.quantisation = ReadQuantisation(holder);
   folder.config = ReadModelConfig(reader);
-  if (folder.quantisation.compressed_tensors) folder.config.scale_leaf = "weight_scale";
   RETURN_IF_ERROR(WithContext(findings.status, options.hf_overrides.empty() ? path : path + " with --hf-overrides"));
   RETURN_IF_ERROR(RefuseUnreadOverrides(stored, effective, findings.asked, folder.config.model_type));
+  RETURN_IF_ERROR(ReadModelOptimizerFile(options.model, folder.quantisation));
+  if (folder.quantisation.compressed_tensors || folder.quantisation.model_optimizer)
+    folder.config.scale_leaf = "weight_scale";
   if (options.quantise_to_fp8) RETURN_IF_ERROR(QuantiseToFp8(folder.quantisation));
   RETURN_IF_ERROR(AddGenerationStops(options.model, folder.config.eos_token_ids));
   return folder;

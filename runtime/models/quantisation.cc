@@ -1,5 +1,7 @@
 #include "runtime/models/quantisation.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <filesystem>
 #include <set>
 
@@ -58,15 +60,14 @@ void ReadCompressedTensors(ConfigReader& section, Quantisation& quantisation) {
   }
 }
 
-// NVIDIA's Model Optimizer describes its exports in a file of their own.
-Status RefuseModelOptimizer(const std::string& folder) {
-  const std::string path = folder + "/hf_quant_config.json";
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return OkStatus();
-  ASSIGN_OR_RETURN(const Json json, ReadJsonFile(path));
-  ConfigFindings findings;
-  ConfigReader section = ConfigReader(json, findings).Section("quantization");
-  section.Require(!section.Has("quant_algo"), "quant_algo", kSupportedQuantisation);
-  return WithContext(findings.status, path);
+// NVIDIA's Model Optimizer has one scale for each matrix, which the engine repeats for every row.
+void ReadModelOptimizer(ConfigReader& section, Quantisation& quantisation) {
+  section.Require(section.Text("quant_algo", "") == "FP8", "quant_algo", kSupportedQuantisation);
+  quantisation.dense = quantisation.experts = WeightFormat::kFp8;
+  quantisation.fp8_block_rows = 1;
+  quantisation.model_optimizer = true;
+  for (const std::string& pattern : section.Texts(section.Has("ignore") ? "ignore" : "exclude_modules"))
+    quantisation.excluded_expressions.push_back(absl::StrReplaceAll(pattern, {{".", "\\."}, {"*", ".*"}}) + "$");
 }
 
 }  // namespace
@@ -80,7 +81,10 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
   if (!reader.Has("quantization_config")) return quantisation;
 
   ConfigReader section = reader.Section("quantization_config");
-  section.Require(!section.Has("quant_algo"), "quant_algo", kSupportedQuantisation);
+  if (section.Has("quant_algo")) {
+    ReadModelOptimizer(section, quantisation);
+    return quantisation;
+  }
   for (const char* key : {"load_in_4bit", "load_in_8bit"})
     section.Require(!section.Flag(key, false), key, absl::StrCat("that is bitsandbytes; ", kSupportedQuantisation));
   const std::string method = section.Text("quant_method", "");
@@ -95,6 +99,19 @@ Quantisation ReadQuantisation(ConfigReader& reader) {
   quantisation.overridden |= reader.Overridden("expert_dtype");
   quantisation.excluded = section.Texts(section.Has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
   return quantisation;
+}
+
+Status ReadModelOptimizerFile(const std::string& folder, Quantisation& quantisation) {
+  const std::string path = folder + "/hf_quant_config.json";
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return OkStatus();
+  ASSIGN_OR_RETURN(const Json json, ReadJsonFile(path));
+  ConfigFindings findings;
+  ConfigReader section = ConfigReader(json, findings).Section("quantization");
+  if (!section.Has("quant_algo")) return OkStatus();
+  section.Require(quantisation.model_optimizer || quantisation.experts == WeightFormat::kPlain, "quant_algo",
+                  "quantization_config in config.json names another method");
+  ReadModelOptimizer(section, quantisation);
+  return WithContext(findings.status, path);
 }
 
 Status QuantiseToFp8(Quantisation& quantisation) {
@@ -118,7 +135,7 @@ Status RefuseForeignFiles(const std::string& model) {
   }
   if (!gguf.empty() && !has_safetensors)
     return Invalid(Quoted(gguf.filename().string()), " is GGUF; ", kSupportedQuantisation, ", in safetensors files");
-  return RefuseModelOptimizer(model);
+  return OkStatus();
 }
 
 }  // namespace moiety

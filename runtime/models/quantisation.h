@@ -1,4 +1,4 @@
-// Reads how a model is quantised from its config. Every scheme but block FP8 and MXFP4 is refused by name.
+// Reads how a model is quantised from its config. Every scheme but FP8 and MXFP4 is refused by name.
 #pragma once
 
 #include <string>
@@ -13,7 +13,10 @@ Quantisation ReadQuantisation(ConfigReader& reader);
 // Applies --quantization fp8 to what the config says. It changes nothing for a model that is in FP8 already.
 Status QuantiseToFp8(Quantisation& quantisation);
 
-// Refuses the schemes that config.json does not show, but other files of the model do: GGUF and NVIDIA's exports.
+// Refuses GGUF, which config.json does not show.
 Status RefuseForeignFiles(const std::string& model);
+
+// Adds what the folder's hf_quant_config.json says, if NVIDIA's Model Optimizer has written one.
+Status ReadModelOptimizerFile(const std::string& folder, Quantisation& quantisation);
 
 }  // namespace moiety

@@ -94,6 +94,8 @@ ModelConfig ReadText(ConfigReader& reader, bool with_experts) {
   config.renames = {{"model.visual", "visual"}, {"model.language_model", "model"}, {"language_model", ""}};
   config.vision.prefixes = {"visual."};
   if (!with_experts) return config;
+  config.moe.names.stacked_gate_up = "mlp.experts.gate_up_proj";
+  config.moe.names.stacked_down = "mlp.experts.down_proj";
   constexpr const char* kIgnored = "transformers ignores it for this family";
   reader.Require(config.moe.rule.normalize, "norm_topk_prob", kIgnored);
   reader.Require(reader.Count("decoder_sparse_step", 1) == 1, "decoder_sparse_step", kIgnored);

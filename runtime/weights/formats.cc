@@ -86,7 +86,7 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
   std::set<WeightFormat> stored;
   for (const HostTensor& tensor : checkpoint->tensors) {
     std::string name = tensor.name;
-    if (TakeExpert(name) > 0) continue;
+    if (TakeExpert(name) > 0 || (formats.model_optimizer() && name.ends_with(".input_scale"))) continue;
     RETURN_IF_ERROR(RefuseForeignTensor(tensor.name));
     name = ReleasedName(name, formats.renames_);
     const bool routed = absl::StrContains(name, ".experts.");

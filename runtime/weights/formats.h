@@ -21,7 +21,7 @@ class RE2;
 namespace moiety {
 
 inline constexpr char kSupportedQuantisation[] =
-    "only FP8 (E4M3, with a scale for each block of 128 x 128 or each row) and MXFP4 experts are supported";
+    "only FP8 (E4M3, with a scale for each block of 128 x 128, row or matrix) and MXFP4 experts are supported";
 
 const char* NameOf(WeightFormat format);
 // Such as "FP8 and MXFP4", or the name of kPlain if there is no other.
@@ -39,6 +39,7 @@ struct Quantisation {
   int fp8_block_rows = kFp8Group;               // How many rows share their scales: 128, or 1.
   bool power_of_two_scales = false;
   bool compressed_tensors = false;
+  bool model_optimizer = false;       // NVIDIA's. Its scales for activations and for the KV cache are skipped.
   bool overridden = false;            // --hf-overrides changed it.
   bool on_load = false;               // --quantization: the checkpoint's floats are packed as they load.
   std::vector<std::string> excluded;  // Modules left in floats, as runs of path segments; "*" matches any one.
@@ -57,6 +58,7 @@ class Formats {
   int Group(bool routed) const { return routed ? routed_group_ : dense_group_; }
   // How many rows of a checkpoint's matrix share their scales.
   int BlockRows(WeightFormat format) const { return format == WeightFormat::kFp8 ? config_.fp8_block_rows : 1; }
+  bool model_optimizer() const { return config_.model_optimizer; }
   bool on_load() const { return config_.on_load; }
   bool power_of_two_scales() const { return config_.power_of_two_scales; }
 

@@ -52,7 +52,7 @@ bool TakesRowScales(const Parameter& parameter) {
 
 const char* BlockRule(const Parameter& parameter) {
   if (parameter.role != Role::kScales) return "";
-  if (TakesRowScales(parameter)) return ", or one scale for each row";
+  if (TakesRowScales(parameter)) return ", or one scale for each row or for the whole matrix";
   return parameter.format() == WeightFormat::kFp8 ? "; it has FP8 with a scale for each block of 128 x 128"
                                                   : "; MXFP4 has a scale for each 32 inputs of a row";
 }
@@ -99,7 +99,9 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
   Shape expected = first.shape;
   expected.back() = cols;
   if (spelling.fused) expected = StackedShape(first, spelling.stacking, parts, cols);
-  if (shape != expected) {
+  const bool one_scale =
+      TakesRowScales(first) && IsPlainFloat(dtype) && !spelling.fused && (shape.empty() || shape == Shape{1});
+  if (shape != expected && !one_scale) {
     return Invalid("tensor ", Quoted(name), " has the shape ", ShapeText(shape), ", but the model's config gives it ",
                    ShapeText(expected), BlockRule(first));
   }
@@ -113,6 +115,7 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
       piece.offset += matrix * parts * first.total_rows() * cols;
       piece.quantise = quantise;
       if (row_scales) piece.col_step = 0;
+      if (one_scale) piece.row_step = piece.col_step = 0;
       resolution.pieces.push_back(piece);
       if (!quantise) continue;
       piece.parameter = parameters_[piece.parameter].partner;

@@ -130,6 +130,25 @@ def test_qwen3_5_takes_every_spelling_of_its_text_model_and_no_image():
                 client.generate([[5, token, 6]], max_tokens=1)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "nemotron_h"])
+def test_adapters_that_peft_makes_from_plain_names_match(name):
+    """PEFT redirects some names to the fused experts in some of these families."""
+    folder = tiny_model(name)
+    names = ["q_proj", "v_proj", "in_proj", "in_proj_qkv", "in_proj_ba", "gate_proj", "up_proj", "down_proj"]
+    nemotron = dict(
+        exclude_modules=["out_proj"], target_parameters=["mixer.experts.up_proj", "mixer.experts.down_proj"]
+    )
+    extra = nemotron if name == "nemotron_h" else {}
+    with serve(folder) as client:
+        for targets in (names, "all-linear"):
+            torch.manual_seed(0)
+            config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False, **extra)
+            policy = peft.get_peft_model(load_model(folder), config).eval()
+            client.push_adapter("policy", policy)
+            requests = random_requests(2, adapters=["policy"], max_tokens=2)
+            assert_agrees(lambda *_, policy=policy: policy, requests, ask(client, requests))
+
+
 def cramped_workload(adapters):
     """Samples that fork, prompts that share a beginning, and samples that outgrow their pages."""
     requests = random_requests(6, adapters=adapters, lengths=(50, 140), max_tokens=20, n=2, temperature=1.5)
@@ -268,6 +287,25 @@ def test_block_fp8_matches_what_it_expands_to(name, sizes):
     requests = random_requests(8, adapters=(None, "a"), max_tokens=3)
     run = generate(model.folder, requests, "tp2", adapters=adapters)
     assert_matches(model.oracle, requests, run.results, adapters=adapters)
+
+
+def test_nemotrons_fp8_with_one_scale_for_each_matrix_loads_and_is_pushed():
+    sources = [
+        tiny_model(
+            "nemotron_h",
+            seed=seed,
+            moe_intermediate_size=64,
+            moe_shared_expert_intermediate_size=128,
+            mamba_num_heads=32,
+            head_dim=64,
+        )
+        for seed in (0, 1)
+    ]
+    first, second = (quantised_model(source, scales="tensor") for source in sources)
+    with serve(first.folder, "ep2-allgather", MIXED) as client:
+        assert_cold_and_cached_agree(client, {None: load_model(first.oracle)})
+        client.push_weights(second.folder)
+        assert_cold_and_cached_agree(client, {None: load_model(second.oracle)})
 
 
 @pytest.mark.parametrize(

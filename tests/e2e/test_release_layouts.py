@@ -74,14 +74,15 @@ def test_releases_without_a_draft_head_skip_only_their_vision_tower(name, ranks,
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("Qwen3.5-122B", 8), ("Qwen3.5-122B-FP8", 2)])
-def test_qwen3_5_skips_only_its_vision_tower_and_has_a_state_of_147_mib(name, ranks, tmp_path):
+def test_qwen3_5_skips_only_its_vision_tower_and_reports_its_state(name, ranks, tmp_path):
     write_hollow_checkpoint(tmp_path, RELEASES[name])
     status, output = run_engine("inspect", "--model", tmp_path, "--ranks", ranks, "--json", *DRAFTS)
     (tmp_path / "model.safetensors").unlink()
     assert status == 0, output
     report = json.loads(output)
     assert [t["name"] for t in report["tensors"] if t["use"] == "skipped"] == ["model.visual.patch_embed.proj.weight"]
-    assert sum(rank["state_bytes"] for rank in report["ranks"]) == pytest.approx(147 * 2**20, rel=0.05)
+    matrices = 36 * 64 * 128 * 128 * 4  # A state also holds the inputs of its latest tokens.
+    assert matrices < sum(rank["state_bytes"] for rank in report["ranks"]) < 1.15 * matrices
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ FP8_BY_ROWS = dict(
     config_groups=dict(group_0=_ROWS_GROUP),
     ignore=["lm_head", r"re:.*\.gate$"],
 )
+MODEL_OPTIMIZER = dict(quantization=dict(quant_algo="FP8", kv_cache_quant_algo="FP8", exclude_modules=["lm_head"]))
 
 
 class Quantised(NamedTuple):
@@ -42,14 +43,15 @@ def quantised_model(
     """Quantises the model in folder `source`, whose adapters then fit both results.
 
     `dense` is "fp8" or None, and `experts` (the routed ones) also "mxfp4". FP8's `scales` are "float32", "bfloat16" or
-    "e8m0", and are named `leaf`; or "rows", for compressed-tensors' one for each row. Names that match `plain` are left
-    alone. `renames` are (regular expression, text) pairs for the packed checkpoint's names. gpt-oss gets `_blocks` and
+    "e8m0", and are named `leaf`; or "rows", for compressed-tensors' one for each row; or "tensor", for NVIDIA's one for
+    each matrix. Names that match `plain` are left alone.
+    `renames` are (regular expression, text) pairs for the packed checkpoint's names. gpt-oss gets `_blocks` and
     `_scales`; all other experts a tensor each.
     """
 
     def build(folder):
         config = json.loads((source / "config.json").read_text())
-        scale_leaf = "weight_scale" if scales == "rows" else leaf
+        scale_leaf = "weight_scale" if scales in ("rows", "tensor") else leaf
         packer = _Packer(dense, experts, scales, scale_leaf, plain, config["model_type"] == "gpt_oss", on)
         packed, expanded = {}, {}
         for name, tensor in sorted(load_tensors(source).items()):
@@ -57,6 +59,8 @@ def quantised_model(
         for pattern, text in renames:
             packed = {re.sub(pattern, text, name): tensor for name, tensor in packed.items()}
         save_checkpoint(folder / "packed", packed, config | _config_fields(dense, experts, scales))
+        if scales == "tensor":
+            (folder / "packed" / "hf_quant_config.json").write_text(json.dumps(MODEL_OPTIMIZER))
         save_checkpoint(folder / "oracle", expanded, config)
 
     folder = cached_folder("quantised", [source.name, dense, experts, scales, leaf, plain, renames, on], build)
@@ -131,6 +135,8 @@ def _by_element(scales, shape):
 
 
 def _config_fields(dense, experts, scales):
+    if scales == "tensor":
+        return {}
     if scales == "rows":
         return dict(quantization_config=FP8_BY_ROWS)
     if dense is None and experts == "mxfp4":
@@ -175,6 +181,13 @@ class _Packer:
         if self.scales == "rows":
             codes, scales = pack_fp8_rows(weight, self.generator)
             expanded = codes.float() * scales
+        elif self.scales == "tensor":
+            scales = weight.float().abs().max() / 448
+            codes = (weight.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+            expanded = codes.float() * scales
+            packed[f"{module}.input_scale"] = torch.tensor(0.5)
+            if module.endswith(("k_proj", "v_proj")):
+                packed[f"{module}.{module[-6]}_scale"] = torch.tensor(0.5)
         elif kind == "fp8":
             codes, scales = pack_fp8(weight, self.scales, self.generator)
             expanded = unpack_fp8(codes, scales)
