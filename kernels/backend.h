@@ -22,6 +22,7 @@ namespace moiety {
 
 struct DraftArgs;       // kernels/draft_args.h
 struct RecurrenceArgs;  // kernels/recurrent_args.h
+struct ShardArgs;       // kernels/shard_sampling.h
 
 // Calls queue work on the device and never wait for it. Unless an argument says otherwise:
 // - a view has the activation type, and norm weights and biases have the weights' float type;
@@ -60,6 +61,9 @@ class Backend {
   virtual void Experts(const ExpertsArgs& args) = 0;
   virtual void Sample(const SampleArgs& args) = 0;
   virtual void Score(const ScoreArgs& args) = 0;
+  // One phase of Sample or Score, where `args.logits` has only this rank's shard of the vocabulary.
+  virtual void SampleShard(const SampleArgs& args, const ShardArgs& shard) = 0;
+  virtual void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) = 0;
   virtual void Draft(const DraftArgs& args) = 0;
 
   virtual void Pack(const PackArgs& args) = 0;

@@ -36,8 +36,17 @@ struct SamplingParams {
   int32_t bans = 0;
   int32_t banned_until = 0;  // The bans apply to tokens at positions before this one.
 
+  // What the logits are multiplied by for the draw, and for the log-probabilities.
+  MOIETY_HOST_DEVICE float scale() const { return fminf(1.0F / temperature, FLT_MAX); }
+  MOIETY_HOST_DEVICE float reported_scale() const {
+    return temperature == 0 || logprobs_mode == LogprobsMode::kRaw ? 1.0F : scale();
+  }
+  // Whether the log-probabilities are those of the distribution that is drawn from, and not of the model's logits.
+  MOIETY_HOST_DEVICE bool reports_processed() const {
+    return temperature != 0 && logprobs_mode == LogprobsMode::kProcessed;
+  }
   // Whether the sampler reads the sequence's row of SampleArgs::seen.
-  bool needs_seen_tokens() const { return repetition_penalty != 1; }
+  MOIETY_HOST_DEVICE bool needs_seen_tokens() const { return repetition_penalty != 1; }
   // Whether it reads the sequence's row of SampleArgs::counts.
   MOIETY_HOST_DEVICE bool needs_counts() const { return presence_penalty != 0 || frequency_penalty != 0; }
   // How many entries of the sequence's row of SampleArgs::biases apply at `position`.
@@ -73,6 +82,7 @@ struct SampleRow {
   int32_t draft_of = -1;
 
   MOIETY_HOST_DEVICE bool is_draft() const { return draft_of >= 0; }
+  MOIETY_HOST_DEVICE int32_t alternatives() const { return is_draft() ? 0 : params.alternatives; }
   // Its row of SampleArgs::biases and SampleArgs::counts.
   MOIETY_HOST_DEVICE int32_t table_row() const { return is_draft() ? draft_of : sequence; }
 };
@@ -99,12 +109,30 @@ struct SampleArgs {
 
   // The rest are touched only for rows whose params ask for them.
   View biases;  // I32 [sequences, 2 * n], which holds n TokenBias for each.
-  View counts;  // I32 [sequences, vocabulary]: how often each token was generated. A row adds its token.
+  // Device: [sequences] addresses of [vocabulary] counts, how often each token was generated. A row adds its token.
+  int32_t* const* counts = nullptr;
   // Out: I32 and F32 [rows, at least `alternatives`]. Tokens are ranked by their logits before truncation, with ties
   // going to the lower id, and one that truncation removed has the log-probability -inf.
   View top_tokens;
   View top_logprobs;
 };
+
+// Row `index` of a matrix of 32-bit elements.
+template <typename T>
+MOIETY_HOST_DEVICE T* WordRow(const View& matrix, int64_t index) {
+  return reinterpret_cast<T*>(static_cast<int32_t*>(matrix.data) + index * matrix.stride);
+}
+
+// Writes the result of `row`, and enters its token in the sequence's tables.
+MOIETY_HOST_DEVICE inline void RecordToken(const SampleArgs& args, int64_t row, const SampleRow& request, int32_t token,
+                                           float logprob) {
+  args.tokens[row] = args.last_tokens[request.sequence] = token;
+  args.logprobs[row] = logprob;
+  if (token == kNoToken) return;
+  if (request.params.needs_seen_tokens())
+    WordRow<uint32_t>(args.seen, request.sequence)[token / 32] |= 1U << token % 32;
+  if (request.params.needs_counts() && !request.is_draft()) ++args.counts[request.sequence][token];
+}
 
 inline constexpr int kMaxTopLogprobs = 128;
 

@@ -57,6 +57,12 @@ class CpuBackend : public Backend {
   void Experts(const ExpertsArgs& args) override { cpu::Experts(context_, args); }
   void Sample(const SampleArgs& args) override { cpu::Sample(context_.threads, args); }
   void Score(const ScoreArgs& args) override { cpu::Score(context_.threads, args); }
+  void SampleShard(const SampleArgs& args, const ShardArgs& shard) override {
+    cpu::SampleShard(context_.threads, args, shard);
+  }
+  void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) override {
+    cpu::ScoreShard(context_.threads, args, shard);
+  }
   void Pack(const PackArgs& args) override { cpu::Pack(args); }
 
   void SiluMul(View gate_up, const Activation& activation, View out) override {

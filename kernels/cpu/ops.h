@@ -57,5 +57,7 @@ void Experts(Context& context, const ExpertsArgs& args);
 // sampling.cc
 void Sample(const Threads& threads, const SampleArgs& args);
 void Score(const Threads& threads, const ScoreArgs& args);
+void SampleShard(const Threads& threads, const SampleArgs& args, const ShardArgs& shard);
+void ScoreShard(const Threads& threads, const ScoreArgs& args, const ShardArgs& shard);
 
 }  // namespace moiety::cpu

@@ -97,6 +97,8 @@ class CudaBackend final : public Backend {
 
   void Sample(const SampleArgs& args) override { cuda::Sample(Bound(), args); }
   void Score(const ScoreArgs& args) override { cuda::Score(Bound(), args); }
+  void SampleShard(const SampleArgs& args, const ShardArgs& shard) override { cuda::SampleShard(Bound(), args, shard); }
+  void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) override { cuda::ScoreShard(Bound(), args, shard); }
 
   void SiluMul(View gate_up, const Activation& activation, View out) override {
     cuda::SiluMul(Bound(), gate_up, activation, out);

@@ -1,4 +1,4 @@
-// Lets a cluster of thread blocks work together on one row of logits, for sample.cu and score.cu.
+// Lets a cluster of thread blocks work together on one row of logits, for sampling and scoring.
 //
 // Each of the cluster's kRowBlocks blocks copies one slice of the row into its shared memory, where later passes read
 // it. Reductions go over a warp, then a block, then the cluster. The slices depend only on the size of the vocabulary,
@@ -10,37 +10,16 @@
 
 #include "core/view.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/token_ranking.h"
 
 namespace moiety::cuda {
 
 inline constexpr int kRowBlocks = 8;
 inline constexpr int kRowThreads = 512;
 
-// Maps a float to an unsigned number that sorts in the same order.
-__device__ __forceinline__ uint32_t OrderedBits(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 becomes +0.
-  return (bits >> 31) != 0 ? ~bits : bits | 0x80000000U;
-}
-__device__ __forceinline__ float FromOrderedBits(uint32_t bits) {
-  return __uint_as_float((bits >> 31) != 0 ? bits & 0x7fffffffU : ~bits);
-}
-
-// A token and its value. Merging keeps the higher value, with ties going to the lower token.
-struct Candidate {
-  float value = -INFINITY;
-  int32_t token = INT32_MAX;
-
-  __device__ bool Beats(const Candidate& other) const {
-    return value > other.value || (value == other.value && token < other.token);
-  }
-  __device__ void Merge(const Candidate& other) {
-    if (other.Beats(*this)) *this = other;
-  }
-};
-
 // The best candidate and a sum, so that one reduction finds both.
 struct Tally {
-  Candidate best;
+  RankedToken best;
   float sum = 0;
 
   __device__ void Merge(const Tally& other) {
@@ -68,11 +47,11 @@ struct RowStorage {
 // each. No thread touches another's values. rank() is the block's number within the cluster.
 class ClusterRow {
  public:
-  // Call before WaitForInputs.
-  __device__ ClusterRow(const View& logits, const RowStorage& storage)
-      : logits_(static_cast<const float*>(logits.data) + row() * logits.stride),
-        first_(rank() * storage.slice),
-        count_(min(storage.slice, static_cast<int>(logits.cols) - first_)) {
+  // Call before WaitForInputs. `first_token` is the token of the first column of `logits`.
+  __device__ ClusterRow(const View& logits, const RowStorage& storage, int first_token = 0)
+      : logits_(static_cast<const float*>(logits.data) + row() * logits.stride - first_token),
+        first_(first_token + rank() * storage.slice),
+        count_(min(storage.slice, static_cast<int>(logits.cols) - rank() * storage.slice)) {
     extern __shared__ float shared_slice[];
     values_ =
         storage.spill != nullptr ? storage.spill + static_cast<int64_t>(blockIdx.x) * storage.slice : shared_slice;
@@ -169,10 +148,10 @@ class ClusterRow {
 
 // This thread's best token among those that rank below `last`. NaN counts as -inf, so the result is a real token id
 // even for such a row.
-__device__ __forceinline__ Candidate BestAfter(const ClusterRow& row, const Candidate& last = {INFINITY, -1}) {
-  Candidate best;
+__device__ __forceinline__ RankedToken BestAfter(const ClusterRow& row, const RankedToken& last = {INFINITY, -1}) {
+  RankedToken best;
   row.ForEach([&](int token, float value) {
-    if (const Candidate next = {fmaxf(value, -INFINITY), token}; last.Beats(next)) best.Merge(next);
+    if (const RankedToken next = {fmaxf(value, -INFINITY), token}; last.Beats(next)) best.Merge(next);
   });
   return best;
 }
@@ -181,9 +160,9 @@ __device__ __forceinline__ Candidate BestAfter(const ClusterRow& row, const Cand
 // one at a time: each thread offers its best remaining token, and only the thread that won has to search again. All
 // threads of the cluster call, each with its BestAfter(row) as `own`.
 template <typename Report>
-__device__ __forceinline__ void ReportBest(ClusterRow& row, Candidate own, int count, const Report& report) {
+__device__ __forceinline__ void ReportBest(ClusterRow& row, RankedToken own, int count, const Report& report) {
   for (int place = 0; place < count; ++place) {
-    const Candidate best = row.Reduce(own);
+    const RankedToken best = row.Reduce(own);
     if (row.leads()) report(place, best);
     if (own.token == best.token && place + 1 < count) own = BestAfter(row, best);
   }

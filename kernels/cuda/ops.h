@@ -13,6 +13,7 @@ struct AttentionBatch;
 struct CompressArgs;
 struct MixStreamsArgs;
 struct RotateHeadsArgs;
+struct ShardArgs;
 }  // namespace moiety
 
 namespace moiety::cuda {
@@ -24,6 +25,8 @@ void RotateHeads(Context& context, const AttentionBatch& batch, const RotateHead
 void Compress(Context& context, const AttentionBatch& batch, const CompressArgs& args);
 void Sample(Context& context, const SampleArgs& args);
 void Score(Context& context, const ScoreArgs& args);
+void SampleShard(Context& context, const SampleArgs& args, const ShardArgs& shard);
+void ScoreShard(Context& context, const ScoreArgs& args, const ShardArgs& shard);
 void Draft(Context& context, const DraftArgs& args);
 
 void SiluMul(Context& context, View gate_up, const Activation& activation, View out);

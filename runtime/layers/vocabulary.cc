@@ -17,7 +17,7 @@ Vocabulary::Vocabulary(Builder& builder)
   const bool tied = builder.config().tied_embeddings;
   const DecoderNames& names = builder.config().names;
   ParameterTable& table = builder.table();
-  const Range mine = topology_.ShareUnevenly(vocab_);
+  const Range mine = shard();
   // Shards may differ in size. If the last one would be empty, Share records the error.
   if (CeilDiv(vocab_, topology_.tp_size) * (topology_.tp_size - 1) >= vocab_) builder.Share(vocab_, 1, "vocab_size");
 
@@ -49,34 +49,18 @@ Vocabulary::Vocabulary(Builder& builder)
 void Vocabulary::Embed(const Step& step, View out) const {
   step.backend->Embed({.tokens = step.tokens.as<int32_t>(),
                        .table = embedding_->weight,
-                       .first_token = static_cast<int32_t>(topology_.ShareUnevenly(vocab_).begin),
+                       .first_token = static_cast<int32_t>(shard().begin),
                        .scale = embedding_scale_,
                        .lora = LoraFor(*embedding_target_, step, step.adapters),
                        .out = out});
   step.group->Sum(out);
 }
 
-int64_t Vocabulary::workspace_per_row() const {
-  return share_stride_ * (topology_.tp_size == 1 ? 1 : 2 * topology_.tp_size);
-}
-
 View Vocabulary::Logits(const Step& step, View hidden, View adapters, View workspace) const {
-  const int ranks = topology_.tp_size;
-  const int64_t rows = hidden.rows;
-  const View shares = workspace.Shaped(ranks * rows, share_stride_);
-  const View mine = shares.Rows(topology_.tp_rank() * rows, rows).Cols(0, head_->weight.out());
+  const View logits = workspace.Shaped(hidden.rows, share_stride_).Cols(0, head_->weight.out());
   step.backend->Linear(
-      {.x = hidden, .weight = head_->weight, .lora = LoraFor(*head_target_, step, adapters), .out = mine});
-  if (logit_scale_ != 1) step.backend->Scale(logit_scale_, mine);
-  if (ranks == 1) return mine;
-
-  step.group->AllGather({&shares, 1});
-  const View logits = workspace.Shaped(2 * rows, ranks * share_stride_).Rows(rows, rows).Cols(0, vocab_);
-  for (Topology peer = {.rank = 0, .tp_size = ranks}; peer.rank < ranks; ++peer.rank) {
-    const Range share = peer.ShareUnevenly(vocab_);
-    step.backend->device().Copy(shares.Rows(peer.rank * rows, rows).Cols(0, share.size),
-                                logits.Cols(share.begin, share.size));
-  }
+      {.x = hidden, .weight = head_->weight, .lora = LoraFor(*head_target_, step, adapters), .out = logits});
+  if (logit_scale_ != 1) step.backend->Scale(logit_scale_, logits);
   return logits;
 }
 

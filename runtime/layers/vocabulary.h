@@ -10,12 +10,15 @@ class Vocabulary {
  public:
   explicit Vocabulary(Builder& builder);
 
+  // This rank's tokens.
+  Range shard() const { return topology_.ShareUnevenly(vocab_); }
+
   void Embed(const Step& step, View out) const;
 
   // How many F32 values of `workspace` Logits needs for each row.
-  int64_t workspace_per_row() const;
-  // Returns F32 [rows, vocabulary], within the dense `workspace` and the same on every rank of the tensor-parallel
-  // group. `adapters` holds the adapter slot of each row of `hidden`.
+  int64_t workspace_per_row() const { return share_stride_; }
+  // Returns F32 [rows, shard().size], within the dense `workspace`. `adapters` holds the adapter slot of each row of
+  // `hidden`.
   View Logits(const Step& step, View hidden, View adapters, View workspace) const;
 
  private:

@@ -88,14 +88,15 @@ void Drafter::Propose(Step step, const PassShape& shape) const {
     // This runs even with no rows, because other data-parallel groups may send tokens to this rank's experts.
     if (round > 0) hidden = head_.Forward(step, pass_.scratch(), carry);
     if (count == 0) continue;
-    backend.Sample({.logits = pass_.LogitsOf(step, hidden, step.adapters),
-                    .rows = draft_samples_.as<SampleRow>(),
-                    .seen = seen_,
-                    .last_tokens = deeper_tokens_.as<int32_t>(),
-                    .tokens = deeper_tokens_.as<int32_t>(),
-                    .logprobs = draft_logprobs_.as<float>(),
-                    .biases = pass_.adjustments().biases(),
-                    .counts = pass_.adjustments().counts()});
+    pass_.sampler().Sample({.logits = pass_.LogitsOf(step, hidden, step.adapters),
+                            .rows = draft_samples_.as<SampleRow>(),
+                            .seen = seen_,
+                            .last_tokens = deeper_tokens_.as<int32_t>(),
+                            .tokens = deeper_tokens_.as<int32_t>(),
+                            .logprobs = draft_logprobs_.as<float>(),
+                            .biases = pass_.adjustments().biases(),
+                            .counts = pass_.adjustments().counts()},
+                           layout.needs);
     backend.Draft(ArgsFor(layout, DraftPhase::kPropose, round));
   }
 }

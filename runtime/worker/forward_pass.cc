@@ -12,7 +12,8 @@ constexpr int64_t kLeastHeadRows = 64;
 
 }  // namespace
 
-ForwardPass::ForwardPass(const PassParts& parts) : parts_(parts) {
+ForwardPass::ForwardPass(const PassParts& parts)
+    : parts_(parts), sampler_(*parts.backend, *parts.group, parts.decoder->vocabulary().shard(), parts.config->vocab) {
   if (parts.draft_head != nullptr) drafter_ = std::make_unique<Drafter>(*this, *parts.draft_head);
 }
 
@@ -26,7 +27,8 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   memory_.Plan(inputs_, DType::kI32, MostInputWords(limits), 1);
   memory_.Plan(last_tokens_, DType::kI32, limits.max_num_seqs, 1);
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
-  adjustments_.Plan(limits, memory_);
+  adjustments_->Plan(limits, memory_);
+  sampler_.Plan(head_rows, memory_);
   layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows,
                       memory_);
   memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
@@ -50,16 +52,17 @@ View ForwardPass::LogitsOf(const Step& step, View hidden, View adapters) const {
 }
 
 void ForwardPass::Sample(const InputLayout& layout, View logits, int round) const {
-  backend().Sample({.logits = logits,
-                    .rows = inputs(layout.samples).as<SampleRow>(),
-                    .seen = seen_,
-                    .last_tokens = last_tokens_.as<int32_t>(),
-                    .tokens = outputs_.tokens(round),
-                    .logprobs = outputs_.logprobs(round),
-                    .biases = adjustments_.biases(),
-                    .counts = adjustments_.counts(),
-                    .top_tokens = outputs_.OfRound(outputs_.alternative_tokens, round),
-                    .top_logprobs = outputs_.OfRound(outputs_.alternative_logprobs, round)});
+  sampler_.Sample({.logits = logits,
+                   .rows = inputs(layout.samples).as<SampleRow>(),
+                   .seen = seen_,
+                   .last_tokens = last_tokens_.as<int32_t>(),
+                   .tokens = outputs_.tokens(round),
+                   .logprobs = outputs_.logprobs(round),
+                   .biases = adjustments_->biases(),
+                   .counts = adjustments_->counts(),
+                   .top_tokens = outputs_.OfRound(outputs_.alternative_tokens, round),
+                   .top_logprobs = outputs_.OfRound(outputs_.alternative_logprobs, round)},
+                  layout.needs);
 }
 
 void ForwardPass::Run(const PassShape& shape) const {
@@ -103,11 +106,11 @@ void ForwardPass::Run(const PassShape& shape) const {
   for (int64_t first = 0; first < layout.scored_rows; first += head_input_.rows) {
     const int64_t count = std::min(head_input_.rows, layout.scored_rows - first);
     const auto top = [&](View all) { return all.Shaped(layout.scored_rows, shape.top_logprobs).Rows(first, count); };
-    backend().Score({.logits = Logits(step, layout, hidden, layout.sample_rows + first, count),
-                     .targets = inputs(layout.targets).Rows(first, count).as<int32_t>(),
-                     .logprobs = outputs_.scores.Rows(first, count).as<float>(),
-                     .top_tokens = top(outputs_.top_tokens),
-                     .top_logprobs = top(outputs_.top_logprobs)});
+    sampler_.Score({.logits = Logits(step, layout, hidden, layout.sample_rows + first, count),
+                    .targets = inputs(layout.targets).Rows(first, count).as<int32_t>(),
+                    .logprobs = outputs_.scores.Rows(first, count).as<float>(),
+                    .top_tokens = top(outputs_.top_tokens),
+                    .top_logprobs = top(outputs_.top_logprobs)});
   }
   if (drafter_) drafter_->Propose(step, shape);
 }

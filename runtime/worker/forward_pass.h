@@ -60,7 +60,8 @@ class ForwardPass {
   View inputs(Range range) const { return inputs_.Rows(range.begin, range.size); }
   const CacheMemory& caches() const { return *parts_.caches; }
   View seen() const { return seen_; }
-  const AdjustmentTables& adjustments() const { return adjustments_; }
+  const Sampler& sampler() const { return sampler_; }
+  AdjustmentTables& adjustments() const { return *adjustments_; }
   const StepOutputs& outputs() const { return outputs_; }
 
  private:
@@ -68,12 +69,13 @@ class ForwardPass {
   View Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const;
 
   PassParts parts_;
+  Sampler sampler_;
   std::unique_ptr<Drafter> drafter_;  // Null without drafting.
   Arena memory_;
   View inputs_;       // I32 [words, 1]
   View last_tokens_;  // By sequence index: the token that was sampled last.
   View seen_;         // By sequence index: a bit for each token that the repetition penalty applies to.
-  AdjustmentTables adjustments_;
+  std::unique_ptr<AdjustmentTables> adjustments_ = std::make_unique<AdjustmentTables>();
   LayerBuffers layer_buffers_;
   View scratch_;
   View head_input_;  // The hidden states of the rows that go through the LM head.

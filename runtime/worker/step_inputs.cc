@@ -38,7 +38,7 @@ void Place(InputLayout& layout, int drafts, int64_t spans, int64_t page_updates)
 }
 
 InputLayout Measure(const GroupPlan& plan, int64_t padded_rows, int drafts) {
-  InputLayout layout;
+  InputLayout layout{.needs = SamplingNeeds::Of(plan)};
   for (const SequenceStep& sequence : plan.sequences) {
     if (sequence.verifies || (sequence.rows == 1 && layout.spans.empty())) {
       layout.decode_rows += sequence.rows;

@@ -7,6 +7,7 @@
 #include "runtime/engine/step_plan.h"
 #include "runtime/options/options.h"
 #include "runtime/worker/cache_memory.h"
+#include "runtime/worker/sampler.h"
 
 namespace moiety {
 
@@ -23,6 +24,7 @@ struct InputLayout {
   int64_t sample_rows = 0;
   int64_t scored_rows = 0;
   std::vector<PrefillSpan> spans;
+  SamplingNeeds needs;
 
   Range rotation;  // One number that changes at every step, so that routers take an expert's replicas in turn.
   // For each row: its token, its position, its sequence index and its adapter slot.

@@ -58,20 +58,25 @@ Status StepRunner::Allocate(const EngineLimits& limits) {
 
 Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<LoraStages>& stages) {
   StepBuffers& buffers = buffers_.front();
+  std::vector<SamplingNeeds> samplings(1);
+  if (topology_.tp_size > 1) samplings.push_back(SamplingNeeds::All());
   for (const int64_t sequences : GraphSizes(limits.max_num_seqs)) {
     const int64_t rows = sequences * (drafts_ + 1);
     for (const LoraStages lora : stages) {
-      const PassShape shape{.layout = Upload({}, rows, buffers),
-                            .lora = lora,
-                            .peers = {rows, /*fixed_capacity=*/true},
-                            .most_sampling = sequences};
-      pass_.Run(shape);
-      buffers.done->Record();
-      Await(*buffers.done, world_);
-      StatusOr<std::unique_ptr<Graph>> graph = pass_.backend().device().Capture([this, shape] { pass_.Run(shape); });
-      RETURN_IF_ERROR(
-          world_.Agree(WithContext(graph.status(), "cannot capture a decode graph (--enforce-eager does without)")));
-      graphs_[rows][lora] = *std::move(graph);
+      for (const SamplingNeeds& needs : samplings) {
+        PassShape shape{.layout = Upload({}, rows, buffers),
+                        .lora = lora,
+                        .peers = {rows, /*fixed_capacity=*/true},
+                        .most_sampling = sequences};
+        shape.layout.needs = needs;
+        pass_.Run(shape);
+        buffers.done->Record();
+        Await(*buffers.done, world_);
+        StatusOr<std::unique_ptr<Graph>> graph = pass_.backend().device().Capture([this, shape] { pass_.Run(shape); });
+        RETURN_IF_ERROR(
+            world_.Agree(WithContext(graph.status(), "cannot capture a decode graph (--enforce-eager does without)")));
+        graphs_[rows][lora].push_back(*std::move(graph));
+      }
     }
   }
   return OkStatus();
@@ -116,7 +121,9 @@ void StepRunner::Launch(const StepPlan& plan) {
   buffers.begun->Record();
   InputLayout layout = Upload(mine, replay ? graphs->first : 0, buffers);
   if (replay) {
-    std::prev(graphs->second.upper_bound(plan.lora))->second->Launch();
+    const auto& by_sampling = std::prev(graphs->second.upper_bound(plan.lora))->second;
+    const auto has_needs = [](const GroupPlan& group) { return SamplingNeeds::Of(group).any(); };
+    (std::ranges::any_of(plan.groups, has_needs) ? by_sampling.back() : by_sampling.front())->Launch();
     ++graph_steps_;
   } else {
     pass_.Run({std::move(layout), plan.lora, peers, most_sampling, mine.top_logprobs});

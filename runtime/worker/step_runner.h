@@ -49,7 +49,9 @@ class StepRunner {
   Topology topology_;
   World& world_;
   std::array<StepBuffers, kStepsInFlight> buffers_;
-  std::map<int64_t, std::map<LoraStages, std::unique_ptr<Graph>>> graphs_;  // By row count, then by adapter stages.
+  // By row count, then by adapter stages. Under tensor parallelism a second graph follows, for steps whose sampling
+  // has any SamplingNeeds.
+  std::map<int64_t, std::map<LoraStages, std::vector<std::unique_ptr<Graph>>>> graphs_;
   int drafts_ = 0;
   int64_t launched_ = 0;
   int64_t collected_ = 0;

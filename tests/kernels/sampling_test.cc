@@ -1,10 +1,12 @@
-// Sample and Score.
+// Sample and Score, on whole rows of logits and on shards of them.
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "kernels/noise.h"
 #include "tests/kernels/fixture.h"
+#include "tests/kernels/shards.h"
 
 namespace moiety::testing {
 namespace {
@@ -155,7 +157,18 @@ class SampleTest : public KernelTest {
   struct Outputs {
     Tensor rows, seen, last_tokens, tokens, logprobs, biases, counts, top_tokens, top_logprobs;
     std::vector<TokenBias> host_biases;
+    Tensor count_addresses;
+    std::optional<Shards> shards;
   };
+
+  int ranks_ = 1;  // How many shards the vocabulary has.
+  int passes_ = 2 * FloorSearch::kPasses;
+
+  Tensor AddressesOfRows(const View& counts) {
+    std::vector<int32_t*> addresses(counts.rows);
+    for (int64_t r = 0; r < counts.rows; ++r) addresses[r] = counts.Rows(r, 1).as<int32_t>();
+    return Structs(addresses);
+  }
 
   // Sequences are below rows.size(). Each has seen a random quarter of the vocabulary, and generated a third.
   // The biases and counts have one more row, for drafts to use.
@@ -175,23 +188,34 @@ class SampleTest : public KernelTest {
       biases[i] = {Below(vocabulary), ban ? -HUGE_VALF : static_cast<float>(Below(160) - 60) / 8};
       if (ban && i % 2 == 0) biases[i].token = biases[i - kBiases].token;
     }
-    return {Structs(rows),
-            Ints(seen, words),
-            Poisoned(DType::kI32, count, 1),
-            Poisoned(DType::kI32, count, 1),
-            Poisoned(DType::kF32, count, 1),
-            Structs(biases),
-            Ints(counts, vocabulary),
-            Poisoned(DType::kI32, count, kMaxTopLogprobs),
-            Poisoned(DType::kF32, count, kMaxTopLogprobs),
-            biases};
+    Outputs out = {Structs(rows),
+                   Ints(seen, words),
+                   Poisoned(DType::kI32, count, 1),
+                   Poisoned(DType::kI32, count, 1),
+                   Poisoned(DType::kF32, count, 1),
+                   Structs(biases),
+                   Ints(counts, vocabulary),
+                   Poisoned(DType::kI32, count, kMaxTopLogprobs),
+                   Poisoned(DType::kF32, count, kMaxTopLogprobs),
+                   biases};
+    out.count_addresses = AddressesOfRows(out.counts.view());
+    if (ranks_ > 1) out.shards.emplace(*this, ranks_, count, vocabulary);
+    return out;
   }
 
   void Queue(const Tensor& logits, const Outputs& out) {
-    backend().Sample({logits.view(), out.rows.view().as<SampleRow>(), out.seen.view(), out.last_tokens.ints(),
-                      out.tokens.ints(), out.logprobs.view().as<float>(),
-                      out.biases.view().Shaped(out.counts.rows(), int64_t{2} * (kBiases + kBans)), out.counts.view(),
-                      out.top_tokens.view(), out.top_logprobs.view()});
+    const SampleArgs args = {logits.view(),
+                             out.rows.view().as<SampleRow>(),
+                             out.seen.view(),
+                             out.last_tokens.ints(),
+                             out.tokens.ints(),
+                             out.logprobs.view().as<float>(),
+                             out.biases.view().Shaped(out.counts.rows(), int64_t{2} * (kBiases + kBans)),
+                             out.count_addresses.view().as<int32_t*>(),
+                             out.top_tokens.view(),
+                             out.top_logprobs.view()};
+    if (out.shards) return out.shards->Sample(args, passes_);
+    backend().Sample(args);
   }
 
   Outputs Run(const Tensor& logits, const std::vector<SampleRow>& rows) {
@@ -348,6 +372,50 @@ TEST_P(SampleTest, BiasesPenaltiesAndAlternativesMatchTheReference) {
   if (gpu()) CheckAdjusted(7, 400003);  // Too large for shared memory.
 }
 
+TEST_P(SampleTest, ShardsMatchTheReference) {
+  for (const int ranks : {2, 3, 13}) {
+    SCOPED_TRACE(absl::StrCat(ranks, " ranks"));
+    ranks_ = ranks;
+    Check(68, 37, false, Layout::kPadded);  // Of 13 ranks, the last has one token.
+    Check(34, 1031, true);
+    CheckAdjusted(7 * 17, 37);
+    CheckAdjusted(7 * 17, 1031, Layout::kUnaligned);
+  }
+  ranks_ = 4;
+  Check(17, gpu() ? 151936 : 20011, false);
+  CheckAdjusted(7, gpu() ? 151936 : 5003);
+  ranks_ = 2;
+  if (gpu()) Check(5, 800003, false);  // Too large for shared memory.
+}
+
+TEST_P(SampleTest, ShardsDrawTheTokensThatAWholeRowDoes) {
+  const Tensor logits = RandomLogits(170, 5003, false, Layout::kDense);
+  std::vector<SampleRow> rows = MixedRows(170);
+  for (SampleRow& row : rows) row.params.repetition_penalty = 1;
+  const Outputs whole = Run(logits, rows);
+  for (const int ranks : {2, 7}) {
+    ranks_ = ranks;
+    Outputs sharded = Run(logits, rows);
+    ExpectSameBits("tokens", sharded.tokens, whole.tokens, Iota(170));
+  }
+}
+
+TEST_P(SampleTest, CountsMayLieInHostMemory) {
+  const Tensor logits = RandomLogits(1, 2, false, Layout::kDense);
+  Outputs out = Prepare(2, {{{.temperature = 0, .frequency_penalty = 100}, 0}});
+  const Buffer memory = Require(device().AllocateHost(2 * sizeof(int32_t)));
+  const View counts = View::Dense(memory.get(), DType::kI32, 1, 2);
+  out.count_addresses = AddressesOfRows(counts);
+  counts.as<int32_t>()[0] = kPoison;
+  device().Zero(counts);
+  const Tensor update = Ints({1, 4}, 2);
+  backend().ScatterInts(update.view(), counts.as<int32_t>());
+  for (int i = 0; i < 6; ++i) Queue(logits, out);
+  Require(device().Synchronize());
+  EXPECT_EQ(counts.as<int32_t>()[0], 5);
+  EXPECT_EQ(counts.as<int32_t>()[1], 5);
+}
+
 TEST_P(SampleTest, ABanOfEveryTokenOrOfABrokenLogitGivesNoToken) {
   constexpr int kVocabulary = 5;
   const SamplingParams params = {.alternatives = 2, .bans = kVocabulary, .banned_until = 1};
@@ -356,17 +424,21 @@ TEST_P(SampleTest, ABanOfEveryTokenOrOfABrokenLogitGivesNoToken) {
   Tensor logits = RandomLogits(3, kVocabulary, false, Layout::kDense);
   logits.Set(1, 0, kNan);
   logits.Upload();
-  Outputs out = Prepare(kVocabulary, rows);
-  for (size_t i = 0; i < out.host_biases.size(); ++i) {
-    out.host_biases[i] = {static_cast<int32_t>(i % (kBiases + kBans) % kVocabulary), -HUGE_VALF};
+  for (const int ranks : {1, 3}) {
+    ranks_ = ranks;
+    Outputs out = Prepare(kVocabulary, rows);
+    for (size_t i = 0; i < out.host_biases.size(); ++i) {
+      out.host_biases[i] = {static_cast<int32_t>(i % (kBiases + kBans) % kVocabulary), -HUGE_VALF};
+    }
+    out.biases = Structs(out.host_biases);
+    Queue(logits, out);
+    ExpectInts("tokens", out.tokens, {kNoToken, kNoToken, kVocabulary - 1});
   }
-  out.biases = Structs(out.host_biases);
-  Queue(logits, out);
-  ExpectInts("tokens", out.tokens, {kNoToken, kNoToken, kVocabulary - 1});
 }
 
 TEST_P(SampleTest, BrokenLogitsGiveNoToken) {
-  for (const int vocabulary : {37, 49155}) {
+  for (const auto& [vocabulary, ranks] : {std::pair(37, 1), {49155, 1}, {37, 4}}) {
+    ranks_ = ranks;
     for (SamplingParams params : {SamplingParams{}, {.temperature = 0}, {.top_p = 0.5, .top_k = 4}}) {
       Tensor logits = RandomLogits(4, vocabulary, false, Layout::kDense);
       logits.Set(0, vocabulary - 1, kNan);
@@ -406,16 +478,19 @@ TEST_P(SampleTest, DrawsFollowTheDistribution) {
 }
 
 TEST_P(SampleTest, GraphFollowsNewParams) {
-  Tensor logits = RandomLogits(34, 5003, true, Layout::kDense, 0.125);
-  Outputs out = Prepare(5003, std::vector<SampleRow>(34));
-  Queue(logits, out);
-  const auto graph = Require(device().Capture([&] { Queue(logits, out); }));
-  const std::vector<SampleRow> rows = AdjustedRows(34, 5003);
-  const Tensor next = Structs(rows);
-  device().Copy(next.view(), out.rows.view());
-  logits.Upload();
-  graph->Launch();
-  Expect(logits, rows, out);
+  for (const int ranks : {1, 4}) {
+    ranks_ = ranks;
+    Tensor logits = RandomLogits(34, 5003, true, Layout::kDense, 0.125);
+    Outputs out = Prepare(5003, std::vector<SampleRow>(34));
+    Queue(logits, out);
+    const auto graph = Require(device().Capture([&] { Queue(logits, out); }));
+    const std::vector<SampleRow> rows = AdjustedRows(34, 5003);
+    const Tensor next = Structs(rows);
+    device().Copy(next.view(), out.rows.view());
+    logits.Upload();
+    graph->Launch();
+    Expect(logits, rows, out);
+  }
 }
 
 TEST_P(SampleTest, DeterministicWhateverTheBatch) {
@@ -423,11 +498,17 @@ TEST_P(SampleTest, DeterministicWhateverTheBatch) {
   const Tensor logits = RandomLogits(40, 20011, false, Layout::kDense);
   std::vector<SampleRow> rows = MixedRows(40);
   for (SampleRow& row : rows) row.params.repetition_penalty = 1;
-  const Outputs whole = Run(logits, rows);
-  for (int r = 0; r < 16; ++r) {
-    Outputs alone = Run(Select(logits, {r}), {{rows[r].params, 0, rows[r].position}});
-    ExpectSameBits("tokens", alone.tokens, whole.tokens, {r});
-    ExpectSameBits("logprobs", alone.logprobs, whole.logprobs, {r});
+  for (const int ranks : {1, 3}) {
+    ranks_ = ranks;
+    passes_ = 2 * FloorSearch::kPasses;
+    const Outputs whole = Run(logits, rows);
+    for (int r = 0; r < 16; ++r) {
+      const Truncation truncation(rows[r].params, logits.cols());
+      passes_ = std::max(truncation.passes(), truncation.any() ? 1 : 0);
+      Outputs alone = Run(Select(logits, {r}), {{rows[r].params, 0, rows[r].position}});
+      ExpectSameBits("tokens", alone.tokens, whole.tokens, {r});
+      ExpectSameBits("logprobs", alone.logprobs, whole.logprobs, {r});
+    }
   }
 }
 
@@ -445,8 +526,10 @@ class ScoreTest : public SampleTest {
     Tensor logprobs = Poisoned(DType::kF32, rows, 1);
     Tensor top_tokens = Poisoned(DType::kI32, rows, n);
     Tensor top_logprobs = Poisoned(DType::kF32, rows, n);
-    backend().Score(
-        {logits.view(), targets.ints(), logprobs.view().as<float>(), top_tokens.view(), top_logprobs.view()});
+    const ScoreArgs args = {logits.view(), targets.ints(), logprobs.view().as<float>(), top_tokens.view(),
+                            top_logprobs.view()};
+    const Shards shards(*this, ranks_, rows, vocabulary);
+    ranks_ > 1 ? shards.Score(args) : backend().Score(args);
 
     std::vector<Row> want(rows);
     std::vector<Row> want_tokens(rows);
@@ -476,6 +559,17 @@ TEST_P(ScoreTest, MatchesTheReference) {
 TEST_P(ScoreTest, TiesGoToTheLowerId) {
   CheckScores(9, 20, 20, true);
   CheckScores(9, 5003, kMaxTopLogprobs, true);
+}
+
+TEST_P(ScoreTest, ShardsMatchTheReference) {
+  for (const int ranks : {2, 13}) {
+    ranks_ = ranks;
+    CheckScores(9, 101, 0, false, Layout::kPadded);
+    CheckScores(40, 37, 37, true);
+    CheckScores(3, 20011, kMaxTopLogprobs, true);
+  }
+  ranks_ = 20;  // A shard of one token may hold nothing above -inf.
+  CheckScores(40, 20, 5, false);
 }
 
 TEST_P(ScoreTest, UnalignedViews) { CheckScores(9, 1024, 3, false, Layout::kUnaligned); }
