@@ -5,7 +5,7 @@ set(layers
   core proto kernels parallel eplb lora
   runtime/options runtime/weights runtime/layers runtime/models
   runtime/engine runtime/worker runtime/adapters runtime/balance runtime/sync runtime/policy runtime/rank
-  runtime/server runtime/metrics runtime/batch runtime/inspect
+  runtime/server runtime/metrics runtime/batch runtime/inspect runtime/check
   bench launch)
 
 file(GLOB parts RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} runtime/*)

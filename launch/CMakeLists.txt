@@ -2,7 +2,7 @@ include(GNUInstallDirs)
 find_package(CLI11 REQUIRED)
 find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
 
-moiety_library(launch SOURCES *.cc PUBLIC moiety_batch moiety_bench moiety_inspect moiety_metrics
+moiety_library(launch SOURCES *.cc PUBLIC moiety_batch moiety_bench moiety_check moiety_inspect moiety_metrics
   PRIVATE CLI11::CLI11 ${GRPC_REFLECTION})
 target_compile_definitions(moiety_launch PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 # Slow to optimise, and run once.

@@ -18,6 +18,7 @@ namespace moiety {
 namespace {
 
 constexpr double kLargestInt = std::numeric_limits<int>::max();
+constexpr double kCheckRankTimeout = 20;  // So that a check which gets stuck still ends within a minute.
 
 CLI::Validator Between(double least, double greatest) {
   const std::string wanted =
@@ -82,15 +83,19 @@ CLI::Option* AddWords(CLI::App& app, const std::string& flag, std::vector<std::s
   return app.add_option(flag, words, help)->take_all();
 }
 
+void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
+  AddChoice(app, "--device", engine.device, {"auto", "cuda", "cpu"}, "auto: a GPU if there is one");
+  app.add_flag("--deterministic", engine.deterministic, "A request's bits depend on neither batch nor placement");
+}
+
 void AddModelFlags(CLI::App& app, EngineOptions& engine) {
   app.option_defaults()->group("Model");
   AddPath(app, "--model", engine.model, "A Hugging Face model folder", "DIR")->required();
   app.add_option("--hf-overrides", engine.hf_overrides, "Merged over config.json")->type_name("JSON");
   AddChoice(app, "--load-format", engine.dummy_weights, {"auto", "dummy"}, "dummy: random weights from config.json");
-  AddChoice(app, "--device", engine.device, {"auto", "cuda", "cpu"}, "auto: a GPU if there is one");
+  AddDeviceFlags(app, engine);
   AddChoice(app, "--dtype", engine.dtype, {"auto", "bfloat16", "float32"}, "float32 is for exact checks on the CPU");
   AddChoice(app, "--quantization", engine.quantise_to_fp8, {"auto", "fp8"}, "fp8: quantise floats as they load");
-  app.add_flag("--deterministic", engine.deterministic, "A request's bits depend on neither batch nor placement");
   app.add_flag("--fp8-activations", engine.fp8_activations, "Round the inputs of FP8 weights to FP8 in large steps");
   app.add_flag("--enforce-eager", engine.enforce_eager, "Capture no CUDA graphs");
   AddCount(app, "--threads", engine.threads, "CPU threads of each rank", 1, 4096);
@@ -178,9 +183,17 @@ void AddEngineFlags(CLI::App& app, EngineOptions& engine) {
   AddBalanceFlags(app, engine);
 }
 
+void AddInterfaceFlag(CLI::App& app, std::string& interface) {
+  const auto check = [](const std::string& text) { return std::string(text.empty() ? "the name is empty" : ""); };
+  app.add_option("--interface", interface, "Every host listens, and takes pushes, only on this network")
+      ->check(CLI::Validator(check, ""))
+      ->type_name("NAME|SUBNET");
+}
+
 void AddServeFlags(CLI::App& app, ServeOptions& serve) {
   ServerOptions& server = serve.server;
   app.add_option("--host", server.host, "The address to listen on (127.0.0.1)")->type_name("HOST");
+  AddInterfaceFlag(app, serve.interface);
   AddCount(app, "--port", server.port, "0 picks a free one (50051)", 0, 65535);
   AddPath(app, "--ready-file", server.ready_file, "Holds host:port while requests are accepted");
   AddPath(app, "--api-key-file", server.api_key_file, "The key for generating");
@@ -237,6 +250,19 @@ void AddPlanFlags(CLI::App& app, PlanOptions& plan) {
   AddPath(app, "--heatmap", plan.heatmap, "An SVG of the ranks' loads to write");
 }
 
+void AddCheckFlags(CLI::App& app, CommandLine& line) {
+  app.add_option("--host", line.serve.server.host, "As for serve (0.0.0.0 on several hosts)")->type_name("HOST");
+  AddInterfaceFlag(app, line.serve.interface);
+  AddDeviceFlags(app, line.engine);
+  AddParallelFlags(app, line.engine);
+  app.get_option("--rank-timeout")
+      ->description(absl::StrCat("A rank silent for this long ends the check (", kCheckRankTimeout, ")"));
+  app.preparse_callback([&line](size_t /*arguments*/) {
+    line.serve.server.host.clear();
+    line.engine.rank_timeout = kCheckRankTimeout;
+  });
+}
+
 void Declare(CLI::App& app, CommandLine& line) {
   app.option_defaults()->take_last();
   app.get_formatter()->column_width(44);
@@ -259,6 +285,7 @@ void Declare(CLI::App& app, CommandLine& line) {
   CLI::App& bench = add("bench", Subcommand::kBench, "Time the engine or one of its layers");
   AddBenchFlags(bench, line.bench);
   AddEngineFlags(bench, line.engine);
+  AddCheckFlags(add("check", Subcommand::kCheck, "Try every link and collective of a job, with no model"), line);
   app.require_subcommand(0, 1);
 }
 

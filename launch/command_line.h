@@ -13,7 +13,7 @@
 
 namespace moiety {
 
-enum class Subcommand { kPrint, kServe, kGenerate, kBench, kInspect, kPlan };
+enum class Subcommand { kPrint, kServe, kGenerate, kBench, kInspect, kPlan, kCheck };
 
 struct CommandLine {
   Subcommand command = Subcommand::kPrint;
@@ -26,7 +26,8 @@ struct CommandLine {
   PlanOptions plan;
 
   bool needs_ranks() const {
-    return command == Subcommand::kServe || command == Subcommand::kGenerate || command == Subcommand::kBench;
+    return command == Subcommand::kServe || command == Subcommand::kGenerate || command == Subcommand::kBench ||
+           command == Subcommand::kCheck;
   }
 };
 

@@ -11,8 +11,11 @@
 
 #include "core/files.h"
 #include "core/log.h"
+#include "core/log_capture.h"
 #include "core/text.h"
 #include "launch/command_line.h"
+#include "launch/endpoint.h"
+#include "runtime/check/check.h"
 
 namespace moiety {
 namespace {
@@ -65,7 +68,15 @@ Status RunAlone(const CommandLine& line) {
   return OkStatus();
 }
 
+Status Check(const CommandLine& line, World& world) {
+  ServerOptions server = line.serve.server;
+  if (server.host.empty()) server.host = world.host_size() < world.size() ? "0.0.0.0" : ServerOptions().host;
+  ASSIGN_OR_RETURN(server, EndpointOfHost(server, line.serve.interface, world));
+  return RunCheck({server.host, !line.serve.interface.empty()}, line.engine, world, std::cout);
+}
+
 Status RunOnRanks(const CommandLine& line, World& world) {
+  if (line.command == Subcommand::kCheck) return Check(line, world);
   if (line.command == Subcommand::kBench) return RunBench(line.bench, line.engine, world);
   if (line.command == Subcommand::kServe) return RunServe(line.serve, line.engine, world);
   return RunGenerate(line.generate, line.engine, world);
@@ -88,6 +99,7 @@ int Run(const std::vector<std::string>& arguments) {
   if (line.ok() && !line->needs_ranks()) return IsFirstRank() ? Report(RunAlone(*line), true) : EXIT_SUCCESS;
 
   if (line.ok() && line->command == Subcommand::kServe) LimitArenas();
+  if (line.ok() && line->command == Subcommand::kCheck) CaptureWarnings();
 
   // MPI starts even after a usage error. If another rank exited first, the launcher would kill rank 0 before it had
   // printed the error.

@@ -13,6 +13,7 @@
 
 #include "core/log.h"
 #include "core/same_file.h"
+#include "launch/endpoint.h"
 #include "launch/follow.h"
 #include "launch/ready_file.h"
 #include "launch/signals.h"
@@ -51,14 +52,6 @@ StatusOr<std::unique_ptr<ReadyFile>> ClaimReadyFile(const ServerOptions& options
     return Invalid("--ready-file ", path, " is a key file");
   }
   return ReadyFile::Claim(path, instance_id);
-}
-
-// Every host after the first listens only for pushed bytes: on a free port, and beyond loopback if the first does.
-ServerOptions OptionsForHost(ServerOptions options, const World& world) {
-  if (world.rank() == 0) return options;
-  options.port = 0;
-  if (!IsLoopback(options.host).value_or(false)) options.host = "0.0.0.0";
-  return options;
 }
 
 // Reads the keys and tries this host's endpoint, so that a bad flag is refused before the model loads.
@@ -116,8 +109,9 @@ v1::StatusResponse FixedStatus(Rank& rank, const Provenance& provenance) {
 
 // Rank 0's part: serves until a signal arrives. `addresses` has an entry for each rank: the address of its endpoint if
 // it is the first rank of a further host, and otherwise empty.
-Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance, const Access& access,
-            grpc::Service& staging, std::vector<std::string> addresses, std::unique_ptr<ReadyFile> ready) {
+Status Lead(const ServeOptions& serve, const ServerOptions& local, Rank& rank, const Provenance& provenance,
+            const Access& access, grpc::Service& staging, std::vector<std::string> addresses,
+            std::unique_ptr<ReadyFile> ready) {
   Worker& worker = *rank.worker;
   ASSIGN_OR_RETURN(const auto leader, Leader::Start(rank, serve.max_queued_requests));
   Engine& engine = *leader->engine;
@@ -139,7 +133,7 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance,
   const auto policy = MakePolicyService(worker.served_config(), sampler, access);
   ASSIGN_OR_RETURN(
       const auto listener,
-      Listener::Start(serve.server, access, {generation.get(), weights.get(), &staging, balance.get(), policy.get()}));
+      Listener::Start(local, access, {generation.get(), weights.get(), &staging, balance.get(), policy.get()}));
   addresses[0] = listener->address();
   for (size_t i = 0; i < addresses.size(); ++i) addresses[i] = addresses[worker.world().host_leaders()[i]];
   pushes.SetAddresses(addresses);
@@ -170,17 +164,13 @@ Status Lead(const ServeOptions& serve, Rank& rank, const Provenance& provenance,
 Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& world) {
   RaiseDescriptorLimit();
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  const ServerOptions local = OptionsForHost(serve.server, world);
+  ASSIGN_OR_RETURN(const ServerOptions local, EndpointOfHost(serve.server, serve.interface, world));
   const std::string instance_id = AgreeOnInstanceId(world);
   StatusOr<std::unique_ptr<ReadyFile>> ready = ClaimReadyFile(local, world, instance_id);
   RETURN_IF_ERROR(world.Agree(ready.status()));
   const StatusOr<Access> access = PrepareEndpoint(local, world, instance_id);
   RETURN_IF_ERROR(world.Agree(access.status()));
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? CheckMetrics(serve, *access) : OkStatus()));
-  if (world.host_size() < world.size() && IsLoopback(local.host).value_or(false)) {
-    LogWarning(
-        "every host listens on its own loopback, so a push cannot reach them all; pass --host and keys for that");
-  }
 
   ASSIGN_OR_RETURN(Rank rank, Rank::Load(options, world));
   ASSIGN_OR_RETURN(const Provenance provenance, Provenance::Gather(*rank.worker));
@@ -193,8 +183,9 @@ Status RunServe(const ServeOptions& serve, const EngineOptions& options, World& 
   if (world.host_rank() == 0 && world.rank() != 0) endpoint = Listener::Start(local, *access, {staging.get()});
   RETURN_IF_ERROR(world.Agree(endpoint.status()));
   std::vector<std::string> addresses = world.Gather(*endpoint == nullptr ? "" : (*endpoint)->address());
-  if (world.rank() == 0)
-    return Lead(serve, rank, provenance, *access, *staging, std::move(addresses), *std::move(ready));
+  if (world.rank() == 0) {
+    return Lead(serve, local, rank, provenance, *access, *staging, std::move(addresses), *std::move(ready));
+  }
   FollowLeader(*rank.worker);
   return OkStatus();
 }

@@ -12,6 +12,7 @@ namespace moiety {
 
 struct ServeOptions {
   ServerOptions server;
+  std::string interface;  // See EndpointOfHost.
   int max_queued_requests = 65536;
   std::string metrics_host = "127.0.0.1";
   int metrics_port = -1;  // 0 picks a free one, and -1 is off.

@@ -126,6 +126,17 @@ void PinThreads(const Cores& cores) {
   }
 }
 
+// Whether some rank cannot see the GPU of another.
+bool AnyGpuIsHidden(const std::vector<RankResources>& resources, const std::vector<RankAssignment>& assignments) {
+  for (size_t owner = 0; owner < resources.size(); ++owner) {
+    if (assignments[owner].gpu < 0) continue;
+    const std::string& id = resources[owner].gpus[assignments[owner].gpu].id;
+    if (std::ranges::any_of(resources, [&id](const RankResources& given) { return OrdinalOf(given, id) < 0; }))
+      return true;
+  }
+  return false;
+}
+
 void LogAssignments(const std::vector<int>& ranks, const std::vector<RankResources>& resources,
                     const std::vector<RankAssignment>& assignments) {
   std::vector<int> far;
@@ -139,6 +150,12 @@ void LogAssignments(const std::vector<int>& ranks, const std::vector<RankResourc
     if (assignments[i].cores.count() < kEnoughCores && resources[i].near[gpu].count() >= kEnoughCores) {
       cramped.push_back(ranks[i]);
     }
+  }
+  if (AnyGpuIsHidden(resources, assignments)) {
+    LogWarning(
+        "ranks ", absl::StrJoin(ranks, ", "), " share a host but cannot see each other's GPUs. That rules out peer ",
+        "memory, and under Slurm NCCL may fail with \"invalid device ordinal\". Ask for --gpus-per-node, or pass ",
+        "--gpu-bind=none to srun; its --gres-flags=allow-task-sharing mends NCCL alone");
   }
   constexpr const char* kAdvice = "; allot more cores, and pass --bind-to none to mpirun or --cpu-bind=none to srun";
   if (!far.empty()) LogWarning("no core near its GPU was given to rank ", absl::StrJoin(far, ", "), kAdvice);
@@ -228,6 +245,19 @@ RankAssignment AssignGpuAndCores(World& world, const std::vector<VisibleGpu>& gp
   }
   if (assignment.cores != mine.cores) PinThreads(assignment.cores);
   return assignment;
+}
+
+Status CheckGpuModels(World& world, const std::string& model, int tp_size) {
+  const std::vector<std::string> models = world.AllGather(model);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const int first = rank - rank % tp_size;
+    if (models[rank] == models[first]) continue;
+    return absl::FailedPreconditionError(absl::StrCat("rank ", first, " has an ", models[first], " and rank ", rank,
+                                                      " an ", models[rank], ", which may round ",
+                                                      "differently; use one model of GPU for each tensor-parallel "
+                                                      "group, and for the whole job under --deterministic"));
+  }
+  return OkStatus();
 }
 
 }  // namespace moiety

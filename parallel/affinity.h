@@ -45,4 +45,9 @@ std::vector<RankAssignment> PlanAssignments(const std::vector<RankResources>& re
 // and returns this rank's assignment. `root` is the folder that holds "sys/"; tests pass a mock one.
 RankAssignment AssignGpuAndCores(World& world, const std::vector<VisibleGpu>& gpus, const std::string& root = "/");
 
+// Collective. The ranks of a tensor-parallel group each run the routers, and must get the same bits. Libraries choose
+// their kernels by the model of GPU, so this refuses a group of `tp_size` consecutive ranks that mixes models. `model`
+// is this rank's.
+Status CheckGpuModels(World& world, const std::string& model, int tp_size);
+
 }  // namespace moiety

@@ -23,6 +23,9 @@ class Communicator : public Reducer {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  // Whether a sum or an all-gather in which each rank has `bytes` would bypass NCCL.
+  virtual bool UsesPeerMemory(int64_t /*bytes*/) const { return false; }
+
   // Sum(values), inherited from Reducer, is an all-reduce in place, of F32 or the activation type.
 
   // Each view of `all` has size() equal slices, in rank order. The caller fills in this rank's slice, and the call

@@ -1,14 +1,9 @@
 // World over MPI. Messages are sent point to point and polled for, because MPI's blocking calls spin and have no
 // deadline.
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdint>
 #include <cstdlib>
-#include <future>
-#include <thread>
 #include <utility>
 
 #include "core/log.h"
@@ -23,8 +18,6 @@ namespace {
 constexpr int kBroadcastTag = 1;
 constexpr int kGatherTag = 2;
 constexpr int kDirectTag = 3;  // Send and Receive.
-// A peer that still has a heartbeat may be slow rather than stuck, so it gets this many rank timeouts to answer.
-constexpr int kTimeoutsForLivingPeer = 10;
 
 int NumberFromEnvironment(const char* name) {
   const char* text = std::getenv(name);
@@ -125,24 +118,19 @@ class MpiWorld final : public World {
   // Finds out which ranks share a host, and starts the heartbeat. These are the first messages between hosts, so they
   // are where a wrong network interface shows, as a hang that the heartbeat is not yet there to end.
   void Connect() {
-    std::promise<void> connected;
-    const std::jthread watchdog([this, done = connected.get_future()] {
-      // Rank 0 gives up first, so that the user sees one message.
-      const std::chrono::duration<double> patience(std::min(timeout_seconds_, 1e6) * (rank_ == 0 ? 1 : 2));
-      if (done.wait_for(patience) == std::future_status::ready) return;
-      Abort(absl::StrCat(
-          "rank ", rank_, " could not reach the other ranks within --rank-timeout; if the hosts have ",
-          "several network interfaces, name the one that joins them, as in OMPI_MCA_btl_tcp_if_include=eth0"));
-    });
-    std::array<char, 256> host{};
-    gethostname(host.data(), host.size() - 1);
-    const std::vector<std::string> host_names = AllGather(host.data());
+    // Rank 0 gives up first, so that the user sees one message.
+    Watchdog watchdog(
+        *this, timeout_seconds_ * (rank_ == 0 ? 1 : 2),
+        absl::StrCat(
+            "rank ", rank_, " could not reach the other ranks within --rank-timeout; if the hosts have ",
+            "several network interfaces, name the one that joins them, as in OMPI_MCA_btl_tcp_if_include=eth0"));
+    const Watchdog::Scope watched(watchdog);
+    const std::vector<std::string> host_names = AllGather(HostName());
     host_leaders_.clear();
     for (const std::string& name : host_names) {
       host_leaders_.push_back(static_cast<int>(std::ranges::find(host_names, name) - host_names.begin()));
     }
     heartbeat_ = std::make_unique<Heartbeat>(*this, host_names);
-    connected.set_value();
   }
 
   std::vector<std::string> GatherOnRankZero(const std::string& message, bool has_deadline) override {

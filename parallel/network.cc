@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <optional>
@@ -70,6 +71,17 @@ rlimit LockedMemoryLimit() {
 
 }  // namespace
 
+std::string HostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+bool HasInfiniBand(const std::string& root) {
+  std::error_code error;
+  return !std::filesystem::is_empty(root + "sys/class/infiniband", error) && !error;
+}
+
 void SetNetworkDefaults() {
   ExcludeLocalBridges();
   setenv("NCCL_GRAPH_REGISTER", "0", /*replace=*/0);
@@ -80,11 +92,9 @@ void SetNetworkDefaults() {
 
 std::string LockedMemoryWarning(World& world, const std::string& root) {
   if (world.host_size() == world.size()) return "";
-  std::error_code error;
-  const bool infiniband = !std::filesystem::is_empty(root + "sys/class/infiniband", error) && !error;
   const rlim_t limit = LockedMemoryLimit().rlim_cur;
   const std::vector<std::string> limits =
-      world.AllGather(infiniband && limit != RLIM_INFINITY ? BytesText(static_cast<int64_t>(limit)) : "");
+      world.AllGather(HasInfiniBand(root) && limit != RLIM_INFINITY ? BytesText(static_cast<int64_t>(limit)) : "");
   const auto first = std::ranges::find_if_not(limits, [](const std::string& text) { return text.empty(); });
   if (first == limits.end()) return "";
   return absl::StrCat("rank ", first - limits.begin(), " may lock only ", *first,

@@ -8,6 +8,11 @@
 
 namespace moiety {
 
+std::string HostName();
+
+// Whether this host has an InfiniBand or RoCE card. `root` is the folder that holds "sys/"; tests pass a mock one.
+bool HasInfiniBand(const std::string& root = "/");
+
 // Call it before MPI starts, while the process has one thread. It does three things:
 //  - Keeps Open MPI's TCP transport off the local bridges of Docker and libvirt. A bridge has the same address on every
 //    host, so a connection to a peer's bridge comes back to the caller's own host.
@@ -18,7 +23,7 @@ namespace moiety {
 void SetNetworkDefaults();
 
 // Collective. Returns a warning if the job spans several hosts and a rank with InfiniBand may lock only a limited
-// amount of memory, or else "". `root` is the folder that holds "sys/"; tests pass a mock one.
+// amount of memory, or else "".
 std::string LockedMemoryWarning(World& world, const std::string& root = "/");
 
 }  // namespace moiety

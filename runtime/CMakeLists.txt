@@ -17,3 +17,4 @@ moiety_library(metrics SOURCES metrics/*.cc PUBLIC moiety_rank moiety_server
   PRIVATE PkgConfig::MICROHTTPD PkgConfig::PROMETHEUS)
 moiety_library(batch SOURCES batch/*.cc PUBLIC moiety_adapters PRIVATE moiety_proto PkgConfig::XXHASH)
 moiety_library(inspect SOURCES inspect/*.cc PUBLIC moiety_adapters)
+moiety_library(check SOURCES check/*.cc PUBLIC moiety_server PRIVATE PkgConfig::RE2)

@@ -12,7 +12,7 @@ from_host='^(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|gomp|cuda|cu
 
 rm -rf "$pack"
 mkdir -p "$pack/bin" "$pack/lib"
-for name in moiety kernels_test; do
+for name in moiety moiety_faulty kernels_test; do
   strip -o "$pack/bin/$name" "$build/bin/$name"
   ldd "$build/bin/$name" | awk '$2 == "=>" { print $1, $3 }' | while read -r library path; do
     [[ $library =~ $from_host ]] || cp -L "$path" "$pack/lib/$library"

@@ -5,6 +5,7 @@
 
 #include "core/wire.h"
 #include "parallel/cuda/communicators.h"
+#include "parallel/wait.h"
 
 namespace moiety {
 namespace {
@@ -22,8 +23,18 @@ ncclDataType_t SumType(const View& view) {
 class NcclCommunicator final : public Communicator {
  public:
   NcclCommunicator(World& world, Device& device, ncclComm_t comm, int rank, int size)
-      : world_(world), stream_(static_cast<cudaStream_t>(device.stream())), comm_(comm), rank_(rank), size_(size) {}
-  ~NcclCommunicator() override { ncclCommDestroy(comm_); }
+      : world_(world), stream_(static_cast<cudaStream_t>(device.stream())), comm_(comm), rank_(rank), size_(size) {
+    // After a network error NCCL's kernels wait for ever, and only this call tells why.
+    error_poll_ = TickEvery(std::min(1.0, world.timeout_seconds() / 10), [this] {
+      ncclResult_t error = ncclSuccess;
+      Check(ncclCommGetAsyncError(comm_, &error));
+      if (error != ncclInProgress) Check(error);
+    });
+  }
+  ~NcclCommunicator() override {
+    error_poll_ = {};
+    ncclCommDestroy(comm_);
+  }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -68,6 +79,7 @@ class NcclCommunicator final : public Communicator {
   ncclComm_t comm_;
   int rank_;
   int size_;
+  std::jthread error_poll_;
 };
 
 }  // namespace
@@ -79,12 +91,26 @@ StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(World& world, Devic
   ncclUniqueId id{};
   RETURN_IF_ERROR(world.Agree(rank == 0 ? NcclStatus(ncclGetUniqueId(&id)) : OkStatus()));
   id = wire::Decode<ncclUniqueId>(world.AllGather(wire::Encode(id))[members.front()]);
+  const StatusOr<Buffer> trial = device.Allocate(sizeof(float), MemoryTag::kScratch);
+  RETURN_IF_ERROR(world.Agree(trial.status()));
+
+  Watchdog watchdog(
+      world, 2 * world.timeout_seconds(),
+      absl::StrCat("NCCL did not connect rank ", world.rank(), " in twice --rank-timeout; if the hosts have ",
+                   "several network interfaces, name the one that joins them, as in ",
+                   "NCCL_SOCKET_IFNAME=eth0. NCCL_DEBUG=INFO shows what it tries"));
+  const Watchdog::Scope watched(watchdog);
   ncclComm_t comm = nullptr;
-  // If one rank fails here, its peers may never return from the call, so World::Agree cannot be used.
-  if (const Status status = NcclStatus(ncclCommInitRank(&comm, size, id, rank)); !status.ok()) {
+  // If one rank fails here, its peers may never return from their calls, so World::Agree cannot be used.
+  const auto fail = [&world](const Status& status) {
     world.Abort(absl::StrCat("rank ", world.rank(), " cannot connect its GPU: ", status.message()));
-  }
-  return std::make_unique<NcclCommunicator>(world, device, comm, rank, size);
+  };
+  if (const Status status = NcclStatus(ncclCommInitRank(&comm, size, id, rank)); !status.ok()) fail(status);
+  auto communicator = std::make_unique<NcclCommunicator>(world, device, comm, rank, size);
+  // NCCL opens its links at their first use, which would otherwise come only after the model has loaded.
+  communicator->Sum(View::Dense(trial->get(), DType::kF32, 1, 1));
+  if (const Status status = device.Synchronize(); !status.ok()) fail(status);
+  return communicator;
 }
 
 }  // namespace moiety

@@ -7,6 +7,7 @@
 #include "core/wire.h"
 #include "parallel/cuda/communicators.h"
 #include "parallel/cuda/peer_kernel.h"
+#include "parallel/cuda/peer_links.h"
 
 namespace moiety {
 namespace {
@@ -24,6 +25,7 @@ class PeerCommunicator final : public Communicator {
 
   int rank() const override { return peers_.rank; }
   int size() const override { return peers_.ranks; }
+  bool UsesPeerMemory(int64_t bytes) const override { return bytes > 0 && bytes <= kPeerMessageBytes; }
 
   void Sum(View values) override {
     if (!RunSum(values, 0, values)) large_->Sum(values);
@@ -69,7 +71,7 @@ class PeerCommunicator final : public Communicator {
       if (segment.bytes % 2 != 0) return false;
       bytes += RoundUp(segment.bytes, kPeerAlignment);
     }
-    if (bytes == 0 || bytes > kPeerMessageBytes || segments.size() > kMostPeerSegments) return false;
+    if (!UsesPeerMemory(bytes) || segments.size() > kMostPeerSegments) return false;
     PeerRound round = peers_;
     round.result = result;
     round.segment_count = static_cast<int>(segments.size());
@@ -94,7 +96,7 @@ Status Share(int ranks, char*& memory, cudaIpcMemHandle_t& handle) {
   return CudaStatus(cudaIpcGetMemHandle(&handle, memory));
 }
 
-Status MapPeers(World& world, const std::vector<int>& members, PeerRound& peers) {
+Status MapPeers(World& world, Device& device, const std::vector<int>& members, PeerRound& peers) {
   cudaIpcMemHandle_t handle{};
   RETURN_IF_ERROR(world.Agree(Share(peers.ranks, peers.memory[peers.rank], handle)));
   const std::vector<std::string> handles = world.AllGather(wire::Encode(handle));
@@ -105,7 +107,8 @@ Status MapPeers(World& world, const std::vector<int>& members, PeerRound& peers)
                                              wire::Decode<cudaIpcMemHandle_t>(handles[members[peer]]),
                                              cudaIpcMemLazyEnablePeerAccess));
   }
-  return world.Agree(status);
+  RETURN_IF_ERROR(world.Agree(status));
+  return TryPeerLinks(world, device, peers.rank, std::span(peers.memory, peers.ranks));
 }
 
 }  // namespace
@@ -117,6 +120,7 @@ std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large,
   };
   const bool local = large->size() <= kMostPeers && std::ranges::all_of(members, on_this_host);
   if (std::ranges::count(world.AllGather(local ? "local" : ""), "local") < world.size()) return large;
+  if (!MayUsePeerLinks(world, device, members)) return large;
 
   // The kernel gives up later than the waits on the CPU do, because their messages say more.
   const auto deadline = static_cast<uint64_t>(std::min(3 * world.timeout_seconds(), 1e9) * 1e9);
@@ -129,8 +133,8 @@ std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large,
                   .ranks = large->size(),
                   .blocks = shared ? 1 : kMostPeerBlocks,
                   .deadline_nanoseconds = deadline};
-  if (const Status status = MapPeers(world, members, peers); !status.ok()) {
-    LogWarning("the GPUs cannot map each other's memory (", status.message(), "), so small collectives use NCCL too");
+  if (const Status status = MapPeers(world, device, members, peers); !status.ok()) {
+    LogWarning("the GPUs cannot use each other's memory (", status.message(), "), so small collectives use NCCL too");
     return large;
   }
   return std::make_unique<PeerCommunicator>(world, device, std::move(large), peers);

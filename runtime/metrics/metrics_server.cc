@@ -8,6 +8,7 @@
 
 #include "core/log.h"
 #include "runtime/server/acceptor.h"
+#include "runtime/server/interfaces.h"
 #include "runtime/server/access.h"
 
 namespace moiety {

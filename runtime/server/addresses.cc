@@ -1,14 +1,15 @@
 #include "runtime/server/addresses.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
+#include <fcntl.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -18,9 +19,9 @@ namespace moiety {
 namespace {
 
 // Never empty.
-StatusOr<std::vector<SocketAddress>> Resolve(const std::string& host, const char* flag_prefix = "--") {
+StatusOr<std::vector<SocketAddress>> Resolve(const std::string& host, const char* flag_prefix = "--", int flags = 0) {
   const std::string bare = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
+  const addrinfo hints = {.ai_flags = flags, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(bare.c_str(), nullptr, &hints, &found); error != 0) {
     return Invalid(flag_prefix, "host ", Quoted(host), " is no name or address (the port goes in ", flag_prefix,
@@ -59,21 +60,6 @@ int ListenEverywhere(int port) {
   return both >= 0 || both == -EADDRINUSE ? both : ListenAt({.v4 = {.sin_family = AF_INET}}, port);
 }
 
-// The IPv4 address of the first interface that is up and is not loopback, or else 127.0.0.1.
-std::string FirstOutsideAddress() {
-  ifaddrs* interfaces = nullptr;
-  std::array<char, INET_ADDRSTRLEN> text = {"127.0.0.1"};
-  if (getifaddrs(&interfaces) != 0) return text.data();
-  for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP) continue;
-    inet_ntop(AF_INET, &reinterpret_cast<const sockaddr_in*>(entry->ifa_addr)->sin_addr, text.data(), text.size());
-    break;
-  }
-  freeifaddrs(interfaces);
-  return text.data();
-}
-
 }  // namespace
 
 bool SocketAddress::is_loopback() const {
@@ -83,6 +69,18 @@ bool SocketAddress::is_loopback() const {
 
 bool SocketAddress::is_wildcard() const {
   return is_v4() ? v4.sin_addr.s_addr == INADDR_ANY : IN6_IS_ADDR_UNSPECIFIED(&v6.sin6_addr);
+}
+
+std::string SocketAddress::text() const {
+  std::array<char, INET6_ADDRSTRLEN> digits = {};
+  inet_ntop(any.sa_family, is_v4() ? static_cast<const void*>(&v4.sin_addr) : &v6.sin6_addr, digits.data(),
+            digits.size());
+  return digits.data();
+}
+
+std::optional<SocketAddress> ParseAddress(const std::string& text) {
+  const StatusOr<std::vector<SocketAddress>> addresses = Resolve(text, "--", AI_NUMERICHOST);
+  return addresses.ok() ? std::optional(addresses->front()) : std::nullopt;
 }
 
 SocketAddress LocalAddress(int socket) {
@@ -124,12 +122,29 @@ Status CheckCanListen(const std::string& host, int port, const char* flag_prefix
   return OkStatus();
 }
 
-std::string ReachableHost(const std::string& host) {
+StatusOr<int> Dial(const std::string& host, int port, double timeout_seconds) {
   const StatusOr<std::vector<SocketAddress>> addresses = Resolve(host);
-  if (!addresses.ok() || !addresses->front().is_wildcard()) return host;
-  std::array<char, 256> name = {};
-  gethostname(name.data(), name.size() - 1);
-  return IsLoopback(name.data()).value_or(true) ? FirstOutsideAddress() : name.data();
+  if (!addresses.ok()) return absl::NotFoundError(absl::StrCat("the name ", Quoted(host), " does not resolve"));
+  Status status;
+  for (SocketAddress address : *addresses) {
+    (address.is_v4() ? address.v4.sin_port : address.v6.sin6_port) = htons(port);
+    const int opened = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    MakeBlocking(opened, timeout_seconds);
+    if (connect(opened, &address.any, address.size()) == 0) return opened;
+    if (errno == EINPROGRESS) errno = ETIMEDOUT;
+    status = ErrnoError(absl::StrCat("connecting to ", JoinHostPort(address.text(), port)));
+    close(opened);
+  }
+  return status;
+}
+
+void MakeBlocking(int socket, double timeout_seconds) {
+  const timeval timeout = {static_cast<time_t>(std::ceil(timeout_seconds)), 0};
+  const int on = 1;
+  fcntl(socket, F_SETFL, 0);
+  setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof(timeout));
+  setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout));
+  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
 std::string JoinHostPort(const std::string& host, int port) {

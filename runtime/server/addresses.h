@@ -1,9 +1,10 @@
-// Network addresses: opening the sockets that a server listens on, and naming the address that clients should dial.
+// Network addresses: opening the sockets that a server listens on, and connecting to one.
 // Error messages put `flag_prefix` before "host" and "port", as in "--metrics-port".
 #pragma once
 
 #include <netinet/in.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@ union SocketAddress {
   bool is_v4() const { return any.sa_family == AF_INET; }
   bool is_loopback() const;
   bool is_wildcard() const;
+  std::string text() const;  // In digits, without the port.
   int port() const { return ntohs(is_v4() ? v4.sin_port : v6.sin6_port); }
   socklen_t size() const { return is_v4() ? sizeof(v4) : sizeof(v6); }
 };
@@ -29,6 +31,9 @@ struct Connection {
   SocketAddress local = {};
   SocketAddress peer = {};
 };
+
+// The address that `text` spells in digits, if it does.
+std::optional<SocketAddress> ParseAddress(const std::string& text);
 
 // The address that a socket is bound to.
 SocketAddress LocalAddress(int socket);
@@ -42,8 +47,10 @@ StatusOr<std::vector<int>> Listen(const std::string& host, int port, const char*
 // What Listen would refuse.
 Status CheckCanListen(const std::string& host, int port, const char* flag_prefix = "--");
 
-// `host` itself, unless it is a wildcard: then this machine's name, or else one of its addresses.
-std::string ReachableHost(const std::string& host);
+// A socket that is connected to `host`, and set up by MakeBlocking. The caller closes it.
+StatusOr<int> Dial(const std::string& host, int port, double timeout_seconds);
+// Makes a socket's calls block for at most that long, and send small messages at once.
+void MakeBlocking(int socket, double timeout_seconds);
 
 std::string JoinHostPort(const std::string& host, int port);
 

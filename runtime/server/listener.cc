@@ -16,6 +16,7 @@
 #include "runtime/server/acceptor.h"
 #include "runtime/server/access.h"
 #include "runtime/server/addresses.h"
+#include "runtime/server/interfaces.h"
 #include "runtime/server/peer_users.h"
 
 namespace moiety {

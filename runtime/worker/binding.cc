@@ -8,6 +8,7 @@
 #include "core/files.h"
 #include "core/log.h"
 #include "parallel/affinity.h"
+#include "parallel/topology.h"
 
 namespace moiety {
 namespace {
@@ -66,6 +67,10 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
   StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
   RETURN_IF_ERROR(world.Agree(made.status()));
   binding.backend = *std::move(made);
+  ASSIGN_OR_RETURN(const Topology topology, Topology::Make(world.rank(), world.size(), options.tensor_parallel_size,
+                                                           options.data_parallel_size, options.enable_expert_parallel));
+  RETURN_IF_ERROR(
+      CheckGpuModels(world, binding.backend->device().name(), options.deterministic ? world.size() : topology.tp_size));
   const std::vector<std::string> ids = world.AllGather(binding.backend->device().id());
   binding.sharers = static_cast<int>(std::ranges::count(ids, ids[world.rank()]));
   if (const auto distinct = std::ssize(std::set(ids.begin(), ids.end())); distinct < world.size()) {

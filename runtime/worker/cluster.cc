@@ -1,11 +1,13 @@
 #include "runtime/worker/cluster.h"
 
+#include <cmath>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "core/wire.h"
+#include "parallel/wait.h"
 #include "runtime/worker/background.h"
 
 namespace moiety {
@@ -24,7 +26,15 @@ std::vector<std::string> GatherStepResults(const RankContext& context) {
   return context.world.Gather(context.topology.tp_rank() == 0 ? wire::Encode(context.runner.Collect()) : "");
 }
 
-std::vector<std::string> RunStepCommand(const RankContext& context, const StepCommandOrder& order) {
+// A step command may wait for the device, and so for a collective that is stuck.
+Watchdog CommandWatchdog(World& world) {
+  return {world, world.size() > 1 ? kTimeoutsForLivingPeer * world.timeout_seconds() : HUGE_VAL,
+          absl::StrCat("rank ", world.rank(), " did not finish a push, a sleep or a move of experts in ",
+                       kTimeoutsForLivingPeer, " times --rank-timeout")};
+}
+
+std::vector<std::string> RunStepCommand(const RankContext& context, const StepCommandOrder& order, Watchdog& watchdog) {
+  const Watchdog::Scope watched(watchdog);
   return context.world.Gather(wire::Encode(context.commands.Run(order.name, order.request)));
 }
 
@@ -58,7 +68,7 @@ class ClusterExecutor final : public Executor {
     const StepCommandOrder order{name, std::move(request)};
     Broadcast(OrderKind::kStepCommand, order);
     std::vector<EncodedReply> replies;
-    for (const std::string& bytes : RunStepCommand(context_, order)) {
+    for (const std::string& bytes : RunStepCommand(context_, order, watchdog_)) {
       replies.push_back(wire::Decode<EncodedReply>(bytes));
     }
     return CombineReplies(std::move(replies));
@@ -78,6 +88,7 @@ class ClusterExecutor final : public Executor {
 
   RankContext context_;
   BackgroundDispatcher background_;
+  Watchdog watchdog_ = CommandWatchdog(context_.world);
 };
 
 }  // namespace
@@ -86,6 +97,7 @@ std::unique_ptr<Executor> LeadRanks(const RankContext& context) { return std::ma
 
 void FollowOrders(const RankContext& context) {
   const std::jthread background([&context] { ServeBackgroundCommands(context.world, context.commands); });
+  Watchdog watchdog = CommandWatchdog(context.world);
   for (std::string message;;) {
     context.world.Broadcast(message);
     std::string_view body = message;
@@ -99,7 +111,7 @@ void FollowOrders(const RankContext& context) {
         GatherStepResults(context);
         break;
       case OrderKind::kStepCommand:
-        RunStepCommand(context, wire::Decode<StepCommandOrder>(body));
+        RunStepCommand(context, wire::Decode<StepCommandOrder>(body), watchdog);
         break;
       case OrderKind::kStop:
         return;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "parallel/wait.h"
-
 namespace moiety {
 namespace {
 
@@ -64,6 +62,7 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
     const int64_t rows = sequences * (drafts_ + 1);
     for (const LoraStages lora : stages) {
       for (const SamplingNeeds& needs : samplings) {
+        const Watchdog::Scope watched(watchdog_);
         PassShape shape{.layout = Upload({}, rows, buffers),
                         .lora = lora,
                         .peers = {rows, /*fixed_capacity=*/true},
@@ -118,6 +117,7 @@ void StepRunner::Launch(const StepPlan& plan) {
 
   StepBuffers& buffers = buffers_[launched_ % kStepsInFlight];
   Await(*buffers.done, world_);
+  const Watchdog::Scope watched(watchdog_);
   buffers.begun->Record();
   InputLayout layout = Upload(mine, replay ? graphs->first : 0, buffers);
   if (replay) {

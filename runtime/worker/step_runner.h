@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "parallel/world.h"
+#include "parallel/wait.h"
 #include "runtime/engine/executor.h"
 #include "runtime/worker/forward_pass.h"
 
@@ -16,7 +16,7 @@ namespace moiety {
 class StepRunner {
  public:
   StepRunner(const ForwardPass& pass, const Topology& topology, World& world)
-      : pass_(pass), topology_(topology), world_(world) {}
+      : pass_(pass), topology_(topology), world_(world), watchdog_(DeviceWatchdog(pass.backend().device(), world)) {}
 
   Status Allocate(const EngineLimits& limits);
   // Captures a decode graph for each of a range of batch sizes and each of `stages`, which must be in ascending order.
@@ -48,6 +48,7 @@ class StepRunner {
   const ForwardPass& pass_;
   Topology topology_;
   World& world_;
+  Watchdog watchdog_;  // For queueing a step, which blocks if the queue is stuck.
   std::array<StepBuffers, kStepsInFlight> buffers_;
   // By row count, then by adapter stages. Under tensor parallelism a second graph follows, for steps whose sampling
   // has any SamplingNeeds.

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "core/wire.h"
 #include "parallel/traffic.h"
+#include "parallel/wait.h"
 #include "runtime/engine/pools.h"
 #include "runtime/engine/sleep_commands.h"
 #include "runtime/weights/fingerprint.h"
@@ -47,7 +48,7 @@ class RankWorker final : public Worker {
         binding_(std::move(binding)),
         free_at_start_(device().Memory().free_bytes) {}
   ~RankWorker() override {
-    const Status last = device().Synchronize();
+    const Status last = Synchronize(device(), world_);
     if (!last.ok()) LogWarning("rank ", world_.rank(), " ends with a failed device: ", last.message());
   }
 
@@ -77,7 +78,7 @@ class RankWorker final : public Worker {
       LogInfo("That includes ", pool.pages, " recurrent states, enough for ",
               std::min(pool.pages / kStatesToRun, limits_.max_num_seqs), " samples at once");
     }
-    return world_.Agree(device().Synchronize());
+    return world_.Agree(Synchronize(device(), world_));
   }
 
   const EngineOptions& options() const override { return options_; }
@@ -193,7 +194,7 @@ class RankWorker final : public Worker {
     RETURN_IF_ERROR(world_.Agree(AllocateCaches()));
     runner_->Launch(LargestStep(limits_));
     if (topology().tp_rank() == 0) runner_->Collect();
-    return world_.Agree(device().Synchronize());
+    return world_.Agree(Synchronize(device(), world_));
   }
 
   // The kinds of adapter work that a step can have, each of which needs CUDA graphs of its own.
@@ -210,7 +211,7 @@ class RankWorker final : public Worker {
       return RankReport{parameters().bytes(), caches_->bytes(), runner_->graph_steps(), traffic_.collectives,
                         traffic_.sent_bytes};
     });
-    commands_.Add(kSynchronizeDevice, [this](NoRequest) { return device().Synchronize(); });
+    commands_.Add(kSynchronizeDevice, [this](NoRequest) { return Synchronize(device(), world_); });
     commands_.Add(kSpareGpuBytes, [this](NoRequest) { return device().is_gpu() ? SpareBytes() : 0; });
     commands_.Add(kCheckSleep, [this](SleepLevel level) {
       if (level != SleepLevel::kMoveWeightsToHost || !device().is_gpu()) return OkStatus();

@@ -11,6 +11,7 @@
 #include <map>
 #include <random>
 
+#include "core/log_capture.h"
 #include "tests/parallel/job.h"
 
 namespace moiety {
@@ -117,6 +118,33 @@ TEST(PlanAssignments, SharesGpusAsLittleAsAnyAssignmentCan) {
     }
     ASSERT_EQ(crowding, least) << "round " << round;
   }
+}
+
+TEST(HiddenGpus, GetSlurmsCuresByName) {
+  CaptureWarnings();
+  const auto warnings = [](const std::vector<int>& hosts, const std::vector<std::string>& visible) {
+    RunOnThreads(hosts, [&](World& world) {
+      std::vector<VisibleGpu> gpus;
+      for (const char id : visible[world.rank()]) gpus.push_back({std::string(1, id), "none"});
+      AssignGpuAndCores(world, gpus, "/no/such/root/");
+    });
+    return TakeWarnings();
+  };
+  EXPECT_THAT(warnings({0, 0, 2, 2}, {"ab", "ab", "c", "d"}),
+              testing::Contains(testing::AllOf(testing::StartsWith("ranks 2, 3 share a host"),
+                                               testing::HasSubstr("--gpu-bind=none"),
+                                               testing::HasSubstr("--gres-flags=allow-task-sharing"))));
+  EXPECT_THAT(warnings({0, 0, 2, 2}, {"ab", "ab", "cd", "dc"}), testing::IsEmpty());
+  EXPECT_THAT(warnings({0, 1}, {"a", "b"}), testing::IsEmpty());
+}
+
+TEST(CheckGpuModels, RefusesAMixWithinATensorParallelGroup) {
+  RunOnThreads(4, [](World& world) {
+    const std::string model = world.rank() < 2 ? "NVIDIA H100" : "NVIDIA H200";
+    EXPECT_TRUE(CheckGpuModels(world, model, 2).ok());
+    EXPECT_THAT(std::string(CheckGpuModels(world, model, 4).message()),
+                testing::StartsWith("rank 0 has an NVIDIA H100 and rank 2 an NVIDIA H200"));
+  });
 }
 
 // Also runs on two ranks. Every other core stands for a socket, with a GPU on each.

@@ -1,0 +1,89 @@
+// The faults of `moiety_faulty`: the engine, linked so that some of its calls into MPI, NCCL and CUDA come here first.
+// $MOIETY_FAULT names the one to plant. Without it, every call goes through unchanged.
+#include <mpi.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <string_view>
+#include <thread>
+
+#ifdef MOIETY_HAS_CUDA
+#include <nccl.h>
+#endif
+
+namespace {
+
+bool Planted(std::string_view fault) {
+  const char* named = std::getenv("MOIETY_FAULT");
+  return named != nullptr && fault == named;
+}
+
+int WorldRank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's --wrap fixes these names.
+extern "C" {
+
+decltype(MPI_Isend) __real_MPI_Isend;
+int __wrap_MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+                     MPI_Request* request) {
+  if (comm != MPI_COMM_WORLD && count >= 1024 && WorldRank() == 1 && to == 2) {
+    if (Planted("link-corrupts")) static_cast<char*>(const_cast<void*>(data))[1001] = 77;
+    if (Planted("link-is-slow")) std::this_thread::sleep_for(std::chrono::milliseconds(400));
+  }
+  return __real_MPI_Isend(data, count, type, to, tag, comm, request);
+}
+
+decltype(MPI_Iallreduce) __real_MPI_Iallreduce;
+int __wrap_MPI_Iallreduce(const void* from, void* values, int count, MPI_Datatype type, MPI_Op op, MPI_Comm comm,
+                          MPI_Request* request) {
+  if (Planted("sum-is-wrong") && WorldRank() == 1) static_cast<float*>(values)[count - 1] += 1;
+  return __real_MPI_Iallreduce(from, values, count, type, op, comm, request);
+}
+
+#ifdef MOIETY_HAS_CUDA
+
+decltype(ncclAllReduce) __real_ncclAllReduce;
+ncclResult_t __wrap_ncclAllReduce(const void* from, void* values, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                                  ncclComm_t comm, cudaStream_t stream) {
+  // Only a step whose rows are a multiple of 37 gets stuck, so the engine starts.
+  if (Planted("sum-is-stuck") && count % 37 == 0) {
+    cudaLaunchHostFunc(
+        stream, [](void* /*unused*/) { std::this_thread::sleep_for(std::chrono::hours(1)); }, nullptr);
+  }
+  if (Planted("sum-is-wrong") && WorldRank() == 1) cudaMemsetAsync(values, 0x42, 2, stream);
+  return __real_ncclAllReduce(from, values, count, type, op, comm, stream);
+}
+
+decltype(ncclCommInitRank) __real_ncclCommInitRank;
+ncclResult_t __wrap_ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
+  if (Planted("connect-is-stuck") && rank == 1) std::this_thread::sleep_for(std::chrono::hours(1));
+  return __real_ncclCommInitRank(comm, ranks, id, rank);
+}
+
+// The network fails once the file $MOIETY_FAULT_TRIGGER exists.
+decltype(ncclCommGetAsyncError) __real_ncclCommGetAsyncError;
+ncclResult_t __wrap_ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  const ncclResult_t result = __real_ncclCommGetAsyncError(comm, error);
+  const char* trigger = std::getenv("MOIETY_FAULT_TRIGGER");
+  if (Planted("network-fails") && WorldRank() == 1 && trigger != nullptr && access(trigger, F_OK) == 0)
+    *error = ncclRemoteError;
+  return result;
+}
+
+// Gives private memory, which is how a link that loses every write looks.
+decltype(cudaIpcOpenMemHandle) __real_cudaIpcOpenMemHandle;
+cudaError_t __wrap_cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags) {
+  if (Planted("peer-writes-vanish") && WorldRank() == 1) return cudaMalloc(memory, 64 << 20);
+  return __real_cudaIpcOpenMemHandle(memory, handle, flags);
+}
+
+#endif
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
