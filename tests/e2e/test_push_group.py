@@ -45,6 +45,13 @@ def test_two_fsdp2_ranks_with_uneven_and_empty_shards(device, tmp_path):
         assert_matches(new, REQUESTS, ask(client, REQUESTS), adapters=adapters, device=device)
 
 
+def test_a_commit_may_outlast_the_groups_timeout(tmp_path):
+    model = tiny_model("olmoe")
+    with serve(model) as client:
+        run_trainers("push_trainer_waiting.py", 2, tmp_path / "rendezvous", client.address, random_adapter(model))
+        assert [adapter.version for adapter in client.list_adapters()] == [2]
+
+
 def test_each_host_gets_only_what_its_ranks_need(two_hosts):
     new = tiny_model("olmoe", seed=1)
     tensors, adapters = read_tensors(new), {"policy": random_adapter(new)}

@@ -156,6 +156,24 @@ def test_a_resumed_sample_goes_on_as_it_would_have(engine):
         assert (rest.token_ids, rest.top_logprobs) == (whole.token_ids[done:], whole.top_logprobs[done:])
 
 
+def test_truncation_keeps_the_same_bits_in_any_batch(engine):
+    """Under tensor parallelism, a step takes more collectives, and another graph, if any of its rows is truncated."""
+    settings = [{}, dict(top_k=4), dict(top_p=0.6), dict(min_p=0.1), dict(top_k=20, top_p=0.8, presence_penalty=1)]
+    requests = [request | fields for request, fields in zip(random_requests(5), settings, strict=True)]
+    alone = [sample for request in requests for sample in ask(engine, [request])]
+    assert [(s.token_ids, s.logprobs) for s in ask(engine, requests)] == [(s.token_ids, s.logprobs) for s in alone]
+
+
+def test_penalties_go_on_as_they_would_have_after_a_sleep(engine):
+    fields = dict(seed=2, max_tokens=60, ignore_eos=True, logit_bias={5: 8, 6: 8}, **EVERY_PENALTY)
+    [whole] = engine.generate([PROMPT], **fields)
+    updates = engine.stream([PROMPT], **fields)
+    next(updates)
+    engine.sleep()
+    engine.wake_up()
+    assert [*updates][-1].token_ids == whole.token_ids == engine.generate([PROMPT], **fields)[0].token_ids
+
+
 def test_many_samples_with_many_biases_start_in_one_step(engine):
     """Their adjustments do not fit the staging buffer at once, and each reuses the tables of an earlier sample."""
     for favoured in (11, 12):

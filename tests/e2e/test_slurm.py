@@ -13,6 +13,7 @@ import pytest
 
 import moiety
 from moiety.bundled import FRENCH_ADAPTER, MODEL
+from rig.check import Checked
 from rig.cluster import ADDRESSES, Cluster, obstacle
 from rig.engine import generate, random_requests, serve
 
@@ -203,6 +204,13 @@ def test_a_batch_job_near_its_time_limit_requeues_and_resumes(cluster, uninterru
     assert job.facts()["Restarts"] == "1" and "stopped by SIGUSR1" in job.log()
     assert json.loads(report.read_text())["resumed_requests"] == 5
     assert_complete(output, uninterrupted)
+
+
+def test_check_passes_under_srun(cluster):
+    srun = ["srun", "--mpi=pmix", "--nodes=2", "--ntasks-per-node=2", "--cpu-bind=none"]
+    checked = Checked(0, cluster.run("n1", *srun, os.environ["MOIETY_BIN"], "check", "--device", "cpu", "-dp", 2))
+    checked.assert_passed()
+    assert checked.row("Links within a host, median of 2").ok and checked.row("Links between hosts, median of 4").ok
 
 
 def test_mpirun_spans_the_hosts(cluster, uninterrupted):

@@ -36,3 +36,16 @@ def test_a_decode_layer_sends_what_the_projection_counts(name, layout, monkeypat
     expected = projection.layer_collectives(projection.Layout(*layout), 1, 4 * HIDDEN, TOP_K)
     assert two["collectives"] - one["collectives"] == STEPS * len(expected)
     assert two["sent_bytes"] - one["sent_bytes"] == STEPS * sum(each.sent_bytes for each in expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [({}, 3 * 32), (dict(top_p=0.9), 3 * (32 + 4) + 5 * 1536), (dict(logprobs=5), 3 * (32 + 40))],
+)
+def test_sampling_sends_what_the_docs_say_whatever_the_vocabulary(fields, expected):
+    overrides = json.dumps(SIZES | dict(num_hidden_layers=1, moe_intermediate_size=32, vocab_size=20011))
+    request = dict(id="0", prompt_token_ids=[1], max_tokens=STEPS, ignore_eos=True) | fields
+    flags = ["--load-format", "dummy", "--hf-overrides", overrides, "--max-model-len", 32]
+    run = generate(ROOT / "bench" / "configs" / "qwen3-30b-a3b", [request], "tp4", *flags)
+    sums = 3 * 2 * 4 * HIDDEN * 3 // 4  # The embedding's, attention's and the experts'.
+    assert run.report["ranks"][0]["sent_bytes"] == STEPS * (sums + expected)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any, TypeVar
 
 import grpc
@@ -9,6 +10,7 @@ import grpc
 from moiety.errors import Error
 
 _T = TypeVar("_T")
+_PATIENCE_SECONDS = 1.0
 
 
 class Group:
@@ -67,6 +69,19 @@ class Group:
         result: Any = self.attempt(work) if self.rank == 0 else None
         first: _T = self.gather(result)[0]
         return first
+
+    def lead_patiently(self, work: Callable[[], _T]) -> _T:
+        """As `lead`, for work that may outlast the group's timeout: the ranks meet every second until it is done."""
+        if self.size == 1:
+            return self.lead(work)
+        thread = futures.ThreadPoolExecutor(1)
+        started = [thread.submit(work)] if self.rank == 0 else []
+        thread.shutdown(wait=False)
+        while True:
+            result: Any = [self.attempt(done.result) for done in futures.wait(started, _PATIENCE_SECONDS).done]
+            if first := self.gather(result)[0]:
+                answer: _T = first[0]
+                return answer
 
     def _portable(self, failure: Exception) -> Error:
         """An error that can be pickled, and has no traceback."""

@@ -60,7 +60,7 @@ class Recipients:
         """Collective. The engines commit at once, and one that fails drops out, since the others cannot go back."""
         for remote in self.live.values():
             remote.in_doubt = True
-        for number, (answer, in_doubt) in self._group.lead(self._commit_all).items():
+        for number, (answer, in_doubt) in self._group.lead_patiently(self._commit_all).items():
             remote = self._all[number]
             remote.in_doubt = in_doubt
             if isinstance(answer, Error):

@@ -93,6 +93,15 @@ class Cluster:
         assert done.returncode == 0, f"{command} on {host}:\n{done.stdout}{done.stderr}\n{self.logs()}"
         return done.stdout.strip()
 
+    def add_link(self, name, addresses):
+        """Joins the hosts by an interface of that name on each."""
+        peer = ["peer", "name", name, "netns", self._hosts["n2"].pid]
+        self.run("n1", "ip", "link", "add", name, "type", "veth", *peer, outside=True)
+        for host, address in addresses.items():
+            words = [f"{address}/64", "nodad"] if ":" in address else [f"{address}/24"]
+            self.run(host, "ip", "address", "add", *words, "dev", name)
+            self.run(host, "ip", "link", "set", name, "up")
+
     def wait_until(self, condition):
         deadline = time.monotonic() + TIMEOUT
         while not condition():
@@ -112,11 +121,7 @@ class Cluster:
             first = subprocess.Popen(command, env=self.environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self._hosts[host] = self._cleanup.enter_context(first)
             assert first.stdout.readline() == b"up\n"
-        peer = ["peer", "name", "eth0", "netns", self._hosts["n2"].pid]
-        self.run("n1", "ip", "link", "add", "eth0", "type", "veth", *peer, outside=True)
-        for host, address in ADDRESSES.items():
-            self.run(host, "ip", "address", "add", f"{address}/24", "dev", "eth0")
-            self.run(host, "ip", "link", "set", "eth0", "up")
+        self.add_link("eth0", ADDRESSES)
 
     def _start_slurm(self):
         folder = self.folder
