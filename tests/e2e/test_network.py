@@ -53,7 +53,8 @@ def hosts():
 
 def start_mpirun(hosts, *arguments, **variables):
     launcher = ["mpirun", "--allow-run-as-root", "--mca", "plm_rsh_agent", hosts.folder / "agent", "--bind-to", "none"]
-    command = [*hosts.enter("n1", outside=True), *launcher, "-H", ",".join(ADDRESSES.values()), *arguments]
+    names = ["unshare", "--mount", "sh", "-c", 'mount --bind hosts /etc/hosts && exec "$@"', "sh"]
+    command = [*hosts.enter("n1", outside=True), *names, *launcher, "-H", ",".join(ADDRESSES.values()), *arguments]
     environment = hosts.environment | dict(HOME=str(hosts.folder)) | variables
     streams = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return subprocess.Popen(list(map(str, command)), env=environment, text=True, **streams)
