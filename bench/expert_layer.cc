@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/random_weight.h"
+#include "kernels/twelve_bits.h"
 
 namespace moiety {
 namespace {
@@ -28,10 +29,7 @@ class Matrices {
   const Status& status() const { return status_; }
 
   View Zeros(DType dtype, int64_t rows, int64_t cols) {
-    StatusOr<Buffer> buffer = backend_.device().Allocate(rows * cols * SizeOf(dtype), MemoryTag::kScratch);
-    status_.Update(buffer.status());
-    if (!status_.ok()) return {};
-    return View::Dense(buffers_.emplace_back(*std::move(buffer)).get(), dtype, rows, cols);
+    return Keep(backend_.device().Allocate(rows * cols * SizeOf(dtype), MemoryTag::kScratch), dtype, rows, cols);
   }
 
   View Random(DType dtype, int64_t rows, int64_t cols, double deviation) {
@@ -45,7 +43,14 @@ class Matrices {
     return Random(DType::kBF16, rows, cols, gain / std::sqrt(cols));
   }
 
-  Weight RandomExperts(WeightFormat format, int64_t count, int64_t out, int64_t in) {
+  Weight RandomExperts(const ExpertLayerShape& shape, int64_t out, int64_t in) {
+    const WeightFormat format = shape.format;
+    const int64_t count = shape.experts;
+    if (format == WeightFormat::kPlain && shape.twelve_bits && FitsTwelveBits(out, in)) {
+      const View view = Keep(backend_.device().AllocateTwelveBits(count * out, in), DType::kBF16, count * out, in);
+      if (view) backend_.FillRandom(NextFill(in, 1 / std::sqrt(in)), view);
+      return {view, count};
+    }
     if (format == WeightFormat::kPlain) return {RandomWeight(count * out, in), count};
     const int scale_rows = format == WeightFormat::kFp8 ? std::gcd(static_cast<int>(out), kFp8Group) : 1;
     const Weight weight = {Zeros(CodeType(format), count * out, CodeCols(format, in)), count,
@@ -83,6 +88,12 @@ class Matrices {
   }
 
  private:
+  View Keep(StatusOr<Buffer> buffer, DType dtype, int64_t rows, int64_t cols) {
+    status_.Update(buffer.status());
+    if (!status_.ok()) return {};
+    return View::Dense(buffers_.emplace_back(*std::move(buffer)).get(), dtype, rows, cols);
+  }
+
   Fill NextFill(int64_t cols, double deviation) const {
     const auto spread = static_cast<float>(std::sqrt(3.0) * deviation);
     return {.key = buffers_.size() * 0x2545f4914f6cdd1dULL, .row_step = cols, .spread = spread};
@@ -141,8 +152,7 @@ int SlotCount(ExpertAdapters adapters) {
 
 Projection RandomProjection(Matrices& matrices, const ExpertLayerShape& shape, int parts, int64_t part_rows, int64_t in,
                             ExpertAdapters adapters) {
-  Projection p = {matrices.RandomExperts(shape.format, shape.experts, parts * part_rows, in), parts,
-                  SlotCount(adapters)};
+  Projection p = {matrices.RandomExperts(shape, parts * part_rows, in), parts, SlotCount(adapters)};
   const int64_t records = p.slots * p.weight.count * parts;
   if (records > 0 && adapters != ExpertAdapters::kEmpty) {
     const double gain = adapters == ExpertAdapters::kZeros ? 0 : 0.7;

@@ -14,6 +14,7 @@ struct ExpertLayerShape {
   int experts = 0;
   int top_k = 0;
   WeightFormat format = WeightFormat::kPlain;
+  bool twelve_bits = false;      // Plain weights are stored in 12 bits where they can be.
   bool fp8_activations = false;  // Whether the back end uses them at this number of tokens.
 };
 

@@ -18,6 +18,7 @@ StatusOr<Json> BenchExperts(const BenchOptions& bench, const EngineOptions& opti
   if (model.moe_layers() == 0) return Invalid("`moiety bench experts` needs a model with experts");
   const MoeConfig& moe = model.config.moe;
   ExpertLayerShape shape{model.config.hidden, moe.width, moe.experts, moe.rule.top_k};
+  shape.twelve_bits = model.table->compresses();
   for (const Parameter& parameter : model.table->parameters()) {
     if (parameter.experts > 0 && parameter.storage->weight.packed()) shape.format = parameter.format();
   }

@@ -25,14 +25,15 @@ Status SwapLocalExperts(const ParameterTable& table, Device& device) {
     }
   }
   if (pairs.empty()) return OkStatus();
+  RETURN_IF_ERROR(device.Synchronize());
   ASSIGN_OR_RETURN(const Buffer spare, device.Allocate(largest, MemoryTag::kScratch));
   for (const auto& [even, odd] : pairs) {
     const View held = View::Dense(spare.get(), even.dtype, even.rows, even.cols);
-    device.Copy(even, held);
-    device.Copy(odd, even);
-    device.Copy(held, odd);
+    RETURN_IF_ERROR(device.Transfer(even, held));
+    RETURN_IF_ERROR(device.Transfer(odd, even));
+    RETURN_IF_ERROR(device.Transfer(held, odd));
   }
-  return device.Synchronize();
+  return OkStatus();
 }
 
 // The log-probabilities that each request's last `count` prompt tokens get, end to end.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "core/status.h"
@@ -26,6 +27,11 @@ struct MemoryInfo {
 struct ForeignMemory {
   Buffer mapping;
   int64_t bytes = 0;
+};
+
+struct PlannedCopy {
+  View from;  // Absent if the values are not known yet.
+  View to;
 };
 
 // A point in a device's queue.
@@ -63,6 +69,17 @@ class Device {
 
   // Zeroed and aligned to 256 bytes. The address never changes. Any thread may allocate and free.
   virtual StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) = 0;
+  // Weight memory for a dense BF16 matrix, which a GPU stores exactly in about 12 bits a value. FitsTwelveBits must
+  // hold. Only these may be given a view of it:
+  // - Transfer. A write must be of one run of values, and may fail for lack of room.
+  // - Copy, to one run of values from dense device memory, after MakeRoom. No Transfer may write until it is done.
+  // - Backend::FillRandom, and the weights of Backend::Linear and Backend::Experts.
+  virtual StatusOr<Buffer> AllocateTwelveBits(int64_t rows, int64_t cols) {
+    return Allocate(rows * cols * SizeOf(DType::kBF16), MemoryTag::kWeights);
+  }
+  // Values that pack badly take more than 12 bits. This reserves the bytes that these copies will need, on top of those
+  // `promised` to copies that are still to be made, and returns the sum. The copies then cannot lack room. Any thread.
+  virtual StatusOr<int64_t> MakeRoom(std::span<const PlannedCopy> /*copies*/, int64_t promised) { return promised; }
   // Host memory that queued copies use without waiting (pinned, on a GPU). Any thread.
   virtual StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;
   // Maps the allocation that a CUDA IPC handle stands for. A malformed handle gives an error. Any thread.

@@ -97,6 +97,8 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
   AddChoice(app, "--dtype", engine.dtype, {"auto", "bfloat16", "float32"}, "float32 is for exact checks on the CPU");
   AddChoice(app, "--quantization", engine.quantise_to_fp8, {"auto", "fp8"}, "fp8: quantise floats as they load");
   app.add_flag("--fp8-activations", engine.fp8_activations, "Round the inputs of FP8 weights to FP8 in large steps");
+  app.add_flag("--disable-weight-compression", engine.disable_weight_compression,
+               "Store BF16 weights on a GPU in 16 bits, instead of exactly in about 12");
   app.add_flag("--enforce-eager", engine.enforce_eager, "Capture no CUDA graphs");
   AddCount(app, "--threads", engine.threads, "CPU threads of each rank", 1, 4096);
 }

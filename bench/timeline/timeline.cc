@@ -1,4 +1,5 @@
-// Shows where a replayed CUDA graph's time goes. The driver loads this library through CUDA_INJECTION64_PATH.
+// Shows where the time of each replayed CUDA graph goes, and of the kernels outside graphs. The driver loads this
+// library through CUDA_INJECTION64_PATH.
 //
 // Our kernels overlap, so their own durations add up to more than a step, and a profiler that runs them one at a time
 // hides the overlap. Here a kernel's cost is the time from the end of the one before to its own end.
@@ -30,7 +31,7 @@ using Replay = std::vector<Kernel>;
 
 struct Trace {
   std::mutex mutex;
-  std::map<uint32_t, std::map<uint32_t, Replay>> graphs;  // By graph, then by launch.
+  std::map<uint32_t, std::map<uint32_t, Replay>> graphs;  // By graph, then by launch. Graph 0 has the other kernels.
 };
 
 Trace& TheTrace() {
@@ -49,8 +50,8 @@ void CUPTIAPI TakeBuffer(CUcontext /*context*/, uint32_t /*stream*/, uint8_t* bu
   for (CUpti_Activity* record = nullptr; cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS;) {
     if (record->kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) continue;
     const auto& kernel = *reinterpret_cast<const CUpti_ActivityKernel10*>(record);
-    if (kernel.graphId == 0 || kernel.end == 0) continue;
-    TheTrace().graphs[kernel.graphId][kernel.correlationId].push_back(
+    if (kernel.end == 0) continue;
+    TheTrace().graphs[kernel.graphId][kernel.graphId == 0 ? 0 : kernel.correlationId].push_back(
         {kernel.name, kernel.gridX * kernel.gridY * kernel.gridZ, kernel.start, kernel.end});
   }
   std::free(buffer);
@@ -86,11 +87,14 @@ void PrintGraph(uint32_t graph, std::map<uint32_t, Replay>& replays) {
       });
       if (row == rows.end()) row = rows.insert(row, {&kernel, before.name});
       row->calls += 1;
-      row->cost += static_cast<double>(kernel.end - before.end) / 1e3;
+      // Outside graphs the GPU may idle between kernels, and that is charged to none.
+      const uint64_t since = graph == 0 ? std::max(before.end, kernel.start) : before.end;
+      const double cost = static_cast<double>(kernel.end - since) / 1e3;
+      row->cost += cost;
+      total += cost;
       row->duration += static_cast<double>(kernel.end - kernel.start) / 1e3;
       before = kernel;
     }
-    total += static_cast<double>(replay.back().end - replay.front().start) / 1e3;
   }
   const auto count = static_cast<double>(replays.size());
   std::fprintf(stderr, "graph %u: %zu replays of %.1f us\n  share  calls  us each  resident  blocks  kernel\n", graph,
@@ -106,7 +110,7 @@ void PrintAll() {
   cuptiActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   const std::lock_guard lock(TheTrace().mutex);
   for (auto& [graph, replays] : TheTrace().graphs) {
-    if (replays.size() >= kFewestReplays) PrintGraph(graph, replays);
+    if (graph == 0 || replays.size() >= kFewestReplays) PrintGraph(graph, replays);
   }
 }
 

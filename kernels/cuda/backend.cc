@@ -33,7 +33,7 @@ class CudaBackend final : public Backend {
   Status Open(const BackendOptions& options, const cudaDeviceProp& properties) {
     RETURN_IF_ERROR(StatusOf(context_));
     device_ = MakeDevice(context_, properties);
-    ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, options));
+    ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, *device_, options));
     return OkStatus();
   }
 
@@ -115,7 +115,22 @@ class CudaBackend final : public Backend {
   void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {
     cuda::ResolveTokens(Bound(), tokens, sequences, last_tokens);
   }
-  void FillRandom(const Fill& fill, View out) override { cuda::FillRandom(Bound(), fill, out); }
+  void FillRandom(const Fill& fill, View out) override {
+    if (!device_->FindTwelveBits(out)) return cuda::FillRandom(Bound(), fill, out);
+    constexpr int64_t kValuesAtOnce = 8 << 20;
+    const int64_t most_rows = RoundUp(CeilDiv(kValuesAtOnce, out.cols), kTwelveBitRows);
+    for (int64_t row = 0; row < out.rows; row += most_rows) {
+      const View rows = out.Rows(row, std::min(most_rows, out.rows - row));
+      Scratch scratch(Bound());
+      const View plain = View::Dense(scratch.Take<uint16_t>(rows.elements()), rows.dtype, rows.rows, rows.cols);
+      Fill part = fill;
+      part.first += row * fill.row_step;
+      cuda::FillRandom(context_, part, plain);
+      Status status = device_->Synchronize();
+      if (status.ok()) status = device_->Transfer(plain, rows);
+      if (!status.ok()) return context_.Fail(std::string(status.message()));
+    }
+  }
 
  private:
   // Makes our GPU the calling thread's current one, since that thread need not be the one that made the back end.
@@ -129,7 +144,7 @@ class CudaBackend final : public Backend {
   }
 
   Context context_;
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<Gpu> device_;
   std::unique_ptr<Gemm> gemm_;
 };
 

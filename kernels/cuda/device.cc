@@ -12,6 +12,7 @@
 #include "core/text.h"
 #include "kernels/cuda/arena.h"
 #include "kernels/cuda/transfer.h"
+#include "kernels/cuda/twelve_bits/memory.h"
 #include "kernels/cuda/virtual_memory.h"
 
 namespace moiety::cuda {
@@ -68,14 +69,15 @@ void CheckSameShape(const View& from, const View& to) {
   MOIETY_CHECK(from.dtype == to.dtype && from.rows == to.rows && from.cols == to.cols, "a copy's sides differ");
 }
 
-class CudaDevice final : public Device {
+class CudaDevice final : public Gpu {
  public:
   CudaDevice(Context& context, const cudaDeviceProp& properties)
       : context_(context),
         name_(properties.name),
         id_(properties.uuid.bytes, sizeof(properties.uuid.bytes)),
         weights_(context.gpu(), transfers_),
-        kv_cache_(context.gpu(), transfers_) {}
+        kv_cache_(context.gpu(), transfers_),
+        twelve_bits_(context.gpu(), weights_, transfers_) {}
 
   bool is_gpu() const override { return true; }
   std::string name() const override { return name_; }
@@ -106,6 +108,19 @@ class CudaDevice final : public Device {
     RETURN_IF_ERROR(transfers_.Zero(data, bytes));
     return buffer;
   }
+
+  StatusOr<Buffer> AllocateTwelveBits(int64_t rows, int64_t cols) override {
+    context_.Bind();
+    ASSIGN_OR_RETURN(Buffer buffer, twelve_bits_.Allocate(rows, cols));
+    return FreedAfterQueue(std::move(buffer));
+  }
+
+  StatusOr<int64_t> MakeRoom(std::span<const PlannedCopy> copies, int64_t promised) override {
+    context_.Bind();
+    return twelve_bits_.MakeRoom(copies, promised);
+  }
+
+  std::optional<TwelveBitValues> FindTwelveBits(const View& view) const override { return twelve_bits_.Find(view); }
 
   StatusOr<Buffer> AllocateHost(int64_t bytes) override {
     context_.Bind();
@@ -159,7 +174,9 @@ class CudaDevice final : public Device {
     CheckSameShape(from, to);
     if (from.elements() == 0 || !context_.ok()) return;
     context_.Bind();
-    context_.Check(CopyAsync(from, to, context_.stream()), "queueing a copy");
+    const bool packs = FindTwelveBits(from) || FindTwelveBits(to);
+    context_.Check(packs ? twelve_bits_.QueueCopy(from, to, context_.stream()) : CopyAsync(from, to, context_.stream()),
+                   "queueing a copy");
   }
 
   void Zero(View view) override {
@@ -175,7 +192,7 @@ class CudaDevice final : public Device {
   Status Transfer(View from, View to) override {
     CheckSameShape(from, to);
     context_.Bind();
-    return transfers_.Copy(from, to);
+    return FindTwelveBits(from) || FindTwelveBits(to) ? twelve_bits_.Transfer(from, to) : transfers_.Copy(from, to);
   }
 
   std::unique_ptr<Event> NewEvent() override { return std::make_unique<CudaEvent>(context_); }
@@ -228,12 +245,13 @@ class CudaDevice final : public Device {
   Transfers transfers_;
   Arena weights_;
   Arena kv_cache_;
+  TwelveBitMemory twelve_bits_;
   std::recursive_mutex capture_mutex_;  // Synchronising with a stream during a graph capture would abort the capture.
 };
 
 }  // namespace
 
-std::unique_ptr<Device> MakeDevice(Context& context, const cudaDeviceProp& properties) {
+std::unique_ptr<Gpu> MakeDevice(Context& context, const cudaDeviceProp& properties) {
   return std::make_unique<CudaDevice>(context, properties);
 }
 

@@ -90,7 +90,8 @@ const Storage& Builder::StoreMatrices(const ShardedWeight& sharded, WeightFormat
     weight.scale_rows = SharingRows(sharded, formats_.BlockRows(format));
     weight.scales = View::Dense(nullptr, ScaleType(format), CeilDiv(rows, weight.scale_rows), ScaleCols(format, in));
   }
-  return table_.AddStorage({weight, sharded.moe_layer, static_cast<int>(expert_slots.begin)});
+  return table_.AddStorage(
+      {weight, sharded.moe_layer, static_cast<int>(expert_slots.begin), /*compressible=*/sharded.routed()});
 }
 
 int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& storage, bool shared) {

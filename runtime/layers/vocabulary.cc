@@ -34,7 +34,7 @@ Vocabulary::Vocabulary(Builder& builder)
     head_ = embedding_;
     table.AddSpelling(embedding, names.head + ".weight", /*tied=*/true);
   } else {
-    head_ = &table.AddStorage(builder.dtype(), mine.size, hidden);
+    head_ = &table.AddStorage({.weight = embedding_->weight, .compressible = true});
     parameter.name = names.head + ".weight";
     parameter.storage = head_;
     parameter.purpose = Purpose::kProjection;

@@ -102,6 +102,7 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
     ASSIGN_OR_RETURN(shared_pool, declare(trial, false));
   }
   RETURN_IF_ERROR(declare(options, shared_pool).status());
+  model.table->compresses() = on_gpu && !options.disable_weight_compression;
   if (options.fp8_activations && !PackedFormats(*model.table).contains(WeightFormat::kFp8))
     return Invalid("--fp8-activations needs FP8 weights, and this ", model.config.model_type, " has none");
   return model;

@@ -25,6 +25,7 @@ struct EngineOptions {
   bool deterministic = false;
   bool quantise_to_fp8 = false;  // A checkpoint of floats, as it loads.
   bool fp8_activations = false;
+  bool disable_weight_compression = false;
   bool enforce_eager = false;  // No CUDA graphs.
   int threads = 0;             // Per rank, on the CPU.
   double rank_timeout = 60;

@@ -6,11 +6,16 @@
 
 #include "core/text.h"
 #include "kernels/arena.h"
+#include "kernels/twelve_bits.h"
 
 namespace moiety {
 namespace {
 
 int64_t AlignedBytes(View view) { return RoundUp(view.bytes(), Arena::kAlignment); }
+
+int64_t PlainBytes(const Storage& storage) {
+  return AlignedBytes(storage.weight.values) + AlignedBytes(storage.weight.scales);
+}
 
 // Appends the regions of the scales that belong to a region of codes, which starts in row `live_row` of its storage.
 void AppendScaleRegions(const Parameter& parameter, const Region& codes, int64_t live_row,
@@ -99,10 +104,18 @@ void ParameterTable::AddUnadaptedPart(const UnadaptedPart& part) {
     unadapted_parts_.push_back({std::move(spelling), part.description});
 }
 
+bool ParameterTable::InTwelveBits(const Storage& storage) const {
+  const Weight& weight = storage.weight;
+  return compresses_ && storage.compressible && weight.values.dtype == DType::kBF16 && weight.count > 0 &&
+         FitsTwelveBits(weight.out(), weight.in());
+}
+
 int64_t ParameterTable::bytes() const {
   int64_t total = 0;
-  for (const Storage& storage : storages_)
-    total += AlignedBytes(storage.weight.values) + AlignedBytes(storage.weight.scales);
+  for (const Storage& storage : storages_) {
+    const View& values = storage.weight.values;
+    total += InTwelveBits(storage) ? TwelveBitBytes(values.rows, values.cols) : PlainBytes(storage);
+  }
   return total;
 }
 
@@ -113,15 +126,21 @@ void ParameterTable::BeginDraftHead(const std::string& prefix) {
 }
 
 Status ParameterTable::Allocate(Device& device) {
-  StatusOr<Buffer> memory = device.Allocate(bytes(), MemoryTag::kWeights);
-  if (!memory.ok()) {
+  const auto keep = [&](const StatusOr<Buffer>& memory) -> StatusOr<void*> {
+    if (memory.ok()) return memory_.emplace_back(*memory).get();
     return WithContext(memory.status(),
                        absl::StrCat("the weights need ", BytesText(bytes()), " on each rank; use more ranks"));
-  }
-  memory_ = *std::move(memory);
-  auto* next = static_cast<char*>(memory_.get());
+  };
+  int64_t plain_bytes = 0;
+  for (const Storage& storage : storages_) plain_bytes += InTwelveBits(storage) ? 0 : PlainBytes(storage);
+  ASSIGN_OR_RETURN(void* const plain, keep(device.Allocate(plain_bytes, MemoryTag::kWeights)));
+  auto* next = static_cast<char*>(plain);
   for (Storage& storage : storages_) {
     Weight& weight = storage.weight;
+    if (InTwelveBits(storage)) {
+      ASSIGN_OR_RETURN(weight.values.data, keep(device.AllocateTwelveBits(weight.values.rows, weight.values.cols)));
+      continue;
+    }
     weight.values.data = next;
     next += AlignedBytes(weight.values);
     if (weight.packed()) weight.scales.data = next;

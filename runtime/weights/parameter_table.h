@@ -26,6 +26,8 @@ struct Storage {
   Weight weight;  // Its data is null until the table is allocated.
   int moe_layer = -1;
   int first_slot = 0;  // Its first expert slot on this rank, which is 0 except for a pool of shared experts.
+  // Whether BF16 values may be stored in 12 bits. That pays for experts and the head, whose products are long reads.
+  bool compressible = false;
 };
 
 // What a parameter's elements are.
@@ -174,6 +176,10 @@ class ParameterTable {
   Placement& placement() { return placement_; }
   const Placement& placement() const { return placement_; }
   bool& quantises_on_load() { return quantises_on_load_; }
+  // Whether BF16 matrices are stored in 12 bits where they can be.
+  bool& compresses() { return compresses_; }
+  bool InTwelveBits(const Storage& storage) const;
+  // Without the extra room that 12-bit matrices take if their values pack badly.
   int64_t bytes() const;
 
  private:
@@ -199,7 +205,8 @@ class ParameterTable {
   std::deque<LoraTarget> draft_targets_;
   int first_draft_parameter_ = -1;
   bool quantises_on_load_ = false;
-  Buffer memory_;
+  bool compresses_ = false;
+  std::vector<Buffer> memory_;
 };
 
 // Tracks which matrices the tensors of a checkpoint or a push have filled, to refuse duplicates and omissions.

@@ -286,6 +286,18 @@ TEST_P(ExpertsTest, PackedMxfp4) {
   Check(c);
 }
 
+TEST_P(ExpertsTest, TwelveBitWeights) {
+  const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}};
+  Check({.hidden = 128, .width = 128, .experts = 40, .k = 4, .distinct_rows = 3, .packing = kTwelveBits});
+  if (!gpu()) return;
+  ExpertsCase c = {.hidden = 384, .width = 256, .experts = 6, .k = 3, .distinct_rows = 3, .packing = kTwelveBits};
+  std::tie(c.first_slot, c.gate_up, c.down, c.biases) = std::tuple(2, mixed, mixed, true);
+  Check(c);
+  Check({.hidden = 128, .width = 128, .experts = 3, .k = 2, .layout = Layout::kUnaligned, .packing = kTwelveBits});
+  Check({.hidden = 2048, .width = 768, .experts = 8, .k = 4, .distinct_rows = 2, .packing = kTwelveBits});
+  Check({.hidden = 256, .width = 2048, .experts = 2, .k = 2, .distinct_rows = 2, .packing = kTwelveBits});
+}
+
 TEST_P(ExpertsTest, AdaptersOnPackedWeights) {
   const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}};
   for (const Packing packing : {Packing{WeightFormat::kFp8, 32}, Packing{WeightFormat::kMxfp4}}) {
@@ -346,6 +358,7 @@ TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
   for (const ExpertsCase& c :
        {ExpertsCase{.hidden = 50, .width = 20, .experts = 5, .k = 3, .gate_up = spec, .down = spec},
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4},
+        ExpertsCase{.hidden = 256, .width = 128, .experts = 8, .k = 4, .packing = kTwelveBits},
         ExpertsCase{.hidden = 352, .width = 96, .experts = 8, .k = 4, .down = spec, .packing = {WeightFormat::kMxfp4}},
         ExpertsCase{.hidden = 272, .width = 144, .experts = 8, .k = 4, .packing = {WeightFormat::kFp8, 16}},
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec}}) {

@@ -190,6 +190,23 @@ TEST_P(LinearTest, PackedWeights) {
   Check({.in = 1440, .parts = {2880}, .f32_out = true, .packing = {WeightFormat::kMxfp4}});
 }
 
+TEST_P(LinearTest, TwelveBitWeights) {
+  Check({.in = 128, .parts = {8}, .packing = kTwelveBits});
+  Check({.in = 384, .parts = {200}, .bias = true, .layout = Layout::kPadded, .packing = kTwelveBits});
+  Check({.in = 256, .parts = {72}, .layout = Layout::kUnaligned, .packing = kTwelveBits});
+  Check({.in = 256, .parts = {136}, .adapters = {.ranks = {8, 0, 16}, .replace = true}, .packing = kTwelveBits});
+  if (!gpu()) return;
+  Check({.in = 2048, .parts = {5120}, .f32_out = true, .packing = kTwelveBits});
+  Check({.in = 4224, .parts = {512, 64}, .adapters = {.ranks = {32, 8, 0}, .bias = true}, .packing = kTwelveBits});
+}
+
+// With enough tiles for the largest size.
+TEST_P(LinearTest, WidePackedWeights) {
+  if (!gpu()) GTEST_SKIP() << "the CPU has no tiles";
+  Check({.in = 1168, .parts = {3080}, .adapters = {.ranks = {16}}, .packing = {WeightFormat::kFp8, 8}});
+  Check({.in = 1184, .parts = {3080}, .bias = true, .packing = {WeightFormat::kMxfp4}});
+}
+
 TEST_P(LinearTest, PackedWeightsWithExtremeScales) {
   for (const double gain : {0x1p-40, 0x1p35}) {
     Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kFp8, 8}, .gain = gain});
@@ -242,6 +259,7 @@ TEST_P(LinearTest, DeterministicWhateverTheBatchAndSlot) {
   CheckSameBits({.in = 2048, .parts = {256, 64, 64}, .adapters = {.ranks = {32, 16}}});
   CheckSameBits({.in = 1100, .parts = {515}, .f32_out = true});
   CheckSameBits({.in = 400, .parts = {515}, .f32_out = true, .packing = kFp8Blocks});
+  CheckSameBits({.in = 384, .parts = {520}, .f32_out = true, .packing = kTwelveBits});
 }
 
 TEST_P(LinearTest, UnalignedViews) {

@@ -22,7 +22,7 @@ double ValueOfCode(WeightFormat format, int code) {
 
 std::string Describe(const Packing& packing) {
   if (packing.format == WeightFormat::kFp8) return absl::StrCat("FP8 in blocks of ", packing.scale_rows, " rows");
-  return packing.format == WeightFormat::kMxfp4 ? "MXFP4" : "plain";
+  return packing.format == WeightFormat::kMxfp4 ? "MXFP4" : packing.twelve_bits ? "12 bits" : "plain";
 }
 
 RandomMatrices::RandomMatrices(Rig& rig, Packing packing, int count, int out, int in, double gain)
@@ -31,6 +31,8 @@ RandomMatrices::RandomMatrices(Rig& rig, Packing packing, int count, int out, in
   const WeightFormat format = packing.format;
   if (format == WeightFormat::kPlain) {
     values_ = rig.Random(rig.weights(), rows, in, gain / std::sqrt(in));
+    if (packing.twelve_bits) PlantOutliers();
+    CopyToTwelveBits();
     return;
   }
   values_ = Tensor(rig.device(), CodeType(format), rows, CodeCols(format, in));
@@ -83,8 +85,25 @@ Row RandomMatrices::DrawScales(int64_t row, int groups, double typical) {
   return scales;
 }
 
+// Some blocks get few enough zeros to list them, and some need an extension.
+void RandomMatrices::PlantOutliers() {
+  for (int64_t r = 0; r < values_.rows(); ++r) {
+    const int zeros = r / 8 % 5 == 1 ? rig_.Below(20) : rig_.Below(4);
+    for (int64_t i = 0; i < zeros * values_.cols() / 512; ++i) values_.Set(r, rig_.Below(values_.cols()), 0);
+  }
+  values_.Upload();
+}
+
+void RandomMatrices::CopyToTwelveBits() {
+  if (!packing_.twelve_bits || rig_.weights() != DType::kBF16) return;
+  twelve_bits_ = Require(rig_.device().AllocateTwelveBits(values_.rows(), values_.cols()));
+  Require(rig_.device().Transfer(values_.view(), weight().values));
+}
+
 Weight RandomMatrices::weight() const {
-  return {values_.view(), count_, scales_.view(), packing_.scale_rows, rig_.weights()};
+  View values = values_.view();
+  if (twelve_bits_) values.data = twelve_bits_.get();
+  return {values, count_, scales_.view(), packing_.scale_rows, rig_.weights()};
 }
 
 void RandomMatrices::Rearrange(const std::vector<int32_t>& places) {
@@ -95,6 +114,7 @@ void RandomMatrices::Rearrange(const std::vector<int32_t>& places) {
     for (int r = 0; r < tensor->rows(); ++r) rows[places[r / each] * each + r % each] = r;
     *tensor = rig_.Select(*tensor, rows);
   }
+  CopyToTwelveBits();
 }
 
 Row RoundedToFp8(const Row& x) {

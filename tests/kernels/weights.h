@@ -8,7 +8,10 @@ namespace moiety::testing {
 struct Packing {
   WeightFormat format = WeightFormat::kPlain;
   int scale_rows = 1;
+  bool twelve_bits = false;
 };
+
+inline constexpr Packing kTwelveBits = {.twelve_bits = true};
 
 std::string Describe(const Packing& packing);
 
@@ -26,6 +29,8 @@ class RandomMatrices {
  private:
   // Returns their values.
   Row DrawScales(int64_t row, int groups, double typical);
+  void PlantOutliers();
+  void CopyToTwelveBits();
 
   Rig& rig_;
   Packing packing_;
@@ -33,6 +38,7 @@ class RandomMatrices {
   Tensor values_;
   Tensor scales_;
   Tensor expanded_;
+  Buffer twelve_bits_;
 };
 
 // What BackendOptions::fp8_activations makes of a row.

@@ -9,8 +9,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <limits>
 
+#include "kernels/cuda/device.h"
 #include "kernels/cuda/gemm/blas.h"
 #include "kernels/cuda/gemm/product.h"
 
@@ -20,6 +22,13 @@ namespace {
 // Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
 // several tiles.
 constexpr int kMostRowsWithoutBlas = 16;
+int Tune(const char* name, int value) { return std::getenv(name) ? std::atoi(std::getenv(name)) : value; }  // TEMP
+constexpr int kLeastSplitInputs = 512;
+const int kSplitBlocks = Tune("T_SPLIT_BLOCKS", 2);
+const int kPackedHuge = Tune("T_HUGE", 1);
+const bool kBlas = Tune("T_BLAS", 1);
+// A dense 12-bit weight is a model's head, which has enough tiles to fill the GPU.
+constexpr int kMostTwelveBitMatvecRows = 2;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
 
@@ -43,19 +52,25 @@ Adapters AdaptersOf(const LoraArgs& lora, const Weight& weight) {
   };
 }
 
-Product ProductOf(const View& x, const Weight& weight, const View& bias, const LoraArgs& lora, const View& y) {
+Product ProductOf(const Gpu& gpu, const View& x, const Weight& weight, const View& bias, const LoraArgs& lora,
+                  const View& y) {
   MOIETY_CHECK(weight.values.elements() == 0 || weight.float_type() == DType::kBF16, "the GPU cannot read ",
                NameOf(weight.float_type()), " weights");
   MOIETY_CHECK(!weight.packed() || !lora.replaces, "a packed weight cannot be replaced");
+  const std::optional<TwelveBitValues> twelve_bits = gpu.FindTwelveBits(weight.values);
+  MOIETY_CHECK(!twelve_bits || (twelve_bits->whole_blocks() && weight.out() % kTwelveBitRows == 0),
+               "a 12-bit weight must be whole blocks");
   return {
       .x = x.as<uint16_t>(),
       .x_stride = x.stride,
       .format = weight.format(),
-      .weight = weight.values.data,
+      .twelve_bits = twelve_bits.has_value(),
+      .weight = twelve_bits ? twelve_bits->blocks + TwelveBitBytes(twelve_bits->first / weight.in(), weight.in())
+                            : weight.values.data,
       .scales = weight.scales.data,
       .scale_shift = std::countr_zero(static_cast<unsigned>(weight.scale_rows)),
       .experts = static_cast<int>(weight.count),
-      .in = static_cast<int>(x.cols),
+      .in = static_cast<int>(weight.in()),
       .out = static_cast<int>(y.cols),
       .bias = Bf16Values(bias),
       .bias_stride = bias.stride,
@@ -66,33 +81,38 @@ Product ProductOf(const View& x, const Weight& weight, const View& bias, const L
   };
 }
 
-// Chooses the tile size of a dense product. Tiles of few rows spread a small product over more multiprocessors, but
-// each reads the weights from L2 again.
-Rows DenseRows(int count, const Weight& weight, int multiprocessors) {
-  const int64_t outputs = weight.out();
-  const auto too_narrow = [&](int rows) {
-    const int64_t blocks = CeilDiv(count, rows) * CeilDiv(outputs, TileWeightRows(rows));
-    return rows < count && blocks > (rows == kSmallTileRows ? multiprocessors / 2 : multiprocessors);
-  };
-  int tile_rows = kSmallTileRows;
-  if (!weight.packed()) {
-    while (tile_rows < kHugeTileRows && too_narrow(tile_rows)) tile_rows *= 2;
-  } else if (count > tile_rows &&
-             CeilDiv(count, tile_rows) * CeilDiv(outputs, TileWeightRows(tile_rows)) > multiprocessors) {
-    tile_rows = kLargeTileRows;
+// Chooses the tile size and the splits of a dense product of `count` rows, so that it spreads over the multiprocessors.
+void TileDenseProduct(int count, int multiprocessors, bool may_split, Product& p) {
+  const auto tiles = [&](int rows) { return CeilDiv(count, rows) * CeilDiv(p.out, TileWeightRows(rows)); };
+  int rows = kSmallTileRows;
+  if (p.fp8_tokens) {
+    rows = kLargeTileRows;
+  } else if (may_split && p.in >= 2 * kLeastSplitInputs && kSplitBlocks > 0) {
+    // Tiles of few rows would each unpack the weights again, so the inputs are split instead.
+    while (rows < std::min(count, kLargeTileRows)) rows *= 2;
+    if (rows < count && tiles(kHugeTileRows) >= multiprocessors * 3 / 4 && kPackedHuge) rows = kHugeTileRows;
+  } else {
+    // Tiles of few rows each read the weights from L2 again.
+    const auto too_many = [&] {
+      return tiles(rows) > (rows == kSmallTileRows ? multiprocessors / 2 : multiprocessors);
+    };
+    while (rows < std::min(count, kHugeTileRows) && too_many()) rows *= 2;
   }
-  return {.count = count, .tile_rows = tile_rows, .max_tiles = static_cast<int>(CeilDiv(count, tile_rows))};
+  p.rows = {.count = count, .tile_rows = rows, .max_tiles = static_cast<int>(CeilDiv(count, rows))};
+  if (may_split && p.out > 0) {
+    const int64_t room = multiprocessors * (rows <= kMediumTileRows ? kSplitBlocks : std::min(kSplitBlocks, 1));
+    p.splits = std::max(1, static_cast<int>(std::min<int64_t>(room / tiles(rows), p.in / kLeastSplitInputs)));
+  }
 }
 
 // The rows in a tile of an experts' product: enough that most experts need only one tile, so that their weights are
 // read once.
-int ExpertTileRows(const ExpertsArgs& args) {
+int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
-  if (args.gate_up.packed() || args.down.packed())
-    return each <= kSmallTileRows * 3 / 4 ? kSmallTileRows : kLargeTileRows;
-  if (each <= kSmallTileRows / 2) return kSmallTileRows;
+  if (fp8_tokens) return kLargeTileRows;
+  if (each <= kSmallTileRows * (args.down.packed() ? 3 : 2) / 4) return kSmallTileRows;
   if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
-  return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
+  return each <= kLargeTileRows * 3 / 4 || (args.down.packed() && !kPackedHuge) ? kLargeTileRows : kHugeTileRows;
 }
 
 bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
@@ -104,11 +124,20 @@ int MostMatvecRows(const Weight& weight) { return weight.format() == WeightForma
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
   if (args.x.rows > MostMatvecRows(args.down) || routes == 0 || routes > kMatvecRoutes || args.accumulate) return false;
-  const Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_bias, {}, {});
-  Product down = ProductOf({}, args.down, args.down_bias, {}, {});
-  down.in = static_cast<int>(args.down.in());
-  return FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora) && gate_up.format == down.format &&
-         Aligned(gate_up) && Aligned(down);
+  return FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora);
+}
+
+void TiledProduct(Context& context, const Product& product) {
+  switch (EncodingOf(product)) {
+    case Encoding::kBf16:
+      return TiledBf16Product(context, product);
+    case Encoding::kTwelveBits:
+      return TiledTwelveBitProduct(context, product);
+    case Encoding::kFp8:
+      return TiledFp8Product(context, product);
+    case Encoding::kMxfp4:
+      return TiledMxfp4Product(context, product);
+  }
 }
 
 View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
@@ -119,26 +148,34 @@ View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
 // When deterministic, only the tiled and the generic kernel run, since they sum in the same order at every batch size.
 class CudaGemm final : public Gemm {
  public:
-  CudaGemm(Context& context, const BackendOptions& options)
-      : context_(context), options_(options), fuse_route_(!options.deterministic && CanFuseRoute()), blas_(context) {}
+  CudaGemm(Context& context, const Gpu& gpu, const BackendOptions& options)
+      : context_(context),
+        gpu_(gpu),
+        options_(options),
+        fuse_route_(!options.deterministic && CanFuseRoute()),
+        blas_(context) {}
 
   void Linear(const LinearArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
     const int rows = static_cast<int>(args.x.rows);
-    Product product = ProductOf(args.x, args.weight, args.bias, args.lora, args.out);
-    product.rows = DenseRows(rows, args.weight, context_.multiprocessors());
+    Product product = ProductOf(gpu_, args.x, args.weight, args.bias, args.lora, args.out);
+    product.fp8_tokens = QuantisesTokens(args.weight, rows);
+    TileDenseProduct(rows, context_.multiprocessors(), !options_.deterministic, product);
     if (!options_.deterministic && Aligned(product) && product.out > 0) {
-      if (rows <= MostMatvecRows(args.weight) && FitsMatvec(args.lora)) return Matvec(context_, product);
-      if (rows > kMostRowsWithoutBlas && !args.lora && !args.weight.packed() && blas_.Multiply(product)) return;
+      const int most_rows = product.twelve_bits ? kMostTwelveBitMatvecRows : MostMatvecRows(args.weight);
+      if (rows <= most_rows && FitsMatvec(args.lora)) return Matvec(context_, product);
+      const bool plain = EncodingOf(product) == Encoding::kBf16 && !args.lora;
+      if (kBlas && plain && rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
     }
-    Multiply(product, rows, args.lora.reduce);
+    Multiply(product, args.lora.reduce);
   }
 
   void Route(const RouteArgs& args) override {
     if (args.logits.rows == 0) return;
     if (args.weight) {
-      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && !args.weight.packed() &&
-          Aligned(ProductOf(args.x, args.weight, {}, {}, args.logits))) {
+      const Product product = ProductOf(gpu_, args.x, args.weight, {}, {}, args.logits);
+      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && EncodingOf(product) == Encoding::kBf16 &&
+          Aligned(product)) {
         return FusedRoute(context_, args);
       }
       Linear({.x = args.x, .weight = args.weight, .out = args.logits});
@@ -149,19 +186,24 @@ class CudaGemm final : public Gemm {
   void Experts(const ExpertsArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
     if (!options_.deterministic && FitsMatvec(args)) {
-      return ExpertMatvec(context_, args, AdaptersOf(args.gate_up_lora, args.gate_up),
-                          AdaptersOf(args.down_lora, args.down));
+      const Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, {});
+      const Product down = ProductOf(gpu_, {}, args.down, args.down_bias, args.down_lora, {});
+      if (Aligned(gate_up) && Aligned(down)) return ExpertMatvec(context_, args, gate_up, down);
     }
+    const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
     Scratch scratch(context_);
-    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args));
+    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args, fp8_tokens));
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
     const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
 
-    Product gate_up = ProductOf(args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, activations);
+    Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, activations);
+    gate_up.fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows);
     gate_up.rows = sorted.rows;
-    gate_up.gated = true;
+    gate_up.self_gated = args.gate_up.out() == args.down.in();
+    gate_up.gated = !gate_up.self_gated;
     gate_up.activation = args.activation;
-    if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread) {
+    if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread &&
+        gate_up.format != WeightFormat::kMxfp4) {
       // Each token is read once for every tile of outputs. With this many, it pays to copy the tokens into sorted
       // order, where TMA can load them. `y` is free until the down product.
       Spread(context_, args, sorted, y);
@@ -170,20 +212,24 @@ class CudaGemm final : public Gemm {
       gate_up.x_sorted = true;
     }
     gate_up.next_work = sorted.work_counters;
-    Multiply(gate_up, args.x.rows, args.gate_up_lora.reduce);
+    Multiply(gate_up, args.gate_up_lora.reduce);
 
-    Product down = ProductOf(activations, args.down, args.down_bias, args.down_lora, y);
+    Product down = ProductOf(gpu_, activations, args.down, args.down_bias, args.down_lora, y);
+    down.fp8_tokens = QuantisesTokens(args.down, args.x.rows);
     down.rows = sorted.rows;
     down.rows.settled = gate_up.out > 0;
     down.x_sorted = true;
     down.next_work = sorted.work_counters + 1;
-    Multiply(down, args.x.rows, args.down_lora.reduce);
+    Multiply(down, args.down_lora.reduce);
     Combine(context_, args, sorted, y);
   }
 
  private:
-  void Multiply(Product product, int64_t tokens, Reducer* reduce) {
-    product.fp8_tokens = product.format == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
+  bool QuantisesTokens(const Weight& weight, int64_t tokens) const {
+    return weight.format() == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
+  }
+
+  void Multiply(Product product, Reducer* reduce) {
     Scratch scratch(context_);
     if (product.adapters.table != nullptr) Shrink(context_, scratch, reduce, product);
     if (product.out == 0 || !context_.ok()) return;
@@ -196,6 +242,7 @@ class CudaGemm final : public Gemm {
   }
 
   Context& context_;
+  const Gpu& gpu_;
   BackendOptions options_;
   bool fuse_route_;
   Blas blas_;
@@ -203,8 +250,8 @@ class CudaGemm final : public Gemm {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const BackendOptions& options) {
-  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, options);
+StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const Gpu& gpu, const BackendOptions& options) {
+  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, gpu, options);
   if (!context.ok()) return absl::InternalError(context.error());
   return gemm;
 }

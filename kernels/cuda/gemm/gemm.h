@@ -9,11 +9,12 @@
 namespace moiety::cuda {
 
 class Context;
+class Gpu;
 
 class Gemm {
  public:
-  // `context` must outlive the result, and its GPU must be the current one.
-  static StatusOr<std::unique_ptr<Gemm>> Create(Context& context, const BackendOptions& options);
+  // `context` and `gpu` must outlive the result, and that GPU must be the current one.
+  static StatusOr<std::unique_ptr<Gemm>> Create(Context& context, const Gpu& gpu, const BackendOptions& options);
   virtual ~Gemm() = default;
 
   virtual void Linear(const LinearArgs& args) = 0;

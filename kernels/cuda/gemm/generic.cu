@@ -7,6 +7,7 @@
 #include "core/quantise.h"
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
+#include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -43,11 +44,19 @@ __device__ float PackedDot(const Product& p, int64_t row, const Bf16* x) {
   return WarpSum(sum);
 }
 
+__device__ float TwelveBitDot(const Product& p, int64_t row, const Bf16* x) {
+  float sum = 0;
+  for (int i = threadIdx.x % kWarpSize; i < p.in; i += kWarpSize) {
+    sum += ToFloat(TwelveBitValue(static_cast<const char*>(p.weight), p.in, row, i)) * ToFloat(x[i]);
+  }
+  return WarpSum(sum);
+}
+
 // Row `output` of the expert's adapted weight, times x, plus its bias.
 __device__ float AdaptedDot(const Product& p, int expert, const RowOrigin& origin, int output) {
   const int64_t first_row = int64_t{expert} * WeightRowsOf(p);
   const Bf16* weight =
-      p.format == WeightFormat::kPlain ? static_cast<const Bf16*>(p.weight) + first_row * p.in : nullptr;
+      EncodingOf(p) == Encoding::kBf16 ? static_cast<const Bf16*>(p.weight) + first_row * p.in : nullptr;
   const Adapters& adapters = p.adapters;
   const int slot = adapters.table != nullptr ? adapters.token_slots[origin.token] : -1;
   float term = p.bias != nullptr ? ToFloat(p.bias[expert * p.bias_stride + output]) : 0.0F;
@@ -62,6 +71,7 @@ __device__ float AdaptedDot(const Product& p, int expert, const RowOrigin& origi
   }
   const Bf16* x = p.x + origin.x_row * p.x_stride;
   if (p.format != WeightFormat::kPlain) return PackedDot(p, first_row + output, x) + term;
+  if (weight == nullptr) return TwelveBitDot(p, first_row + output, x) + term;
   return WarpDot(weight + static_cast<int64_t>(output) * p.in, x, p.in) + term;
 }
 
@@ -75,6 +85,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) GenericKernel(const __grid_
       const RowOrigin origin = OriginOf(p, row);
       float value = AdaptedDot(p, tile.expert, origin, output);
       if (p.gated) value = Activate(p.activation, value, AdaptedDot(p, tile.expert, origin, p.out + output));
+      if (p.self_gated) value = Activate(p.activation, value, value);
       if (threadIdx.x % kWarpSize == 0) StoreOutput(p, row, output, value);
     }
   }

@@ -6,16 +6,19 @@
 // each warp holds route l. With adapters (kAdapted), the grid has extra blocks and each block an extra warp, as
 // matvec_adapters.cuh describes.
 #include <algorithm>
-#include <bit>
 
 #include "kernels/cuda/gemm/matvec_adapters.cuh"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kMostWarps = 8;
+constexpr int kUsualWarps = 8;
+constexpr int kMostWarps = 16;
+constexpr int kMostSharedBytes = 200 << 10;
 constexpr int MostThreads(bool adapted) { return (kMostWarps + (adapted ? 1 : 0)) * kWarpSize; }
 static_assert(kMatvecRows == kSkinnyTokens && kMatvecRoutes == kWarpSize);
+
+constexpr StreamedRows StreamedRowsOf(const Product& p) { return {p.weight, p.in, p.scales, p.scale_shift}; }
 
 // Prefetches a shrink task's rows of A into L2 while earlier kernels finish. Those may still be writing the tokens'
 // adapter slots, so the value read may be garbage and is checked.
@@ -27,10 +30,9 @@ __device__ void PrefetchTask(const Product& p, const ShrinkTask& task) {
            min(f.a_rows - task.first, kSkinnyOutputs) * int64_t{p.in}, threadIdx.x, blockDim.x);
 }
 
-template <WeightFormat kFormat, bool kAdapted>
-__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
+template <typename Buffer, bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 2)
     MatvecKernel(const __grid_constant__ Product p, const __grid_constant__ FewAdapters adapters, Stream stream) {
-  using Buffer = SpanBuffer<kFormat>;
   LaunchDependents();
   const int lane_expert = Lane() < p.rows.count ? 0 : -1;
   if (kAdapted && blockIdx.x < adapters.shrinkers) {
@@ -40,8 +42,8 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     return LaneAdapters(adapters, lane_expert).Shrink(task, p.x, p.in);
   }
   const int first = (blockIdx.x - adapters.shrinkers) * kSkinnyOutputs;
-  const StreamedRows<kFormat> weight = {p.weight, p.in, p.scales, p.scale_shift};
-  const auto locate = [&](int i) { return weight.At(first, first + 8, p.x, i); };
+  const StreamedRows weight = StreamedRowsOf(p);
+  const auto locate = [&](int i) { return weight.At<Buffer>(first, first + 8, p.x, i); };
   float sums[4] = {};
   if (kAdapted && Warp() == stream.warps) {
     WaitForInputs();
@@ -60,7 +62,6 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
 
 // The operands of ExpertMatvec. The first route to an expert is its "leading" route, whose blocks do the work of all
 // routes to that expert, so that each weight is read once.
-template <WeightFormat kFormat>
 struct FewRoutes {
   const Bf16* x;
   const int32_t* slots;
@@ -71,8 +72,9 @@ struct FewRoutes {
   int experts;
   int hidden;
   int width;
-  StreamedRows<kFormat> gate_up;
-  StreamedRows<kFormat> down;
+  int first_up;  // An expert's first up row: `width`, or 0 if its gate rows serve as both.
+  StreamedRows gate_up;
+  StreamedRows down;
   View gate_up_bias;
   View down_bias;
   Activation activation;
@@ -85,21 +87,17 @@ struct FewRoutes {
 
 // The expert of route Lane(), counted from this rank's first expert slot. -1 if it is on another rank, or there is no
 // such route.
-template <WeightFormat kFormat>
-__device__ int LaneExpert(const FewRoutes<kFormat>& p) {
+__device__ int LaneExpert(const FewRoutes& p) {
   const int slot = Lane() < p.tokens * p.per_token ? __ldcg(p.slots + Lane()) : -1;
   return slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1;
 }
 
-template <WeightFormat kFormat>
-__device__ float LaneWeight(const FewRoutes<kFormat>& p) {
+__device__ float LaneWeight(const FewRoutes& p) {
   return Lane() < p.tokens * p.per_token ? __ldcg(p.weights + Lane()) : 0.0F;
 }
 
 // Adds the down bias of every route, times the route's weight, to the 16 outputs from `first` on.
-template <WeightFormat kFormat>
-__device__ __forceinline__ void AddDownBiases(const FewRoutes<kFormat>& p, int lane_expert, int first,
-                                              float (&sums)[4]) {
+__device__ __forceinline__ void AddDownBiases(const FewRoutes& p, int lane_expert, int first, float (&sums)[4]) {
   const Bf16* biases = static_cast<const Bf16*>(p.down_bias.data) + first;
   const float lane_weight = LaneWeight(p);
 #pragma unroll 4
@@ -116,11 +114,9 @@ __device__ __forceinline__ void AddDownBiases(const FewRoutes<kFormat>& p, int l
 
 // A block computes 8 activations of one route's expert, for all tokens, and exits if that route does not lead. Its 16
 // weight rows are 8 gate rows and their 8 up rows, so that one lane gets both sums of an activation.
-template <WeightFormat kFormat, bool kAdapted>
-__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
-    GateUpKernel(const __grid_constant__ FewRoutes<kFormat> p, const __grid_constant__ FewAdapters adapters,
-                 Stream stream) {
-  using Buffer = SpanBuffer<kFormat>;
+template <typename Buffer, bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 2)
+    GateUpKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
   __shared__ float route_weights[kMatvecRoutes];
   WaitForInputs();
   LaunchDependents();  // After the wait, so that DownKernel may read the routes before its own.
@@ -138,21 +134,21 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     return;
   }
 
-  const int64_t gate = int64_t{2} * expert * p.width + first;
-  const auto locate = [&](int i) { return p.gate_up.At(gate, gate + p.width, p.x, i); };
+  const int64_t gate = int64_t{expert} * (p.first_up + p.width) + first;
+  const auto locate = [&](int i) { return p.gate_up.At<Buffer>(gate, gate + p.first_up, p.x, i); };
   // The biases are loaded now and used at the end, so that nothing waits for them.
   Bf16 biases[2] = {};
   if (p.gate_up_bias.data != nullptr && Warp() == 0) {
     const Bf16* own = static_cast<const Bf16*>(p.gate_up_bias.data) + expert * p.gate_up_bias.stride + first;
     biases[0] = own[SumOutput(0)];
-    biases[1] = own[p.width + SumOutput(0)];
+    biases[1] = own[p.first_up + SumOutput(0)];
   }
   if (Warp() == 0) route_weights[Lane()] = lane_weight;
   float sums[4] = {};
   if (kAdapted && Warp() == stream.warps) {
     const bool tokens_first = __ffs(RoutesOfToken(routes, p.per_token, Lane() / p.per_token)) - 1 == Lane();
     LaneAdapters(adapters, lane_expert == expert ? expert : -1)
-        .Expand(first, p.width + first, tokens_first ? 1 : 0, sums);
+        .Expand(first, p.first_up + first, tokens_first ? 1 : 0, sums);
   }
   stream.Multiply<Buffer>(Buffer::SpansOf(p.hidden), kSkinnyOutputs, locate, sums);
   if (kAdapted && threadIdx.x == blockDim.x - 1) CountBlock(adapters);
@@ -171,11 +167,9 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
 
 // A block computes 16 outputs for all tokens. The weighted sum over experts is one long product, whose inputs are the
 // activations of all the chosen experts, end to end.
-template <WeightFormat kFormat, bool kAdapted>
-__global__ void __launch_bounds__(MostThreads(kAdapted), 4)
-    DownKernel(const __grid_constant__ FewRoutes<kFormat> p, const __grid_constant__ FewAdapters adapters,
-               Stream stream) {
-  using Buffer = SpanBuffer<kFormat>;
+template <typename Buffer, bool kAdapted>
+__global__ void __launch_bounds__(MostThreads(kAdapted), 2)
+    DownKernel(const __grid_constant__ FewRoutes p, const __grid_constant__ FewAdapters adapters, Stream stream) {
   LaunchDependents();
   const int lane_expert = LaneExpert(p);
   const int lane_leader = __ffs(__match_any_sync(kAllLanes, lane_expert)) - 1;
@@ -193,7 +187,7 @@ __global__ void __launch_bounds__(MostThreads(kAdapted), 4)
     const int route = __ffs(__ballot_sync(kAllLanes, leads && __popc(leaders & below) == i / spans)) - 1;
     const int expert = __shfl_sync(kAllLanes, lane_expert, route);
     const int64_t row = static_cast<int64_t>(expert) * p.hidden + first;
-    return p.down.At(row, row + 8, p.activations + route * p.tokens * p.width, i % spans);
+    return p.down.At<Buffer>(row, row + 8, p.activations + route * p.tokens * p.width, i % spans);
   };
   float sums[4] = {};
   if (p.down_bias.data != nullptr && Warp() == 0) AddDownBiases(p, lane_expert, first, sums);
@@ -231,14 +225,22 @@ using StreamKernel = void (*)(Parameters, FewAdapters, Stream);
 template <typename Buffer, typename Parameters>
 void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> bare, StreamKernel<Parameters> adapted,
                   int64_t blocks, int64_t spans, const Parameters& parameters, FewAdapters adapters, Stream stream) {
-  constexpr int kNarrowing = PlainBuffer::kRowBytes / Buffer::kRowBytes;
   constexpr int kBuffers = 26 * PlainBuffer::Bytes(1) / Buffer::Bytes(1);
   const int64_t blocks_each = CeilDiv(blocks, context.multiprocessors());
   const int64_t buffers = std::min(std::max<int64_t>(kBuffers / std::max<int64_t>(blocks_each, 1), 8), spans);
-  stream.warps = buffers > kMostWarps ? kMostWarps : kMostWarps / 2;
+  stream.warps = buffers > kUsualWarps ? kUsualWarps : kUsualWarps / 2;
+  // A multiprocessor's only block needs more warps to hide the time that unpacking takes.
+  if (!Buffer::kPlain && blocks_each == 1 && buffers >= kMostWarps) stream.warps = kMostWarps;
   stream.depth = std::clamp<int>(buffers / stream.warps, 1, kMostStreamDepth);
+  stream.depth = std::min(stream.depth, kMostSharedBytes / (stream.warps * Buffer::Bytes(stream.tokens)));
+  if (const char* t = getenv(name[0] == 'm' ? "T_MV" : name[7] == 'g' ? "T_GU" : "T_DN")) {  // TEMP
+    stream.warps = atoi(t) / 10;
+    stream.depth = atoi(t) % 10;
+  }
   adapters.stream = stream;
-  adapters.stream.depth = std::max(stream.depth / kNarrowing, 1);
+  // The shrinking blocks' BF16 buffers take about the same room.
+  adapters.stream.depth = std::clamp(stream.SharedBytes<Buffer>() / (stream.warps * PlainBuffer::Bytes(stream.tokens)),
+                                     1, kMostStreamDepth);
   const bool has_adapters = adapters.shrinkers > 0;
   const unsigned threads = (stream.warps + (has_adapters ? 1 : 0)) * kWarpSize;
   const int bytes =
@@ -247,41 +249,52 @@ void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> b
          parameters, adapters, stream);
 }
 
-template <WeightFormat kFormat>
-void LaunchMatvec(Context& context, const Product& p) {
-  using Buffer = SpanBuffer<kFormat>;
+// Calls `launch` with a SpanBuffer of the product's encoding.
+template <typename Launcher>
+void WithBuffer(const Product& p, Launcher launch) {
+  using enum Encoding;
+  switch (EncodingOf(p)) {
+    case kBf16:
+      return launch(SpanBuffer<kBf16>{});
+    case kTwelveBits:
+      return launch(SpanBuffer<kTwelveBits>{});
+    case kFp8:
+      return launch(SpanBuffer<kFp8>{});
+    case kMxfp4:
+      return launch(SpanBuffer<kMxfp4>{});
+  }
+}
+
+}  // namespace
+
+void Matvec(Context& context, const Product& p) {
   Scratch scratch(context);
-  LaunchStream<Buffer>(context, "matvec", MatvecKernel<kFormat, false>, MatvecKernel<kFormat, true>,
-                       CeilDiv(p.out, kSkinnyOutputs), Buffer::SpansOf(p.in), p,
-                       PlanAdapters(context, scratch, p.adapters, p.rows.count, 1),
-                       {.tokens = p.rows.count, .in = p.in, .x_stride = p.x_stride});
+  WithBuffer(p, [&]<typename Buffer>(Buffer) {
+    LaunchStream<Buffer>(context, "matvec", MatvecKernel<Buffer, false>, MatvecKernel<Buffer, true>,
+                         CeilDiv(p.out, kSkinnyOutputs), Buffer::SpansOf(p.in), p,
+                         PlanAdapters(context, scratch, p.adapters, p.rows.count, 1),
+                         {.tokens = p.rows.count, .in = p.in, .x_stride = p.x_stride});
+  });
 }
 
-template <WeightFormat kFormat>
-StreamedRows<kFormat> StreamedRowsOf(const Weight& weight) {
-  return {weight.values.data, static_cast<int>(weight.in()), weight.scales.data,
-          std::countr_zero(static_cast<unsigned>(weight.scale_rows))};
-}
-
-template <WeightFormat kFormat>
-void LaunchExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
-  using Buffer = SpanBuffer<kFormat>;
+void ExpertMatvec(Context& context, const ExpertsArgs& args, const Product& gate_up, const Product& down) {
   const int64_t routes = args.routes.slots.elements();
-  const int hidden = static_cast<int>(args.x.cols);
-  const int width = static_cast<int>(args.down.in());
+  const int hidden = gate_up.in;
+  const int width = down.in;
   Scratch scratch(context);
-  const FewRoutes<kFormat> p = {
+  const FewRoutes p = {
       .x = args.x.as<Bf16>(),
       .slots = args.routes.slots.as<int32_t>(),
       .weights = args.routes.weights.as<float>(),
       .tokens = static_cast<int>(args.x.rows),
       .per_token = static_cast<int>(args.routes.slots.cols),
       .first_slot = args.first_slot,
-      .experts = static_cast<int>(args.gate_up.count),
+      .experts = gate_up.experts,
       .hidden = hidden,
       .width = width,
-      .gate_up = StreamedRowsOf<kFormat>(args.gate_up),
-      .down = StreamedRowsOf<kFormat>(args.down),
+      .first_up = static_cast<int>(args.gate_up.out()) - width,
+      .gate_up = StreamedRowsOf(gate_up),
+      .down = StreamedRowsOf(down),
       .gate_up_bias = args.gate_up_bias,
       .down_bias = args.down_bias,
       .activation = args.activation,
@@ -289,30 +302,18 @@ void LaunchExpertMatvec(Context& context, const ExpertsArgs& args, const Adapter
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,
   };
-  LaunchStream<Buffer>(context, "expert gate and up", GateUpKernel<kFormat, false>, GateUpKernel<kFormat, true>,
-                       routes * width / 8, Buffer::SpansOf(hidden), p,
-                       PlanAdapters(context, scratch, gate_up, p.tokens, p.per_token),
-                       {.tokens = p.tokens, .in = hidden, .x_stride = args.x.stride});
-  LaunchStream<Buffer>(context, "expert down", DownKernel<kFormat, false>, DownKernel<kFormat, true>,
-                       CeilDiv(hidden, kSkinnyOutputs), routes * Buffer::SpansOf(width), p,
-                       PlanAdapters(context, scratch, down, p.tokens, p.per_token),
-                       {.tokens = p.tokens, .in = width, .x_stride = width});
-}
-
-}  // namespace
-
-void Matvec(Context& context, const Product& p) {
-  using enum WeightFormat;
-  if (p.format == kFp8) return LaunchMatvec<kFp8>(context, p);
-  if (p.format == kMxfp4) return LaunchMatvec<kMxfp4>(context, p);
-  LaunchMatvec<kPlain>(context, p);
-}
-
-void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down) {
-  using enum WeightFormat;
-  if (args.down.format() == kFp8) return LaunchExpertMatvec<kFp8>(context, args, gate_up, down);
-  if (args.down.format() == kMxfp4) return LaunchExpertMatvec<kMxfp4>(context, args, gate_up, down);
-  LaunchExpertMatvec<kPlain>(context, args, gate_up, down);
+  WithBuffer(gate_up, [&]<typename Buffer>(Buffer) {
+    LaunchStream<Buffer>(context, "expert gate and up", GateUpKernel<Buffer, false>, GateUpKernel<Buffer, true>,
+                         routes * width / 8, Buffer::SpansOf(hidden), p,
+                         PlanAdapters(context, scratch, gate_up.adapters, p.tokens, p.per_token),
+                         {.tokens = p.tokens, .in = hidden, .x_stride = args.x.stride});
+  });
+  WithBuffer(down, [&]<typename Buffer>(Buffer) {
+    LaunchStream<Buffer>(context, "expert down", DownKernel<Buffer, false>, DownKernel<Buffer, true>,
+                         CeilDiv(hidden, kSkinnyOutputs), routes * Buffer::SpansOf(width), p,
+                         PlanAdapters(context, scratch, down.adapters, p.tokens, p.per_token),
+                         {.tokens = p.tokens, .in = width, .x_stride = width});
+  });
 }
 
 }  // namespace moiety::cuda

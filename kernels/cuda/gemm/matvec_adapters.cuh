@@ -66,8 +66,8 @@ class LaneAdapters {
     const int matrix = __shfl_sync(kAllLanes, Leads() ? matrix_ : -1, task.route);
     const LoraFactors f = matrix >= 0 ? *Record(matrix, task.part) : LoraFactors{};
     if (task.first < f.rank) {
-      const StreamedRows<WeightFormat::kPlain> a = {f.a, in};
-      const auto locate = [&](int i) { return a.At(task.first, task.first + 8, x, i); };
+      const StreamedRows a = {f.a, in};
+      const auto locate = [&](int i) { return a.At<PlainBuffer>(task.first, task.first + 8, x, i); };
       float sums[4] = {};
       p_.stream.Multiply<PlainBuffer>(PlainBuffer::SpansOf(in), f.a_rows - task.first, locate, sums);
 #pragma unroll

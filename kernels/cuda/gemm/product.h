@@ -6,7 +6,7 @@
 //   each route to this rank's experts, sorted by expert.
 // - A tile is a run of rows that use the same expert, and so the same weight matrix.
 // - A gated product has gate rows and then up rows in its weight, and outputs the activation of the two.
-// - A packed weight is a quantised one, stored as codes and scales.
+// - A packed weight is a quantised one, stored as codes and scales. A 12-bit one is exact; see twelve_bits/block.cuh.
 // - Shrinking is an adapter's first stage, scale * A x; see kernels/lora_args.h.
 #pragma once
 
@@ -54,6 +54,9 @@ struct Adapters {
   const uint16_t* shrunk = nullptr;  // BF16 [routes][parts][max_rank], once Shrink has run.
 };
 
+// How a weight lies in memory.
+enum class Encoding : uint8_t { kBf16, kTwelveBits, kFp8, kMxfp4 };
+
 // y[row] = W[expert] x + bias + the adapter's term; if `gated`, the activation of that vector's two halves.
 struct Product {
   Rows rows;
@@ -68,6 +71,7 @@ struct Product {
   // holds two FP8 codes.
   const float* x_scales = nullptr;
   WeightFormat format = WeightFormat::kPlain;
+  bool twelve_bits = false;  // The format is plain, and `weight` points at blocks.
   const void* weight = nullptr;
   const void* scales = nullptr;
   int scale_shift = 0;  // log2 of Weight::scale_rows.
@@ -75,6 +79,7 @@ struct Product {
   int in = 0;
   int out = 0;  // Columns of y.
   bool gated = false;
+  bool self_gated = false;  // Each output is the activation with that output as both gate and up.
   Activation activation;
   const uint16_t* bias = nullptr;  // For each of an expert's weight rows.
   int64_t bias_stride = 0;         // From one expert to the next.
@@ -84,8 +89,15 @@ struct Product {
   bool y_f32 = false;
   // A zeroed counter from which blocks take their next piece of work. If null, the pieces are dealt to them in turn.
   int32_t* next_work = nullptr;
+  // Into how many parts, for different blocks, the tiled kernel cuts the inputs of a dense product. That changes its
+  // bits.
+  int splits = 1;
 };
 
+constexpr Encoding EncodingOf(const Product& p) {
+  if (p.format == WeightFormat::kPlain) return p.twelve_bits ? Encoding::kTwelveBits : Encoding::kBf16;
+  return p.format == WeightFormat::kFp8 ? Encoding::kFp8 : Encoding::kMxfp4;
+}
 constexpr int WeightRowsOf(const Product& p) { return p.gated ? 2 * p.out : p.out; }
 constexpr int64_t WeightRowBytes(const Product& p) {
   return p.format == WeightFormat::kPlain ? 2 * int64_t{p.in} : CodeCols(p.format, p.in);
@@ -115,18 +127,21 @@ constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows
 
 // The slow fallback, for any shape and alignment.
 void GenericProduct(Context& context, const Product& product);
-// If TiledProduct needs x in another form (reordered for MXFP4 weights, or quantised), makes that copy in `scratch` and
-// points product.x at it. Shrink must come first, since adapters read the original.
+// If the tiled kernel needs x in another form (reordered for MXFP4 weights, or quantised), makes that copy in `scratch`
+// and points product.x at it. Shrink must come first, since adapters read the original.
 void PrepareTokens(Context& context, Scratch& scratch, Product& product);
-// The main kernel, on wgmma. It sums each output in the same order whatever the tile size and the other rows, so it is
-// deterministic. With packed weights a tile may have at most kLargeTileRows rows.
-void TiledProduct(Context& context, const Product& product);
+// The main kernel, on wgmma. With one split it sums each output in the same order whatever the tile size and the other
+// rows, so it is deterministic. With several splits or FP8 tokens, a tile may have at most kLargeTileRows rows.
+void TiledBf16Product(Context& context, const Product& product);
+void TiledTwelveBitProduct(Context& context, const Product& product);
+void TiledFp8Product(Context& context, const Product& product);
+void TiledMxfp4Product(Context& context, const Product& product);
 // A dense product of at most kMatvecRows rows, with its adapters in the same kernel. Here and in ExpertMatvec, the
 // adapters must have no reducer and no replacements.
 void Matvec(Context& context, const Product& product);
-// All of Backend::Experts, for at most kMatvecRows tokens and kMatvecRoutes routes. The operands must be aligned, and
-// both weights in one format.
-void ExpertMatvec(Context& context, const ExpertsArgs& args, const Adapters& gate_up, const Adapters& down);
+// All of Backend::Experts, for at most kMatvecRows tokens and kMatvecRoutes routes. The operands must be aligned. The
+// two products supply the weights and adapters.
+void ExpertMatvec(Context& context, const ExpertsArgs& args, const Product& gate_up, const Product& down);
 
 // Fills product.adapters.shrunk, from `scratch`, for the rows that have an adapter.
 void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& product);

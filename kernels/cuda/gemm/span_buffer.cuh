@@ -1,10 +1,11 @@
-// One buffer of a streaming warp's ring (stream.cuh), for each weight format: how 16 weight rows and up to 8 tokens
+// One buffer of a streaming warp's ring (stream.cuh), for each encoding: how 16 weight rows and up to 8 tokens
 // are copied into shared memory for one span of inputs, and how they are multiplied there.
 #pragma once
 
 #include "kernels/cuda/gemm/codes.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/skinny.cuh"
+#include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda {
 
@@ -18,18 +19,22 @@ struct Span {
 };
 
 // A buffer holds the weight rows, then their scales, then the tokens. The 16-byte chunks of each row are swizzled.
-template <WeightFormat kFormat>
+// 12-bit weights are two blocks, as they lie in global memory.
+template <Encoding kEncoding>
 struct SpanBuffer {
-  static constexpr bool kPlain = kFormat == WeightFormat::kPlain;
-  static constexpr bool kFp8 = kFormat == WeightFormat::kFp8;
-  static constexpr int kBits = kPlain ? 16 : kFp8 ? 8 : 4;
+  static constexpr bool kPlain = kEncoding == Encoding::kBf16;
+  static constexpr bool kTwelveBits = kEncoding == Encoding::kTwelveBits;
+  static constexpr bool kFp8 = kEncoding == Encoding::kFp8;
+  static constexpr bool kScaled = !kPlain && !kTwelveBits;
+  static constexpr int kBits = kPlain ? 16 : kTwelveBits ? 12 : kFp8 ? 8 : 4;
   static constexpr int kInputs = kBits == 4 ? 2 * kSpan : kSpan;
   static constexpr int kRowBytes = kInputs * kBits / 8;
-  static constexpr int kRowScaleBytes = kPlain ? 0 : kFp8 ? sizeof(float) : kInputs / kMxfp4Group;
-  static constexpr int kScales = kSkinnyOutputs * kRowBytes;
-  static constexpr int kTokens = kScales + (kPlain ? 0 : 128);
+  static constexpr int kRowScaleBytes = !kScaled ? 0 : kFp8 ? sizeof(float) : kInputs / kMxfp4Group;
+  static constexpr int kScales = kTwelveBits ? 2 * kTwelveBitBlockBytes : kSkinnyOutputs * kRowBytes;
+  static constexpr int kTokens = kScales + (kScaled ? 128 : 0);
   static constexpr int kTokenBytes = kInputs * sizeof(Bf16);
   static_assert(!kFp8 || kInputs == kFp8Group);
+  static_assert(!kTwelveBits || kInputs == kTwelveBitCols);
 
   uint32_t address;
 
@@ -48,15 +53,12 @@ struct SpanBuffer {
   // Starts to copy the span's weights and scales. A weight row has `in` inputs, and only the first `rows` of the 16
   // rows exist.
   __device__ void CopyWeights(const Span& span, int64_t in, int rows) const {
-    constexpr int kLanes = kRowBytes / 16;
-    const int chunk = Lane() % kLanes;
-#pragma unroll
-    for (int i = 0; i < kSkinnyOutputs; i += kWarpSize / kLanes) {
-      const int row = i + Lane() / kLanes;
-      CopyAsync16(WeightChunk(row, chunk), (i < 8 ? span.low : span.high) + row % 8 * (in * kBits >> 3) + 16 * chunk,
-                  row < rows && chunk * (128 / kBits) < span.inputs);
+    if constexpr (kTwelveBits) {
+      CopyBlocks(span, rows);
+    } else {
+      CopyRows(span, in, rows);
     }
-    if constexpr (!kPlain) {
+    if constexpr (kScaled) {
       const int bytes = kFp8 ? kRowScaleBytes : min(span.inputs / kMxfp4Group, kRowScaleBytes);
       if (Lane() < kSkinnyOutputs) {
         CopyAsyncFew<kRowScaleBytes>(address + kScales + Lane() * kRowScaleBytes, span.scales,
@@ -78,6 +80,8 @@ struct SpanBuffer {
   __device__ __forceinline__ void Multiply(int tokens, float (&sums)[4]) const {
     if constexpr (kPlain) {
       MultiplyPlain(min(Lane() % 8, tokens - 1), sums);
+    } else if constexpr (kTwelveBits) {
+      MultiplyTwelveBits(min(Lane() % 8, tokens - 1), sums);
     } else if constexpr (kFp8) {
       MultiplyFp8(min(Lane() / 4, tokens - 1), sums);
     } else {
@@ -90,6 +94,30 @@ struct SpanBuffer {
   template <typename T>
   __device__ static T Read(uint32_t at) {
     return *static_cast<const T*>(__cvta_shared_to_generic(at));
+  }
+
+  __device__ void CopyRows(const Span& span, int64_t in, int rows) const {
+    constexpr int kLanes = kRowBytes / 16;
+    const int chunk = Lane() % kLanes;
+#pragma unroll
+    for (int i = 0; i < kSkinnyOutputs; i += kWarpSize / kLanes) {
+      const int row = i + Lane() / kLanes;
+      CopyAsync16(WeightChunk(row, chunk), (i < 8 ? span.low : span.high) + row % 8 * (in * kBits >> 3) + 16 * chunk,
+                  row < rows && chunk * (128 / kBits) < span.inputs);
+    }
+  }
+
+  __device__ void CopyBlocks(const Span& span, int rows) const {
+    constexpr int kChunks = kTwelveBitBlockBytes / 16;
+    static_assert(kChunks == 3 * kWarpSize + 1);
+    const bool both = rows > kTwelveBitRows;
+    const uint32_t to = address + 16 * Lane();
+#pragma unroll
+    for (int offset = 0; offset < 4 * 16 * kWarpSize; offset += 16 * kWarpSize) {
+      if (offset == 3 * 16 * kWarpSize && Lane() > 0) break;
+      CopyAsync16(to + offset, span.low + 16 * Lane() + offset);
+      CopyAsync16(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
+    }
   }
 
   // Words 0 and 2 are from row Lane() / 4, in `chunk` and the next one. Words 1 and 3 are from 8 rows further down.
@@ -111,6 +139,23 @@ struct SpanBuffer {
       LoadWeights(chunk + 2, weights[1]);
       Mma(sums, weights[0], x[0], x[1]);
       Mma(sums, weights[1], x[2], x[3]);
+    }
+  }
+
+  __device__ __forceinline__ void MultiplyTwelveBits(int token, float (&sums)[4]) const {
+    const auto* blocks = static_cast<const char*>(__cvta_shared_to_generic(address));
+    const TwelveBitOperand<2> operand(blocks, blocks + kTwelveBitBlockBytes, 0, Lane());
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t weights[kHalfSteps][4];
+      operand.Unpack(half, weights);
+#pragma unroll
+      for (int step = 0; step < kHalfSteps; step += 2) {
+        uint32_t x[4];
+        LoadMatrices(x, TokenChunk(token, 8 * half + 2 * step + Lane() / 8));
+        Mma(sums, weights[step], x[0], x[1]);
+        Mma(sums, weights[step + 1], x[2], x[3]);
+      }
     }
   }
 
@@ -161,24 +206,30 @@ struct SpanBuffer {
   }
 };
 
-using PlainBuffer = SpanBuffer<WeightFormat::kPlain>;
+using PlainBuffer = SpanBuffer<Encoding::kBf16>;
 
 // A weight matrix with rows of `in` inputs, in the layout that Weight describes, from which spans are taken.
-template <WeightFormat kFormat>
 struct StreamedRows {
-  using Buffer = SpanBuffer<kFormat>;
   const void* values;
   int in;
   const void* scales = nullptr;
   int scale_shift = 0;  // log2 of Weight::scale_rows.
 
   // Span `index` of the 8 rows from `low` on, the 8 from `high` on, and the tokens `x`.
+  template <typename Buffer>
   __device__ Span At(int64_t low, int64_t high, const Bf16* x, int index) const {
+    if constexpr (Buffer::kTwelveBits) {
+      const auto block = [&](uint64_t row) {
+        return static_cast<const char*>(values) +
+               (row / kTwelveBitRows * Buffer::SpansOf(in) + index) * kTwelveBitBlockBytes;
+      };
+      return {block(low), block(high), nullptr, x + index * Buffer::kInputs, Buffer::kInputs};
+    }
     const char* codes = static_cast<const char*>(values) + index * Buffer::kRowBytes;
     const int row_bytes = in * Buffer::kBits >> 3;
     Span span = {codes + low * row_bytes, codes + high * row_bytes, nullptr, x + index * Buffer::kInputs,
                  in - index * Buffer::kInputs};
-    if constexpr (!Buffer::kPlain) {
+    if constexpr (Buffer::kScaled) {
       const int64_t row = (Lane() % 16 < 8 ? low : high) + Lane() % 8;
       span.scales = static_cast<const char*>(scales) +
                     ((row >> scale_shift) * Buffer::SpansOf(in) + index) * Buffer::kRowScaleBytes;

@@ -1,5 +1,5 @@
-// Expands a stage's packed weights to BF16 for the tiled product, straight into the registers from which wgmma takes
-// its 64-row operand. The results are too small by kLargestScale, as codes.cuh explains.
+// Expands a stage's packed or 12-bit weights to BF16 for the tiled product, straight into the registers from which
+// wgmma takes its 64-row operand. Packed ones come out too small by kLargestScale, as codes.cuh explains.
 #pragma once
 
 #include "kernels/cuda/gemm/codes.cuh"
@@ -15,17 +15,39 @@ __device__ __forceinline__ T ReadShared(const char* at) {
   return *reinterpret_cast<const T*>(at);
 }
 
-// Expands one warp's 16 weight rows of the current stage, which start at `first_row`. A thread takes rows lane / 4 and
-// lane / 4 + 8 of those.
+// Where a 16-byte chunk lies in a tile with rows of kRowBytes, as TMA swizzles it.
+template <int kRowBytes>
+__device__ __forceinline__ uint32_t CodeOffset(int row, int chunk) {
+  return row * kRowBytes + (chunk ^ row * kRowBytes / kTileRowBytes % (kRowBytes / 16)) * 16;
+}
+
+// Expands one warp's 16 weight rows, from `first_row` on, of base stage number `stage`. A thread takes rows lane / 4
+// and lane / 4 + 8 of those.
 template <typename Shape, Operands = Shape::kOperands>
 class Expander;
+
+template <typename Shape>
+class Expander<Shape, Operands::kTwelveBitWeights> {
+ public:
+  __device__ Expander(const Ring<Shape>& ring, int stage, int first_row, int lane)
+      : Expander(ring.stage() + first_row / kTwelveBitRows * Shape::kCodeRowBytes, stage * Shape::kDepth % 2, lane) {}
+
+  __device__ __forceinline__ void Expand(int tile, Fragments& a) const { operand_.Unpack(tile, a); }
+
+ private:
+  // A copy of only a block's second half begins at its header.
+  __device__ Expander(const char* copy, int half, int lane)
+      : operand_(copy - half * kHalfBytes, copy - half * kHalfBytes + Shape::kCodeRowBytes, half, lane) {}
+
+  TwelveBitOperand<Shape::kDepth> operand_;
+};
 
 // Each weight becomes the BF16 number nearest to code * scale.
 template <typename Shape>
 class Expander<Shape, Operands::kFp8Weights> {
  public:
-  __device__ Expander(const Ring<Shape>& ring, int first_row, int lane)
-      : codes_(ring.stage() + 2 * (lane % 4)), offset_(Swizzled(first_row + lane / 4, 0)) {
+  __device__ Expander(const Ring<Shape>& ring, int /*stage*/, int first_row, int lane)
+      : codes_(ring.stage() + 2 * (lane % 4)), offset_(CodeOffset<Shape::kCodeRowBytes>(first_row + lane / 4, 0)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
@@ -42,7 +64,7 @@ class Expander<Shape, Operands::kFp8Weights> {
       const char* chunk = codes_ + (offset_ ^ (4 * tile + step) * 16);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t codes = ReadShared<uint16_t>(chunk + i % 2 * 8 * kTileRowBytes + i / 2 * 8);
+        const uint32_t codes = ReadShared<uint16_t>(chunk + i % 2 * 8 * Shape::kCodeRowBytes + i / 2 * 8);
         const uint32_t pair = TinyE4m3Pair(codes, 0);
         asm("fma.rn.bf16x2 %0, %1, %2, %3;"
             : "=r"(a[step][i])
@@ -63,15 +85,14 @@ class Expander<Shape, Operands::kFp8Weights> {
 template <typename Shape>
 class Expander<Shape, Operands::kMxfp4Weights> {
  public:
-  __device__ Expander(const Ring<Shape>& ring, int first_row, int lane) : codes_(ring.weights()) {
-    const int row = first_row + lane % 16;
-    const int swizzle = Shape::kCodeRowBytes == kTileRowBytes ? row % 8 : row / 2 % 4;
-    offset_ = row * Shape::kCodeRowBytes + (lane / 16 ^ swizzle) * 16;
+  __device__ Expander(const Ring<Shape>& ring, int stage, int first_row, int lane)
+      : codes_(ring.weights()), offset_(CodeOffset<Shape::kCodeRowBytes>(first_row + lane % 16, lane / 16)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const char* scales = ring.scales() + (first_row + lane / 4 + 8 * half) * Shape::kScaleRowBytes;
 #pragma unroll
       for (int word = 0; word < kScaleWords; ++word) scales_[half][word] = ReadShared<uint32_t>(scales + 4 * word);
+      if (Shape::kDepth == 1) scales_[half][0] >>= stage % 2 * 16;
     }
   }
 

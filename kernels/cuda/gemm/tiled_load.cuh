@@ -19,9 +19,9 @@ class Loader {
   __device__ Loader(const TensorMaps& maps, const Product& p, const Tiling& tiling, const Ring<Shape>& ring)
       : maps_(maps), p_(p), tiling_(tiling), ring_(ring), control_(ring.control) {}
 
-  __device__ void Run() {
+  __device__ __forceinline__ void Run() {
     const int tiles = TileCount(p_.rows);
-    const int total = tiles * tiling_.output_tiles;
+    const int total = tiles * tiling_.output_tiles * tiling_.splits;
     int work = blockIdx.x;
     int ahead = 0;
     if (work < total) {
@@ -71,6 +71,9 @@ class Loader {
   struct Piece {
     RowTile tile;
     int first_output = 0;
+    int work = 0;
+    int first_stage = 0;
+    int end_stage = 0;
   };
 
   // An extension of the product's input dimension for the rows of one adapter: y += x matrix^T. It is either the
@@ -88,33 +91,44 @@ class Loader {
   // The piece with number `work`. Consecutive numbers go through a band of kBand row tiles before moving to the next
   // output tile, so that blocks that run at the same time share both tokens and weights in L2.
   __device__ Piece Select(int work, int tiles) const {
-    const int first_tile = work / (kBand * tiling_.output_tiles) * kBand;
-    const int within = work - first_tile * tiling_.output_tiles;
+    const int whole = work / tiling_.splits;
+    const int first_tile = whole / (kBand * tiling_.output_tiles) * kBand;
+    const int within = whole - first_tile * tiling_.output_tiles;
     const int band = min(kBand, tiles - first_tile);
-    return {TileAt(p_.rows, first_tile + within % band), within / band * tiling_.tile_outputs};
+    return {TileAt(p_.rows, first_tile + within % band), within / band * tiling_.tile_outputs, work,
+            tiling_.FirstStage(work), tiling_.EndStage(work)};
   }
 
   // Writes the note of base stage `step`, and starts the TMA copy of its weights. One thread calls.
   __device__ void CopyWeights(const Ring<Shape>& ring, int step) const {
-    ring.note() = {piece_.tile.first, piece_.tile.count, piece_.first_output, piece_.tile.expert};
-    ring.full().ArriveExpecting(Shape::kWeightTiles * Shape::kWeightRows * Shape::kCodeRowBytes);
+    ring.note() = {piece_.tile.first, piece_.tile.count, piece_.first_output, piece_.tile.expert, piece_.work};
+    ring.full().ArriveExpecting(Shape::kWeightTiles * Shape::kBoxBytes);
     const uint64_t policy = tiling_.read_once ? EvictFirst() : EvictNormally();
+    const bool by_groups = p_.gated || Shape::kTwelveBits;
 #pragma unroll
     for (int i = 0; i < Shape::kWeightTiles; ++i) {
-      const int input = Shape::kPacked ? step * Shape::kCodeRowBytes : step * Shape::kStageInputs + i * kTileInputs;
-      CopyTensor(
-          ring.weights() + i * Shape::kWeightBytes, maps_.weight,
-          {input, p_.gated ? 0 : piece_.first_output, 0, p_.gated ? piece_.first_output / 8 : 0, piece_.tile.expert},
-          ring.full(), policy);
+      CopyTensor(ring.weights() + i * Shape::kWeightBytes, maps_.weight,
+                 {BoxColumn(step, i), by_groups ? 0 : piece_.first_output, 0, by_groups ? piece_.first_output / 8 : 0,
+                  piece_.tile.expert},
+                 ring.full(), policy);
     }
   }
 
-  // Starts to copy the first piece's weights while earlier kernels are still running, and returns for how many stages.
+  // Where a stage's weight tile number `tile` begins, on the first axis of the tensor map.
+  __device__ static int BoxColumn(int step, int tile) {
+    if (Shape::kPlain) return step * Shape::kStageInputs + tile * kTileInputs;
+    if (Shape::kPacked) return step * Shape::kCodeRowBytes;
+    const int half = step * Shape::kDepth;
+    return (half / 2 * kTwelveBitBlockBytes + half % 2 * kHalfBytes) / sizeof(uint64_t);
+  }
+
+  // Starts to copy the first piece's weights while earlier kernels are still running, and returns the first step that
+  // it leaves.
   __device__ int LoadWeightsAhead() const {
-    const int steps = min(tiling_.stages, tiling_.base_stages);
+    const int end = min(piece_.first_stage + tiling_.stages, piece_.end_stage);
     Ring<Shape> ring = ring_;
-    for (int step = 0; thread_ == 0 && step < steps; ++step, ring.Advance()) CopyWeights(ring, step);
-    return steps;
+    for (int step = piece_.first_stage; thread_ == 0 && step < end; ++step, ring.Advance()) CopyWeights(ring, step);
+    return end;
   }
 
   // Fills Control::x_starts and Control::routes for the piece's rows. Their adapter slots are returned in registers,
@@ -150,15 +164,15 @@ class Loader {
   __device__ void CopyScales(int step) const {
     constexpr int kBytes = Shape::kScaleRowBytes;
     const uint32_t to = SharedAddress(ring_.scales());
-    const int count = Shape::kMxfp4 ? min(kBytes, p_.in / kMxfp4Group - step * kBytes) : kBytes;
-    if (thread_ < Shape::kWeightRows)
-      CopyAsyncFew<kBytes>(to + thread_ * kBytes, weight_scales_ + step * kBytes, count);
+    const int first = step / (Shape::kScaledInputs / Shape::kStageInputs) * kBytes;
+    const int count = Shape::kMxfp4 ? min(kBytes, p_.in / kMxfp4Group - first) : kBytes;
+    if (thread_ < Shape::kWeightRows) CopyAsyncFew<kBytes>(to + thread_ * kBytes, weight_scales_ + first, count);
     if (Shape::kFp8Tokens && thread_ < piece_.tile.count) {
       CopyAsyncFew<4>(to + Shape::kTokenScaleOffset + 4 * thread_, token_scales_ + step, 4);
     }
   }
 
-  // Fills the base stages, gathering each token's row from wherever it lies in x. The first `ahead` stages already have
+  // Fills the base stages, gathering each token's row from wherever it lies in x. The steps before `ahead` already have
   // their weights. A stage's token rows past the piece's count keep old data, which only affects sums that are never
   // stored.
   __device__ void GatherBase(int ahead) {
@@ -168,7 +182,7 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < piece_.tile.count ? control_.x_starts[CopyRow(i)] : 0;
 #pragma unroll 1
-    for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
+    for (int step = piece_.first_stage; step < piece_.end_stage; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
       if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
 #pragma unroll
@@ -193,7 +207,7 @@ class Loader {
     const int box = tiling_.token_box;
     const int rows = (piece_.tile.count + box - 1) / box * box;
 #pragma unroll 1
-    for (int step = 0; step < tiling_.base_stages; ++step, ring_.Advance()) {
+    for (int step = piece_.first_stage; step < piece_.end_stage; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
       if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
       if (thread_ == kWarpSize) CopyTokens(step, rows);
@@ -233,7 +247,7 @@ class Loader {
     // adapter record, and up to 32 arrive in one wait.
     const int parts = p_.adapters.parts;
     const int lane = thread_ % kWarpSize;
-    for (unsigned next = LowestSlotFrom(0); next != kNoSlot;) {
+    for (unsigned next = piece_.first_stage == 0 ? LowestSlotFrom(0) : kNoSlot; next != kNoSlot;) {
       int records = 0;
       int slot = 0;
       for (; next != kNoSlot && records + parts <= kWarpSize; next = LowestSlotFrom(next + 1), records += parts) {

@@ -15,10 +15,11 @@ class Multiplier {
   __device__ Multiplier(const Product& p, const Tiling& tiling, const Ring<Shape>& ring, int warpgroup)
       : p_(p), tiling_(tiling), ring_(ring), warpgroup_(warpgroup) {}
 
-  __device__ void Run() {
+  __device__ __forceinline__ void Run() {
     // With x_ready only the shrunk vectors may be unfinished, and the loader waits for those before it sends adapter
     // stages.
     if (!p_.x_ready) WaitForInputs();
+    if (warpgroup_ == 1) PassTurn();
     while (true) {
       ring_.WaitUntilFull();
       Note work = ring_.note();
@@ -43,8 +44,11 @@ class Multiplier {
     // With one warpgroup a piece is short, so the biases are loaded first and their latency is hidden by the product.
     uint2 biases = {};
     if constexpr (Shape::kWarpgroups == 1) biases = LoadBiases(work);
-    MultiplyBase(sums);
+    MultiplyBase(sums, Uniform(tiling_.FirstStage(work.work)), Uniform(tiling_.EndStage(work.work)));
     if (p_.adapters.table != nullptr) MultiplyAdapters(sums);
+    if constexpr (Shape::kCanSplit) {
+      if (tiling_.splits > 1 && !SumSplits(sums, work.work)) return;
+    }
     if constexpr (Shape::kWarpgroups > 1) biases = LoadBiases(work);
     Finish(sums, biases);
     if (tiling_.y_aligned) {
@@ -66,6 +70,23 @@ class Multiplier {
           tokens.At(step / 4 * Shape::kTokenBytes + step % 4 * 32));
   }
 
+  // Two warpgroups take turns to start a stage's wgmma. Otherwise both would multiply at the same time, and then both
+  // leave the tensor cores idle while they prepare the next stage.
+  __device__ void AwaitTurn() const {
+    if (Shape::kTakesTurns && tiling_.variant & 1) warpgroup_ == 0 ? AwaitWarpgroup<4>() : AwaitWarpgroup<5>();
+  }
+  __device__ void PassTurn() const {
+    if (Shape::kTakesTurns && tiling_.variant & 1) warpgroup_ == 0 ? SignalWarpgroup<5>() : SignalWarpgroup<4>();
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void FinishTurn(float (&sums)[kCount]) const {
+    CommitWgmma();
+    PassTurn();
+    WaitForWgmma<0>();
+    Pin(sums);
+  }
+
   // Hands the current stage back to the loader, with one arrival from each warp, and moves to the next.
   __device__ void Release() {
     __syncwarp();
@@ -74,22 +95,29 @@ class Multiplier {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void MultiplyBase(float (&sums)[kCount]) {
+  __device__ __forceinline__ void MultiplyBase(float (&sums)[kCount], int first, int end) {
+    if constexpr (Shape::kTakesTurns && Shape::kTwelveBits && kCount >= 32) {
+      if (tiling_.variant & 2) {
+        if (first < end) ExpandAhead(sums, first, end);
+        first = end;
+      }
+    }
 #pragma unroll 1
-    for (int stage = 0; stage < tiling_.base_stages; ++stage) {
+    for (int stage = first; stage < end; ++stage) {
       ring_.WaitUntilFull();
       if (tiling_.token_box == 0) FenceAsyncProxy();
       if constexpr (Shape::kFp8Tokens) {
         MultiplyCodes(sums);
-      } else if constexpr (Shape::kPacked) {
-        ExpandAndMultiply(sums);
+      } else if constexpr (!Shape::kPlain) {
+        ExpandAndMultiply(sums, stage);
       } else {
         const TileDescriptor weights = Weights();
         const TileDescriptor tokens = Tokens();
+        AwaitTurn();
         BeginWgmma(sums);
 #pragma unroll
         for (int step = 0; step < Shape::kStageInputs / 16; ++step) Multiply(sums, weights, tokens, step);
-        FinishWgmma(sums);
+        FinishTurn(sums);
       }
       Release();
     }
@@ -100,11 +128,11 @@ class Multiplier {
     }
   }
 
-  // One stage with quantised weights and BF16 tokens. The weights for each token tile are expanded to BF16 in registers
-  // while the wgmma of the previous tile runs.
+  // One stage with packed or 12-bit weights and BF16 tokens. The weights for each token tile are expanded to BF16 in
+  // registers while the wgmma of the previous tile runs.
   template <int kCount>
-  __device__ __forceinline__ void ExpandAndMultiply(float (&sums)[kCount]) const {
-    const Expander<Shape> expander(ring_, FirstWeightRow(), lane_);
+  __device__ __forceinline__ void ExpandAndMultiply(float (&sums)[kCount], int stage) const {
+    const Expander<Shape> expander(ring_, stage, FirstWeightRow(), lane_);
     const TileDescriptor tokens = Tokens();
     Pin(sums);
 #pragma unroll
@@ -113,12 +141,55 @@ class Multiplier {
       expander.Expand(tile, weights);
 #pragma unroll
       for (auto& fragment : weights) Pin(fragment);
+      AwaitTurn();
       FenceWgmma();
 #pragma unroll
       for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(tile * Shape::kTokenBytes + step * 32));
       if (tile + 1 < Shape::kDepth) OverlapWgmma();
     }
-    FinishWgmma(sums);
+    FinishTurn(sums);
+  }
+
+  // All base stages, each expanded while the one before is multiplied.
+  template <int kCount>
+  __device__ __forceinline__ void ExpandAhead(float (&sums)[kCount], int stage, int end) {
+    Fragments even;
+    Fragments odd;
+    ExpandStage(stage, even);
+#pragma unroll 1
+    while (true) {
+      MultiplyAndExpandNext(sums, even, odd, ++stage, end);
+      if (stage == end) break;
+      MultiplyAndExpandNext(sums, odd, even, ++stage, end);
+      if (stage == end) break;
+    }
+  }
+
+  __device__ __forceinline__ void ExpandStage(int stage, Fragments& weights) const {
+    ring_.WaitUntilFull();
+    if (tiling_.token_box == 0) FenceAsyncProxy();
+    Expander<Shape>(ring_, stage, FirstWeightRow(), lane_).Expand(0, weights);
+#pragma unroll
+    for (auto& fragment : weights) Pin(fragment);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void MultiplyAndExpandNext(float (&sums)[kCount], const Fragments& weights,
+                                                        Fragments& next_weights, int next, int end) {
+    const TileDescriptor tokens = Tokens();
+    Barrier& empty = ring_.empty();
+    AwaitTurn();
+    BeginWgmma(sums);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(step * 32));
+    CommitWgmma();
+    PassTurn();
+    ring_.Advance();
+    if (next < end) ExpandStage(next, next_weights);
+    WaitForWgmma<0>();
+    Pin(sums);
+    __syncwarp();
+    if (lane_ == 0) empty.Arrive();
   }
 
   // One stage with FP8 weights and FP8 tokens. A stage is exactly one quantisation group of both, so the codes are
@@ -130,11 +201,12 @@ class Multiplier {
     float group[kCount];
 #pragma unroll
     for (float& sum : group) asm volatile("" : "=f"(sum));  // The first step overwrites them.
+    AwaitTurn();
     BeginWgmma(group);
     WgmmaFp8<false>(group, weights.At(0), tokens.At(0));
 #pragma unroll
     for (int step = 1; step < 4; ++step) WgmmaFp8<true>(group, weights.At(32 * step), tokens.At(32 * step));
-    FinishWgmma(group);
+    FinishTurn(group);
     const float* weight_scales = reinterpret_cast<const float*>(ring_.scales()) + FirstWeightRow() + lane_ / 4;
     const auto* token_scales = reinterpret_cast<const float2*>(ring_.scales() + Shape::kTokenScaleOffset) + lane_ % 4;
     const float row_scales[2] = {weight_scales[0], weight_scales[8]};
@@ -167,6 +239,43 @@ class Multiplier {
     } while (steps != 0);
   }
 
+  // Saves this split's sums. If it is the last of its tile to do so, replaces them by the total and returns true.
+  template <int kCount>
+  __device__ __forceinline__ bool SumSplits(float (&sums)[kCount], int work) const {
+    constexpr int kEachSplit = Shape::kWeightRows * Shape::kRows / 4;
+    const int tile = work / tiling_.splits;
+    float4* const saved = tiling_.split_sums + int64_t{tile} * tiling_.splits * kEachSplit +
+                          warpgroup_ * (kEachSplit / Shape::kWarpgroups) + threadIdx.x % kWarpgroupSize;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      __stcg(saved + work % tiling_.splits * kEachSplit + i / 4 * kWarpgroupSize,
+             make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]));
+    }
+    Sync();
+    if (threadIdx.x % kWarpgroupSize == 0) {
+      __threadfence();
+      auto* const count = reinterpret_cast<unsigned*>(tiling_.split_counts) + tile * Shape::kWarpgroups + warpgroup_;
+      ring_.control.last_split[warpgroup_] = atomicInc(count, tiling_.splits - 1) == tiling_.splits - 1;
+      __threadfence();
+    }
+    Sync();
+    if (!Uniform(ring_.control.last_split[warpgroup_])) return false;
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll(kCount <= 16 ? 4 : 1)
+    for (int split = 0; split < tiling_.splits; ++split) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const float4 part = __ldcg(saved + split * kEachSplit + i / 4 * kWarpgroupSize);
+        sums[i] += part.x;
+        sums[i + 1] += part.y;
+        sums[i + 2] += part.z;
+        sums[i + 3] += part.w;
+      }
+    }
+    return true;
+  }
+
   // The output column of sums[i], counted from the warpgroup's first. In a gated product, Finish leaves each result in
   // the place of its gate.
   __device__ int OutputOf(int i) const {
@@ -192,6 +301,9 @@ class Multiplier {
       for (int i = 0; i < kCount; ++i) {
         if (i % 4 < 2) sums[i] = Activate(p_.activation, sums[i], sums[i + 2]);
       }
+    } else if (p_.self_gated) {
+#pragma unroll
+      for (float& sum : sums) sum = Activate(p_.activation, sum, sum);
     }
   }
 

@@ -1,4 +1,4 @@
-// The design of the tiled product (tiled.cu), and the shared memory through which its warps communicate.
+// The design of the tiled product (tiled_launch.cuh), and the shared memory through which its warps communicate.
 //
 // The kernel computes y = x W^T, plus bias and adapters, for a dense matrix or for rows sorted by expert. A "piece" of
 // work is one tile of rows (16 to 256 tokens of one expert) times one tile of 64 or 128 weight rows. Blocks are
@@ -16,26 +16,32 @@
 //    in place of weights they hold columns of the adapter's B, and in place of tokens its shrunk vectors (scale * A x),
 //    with zeros for the rows of other adapters. They are BF16 whatever the base weights are.
 // 3. If the product has adapters, one stage with no data, which ends the piece.
+//
+// A dense product with few tiles would leave most multiprocessors idle, so its base stages may be split among several
+// pieces. The first of them has the adapters. Each saves its sums, and the last to finish adds them up in order.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/product.cuh"
+#include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda {
 
 inline constexpr int kMostStages = 12;
 
 // The formats of the base product's operands. An operand that is not named is BF16.
-enum class Operands { kPlain, kFp8Weights, kMxfp4Weights, kFp8Both };
+enum class Operands { kPlain, kTwelveBitWeights, kFp8Weights, kMxfp4Weights, kFp8Both };
 
 // The compile-time sizes of one variant of the kernel. A "tile" in shared memory has rows of kTileRowBytes, which is
 // kTileInputs BF16 values.
 template <Operands kBaseOperands, int kWarpgroupCount, int kRowCount, int kTilesPerStage>
 struct TileShape {
   static constexpr Operands kOperands = kBaseOperands;
-  static constexpr bool kPacked = kOperands != Operands::kPlain;
+  static constexpr bool kPlain = kOperands == Operands::kPlain;
+  static constexpr bool kTwelveBits = kOperands == Operands::kTwelveBitWeights;
+  static constexpr bool kPacked = !kPlain && !kTwelveBits;
   static constexpr bool kMxfp4 = kOperands == Operands::kMxfp4Weights;
   static constexpr bool kFp8Tokens = kOperands == Operands::kFp8Both;
   static constexpr int kWarpgroups = kWarpgroupCount;  // Warpgroups that multiply. One more loads.
@@ -44,21 +50,31 @@ struct TileShape {
   static constexpr int kRows = kRowCount;
   static constexpr int kDepth = kTilesPerStage;  // Token tiles in a stage. They follow its kWeightTiles weight tiles.
   static constexpr int kStageInputs = kDepth * (kFp8Tokens ? 2 * kTileInputs : kTileInputs);
-  static constexpr int kWeightTiles = kPacked ? 1 : kDepth;
-  // The bytes in a row of a base stage's weight tile. Rows of only 64 bytes are swizzled in pairs.
-  static constexpr int kCodeRowBytes = kMxfp4 ? kStageInputs / 2 : kTileRowBytes;
-  static_assert(!kPacked || kMxfp4 || kStageInputs == kFp8Group);
-  // With quantised operands a stage also has scales: first those of each weight row, then one for each FP8 token.
-  static constexpr int kScaleRowBytes = kMxfp4 ? kStageInputs / kMxfp4Group : kPacked ? sizeof(float) : 0;
+  static constexpr int kWeightTiles = kPlain ? kDepth : 1;
+  // The bytes that one TMA copy takes from each weight row or, with 12-bit weights, from each block.
+  static constexpr int kCodeRowBytes = kPlain        ? kTileRowBytes
+                                       : kTwelveBits ? kDepth * kHalfBytes + int{sizeof(BlockHeader)}
+                                       : kMxfp4      ? kStageInputs / 2
+                                                     : kStageInputs;
+  static constexpr int kBoxBytes = kWeightRows / (kTwelveBits ? kTwelveBitRows : 1) * kCodeRowBytes;
+  // With quantised operands a stage also has scales: first those of each weight row, then one for each FP8 token. They
+  // are for at least 128 inputs, so two short stages have the same.
+  static constexpr int kScaledInputs = std::max(kStageInputs, kFp8Group);
+  static_assert(kPlain || kMxfp4 || kScaledInputs == kFp8Group);
+  static constexpr int kScaleRowBytes = kMxfp4 ? kScaledInputs / kMxfp4Group : kPacked ? sizeof(float) : 0;
   static constexpr int kTokenScaleOffset = kWeightRows * kScaleRowBytes;
   static constexpr int kScaleBytes = kTokenScaleOffset + (kFp8Tokens ? kRows * sizeof(float) : 0);
   static constexpr int kWeightBytes = kWeightRows * kTileRowBytes;
   static constexpr int kTokenBytes = kRows * kTileRowBytes;
-  static constexpr int kTokenOffset = kWeightTiles * kWeightBytes;
+  static constexpr int kTokenOffset = std::max<int>(kWeightTiles * kWeightBytes, RoundUp(kBoxBytes, 1024));
   static constexpr int kStageBytes = kTokenOffset + kDepth * kTokenBytes;
   // Each multiplying warpgroup has a staging tile, in which it transposes its outputs before storing them.
   static constexpr int kStagingRows = std::min(kRows, kPacked ? 64 : 128);
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
+  // Whether the loading warps give some of their registers to the multiplying ones.
+  static constexpr bool kLendsRegisters = kRows == kHugeTileRows && !kPlain;
+  static constexpr bool kTakesTurns = kWarpgroups == 2 && kDepth == 1;  // See Multiplier::AwaitTurn.
+  static constexpr bool kCanSplit = kRows <= kLargeTileRows;
 };
 
 // Descriptors for the Tensor Memory Accelerator (TMA), which copies a "box" of a matrix into shared memory.
@@ -73,21 +89,32 @@ struct Tiling {
   // The columns of y are cut into `output_tiles` tiles of `tile_outputs` each.
   int output_tiles;
   int tile_outputs;
-  int base_stages;  // Base stages in one piece of work.
-  int token_box;    // Rows in one TMA copy of tokens, or 0 if threads gather the tokens row by row.
-  bool read_once;   // Each weight is expected to be read only once, so L2 should evict the weights first.
-  bool y_aligned;   // y is BF16 and can be stored 16 bytes at a time.
+  int base_stages;  // Base stages that cover all inputs.
+  int variant;      // TEMP
+  int splits;
+  int split_stages;  // Base stages in one piece of work. The last split may have fewer.
+  // With several splits: each piece's sums, and for each tile and multiplying warpgroup a count of the finished splits.
+  float4* split_sums;
+  int32_t* split_counts;
+  int token_box;   // Rows in one TMA copy of tokens, or 0 if threads gather the tokens row by row.
+  bool read_once;  // Each weight is expected to be read only once, so L2 should evict the weights first.
+  bool y_aligned;  // y is BF16 and can be stored 16 bytes at a time.
+
+  // The base stages of the piece with number `work` are those from FirstStage to before EndStage.
+  __device__ int FirstStage(int work) const { return splits > 1 ? work % splits * split_stages : 0; }
+  __device__ int EndStage(int work) const { return min(FirstStage(work) + split_stages, base_stages); }
 };
 
 // The loader's message to the multipliers, one for each stage. Its meaning depends on the kind of stage:
-// - In a base stage it describes the piece: `count` rows from `first_row`, the first output column, and the expert. A
-//   `count` of 0 where a piece would start means that there is no more work.
+// - In a base stage it describes the piece: `count` rows from `first_row`, the first output column, the expert, and
+//   the piece's number. A `count` of 0 where a piece would start means that there is no more work.
 // - In an adapter stage only `count` is set, to the number of wgmma steps, of 16 inputs each. 0 ends the piece.
 struct Note {
   int first_row;
   int count;
   int first_output;
   int expert;
+  int work;
 };
 
 // The barriers and notes of the ring's stages, in shared memory.
@@ -96,6 +123,7 @@ struct Control {
   Barrier full[kMostStages];
   Barrier empty[kMostStages];
   Note notes[kMostStages];
+  int last_split[Shape::kWarpgroups];  // Whether that warpgroup was the last to finish a split of its tile.
   // Only the loading warps use the rest: the number of their next piece, and three lists about the rows of the current
   // one.
   int next_work;
@@ -130,7 +158,13 @@ class Ring {
   __device__ Barrier& full() const { return control.full[index_]; }
   __device__ Barrier& empty() const { return control.empty[index_]; }
 
-  __device__ void WaitUntilFull() const { full().Wait(parity_); }
+  __device__ void WaitUntilFull() const {
+    if constexpr (Shape::kLendsRegisters) {
+      full().WaitUnbounded(parity_);
+    } else {
+      full().Wait(parity_);
+    }
+  }
   __device__ void WaitUntilEmpty() const { empty().Wait(parity_ ^ 1); }
   __device__ void Advance() {
     if (++index_ < stages_) return;
