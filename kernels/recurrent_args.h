@@ -17,8 +17,9 @@
 // each page that they fall in. So a page is updated in place until it is full, and from then on it is a snapshot, which
 // any number of sequences may start from. A position cannot be computed twice on one page, unless it held a draft.
 //
-// Drafts need no call to roll them back. Of a sequence's decode rows only the first in each page changes that page's
-// matrices. The others leave their inputs in the page, and whoever starts from it first replays those before p.
+// A page's matrices may lag. Decode rows leave their inputs in the page, and whoever starts from it first replays those
+// before p that the matrices lack. So most steps only read the matrices. They never take in a draft that may yet be
+// rejected while the page is still needed, so drafts need no call to roll them back.
 #pragma once
 
 #include <cstdint>
@@ -28,6 +29,8 @@
 namespace moiety {
 
 inline constexpr int kStatePageSize = 64;  // Tokens.
+// Decode rows store the matrices once these lack this many tokens before the first row.
+inline constexpr int kStateLag = 7;
 inline constexpr float kKeyNormEps = 1e-6F;
 
 enum class RecurrentRule { kGatedDelta, kMamba2 };
@@ -90,9 +93,11 @@ struct RecurrentShape {
   // A page holds the F32 matrices, then for each value head an I32 count of the tokens that its matrix has taken in,
   // and then a ring of inputs in the activation type. A token's channels and rates are in row position mod ring_rows().
   // The ring is long enough that a step's decode rows overwrite nothing that they read.
-  constexpr int ring_rows() const { return taps + 2 * drafts; }
+  constexpr int ring_rows() const { return taps + kStateLag + 2 * drafts; }
   constexpr int64_t ring_width() const { return RoundUp(channels() + rates_width(), 8); }
-  constexpr int64_t counts_offset() const { return int64_t{value_width()} * key_dim; }
+  constexpr int key_stride() const { return (key_dim + 3) / 4 * 4; }
+  constexpr int64_t matrix_size() const { return int64_t{key_stride()} * value_dim; }
+  constexpr int64_t counts_offset() const { return value_heads * matrix_size(); }
   constexpr int64_t ring_offset() const { return RoundUp(counts_offset() + value_heads, 32); }
   // A page's size, in F32 values like the offsets above.
   int64_t PageWidth(DType activations) const {

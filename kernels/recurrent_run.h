@@ -14,23 +14,28 @@ struct RecurrentRun {
   int position = 0;  // Of the first row.
   int sequence = -1;
   bool decodes = false;  // Then all rows but the first are drafts.
+  int replayed = 0;      // Tokens before the first row that the source page's matrices lack.
 
   constexpr int end() const { return position + rows; }
   constexpr int RowOf(int token) const { return first_row + token - position; }
-  // The page that the run starts from, unless `position` is 0.
+  // The page that the run starts from. At position 0 it starts from zeros, and this is 0.
   constexpr int source_page() const { return (position - 1) / kStatePageSize; }
   constexpr int first_page() const { return position / kStatePageSize; }
   constexpr int last_page() const { return (end() - 1) / kStatePageSize; }
 
-  // The first token to compute, given the source page's count. Those before `position` are accepted drafts. Any count
-  // gives a valid token, since warm-up steps run on pages that hold anything.
-  constexpr int FirstToken(const RecurrentShape& shape, int count) const {
-    return std::clamp(count, std::max(position - shape.drafts, 0), position);
+  constexpr int first() const { return position - replayed; }
+
+  // Takes in the source page's count. Any count gives valid tokens, since warm-up steps run on pages that hold
+  // anything.
+  constexpr void StartFrom(const RecurrentShape& shape, int count) {
+    replayed = position - std::clamp(count, std::max(position - kStateLag - shape.drafts, 0), position);
   }
 
-  // How many tokens the matrices that the run leaves in page i have taken in.
+  // How many tokens the matrices of page i have taken in after the run.
   constexpr int CountOf(int i) const {
-    return decodes ? std::max(position, i * kStatePageSize) + 1 : std::min(end(), (i + 1) * kStatePageSize);
+    if (!decodes) return std::min(end(), (i + 1) * kStatePageSize);
+    if (position <= i * kStatePageSize) return i * kStatePageSize + 1;
+    return replayed < kStateLag ? first() : position + 1;
   }
   constexpr bool StoresAfter(int token) const {
     return token >= position && token + 1 == CountOf(token / kStatePageSize);

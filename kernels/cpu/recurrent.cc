@@ -29,20 +29,18 @@ std::vector<RecurrentRun> RunsOf(const AttentionBatch& batch) {
 class RunScan {
  public:
   RunScan(const RecurrenceArgs& args, const RecurrentRun& run)
-      : args_(args),
-        shape_(args.shape),
-        run_(run),
-        source_(run.position > 0 ? Page(run.source_page()) : nullptr),
-        first_(source_ != nullptr ? run.FirstToken(shape_, Counts(source_)[0]) : 0) {}
+      : args_(args), shape_(args.shape), run_(run), source_(run.position > 0 ? Page(run.source_page()) : nullptr) {
+    if (source_ != nullptr) run_.StartFrom(shape_, Counts(source_)[0]);
+  }
 
   // `taps` is the convolution's weight, transposed.
   void Run(const Threads& threads, const View& taps, const std::vector<float>& bias) {
     thread_local Scratch input_memory;
     thread_local Scratch convolved_memory;
-    const int tokens = run_.end() - first_;
+    const int tokens = run_.end() - run_.first();
     inputs_ = input_memory.Matrix(tokens + shape_.taps - 1, shape_.ring_width());
     convolved_ = convolved_memory.Matrix(tokens, shape_.channels());
-    threads.ForRows(inputs_, [&](int64_t r) { Gather(first_ - (shape_.taps - 1) + static_cast<int>(r)); });
+    threads.ForRows(inputs_, [&](int64_t r) { Gather(run_.first() - (shape_.taps - 1) + static_cast<int>(r)); });
     threads.For(tokens, 16 * convolved_.cols, [&](int64_t r) { Convolve(r, taps, bias); });
     threads.For(shape_.value_heads, int64_t{4} * tokens * shape_.key_dim * shape_.value_dim,
                 [&](int64_t head) { ScanHead(static_cast<int>(head)); });
@@ -66,7 +64,7 @@ class RunScan {
   float* RingRow(float* page, int token) const {
     return page + shape_.ring_offset() + token % shape_.ring_rows() * shape_.ring_width();
   }
-  float* Input(int token) const { return RowOf(inputs_, token - first_ + shape_.taps - 1); }
+  float* Input(int token) const { return RowOf(inputs_, token - run_.first() + shape_.taps - 1); }
 
   void Gather(int token) const {
     float* input = Input(token);
@@ -105,8 +103,8 @@ class RunScan {
     std::vector<float> matrix(size);
     std::vector<float> update(width);
     if (source_ != nullptr) std::copy_n(source_ + head * size, size, matrix.data());
-    for (int token = first_; token < run_.end(); ++token) {
-      const float* convolved = RowOf(convolved_, token - first_);
+    for (int token = run_.first(); token < run_.end(); ++token) {
+      const float* convolved = RowOf(convolved_, token - run_.first());
       const float* q = convolved + shape_.QueryChannel(head / shape_.group());
       const float* k = convolved + shape_.KeyChannel(head / shape_.group());
       const float* v = convolved + shape_.ValueChannel(head);
@@ -138,9 +136,8 @@ class RunScan {
   const RecurrentShape& shape_;
   RecurrentRun run_;
   float* source_;
-  int first_;       // The first token to compute.
-  View inputs_;     // From taps - 1 tokens before it.
-  View convolved_;  // From that token.
+  View inputs_;     // From taps - 1 tokens before the run's first.
+  View convolved_;  // From its first.
 };
 
 // Turns a row's y into its output.

@@ -1,11 +1,12 @@
 // The CUDA Backend. It checks that the GPU is supported and that arguments have the types that the kernels assume, and
-// passes each call on to ops.h, attention/ or gemm/.
+// passes each call on to ops.h, attention/, gemm/ or recurrent/.
 #include "kernels/backend.h"
 
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/ops.h"
+#include "kernels/cuda/recurrent/recurrent.h"
 #include "kernels/cuda/virtual_memory.h"
 
 namespace moiety {
@@ -62,7 +63,6 @@ class CudaBackend final : public Backend {
   }
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.cache, args.out});
-    if (args.gated || args.norm_offset != 0) context_.Fail("gated attention has no GPU kernel; pass --device cpu");
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
@@ -87,8 +87,9 @@ class CudaBackend final : public Backend {
     CheckBf16("GatheredAttention", {args.queries, args.recent.entries, args.past.entries, args.out});
     cuda::GatheredAttention(Bound(), batch, args);
   }
-  void Recurrence(const AttentionBatch& /*batch*/, const RecurrenceArgs& /*args*/) override {
-    context_.Fail("recurrent layers have no GPU kernels; pass --device cpu");
+  void Recurrence(const AttentionBatch& batch, const RecurrenceArgs& args) override {
+    CheckBf16("Recurrence", {args.x, args.rates, args.conv_weight, args.conv_bias, args.out});
+    cuda::Recurrence(Bound(), batch, args);
   }
 
   void Linear(const LinearArgs& args) override { BoundGemm().Linear(args); }

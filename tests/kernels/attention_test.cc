@@ -275,7 +275,7 @@ TEST_P(AttentionTest, GroupSizes) {
   }
 }
 
-// On a GPU, half of a head of 64 or 128 takes the fast kernels, and any other share the plain one.
+// On a GPU, a power of two of half-split channels takes the fast kernels, and any other share the plain one.
 TEST_P(AttentionTest, PartialRotary) {
   Check(GroupedCase{.heads = 12, .kv_heads = 1, .head_dim = 128, .norm = true, .rope_dim = 64}, ShortHistory());
   Check(GroupedCase{.heads = 14, .kv_heads = 2, .head_dim = 64, .rope_dim = 32}, ShortHistory());
@@ -316,7 +316,7 @@ TEST_P(AttentionTest, SeededChunksWindowsAndGroups) {
     const int kv_heads = 1 + Below(3);
     Check(GroupedCase{.heads = kv_heads * (1 + Below(9)),
                       .kv_heads = kv_heads,
-                      .head_dim = 64 << round % 2,
+                      .head_dim = 64 << round / 2 % 3,
                       .window = round % 3 == 0 ? 1 + Below(400) : 0,
                       .sinks = Below(2) == 0},
           history);
@@ -340,7 +340,9 @@ TEST_P(AttentionTest, RealSizes) {
   Check(kQwen3, LongHistory(gpu() ? 4200 : 300));
   Check(kGranite, LongHistory(1100));
   Check(kGranite, WideHistory());
-  if (gpu()) Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64}, CrowdedHistory());
+  if (!gpu()) return;
+  Check(kQwen35, LongHistory(2200));
+  Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64}, CrowdedHistory());
 }
 
 TEST_P(AttentionTest, GraphFollowsNewLengths) {
@@ -353,6 +355,7 @@ TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
   CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100, .sinks = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
+  if (gpu()) CheckCutsDoNotMatter(kQwen35);
 }
 
 TEST_P(AttentionTest, DeterministicInLongContexts) {

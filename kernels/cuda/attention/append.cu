@@ -1,4 +1,6 @@
 // Normalises and rotates the heads of grouped-query attention, and appends keys and values to the KV cache.
+// Also applies the output gate.
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/attention/heads.cuh"
 
 namespace moiety::cuda {
@@ -25,12 +27,35 @@ __global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, Att
   chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
 }
 
+// A thread takes one chunk of one head.
+__global__ void GateKernel(AttentionRows rows, AttentionArgs args, bool whole) {
+  LaunchDependents();
+  const auto [index, col] = PlaceOfThread(args.head_dim);
+  const int row = static_cast<int>(index) / args.heads;
+  const int head = static_cast<int>(index) % args.heads;
+  WaitForInputs();
+  if (row >= rows.rows || (row < rows.decode_rows && rows.sequences[row] < 0)) return;
+  Bf16* out = static_cast<Bf16*>(args.out.data) + row * args.out.stride + head * args.head_dim + col;
+  Chunk gates;
+  Chunk values;
+  LoadChunk(HeadOf(args, row, head) + args.head_dim + col, whole, args.head_dim - col, gates);
+  LoadChunk(out, whole, args.head_dim - col, values);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) values[i] *= Sigmoid(gates[i]);
+  StoreChunk(out, whole, args.head_dim - col, values);
+}
+
 }  // namespace
+
+void GateOutput(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
+  Launch(context, "gate_output", GateKernel, ThreadPerChunk(int64_t{rows.rows} * args.heads, args.head_dim), rows, args,
+         HasWholeChunks(args.qkv) && HasWholeChunks(args.out) && args.head_dim % kChunk == 0);
+}
 
 void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const int first_row = rows.share_sequences ? 0 : rows.decode_rows;
-  const int64_t values = (rows.rows - first_row) * args.qkv.cols;
-  Launch(context, "append_ahead", args.head_dim == 128 ? AppendKernel<128> : AppendKernel<64>,
+  const int64_t values = int64_t{rows.rows - first_row} * (args.heads + 2 * args.kv_heads) * args.head_dim;
+  Launch(context, "append_ahead", ForHeadWidth(args.head_dim, [](auto width) { return &AppendKernel<width()>; }),
          {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
 }
 

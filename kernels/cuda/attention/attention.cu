@@ -18,15 +18,21 @@ void AttendSharedKeys(Context& context, const AttentionRows& rows, const LatentP
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
   const AttentionRows rows(batch);
   const int64_t rotated = args.rope.table.cols;
-  const bool half_rotary = 2 * rotated == args.head_dim && args.rope.pairing == RopePairing::kHalfSplit;
-  bool fast = (args.head_dim == 64 || args.head_dim == 128) && (rotated == args.head_dim || half_rotary);
+  const bool partial = rotated == 0 || (rotated >= 2 * kChunk && args.head_dim % rotated == 0 &&
+                                        args.rope.pairing == RopePairing::kHalfSplit);
+  bool fast =
+      (args.head_dim == 64 || args.head_dim == 128 || args.head_dim == 256) && (rotated == args.head_dim || partial);
   for (const View& view : {args.qkv, args.q_norm, args.k_norm, args.rope.table, args.cache, args.out}) {
     fast = fast && HasWholeChunks(view);
   }
-  if (!fast) return AttendPlainly(context, rows, args);
-  AppendAhead(context, rows, args);
-  AttendDecodeRows(context, rows, args);
-  (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, rows, args);
+  if (fast) {
+    AppendAhead(context, rows, args);
+    AttendDecodeRows(context, rows, args);
+    (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, rows, args);
+  } else {
+    AttendPlainly(context, rows, args);
+  }
+  if (args.gated) GateOutput(context, rows, args);
 }
 
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,

@@ -1,5 +1,5 @@
-// Grouped-query attention for decode rows, with heads of 64 or 128. One kernel prepares Q, K and V, appends K and V to
-// the cache, and attends. Its grid does not depend on the sequences' lengths, so a CUDA graph can replay it.
+// Grouped-query attention for decode rows, with heads of 64, 128 or 256. One kernel prepares Q, K and V, appends K and
+// V to the cache, and attends. Its grid does not depend on the sequences' lengths, so a CUDA graph can replay it.
 //
 // A block takes one "unit" (up to 16 query heads that share a KV head, in one row) and one split of that row's pages.
 // Each of its warps takes one stream of the split; work.cuh defines splits and streams. Blocks that a short row does
@@ -19,6 +19,9 @@ constexpr int kStages = 2;
 constexpr int kFewestSplitPages = kStreams * kStages;
 constexpr int kUsualSplitPages = 64;
 constexpr int kMostSplits = 32;
+
+// How many blocks fit on a multiprocessor.
+constexpr int ResidentBlocks(int head_dim) { return head_dim <= 128 ? 3 : 1; }
 
 struct Plan {
   int first_row;
@@ -110,14 +113,11 @@ struct alignas(128) Shared {
   bool joins;
 };
 
-__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 // Prefetches the RoPE angles and the norm weights into L2.
 __device__ __forceinline__ void PrefetchConstants(const AttentionArgs& args, int position) {
   const View& angles = args.rope.table;
-  PrefetchToL2(static_cast<const float*>(angles.data) + position * angles.stride, static_cast<int>(angles.cols) * 4);
+  if (angles.cols > 0)
+    PrefetchToL2(static_cast<const float*>(angles.data) + position * angles.stride, static_cast<int>(angles.cols) * 4);
   if (args.q_norm.data != nullptr) PrefetchToL2(args.q_norm.data, args.head_dim * 2);
   if (args.k_norm.data != nullptr) PrefetchToL2(args.k_norm.data, args.head_dim * 2);
 }
@@ -154,9 +154,8 @@ __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Un
 // the cache may not have done so yet.
 template <int kWidth>
 __device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<kWidth> page, int position) {
-  const int kind = threadIdx.x % kWarpSize / page.kRowChunks;
   const int chunk = threadIdx.x % page.kRowChunks;
-  if (kind < 2) {
+  for (int kind = threadIdx.x % kWarpSize / page.kRowChunks; kind < 2; kind += kWarpSize / page.kRowChunks) {
     StoreShared(page.At(kind * kPageSize + position % kPageSize, chunk),
                 reinterpret_cast<const uint4*>(shared.newest[kind])[chunk]);
   }
@@ -204,7 +203,7 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
     WaitForCopies<1>();
     __syncwarp();
     if (page == split.last_page()) InsertNewest(shared, tile, position);
-    AttendPages<1>(queries, tile, page * kPageSize, true, visible, __fmul_rn(args.scale, kLog2E), output);
+    AttendPage(queries, tile, page * kPageSize, visible, __fmul_rn(args.scale, kLog2E), output);
     __syncwarp();
     fetch(later, later_id, stage);
     page = next;
@@ -238,7 +237,8 @@ __device__ __forceinline__ bool ArrivesLast(int32_t* counter, int count, bool& s
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, 3) DecodeKernel(AttentionRows rows, AttentionArgs args, Plan plan) {
+__global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
+    DecodeKernel(AttentionRows rows, AttentionArgs args, Plan plan) {
   extern __shared__ __align__(128) char decode_memory[];
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
   LaunchDependents();
@@ -297,17 +297,18 @@ void AttendDecodeRows(Context& context, const AttentionRows& rows, const Attenti
     // More splits than it takes to fill the GPU help with rows that are much longer than the rest. But an unused split
     // still costs a block that starts and exits, so their number is bounded.
     const int64_t useful = std::min<int64_t>(CeilDiv(rows.page_table.cols, kFewestSplitPages), kMostSplits);
-    const int splits =
-        context.deterministic() ? kFixedSplits : std::clamp<int64_t>(16 * context.multiprocessors() / units, 1, useful);
+    const bool alone = ResidentBlocks(args.head_dim) == 1;
+    const int splits = context.deterministic()
+                           ? kFixedSplits
+                           : std::clamp<int64_t>((alone ? 5 : 16) * context.multiprocessors() / units, 1, useful);
     Scratch scratch(context);
     const Plan plan = {first_row, tiles,
-                       context.deterministic() ? 0 : std::max(2 * context.multiprocessors() / units, 1),
+                       context.deterministic() ? 0 : std::max((alone ? 1 : 2) * context.multiprocessors() / units, 1),
                        Partials(scratch, count * args.heads, splits, args.head_dim), context.counters()};
-    const bool wide = args.head_dim == 128;
-    Launch(
-        context, "attend_decode_rows", wide ? DecodeKernel<128> : DecodeKernel<64>,
-        {{Blocks(units), Blocks(splits)}, kThreads, static_cast<int>(wide ? sizeof(Shared<128>) : sizeof(Shared<64>))},
-        rows, args, plan);
+    ForHeadWidth(args.head_dim, [&](auto width) {
+      Launch(context, "attend_decode_rows", DecodeKernel<width()>,
+             {{Blocks(units), Blocks(splits)}, kThreads, sizeof(Shared<width()>)}, rows, args, plan);
+    });
   }
 }
 

@@ -39,15 +39,14 @@ __device__ __forceinline__ void RotatePair(const Rope& rope, int position, int p
 }
 
 __device__ __forceinline__ Bf16* HeadOf(const AttentionArgs& args, int row, int head) {
-  return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + head * args.head_dim;
+  return static_cast<Bf16*>(args.qkv.data) + row * args.qkv.stride + args.ColumnOf(head);
 }
 
-// RoPE for a head of which only the first half is rotated. `values` is this lane's chunk of that half, and its partners
-// are in the lane kLanes / 2 away. The whole warp must call, so a lane that holds a V head passes `rotates` as false.
-template <int kLanes>
+// RoPE for a head of which at most the first half is rotated. `values` is this lane's chunk of that half, and its
+// partners are in the lane `distance` away. The whole warp must call, so the other lanes pass `rotates` as false.
 __device__ __forceinline__ void RotateAcrossLanes(Chunk& values, const float4 (&cosines)[2], const float4 (&sines)[2],
-                                                  bool rotates) {
-  const bool holds_x = threadIdx.x % kLanes < kLanes / 2;
+                                                  int distance, bool rotates) {
+  const bool holds_x = (threadIdx.x & distance) == 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float cosine[4] = {cosines[half].x, cosines[half].y, cosines[half].z, cosines[half].w};
@@ -55,7 +54,7 @@ __device__ __forceinline__ void RotateAcrossLanes(Chunk& values, const float4 (&
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float& value = values[4 * half + i];
-      const float turned = __fmul_rn(__shfl_xor_sync(kAllLanes, value, kLanes / 2), sine[i]);
+      const float turned = __fmul_rn(__shfl_xor_sync(kAllLanes, value, distance), sine[i]);
       if (rotates) value = fmaf(value, cosine[i], holds_x ? -turned : turned);
     }
   }
@@ -63,28 +62,31 @@ __device__ __forceinline__ void RotateAcrossLanes(Chunk& values, const float4 (&
 
 // Reads one head from args.qkv, and returns this lane's part of it after the norm, clipping and RoPE. `head` numbers
 // the Q heads first, then K, then V; a V head is only clipped. RoPE covers the whole head or, with the half-split
-// pairing, its first half. The whole warp must call.
+// pairing, any power of two of its first channels from 16 on, or none. The whole warp must call.
 template <int kWidth>
 __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& args, int row, int head, int position) {
   using Head = HeadChunks<kWidth>;
   const bool is_value = head >= args.heads + args.kv_heads;
   const bool adjacent = args.rope.pairing == RopePairing::kAdjacent;
-  const bool half_rotary = args.rope.table.cols < kWidth;
-  const int lane_of_angles = Head::ChunkOf(0) & (half_rotary ? Head::kLanes / 2 - 1 : Head::kLanes - 1);
+  const int pairs = static_cast<int>(args.rope.table.cols) / 2;
+  const bool partial = 2 * pairs < kWidth;
+  const int distance = pairs / kChunk;
+  const int lane_of_angles = Head::ChunkOf(0) & (distance - 1);
   const auto* norm = static_cast<const Bf16*>(head < args.heads ? args.q_norm.data : args.k_norm.data);
   const float* angles = static_cast<const float*>(args.rope.table.data) + position * args.rope.table.stride;
 
   uint4 packed[2];
   uint4 weights[2] = {};
-  float4 cosines[2];
-  float4 sines[2];
+  float4 cosines[2] = {};
+  float4 sines[2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     packed[half] = reinterpret_cast<const uint4*>(HeadOf(args, row, head))[Head::ChunkOf(half)];
     if (norm != nullptr) weights[half] = reinterpret_cast<const uint4*>(norm)[Head::ChunkOf(half)];
+    if (pairs == 0) continue;
     const int four = adjacent ? Head::ChunkOf(half) : 2 * lane_of_angles + half;
     cosines[half] = reinterpret_cast<const float4*>(angles)[four];
-    sines[half] = reinterpret_cast<const float4*>(angles + (half_rotary ? kWidth / 4 : kWidth / 2))[four];
+    sines[half] = reinterpret_cast<const float4*>(angles + pairs)[four];
   }
 
   Chunk values[2];
@@ -103,13 +105,13 @@ __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& a
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       float& value = values[half][i];
-      if (norm != nullptr && !is_value) value = __fmul_rn(__fmul_rn(value, factor), scales[i]);
+      if (norm != nullptr && !is_value) value = __fmul_rn(__fmul_rn(value, factor), scales[i] + args.norm_offset);
       if (args.clip > 0 && fabsf(value) > args.clip) value = copysignf(args.clip, value);
     }
   }
-  if (half_rotary) RotateAcrossLanes<Head::kLanes>(values[0], cosines, sines, !is_value);
+  if (partial) RotateAcrossLanes(values[0], cosines, sines, distance, !is_value && Head::ChunkOf(0) < 2 * distance);
 #pragma unroll
-  for (int half = 0; half < 2 && !is_value && !half_rotary; ++half) {
+  for (int half = 0; half < 2 && !is_value && !partial; ++half) {
     const float cosine[4] = {cosines[half].x, cosines[half].y, cosines[half].z, cosines[half].w};
     const float sine[4] = {sines[half].x, sines[half].y, sines[half].z, sines[half].w};
 #pragma unroll

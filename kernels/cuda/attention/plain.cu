@@ -30,7 +30,8 @@ __global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
     for (int i = lane; i < args.head_dim; i += kWarpSize) squares += ToFloat(from[i]) * ToFloat(from[i]);
     const float factor = rsqrtf(WarpSum(squares) / args.head_dim + args.eps);
     const auto read = [&](int i) {
-      const float value = ToFloat(from[i]) * (norm != nullptr && !is_value ? factor * ToFloat(norm[i]) : 1.0F);
+      const float value =
+          ToFloat(from[i]) * (norm != nullptr && !is_value ? factor * (ToFloat(norm[i]) + args.norm_offset) : 1.0F);
       return args.clip > 0 && fabsf(value) > args.clip ? copysignf(args.clip, value) : value;
     };
     for (int pair = lane; pair < args.head_dim / 2; pair += kWarpSize) {
@@ -91,6 +92,7 @@ __global__ void AppendLatentKernel(AttentionRows rows, LatentAttentionArgs args,
 struct Problem {
   const Bf16* queries;
   int64_t query_stride;
+  int query_head_stride;
   Bf16* out;  // May be the queries.
   int64_t out_stride;
   int out_head_stride;
@@ -124,7 +126,7 @@ __global__ void AttendKernel(AttentionRows rows, Problem problem) {
   const int end = sequence < 0 ? 0 : problem.gathers ? problem.reach.Count(position) : position + 1;
   float* output = query + problem.width;
   for (int i = threadIdx.x; i < problem.width; i += kThreads) {
-    query[i] = ToFloat(problem.queries[row * problem.query_stride + head * problem.width + i]);
+    query[i] = ToFloat(problem.queries[row * problem.query_stride + head * problem.query_head_stride + i]);
   }
   for (int i = threadIdx.x; i < problem.value_width; i += kThreads) output[i] = 0;
   __syncthreads();
@@ -180,6 +182,7 @@ void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionA
   Attend(context, rows, args.heads,
          {.queries = args.qkv.as<Bf16>(),
           .query_stride = args.qkv.stride,
+          .query_head_stride = args.ColumnOf(1),
           .out = args.out.as<Bf16>(),
           .out_stride = args.out.stride,
           .out_head_stride = args.head_dim,
@@ -205,6 +208,7 @@ void AttendLatentPlainly(Context& context, const AttentionRows& rows, const Late
   Attend(context, rows, problem.heads,
          {.queries = problem.queries,
           .query_stride = problem.query_stride,
+          .query_head_stride = problem.width,
           .out = problem.out,
           .out_stride = problem.out_stride,
           .out_head_stride = problem.width,

@@ -7,6 +7,9 @@
 // One warpgroup loads queries and pages into shared memory, and runs ahead into the next tile. Two others each attend
 // for 64 of the queries. As in FlashAttention 3, each of them computes a step's softmax while the tensor cores multiply
 // the previous step's weights by their values, and the two take turns to start their products.
+//
+// With heads of 256 the outputs take half of the registers. So the queries stay in shared memory, and a step is 4
+// pages.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
@@ -19,9 +22,6 @@ namespace {
 constexpr int kAttendingWarps = 8;
 constexpr int kThreads = kAttendingWarps * kWarpSize + kWarpgroupSize;
 constexpr int kQueries = kAttendingWarps * kWarpRows;
-constexpr int kStepPages = 8;
-constexpr int kStepTokens = kStepPages * kPageSize;
-constexpr int kStages = 3;
 constexpr int kGroupRows = 8;  // wgmma reads a tile in groups of so many rows.
 
 // The numbers of named barriers. The last two each stand for a pair, one for each attending warpgroup.
@@ -36,20 +36,25 @@ struct Work {
   __device__ int end() const { return tile.Position(kQueries) + 1; }
   __device__ int FirstPage(int window) const { return WindowStart(tile.Position(0), window) / kPageSize; }
   __device__ int LastPage() const { return (end() - 1) / kPageSize; }
-  __device__ int Steps(int window) const { return (LastPage() - FirstPage(window)) / kStepPages + 1; }
-  // The first page of a step. It is negative in a last step that reaches back past the sequence's start.
-  __device__ int PageOfStep(int step) const { return LastPage() + 1 - (step + 1) * kStepPages; }
 };
 
-// A ring buffer in shared memory. Each stage holds one step's keys, or its values, as [16 groups][kWidth / 64 panels][8
+// A ring buffer in shared memory. Each stage holds one step's keys, or its values, as [groups][kWidth / 64 panels][8
 // tokens][64 channels], swizzled as in hopper.cuh.
 template <int kWidth>
 struct PageRing {
+  static constexpr bool kWide = kWidth > 128;
+  static constexpr int kStepPages = kWide ? 4 : 8;
+  static constexpr int kStages = kWide ? 2 : 3;
   static constexpr int kPanelBytes = kGroupRows * kTileRowBytes;
   static constexpr int kGroupBytes = kGroupRows * kWidth * sizeof(Bf16);
   static constexpr int kPageBytes = kPageSize * kWidth * sizeof(Bf16);
   static constexpr int kStageBytes = kStepPages * kPageBytes;
   char stages[kStages][kStageBytes];
+
+  // Where a chunk of a row is in a stage.
+  __device__ static uint32_t At(int row, int chunk) {
+    return row / kGroupRows * kGroupBytes + chunk / 8 * kPanelBytes + Swizzled(row % kGroupRows, chunk % 8);
+  }
 };
 
 // The two barriers by which the loading warps and the attending warps pass a piece of shared memory back and forth.
@@ -67,19 +72,20 @@ template <int kWidth>
 struct Memory {
   PageRing<kWidth> keys;
   PageRing<kWidth> values;
-  Bf16 queries[kQueries][kWidth];
-  Handover key_stages[kStages];
-  Handover value_stages[kStages];
+  Bf16 queries[kQueries][kWidth];  // A Tile or, if wide, laid out as a stage.
+  Handover key_stages[PageRing<kWidth>::kStages];
+  Handover value_stages[PageRing<kWidth>::kStages];
   Handover work_and_queries;
   Work work;
 };
 
+template <int kWidth>
 struct RingPosition {
   int stage = 0;
   uint32_t parity = 0;
 
   __device__ void Advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
+    if (++stage == PageRing<kWidth>::kStages) stage = 0, parity ^= 1;
   }
 };
 
@@ -107,7 +113,9 @@ __device__ __forceinline__ void LoadQueries(const AttentionArgs& args, const Wor
 #pragma unroll 1
   for (int query = threadIdx.x / queries.kRowChunks; query < kQueries; query += kWarpgroupSize / queries.kRowChunks) {
     const Bf16* head = HeadOf(args, work.tile.Row(query), work.kv_head * work.tile.heads + work.tile.Head(query));
-    CopyAsync16(queries.At(query, chunk), head + chunk * kChunk);
+    using Ring = PageRing<kWidth>;
+    CopyAsync16(Ring::kWide ? queries.address + Ring::At(query, chunk) : queries.At(query, chunk),
+                head + chunk * kChunk);
   }
   memory.work_and_queries.full.ArriveAfterCopies();
 }
@@ -116,15 +124,16 @@ __device__ __forceinline__ void LoadQueries(const AttentionArgs& args, const Wor
 template <int kWidth>
 __device__ __forceinline__ void LoadPages(const CUtensorMap& cache, const AttentionRows& rows,
                                           const AttentionArgs& args, const Work& work, bool values,
-                                          Memory<kWidth>& memory, RingPosition& at) {
+                                          Memory<kWidth>& memory, RingPosition<kWidth>& at) {
   using Ring = PageRing<kWidth>;
+  constexpr int kStepPages = Ring::kStepPages;
   constexpr int kPageGroups = kPageSize / kGroupRows;
   const int lane = threadIdx.x % kWarpSize;
   const int32_t* page_ids = rows.PagesOf(rows.sequences[work.tile.span.first_row]);
   const int first_page = work.FirstPage(args.window);
   const uint32_t stages = SharedAddress(values ? &memory.values : &memory.keys) + lane * Ring::kPageBytes;
 #pragma unroll 1
-  for (int page = work.PageOfStep(0); page + kStepPages > first_page; page -= kStepPages, at.Advance()) {
+  for (int page = work.LastPage() + 1 - kStepPages; page + kStepPages > first_page; page -= kStepPages, at.Advance()) {
     // A page before the window, or before the sequence's start, gets a coordinate outside the cache, which TMA copies
     // as zeros.
     int group = -kPageGroups;
@@ -143,7 +152,7 @@ template <int kWidth>
 __device__ __forceinline__ void Load(const CUtensorMap& cache, const AttentionRows& rows, const AttentionArgs& args,
                                      const Queue& queue, Memory<kWidth>& memory) {
   const int warp = threadIdx.x / kWarpSize;
-  RingPosition at;
+  RingPosition<kWidth> at;
   for (uint32_t parity = 1;; parity ^= 1) {
     // The last warp has no pages to load, so it draws the next tile while the others still load this one.
     const bool draws = threadIdx.x == kWarpgroupSize - 1;
@@ -178,12 +187,16 @@ class Attender {
       memory_.work_and_queries.full.WaitUnbounded(parity);
       const Work work = memory_.work;
       if (__all_sync(kAllLanes, work.tile.count <= 0)) break;
-      const Tile<kWidth> own = Tile<kWidth>{SharedAddress(memory_.queries)}.From(FirstQuery());
       Queries queries;
+      if constexpr (Ring::kWide) {
+        FenceAsyncProxy();
+      } else {
+        const Tile<kWidth> own = Tile<kWidth>{SharedAddress(memory_.queries)}.From(FirstQuery());
 #pragma unroll
-      for (int step = 0; step < kWidth / 16; ++step) own.LoadLeft(step, queries[step]);
-      __syncwarp();
-      memory_.work_and_queries.Release();
+        for (int step = 0; step < kWidth / 16; ++step) own.LoadLeft(step, queries[step]);
+        __syncwarp();
+        memory_.work_and_queries.Release();
+      }
       Attend(work, queries);
     }
     if (!second_) AwaitTurn();  // Consumes the second warpgroup's last signal, to leave the barrier balanced.
@@ -191,7 +204,9 @@ class Attender {
 
  private:
   using Ring = PageRing<kWidth>;
-  using Queries = uint32_t[kWidth / 16][4];
+  static constexpr int kStepPages = Ring::kStepPages;
+  static constexpr int kStepTokens = kStepPages * kPageSize;
+  using Queries = uint32_t[kWidth / 16][4];  // Unused if wide.
   using Scores = float[2 * kStepPages][4];
   using Weights = uint32_t[kStepPages][4];
   using Output = RunningOutput<kWidth>;
@@ -204,8 +219,8 @@ class Attender {
   __device__ void EndTurn() const { second_ ? SignalWarpgroup<kTurnBarrier>() : SignalWarpgroup<kTurnBarrier + 1>(); }
 
   __device__ __forceinline__ void Attend(const Work& work, const Queries& queries) {
-    const int steps = __shfl_sync(kAllLanes, work.Steps(args_.window), 0);
-    int position = work.PageOfStep(0) * kPageSize;
+    const int steps = __shfl_sync(kAllLanes, (work.LastPage() - work.FirstPage(args_.window)) / kStepPages + 1, 0);
+    int position = (work.LastPage() + 1 - kStepPages) * kPageSize;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       visible_.last[half] = work.tile.Position(OwnQuery(half));
@@ -244,6 +259,7 @@ class Attender {
       output.Rescale(decay);
     }
 
+    if (Ring::kWide) memory_.work_and_queries.Release();
     StartValues(at_.stage, weights, output);
     FinishValues(at_.stage, output);
     at_.Advance();
@@ -252,11 +268,19 @@ class Attender {
 
   __device__ __forceinline__ void StartScores(const Queries& queries, Scores& scores) {
     const Descriptor keys(SharedAddress(memory_.keys.stages[at_.stage]));
-    BeginOverwritingWgmma(Flat(scores));
-    Wgmma</*kAdds=*/false>(Flat(scores), queries[0], keys.At(0));
+    const auto at = [](int step) { return step / 4 * Ring::kPanelBytes + step % 4 * 32; };
+    if constexpr (Ring::kWide) {
+      const Descriptor own(SharedAddress(memory_.queries[second_ ? kQueries / 2 : 0]));
 #pragma unroll
-    for (int step = 1; step < kWidth / 16; ++step) {
-      Wgmma(Flat(scores), queries[step], keys.At(step / 4 * Ring::kPanelBytes + step % 4 * 32));
+      for (float& score : Flat(scores)) score = 0;
+      BeginWgmma(Flat(scores));
+#pragma unroll
+      for (int step = 0; step < kWidth / 16; ++step) Wgmma(Flat(scores), own.At(at(step)), keys.At(at(step)));
+    } else {
+      BeginOverwritingWgmma(Flat(scores));
+      Wgmma</*kAdds=*/false>(Flat(scores), queries[0], keys.At(0));
+#pragma unroll
+      for (int step = 1; step < kWidth / 16; ++step) Wgmma(Flat(scores), queries[step], keys.At(at(step)));
     }
     CommitWgmma();
   }
@@ -291,10 +315,13 @@ class Attender {
   __device__ __forceinline__ void StartValues(int stage, const Weights& weights, Output& output) {
     const Descriptor values(SharedAddress(memory_.values.stages[stage]));
     BeginWgmma(Flat(output.values));
+    constexpr int kParts = Ring::kWide ? 2 : 1;
+    auto& parts = reinterpret_cast<float(&)[kParts][kWidth / 2 / kParts]>(output.values);
 #pragma unroll
-    for (int page = 0; page < kStepPages; ++page) {
-      Wgmma</*kAdds=*/true, /*kTransposes=*/true>(Flat(output.values), weights[page],
-                                                  values.At(page * Ring::kPageBytes));
+    for (int i = 0; i < kStepPages * kParts; ++i) {
+      Wgmma</*kAdds=*/true, /*kTransposes=*/true>(
+          parts[i % kParts], weights[i / kParts],
+          values.At(i / kParts * Ring::kPageBytes + i % kParts * 2 * Ring::kPanelBytes));
     }
     CommitWgmma();
   }
@@ -312,11 +339,7 @@ class Attender {
     constexpr int kRowChunks = kWidth / kChunk;
     for (int i = first_token * kRowChunks + threadIdx.x % kWarpgroupSize; i < kStepTokens * kRowChunks;
          i += kWarpgroupSize) {
-      const int token = i / kRowChunks;
-      const int chunk = i % kRowChunks;
-      StoreShared(stage + token / kGroupRows * Ring::kGroupBytes + chunk / 8 * Ring::kPanelBytes +
-                      Swizzled(token % kGroupRows, chunk % 8),
-                  uint4{});
+      StoreShared(stage + Ring::At(i / kRowChunks, i % kRowChunks), uint4{});
     }
     FenceAsyncProxy();
     second_ ? SyncWarpgroup<kClearBarrier + 1>() : SyncWarpgroup<kClearBarrier>();
@@ -338,7 +361,7 @@ class Attender {
   Memory<kWidth>& memory_;
   bool second_;
   float scale_;
-  RingPosition at_;
+  RingPosition<kWidth> at_;
   Visible visible_;
 };
 
@@ -350,7 +373,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& memory = *reinterpret_cast<Memory<kWidth>*>(prefill_memory);
   LaunchDependents();
   if (threadIdx.x == 0) {
-    for (int stage = 0; stage < kStages; ++stage) {
+    for (int stage = 0; stage < PageRing<kWidth>::kStages; ++stage) {
       for (Handover* handover : {&memory.key_stages[stage], &memory.value_stages[stage]}) {
         handover->full.Init(1);
         handover->empty.Init(kAttendingWarps);
@@ -391,7 +414,8 @@ void LaunchPrefill(Context& context, const AttentionRows& rows, const AttentionA
 }  // namespace
 
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  if (rows.span_count > 0) (args.head_dim == 128 ? LaunchPrefill<128> : LaunchPrefill<64>)(context, rows, args);
+  if (rows.span_count > 0)
+    ForHeadWidth(args.head_dim, [&](auto width) { LaunchPrefill<width()>(context, rows, args); });
 }
 
 }  // namespace moiety::cuda

@@ -12,7 +12,12 @@ constexpr int kWarps = 2 * kStepPages;  // Each copies one page's keys or values
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kQueries = kWarps * kWarpRows;
 constexpr int kStages = 3;
-constexpr int kStageRows = kStepPages * 2 * kPageSize;
+
+// Wider heads would not fit in registers, so two blocks compute the same scores, and each half of the outputs.
+template <int kWidth>
+constexpr int kOutputs = std::min(kWidth, 128);
+template <int kWidth>
+constexpr int kPageBytes = kPageSize*(kWidth + kOutputs<kWidth>)*sizeof(Bf16);
 
 // Visits pages and merges partial results in the order of a deterministic decode: split by split, and within a split
 // stream by stream (work.cuh defines both). A step is kStepPages pages of one stream, and a round is one segment of
@@ -20,14 +25,15 @@ constexpr int kStageRows = kStepPages * 2 * kPageSize;
 template <int kWidth>
 class DecodeOrder {
  public:
-  static constexpr int kSharedBytes = kThreads * (sizeof(RunningOutput<kWidth>) + 4);
+  using Output = RunningOutput<kOutputs<kWidth>>;
+  static constexpr int kSharedBytes = kThreads * (sizeof(Output) + 4);
 
   __device__ DecodeOrder(int first_page, int last_page, char* shared)
       : first_page_(first_page),
         last_page_(last_page),
         stream_steps_((last_page / kRoundPages - first_page / kRoundPages + 1) * kSegmentSteps),
         // The threads' totals lie an odd number of words apart, to avoid bank conflicts.
-        total_(*reinterpret_cast<RunningOutput<kWidth>*>(shared + threadIdx.x * (kSharedBytes / kThreads))) {
+        total_(*reinterpret_cast<Output*>(shared + threadIdx.x * (kSharedBytes / kThreads))) {
     total_ = {};
   }
 
@@ -41,13 +47,13 @@ class DecodeOrder {
            stream % kStreams;
   }
 
-  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages,
+  __device__ __forceinline__ void Attend(int step, const uint32_t (&queries)[kWidth / 16][4], uint32_t pages,
                                          const Visible& visible, float scale) {
     const int first = FirstPage(step);
 #pragma unroll 1
     for (int i = 0; i < kStepPages; ++i) {
       if (const int page = first + i * kStreams; page >= first_page_ && page <= last_page_) {
-        AttendPages<1>(queries, pages.From(i * 2 * kPageSize), page * kPageSize, true, visible, scale, stream_);
+        AttendPage(queries, Tile<kWidth>{pages + i * kPageBytes<kWidth>}, page * kPageSize, visible, scale, stream_);
       }
     }
     if ((step + 1) % stream_steps_ != 0) return;
@@ -56,19 +62,19 @@ class DecodeOrder {
     if ((step + 1) % (kStreams * stream_steps_) == 0) MoveInto(total_, split_);
   }
 
-  __device__ const RunningOutput<kWidth>& Finish() const { return total_; }
+  __device__ const Output& Finish() const { return total_; }
 
  private:
   static constexpr int kRoundPages = kFixedSplits * kFixedSegmentPages;
   static constexpr int kSegmentSteps = kFixedSegmentPages / (kStreams * kStepPages);
 
-  __device__ __forceinline__ static void MoveInto(RunningOutput<kWidth>& to, RunningOutput<kWidth>& from) {
+  __device__ __forceinline__ static void MoveInto(Output& to, Output& from) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Join join(to.max[half], from.max[half]);
       to.sum[half] = join(to.sum[half], from.sum[half]);
 #pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) {
+      for (int i = 0; i < kOutputs<kWidth> / 4; ++i) {
         float& value = to.values[i / 2][2 * half + i % 2];
         value = join(value, from.values[i / 2][2 * half + i % 2]);
       }
@@ -79,9 +85,9 @@ class DecodeOrder {
   int first_page_;
   int last_page_;
   int stream_steps_;
-  RunningOutput<kWidth> stream_;
-  RunningOutput<kWidth> split_;
-  RunningOutput<kWidth>& total_;  // In shared memory, since no registers are left for it.
+  Output stream_;
+  Output split_;
+  Output& total_;  // In shared memory, since no registers are left for it.
 };
 
 template <int kWidth>
@@ -98,9 +104,10 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
   const int32_t* page_ids = rows.PagesOf(rows.sequences[tile.span.first_row]);
   const int end = tile.Position(kQueries) + 1;
   const int first_page = WindowStart(tile.Position(0), args.window) / kPageSize;
-  const Tile<kWidth> stages = {SharedAddress(prefill_memory)};
-  DecodeOrder<kWidth> order(first_page, (end - 1) / kPageSize,
-                            prefill_memory + kStages * kStageRows * stages.kRowBytes);
+  constexpr int kStageBytes = kStepPages * kPageBytes<kWidth>;
+  const auto stage_of = [&](int step) { return SharedAddress(prefill_memory) + step % kStages * kStageBytes; };
+  const int first_output = blockIdx.y * kOutputs<kWidth>;
+  DecodeOrder<kWidth> order(first_page, (end - 1) / kPageSize, prefill_memory + kStages * kStageBytes);
 
   struct Source {
     int id;
@@ -113,8 +120,14 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
   };
   const auto fetch = [&](int step, const Source& source) {
     if (step < order.steps()) {
-      CopyPageAsync(stages.From(step % kStages * kStageRows + warp * kPageSize),
-                    KeysOf(args, source.id, kv_head) + warp % 2 * kPageSize * kWidth, source.tokens);
+      const Tile<kWidth> page = {stage_of(step) + warp / 2 * kPageBytes<kWidth>};
+      const Bf16* keys = KeysOf(args, source.id, kv_head);
+      if (warp % 2 == 0) {
+        CopyPageAsync(page, keys, source.tokens);
+      } else {
+        CopyPageAsync(Tile<kOutputs<kWidth>>{page.From(kPageSize).address}, keys + kPageSize * kWidth + first_output,
+                      source.tokens, kWidth);
+      }
     }
     CommitCopies();
   };
@@ -144,17 +157,18 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
     fetch(step + 2, source);
     source = source_of(step + 3);
     if (warp * kWarpRows < tile.count) {
-      order.Attend(step, queries, stages.From(step % kStages * kStageRows), visible, __fmul_rn(args.scale, kLog2E));
+      order.Attend(step, queries, stage_of(step), visible, __fmul_rn(args.scale, kLog2E));
     }
   }
 
-  const RunningOutput<kWidth>& output = order.Finish();
+  const auto& output = order.Finish();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (const int query = first_query + 8 * half; query < tile.count) {
       const int head = kv_head * group + tile.Head(query);
-      output.Finish(half, SinkOf(args.sinks, head),
-                    static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride + head * kWidth);
+      output.Finish(
+          half, SinkOf(args.sinks, head),
+          static_cast<Bf16*>(args.out.data) + tile.Row(query) * args.out.stride + head * kWidth + first_output);
     }
   }
 }
@@ -162,15 +176,15 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
 template <int kWidth>
 void LaunchPrefill(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
   const int64_t blocks = CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads;
-  constexpr int kBytes = kStages * kStageRows * Tile<kWidth>::kRowBytes + DecodeOrder<kWidth>::kSharedBytes;
-  Launch(context, "attend_spans_in_decode_order", PrefillKernel<kWidth>, {Blocks(blocks), kThreads, kBytes}, rows,
-         args);
+  constexpr int kBytes = kStages * kStepPages * kPageBytes<kWidth> + DecodeOrder<kWidth>::kSharedBytes;
+  Launch(context, "attend_spans_in_decode_order", PrefillKernel<kWidth>,
+         {{Blocks(blocks), kWidth / kOutputs<kWidth>}, kThreads, kBytes}, rows, args);
 }
 
 }  // namespace
 
 void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  (args.head_dim == 128 ? LaunchPrefill<128> : LaunchPrefill<64>)(context, rows, args);
+  ForHeadWidth(args.head_dim, [&](auto width) { LaunchPrefill<width()>(context, rows, args); });
 }
 
 }  // namespace moiety::cuda

@@ -53,6 +53,9 @@ __device__ __forceinline__ int64_t ReadRowOf(const PagedEntries& cache, int sequ
 __device__ __forceinline__ void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
 
 // For a kernel launched with `overlaps_top_k`, which runs at the same time as the selection's top-k kernel (see Select
 // in attention.h). Its inputs are complete when it starts, so it reads them from L2 without WaitForInputs(). But it
@@ -72,7 +75,7 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
   return static_cast<Bf16*>(args.cache.data) + (page * args.kv_heads + kv_head) * 2 * kPageSize * args.head_dim;
 }
 
-// Grouped-query attention on tensor cores, for heads of 64 or 128 in aligned views. AppendAhead first appends the
+// Grouped-query attention on tensor cores, for heads of 64, 128 or 256 in aligned views. AppendAhead first appends the
 // prefill rows' keys and values to the cache. AttendDecodeRows appends its rows' own, except that decode rows that
 // share sequences are appended ahead too. The last two attend for prefill rows: AttendSpans is faster, and
 // AttendSpansInDecodeOrder gives the same bits as decoding.
@@ -80,6 +83,17 @@ void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArg
 void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const AttentionArgs& args);
+
+// Returns pick(std::integral_constant<int, head_dim>()), for one of those widths.
+template <typename Pick>
+auto ForHeadWidth(int head_dim, const Pick& pick) {
+  return head_dim == 64    ? pick(std::integral_constant<int, 64>())
+         : head_dim == 128 ? pick(std::integral_constant<int, 128>())
+                           : pick(std::integral_constant<int, 256>());
+}
+
+// Multiplies the output by its gate, after any of these kernels.
+void GateOutput(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 
 // Grouped-query attention for any shape.
 void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionArgs& args);

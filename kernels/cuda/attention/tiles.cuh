@@ -56,13 +56,13 @@ __device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value
 // One warp starts to copy a page's keys or values. Only the first `tokens` are read; the others may hold NaN, and
 // become zeros.
 template <int kWidth>
-__device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from, int tokens) {
+__device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from, int tokens, int stride = kWidth) {
   constexpr int kRowChunks = Tile<kWidth>::kRowChunks;
   const unsigned lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int i = 0; i < kPageSize * kRowChunks; i += kWarpSize) {
     const int token = i / kRowChunks + lane / kRowChunks;
-    CopyAsync16(to.At(token, lane % kRowChunks), from + (i + lane) * kChunk, token < tokens);
+    CopyAsync16(to.At(token, lane % kRowChunks), from + token * stride + lane % kRowChunks * kChunk, token < tokens);
   }
 }
 
@@ -179,33 +179,26 @@ struct RunningOutput {
   }
 };
 
-// One step of the online softmax, over kPages pages of consecutive positions from `position`. In `pages`, each has its
-// 16 keys and then its 16 values.
-template <int kPages, int kWidth>
-__device__ __forceinline__ void AttendPages(const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> pages, int position,
-                                            bool masked, const Visible& visible, float scale,
-                                            RunningOutput<kWidth>& output) {
-  float scores[2 * kPages][4] = {};
+// One step of the online softmax, over the page that starts at `position`. In shared memory its 16 values, or kOutputs
+// columns of them, follow its 16 keys.
+template <int kWidth, int kOutputs>
+__device__ __forceinline__ void AttendPage(const uint32_t (&queries)[kWidth / 16][4], Tile<kWidth> page, int position,
+                                           const Visible& visible, float scale, RunningOutput<kOutputs>& output) {
+  float scores[2][4] = {};
 #pragma unroll
   for (int step = 0; step < kWidth / 16; ++step) {
-#pragma unroll
-    for (int page = 0; page < kPages; ++page) {
-      uint32_t keys[4];
-      pages.From(page * 2 * kPageSize).LoadRightByOutput(step, keys);
-      Mma(scores[2 * page], queries[step], keys[0], keys[1]);
-      Mma(scores[2 * page + 1], queries[step], keys[2], keys[3]);
-    }
+    uint32_t keys[4];
+    page.LoadRightByOutput(step, keys);
+    Mma(scores[0], queries[step], keys[0], keys[1]);
+    Mma(scores[1], queries[step], keys[2], keys[3]);
   }
-  if (masked) Mask(scores, position, visible);
+  Mask(scores, position, visible);
   output.Weigh(scores, {RowMax(scores, 0), RowMax(scores, 1)}, scale);
-#pragma unroll
-  for (int page = 0; page < kPages; ++page) {
-    const float(&low)[4] = scores[2 * page];
-    const float(&high)[4] = scores[2 * page + 1];
-    output.Accumulate(
-        {PackBf16(low[0], low[1]), PackBf16(low[2], low[3]), PackBf16(high[0], high[1]), PackBf16(high[2], high[3])},
-        pages.From((page * 2 + 1) * kPageSize));
-  }
+  const float(&low)[4] = scores[0];
+  const float(&high)[4] = scores[1];
+  output.Accumulate(
+      {PackBf16(low[0], low[1]), PackBf16(low[2], low[3]), PackBf16(high[0], high[1]), PackBf16(high[2], high[3])},
+      Tile<kOutputs>{page.From(kPageSize).address});
 }
 
 }  // namespace moiety::cuda

@@ -1,0 +1,161 @@
+// What the recurrent kernels share: finding a run's pages and inputs, and the launches that recurrent.cu puts together.
+//
+// In a page, a head's matrix is transposed: [value_dim, key_stride()].
+#pragma once
+
+#include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/attention/stages.cuh"
+#include "kernels/recurrent_run.h"
+
+namespace moiety::cuda {
+
+inline constexpr int kMostTaps = 4;
+
+// The inputs that pass the convolution.
+enum class Input { kKey, kValue, kQuery };
+inline constexpr int kInputs = 3;
+
+// Where one of a value head's inputs starts: its column in a row of the step, and its channel in a row of the ring.
+struct InputPlace {
+  int column;
+  int channel;
+  int width;
+};
+
+__device__ __forceinline__ InputPlace PlaceOf(const RecurrentShape& shape, int head, Input input) {
+  if (input == Input::kValue) return {shape.ValueColumn(head), shape.ValueChannel(head), shape.value_dim};
+  const int key_head = head / shape.group();
+  if (input == Input::kKey) return {shape.KeyColumn(key_head), shape.KeyChannel(key_head), shape.key_dim};
+  return {shape.QueryColumn(key_head), shape.QueryChannel(key_head), shape.key_dim};
+}
+
+__device__ __forceinline__ float ValueOf(const View& floats, int i) {
+  return static_cast<const float*>(floats.data)[i];
+}
+
+__device__ __forceinline__ float Silu(float x) { return __fmul_rn(x, Sigmoid(x)); }
+
+// What a token does to one head's matrix: it multiplies it by exp(log_decay), and scales its update by `strength`.
+struct Rates {
+  float log_decay = 0;
+  float strength = 0;
+};
+
+__device__ __forceinline__ RecurrentRun RunOfSpan(const AttentionRows& rows, int span) {
+  const int first_row = ReadIndex(&rows.spans[span].first_row);
+  return {first_row, ReadIndex(&rows.spans[span].rows), ReadIndex(&rows.spans[span].first_position),
+          ReadIndex(rows.sequences + first_row)};
+}
+
+// A run with its memory. Everything is read from L2, so what earlier steps wrote may be read before WaitForInputs().
+struct PagedRun : RecurrentRun {
+  const RecurrenceArgs& args;
+  float* source;  // Null at the start of a sequence.
+
+  __device__ PagedRun(const RecurrentRun& run, const RecurrenceArgs& recurrence)
+      : RecurrentRun(run), args(recurrence), source(position > 0 ? Page(source_page()) : nullptr) {}
+
+  __device__ int PageId(int i) const {
+    return ReadIndex(static_cast<const int32_t*>(args.page_table.data) + sequence * args.page_table.stride + i);
+  }
+  // Null if the page is skipped.
+  __device__ float* PageOfId(int id) const {
+    return id < 0 ? nullptr : static_cast<float*>(args.states.data) + id * args.states.stride;
+  }
+  __device__ float* Page(int i) const { return PageOfId(PageId(i)); }
+  __device__ float* Matrix(float* page, int head) const { return page + head * args.shape.matrix_size(); }
+  __device__ int32_t* Count(float* page, int head) const {
+    return reinterpret_cast<int32_t*>(page + args.shape.counts_offset()) + head;
+  }
+  __device__ Bf16* RingRow(float* page, int token) const {
+    return reinterpret_cast<Bf16*>(page + args.shape.ring_offset()) +
+           static_cast<unsigned>(token) % args.shape.ring_rows() * args.shape.ring_width();
+  }
+
+  __device__ void ReadCount(int head) {
+    if (source != nullptr) StartFrom(args.shape, ReadIndex(Count(source, head)));
+  }
+
+  // Null for a token that no convolution of the run covers, or that lies before the sequence's start.
+  __device__ const Bf16* InputAt(int token, const InputPlace& place) const {
+    if (token >= end() || token < max(first() - (args.shape.taps - 1), 0)) return nullptr;
+    if (token < position) return RingRow(source, token) + place.channel;
+    return static_cast<const Bf16*>(args.x.data) + RowOf(token) * args.x.stride + place.column;
+  }
+  __device__ const Bf16* RatesAt(int token) const {
+    if (token < position) return RingRow(source, token) + args.shape.channels();
+    return static_cast<const Bf16*>(args.rates.data) + RowOf(token) * args.rates.stride;
+  }
+
+  __device__ Rates RatesOf(int token, int head) const {
+    const Bf16* rates = RatesAt(token);
+    const float b = ToFloat(__ldcg(rates + args.shape.StrengthColumn(head)));
+    const float a = ToFloat(__ldcg(rates + args.shape.StepColumn(head))) + ValueOf(args.step_bias, head);
+    const float step = __fadd_rn(fmaxf(a, 0), log1pf(__expf(-fabsf(a))));
+    return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step), args.shape.is_delta() ? Sigmoid(b) : step};
+  }
+
+  // A warp copies one of a head's inputs to the ring of page i. The rates go with the value.
+  __device__ void KeepInputs(int i, float* page, int head, Input input) const {
+    const RecurrentShape& shape = args.shape;
+    if (input != Input::kValue && head % shape.group() != 0) return;
+    const InputPlace place = PlaceOf(shape, head, input);
+    const int lane = threadIdx.x % kWarpSize;
+    const Range kept = InputsOf(shape, i);
+    for (int token = kept.begin; token < kept.begin + kept.size; ++token) {
+      const Bf16* from = InputAt(token, place);
+      Bf16* to = RingRow(page, token);
+      const bool keeps_rate = input == Input::kValue && lane < 2;
+      const int column = lane == 0 ? shape.StepColumn(head) : shape.StrengthColumn(head);
+      const Bf16 rate = keeps_rate ? __ldcg(RatesAt(token) + column) : 0;
+      for (int first = lane; first < place.width; first += 4 * kWarpSize) {
+        Bf16 values[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values[j] = __ldcg(from + min(first + j * kWarpSize, place.width - 1));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (first + j * kWarpSize < place.width) to[place.channel + first + j * kWarpSize] = values[j];
+        }
+      }
+      if (keeps_rate) to[shape.channels() + column] = rate;
+    }
+  }
+};
+
+// Numbers the pages that consecutive spans touch, from each one's source page to its last. A span's first number
+// follows from its first row alone, which leaves a few numbers unused, and lets a block find its span by binary search.
+struct SpanPages {
+  int first_span;
+  int spans;
+  int first_row;
+
+  // For the span that is `span` after the first, and starts at `row`.
+  constexpr int FirstNumber(int span, int row) const { return (row - first_row) / kStatePageSize + 2 * span; }
+
+  struct Found {
+    RecurrentRun run;
+    int page;  // Past the run's last page if the number is unused.
+  };
+  __device__ Found Find(const AttentionRows& rows, int number) const {
+    int low = 0;
+    for (int high = spans; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (FirstNumber(middle, ReadIndex(&rows.spans[first_span + middle].first_row)) <= number ? low : high) = middle;
+    }
+    const RecurrentRun run = RunOfSpan(rows, first_span + low);
+    return {run, run.source_page() + number - FirstNumber(low, run.first_row)};
+  }
+};
+
+// The recurrence token by token, for the decode rows and the first `spans` spans. It applies the delta rule's gated
+// norm itself, and keeps the inputs of decode rows.
+void StepTokens(Context& context, const AttentionRows& rows, int spans, const RecurrenceArgs& args);
+
+// The recurrence for all spans, a page of tokens at a time on tensor cores. It leaves y in args.out.
+bool FitsChunks(const RecurrenceArgs& args);
+void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args);
+
+// Turns y into the output, in place, for the rows from `first_row` on.
+void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args);
+
+}  // namespace moiety::cuda
