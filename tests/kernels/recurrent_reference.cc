@@ -102,6 +102,14 @@ Row RecurrentLayer::GatedNorm(Row y, const Row& z) const {
   return y;
 }
 
+Row RecurrentLayer::Gains(const Row& inputs) const {
+  Row gains = Split(inputs).z;
+  for (int c = 0; c < shape_.value_width(); ++c) {
+    gains[c] = shape_.is_delta() ? norm_.at(0, c % shape_.value_dim) * gains[c] * Logistic(gains[c]) : 1;
+  }
+  return gains;
+}
+
 std::vector<Row> RecurrentLayer::Reference(const Tensor& inputs) const {
   const bool delta = shape_.is_delta();
   const int keys = shape_.key_dim;

@@ -18,6 +18,8 @@ class RecurrentLayer {
   RecurrenceArgs Args(View inputs, View states, View page_table, View out) const;
   // The output at each position of a sequence with these inputs.
   std::vector<Row> Reference(const Tensor& inputs) const;
+  // What the delta rule multiplies each normalised output by last, given the token's inputs. Ones for Mamba-2.
+  Row Gains(const Row& inputs) const;
 
  private:
   // A token's inputs, with the heads of each kind in order.

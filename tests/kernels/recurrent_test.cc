@@ -95,18 +95,31 @@ class StatePlayer {
                               layer_.Args(batch.inputs.view(), states_.view(), page_table_.view(), batch.out.view()));
   }
 
-  // A deterministic back end must also give a position the bits that it first gave.
+  // A rounding error in y is as large in one column as in another, and the gate then scales it with the value. So
+  // outputs are compared with the gate divided out. A deterministic back end must also give a position the bits that it
+  // first gave.
   void Expect(RecurrentBatch& batch) {
-    const auto from = [&](const std::vector<Row>& rows) {
-      return [&](int64_t r) {
-        const int source = batch.sources[r];
-        return source < 0 ? Row(batch.out.cols()) : source < length_ ? rows[source] : Row();
-      };
-    };
-    ExpectRows("out", batch.out, rig_.Tolerance(12), from(want_));
+    batch.out.Download();
+    Tensor ungated(rig_.device(), DType::kF32, batch.out.rows(), batch.out.cols());
+    std::vector<Row> want(batch.out.rows());
+    for (int r = 0; r < batch.out.rows(); ++r) {
+      const int source = batch.sources[r];
+      if (source == length_) continue;
+      want[r] = source < 0 ? Row(batch.out.cols()) : want_[source];
+      const Row gains = source < 0 ? Row(batch.out.cols(), 1) : layer_.Gains(inputs_.row(source));
+      for (int c = 0; c < batch.out.cols(); ++c) {
+        const double gain = gains[c] != 0 ? gains[c] : 1;
+        ungated.Set(r, c, batch.out.at(r, c) / gain);
+        want[r][c] /= gain;
+      }
+    }
+    ungated.Upload();
+    ExpectRows("out", ungated, rig_.Tolerance(12), [&](int64_t r) { return want[r]; });
     if (!rig_.options().deterministic) return;
     first_bits_.resize(length_ + 1);
-    ExpectRows("bits", batch.out, 0, from(first_bits_));
+    ExpectRows("bits", batch.out, 0, [&](int64_t r) {
+      return batch.sources[r] >= 0 && batch.sources[r] < length_ ? first_bits_[batch.sources[r]] : Row();
+    });
     for (int r = 0; r < batch.out.rows(); ++r) {
       if (batch.sources[r] >= 0) first_bits_[batch.sources[r]] = batch.out.row(r);
     }
