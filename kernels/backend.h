@@ -43,7 +43,7 @@ class Backend {
   virtual void Norm(const NormArgs& args) = 0;
   virtual void MixStreams(const MixStreamsArgs& args) = 0;
   virtual void Linear(const LinearArgs& args) = 0;
-  // out [rows, n] = activation(gate, up), from gate_up [rows, 2n].
+  // out [rows, n] = activation(gate, up), from gate_up [rows, 2n]. If that is [rows, n], it is both gate and up.
   virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
   virtual void Attention(const AttentionBatch& batch, const AttentionArgs& args) = 0;
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;

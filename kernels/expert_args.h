@@ -77,13 +77,14 @@ struct ExpertsArgs {
   Routes routes;
   int first_slot = 0;
   int total_slots = 0;  // Expert slots on all ranks. Only used to estimate how many routes stay here.
-  Weight gate_up;       // Each [2 * width, hidden]: gate rows, then up rows.
+  Weight gate_up;       // Each [2 * width, hidden]: gate rows, then up rows. Or [width, hidden], which serve as both.
   Weight down;          // Each [hidden, width].
   View gate_up_bias;    // [gate_up.count, 2 * width]. Optional.
   // [gate_up.count, hidden]. Optional. Where ranks shard the width and sum their outputs, only one passes it.
   View down_bias;
   Activation activation;
-  // Has two parts, gate and up. Both tables are indexed by this rank's expert slots, from 0, and row_slots by row of x.
+  // Has a part for gate and one for up, or one for both. Both tables are indexed by this rank's expert slots, from 0,
+  // and row_slots by row of x.
   LoraArgs gate_up_lora;
   LoraArgs down_lora;
   View out;                 // [rows, hidden]

@@ -111,7 +111,6 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
 StatusOr<Model> OpenModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
   ASSIGN_OR_RETURN(Model model, options.dummy_weights ? DeclareModel(options, rank, ranks, on_gpu)
                                                       : DeclareStoredModel(options, rank, ranks, on_gpu));
-  if (on_gpu && !model.config.moe.gated) return Invalid("experts without a gate run only on the CPU; add --device cpu");
   if (const std::set<WeightFormat> packed = PackedFormats(*model.table); !packed.empty()) {
     const char* source = options.dummy_weights ? "quantization_config says" : "in the checkpoint";
     LogInfo("Packed weights: ", NamesOfPacked(packed), ", as ",

@@ -24,11 +24,15 @@ struct ExpertsCase {
   bool biases = false;
   Activation activation;
   bool accumulate = false;
+  bool gated = true;
+
+  int inner_rows() const { return (gated ? 2 : 1) * width; }
 };
 
 // Limits that inputs of variance 1 often pass.
 constexpr Activation kClampedWithOffset = {1.25, 1.702F, 1};
 constexpr Activation kClamped = {0.75};
+constexpr Activation kReluSquared = {.sharpness = 1e30F};
 
 std::string Describe(const ExpertsCase& c) {
   return absl::StrCat("hidden ", c.hidden, ", width ", c.width, ", ", c.experts, " experts from slot ", c.first_slot,
@@ -47,16 +51,18 @@ struct Batch {
 
 // Batches draw on a few distinct rows, so the reference is cheap and still covers every row.
 class ExpertsProblem {
+  using Widths = std::vector<int>;
+
  public:
   ExpertsProblem(Rig& rig, const ExpertsCase& c)
       : rig_(rig),
         case_(c),
-        gate_up_(rig, c.packing, c.experts, 2 * c.width, c.hidden),
+        gate_up_(rig, c.packing, c.experts, c.inner_rows(), c.hidden),
         down_(rig, c.packing, c.experts, c.hidden, c.width),
         gate_up_bias_(c.biases ? rig.Random(rig.weights(), c.experts, 2 * c.width, 0.5, c.layout) : Tensor()),
         down_bias_(c.biases ? rig.Random(rig.weights(), c.experts, c.hidden, 0.5, c.layout) : Tensor()),
         distinct_(rig.Random(rig.activations(), c.distinct_rows, c.hidden)),
-        gate_up_adapters_(rig, c.gate_up, {c.hidden, {c.width, c.width}, c.experts}),
+        gate_up_adapters_(rig, c.gate_up, {c.hidden, c.gated ? Widths{c.width, c.width} : Widths{c.width}, c.experts}),
         down_adapters_(rig, c.down, {c.width, {c.hidden}, c.experts}) {}
 
   // Some routes are -1, some repeat, and low slots are popular. With `one_expert`, every route names the same slot.
@@ -127,7 +133,7 @@ class ExpertsProblem {
     for (int i = 0; case_.biases && i < 2 * case_.width; ++i) gate_up[i] += gate_up_bias_.at(expert, i);
     Row hidden(case_.width);
     for (int i = 0; i < case_.width; ++i) {
-      hidden[i] = Activated(case_.activation, gate_up[i], gate_up[case_.width + i]);
+      hidden[i] = Activated(case_.activation, gate_up[i], gate_up[case_.inner_rows() - case_.width + i]);
       if (rounded && rig_.gpu()) hidden[i] = Bf16ToFloat(FloatToBf16(static_cast<float>(hidden[i])));
     }
     y = down_adapters_.Project(down_.plain(), down_adapters_.slots() > 0 ? adapter : -1, expert, hidden,
@@ -251,6 +257,19 @@ TEST_P(ExpertsTest, BiasesClampsAndASecondPool) {
          .activation = kClampedWithOffset});
   Check({.hidden = 128, .width = 64, .experts = 4, .k = 2, .activation = kClamped});
   Check({.hidden = 72, .width = 64, .experts = 2, .k = 3, .first_slot = 2, .accumulate = true});
+}
+
+TEST_P(ExpertsTest, WithoutAGate) {
+  ExpertsCase c = {.hidden = 36, .width = 20, .experts = 5, .k = 2, .activation = kReluSquared, .gated = false};
+  Check(c);
+  std::tie(c.hidden, c.width, c.distinct_rows) = std::tuple(256, 192, 3);
+  c.gate_up = c.down = {.ranks = {32, 8, 0}};
+  Check(c);
+  c.packing = {WeightFormat::kFp8, 1};
+  Check(c);
+  if (!gpu()) return;
+  std::tie(c.hidden, c.width, c.packing) = std::tuple(1024, 2688, kTwelveBits);
+  Check(c);
 }
 
 TEST_P(ExpertsTest, PackedFp8) {

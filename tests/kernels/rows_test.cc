@@ -199,6 +199,17 @@ TEST_P(RowsTest, SiluMul) {
   CheckSiluMul({9, 100}, {3});
 }
 
+TEST_P(RowsTest, SiluMulWithoutAGateCanSquareRectifiedValues) {
+  const Tensor up = Random(activations(), 9, 100);
+  Tensor out = Poisoned(activations(), 9, 100);
+  backend().SiluMul(up.view(), {.sharpness = 1e30F}, out.view());
+  ExpectRows("SiluMul", out, Tolerance(2), [&](int64_t r) {
+    Row y = up.row(r);
+    for (double& value : y) value *= std::max(value, 0.0);
+    return y;
+  });
+}
+
 TEST_P(RowsTest, GatherRows) {
   for (const Shape& shape : Shapes()) {
     for (const DType dtype : {DType::kF32, DType::kBF16}) CheckGatherRows(shape, dtype);
