@@ -2,7 +2,7 @@
 # make demo       two ranks on the bundled model, with an adapter pushed during generation
 # make test       every test that this machine can run
 # make test-gpu   every GPU test, compute-sanitizer included
-# make test-verl  the plug-in for verl, in an environment of its own
+# make test-verl  the plug-in for verl, in an environment of its own; with a GPU, verl's trainer too
 # make soak       ten minutes of a thousand streams, with pushes and moves
 # make fuzz       the readers of files and pushes, under libFuzzer
 # make tsan       the threaded code, under ThreadSanitizer
@@ -78,6 +78,7 @@ test-gpu: with-tests $(VENV)/.installed-test
 
 test-verl: with-tests $(VENV)/verl/.installed
 	$(VENV)/verl/bin/python -m pytest -q tests/verl_plugin
+	$(VENV)/verl/bin/python -m pytest -q tests/e2e/test_verl.py
 
 test-install: deb
 	@PYTHON=$(PYTHON) scripts/test_install.sh $(BUILD)

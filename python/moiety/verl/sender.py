@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any
@@ -18,6 +19,9 @@ from moiety.verl import settings
 from moiety.verl.server import server_name
 
 Weights = Iterable[tuple[str, Any]]
+
+_log = logging.getLogger(__name__)
+_log.setLevel(os.environ.get("VERL_LOGGING_LEVEL", "WARN"))  # As verl's own modules do.
 
 
 class WeightSender(BaseRollout):  # type: ignore[misc]
@@ -83,6 +87,7 @@ class WeightSender(BaseRollout):  # type: ignore[misc]
             await self._engine.push_weights(weights, **options)
         if self.is_leader_rank:
             await self._server.note_push.remote(self._version)
+            _log.info("Replica %d: %s", self.replica_rank, self._engine.last_push)
 
     def _share(self, name: str, tensor: Any) -> Any:
         """This worker's rows.
