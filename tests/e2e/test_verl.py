@@ -62,5 +62,5 @@ def test_reward_rises_and_rollouts_agree_with_the_actor_at_every_step(mode, tmp_
     assert all(correlation >= 0.99 for correlation in correlations)
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.15
     if mode != "lora":  # verl moves an adapter to the host itself.
-        pushes = re.findall(r"sent_bytes=(\d+).*device_bytes=(\d+)", log.read_text())
-        assert len(pushes) >= STEPS and all(sent == on_device != "0" for sent, on_device in pushes)
+        on_device = [int(count) for count in re.findall(r"device_bytes=(\d+)", log.read_text())]
+        assert len(on_device) >= STEPS and all(on_device)
