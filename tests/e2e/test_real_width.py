@@ -48,10 +48,12 @@ def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, packing, lay
     if packing:
         served, model = quantised_model(model, on="cuda", **packing)
     free_gpu_memory()
-    vocabulary = json.loads((model / "config.json").read_text())["vocab_size"]
+    config = json.loads((model / "config.json").read_text())
+    vocabulary, recurrent = config["vocab_size"], bool(config.keys() & {"linear_num_key_heads", "ssm_state_size"})
     requests = random_requests(16, adapters=[None, "policy"], lengths=(20, 200), vocabulary=vocabulary)
     for i, request in enumerate(requests):
         request["max_tokens"] = 3 * i + 3  # So that decode runs at every batch size down to one.
+        request["n"] = 2 if recurrent and i % 3 == 0 else 1  # The second starts from a snapshot.
     flags = ["--max-model-len", 512, "--max-num-batched-tokens", 1024, "--max-num-seqs", 16]
 
     runs = {layout: generate(served, requests, layout, *flags, adapters=adapters, device="cuda") for layout in layouts}
