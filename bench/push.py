@@ -104,15 +104,20 @@ def random_factors(shapes: Shapes, device: str) -> dict[str, Any]:
     return {name: kinds[shape].clone() for name, shape in shapes.items()}
 
 
-def base_shapes(layers: int, experts: int, vocabulary: int) -> Shapes:
+def base_shapes(layers: int, experts: int, vocabulary: int, fused: bool = False) -> Shapes:
     shapes: Shapes = {"model.norm.weight": (HIDDEN,)}
     shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = (vocabulary, HIDDEN)
     attention: Shapes = dict(q_proj=(QUERIES, HIDDEN), k_proj=(KEYS, HIDDEN), v_proj=(KEYS, HIDDEN))
     attention |= dict(o_proj=(HIDDEN, QUERIES), q_norm=(HEAD,), k_norm=(HEAD,))
     modules: Shapes = {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
     modules |= {f"self_attn.{module}": shape for module, shape in attention.items()} | {"mlp.gate": (experts, HIDDEN)}
-    modules |= {f"mlp.experts.{e}.{side}_proj": shape for e in range(experts) for side, shape in SIDES.items()}
-    return shapes | {f"model.layers.{i}.{m}.weight": shape for i in range(layers) for m, shape in modules.items()}
+    layer = {f"{module}.weight": shape for module, shape in modules.items()}
+    if fused:
+        layer["mlp.experts.gate_up_proj"] = (experts, 2 * INTERMEDIATE, HIDDEN)
+        layer["mlp.experts.down_proj"] = (experts, *SIDES["down"])
+    else:
+        layer |= {f"mlp.experts.{e}.{side}_proj.weight": size for e in range(experts) for side, size in SIDES.items()}
+    return shapes | {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
 
 
 def random_weights(shapes: Shapes) -> tuple[dict[str, Any], Any]:
@@ -162,6 +167,7 @@ def timings(pushes: list[PushReport]) -> Figures:
     figures = {field: statistics.median(getattr(push, field) for push in pushes) for field in fields}
     size = pushes[0].sent_bytes
     ways = dict(shared_bytes=pushes[0].shared_bytes, handed_bytes=pushes[0].handed_bytes)
+    ways["device_bytes"] = pushes[0].device_bytes
     return dict(bytes=size, **ways, **figures, upload_gb_per_second=size / figures["upload_seconds"] / 1e9)
 
 
@@ -249,6 +255,29 @@ class Bench:
             figures |= dict(pinned_copy_gb_per_second=rate / 1e9, pause_over_copy_time=pause * rate / push.sent_bytes)
         return figures
 
+    def colocated(self, fused: bool = True) -> Figures:
+        """A trainer on the engine's GPU pushes all weights from an iterator, with default arguments, after sleep(2)."""
+        import torch
+
+        options = self._options
+        client = self._engine(options.base_layers, "--max-loras", "0")
+        shapes = base_shapes(options.base_layers, options.experts, options.vocabulary, fused)
+        make = functools.partial(torch.empty, dtype=torch.bfloat16, device=options.device)
+        tensors = {name: make(shape).normal_(std=0.02) for name, shape in shapes.items()}
+        pushes = []
+        for _ in range(options.repeats):
+            client.sleep(2)
+            client.wake_up(["weights"])
+            client.push_weights(iter(tensors.items()))
+            client.wake_up(["kv_cache"])
+            pushes.append(report(client))
+        experts, last = f"model.layers.{options.base_layers - 1}.mlp.experts", options.experts - 1
+        name = f"{experts}.{last}.down_proj.weight"
+        if client.checksums([name])[name] != checksum(tensors[f"{experts}.down_proj"][last] if fused else tensors[name]):
+            raise RuntimeError("the engine's weights are not those that were pushed")
+        figures = timings(pushes) | dict(tensors=len(tensors), each_seconds=[each.seconds for each in pushes])
+        return figures | dict(gb_per_second=figures["bytes"] / figures["seconds"] / 1e9)
+
     def delta(self) -> Figures:
         client, (tensors, bits) = self._base_engine(), self._base_weights()
         client.push_weights(tensors, delta=True, progress=False)
@@ -304,6 +333,8 @@ FIGURES: dict[str, Callable[[Bench], Figures]] = {
     "cuda_ipc_fused": functools.partial(Bench.adapter, transport="cuda_ipc", fused=True),
     "grpc_fused": functools.partial(Bench.adapter, transport="grpc", fused=True),
     "shared_memory_fused": functools.partial(Bench.adapter, transport="shared_memory", fused=True),
+    "colocated": Bench.colocated,
+    "colocated_by_expert": functools.partial(Bench.colocated, fused=False),
     "base": Bench.base,
     "delta": Bench.delta,
     "sleep": Bench.sleep,
@@ -321,7 +352,7 @@ def main() -> int:
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--vocabulary", type=int, default=151936)
     parser.add_argument("--connections", type=int, default=DEFAULT_CONNECTIONS, help="for all but the delta")
-    parser.add_argument("--repeats", type=int, default=5, help="adapter pushes per figure; medians are reported")
+    parser.add_argument("--repeats", type=int, default=5, help="pushes per figure; medians are reported")
     parser.add_argument("--output", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()
     if unknown := [name for name in options.figures if name not in FIGURES]:

@@ -125,6 +125,9 @@ class Bench:
     def balancing(self, mix_placement: bool) -> Figures:
         return _find(self.once("balance", _balance_on_quarter_gpus)["runs"], mix_placement=mix_placement)
 
+    def colocated_push(self) -> float:
+        return float(self.once("colocated push", _push_colocated)["gb_per_second"])
+
     def balancing_of_predicted(self) -> float:
         """The fall in the slowest rank's expert time, as a share of what the loads predict."""
         run = self.balancing(mix_placement=False)
@@ -186,6 +189,7 @@ ROWS: dict[str, Callable[[Bench], float]] = {
     "balancing_move_step_of_usual": lambda bench: max(
         bench.balancing(mix)["longest_move_step_of_usual"] for mix in (False, True)
     ),
+    "colocated_push_gb_per_s": Bench.colocated_push,
     "rollout_tokens_per_s": lambda bench: bench.rollout()["tokens_per_second"],
     "rollout_gpu_idle": lambda bench: bench.rollout()["gpu_idle_share"],
 }
@@ -234,6 +238,12 @@ def _balance_on_quarter_gpus() -> Figures:
     flags += " --input-len 1024 --max-num-seqs 8 --num-gpu-blocks-override 1024"
     quarters = ["env", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25", str(ROOT / "scripts" / "with_mps.sh")]
     return _engine("balance", "balance", *flags.split(), ranks=4, under=quarters)
+
+
+def _push_colocated() -> Figures:
+    command = [sys.executable, str(ROOT / "bench" / "push.py"), "colocated"]
+    figures: Figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["colocated"]
+    return figures
 
 
 def _find(runs: list[Figures], **wanted: object) -> Figures:

@@ -2,46 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
+#include "core/codes.h"
 #include "core/status.h"
 
 namespace moiety {
 namespace {
 
-constexpr float kLargestE2m1 = 6;
 constexpr int kE8m0Bias = 127;
-
-// Rounds a non-negative value to the nearest code, ties to even, of a small float format whose smallest normal number
-// is 2^kLeastExponent. The value must not exceed the format's largest.
-template <int kMantissaBits, int kLeastExponent>
-uint8_t NearestCode(float magnitude) {
-  constexpr int kDropped = 23 - kMantissaBits;
-  constexpr uint32_t kLeastNormal = (127 + kLeastExponent) << 23;
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  if (bits < kLeastNormal) {
-    // Adding kShifter makes the FPU do the rounding: the lowest bit of the sum is worth exactly one subnormal step of
-    // the small format.
-    constexpr auto kShifter = std::bit_cast<float>(kLeastNormal + (kDropped << 23));
-    return static_cast<uint8_t>(std::bit_cast<uint32_t>(magnitude + kShifter));
-  }
-  // Adding just under half of the last kept bit, and one more if that bit is odd, makes the shift round to even. The
-  // rest turns F32's exponent bias into the small format's.
-  const uint32_t rounded = bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
-  return static_cast<uint8_t>(((rounded - kLeastNormal) >> kDropped) + (1U << kMantissaBits));
-}
-
-uint8_t FloatToE2m1(float value) {
-  return NearestCode<1, 0>(std::min(std::abs(value), kLargestE2m1)) | (std::signbit(value) ? 8 : 0);
-}
-
-// The least power of two that is at least `value`, a normal number.
-float PowerOfTwoAbove(float value) {
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x7fffffU) & 0x7f800000U);
-}
 
 // Chooses and stores the scales of one block of rows. `largest` holds the largest magnitude in each group of inputs,
 // and is overwritten with the groups' scales.
@@ -49,13 +20,12 @@ void ChooseScales(std::vector<float>& largest, bool power_of_two, const View& sc
   const bool fp8 = scales.dtype == DType::kF32;
   if (!fp8) std::fill_n(scales.as<uint8_t>(), scales.cols, 0);  // Rows of MXFP4 scales end in padding.
   for (size_t group = 0; group < largest.size(); ++group) {
-    float scale = std::max(largest[group] / (fp8 ? kLargestE4m3 : kLargestE2m1), FLT_MIN);
-    if (power_of_two || !fp8) scale = PowerOfTwoAbove(scale);
+    const float scale = ScaleFor(largest[group], fp8 ? WeightFormat::kFp8 : WeightFormat::kMxfp4, power_of_two);
     largest[group] = scale;
     if (fp8) {
       scales.as<float>()[group] = scale;
     } else {
-      scales.as<uint8_t>()[group] = std::bit_cast<uint32_t>(scale) >> 23;
+      scales.as<uint8_t>()[group] = EncodeE8m0(scale);
     }
   }
 }
@@ -67,7 +37,7 @@ void EncodeRow(const std::vector<float>& row, const std::vector<float>& scales, 
   }
   for (size_t c = 0; c < row.size(); c += 2) {
     const float scale = scales[c / kMxfp4Group];
-    codes[c / 2] = FloatToE2m1(row[c] / scale) | FloatToE2m1(row[c + 1] / scale) << 4;
+    codes[c / 2] = NearestE2m1(row[c] / scale) | NearestE2m1(row[c + 1] / scale) << 4;
   }
 }
 
@@ -111,20 +81,14 @@ float E4m3ToFloat(uint8_t code) {
   return code >= 0x80 ? -magnitude : magnitude;
 }
 
-uint8_t FloatToE4m3(float value) {
-  if (std::isnan(value)) return 0x7f;
-  return NearestCode<3, -6>(std::min(std::abs(value), kLargestE4m3)) | (std::signbit(value) ? 0x80 : 0);
-}
+uint8_t FloatToE4m3(float value) { return std::isnan(value) ? 0x7f : NearestE4m3(value); }
 
 float E2m1ToFloat(uint8_t code) {
   constexpr std::array<float, 8> kMagnitudes = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
   return (code & 8) != 0 ? -kMagnitudes[code & 7] : kMagnitudes[code & 7];
 }
 
-float E8m0ToFloat(uint8_t byte) {
-  if (byte == 255) return NAN;
-  return byte == 0 ? 0x1p-127F : std::bit_cast<float>(static_cast<uint32_t>(byte) << 23);
-}
+float E8m0ToFloat(uint8_t byte) { return DecodeE8m0(byte); }
 
 void DequantiseRow(const Weight& weight, int64_t row, float* out) {
   const View codes = weight.values.Rows(row, 1);

@@ -151,7 +151,9 @@ class WeightsService final : public v1::Weights::Service {
   grpc::Status DeclareTensors(ServerContext* context, const v1::DeclareTensorsRequest* request,
                               v1::Declaration* response) override {
     return Serve(*context, [&]() -> Status {
-      ASSIGN_OR_RETURN(const Declared declared, pushes_.Declare(request->push_id(), ReadSpecs(request->tensors())));
+      const BatchOptions options{.flush = request->flush(), .on_device = request->on_device()};
+      ASSIGN_OR_RETURN(const Declared declared,
+                       pushes_.Declare(request->push_id(), ReadSpecs(request->tensors()), options));
       WriteDeclaration(declared, *response);
       return OkStatus();
     });
@@ -170,6 +172,7 @@ class WeightsService final : public v1::Weights::Service {
       response->set_base_id(committed.base_id);
       response->set_quantised_elements(committed.quantised.elements);
       response->set_changed_codes(committed.quantised.changed_codes);
+      response->set_device_bytes(committed.device_bytes);
       response->set_staging_seconds(committed.staging_seconds);
       response->set_switch_seconds(committed.switch_seconds);
       return OkStatus();

@@ -5,10 +5,12 @@
 #include <cstring>
 #include <optional>
 
+#include "core/codes.h"
 #include "core/host_memory.h"
 #include "core/text.h"
 #include "runtime/sync/checksum.h"
 #include "runtime/sync/delta.h"
+#include "runtime/sync/import_cut.h"
 
 namespace moiety {
 namespace {
@@ -17,7 +19,15 @@ namespace {
 constexpr int64_t kBufferBytes = 256 << 20;
 constexpr int64_t kAlignment = 256;
 
+int CodesOf(const Parameter& parameter, int index) {
+  return parameter.role == Role::kScales ? parameter.partner : index;
+}
+
 int64_t StagedBytes(View live) { return RoundUp(live.bytes(), kAlignment); }
+
+Status DiffersFromTwin(const std::string& name) {
+  return Invalid("tensor ", Quoted(name), " differs from the one that tie_word_embeddings ties it to");
+}
 
 }  // namespace
 
@@ -32,12 +42,19 @@ struct BaseStage::Task {
 
   Cut cut;
   std::optional<Delta> delta;
-  size_t arrival = 0;  // The index of the tensor, if it is a delta.
+  size_t arrival = 0;  // The index of the tensor, if it is a delta or on the device.
   const std::string* name = nullptr;
   Action action = Action::kLeave;
   View target;
   uint64_t checksum = 0;
-  QuantisationCounts quantised;
+  int64_t changed_codes = 0;
+
+  // The elements that count for QuantisationCounts.
+  int64_t QuantisedElements() const {
+    const bool codes = cut.piece.quantise && cut.parameter->role == Role::kCodes;
+    if (!codes || !cut.region.primary || action == Action::kCompare) return 0;
+    return target.elements() * (cut.parameter->format() == WeightFormat::kFp8 ? 1 : 2);
+  }
 
   // Where the elements of the shard, from this row on, lie in the incoming tensor.
   Indexing IndexingFrom(int64_t row) const {
@@ -46,8 +63,12 @@ struct BaseStage::Task {
   }
 };
 
-BaseStage::BaseStage(const ParameterTable& table, Device& device, bool in_place, int64_t device_bytes)
-    : table_(table), device_(device), in_place_(in_place), device_bytes_(device_bytes), coverage_(table) {}
+BaseStage::BaseStage(const ParameterTable& table, Device& device, BaseWrite write, int64_t device_bytes)
+    : table_(table), device_(device), write_(write), device_bytes_(device_bytes), coverage_(table) {}
+
+bool BaseStage::WritesLive(int parameter) const {
+  return write_ == BaseWrite::kInPlace || (write_ == BaseWrite::kOverLost && !table_.InDraftHead(parameter));
+}
 
 StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
   Needs needs;
@@ -71,7 +92,8 @@ StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
       if (stored.empty() && !repeated) stored = NameOf(dtype);  // Codes come before their scales.
       for (const Region& region : table_.Regions(piece.parameter, piece.expert)) {
         needed = true;
-        if (!in_place_ && (!spec.delta || spec.changed > 0)) awaited_bytes_ += StagedBytes(region.live);
+        if (!WritesLive(piece.parameter) && (!spec.delta || spec.changed > 0))
+          awaited_bytes_ += StagedBytes(region.live);
       }
     }
     needs.needed.push_back(needed ? 1 : 0);
@@ -80,22 +102,27 @@ StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
   return needs;
 }
 
-int64_t BaseStage::awaited_host_bytes() const { return std::max<int64_t>(awaited_bytes_ - device_bytes_, 0); }
+int64_t BaseStage::awaited_host_bytes() const {
+  return std::max<int64_t>(batch_bytes_ + awaited_bytes_ - device_bytes_, 0);
+}
 
+// `on_host` lists the arrivals that are no deltas, unless they lie in device memory.
 StatusOr<std::vector<BaseStage::Task>> BaseStage::PlanTasks(const std::vector<Arrival>& arrivals,
-                                                            const std::vector<HostTensor>& dense) const {
+                                                            const std::vector<HostTensor>& on_host) const {
   std::vector<Task> tasks;
-  ASSIGN_OR_RETURN(const std::vector<Cut> cuts, PlanCuts(table_, dense, /*whole=*/false));
+  ASSIGN_OR_RETURN(const std::vector<Cut> cuts, PlanCuts(table_, on_host, /*whole=*/false));
   tasks.reserve(cuts.size());
   for (const Cut& cut : cuts) tasks.push_back({.cut = cut, .name = &cut.tensor->name});
   for (size_t i = 0; i < arrivals.size(); ++i) {
     const TensorSpec& spec = *arrivals[i].spec;
-    if (!spec.delta) continue;
+    if (!spec.delta && (!on_host.empty() || arrivals[i].data == nullptr)) continue;
     ASSIGN_OR_RETURN(const Resolution resolution, table_.Resolve(spec.name, spec.dtype, spec.shape));
     for (const Piece& piece : resolution.pieces) {
       for (const Region& region : table_.Regions(piece.parameter, piece.expert)) {
         const Cut cut{.piece = piece, .region = region, .parameter = &table_.parameters()[piece.parameter]};
-        tasks.push_back({.cut = cut, .delta = Delta(arrivals[i]), .arrival = i, .name = &spec.name});
+        Task& task = tasks.emplace_back(Task{.cut = cut, .arrival = i, .name = &spec.name});
+        if (spec.delta) task.delta.emplace(arrivals[i]);
+        if (piece.quantise) task.cut.codes = &table_.parameters()[CodesOf(*cut.parameter, piece.parameter)];
       }
     }
   }
@@ -135,18 +162,18 @@ Status BaseStage::ChooseTargets(std::vector<Task>& tasks) {
       task.action = Task::Action::kCompare;
     } else if (task.delta && !task.delta->Touches(live, task.IndexingFrom(0))) {
       task.action = Task::Action::kLeave;
-    } else if (in_place_) {
+    } else if (WritesLive(task.cut.piece.parameter)) {
       task.action = Task::Action::kWriteDevice;
     } else {
-      ASSIGN_OR_RETURN(const Copy copy, AllocateCopy(live, awaited_bytes_));
-      awaited_bytes_ -= StagedBytes(live);
+      ASSIGN_OR_RETURN(const Copy copy, AllocateCopy(live, batch_bytes_));
+      batch_bytes_ -= StagedBytes(live);
       task.action = copy.on_host ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
       place->second = copy.staged;
       copies_.push_back(copy);
     }
     task.target = place->second;
   }
-  awaited_bytes_ = 0;
+  batch_bytes_ = 0;
   return OkStatus();
 }
 
@@ -169,63 +196,80 @@ Status BaseStage::Run(Task& task, Range rows, Scratch& scratch) {
   Scratch other;
   const View twin = ScratchLike(target, other);
   RETURN_IF_ERROR(device_.Transfer(target, twin));
-  if (std::memcmp(twin.data, host.data, host.bytes()) == 0) return OkStatus();
-  return Invalid("tensor ", Quoted(*task.name), " differs from the one that tie_word_embeddings ties it to");
+  return std::memcmp(twin.data, host.data, host.bytes()) == 0 ? OkStatus() : DiffersFromTwin(*task.name);
 }
 
 // Call it before `codes` can have overwritten the live ones.
 Status BaseStage::CountChangedCodes(Task& task, Range rows, View codes) {
-  const Cut& cut = task.cut;
-  const bool counts = cut.piece.quantise && cut.parameter->role == Role::kCodes && cut.region.primary;
-  if (!counts || task.action == Task::Action::kCompare) return OkStatus();
+  if (task.QuantisedElements() == 0) return OkStatus();
   Scratch scratch;
   const View live = ScratchLike(codes, scratch);
-  RETURN_IF_ERROR(device_.Transfer(cut.region.live.Rows(rows.begin, rows.size), live));
-  const bool two_per_byte = cut.parameter->format() != WeightFormat::kFp8;
-  const auto* const before = live.as<uint8_t>();
-  const auto* const after = codes.as<uint8_t>();
+  RETURN_IF_ERROR(device_.Transfer(task.cut.region.live.Rows(rows.begin, rows.size), live));
+  const WeightFormat format = task.cut.parameter->format();
   const int64_t bytes = codes.bytes();
   int64_t changed = 0;
-  for (int64_t i = 0; i < bytes; ++i) {
-    const int difference = before[i] ^ after[i];
-    changed += two_per_byte ? int{(difference & 0x0f) != 0} + int{(difference & 0xf0) != 0} : int{difference != 0};
-  }
-  std::atomic_ref(task.quantised.elements) += two_per_byte ? 2 * bytes : bytes;
-  std::atomic_ref(task.quantised.changed_codes) += changed;
+  for (int64_t i = 0; i < bytes; ++i) changed += ChangedCodes(live.as<uint8_t>()[i], codes.as<uint8_t>()[i], format);
+  std::atomic_ref(task.changed_codes) += changed;
   return OkStatus();
 }
 
-StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit) {
-  std::vector<HostTensor> dense;
+Status BaseStage::RunOnHost(std::span<Task*> tasks, const ThreadLimit& thread_limit) {
+  std::vector<std::pair<Task*, Range>> blocks;
+  for (Task* task : tasks) {
+    for (const Range& rows : RowBlocks(task->target)) blocks.emplace_back(task, rows);
+  }
+  std::vector<Scratch> scratch(thread_limit.threads);
+  return ParallelFor(std::ssize(blocks), thread_limit,
+                     [&](int thread, int64_t i) { return Run(*blocks[i].first, blocks[i].second, scratch[thread]); });
+}
+
+Status BaseStage::RunOnDevice(std::span<Task*> tasks, const std::vector<Arrival>& arrivals, DeviceInbox& inbox,
+                              const ThreadLimit& thread_limit) {
+  std::vector<Import> imports;
+  for (const Task* task : tasks) {
+    Import& import = imports.emplace_back(ImportOf(task->cut, arrivals[task->arrival], task->target));
+    import.compare = task->action == Task::Action::kCompare;
+    if (task->QuantisedElements() > 0) import.old_codes = task->cut.region.live;
+  }
+  ASSIGN_OR_RETURN(const std::vector<ImportResult> results, inbox.Run(imports, thread_limit));
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    Task& task = *tasks[i];
+    if (results[i].source_not_finite) return NotFinite(*task.name, task.cut.codes->dtype());
+    if (results[i].bad_value) return BadValues(*task.cut.parameter, *task.name);
+    if (results[i].differs) return DiffersFromTwin(*task.name);
+    task.changed_codes = results[i].changed_codes;
+  }
+  return OkStatus();
+}
+
+StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit,
+                                       DeviceInbox* inbox) {
+  std::vector<HostTensor> on_host;
   std::vector<Delta> deltas;
   for (const Arrival& arrival : arrivals) {
     if (arrival.data == nullptr) continue;
     if (arrival.spec->delta) {
       deltas.emplace_back(arrival);
-    } else {
-      dense.push_back({arrival.spec->name, arrival.spec->dtype, arrival.spec->shape, arrival.data});
+    } else if (inbox == nullptr) {
+      on_host.push_back({arrival.spec->name, arrival.spec->dtype, arrival.spec->shape, arrival.data});
     }
   }
   RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), thread_limit, [&](int, int64_t i) { return deltas[i].Check(); }));
-  ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, dense));
+  ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, on_host));
   RETURN_IF_ERROR(ChooseTargets(tasks));
 
-  std::vector<Scratch> scratch(thread_limit.threads);
   for (const bool comparing : {false, true}) {
-    std::vector<std::pair<Task*, Range>> blocks;
+    std::vector<Task*> due;
     for (Task& task : tasks) {
-      if ((task.action == Task::Action::kCompare) != comparing) continue;
-      for (const Range& rows : RowBlocks(task.target)) blocks.emplace_back(&task, rows);
+      if ((task.action == Task::Action::kCompare) == comparing) due.push_back(&task);
     }
-    RETURN_IF_ERROR(ParallelFor(std::ssize(blocks), thread_limit, [&](int thread, int64_t i) {
-      return Run(*blocks[i].first, blocks[i].second, scratch[thread]);
-    }));
+    RETURN_IF_ERROR(inbox != nullptr ? RunOnDevice(due, arrivals, *inbox, thread_limit) : RunOnHost(due, thread_limit));
   }
   StagedBatch staged{.delta_checksums = std::vector<uint64_t>(arrivals.size())};
   for (const Task& task : tasks) {
     staged.delta_checksums[task.arrival] += task.checksum;
-    staged.quantised.elements += task.quantised.elements;
-    staged.quantised.changed_codes += task.quantised.changed_codes;
+    staged.quantised.elements += task.QuantisedElements();
+    staged.quantised.changed_codes += task.changed_codes;
   }
   return staged;
 }

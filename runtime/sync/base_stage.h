@@ -6,10 +6,12 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "core/parallel_for.h"
 #include "runtime/sync/checksum.h"
+#include "runtime/sync/device_inbox.h"
 #include "runtime/sync/manifest.h"
 #include "runtime/weights/loader.h"
 
@@ -33,12 +35,21 @@ struct StagedBatch {
   QuantisationCounts quantised;
 };
 
+// Where a push of base weights writes before its commit.
+enum class BaseWrite : uint8_t {
+  kStaged,   // To a copy.
+  kInPlace,  // To the live weights.
+  // To the live weights, which are discarded or half written, so that a failure loses nothing. The draft head outlasts
+  // a sleep, so it is staged.
+  kOverLost,
+};
+
 // Experts must not move while it lives. Calls come one at a time, from any thread, except that Apply needs the main
 // one.
 class BaseStage {
  public:
-  // It stages up to `device_bytes` on the device, and the rest in pinned host memory. In place, it stages nothing.
-  BaseStage(const ParameterTable& table, Device& device, bool in_place, int64_t device_bytes);
+  // It stages up to `device_bytes` on the device, and the rest in pinned host memory.
+  BaseStage(const ParameterTable& table, Device& device, BaseWrite write, int64_t device_bytes);
 
   // Refuses unknown, repeated and misshapen tensors.
   StatusOr<Needs> Declare(std::span<const TensorSpec> specs);
@@ -50,8 +61,12 @@ class BaseStage {
   // The host memory that staging what has been declared will take.
   int64_t awaited_host_bytes() const;
 
-  // Checks, converts and shards all tensors declared since the last call. In place, it writes them to live memory.
-  StatusOr<StagedBatch> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit);
+  // The tensors declared so far are a batch. Those of the next may be declared before Stage gets this one.
+  void EndBatch() { batch_bytes_ = std::exchange(awaited_bytes_, 0); }
+  // Checks, converts and shards the last batch that was ended. With an `inbox`, the tensors lie in it,
+  // and none is a delta.
+  StatusOr<StagedBatch> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit,
+                              DeviceInbox* inbox = nullptr);
 
   // Copies all that has been staged over the live weights, and waits for the device.
   Status Apply();
@@ -65,17 +80,22 @@ class BaseStage {
   };
 
   StatusOr<std::vector<Task>> PlanTasks(const std::vector<Arrival>& arrivals,
-                                        const std::vector<HostTensor>& dense) const;
+                                        const std::vector<HostTensor>& on_host) const;
+  bool WritesLive(int parameter) const;
   Status ChooseTargets(std::vector<Task>& tasks);
   StatusOr<Copy> AllocateCopy(View live, int64_t bytes_to_come);
+  Status RunOnHost(std::span<Task*> tasks, const ThreadLimit& thread_limit);
+  static Status RunOnDevice(std::span<Task*> tasks, const std::vector<Arrival>& arrivals, DeviceInbox& inbox,
+                            const ThreadLimit& thread_limit);
   Status Run(Task& task, Range rows, Scratch& scratch);
   Status CountChangedCodes(Task& task, Range rows, View codes);
 
   const ParameterTable& table_;
   Device& device_;
-  bool in_place_;
+  BaseWrite write_;
   int64_t device_bytes_;
-  int64_t awaited_bytes_ = 0;  // Staging memory that the declared tensors will take.
+  int64_t awaited_bytes_ = 0;  // Staging memory that the tensors declared since EndBatch will take.
+  int64_t batch_bytes_ = 0;    // And that those before will still take.
   Coverage coverage_;
 
   std::vector<Buffer> buffers_;

@@ -46,6 +46,25 @@ ReadNext FromFile(const SharedFile& file, int64_t offset) {
   };
 }
 
+// Copies the bytes at `from`, on the host or a device, to their runs. Evenly spaced runs of one size take one copy.
+Status ScatterOnDevice(void* from, const std::vector<Range>& runs, const DeviceStaging& to) {
+  constexpr int64_t kMaxStride = 1 << 30;  // CUDA has a limit.
+  auto* next = static_cast<char*>(from);
+  for (size_t first = 0, end = 1; first < runs.size(); first = end++) {
+    const Range run = runs[first];
+    const int64_t stride = end < runs.size() ? runs[end].begin - run.begin : 0;
+    const auto continues = [&](size_t i) { return runs[i] == Range{runs[i - 1].begin + stride, run.size}; };
+    while (stride > 0 && stride <= kMaxStride && end < runs.size() && continues(end)) ++end;
+    const View source = View::Dense(next, DType::kU8, static_cast<int64_t>(end - first), run.size);
+    View target = source;
+    target.data = static_cast<char*>(to.memory.get()) + run.begin;
+    if (target.rows > 1) target.stride = stride;
+    RETURN_IF_ERROR(to.device->Transfer(source, target));
+    next += source.bytes();
+  }
+  return OkStatus();
+}
+
 // Fills the runs of staging memory in order, and adds the bytes to `hash` if there is one.
 Status Scatter(const ReadNext& read, const std::vector<Range>& runs, const StagingMemory& memory,
                XXH3_state_t* hash = nullptr) {
@@ -61,12 +80,19 @@ Status Scatter(const ReadNext& read, const std::vector<Range>& runs, const Stagi
   return OkStatus();
 }
 
-StatusOr<uint64_t> ScatterAndHash(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory) {
+StatusOr<uint64_t> ScatterAndHash(const Chunk& chunk, const std::vector<Range>& runs, const StagingMemory& memory,
+                                  int64_t bytes) {
+  const ReadNext read =
+      chunk.transfer_offset ? FromFile(*memory.transfer, *chunk.transfer_offset) : FromPieces(chunk.data);
+  if (memory.on_device) {
+    std::vector<std::byte> joined(bytes);
+    RETURN_IF_ERROR(read(joined.data(), bytes));
+    RETURN_IF_ERROR(ScatterOnDevice(joined.data(), runs, *memory.on_device));
+    return XXH3_64bits(joined.data(), bytes);
+  }
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(), XXH3_freeState);
   if (!hash) return absl::ResourceExhaustedError("out of host memory");
   XXH3_64bits_reset(hash.get());
-  const ReadNext read =
-      chunk.transfer_offset ? FromFile(*memory.transfer, *chunk.transfer_offset) : FromPieces(chunk.data);
   RETURN_IF_ERROR(Scatter(read, runs, memory, hash.get()));
   return XXH3_64bits_digest(hash.get());
 }
@@ -141,13 +167,14 @@ Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const Stag
   for (const std::string_view piece : chunk.data) held += std::ssize(piece);
   if (held != expected) return Invalid("a chunk of ", Quoted(tensor), " holds ", held, " bytes instead of ", expected);
   if (chunk.written && !memory.file) {
-    return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but the push is unshared");
+    return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but its batch has none");
   }
+  if (chunk.handover && memory.on_device) return ScatterOnDevice(chunk.handover->data, runs, *memory.on_device);
   if (chunk.handover) return CopyFromDevice(*chunk.handover, runs, memory);
 
   // Bad bytes may be stored, since the error ends the push.
   ASSIGN_OR_RETURN(const uint64_t checksum,
-                   chunk.written ? HashWritten(*memory.file, runs, bytes) : ScatterAndHash(chunk, runs, memory));
+                   chunk.written ? HashWritten(*memory.file, runs, bytes) : ScatterAndHash(chunk, runs, memory, bytes));
   if (checksum == chunk.checksum) return OkStatus();
   return absl::DataLossError(absl::StrCat("a chunk of ", Quoted(tensor), " does not match its checksum"));
 }

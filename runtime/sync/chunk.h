@@ -64,13 +64,21 @@ class FiniteScreen {
   std::atomic<bool> finite_ = true;
 };
 
-// Where a batch of tensors is staged: in a fresh file, or in a segment that the StagingPool reuses.
+// A batch's place in a DeviceInbox.
+struct DeviceStaging {
+  Device* device = nullptr;
+  std::shared_ptr<void> memory;
+  std::string handle;
+};
+
+// Where a batch of tensors is staged: in a fresh file, in a segment that the StagingPool reuses, or on the device.
 struct StagingMemory {
   std::shared_ptr<SharedFile> file;
   std::shared_ptr<Segment> segment;
   std::shared_ptr<WritableMapping> mapping;  // Of either.
   std::shared_ptr<FiniteScreen> screen;      // Optional, with a segment.
-  std::shared_ptr<SharedFile> transfer;      // Senders on this host put chunks here, to be copied from.
+  std::optional<DeviceStaging> on_device;
+  std::shared_ptr<SharedFile> transfer;  // Senders on this host put chunks here, to be copied from.
 };
 
 // `runs` are the chunk's places in `memory`, in the order of its bytes. `tensor` names it in errors.

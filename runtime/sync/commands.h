@@ -1,7 +1,7 @@
 // The rank commands with which a Transaction on rank 0 takes one push through the RankSync of every rank.
 //
 // All but one are background commands, so generation goes on during them. They come one at a time for each push, except
-// that kCancelPush may come at any moment.
+// that kCancelPush may come at any moment, and kReportIdleSeconds during kStageBatch.
 #pragma once
 
 #include <cstdint>
@@ -27,6 +27,7 @@ struct ForPush {
 
 struct OpenOrder {
   PushTarget target;
+  BaseWrite write = BaseWrite::kStaged;
   int64_t spare_device_bytes = 0;  // That each rank may take to stage base weights.
 };
 
@@ -46,11 +47,13 @@ struct DeclareReply {
 struct ReserveOrder {
   std::vector<uint8_t> needed;  // For each tensor just declared.
   int64_t host_bytes = 0;
+  bool on_device = false;  // Put the tensors in the DeviceInbox, if it has room.
 };
 
 struct StageReply {
   StagedBatch base;
   std::string first_base_copy;  // The name of an adapter's first tensor that copies a base weight, if it has any.
+  double seconds = 0;
 };
 
 struct KeepOrder {
@@ -62,7 +65,12 @@ inline constexpr BackgroundCommand<ForPush<OpenOrder>> kOpenPush{"open push"};
 // Checks the names, types and shapes of the next tensors.
 inline constexpr BackgroundCommand<ForPush<DeclareOrder>, DeclareReply> kDeclareTensors{"declare tensors"};
 
-// Only each host's first rank acts on these three; the others reply with nothing.
+// Whether this rank can use its host's DeviceInbox. The request has each host's reply to kOfferDeviceInbox.
+inline constexpr BackgroundCommand<ForPush<std::vector<std::string>>, uint8_t> kTryDeviceInbox{"try device inbox"};
+
+// Only each host's first rank answers these four; the others reply with nothing.
+// The handle of a small DeviceInbox, which is empty if there is no room for one.
+inline constexpr BackgroundCommand<ForPush<>, std::optional<std::string>> kOfferDeviceInbox{"offer device inbox"};
 // Makes room for the tensors just declared. The request has an entry for each host.
 inline constexpr BackgroundCommand<ForPush<std::vector<ReserveOrder>>, std::optional<HostLayout>> kReserveStaging{
     "reserve staging"};

@@ -62,17 +62,21 @@ void PushCoordinator::SetAddresses(const std::vector<std::string>& by_rank) {
 StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushRequest request,
                                                                          const std::string& sender) {
   RETURN_IF_ERROR(CheckRequest(request));
+  // Weights that are lost need no second copy, as long as no other push writes to them.
+  request.alone = request.target.base && (request.target.in_place || !context_.engine.status().base.whole);
   const std::lock_guard lock(mutex_);
   if (open_.size() >= kMaxOpenPushes) {
     return absl::ResourceExhaustedError(absl::StrCat(kMaxOpenPushes, " pushes are open; commit or abort one first"));
   }
   for (const auto& [id, other] : open_) {
-    const PushTarget& open = other->push.request().target;
-    if (open.base && request.target.base && (open.in_place || request.target.in_place)) {
+    const PushRequest& open = other->push.request();
+    if (!open.target.base || !request.target.base) continue;
+    if (open.alone || request.target.in_place) {
       return absl::AbortedError(
-          "a push in place needs the base weights to itself, and another push of them is open; the engine's status "
-          "lists it");
+          "a push in place, or into discarded weights, needs the base weights to itself, and another push of them is "
+          "open; the engine's status lists it");
     }
+    request.alone = false;
   }
   auto entry = std::make_shared<Entry>(context_, std::move(request));
   entry->sender = sender;
@@ -132,7 +136,7 @@ StatusOr<Begun> PushCoordinator::Begin(PushRequest request, const PushSender& se
       End(*entry, Committed{});
       return OkStatus();
     }
-    ASSIGN_OR_RETURN(begun.declared, push.Declare(std::move(specs), !more_tensors));
+    ASSIGN_OR_RETURN(begun.declared, push.Declare(std::move(specs), {.last = !more_tensors}));
     begun.id = push.id();
     const std::lock_guard lock(mutex_);
     if (sender.holds) entry->heartbeats_due[0] = Clock::now() + kFirstHeartbeatWait;
@@ -141,12 +145,13 @@ StatusOr<Begun> PushCoordinator::Begin(PushRequest request, const PushSender& se
   return begun;
 }
 
-StatusOr<Declared> PushCoordinator::Declare(const std::string& id, StatusOr<std::vector<TensorSpec>> specs) {
+StatusOr<Declared> PushCoordinator::Declare(const std::string& id, StatusOr<std::vector<TensorSpec>> specs,
+                                            const BatchOptions& options) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id));
   StatusOr<Declared> declared;
   RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) {
     if (!specs.ok()) return specs.status();
-    declared = push.Declare(*std::move(specs), /*last=*/false);
+    declared = push.Declare(*std::move(specs), options);
     return declared.status();
   }));
   return declared;

@@ -57,7 +57,8 @@ class PushCoordinator {
   StatusOr<Begun> Begin(PushRequest request, const PushSender& sender, std::vector<TensorSpec> specs,
                         bool more_tensors);
   // If `specs` could not be read, that error ends the push like any other.
-  StatusOr<Declared> Declare(const std::string& id, StatusOr<std::vector<TensorSpec>> specs);
+  StatusOr<Declared> Declare(const std::string& id, StatusOr<std::vector<TensorSpec>> specs,
+                             const BatchOptions& options);
   Status Flush(const std::string& id);
   StatusOr<Committed> Commit(const std::string& id);
   // Returns once the push has ended. It is an error if it has been committed.

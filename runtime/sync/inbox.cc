@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/parallel_for.h"
 #include "core/text.h"
 #include "runtime/sync/staging_pool.h"
 
@@ -27,27 +28,32 @@ std::shared_ptr<FiniteScreen> ScreenFor(std::span<const TensorSpec> specs) {
 
 }  // namespace
 
-int64_t Inbox::RoomFor(std::span<const TensorSpec> specs) {
+int64_t Inbox::RoomFor(std::span<const TensorSpec> specs, std::span<const uint8_t> needed) {
   int64_t bytes = 0;
-  for (const TensorSpec& spec : specs) bytes = RoundUp(bytes, kTensorAlignment) + spec.sent_bytes();
+  for (size_t i = 0; i < specs.size(); ++i) {
+    if (needed.empty() || needed[i] != 0) bytes = RoundUp(bytes, kTensorAlignment) + specs[i].sent_bytes();
+  }
   return bytes;
 }
 
 HostLayout Inbox::EmptyLayout() const {
+  if (memory_.on_device) return {.device_handle = memory_.on_device->handle};
   if (memory_.segment) return {.file = memory_.segment->address(), .segment = true};
   return {.file = memory_.file ? memory_.file->address() : SharedFileAddress{}};
 }
 
 StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed,
-                                    std::shared_ptr<Segment> segment) {
+                                    std::shared_ptr<Segment> segment, std::optional<DeviceStaging> on_device) {
   std::shared_ptr<WritableMapping> shorter;  // Outlives the lock, since unmapping is slow.
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(failure_);
   last_use_ = std::chrono::steady_clock::now();
   if (memory_.segment) return Remember(Invalid("tensors are declared after a BeginPush without more_tensors"));
   memory_.segment = std::move(segment);
+  MOIETY_CHECK(!memory_.on_device && (!on_device || entries_.empty()), "a batch on the device is declared at once");
+  if (on_device) memory_ = {.on_device = std::move(on_device)};
   if (memory_.segment) memory_.screen = ScreenFor(specs);
-  if (!memory_.segment && !memory_.file) {
+  if (!memory_.segment && !memory_.on_device && !memory_.file) {
     ASSIGN_OR_RETURN(memory_.file, SharedFile::Create());
   }
   if (!transfer_) {
@@ -73,6 +79,7 @@ StatusOr<HostLayout> Inbox::Reserve(std::span<const TensorSpec> specs, const std
     layout.offsets.push_back(entry.offset);
     entries_.push_back(std::move(entry));
   }
+  if (memory_.on_device) return layout;
   if (memory_.segment) {
     memory_.mapping = memory_.segment->mapping();
     return layout;
@@ -175,9 +182,10 @@ StatusOr<HostLayout> Inbox::Seal() {
   file_bytes_ = stretches_ = 0;
   StagingMemory memory = std::exchange(memory_, {});
   if (!memory.file) return layout;
-  sealed_ = memory.file;
+  std::shared_ptr<SharedFile> earlier = std::exchange(sealed_, memory.file);
   lock.unlock();
 
+  if (earlier) RunDetached([closing = std::move(earlier)] {});  // Freeing its pages is slow.
   memory.mapping.reset();
   if (const Status sealed = memory.file->Seal(); !sealed.ok()) return Fail(sealed);
   return layout;
@@ -197,6 +205,13 @@ Status Inbox::Remember(const Status& status) {
 Status Inbox::Fail(const Status& cause) {
   const std::lock_guard lock(mutex_);
   return Remember(cause);
+}
+
+void Inbox::End(const Status& cause) {
+  StagingMemory memory;  // Outlives the lock, since freeing it is slow.
+  const std::lock_guard lock(mutex_);
+  failure_.Update(cause);
+  memory.on_device.swap(memory_.on_device);
 }
 
 StatusOr<double> Inbox::IdleSeconds() const {

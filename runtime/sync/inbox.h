@@ -25,25 +25,29 @@ struct HostLayout {
   bool segment = false;          // The file is a Segment's.
   bool finite = false;           // No value is NaN or infinite, so the ranks need not search again.
   SharedFileAddress transfer;    // The file through which senders on this host pass chunks.
+  std::string device_handle;     // If not empty, the tensors lie in this DeviceInbox and not in `file`.
 };
 
 // Takes tensors in batches: any number of Reserve and Accept calls, then Seal. Thread-safe. After the first error,
 // every call returns that error.
 class Inbox {
  public:
-  // The bytes of staging memory that a batch of these tensors takes.
-  static int64_t RoomFor(std::span<const TensorSpec> specs);
+  // The bytes of staging memory that a batch of these tensors takes; if `needed` is given, of those that it marks.
+  static int64_t RoomFor(std::span<const TensorSpec> specs, std::span<const uint8_t> needed = {});
 
-  // Makes room for the next tensors, where `needed`. With a `segment` of their size, they are the whole batch.
+  // Makes room for the next tensors, where `needed`. With a `segment` of their size, or room for them `on_device`, they
+  // are the whole batch.
   StatusOr<HostLayout> Reserve(std::span<const TensorSpec> specs, const std::vector<uint8_t>& needed,
-                               std::shared_ptr<Segment> segment = nullptr);
+                               std::shared_ptr<Segment> segment = nullptr, std::optional<DeviceStaging> on_device = {});
   Status Accept(const Chunk& chunk);
-  // Ends the batch, refusing a gap. The file stays open until the next Release.
+  // Ends the batch, refusing a gap. The file stays open until the next Seal or Release.
   StatusOr<HostLayout> Seal();
   void Release();
 
   // Records `cause` unless there is an earlier error, and returns the first.
   Status Fail(const Status& cause);
+  // As Fail, and lets go of any device memory.
+  void End(const Status& cause);
   // The seconds since the last Reserve or chunk, or the inbox's error.
   StatusOr<double> IdleSeconds() const;
   // Bytes that are reserved but have not arrived, and so take no memory yet.

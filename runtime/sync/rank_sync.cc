@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <iterator>
 #include <span>
 
 #include "core/parallel_for.h"
 #include "core/text.h"
+#include "runtime/sync/device_inbox.h"
 #include "runtime/sync/host_staging.h"
 
 namespace moiety {
@@ -21,16 +23,18 @@ constexpr int kMaxHandoverThreads = 12;  // Enough to fill a PCIe link.
 
 // Exactly one of `base` and `adapter` is set.
 struct RankSync::Push {
-  Push(StagingPool& pool, const PushTarget& target, bool first_rank_of_host)
-      : partial(target.partial), host(pool, target, first_rank_of_host) {}
+  Push(StagingPool& pool, const PushTarget& target, bool first_rank_of_host, Device& device)
+      : partial(target.partial), host(pool, target, first_rank_of_host), device_inbox(device) {}
 
-  // The tensors that have been declared and not yet staged.
+  // The tensors that have been declared and not yet sealed.
   std::span<const TensorSpec> batch() const { return adapter ? adapter->specs() : base_batch; }
 
   const bool partial;
   HostStaging host;
+  DeviceInbox device_inbox;
   std::unique_ptr<BaseStage> base;
   std::vector<TensorSpec> base_batch;
+  std::optional<std::vector<TensorSpec>> sealed_batch;  // Of base weights, until it is staged.
   std::unique_ptr<AdapterStage> adapter;
   std::atomic<bool> cancelled = false;
 };
@@ -56,11 +60,15 @@ void RankSync::AddCommands() {
     if (!inbox) return std::nullopt;
     return inbox->IdleSeconds();
   });
-  commands.Add(kSealBatch, [this](const auto& order) -> StatusOr<std::optional<HostLayout>> {
-    const std::shared_ptr<Inbox>& inbox = Get(order.id).host.inbox();
-    if (!inbox) return std::nullopt;
-    return inbox->Seal();
+  commands.Add(kOfferDeviceInbox, [this](const auto& order) -> StatusOr<std::optional<std::string>> {
+    Push& push = Get(order.id);
+    if (!push.host.inbox()) return std::nullopt;
+    return push.device_inbox.Reserve(0).value_or(SharedBuffer{}).handle;
   });
+  commands.Add(kTryDeviceInbox, [this](const auto& order) -> StatusOr<uint8_t> {
+    return Get(order.id).device_inbox.Prepare(order.body[host_], worker_.parameters().bytes());
+  });
+  commands.Add(kSealBatch, [this](const auto& order) { return Seal(Get(order.id)); });
   commands.Add(kStageBatch, [this](const auto& order) { return Stage(Get(order.id), order.body[host_]); });
   commands.Add(kCompareBaseCopies, [this](const auto& order) { return Get(order.id).adapter->CompareCopies(); });
   commands.Add(kKeepAdapter, [this](const auto& order) { return Keep(order.id, order.body); });
@@ -101,10 +109,10 @@ StatusOr<std::shared_ptr<Inbox>> RankSync::FindInbox(const std::string& id) cons
 
 Status RankSync::Open(const std::string& id, const OpenOrder& order) {
   const PushTarget& target = order.target;
-  auto push = std::make_shared<Push>(pool_, target, worker_.world().host_rank() == 0);
+  Device& device = worker_.backend().device();
+  auto push = std::make_shared<Push>(pool_, target, worker_.world().host_rank() == 0, device);
   if (target.base) {
-    push->base = std::make_unique<BaseStage>(worker_.parameters(), worker_.backend().device(), target.in_place,
-                                             order.spare_device_bytes);
+    push->base = std::make_unique<BaseStage>(worker_.parameters(), device, order.write, order.spare_device_bytes);
   } else {
     TensorList earlier_list;
     if (!target.same_tensors_as.empty()) {
@@ -119,8 +127,8 @@ Status RankSync::Open(const std::string& id, const OpenOrder& order) {
 }
 
 StatusOr<DeclareReply> RankSync::Declare(Push& push, DeclareOrder order) {
-  // Every rank has mapped the previous batch by now, so its file can be closed.
-  if (push.host.inbox()) push.host.inbox()->Release();
+  // Once every rank has staged the previous batch, its file can be closed.
+  if (push.host.inbox() && !push.sealed_batch) push.host.inbox()->Release();
   if (push.adapter) return push.adapter->Declare(std::move(order));
 
   ASSIGN_OR_RETURN(Needs needs, push.base->Declare(order.specs));
@@ -133,31 +141,63 @@ StatusOr<DeclareReply> RankSync::Declare(Push& push, DeclareOrder order) {
 
 StatusOr<std::optional<HostLayout>> RankSync::Reserve(Push& push, const ReserveOrder& order) const {
   if (!push.host.inbox()) return std::nullopt;
+  const std::span<const TensorSpec> specs = push.batch().last(order.needed.size());
+  if (order.on_device) {
+    if (const std::optional<SharedBuffer> room = push.device_inbox.Reserve(Inbox::RoomFor(specs, order.needed))) {
+      const DeviceStaging place{&push.device_inbox.device(), room->memory, room->handle};
+      return push.host.inbox()->Reserve(specs, order.needed, /*segment=*/nullptr, place);
+    }
+  }
   int64_t promised_bytes = 0;
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [id, open] : pushes_) promised_bytes += open->host.inbox()->awaited_bytes();
   }
   const bool whole_adapter = push.adapter && push.adapter->declared_at_once();
-  return push.host.Reserve(push.batch().last(order.needed.size()), order, whole_adapter, promised_bytes);
+  return push.host.Reserve(specs, order, whole_adapter, promised_bytes);
 }
 
-StatusOr<StageReply> RankSync::Stage(Push& push, const HostLayout& layout) const {
-  MOIETY_CHECK(layout.offsets.size() == push.batch().size(), "a host and its rank disagree about a push");
-  std::shared_ptr<const std::byte> memory;
-  if (!layout.offsets.empty()) {
+StatusOr<std::optional<HostLayout>> RankSync::Seal(Push& push) {
+  if (push.base) {
+    push.base->EndBatch();
+    push.sealed_batch = std::exchange(push.base_batch, {});
+  }
+  if (!push.host.inbox()) return std::nullopt;
+  return push.host.inbox()->Seal();
+}
+
+StatusOr<StageReply> RankSync::StageBase(Push& push, const HostLayout& layout) const {
+  const std::vector<TensorSpec> specs = std::exchange(push.sealed_batch, std::nullopt).value();
+  MOIETY_CHECK(layout.offsets.size() == specs.size(), "a host and its rank disagree about a push");
+  const bool on_device = !layout.device_handle.empty();
+  std::shared_ptr<const void> memory;
+  if (on_device) {
+    ASSIGN_OR_RETURN(memory, push.device_inbox.Map(layout.device_handle));
+  } else if (!specs.empty()) {
     ASSIGN_OR_RETURN(memory, push.host.Map(layout));
   }
-  if (push.adapter) return push.adapter->Stage(layout, memory);
-
-  const std::vector<TensorSpec> specs = std::exchange(push.base_batch, {});
+  const auto* const start = static_cast<const std::byte*>(memory.get());
   std::vector<Arrival> arrivals;
   arrivals.reserve(specs.size());
   for (size_t i = 0; i < specs.size(); ++i) {
-    arrivals.push_back({&specs[i], layout.offsets[i] == kNotNeeded ? nullptr : memory.get() + layout.offsets[i]});
+    arrivals.push_back({&specs[i], layout.offsets[i] == kNotNeeded ? nullptr : start + layout.offsets[i]});
   }
-  ASSIGN_OR_RETURN(StagedBatch staged, push.base->Stage(arrivals, {threads_, &push.cancelled}));
+  DeviceInbox* const inbox = on_device ? &push.device_inbox : nullptr;
+  ASSIGN_OR_RETURN(StagedBatch staged, push.base->Stage(arrivals, {threads_, &push.cancelled}, inbox));
   return StageReply{.base = std::move(staged)};
+}
+
+StatusOr<StageReply> RankSync::Stage(Push& push, const HostLayout& layout) const {
+  const auto start = std::chrono::steady_clock::now();
+  StageReply reply;
+  if (push.base) {
+    ASSIGN_OR_RETURN(reply, StageBase(push, layout));
+  } else {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const std::byte> memory, push.host.Map(layout));
+    ASSIGN_OR_RETURN(reply, push.adapter->Stage(layout, memory));
+  }
+  reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return reply;
 }
 
 StatusOr<AdapterSummary> RankSync::Keep(const std::string& id, const KeepOrder& order) {
@@ -171,9 +211,8 @@ StatusOr<AdapterSummary> RankSync::Keep(const std::string& id, const KeepOrder& 
 void RankSync::Close(const std::string& id) {
   std::shared_ptr<Push> push = Find(id);
   if (!push) return;  // Open failed on this rank.
-  if (push->host.inbox()) {
-    push->host.inbox()->Fail(absl::NotFoundError("the push has ended; CommitPush tells how")).IgnoreError();
-  }
+  if (push->host.inbox()) push->host.inbox()->End(absl::NotFoundError("the push has ended; CommitPush tells how"));
+  push->device_inbox.Release();  // At once, since a colocated trainer wakes the KV cache next.
   const std::lock_guard lock(mutex_);
   pushes_.erase(id);
   // Giving gigabytes back takes long enough that the sender's commit should not wait for it.

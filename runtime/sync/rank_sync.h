@@ -1,5 +1,5 @@
 // Every rank's half of weight sync. It holds the open pushes, and hands each command of commands.h to the push's
-// HostStaging and to its BaseStage or AdapterStage.
+// HostStaging or DeviceInbox, and to its BaseStage or AdapterStage.
 #pragma once
 
 #include <cstdint>
@@ -45,6 +45,8 @@ class RankSync {
   Status Open(const std::string& id, const OpenOrder& order);
   static StatusOr<DeclareReply> Declare(Push& push, DeclareOrder order);
   StatusOr<std::optional<HostLayout>> Reserve(Push& push, const ReserveOrder& order) const;
+  static StatusOr<std::optional<HostLayout>> Seal(Push& push);
+  StatusOr<StageReply> StageBase(Push& push, const HostLayout& layout) const;
   StatusOr<StageReply> Stage(Push& push, const HostLayout& layout) const;
   StatusOr<AdapterSummary> Keep(const std::string& id, const KeepOrder& order);
   void Close(const std::string& id);

@@ -108,6 +108,8 @@ Status Transaction::OpenBase(OpenOrder& order) {
     // Whether the push brings the draft head is not known yet.
     RETURN_IF_ERROR(step.weights().CheckPush({.partial = coverage_.partial, .draft_head = true}));
     RETURN_IF_ERROR(NextVersion(step.base_version(), step.base_id()).status());
+    if (request_.alone && !step.weights().whole()) order.write = BaseWrite::kOverLost;
+    if (request_.target.in_place) order.write = BaseWrite::kInPlace;
     context_.balancer.Freeze();
     balancer_frozen_ = true;
     // Staging touches live memory outside the devices' queues, where the last expert move may still be.
@@ -164,21 +166,55 @@ StatusOr<std::vector<DeclareReply>> Transaction::Check(std::vector<TensorSpec> s
   return replies;
 }
 
-StatusOr<Declared> Transaction::Declare(std::vector<TensorSpec> specs, bool last) {
-  Declared declared{.first_tensor = tensors_};
-  ASSIGN_OR_RETURN(std::vector<DeclareReply> replies, Check(std::move(specs), last));
-  const size_t count = replies[0].needs.needed.size();
+Status Transaction::FindDeviceHosts() {
+  const std::vector<int> hosts = HostNumbers(context_.host_leaders);
+  ASSIGN_OR_RETURN(auto handles, RunOnRanks(kOfferDeviceInbox));
+  ASSIGN_OR_RETURN(const std::vector<uint8_t> mapped, RunOnRanks(kTryDeviceInbox, OnePerHost(std::move(handles))));
+  device_hosts_.assign(std::ranges::max(hosts) + 1, 1);
+  for (size_t rank = 0; rank < hosts.size(); ++rank) device_hosts_[hosts[rank]] &= mapped[rank];
+  return OkStatus();
+}
 
+StatusOr<std::vector<ReserveOrder>> Transaction::PlanReserve(const std::vector<DeclareReply>& replies, bool on_device) {
+  if (on_device && device_hosts_.empty()) RETURN_IF_ERROR(FindDeviceHosts());
+  const size_t count = replies[0].needs.needed.size();
   const std::vector<int> hosts = HostNumbers(context_.host_leaders);
   std::vector<ReserveOrder> orders(std::ranges::max(hosts) + 1, {.needed = std::vector<uint8_t>(count)});
   for (size_t rank = 0; rank < replies.size(); ++rank) {
     ReserveOrder& order = orders[hosts[rank]];
     order.host_bytes += replies[rank].host_bytes;
+    order.on_device = on_device && device_hosts_[hosts[rank]] != 0;
     for (size_t i = 0; i < count; ++i) order.needed[i] |= replies[rank].needs.needed[i];
   }
+  return orders;
+}
+
+StatusOr<Declared> Transaction::Declare(std::vector<TensorSpec> specs, const BatchOptions& options) {
+  if ((options.flush || options.on_device) && !request_.target.base) {
+    return Invalid("an adapter is checked as a whole, on the host, so it takes neither flush nor on_device");
+  }
+  RETURN_IF_ERROR(FinishStaging().status());
+  // There is one DeviceInbox, and staging from it is quick.
+  const bool overlap = options.flush && batch_tensors_ > 0 && !batch_on_device_;
+  if (overlap) RETURN_IF_ERROR(Seal());
+  if (options.flush && batch_on_device_) RETURN_IF_ERROR(Stage().status());
+  if (batch_on_device_ || (options.on_device && batch_tensors_ > 0)) {
+    return Invalid("tensors that are declared on_device are a batch of their own; flush before and after them");
+  }
+
+  Declared declared{.first_tensor = tensors_};
+  const int64_t bytes_before = bytes_;
+  ASSIGN_OR_RETURN(std::vector<DeclareReply> replies, Check(std::move(specs), options.last));
+  if (options.on_device && !deltas_.empty()) return Invalid("a delta cannot be declared on_device");
+  batch_on_device_ = options.on_device;
+  ASSIGN_OR_RETURN(std::vector<ReserveOrder> orders, PlanReserve(replies, options.on_device));
   ASSIGN_OR_RETURN(auto layouts, RunOnRanks(kReserveStaging, std::move(orders)));
   declared.hosts = OnePerHost(std::move(layouts));
   declared.stored_dtypes = std::move(replies[0].needs.stored_dtypes);
+  if (std::ranges::none_of(declared.hosts, &std::string::empty, &HostLayout::device_handle)) {
+    committed_.device_bytes += bytes_ - bytes_before;
+  }
+  if (overlap) RETURN_IF_ERROR(StartStaging());
   return declared;
 }
 
@@ -211,9 +247,18 @@ Status Transaction::BeginOverwrite(StepContext& step) {
   return OkStatus();
 }
 
-StatusOr<std::vector<StageReply>> Transaction::Stage() {
+Status Transaction::Seal() {
   const Clock::time_point start = Clock::now();
   ASSIGN_OR_RETURN(auto sealed, RunOnRanks(kSealBatch));
+  sealed_ = OnePerHost(std::move(sealed));
+  sealed_deltas_ = std::exchange(deltas_, {});
+  batch_tensors_ = 0;
+  batch_on_device_ = false;
+  committed_.staging_seconds += SecondsSince(start);
+  return OkStatus();
+}
+
+Status Transaction::StartStaging() {
   if (request_.target.in_place) {
     if (request_.running == RunningPolicy::kFinish && !overwriting_) RETURN_IF_ERROR(DrainRequests());
     const auto no_readers = context_.engine.ExcludeBaseReaders();
@@ -222,19 +267,37 @@ StatusOr<std::vector<StageReply>> Transaction::Stage() {
       return true;
     }));
   }
-  ASSIGN_OR_RETURN(auto replies, RunOnRanks(kStageBatch, OnePerHost(std::move(sealed))));
-  batch_tensors_ = 0;
-  RETURN_IF_ERROR(VerifyDeltas(replies));
-  for (const StageReply& reply : replies) {
+  RETURN_IF_ERROR(cancelled());
+  staging_ = context_.engine.executor().Start(kStageBatch, {id_, std::exchange(sealed_, {})});
+  return OkStatus();
+}
+
+// Does nothing unless a batch is being staged.
+StatusOr<std::vector<StageReply>> Transaction::FinishStaging() {
+  if (!staging_.valid()) return std::vector<StageReply>();
+  CommandResult<StageReply> replies = staging_.get();
+  RETURN_IF_ERROR(cancelled());
+  RETURN_IF_ERROR(replies.status());
+  RETURN_IF_ERROR(VerifyDeltas(*replies));
+  double seconds = 0;
+  for (const StageReply& reply : *replies) {
     committed_.quantised.elements += reply.base.quantised.elements;
     committed_.quantised.changed_codes += reply.base.quantised.changed_codes;
+    seconds = std::max(seconds, reply.seconds);
   }
-  committed_.staging_seconds += SecondsSince(start);
+  committed_.staging_seconds += seconds;
   return replies;
 }
 
+StatusOr<std::vector<StageReply>> Transaction::Stage() {
+  RETURN_IF_ERROR(FinishStaging().status());
+  RETURN_IF_ERROR(Seal());
+  RETURN_IF_ERROR(StartStaging());
+  return FinishStaging();
+}
+
 Status Transaction::VerifyDeltas(const std::vector<StageReply>& replies) {
-  for (const PendingDelta& delta : std::exchange(deltas_, {})) {
+  for (const PendingDelta& delta : std::exchange(sealed_deltas_, {})) {
     uint64_t sum = 0;
     for (const StageReply& reply : replies) sum += reply.base.delta_checksums[delta.index];
     if (sum == delta.checksum) continue;
@@ -251,6 +314,7 @@ Status Transaction::Flush() {
 }
 
 StatusOr<Committed> Transaction::Commit(const std::function<void()>& switched) {
+  RETURN_IF_ERROR(FinishStaging().status());
   if (request_.target.base || tensors_ == 0) RETURN_IF_ERROR(Check({}, /*last=*/true).status());
   RETURN_IF_ERROR(request_.target.base ? CommitBase(switched) : CommitAdapter(switched));
   return committed_;
@@ -322,6 +386,10 @@ Status Transaction::CommitBase(const std::function<void()>& switched) {
 
 Status Transaction::Close(const Status& failure) {
   Executor& executor = context_.engine.executor();
+  if (staging_.valid()) {
+    executor.Run(kCancelPush, {id_}).IgnoreError();
+    staging_.get().IgnoreError();
+  }
   if (opened_) executor.Run(kClosePush, {id_}).IgnoreError();
   if (adapter_id_ != 0 && !adapter_adopted_) executor.Start(kForgetAdapter, std::exchange(adapter_id_, 0));
   if (!balancer_frozen_ && adapter_id_ == 0) return failure;

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -27,6 +28,14 @@ struct PushRequest {
   RunningPolicy running = RunningPolicy::kFinish;
   double idle_timeout = 120;
   bool read_only = false;  // A dry run.
+  bool alone = false;      // No other push of base weights is open, and none will be admitted while this one is.
+};
+
+// What a sender says about the tensors that it declares.
+struct BatchOptions {
+  bool last = false;       // No more follow.
+  bool flush = false;      // Those declared before have arrived. They are staged while these are uploaded.
+  bool on_device = false;  // They come from a GPU, so they should not pass through host memory.
 };
 
 // Where the sender is to put the tensors that it has just declared.
@@ -41,6 +50,7 @@ struct Committed {
   uint64_t commit_id = 0;  // The id of the adapter version, or of the base weights.
   uint64_t base_id = 0;
   QuantisationCounts quantised;
+  int64_t device_bytes = 0;  // Of the tensors that no host staged in its own memory.
   double staging_seconds = 0;
   double switch_seconds = 0;
 };
@@ -58,7 +68,7 @@ class Transaction {
   // Checks the names, types and shapes of more tensors, without making room for them. `last` says that none follow.
   StatusOr<std::vector<DeclareReply>> Check(std::vector<TensorSpec> specs, bool last);
   // Checks more tensors, and makes room for their bytes on every host that needs them.
-  StatusOr<Declared> Declare(std::vector<TensorSpec> specs, bool last);
+  StatusOr<Declared> Declare(std::vector<TensorSpec> specs, const BatchOptions& options);
   // Stages the base weights that have been uploaded so far, which frees the memory that they arrived in.
   Status Flush();
   // Stages the rest and switches to the new version. `switched` runs on the step thread, right after the switch.
@@ -92,6 +102,12 @@ class Transaction {
   Status AddToBatch(const std::vector<TensorSpec>& specs);
   Status DrainRequests();
   Status BeginOverwrite(StepContext& step);
+  StatusOr<std::vector<ReserveOrder>> PlanReserve(const std::vector<DeclareReply>& replies, bool on_device);
+  Status FindDeviceHosts();
+  // A batch is sealed, then its staging is started, and then finished. Stage does all three.
+  Status Seal();
+  Status StartStaging();
+  StatusOr<std::vector<StageReply>> FinishStaging();
   StatusOr<std::vector<StageReply>> Stage();
   Status VerifyDeltas(const std::vector<StageReply>& replies);
   StatusOr<AdapterSummary> KeepAdapter(const std::string& first_base_copy);
@@ -104,8 +120,14 @@ class Transaction {
 
   int64_t tensors_ = 0;
   int64_t bytes_ = 0;
-  size_t batch_tensors_ = 0;  // Declared and not yet staged.
+  size_t batch_tensors_ = 0;  // Declared and not yet sealed.
   std::vector<PendingDelta> deltas_;
+  bool batch_on_device_ = false;  // The sender asked for that.
+  std::vector<uint8_t>
+      device_hosts_;  // For each host, whether all its ranks can map its DeviceInbox. Found when needed.
+  std::vector<HostLayout> sealed_;
+  std::vector<PendingDelta> sealed_deltas_;
+  std::future<CommandResult<StageReply>> staging_;  // Of the sealed batch.
   BaseCoverage coverage_;
   Committed committed_;
 

@@ -34,6 +34,11 @@ Status ReadCut(const Cut& cut, int64_t first_row, View out);
 // in the stored type.
 Status CheckValues(const Parameter& parameter, View values, const std::string& name);
 
+// The error that CheckValues gives for a tensor that fills this parameter.
+Status BadValues(const Parameter& parameter, const std::string& name);
+// The error for floats that cannot be stored or quantised as `stored`.
+Status NotFinite(const std::string& name, DType stored);
+
 // Writes cuts straight to live memory, on `threads` threads. `progress` is called with the size of each block
 // that has been written, by one thread at a time.
 Status WriteCuts(const std::vector<Cut>& cuts, Device& device, int threads,

@@ -74,10 +74,6 @@ void StoreRows(View from, View out) {
   }
 }
 
-Status NotFinite(const std::string& name, DType stored) {
-  return Invalid("tensor ", Quoted(name), " holds NaN, infinity or a value too large for ", NameOf(stored));
-}
-
 // Quantises all of every block that the rows touch, so that the result does not depend on the layout.
 Status QuantiseRows(const Cut& cut, int64_t first_row, View out) {
   const Parameter& codes = *cut.codes;
@@ -119,35 +115,42 @@ Status QuantiseRows(const Cut& cut, int64_t first_row, View out) {
   return OkStatus();
 }
 
-Status CheckRun(const Parameter& parameter, const void* values, int64_t count, const std::string& name) {
-  const DType dtype = parameter.dtype();
-  switch (parameter.role) {
-    case Role::kFloats:
-      return AllFinite(values, dtype, count) ? OkStatus() : NotFinite(name, dtype);
-    case Role::kCodes:
-      if (dtype != DType::kF8E4M3 || AllCodesFinite(values, count)) return OkStatus();
-      return Invalid("tensor ", Quoted(name), " holds NaN (the FP8 code 0x7f or 0xff)");
-    case Role::kScales:
-      if (AllScalesUsable(values, dtype, count)) return OkStatus();
-      return Invalid("tensor ", Quoted(name), " gives a scale that is NaN, infinite or above 2^32");
-    case Role::kIndices:
-      break;
-  }
+bool AllIndicesBelow(int limit, const void* values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     int32_t index = 0;
     std::memcpy(&index, static_cast<const std::byte*>(values) + i * sizeof(index), sizeof(index));
-    if (index < 0 || index >= parameter.limit)
-      return Invalid("tensor ", Quoted(name), " holds an index that is not from 0 to ", parameter.limit - 1);
+    if (index < 0 || index >= limit) return false;
   }
-  return OkStatus();
+  return true;
+}
+
+bool AllGood(const Parameter& parameter, const void* values, int64_t count) {
+  const DType dtype = parameter.dtype();
+  if (parameter.role == Role::kFloats) return AllFinite(values, dtype, count);
+  if (parameter.role == Role::kCodes) return dtype != DType::kF8E4M3 || AllCodesFinite(values, count);
+  if (parameter.role == Role::kScales) return AllScalesUsable(values, dtype, count);
+  return AllIndicesBelow(parameter.limit, values, count);
 }
 
 }  // namespace
 
+Status NotFinite(const std::string& name, DType stored) {
+  return Invalid("tensor ", Quoted(name), " holds NaN, infinity or a value too large for ", NameOf(stored));
+}
+
+Status BadValues(const Parameter& parameter, const std::string& name) {
+  if (parameter.role == Role::kFloats) return NotFinite(name, parameter.dtype());
+  if (parameter.role == Role::kCodes) return Invalid("tensor ", Quoted(name), " holds NaN (the FP8 code 0x7f or 0xff)");
+  if (parameter.role == Role::kScales)
+    return Invalid("tensor ", Quoted(name), " gives a scale that is NaN, infinite or above 2^32");
+  return Invalid("tensor ", Quoted(name), " holds an index that is not from 0 to ", parameter.limit - 1);
+}
+
 Status CheckValues(const Parameter& parameter, View values, const std::string& name) {
-  if (values.dense()) return CheckRun(parameter, values.data, values.elements(), name);
-  for (int64_t row = 0; row < values.rows; ++row)
-    RETURN_IF_ERROR(CheckRun(parameter, values.Rows(row, 1).data, values.cols, name));
+  if (values.dense()) values = values.Shaped(1, values.elements());
+  for (int64_t row = 0; row < values.rows; ++row) {
+    if (!AllGood(parameter, values.Rows(row, 1).data, values.cols)) return BadValues(parameter, name);
+  }
   return OkStatus();
 }
 

@@ -18,7 +18,7 @@ from moiety.push import checksum, plan
 def main(rank, rendezvous, folder, pid, *addresses):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group = init_device_mesh("cpu", (2,)), distributed.group.WORLD
-    plan.BATCH_BYTES, plan.FLUSH_BYTES = 100_000, 200_000
+    plan.BATCH_BYTES = 100_000
     files = sorted(Path(folder).glob("*.safetensors"))
     whole = {name: tensor for file in files for name, tensor in safetensors.torch.load_file(file).items()}
     shards = {name: distribute_tensor(tensor, mesh, [Shard(0)]) for name, tensor in whole.items()}

@@ -1,5 +1,6 @@
 """One of two FSDP2 trainer ranks, for test_push_group.py: RANK RENDEZVOUS_FILE ADDRESS MODEL DEVICE."""
 
+import dataclasses
 import sys
 from unittest import mock
 
@@ -15,7 +16,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import moiety
 import moiety.trl
+from host_window import pretend_to_have_a_gpu
 from moiety.push import plan, transports
+from moiety.push.tensors import Box, describe
 from rig.adapters import random_peft_model
 from rig.engine import serve
 from rig.models import load_model
@@ -116,6 +119,37 @@ def push_different_lists(client, whole, state, group):
         client.push_weights(iter(shuffled), group=group)
 
 
+def push_from_gpus(client, whole, others, group, device):
+    def shares(axis):
+        """As the verl plug-in gives them."""
+        for name, tensor in on_gpu.items():
+            dim = axis % tensor.ndim
+            first, end = (tensor.shape[dim] * rank // 2 for rank in (group.rank(), group.rank() + 1))
+            own = describe(name, tensor.narrow(dim, first, end - first))
+            starts = tuple(first if at == dim else 0 for at in range(tensor.ndim))
+            yield name, dataclasses.replace(own, shape=tuple(tensor.shape), box=Box(starts, own.box.sizes))
+
+    on_gpu, sums = {name: tensor.to(device) for name, tensor in whole.items()}, client.checksums()
+    stage = dict(list(on_gpu.items())[group.rank() :: 2])
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cpu":
+            pretend_to_have_a_gpu(patch)
+        for source in (stage, iter(on_gpu.items()), shares(0), shares(-1)):
+            client.push_weights(others, group=group, transport="shared_memory")
+            client.push_weights(source, group=group, transport="cuda_ipc")
+            assert client.last_push.handed_bytes == client.last_push.sent_bytes
+            assert client.last_push.device_bytes == sum(tensor.nbytes for tensor in whole.values())
+            assert client.checksums() == sums
+
+        name = "lm_head.weight"
+        own = on_gpu[name].clone()
+        own[100, [7, 9]] *= 1 - 2 * group.rank()  # In a plain sum of words, two signs would cancel.
+        with pytest.raises(moiety.Error, match=f"trainer ranks 0 and 1 hold different values of '{name}'"):
+            client.push_weights(iter([(name, own)]), partial=True, group=group, transport="cuda_ipc")
+        mixed = [(name, whole[name] if group.rank() else on_gpu[name])]
+        client.push_weights(iter(mixed), partial=True, group=group, transport="cuda_ipc")
+
+
 def roll_out_with_fsdp1(client, folder):
     base, inner = load_model(folder), load_model(folder)
     adapted = random_peft_model(inner, ("attention",), modules_to_save=["gate"])
@@ -137,7 +171,7 @@ def roll_out_with_fsdp1(client, folder):
 def main(rank, rendezvous, address, folder, device):
     distributed.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
     mesh, group, client = init_device_mesh("cpu", (2,)), distributed.group.WORLD, moiety.Client(address)
-    plan.BATCH_BYTES, plan.FLUSH_BYTES, transports.CHUNK_BYTES = 400_000, 900_000, 7_000
+    plan.BATCH_BYTES, transports.CHUNK_BYTES = 400_000, 7_000
 
     whole = load_model(folder).state_dict()
     columns = {name: distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 1)]) for name, tensor in whole.items()}
@@ -160,13 +194,8 @@ def main(rank, rendezvous, address, folder, device):
     assert client.checksums() == sums
     push_different_lists(client, whole, state, group)
 
-    if device == "cuda":  # As pipeline stages would hold them.
-        mine = {name: tensor.cuda() for name, tensor in list(whole.items())[group.rank() :: 2]}
-        client.push_weights(halved, group=group)
-        client.push_weights(mine, group=group, transport="cuda_ipc")
-        assert client.last_push.handed_bytes == client.last_push.sent_bytes > 0
-        assert client.checksums() == sums
-    else:
+    push_from_gpus(client, whole, halved, group, device)
+    if device == "cpu":
         roll_out_with_fsdp1(client, folder)
 
     adapted = shard(random_peft_model(load_model(folder), ("attention", "experts"), rank=1), mesh)

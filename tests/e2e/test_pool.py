@@ -89,7 +89,6 @@ def test_episodes_stay_with_their_cache_and_share_the_load(pool, engines):
 @pytest.mark.parametrize("transport", ["grpc", "shared_memory"])
 def test_an_iterator_is_read_once_for_all_engines(pool, engines, transport, monkeypatch):
     monkeypatch.setattr(plan, "BATCH_BYTES", 100_000)
-    monkeypatch.setattr(plan, "FLUSH_BYTES", 200_000)
     for seed, options in [(1, {}), (0, dict(in_place=True))]:
         tensors = read_tensors(tiny_model(FAMILY, seed=seed))
         pool.push_weights(iter(tensors.items()), transport=transport, **options)

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 import torch
-import xxhash
 
 import moiety
+from host_window import pretend_to_have_a_gpu
 from moiety.push import cuda_ipc, plan
-from moiety.push.chunks import Chunk
 from moiety.v1 import weights_pb2
 from push_tools import BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.adapters import random_adapter
@@ -26,38 +25,11 @@ REQUESTS = random_requests(12, adapters=["policy"], max_tokens=4)
 on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
-class HostWindow:
-    handle, latest = b"a handle", None
-
-    def __init__(self, gpu, size):
-        self.size, self.bytes, HostWindow.latest = size, torch.zeros(size, dtype=torch.uint8).numpy(), self
-
-    def write(self, chunk, offset):
-        chunk.copy_to(self.bytes[offset:])
-
-    def close(self):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def small_window(device, monkeypatch):
-    """Without a GPU, host memory stands in for the window, and what a chunk points to is sent as its data."""
     monkeypatch.setattr(cuda_ipc, "MAX_WINDOW_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
-    if device == "cuda":
-        return
-    describe = Chunk.message
-
-    def relay(chunk, push_id, device=None, **fields):
-        if device is not None:
-            data = HostWindow.latest.bytes[device.offset :][: chunk.size].tobytes()
-            fields = dict(data=data, checksum=xxhash.xxh3_64_intdigest(data))
-        return describe(chunk, push_id, **fields)
-
-    monkeypatch.setattr(Chunk, "message", relay)
-    monkeypatch.setattr(cuda_ipc, "Window", HostWindow)
-    monkeypatch.setattr(cuda_ipc, "gpu_of", lambda data: 0)
-    monkeypatch.setattr(cuda_ipc, "free_bytes", lambda gpu: 1 << 30)
-    monkeypatch.setattr(cuda_ipc, "require_cuda", lambda: None)
+    if device == "cpu":
+        pretend_to_have_a_gpu(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -88,7 +88,6 @@ def new():
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(plan, "BATCH_BYTES", 300_000)
-    monkeypatch.setattr(plan, "FLUSH_BYTES", 700_000)
     monkeypatch.setattr(transports, "CHUNK_BYTES", 10_001)
     monkeypatch.setattr(transports, "BYTES_PER_THREAD", 50_000)
 

@@ -85,12 +85,12 @@ class RemotePush:
         self._begin(tensors=specs, more_tensors=not is_last)
         self._listing = (specs, self.state.push_id) if reusable else None
 
-    def declare(self, specs: Specs) -> None:
-        request = weights_pb2.DeclareTensorsRequest(push_id=self.state.push_id, tensors=specs)
+    def declare(self, specs: Specs, on_device: bool) -> None:
+        """The batch before must have arrived."""
+        request = weights_pb2.DeclareTensorsRequest(
+            push_id=self.state.push_id, tensors=specs, flush=self.request.HasField("base"), on_device=on_device
+        )
         self.state.declaration.CopyFrom(self._call(self.engine.stub.DeclareTensors, request))
-
-    def flush(self) -> None:
-        self._call(self.engine.stub.FlushPush, weights_pb2.FlushPushRequest(push_id=self.state.push_id))
 
     def commit(self) -> weights_pb2.CommitPushResponse:
         """If the answer is lost, asking again tells whether the switch happened."""

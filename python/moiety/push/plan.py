@@ -7,22 +7,21 @@ compare replicas, so it never gathers a collection's DTensors.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import grpc
 import numpy as np
 
 from moiety.errors import Error
+from moiety.push import cuda_ipc
 from moiety.push.bundles import describe_bundled
 from moiety.push.group import Group
+from moiety.push.replicas import Replicas
 from moiety.push.sources import Source
-from moiety.push.tensors import Box, Shard, describe, digest, to_host, wait_for
-from moiety.v1 import weights_pb2
+from moiety.push.tensors import Box, Shard, describe, to_host, wait_for
 
-BATCH_BYTES = 512 << 20  # For tensors that are copied, gathered or read from a file, and for a push in place.
-FLUSH_BYTES = 8 << 30  # For other base weights. The engine holds about this much before it converts them.
+BATCH_BYTES = 512 << 20  # The engine converts one batch of base weights while the next is uploaded.
 
 
 class Entry(NamedTuple):
@@ -45,14 +44,13 @@ class Batch(NamedTuple):
 class Planner:
     """Every rank of the group makes one, and all get the same batches. Its calls are collective."""
 
-    def __init__(self, group: Group, source: Source, request: weights_pb2.BeginPushRequest, copy_on_gpu: bool) -> None:
+    def __init__(self, group: Group, source: Source, is_adapter: bool, transport: str) -> None:
         self._group = group
         self._source = source
-        self._is_adapter = request.HasField("adapter")
-        self._in_place = request.base.in_place
-        self._copy_on_gpu = copy_on_gpu
+        self._is_adapter = is_adapter
+        self._transport = transport
         self._offers: dict[str, dict[int, Shard]] = {}  # By tensor and trainer rank.
-        self._digests: dict[tuple[str, Box], tuple[int, int]] = {}  # Of each block: its first holder and hash.
+        self._replicas = Replicas(group)
         self.streamed = any(group.gather(source.lazy))  # Then later batches are not known in advance.
 
     def batches(self) -> Iterator[Batch]:
@@ -64,10 +62,9 @@ class Planner:
                 yield Batch(entries, is_last)
             return
         entries, _ = self._merge(self._group.attempt(self._describe_all) or [], exhausted=True)
-        limit = BATCH_BYTES if self._in_place or any(entry.offer.allocates for entry in entries) else FLUSH_BYTES
         first, size = 0, 0
         for at, entry in enumerate(entries):
-            if size >= limit and not self._is_adapter:  # The engine reuses memory for an adapter that comes at once.
+            if size >= BATCH_BYTES and not self._is_adapter:  # The engine reuses memory for an adapter that comes at once.
                 yield Batch(entries[first:at], is_last=False)
                 first, size = at, 0
             size += entry.offer.whole_bytes
@@ -84,7 +81,7 @@ class Planner:
         It stops at the same tensor on every rank, even after an error, since the iterator may run collectives.
         """
         shards: list[Shard] = []
-        size = 0
+        size, room = 0, functools.cache(self._room_on)
         while size < BATCH_BYTES:
             try:
                 name, value = next(pairs)
@@ -94,19 +91,15 @@ class Planner:
                 self._group.fail(error)
                 break
             size += _whole_bytes(value)
-            if shard := self._group.insist(functools.partial(self._copy, name, value)):
+            if shard := self._group.insist(functools.partial(_copy, name, value, size, room)):
                 shards.append(shard)
         return shards, False
 
-    def _copy(self, name: str, value: Any) -> Shard:
-        shard = describe(name, value)
-        data = shard.read()
-        if isinstance(data, np.ndarray):
-            data = data.copy()
-        else:
-            data = data.clone() if self._copy_on_gpu else to_host(data)
-            wait_for(data)
-        return shard.holding(data)
+    def _room_on(self, gpu: int) -> float:
+        """The most bytes of a batch that stay on their GPU. The window, the engine and the next batch need as many."""
+        if self._transport == "auto":
+            return cuda_ipc.free_bytes(gpu) // 4
+        return math.inf if self._transport == "cuda_ipc" else 0
 
     def _merge(self, shards: list[Shard], exhausted: bool) -> tuple[list[Entry], bool]:
         """The tensors that no earlier batch had, and whether all ranks are exhausted."""
@@ -121,7 +114,7 @@ class Planner:
         new = itertools.islice(self._offers.items(), known, None)
         entries = [_assign(holders, held.get(name)) for name, holders in new]
         if self._group.size > 1:
-            self._compare_replicas(shards)
+            self._replicas.compare(shards, self._offers, self.streamed)
         return entries, all(ends)
 
     def _add(self, rank: int, offer: Shard) -> None:
@@ -136,23 +129,15 @@ class Planner:
             )
         holders[rank] = offer
 
-    def _compare_replicas(self, shards: list[Shard]) -> None:
-        """Only one of the ranks that hold a block sends it, so they must all hold the same values."""
 
-        def is_replicated(shard: Shard) -> bool:
-            copies = sum(offer.box == shard.box for offer in self._offers[shard.name].values())
-            return not shard.collective and (copies > 1 or self.streamed)  # A later batch may bring another copy.
-
-        mine = self._group.attempt(lambda: {(s.name, s.box): digest(s.read()) for s in shards if is_replicated(s)})
-        for rank, digests in enumerate(self._group.gather(mine or {})):
-            for block, found in digests.items():
-                first, expected = self._digests.setdefault(block, (rank, found))
-                if found != expected:
-                    raise Error(
-                        f"trainer ranks {first} and {rank} hold different values of {block[0]!r}; synchronise the "
-                        "replicas, or give that tensor on the one rank whose values count",
-                        grpc.StatusCode.FAILED_PRECONDITION,
-                    )
+def _copy(name: str, value: Any, batch_bytes: int, room: Callable[[int], float]) -> Shard:
+    shard = describe(name, value)
+    data = shard.read()
+    if isinstance(data, np.ndarray):
+        return shard.holding(data.copy())
+    data = data.clone() if data.is_cuda and batch_bytes <= room(data.get_device()) else to_host(data)
+    wait_for(data)
+    return shard.holding(data)
 
 
 def _assign(holders: dict[int, Shard], shard: Shard | None) -> Entry:

@@ -54,6 +54,7 @@ class Shard:
     read: Callable[[], Any]  # Gives flat bytes: a NumPy array, or a PyTorch tensor if they are on an accelerator.
     allocates: bool = False  # Reading takes new memory, so only a small batch may be read at a time.
     collective: bool = False  # Reading gathers from other ranks, so all must read it, in the same order.
+    from_gpu: bool = False
     more_names: Sequence[str] = ()  # Further whole tensors like this one. `read` then gives a `Bundle` of all.
 
     @property
@@ -116,6 +117,7 @@ def describe(name: str, value: Any) -> Shard:
     if type_name not in _DTYPES:
         raise Error(f"tensor {name!r} has the type {type_name}, which cannot be pushed")
     shard = Shard(name, _DTYPES[type_name], shape, whole_box(shape), functools.partial(_flat_bytes, name, value))
+    shard.from_gpu = getattr(value, "is_cuda", False)
     if isinstance(value, np.ndarray):
         shard.allocates = not value.flags.c_contiguous
     elif value.is_meta or value.layout != sys.modules["torch"].strided:

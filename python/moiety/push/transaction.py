@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from moiety.errors import Error
-from moiety.push import plan
+from moiety.push import cuda_ipc, plan
 from moiety.push.chunks import Part
 from moiety.push.delta import Baseline, Delta, declare_delta
 from moiety.push.engine import RemotePush, Specs
@@ -47,6 +47,7 @@ class PushReport:
     sent_bytes: int  # Tensor bytes from this process, over all hosts.
     shared_bytes: int  # Those of them that went through shared memory.
     handed_bytes: int  # Those of them that were handed over by CUDA IPC.
+    device_bytes: int  # Of the whole push: base weights that the engine checked and converted on its GPUs.
     seconds: float
     plan_seconds: float  # From the start until the first batch was planned and read.
     begin_seconds: float  # From the start until the engine had accepted its names and shapes.
@@ -67,7 +68,7 @@ class Transaction:
         self._remotes = remotes
         self._recipients = Recipients(push.group, remotes)
         self._uploaders = {remote: Uploader(remote.engine, push.options, push.group.rank) for remote in remotes}
-        self._unflushed_bytes = 0
+        self._begun = False
         self._seconds: dict[str, float] = {}  # From the start until each phase first ended.
 
     def run(self, source: Source) -> PushReport:
@@ -106,6 +107,7 @@ class Transaction:
             sent_bytes=sent.total(),
             shared_bytes=sent["shared_memory"],
             handed_bytes=sent["cuda_ipc"],
+            device_bytes=min(answer.device_bytes for answer in answers),
             seconds=time.monotonic() - self._push.started,
             plan_seconds=self._seconds["plan"],
             begin_seconds=self._seconds["begin"],
@@ -116,15 +118,16 @@ class Transaction:
 
     def _send_all(self, source: Source) -> None:
         push, recipients = self._push, self._recipients
-        planner = plan.Planner(push.group, source, push.request, copy_on_gpu=push.options.transport == "cuda_ipc")
+        planner = plan.Planner(push.group, source, push.target is not None, push.options.transport)
         batches = planner.batches()
-        if push.request.base.in_place and not planner.streamed:
-            # A wrong name in a late batch must not cost the live weights.
+        if push.target is None and not planner.streamed:
+            # A wrong name in a late batch is refused before any bytes are sent, or live weights overwritten.
             planned = list(batches)
             recipients.lead(lambda remote: remote.dry_run([e.spec() for batch in planned for e in batch.entries]))
             batches = iter(planned)
         for batch in batches:
-            self._send(batch)
+            if batch.entries or not self._begun:
+                self._send(batch)
         recipients.each(lambda remote: self._uploaders[remote].wait_until_read())
         push.group.attempt(source.check_unchanged)
         recipients.each(lambda remote: self._uploaders[remote].wait())
@@ -140,19 +143,16 @@ class Transaction:
         specs, parts = self._lay_out(batch.entries, shards, deltas)
         self._note("plan")
 
-        states = self._declare(specs, batch.is_last)
+        states = self._declare(specs, parts, batch)
         self._note("begin")
-        self._unflushed_bytes += sum(entry.offer.whole_bytes for entry in batch.entries)
 
         def upload(remote: RemotePush) -> None:
-            state = states[self._remotes.index(remote)]
-            remote.join(state, group.rank)
-            first = state.declaration.first_tensor
-            self._uploaders[remote].start(state, [part._replace(tensor=first + part.tensor) for part in parts])
+            first = remote.state.declaration.first_tensor
+            self._uploaders[remote].start(remote.state, [Part(first + at, runs, data) for at, runs, data in parts])
 
         recipients.each(upload)
         if baseline:
-            stored = next(iter(states.values())).declaration.stored_dtypes  # The engines of a pool store alike.
+            stored = states[0].declaration.stored_dtypes  # The engines of a pool store alike.
             dtypes = dict(zip((spec["name"] for spec in specs), stored, strict=True))
             fresh = [shard for name, shard in shards.items() if name not in deltas]
             group.attempt(lambda: baseline.remember(fresh, [dtypes[shard.name] for shard in fresh]))
@@ -188,24 +188,30 @@ class Transaction:
             tensor += 1 + len(entry.offer.more_names)
         return specs, parts
 
-    def _declare(self, specs: Specs, is_last: bool) -> dict[int, weights_pb2.BeginPushResponse]:
-        """Collective, once every upload so far has ended."""
-        request = self._push.request
-        due = request.base.in_place or self._unflushed_bytes >= plan.FLUSH_BYTES
-        flush = bool(due and specs and request.HasField("base"))
-        if flush:
-            self._unflushed_bytes = 0
+    def _declare(self, specs: Specs, parts: list[Part], batch: plan.Batch) -> list[weights_pb2.BeginPushResponse]:
+        """Collective, once every upload so far has ended. Returns each engine's answer."""
+        is_base, begun, self._begun = self._push.target is None, self._begun, True
+        if not begun and not is_base:
+            return self._lead(lambda remote: remote.begin(specs, batch.is_last))
+        if not begun:  # The answer tells which hosts are local, and so whether bytes can stay on the GPU.
+            self._lead(lambda remote: remote.begin([], is_last=False))
+        on_device: set[RemotePush] = set()
+        if is_base and not self._push.baseline and any(entry.offer.from_gpu for entry in batch.entries):
+            gpus = {gpu for part in parts if (gpu := cuda_ipc.gpu_of(part.data)) is not None}
+            mine = self._recipients.each(lambda remote: self._uploaders[remote].hands_over(remote.state, gpus))
+            on_device = {self._remotes[at] for each in self._recipients.gather(mine) for at in each if each[at]}
+        return self._lead(lambda remote: remote.declare(specs, remote in on_device))
 
-        def declare(remote: RemotePush) -> weights_pb2.BeginPushResponse:
-            if not remote.state.push_id:
-                remote.begin(specs, is_last)
-            else:
-                if flush:
-                    remote.flush()
-                remote.declare(specs)
+    def _lead(self, call: Callable[[RemotePush], None]) -> list[weights_pb2.BeginPushResponse]:
+        """Collective: the first rank makes a call that declares tensors, and all ranks take in the answer."""
+
+        def answer(remote: RemotePush) -> weights_pb2.BeginPushResponse:
+            call(remote)
             return remote.state
 
-        return self._recipients.lead(declare)
+        states = self._recipients.lead(answer)
+        self._recipients.each(lambda remote: remote.join(states[self._remotes.index(remote)], self._group.rank))
+        return list(states.values())
 
     def _note(self, phase: str) -> None:
         self._seconds.setdefault(phase, time.monotonic() - self._push.started)

@@ -31,6 +31,8 @@ class Link:
 
     connection: Connection
     push_id: str
+    address: str  # Empty for the one that the client has.
+    is_local: bool  # The host is this one, and the caller allows other transports than gRPC.
     channel: Callable[[int | None], grpc.Channel]  # By number, each with its own TCP connection; None for any.
     memory: weights_pb2.SharedMemory  # The host's transfer memory.
     threads: int  # The most that a transport may use.

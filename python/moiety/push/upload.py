@@ -52,23 +52,23 @@ class Uploader:
         hidden, delay = (None, 1) if options.progress is None else (not options.progress, 0)
         self._bar = tqdm(desc="Pushing", total=0, unit="B", unit_scale=True, leave=False, disable=hidden, delay=delay)
 
+    def hands_over(self, push: weights_pb2.BeginPushResponse, gpus: set[int]) -> bool:
+        """Whether `start` would send bytes from any of these GPUs by CUDA IPC."""
+        return any(link.is_local and self._hands_over(link, gpu) for link in self._links(push) for gpu in gpus)
+
     def start(self, push: weights_pb2.BeginPushResponse, parts: list[Part]) -> None:
         """Returns at once. The batch before must have been waited for."""
-        first_tensor, layouts, wanted = push.declaration.first_tensor, push.declaration.hosts, self._options.transport
-        local = [wanted != "grpc" and transports.is_local(layout.transfer_memory) for layout in layouts]
-        if (wanted == "shared_memory" and not all(local)) or (wanted == "cuda_ipc" and not any(local)):
-            raise Error(f"transport={wanted!r} needs the engine on this host, under this user and PID namespace")
-        for host, layout, is_local in zip(push.hosts, layouts, local, strict=True):
-            link = self._link(push.push_id, host.address, layout.transfer_memory)
+        first_tensor = push.declaration.first_tensor
+        for link, layout in zip(self._links(push), push.declaration.hosts, strict=True):
             by_gpu: dict[int | None, list[Part]] = collections.defaultdict(list)
             for part in parts:
                 if layout.offsets[part.tensor - first_tensor] >= 0 and len(part.data):
-                    by_gpu[cuda_ipc.gpu_of(part.data) if is_local else None].append(part)
+                    by_gpu[cuda_ipc.gpu_of(part.data) if link.is_local else None].append(part)
             for gpu in [gpu for gpu in by_gpu if gpu is not None]:
-                if self._hands_over(link, host.address, gpu):
-                    self._spawn("cuda_ipc", link, host.address, by_gpu.pop(gpu))
+                if self._hands_over(link, gpu):
+                    self._spawn("cuda_ipc", link, by_gpu.pop(gpu))
             if rest := [part for left in by_gpu.values() for part in left]:
-                self._spawn("shared_memory" if is_local else "grpc", link, host.address, rest)
+                self._spawn("shared_memory" if link.is_local else "grpc", link, rest)
 
     def wait_until_read(self) -> None:
         """Returns once the source is no longer needed, which can be well before the last byte has arrived."""
@@ -99,18 +99,28 @@ class Uploader:
             if self._failures or self._read_bytes == self.sent_bytes.total():
                 self._lock.notify()
 
-    def _link(self, push_id: str, address: str, memory: weights_pb2.SharedMemory) -> transports.Link:
-        channel, threads = functools.partial(self._channel, address), self._options.connections
-        return transports.Link(
-            self._engine.connection,
-            push_id,
-            channel,
-            memory,
-            threads,
-            self._trainer_rank,
-            self._failures,
-            self._note_read,
-        )
+    def _links(self, push: weights_pb2.BeginPushResponse) -> list[transports.Link]:
+        """One for each host."""
+        wanted = self._options.transport
+        links = [
+            transports.Link(
+                self._engine.connection,
+                push.push_id,
+                host.address,
+                wanted != "grpc" and transports.is_local(layout.transfer_memory),
+                functools.partial(self._channel, host.address),
+                layout.transfer_memory,
+                self._options.connections,
+                self._trainer_rank,
+                self._failures,
+                self._note_read,
+            )
+            for host, layout in zip(push.hosts, push.declaration.hosts, strict=True)
+        ]
+        local = [link.is_local for link in links]
+        if (wanted == "shared_memory" and not all(local)) or (wanted == "cuda_ipc" and not any(local)):
+            raise Error(f"transport={wanted!r} needs the engine on this host, under this user and PID namespace")
+        return links
 
     def _channel(self, address: str, number: int | None) -> grpc.Channel:
         if number is None and not address:  # An empty address stands for the one that the client has.
@@ -122,23 +132,23 @@ class Uploader:
                 self._channels[address, number] = self._engine.connection.open_channel(address or None)
             return self._channels[address, number]
 
-    def _hands_over(self, link: transports.Link, address: str, gpu: int) -> bool:
+    def _hands_over(self, link: transports.Link, gpu: int) -> bool:
         if self._options.transport != "auto":
             return self._options.transport == "cuda_ipc"
         if not cuda_ipc.has_room(gpu):
             return False
-        if (address, gpu) not in self._engine.reaches_gpu:
+        if (link.address, gpu) not in self._engine.reaches_gpu:
             with ThreadPoolExecutor(1) as pool:  # The caller's thread must keep its current GPU.
-                self._engine.reaches_gpu[address, gpu] = pool.submit(cuda_ipc.engine_reaches, link, gpu).result()
-        return self._engine.reaches_gpu[address, gpu]
+                self._engine.reaches_gpu[link.address, gpu] = pool.submit(cuda_ipc.engine_reaches, link, gpu).result()
+        return self._engine.reaches_gpu[link.address, gpu]
 
-    def _spawn(self, transport: str, link: transports.Link, address: str, parts: list[Part]) -> None:
+    def _spawn(self, transport: str, link: transports.Link, parts: list[Part]) -> None:
         def run(job: transports.Job) -> None:
             try:
                 job()
             except Exception as error:
-                if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
-                    error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
+                if link.address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
+                    error = Error(f"cannot send to the engine's host at {link.address}: {error.message}", error.code)
                 self._failures.append(error)
             self._note_read(0)  # Wakes the waiting thread if this job has failed.
 

@@ -126,10 +126,11 @@ class CommitPushRequest(_message.Message):
     def __init__(self, push_id: _Optional[str] = ...) -> None: ...
 
 class CommitPushResponse(_message.Message):
-    __slots__ = ["base_id", "changed_codes", "commit_id", "quantised_elements", "staging_seconds", "switch_seconds", "version"]
+    __slots__ = ["base_id", "changed_codes", "commit_id", "device_bytes", "quantised_elements", "staging_seconds", "switch_seconds", "version"]
     BASE_ID_FIELD_NUMBER: _ClassVar[int]
     CHANGED_CODES_FIELD_NUMBER: _ClassVar[int]
     COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUANTISED_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     STAGING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SWITCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -137,11 +138,12 @@ class CommitPushResponse(_message.Message):
     base_id: int
     changed_codes: int
     commit_id: int
+    device_bytes: int
     quantised_elements: int
     staging_seconds: float
     switch_seconds: float
     version: int
-    def __init__(self, version: _Optional[int] = ..., staging_seconds: _Optional[float] = ..., switch_seconds: _Optional[float] = ..., commit_id: _Optional[int] = ..., base_id: _Optional[int] = ..., quantised_elements: _Optional[int] = ..., changed_codes: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., staging_seconds: _Optional[float] = ..., switch_seconds: _Optional[float] = ..., commit_id: _Optional[int] = ..., base_id: _Optional[int] = ..., quantised_elements: _Optional[int] = ..., changed_codes: _Optional[int] = ..., device_bytes: _Optional[int] = ...) -> None: ...
 
 class CopyAdapterRequest(_message.Message):
     __slots__ = ["destination", "source"]
@@ -168,12 +170,16 @@ class Declaration(_message.Message):
     def __init__(self, first_tensor: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[HostDeclaration, _Mapping]]] = ..., stored_dtypes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DeclareTensorsRequest(_message.Message):
-    __slots__ = ["push_id", "tensors"]
+    __slots__ = ["flush", "on_device", "push_id", "tensors"]
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
+    ON_DEVICE_FIELD_NUMBER: _ClassVar[int]
     PUSH_ID_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    flush: bool
+    on_device: bool
     push_id: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, push_id: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    def __init__(self, push_id: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., flush: bool = ..., on_device: bool = ...) -> None: ...
 
 class DeviceMemory(_message.Message):
     __slots__ = ["cuda_ipc_handle", "offset"]

@@ -27,7 +27,7 @@ class Sender {
   Sender(Scene& scene, bool in_place)
       : table_(*scene.model.table),
         device_(*scene.device),
-        stage_(table_, device_, in_place, /*device_bytes=*/1 << 30) {}
+        stage_(table_, device_, in_place ? BaseWrite::kInPlace : BaseWrite::kStaged, /*device_bytes=*/1 << 30) {}
 
   Status Run(std::istream& lines) {
     for (std::string line; std::getline(lines, line);) {
@@ -108,6 +108,7 @@ class Sender {
   Status Flush() {
     ASSIGN_OR_RETURN(const HostLayout layout, inbox_.Seal());
     const std::vector<TensorSpec> specs = std::exchange(specs_, {});
+    stage_.EndBatch();
     if (specs.empty()) return OkStatus();
     ASSIGN_OR_RETURN(const std::shared_ptr<const std::byte> memory, MapSharedFile(layout.file));
     std::vector<std::vector<std::byte>> copies(specs.size());  // A sanitizer sees no overrun within one mapping.

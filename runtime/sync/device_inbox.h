@@ -1,0 +1,43 @@
+// The device memory in which a batch of base weights arrives if its sender has it on a GPU. It belongs to the host's
+// first rank, and the host's other ranks import their shards from it as peers.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/parallel_for.h"
+#include "kernels/importer.h"
+
+namespace moiety {
+
+// One rank's view of that memory, for one push. Calls come one at a time.
+class DeviceInbox {
+ public:
+  explicit DeviceInbox(Device& device);
+
+  // For a host's first rank: memory for the next batch, which the one before must have left. Null if that would take
+  // more than half of the device's free memory.
+  std::optional<SharedBuffer> Reserve(int64_t bytes);
+  // Whether this rank can map a handle from Reserve, and has the scratch memory to import `weight_bytes` from it.
+  bool Prepare(const std::string& handle, int64_t weight_bytes);
+  StatusOr<Buffer> Map(const std::string& handle) const;
+  // As Importer::Run, after Prepare. Values are checked in scratch memory, and reach their targets by Device::Transfer.
+  // It stops early once a result shows a fault.
+  StatusOr<std::vector<ImportResult>> Run(std::span<const Import> imports, const ThreadLimit& thread_limit);
+  void Release();
+
+  Device& device() const { return device_; }
+
+ private:
+  Device& device_;
+  std::unique_ptr<Importer> importer_;
+  SharedBuffer own_;
+  Buffer scratch_;
+  int64_t scratch_bytes_ = 0;
+};
+
+}  // namespace moiety
