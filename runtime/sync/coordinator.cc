@@ -73,8 +73,8 @@ StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushReq
     if (!open.target.base || !request.target.base) continue;
     if (open.alone || request.target.in_place) {
       return absl::AbortedError(
-          "a push in place, or into discarded weights, needs the base weights to itself, and another push of them is "
-          "open; the engine's status lists it");
+          "a push in place needs the base weights to itself, as does one into discarded weights, and another push of "
+          "them is open; the engine's status lists it");
     }
     request.alone = false;
   }

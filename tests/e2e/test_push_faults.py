@@ -298,7 +298,7 @@ def test_ctrl_c_as_the_push_begins(client, new):
     rank.suspend()  # So BeginPush opens the push, but cannot answer yet.
     threading.Timer(0.5, interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        client.push_weights(new)
+        client.push_weights(iter(new.items()))  # A collection would start with a dry run.
     eventually(lambda: not client.status().open_pushes, seconds=3)
     BarePush(client, new, in_place=True).abort()  # It would be refused beside an open push.
 
