@@ -273,7 +273,9 @@ class Bench:
             pushes.append(report(client))
         experts, last = f"model.layers.{options.base_layers - 1}.mlp.experts", options.experts - 1
         name = f"{experts}.{last}.down_proj.weight"
-        if client.checksums([name])[name] != checksum(tensors[f"{experts}.down_proj"][last] if fused else tensors[name]):
+        if client.checksums([name])[name] != checksum(
+            tensors[f"{experts}.down_proj"][last] if fused else tensors[name]
+        ):
             raise RuntimeError("the engine's weights are not those that were pushed")
         figures = timings(pushes) | dict(tensors=len(tensors), each_seconds=[each.seconds for each in pushes])
         return figures | dict(gb_per_second=figures["bytes"] / figures["seconds"] / 1e9)

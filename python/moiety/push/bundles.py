@@ -5,7 +5,6 @@ copying them all.
 """
 
 import collections
-import functools
 import operator
 import sys
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from moiety.push.tensors import FLOAT_TYPES, Shard, describe, plain_tensor_types, shared_tensor, wait_for
+from moiety.push.tensors import FLOAT_TYPES, Shard, describe, plain_tensor_types, shared_tensor
 
 _MAX_MEMBER_BYTES = 1 << 20
 
@@ -45,6 +44,12 @@ class Bundle:
                 out.copy_(torch.cat(self.members))
 
 
+def device_of(data: Any) -> Any:
+    """PyTorch's device for flat bytes or a `Bundle`, or None if they are in host memory."""
+    tensor = data.members[0] if isinstance(data, Bundle) else data
+    return None if isinstance(tensor, np.ndarray) or tensor.is_cpu else tensor.device
+
+
 def describe_bundled(pairs: Iterable[tuple[str, Any]]) -> list[Shard]:
     """A shard for each bundle, and one for each tensor that fits none."""
     torch_kind = operator.attrgetter("dtype", "shape", "device", "layout")
@@ -63,13 +68,7 @@ def describe_bundled(pairs: Iterable[tuple[str, Any]]) -> list[Shard]:
         first = describe(names[0], members[0])
         fits = first.shape and first.dtype in FLOAT_TYPES and 0 < first.whole_bytes <= _MAX_MEMBER_BYTES
         if fits and len(members) > 1 and getattr(members[0].dtype, "isnative", True):
-            read = functools.partial(_read, Bundle(members, first.whole_bytes))
-            shards.append(replace(first, read=read, more_names=names[1:]))
+            shards.append(replace(first.holding(Bundle(members, first.whole_bytes)), more_names=names[1:]))
         else:
             shards += map(describe, names, members)
     return shards
-
-
-def _read(bundle: Bundle) -> Bundle:
-    wait_for(bundle.members[0])
-    return bundle

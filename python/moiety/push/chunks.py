@@ -1,11 +1,12 @@
 """Cuts the bytes that a process sends into chunks, each of which travels as one message."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from moiety.push.bundles import Bundle
+from moiety.push.bundles import Bundle, device_of
 from moiety.push.tensors import Bytes, Runs, digest, shared_tensor
 from moiety.v1 import weights_pb2
 
@@ -29,6 +30,10 @@ class Chunk:
 
     def copy_to(self, target: Any) -> None:
         """Fills the start of `target`, which is flat bytes on the host or on the GPU that holds the parts."""
+        pieces = [part.data for part in self.parts]
+        if len(pieces) > 1 and device_of(target) and all(device_of(piece) == target.device for piece in pieces):
+            sys.modules["torch"].cat(pieces, out=target[: self.size])  # One kernel instead of one for each.
+            return
         start = 0
         for part in self.parts:
             place = target[start : start + len(part.data)]
@@ -65,13 +70,13 @@ def cut(parts: Iterable[Part], limit: int) -> Iterator[Chunk]:
             for first in range(0, len(data.members), step):
                 yield Chunk([Part(tensor + first, [], Bundle(data.members[first : first + step], data.member_bytes))])
             continue
-        start = 0
+        start, whole = 0, len(data)
         for runs in _split(all_runs, limit):
             length = runs.size * runs.number
             if size + length > limit or len(pending) == _MAX_EXTENTS:
                 yield Chunk(pending)
                 pending, size = [], 0
-            pending.append(Part(tensor, [runs], data[start : start + length]))
+            pending.append(Part(tensor, [runs], data if length == whole else data[start : start + length]))
             start += length
             size += length
     if pending:

@@ -16,7 +16,7 @@ from typing import Any
 import grpc
 
 from moiety.errors import Error
-from moiety.push.bundles import Bundle
+from moiety.push.bundles import device_of
 from moiety.push.chunks import Chunk, Part, cut
 from moiety.push.tensors import wait_for
 from moiety.push.transports import Job, Link
@@ -83,7 +83,7 @@ class Window:
             if self._bytes is None:
                 raise Error("the push has ended", grpc.StatusCode.CANCELLED)
             chunk.copy_to(self._bytes[offset:])
-            wait_for(self._bytes)
+            wait_for(self._bytes.device)
 
     def close(self) -> None:
         with self._lock:
@@ -103,12 +103,17 @@ def require_cuda() -> None:
 
 def gpu_of(data: Any) -> int | None:
     """The number of the GPU that holds the data of a `Part`, if one does."""
-    tensor = data.members[0] if isinstance(data, Bundle) else data
-    return int(tensor.get_device()) if getattr(tensor, "is_cuda", False) else None
+    device = device_of(data)
+    return int(device.index) if device is not None and device.type == "cuda" else None
 
 
 def free_bytes(gpu: int) -> int:
     return int(sys.modules["torch"].cuda.mem_get_info(gpu)[0])
+
+
+def release_cached_memory() -> None:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def has_room(gpu: int) -> bool:

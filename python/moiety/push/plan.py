@@ -64,7 +64,9 @@ class Planner:
         entries, _ = self._merge(self._group.attempt(self._describe_all) or [], exhausted=True)
         first, size = 0, 0
         for at, entry in enumerate(entries):
-            if size >= BATCH_BYTES and not self._is_adapter:  # The engine reuses memory for an adapter that comes at once.
+            if (
+                size >= BATCH_BYTES and not self._is_adapter
+            ):  # The engine reuses memory for an adapter that comes at once.
                 yield Batch(entries[first:at], is_last=False)
                 first, size = at, 0
             size += entry.offer.whole_bytes
@@ -135,8 +137,10 @@ def _copy(name: str, value: Any, batch_bytes: int, room: Callable[[int], float])
     data = shard.read()
     if isinstance(data, np.ndarray):
         return shard.holding(data.copy())
-    data = data.clone() if data.is_cuda and batch_bytes <= room(data.get_device()) else to_host(data)
-    wait_for(data)
+    if not data.is_cuda or batch_bytes > room(data.get_device()):
+        return shard.holding(to_host(data))
+    data = data.clone()
+    wait_for(data.device)  # The iterator may overwrite its tensor on another stream.
     return shard.holding(data)
 
 

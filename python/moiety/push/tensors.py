@@ -94,10 +94,10 @@ def shared_tensor(data: Any) -> Any:
     return sys.modules["torch"].from_numpy(data) if isinstance(data, np.ndarray) else data
 
 
-def wait_for(tensor: Any) -> None:
-    """Waits for the caller's stream on the tensor's accelerator, since other threads read it on other streams."""
-    if not isinstance(tensor, np.ndarray) and not tensor.is_cpu:
-        sys.modules["torch"].get_device_module(tensor.device).current_stream(tensor.device).synchronize()
+def wait_for(device: Any) -> None:
+    """Waits for the caller's stream on an accelerator, since other threads read its tensors on other streams."""
+    if device is not None:
+        sys.modules["torch"].get_device_module(device).current_stream(device).synchronize()
 
 
 def plain_tensor_types() -> set[type]:
@@ -159,7 +159,6 @@ def _flat_bytes(name: str, value: Any) -> Any:
     try:
         flat = value.detach().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
         data = flat.view(sys.modules["torch"].uint8)
-        wait_for(data)
         return data.numpy() if data.is_cpu else data
     except (RuntimeError, TypeError) as error:
         if type(value) in plain_tensor_types():

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 
 from moiety.errors import Error
 from moiety.push import cuda_ipc, plan
+from moiety.push.bundles import device_of
 from moiety.push.chunks import Part
 from moiety.push.delta import Baseline, Delta, declare_delta
 from moiety.push.engine import RemotePush, Specs
 from moiety.push.group import Group
 from moiety.push.recipients import Recipients
 from moiety.push.sources import Source
-from moiety.push.tensors import ITEM_SIZES, Shard
+from moiety.push.tensors import ITEM_SIZES, Shard, wait_for
 from moiety.push.upload import Uploader, UploadOptions
 from moiety.v1 import weights_pb2
 
@@ -94,7 +95,10 @@ class Transaction:
                 if answer := remote.answer:
                     commits = remote.engine.own_commits
                     commits.record(push.target, answer.version, answer.commit_id, sole_trainer=push.sole_trainer)
-        return self._report([remote.answer for remote in self._remotes if remote.answer])
+        answers = [remote.answer for remote in self._remotes if remote.answer]
+        if source.lazy and any(answer.device_bytes for answer in answers):
+            cuda_ipc.release_cached_memory()  # That of the copies. The engine may be about to wake its KV cache.
+        return self._report(answers)
 
     def _report(self, answers: list[weights_pb2.CommitPushResponse]) -> PushReport:
         sent = sum((uploader.sent_bytes for uploader in self._uploaders.values()), collections.Counter[str]())
@@ -165,6 +169,7 @@ class Transaction:
                 data = self._group.insist(shard.read) if shard.collective else self._group.attempt(shard.read)
                 if self._group.rank in senders:
                     shards[shard.name] = shard.holding(data)
+        self._group.attempt(lambda: list(map(wait_for, {device_of(shard.read()) for shard in shards.values()})))
         return shards
 
     def _lay_out(
