@@ -277,7 +277,7 @@ class Bench:
             tensors[f"{experts}.down_proj"][last] if fused else tensors[name]
         ):
             raise RuntimeError("the engine's weights are not those that were pushed")
-        figures = timings(pushes) | dict(tensors=len(tensors), each_seconds=[each.seconds for each in pushes])
+        figures: Figures = timings(pushes) | dict(tensors=len(tensors), each_seconds=[each.seconds for each in pushes])
         return figures | dict(gb_per_second=figures["bytes"] / figures["seconds"] / 1e9)
 
     def delta(self) -> Figures:

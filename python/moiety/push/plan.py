@@ -66,7 +66,7 @@ class Planner:
         for at, entry in enumerate(entries):
             if (
                 size >= BATCH_BYTES and not self._is_adapter
-            ):  # The engine reuses memory for an adapter that comes at once.
+            ):  # An adapter in one batch reuses the engine's memory.
                 yield Batch(entries[first:at], is_last=False)
                 first, size = at, 0
             size += entry.offer.whole_bytes
