@@ -24,8 +24,9 @@ struct Import {
   int64_t row_step = 0;
   int64_t col_step = 1;
 
-  View target;            // In device memory or from AllocateHost.
-  int64_t first_row = 0;  // Where the target lies in the whole matrix, counted in elements of its own kind.
+  View target;                       // In device memory or from AllocateHost.
+  const void* allocation = nullptr;  // Optional, and the same for targets that lie in one allocation.
+  int64_t first_row = 0;             // Where the target lies in the whole matrix, counted in elements of its own kind.
   int64_t first_col = 0;
   ImportKind kind = ImportKind::kFloats;
   int index_limit = 0;

@@ -46,6 +46,7 @@ struct BaseStage::Task {
   const std::string* name = nullptr;
   Action action = Action::kLeave;
   View target;
+  const void* allocation = nullptr;  // That holds `target`, if it is to be written.
   uint64_t checksum = 0;
   int64_t changed_codes = 0;
 
@@ -164,10 +165,12 @@ Status BaseStage::ChooseTargets(std::vector<Task>& tasks) {
       task.action = Task::Action::kLeave;
     } else if (WritesLive(task.cut.piece.parameter)) {
       task.action = Task::Action::kWriteDevice;
+      task.allocation = task.cut.parameter->storage;
     } else {
       ASSIGN_OR_RETURN(const Copy copy, AllocateCopy(live, batch_bytes_));
       batch_bytes_ -= StagedBytes(live);
       task.action = copy.on_host ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
+      task.allocation = buffers_.back().get();
       place->second = copy.staged;
       copies_.push_back(copy);
     }
@@ -228,6 +231,7 @@ Status BaseStage::RunOnDevice(std::span<Task*> tasks, const std::vector<Arrival>
   std::vector<Import> imports;
   for (const Task* task : tasks) {
     Import& import = imports.emplace_back(ImportOf(task->cut, arrivals[task->arrival], task->target));
+    import.allocation = task->allocation;
     import.compare = task->action == Task::Action::kCompare;
     if (task->QuantisedElements() > 0) import.old_codes = task->cut.region.live;
   }

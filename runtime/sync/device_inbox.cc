@@ -9,14 +9,15 @@ namespace {
 constexpr int64_t kScratchBytes = 256 << 20;  // Enough work to keep a GPU busy.
 constexpr int64_t kAlignment = 16;
 
-// Copies to make, of which those that continue each other on both sides are joined.
+// Copies to make, of which those that continue each other on both sides, within one allocation, are joined.
 class CopyList {
  public:
-  void Add(View from, View to) {
+  void Add(View from, View to, const void* allocation) {
+    const bool together = std::exchange(allocation_, allocation) == allocation && allocation != nullptr;
     const auto ends_at = [](View a, View b) {
       return a.dtype == b.dtype && a.dense() && b.dense() && a.cols == b.cols && a.as<char>() + a.bytes() == b.data;
     };
-    if (copies_.empty() || !ends_at(copies_.back().first, from) || !ends_at(copies_.back().second, to)) {
+    if (!together || !ends_at(copies_.back().first, from) || !ends_at(copies_.back().second, to)) {
       copies_.emplace_back(from, to);
       return;
     }
@@ -32,6 +33,7 @@ class CopyList {
 
  private:
   std::vector<std::pair<View, View>> copies_;
+  const void* allocation_ = nullptr;  // Of the last copy.
 };
 
 // Imports whose targets have been moved to scratch memory, which they fill once.
@@ -57,7 +59,8 @@ std::vector<Round> PlanRounds(std::span<const Import> imports, char* scratch, in
       part.target = View::Dense(scratch + round.bytes, place.dtype, place.rows, place.cols);
       part.first_row += row;
       if (part.old_codes) part.old_codes = part.old_codes.Rows(row, place.rows);
-      part.compare ? round.before.Add(place, part.target) : round.after.Add(part.target, place);
+      part.compare ? round.before.Add(place, part.target, part.allocation)
+                   : round.after.Add(part.target, place, part.allocation);
       round.origins.push_back(i);
       round.bytes += RoundUp(place.bytes(), kAlignment);
       row += place.rows;
