@@ -24,9 +24,13 @@ WITHIN_HOST, BETWEEN_HOSTS = Link(6e-6, 300e9), Link(40e-6, 40e9)
 
 @dataclass(frozen=True)
 class Layout:
+    """Tensor-parallel groups lie within a host."""
+
     tp: int
     dp: int
-    exchange: str | None  # None without expert parallelism.
+    travels: bool = True  # Whether tokens go to other ranks' experts.
+    ranks_per_host: int = GPUS_PER_HOST
+    peer_memory: bool = True
 
     @property
     def ranks(self) -> int:
@@ -35,22 +39,32 @@ class Layout:
 
 @dataclass(frozen=True)
 class Collective:
-    span: int  # How many neighbouring ranks its members are spread over, which decides the link that it uses.
+    link: Link
     sent_bytes: float
 
 
 def layer_collectives(layout: Layout, tokens: int, row_bytes: int, top_k: int) -> list[Collective]:
     """One layer's collectives, attention included, when each data-parallel group decodes `tokens` sequences.
 
-    A test checks these counts against the engine's.
+    A test checks these counts against the engine's, but for the rows in peer memory, which assume uniform routing.
     """
-    tp, dp, ranks = layout.tp, layout.dp, layout.ranks
-    found = [Collective(tp, 2 * tokens * row_bytes * (tp - 1) / tp)] * 2 if tp > 1 else []
-    rows = {None: 0, "allgather": (dp - 1) * tokens, "alltoall": (ranks - 1) * math.ceil(tokens / tp)}[layout.exchange]
-    if rows:
+    tp, members, hosts = layout.tp, layout.ranks_per_host, layout.ranks // layout.ranks_per_host
+    gathered = tokens * row_bytes * (tp - 1) / tp
+    after_experts = gathered if layout.travels and tokens % tp == 0 else 2 * gathered
+    found = [Collective(WITHIN_HOST, 2 * gathered), Collective(WITHIN_HOST, after_experts)]
+    if layout.travels:
+        share = math.ceil(tokens / tp)
         routes = 8 * top_k + 4  # Bytes of a token's expert slots, their weights, and its adapter slot.
-        found += [Collective(ranks, rows * (row_bytes + routes)), Collective(ranks, rows * row_bytes)]
-    return found
+        record = 16 * math.ceil((row_bytes + routes) / 16)
+        found += [Collective(BETWEEN_HOSTS, (hosts - 1) * share * size) for size in (record, row_bytes)]
+        routed = row_bytes * (1 - (1 - 1 / layout.ranks) ** top_k)  # A rank gets a row if it has one of its experts.
+        sizes = (routed + routes, routed) if layout.peer_memory else (record, row_bytes)
+        found += [Collective(WITHIN_HOST, (members - 1) * hosts * share * size) for size in sizes]
+    return [collective for collective in found if collective.sent_bytes > 0]
+
+
+def bytes_between_hosts(collectives: list[Collective]) -> float:
+    return sum(collective.sent_bytes for collective in collectives if collective.link is BETWEEN_HOSTS)
 
 
 def project(layout: Layout, bandwidth: float, layer_overhead: float) -> str:
@@ -62,14 +76,11 @@ def project(layout: Layout, bandwidth: float, layer_overhead: float) -> str:
     experts = EXPERTS * (1 - (1 - TOP_K / EXPERTS) ** sequences) * 3 * HIDDEN * WIDTH / layout.ranks
     reads = 2 * (LAYERS * (attention + EXPERTS * HIDDEN + experts) + VOCABULARY * HIDDEN / layout.tp)
     layer = layer_collectives(layout, tokens, 2 * HIDDEN, TOP_K)
-    logits = [Collective(layout.tp, 4 * tokens * VOCABULARY * (layout.tp - 1) / layout.tp)] if layout.tp > 1 else []
-    talking = 0.0
-    for collective in layer * LAYERS + logits:
-        link = WITHIN_HOST if collective.span <= GPUS_PER_HOST else BETWEEN_HOSTS
-        talking += link.latency + collective.sent_bytes / link.rate
+    sampling = [Collective(WITHIN_HOST, 32 * tokens * (layout.tp - 1))] if layout.tp > 1 else []
+    talking = sum(each.link.latency + each.sent_bytes / each.link.rate for each in layer * LAYERS + sampling)
     step = reads / bandwidth + LAYERS * layer_overhead + talking
     cells = [layout.ranks, f"TP {layout.tp} x DP {layout.dp} + EP", len(layer)]
-    cells += [f"{sum(each.sent_bytes for each in layer) / 1e6:.1f} MB", f"{step * 1e3:.0f} ms", f"{talking / step:.0%}"]
+    cells += [f"{bytes_between_hosts(layer) / 1e6:.2f} MB", f"{step * 1e3:.0f} ms", f"{talking / step:.0%}"]
     return "| " + " | ".join(map(str, [*cells, f"{round(sequences / step, -2):,.0f}"])) + " |"
 
 
@@ -79,10 +90,12 @@ def main() -> None:
     decode = json.loads(parser.parse_args().figures.read_text())["raw"]["decode"]
     run = next(run for run in decode["runs"] if run["batch_size"] == 64)
     overhead = run["step_seconds"] * (1 - run["of_floor"]) / 48  # What a layer of Qwen3-30B-A3B takes above its floor.
-    print("| GPUs | Layout | Collectives a layer | A rank sends a layer | Step | In collectives | Tokens/s |")
+    print(
+        "| GPUs | Layout | Collectives a layer | A rank sends other hosts, a layer | Step | In collectives | Tokens/s |"
+    )
     print("|---|---|---|---|---|---|---|")
     for gpus in (8, 16, 32, 64):
-        print(project(Layout(4, gpus // 4, "allgather"), decode["copy_bytes_per_second"], overhead))
+        print(project(Layout(4, gpus // 4), decode["copy_bytes_per_second"], overhead))
 
 
 if __name__ == "__main__":

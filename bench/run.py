@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import head_drafts
+import shared_gpu
 from provenance import ROOT, first_gpu, source_commit
 from rollout import measure_rollout
 from serving import Workload, measure_serving, require_even_routing
@@ -133,6 +134,9 @@ class Bench:
         run = self.balancing(mix_placement=False)
         return float(run["measured_fall"] / run["predicted_fall"])
 
+    def four_ranks(self, row: str) -> float:
+        return shared_gpu.share_of_one_rank(self.once("four ranks on one GPU", shared_gpu.measure_under_mps), row)
+
     def _of_base(self, run: Figures) -> float:
         return float(run["tokens_per_second"] / self.decode(run["batch_size"])["tokens_per_second"])
 
@@ -190,6 +194,7 @@ ROWS: dict[str, Callable[[Bench], float]] = {
         bench.balancing(mix)["longest_move_step_of_usual"] for mix in (False, True)
     ),
     "colocated_push_gb_per_s": Bench.colocated_push,
+    **{row: functools.partial(Bench.four_ranks, row=row) for row in shared_gpu.ROWS},
     "rollout_tokens_per_s": lambda bench: bench.rollout()["tokens_per_second"],
     "rollout_gpu_idle": lambda bench: bench.rollout()["gpu_idle_share"],
 }
@@ -277,9 +282,9 @@ def main() -> int:
         arguments.output.write_text(json.dumps(report, indent=2) + "\n")  # An interrupted run keeps its rows.
 
     for row, ratio in ratios.items():
-        print(f"{row:32}{ratio:.4g}" if ratio < 1000 else f"{row:32}{ratio:,.0f}")
+        print(f"{row:36}{ratio:.4g}" if ratio < 1000 else f"{row:36}{ratio:,.0f}")
     for row, reason in failed.items():
-        print(f"{row:32}FAILED: {reason}")
+        print(f"{row:36}FAILED: {reason}")
     return 1 if failed else 0
 
 

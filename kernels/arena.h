@@ -18,18 +18,23 @@ class Arena {
     bytes_ += RoundUp(view.bytes(), kAlignment);
   }
 
+  int64_t bytes() const { return bytes_; }
+
   Status Allocate(Device& device, MemoryTag tag) { return Place(device.Allocate(bytes_ + kAlignment, tag)); }
   Status AllocateHost(Device& device) { return Place(device.AllocateHost(bytes_ + kAlignment)); }
-
- private:
-  Status Place(StatusOr<Buffer> memory) {
-    ASSIGN_OR_RETURN(memory_, std::move(memory));
-    auto* next = static_cast<char*>(memory_.get());
+  // Uses bytes() of aligned memory that someone else owns.
+  void PlaceAt(char* next) {
     for (View* view : views_) {
       view->data = next;
       next += RoundUp(view->bytes(), kAlignment);
     }
     views_.clear();
+  }
+
+ private:
+  Status Place(StatusOr<Buffer> memory) {
+    ASSIGN_OR_RETURN(memory_, std::move(memory));
+    PlaceAt(static_cast<char*>(memory_.get()));
     return OkStatus();
   }
 

@@ -20,6 +20,8 @@
 
 namespace moiety {
 
+struct CombineArgs;     // kernels/exchange_args.h
+struct DispatchArgs;    // kernels/exchange_args.h
 struct DraftArgs;       // kernels/draft_args.h
 struct RecurrenceArgs;  // kernels/recurrent_args.h
 struct ShardArgs;       // kernels/shard_sampling.h
@@ -66,11 +68,10 @@ class Backend {
   virtual void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) = 0;
   virtual void Draft(const DraftArgs& args) = 0;
 
-  virtual void Pack(const PackArgs& args) = 0;
+  virtual void Dispatch(const DispatchArgs& args) = 0;
+  virtual void Combine(const CombineArgs& args) = 0;
   // out[r] = from[rows[r]], or zeros where rows[r] < 0. Any type of 2 or 4 bytes.
   virtual void GatherRows(View from, const int32_t* rows, View out) = 0;
-  // out[r] = the sum, in order, of from[rows[r, j]] where rows[r, j] >= 0. `rows` is dense I32 [out.rows, n].
-  virtual void SumRows(View from, View rows, View out) = 0;
   // `from` is several matrices of the shape of `out`, stacked, and `out` becomes their sum, taken in order. Both are
   // dense, and either both or neither are F32.
   virtual void SumSlices(View from, View out) = 0;

@@ -13,6 +13,7 @@
 namespace moiety {
 
 // What an allocation holds. Device::Sleep can release kWeights, which includes the adapter slots, and kKvCache.
+// Buffers that hold nothing between steps count as kKvCache, and the kernels' scratch memory sleeps with it.
 enum class MemoryTag { kWeights, kKvCache, kScratch };
 
 // Owns an allocation. It must not outlive its device.
@@ -21,6 +22,7 @@ using Buffer = std::shared_ptr<void>;
 struct MemoryInfo {
   int64_t free_bytes = 0;
   int64_t total_bytes = 0;
+  int64_t allocated_bytes = 0;  // By Device::Allocate, asleep or not, and for the scratch memory of GPU kernels.
 };
 
 // Device memory that another process owns, mapped through CUDA IPC. Only Device::Transfer may read it.

@@ -1,5 +1,4 @@
-// Arguments of an MoE layer's operations: Backend::Route chooses each token's experts, Pack groups tokens by the rank
-// that holds those experts, and Experts runs the experts' MLPs.
+// Arguments of an MoE layer's operations: Backend::Route chooses each token's experts, and Experts runs their MLPs.
 //
 // A route is one pair of a token and an expert that it chose. A logical id is an expert's number in the checkpoint. An
 // expert slot is a place for one expert's weights on some rank; a replicated expert has several.
@@ -87,25 +86,11 @@ struct ExpertsArgs {
   // and row_slots by row of x.
   LoraArgs gate_up_lora;
   LoraArgs down_lora;
-  View out;                 // [rows, hidden]
-  bool accumulate = false;  // Adds to `out`, for a second call with experts in another weight format.
-};
-
-// Fills the send buffers of an all-to-all dispatch. Each row is copied once for every rank that holds one of its
-// experts, and the rows keep their order. Rank p's rows start at p * capacity in the packed outputs. Unused packed rows
-// get -1 for their expert slots and their adapter slot.
-struct PackArgs {
-  View x;  // [rows, hidden], rows <= capacity. There may be no rows.
-  Routes routes;
-  const int32_t* adapters = nullptr;  // Device: [rows].
-  int ranks = 0;
-  int slots_per_rank = 0;
-  int capacity = 0;
-  View packed_x;                       // Out: dense [ranks * capacity, hidden].
-  Routes packed_routes;                // Out: [ranks * capacity, k], a row's routes unchanged.
-  int32_t* packed_adapters = nullptr;  // Out: [ranks * capacity].
-  int32_t* counts = nullptr;           // Out: [ranks], how many rows go to each.
-  View places;                         // Out: dense I32 [rows, ranks], each row's packed row for each rank, or -1.
+  View out;                  // [rows, hidden]
+  bool accumulate = false;   // Adds to `out`, for a second call with experts in another weight format.
+  bool routed_only = false;  // Rows of `out` with no route here need not be written.
+  // `out` is [rows * k, hidden], and gets each route's weighted result in a row of its own instead of their sum.
+  bool each_route = false;
 };
 
 }  // namespace moiety

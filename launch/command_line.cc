@@ -110,7 +110,7 @@ void AddParallelFlags(CLI::App& app, EngineOptions& engine) {
            1, 1 << 15);
   app.add_flag("--enable-expert-parallel", engine.enable_expert_parallel, "Spread whole experts over all ranks");
   AddChoice(app, "--expert-exchange", engine.expert_exchange, {"auto", "allgather", "alltoall"},
-            "How tokens reach their experts");
+            "alltoall sends tokens to experts even with one group; allgather never uses peer memory");
   app.add_flag("--disable-custom-all-reduce", engine.disable_custom_all_reduce, "Use NCCL alone, and no peer memory");
   app.add_option("--rank-timeout", engine.rank_timeout, "A rank silent for this long ends the job (60)")
       ->check(Between(0.1, 1e6))

@@ -42,7 +42,9 @@ StatusOr<Json> DescribeRanks(Executor& executor) {
                      {"kv_cache_bytes", report.kv_cache_bytes},
                      {"graph_steps", report.graph_steps},
                      {"collectives", report.collectives},
+                     {"allocated_bytes", report.allocated_bytes},
                      {"sent_bytes", report.sent_bytes},
+                     {"sent_bytes_between_hosts", report.sent_bytes_between_hosts},
                      {"adapter_bytes", adapter_bytes[rank]}});
   }
   return ranks;

@@ -19,7 +19,6 @@ class LoneCommunicator final : public Communicator {
   int size() const override { return 1; }
   void Sum(View /*values*/) override {}
   void AllGather(std::span<const View> /*all*/) override {}
-  void ReduceScatter(View all, View out) override { device_.Copy(all, out); }
   void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
     for (size_t i = 0; i < sends.size(); ++i) device_.Copy(sends[i].data, receives[i].data);
   }
@@ -44,42 +43,24 @@ class OrderedCommunicator final : public Communicator {
   void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
     inner_->Exchange(sends, receives);
   }
+  void StartExchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    inner_->StartExchange(sends, receives);
+  }
+  void FinishExchange() override { inner_->FinishExchange(); }
 
   void Sum(View values) override {
-    ForEachBlock(values, [&](int64_t /*offset*/, View block, View terms) {
+    const int64_t most = kBlockBytes / SizeOf(values.dtype);
+    for (int64_t offset = 0; offset < values.elements(); offset += most) {
+      const int64_t count = std::min(most, values.elements() - offset);
+      const View block = values.Shaped(1, values.elements()).Cols(offset, count).Shaped(1, count);
+      const View terms = View::Dense(terms_.get(), values.dtype, size(), count);
       backend_.device().Copy(block, terms.Rows(rank(), 1));
       inner_->AllGather({&terms, 1});
-    });
-  }
-
-  void ReduceScatter(View all, View out) override {
-    const View slices = all.Shaped(size(), out.elements());
-    ForEachBlock(out, [&](int64_t offset, View block, View terms) {
-      std::vector<Message> sends;
-      std::vector<Message> receives;
-      for (int peer = 0; peer < size(); ++peer) {
-        sends.push_back({peer, slices.Rows(peer, 1).Cols(offset, block.cols)});
-        receives.push_back({peer, terms.Rows(peer, 1)});
-      }
-      inner_->Exchange(sends, receives);
-    });
-  }
-
- private:
-  // Computes `out` block by block. `fetch(offset, block, terms)` must fill `terms`, [ranks, block's size], with every
-  // rank's term of the block.
-  template <typename Fetch>
-  void ForEachBlock(View out, Fetch fetch) {
-    const int64_t most = kBlockBytes / SizeOf(out.dtype);
-    for (int64_t offset = 0; offset < out.elements(); offset += most) {
-      const int64_t count = std::min(most, out.elements() - offset);
-      const View block = out.Shaped(1, out.elements()).Cols(offset, count).Shaped(1, count);
-      const View terms = View::Dense(terms_.get(), out.dtype, size(), count);
-      fetch(offset, block, terms);
       backend_.SumSlices(terms, block);
     }
   }
 
+ private:
   std::unique_ptr<Communicator> inner_;
   Backend& backend_;
   Buffer terms_;
@@ -94,18 +75,6 @@ StatusOr<std::unique_ptr<Communicator>> Connect(World& world, [[maybe_unused]] D
 }
 
 }  // namespace
-
-void Communicator::AllToAll(std::span<const View> sends, std::span<const View> receives) {
-  const auto slices = [this](std::span<const View> views) {
-    std::vector<Message> messages;
-    for (int peer = 0; peer < size(); ++peer) {
-      for (const View& view : views)
-        messages.push_back({peer, view.Rows(view.rows / size() * peer, view.rows / size())});
-    }
-    return messages;
-  };
-  Exchange(slices(sends), slices(receives));
-}
 
 StatusOr<std::unique_ptr<Communicator>> MakeCommunicator(World& world, Backend& backend, int color,
                                                          const CommunicatorOptions& options) {

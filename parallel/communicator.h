@@ -31,13 +31,15 @@ class Communicator : public Reducer {
   // Each view of `all` has size() equal slices, in rank order. The caller fills in this rank's slice, and the call
   // fills in the others.
   virtual void AllGather(std::span<const View> all) = 0;
-  // out = the sum over ranks of slice rank() of `all`.
-  virtual void ReduceScatter(View all, View out) = 0;
-  // Slice p of each of `sends` becomes slice rank() of the matching one of rank p's `receives`.
-  virtual void AllToAll(std::span<const View> sends, std::span<const View> receives);
   // Point-to-point messages. The nth send from one rank to another matches that rank's nth receive from it, and must
   // have the same size. Ranks with nothing to send or receive need not make the call.
   virtual void Exchange(std::span<const Message> sends, std::span<const Message> receives) = 0;
+  // Exchange in two halves. Work that is queued between them may run while the messages travel, and must not touch
+  // their memory or use this communicator.
+  virtual void StartExchange(std::span<const Message> sends, std::span<const Message> receives) {
+    Exchange(sends, receives);
+  }
+  virtual void FinishExchange() {}
 };
 
 struct CommunicatorOptions {

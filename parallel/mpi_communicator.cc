@@ -39,13 +39,6 @@ class MpiCommunicator final : public Communicator {
     Finish();
   }
 
-  void ReduceScatter(View all, View out) override {
-    if (out.elements() == 0) return;
-    MOIETY_CHECK(out.dtype == DType::kF32 && all.elements() == out.elements() * size_);
-    MPI_Ireduce_scatter_block(all.data, out.data, Count(out.elements()), MPI_FLOAT, MPI_SUM, comm_, NewRequest());
-    Finish();
-  }
-
   void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
     for (const auto& [peer, data] : receives)
       MPI_Irecv(data.data, Count(data.bytes()), MPI_BYTE, peer, 0, comm_, NewRequest());

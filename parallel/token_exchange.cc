@@ -1,201 +1,122 @@
 #include "parallel/token_exchange.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
-
-#include "parallel/wait.h"
 
 namespace moiety {
-namespace {
 
-std::array<View, 4> ViewsOf(const Tokens& tokens) {
-  return {tokens.x, tokens.routes.slots, tokens.routes.weights, tokens.adapters};
-}
-
-}  // namespace
-
-StatusOr<std::unique_ptr<TokenExchange>> TokenExchange::Create(const ExchangeOptions& options, const Topology& topology,
-                                                               const Communicators& communicators, World& world,
-                                                               Backend& backend) {
-  std::unique_ptr<TokenExchange> exchange(new TokenExchange(options, topology, communicators, world, backend));
-  RETURN_IF_ERROR(exchange->Allocate());
-  return exchange;
-}
-
-TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology,
-                             const Communicators& communicators, World& world, Backend& backend)
-    : options_(options), topology_(topology), communicators_(communicators), world_(world), backend_(backend) {
-  options_.ordered &= topology.ep_size() > 1;
-}
-
-Status TokenExchange::Allocate() {
-  if (topology_.ep_size() == 1) return OkStatus();
-  Device& device = backend_.device();
-  const DType dtype = backend_.activation_dtype();
-  const int ranks = topology_.ranks();
-  const int64_t rows = options_.max_rows * (options_.ordered ? options_.routes_per_row : 1);
-  const int routes = options_.ordered ? 1 : options_.routes_per_row;
-
-  if (topology_.dp_size > 1 || options_.kind == ExchangeKind::kAllToAll) {
-    const int64_t places = ranks * CeilDiv(rows, topology_.tp_size);
-    for (Tokens* tokens : {&outgoing_, &incoming_}) {
-      device_memory_.Plan(tokens->x, dtype, places, options_.hidden);
-      device_memory_.Plan(tokens->routes.slots, DType::kI32, places, routes);
-      device_memory_.Plan(tokens->routes.weights, DType::kF32, places, routes);
-      device_memory_.Plan(tokens->adapters, DType::kI32, places, 1);
-    }
-    device_memory_.Plan(results_, dtype, places, options_.hidden);
-    device_memory_.Plan(places_, DType::kI32, places, 1);
-    device_memory_.Plan(counts_, DType::kI32, ranks, ranks);
-    host_memory_.Plan(host_counts_, DType::kI32, ranks, ranks);
-    RETURN_IF_ERROR(host_memory_.AllocateHost(device));
-    counted_ = device.NewEvent();
+TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& topology)
+    : options_(options), topology_(topology), plan_(options, topology) {
+  if (!plan_.travels()) return;
+  const int members = options.ranks_per_host;
+  const int host = topology.rank / members;
+  const int member = topology.rank % members;
+  const int host_slots = members * options.slots_per_rank;
+  if (plan_.hosts() > 1) {
+    const HopShape shape{.first_rank = member,
+                         .rank_step = members,
+                         .member = host,
+                         .holders = {.count = plan_.hosts(), .slots_each = host_slots},
+                         .max_rows = plan_.hosts() * plan_.rank_rows(),
+                         .feeds_experts = members == 1};
+    between_hosts_ = MakeMessageHop(shape, options, links_, private_memory_);
   }
-  if (options_.ordered) {
-    for (View* view : {&singles_.x, &single_results_}) device_memory_.Plan(*view, dtype, rows, options_.hidden);
-    for (View* view : {&singles_.adapters, &single_owners_, &single_rows_})
-      device_memory_.Plan(*view, DType::kI32, rows, 1);
+  if (members > 1) {
+    const HopShape shape{
+        .first_rank = host * members,
+        .member = member,
+        .holders = {.count = members, .first_slot = host * host_slots, .slots_each = options.slots_per_rank},
+        .max_rows = plan_.chunk_rows(),
+        .feeds_experts = true};
+    within_host_ = options.peer_memory ? MakePeerHop(shape, options, links_, shared_memory_)
+                                       : MakeMessageHop(shape, options, links_, private_memory_);
   }
-  RETURN_IF_ERROR(device_memory_.Allocate(device, MemoryTag::kScratch));
-  if (!options_.ordered) return OkStatus();
-
-  std::vector<int32_t> numbers(rows);
-  const View host = View::Dense(numbers.data(), DType::kI32, rows, 1);
-  for (int32_t i = 0; i < rows; ++i) numbers[i] = i;
-  RETURN_IF_ERROR(device.Transfer(host, single_rows_));
-  for (int32_t& number : numbers) number /= options_.routes_per_row;
-  return device.Transfer(host, single_owners_);
 }
 
-void TokenExchange::Run(const ExchangeStep& step, const Tokens& tokens, Apply apply, View partial, View out) {
-  if (!options_.ordered) {
-    Deliver(step, tokens, apply, out);
-    if (partial) backend_.Add(partial, out);
-    communicators_.tensor->Sum(out);
+Status TokenExchange::Allocate(const ExchangeLinks& links) {
+  links_ = links;
+  if (shared_bytes() > 0) shared_memory_.PlaceAt(links.peers->data(topology_.rank % options_.ranks_per_host));
+  return private_bytes() > 0 ? private_memory_.Allocate(links.backend->device(), MemoryTag::kKvCache) : OkStatus();
+}
+
+ExchangeHandle TokenExchange::Dispatch(const ExchangeStep& step, const Tokens& tokens) {
+  if (!plan_.travels()) return {tokens};
+  ExchangeHandle handle{tokens, plan_.Cut(step)};
+  MOIETY_CHECK(tokens.rows() <= handle.chunks.shares[topology_.rank] * topology_.tp_size,
+               "a group has more tokens than the other ranks expect");
+  if (handle.chunks.count > 0) Send(handle, 0);
+  return handle;
+}
+
+void TokenExchange::Combine(const ExchangeHandle& handle, RunExperts run_experts, View partial, View out) {
+  if (!plan_.travels()) {
+    run_experts({handle.tokens, out});
+    if (partial) links_.backend->Add(partial, out);
+    links_.tensor->Sum(out);
     return;
   }
-  // Each route becomes a row of its own. Exactly one rank computes that row and the others contribute zeros, so the
-  // sums over ranks are exact, and only SumRows rounds.
-  const int routes = options_.routes_per_row;
-  const int64_t rows = tokens.x.rows * routes;
-  const Tokens singles = {singles_.x.Rows(0, rows),
-                          {tokens.routes.slots.Shaped(rows, 1), tokens.routes.weights.Shaped(rows, 1)},
-                          singles_.adapters.Rows(0, rows)};
-  const View results = single_results_.Rows(0, rows);
-  backend_.GatherRows(tokens.x, single_owners_.as<int32_t>(), singles.x);
-  backend_.GatherRows(tokens.adapters, single_owners_.as<int32_t>(), singles.adapters);
-  Deliver({step.most_rows * routes, step.fixed_capacity}, singles, apply, results);
-  communicators_.tensor->Sum(results);
-  backend_.SumRows(results, single_rows_.Shaped(out.rows, routes), out);
-  if (partial) {
-    communicators_.tensor->Sum(partial);
-    backend_.Add(partial, out);
+  for (int64_t chunk = 0; chunk < handle.chunks.count; ++chunk) {
+    if (chunk > 0) Send(handle, chunk);
+    const Range own = OwnRows(handle, chunk);
+    Finish(run_experts, out.Rows(own.begin, own.size));
   }
+  JoinShares(handle.chunks.shares[topology_.rank], partial, out);
 }
 
-// Under kAuto, chooses whichever kind sends fewer rows for each token of a data-parallel group, assuming uniform
-// routing. `visits` is the chance that a row goes to a given rank.
-bool TokenExchange::UsesAllToAll(bool fixed_capacity) const {
-  if (options_.kind != ExchangeKind::kAuto) return options_.kind == ExchangeKind::kAllToAll;
-  const double ranks = topology_.ranks();
-  const int routes = options_.routes_per_row;
-  const double visits = options_.ordered ? 1 / ranks : 1 - std::pow(1 - 1 / ranks, routes);
-  return (ranks - 1) * (fixed_capacity ? 1 : visits) / topology_.tp_size < topology_.dp_size - 1;
+Range TokenExchange::OwnRows(const ExchangeHandle& handle, int64_t chunk) const {
+  const Range rows = handle.chunks.RowsOf(topology_.rank, chunk);
+  const int64_t first = topology_.tp_rank() * handle.chunks.shares[topology_.rank] + rows.begin;
+  const int64_t begin = std::min(first, handle.tokens.rows());
+  return {begin, std::min(rows.size, handle.tokens.rows() - begin)};
 }
 
-void TokenExchange::Deliver(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
-  if (topology_.ep_size() > 1 && UsesAllToAll(step.fixed_capacity)) {
-    ByAllToAll(step, tokens, apply, out);
-  } else if (topology_.ep_size() > 1 && topology_.dp_size > 1) {
-    ByAllGather(step, tokens, apply, out);
+void TokenExchange::Send(const ExchangeHandle& handle, int64_t chunk) {
+  const int members = options_.ranks_per_host;
+  std::vector<int64_t> host_rows;
+  member_rows_.assign(members, 0);
+  for (int rank = 0; rank < topology_.ranks(); ++rank) {
+    const int64_t rows = handle.chunks.RowsOf(rank, chunk).size;
+    member_rows_[rank % members] += rows;
+    if (rank % members == topology_.rank % members) host_rows.push_back(rows);
+  }
+  const Range own = OwnRows(handle, chunk);
+  const Tokens mine = handle.tokens.Rows(own.begin, own.size);
+  if (between_hosts_) {
+    between_hosts_->Send(host_rows, mine);
   } else {
-    apply(tokens, out);  // No token needs to move: every rank that holds one of its experts already has it.
+    within_host_->Send(member_rows_, mine);
   }
 }
 
-void TokenExchange::Pack(const Tokens& tokens, int ranks, int64_t capacity, const Tokens& packed) {
-  backend_.Pack({.x = tokens.x,
-                 .routes = tokens.routes,
-                 .adapters = tokens.adapters.as<int32_t>(),
-                 .ranks = ranks,
-                 .slots_per_rank = options_.slots_per_rank * (topology_.ranks() / ranks),
-                 .capacity = static_cast<int>(capacity),
-                 .packed_x = packed.x,
-                 .packed_routes = packed.routes,
-                 .packed_adapters = packed.adapters.as<int32_t>(),
-                 .counts = counts_.Rows(topology_.rank, 1).as<int32_t>(),
-                 .places = places_.Shaped(tokens.x.rows, ranks)});
+void TokenExchange::Finish(RunExperts run_experts, View out) {
+  const bool two_hops = between_hosts_ && within_host_;
+  ExchangeHop& first = between_hosts_ ? *between_hosts_ : *within_host_;
+  ExchangeHop& last = within_host_ ? *within_host_ : *between_hosts_;
+  if (two_hops) last.Send(member_rows_, first.Receive());
+  const Tokens arrived = last.Receive();
+  run_experts({arrived, last.results(), /*routed_only=*/true, options_.ordered});
+  if (two_hops) last.Return(first.results());
+  first.Return(out);
 }
 
-// Every data-parallel group gets all the tokens of all groups. A reduce-scatter then sums the results, and returns each
-// group's rows to it.
-void TokenExchange::ByAllGather(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
-  const int64_t capacity = step.most_rows;
-  const Tokens all = incoming_.Rows(0, capacity * topology_.dp_size);
-  // Packing for one destination copies the rows that are not padding, and marks the rest as unused.
-  Pack(tokens, 1, capacity, all.Rows(capacity * topology_.dp_rank(), capacity));
-  communicators_.data->AllGather(ViewsOf(all));
-  const View results = results_.Rows(0, all.x.rows);
-  apply(all, results);
-  if (out.rows == capacity && !options_.padding_anywhere) {
-    communicators_.data->ReduceScatter(results, out);
+// Each tensor-parallel rank has the results for its own share of the rows of `out`, and needs all of them.
+void TokenExchange::JoinShares(int64_t share, View partial, View out) const {
+  Backend& backend = *links_.backend;
+  // Which rank has a row depends on the batch. So an ordered sum must not mix the results with the terms of `partial`.
+  const bool one_sum = partial && !options_.ordered && topology_.tp_size > 1;
+  if (!one_sum && share * topology_.tp_size == out.rows) {
+    links_.tensor->AllGather({&out, 1});
   } else {
-    communicators_.data->ReduceScatter(results, outgoing_.x.Rows(0, capacity));
-    backend_.GatherRows(outgoing_.x, places_.as<int32_t>(), out);
+    const int64_t begin = std::min(topology_.tp_rank() * share, out.rows);
+    const int64_t end = std::min(begin + share, out.rows);
+    backend.device().Zero(out.Rows(0, begin));
+    backend.device().Zero(out.Rows(end, out.rows - end));
+    if (one_sum) backend.Add(partial, out);
+    links_.tensor->Sum(out);
   }
-}
-
-// The tensor-parallel ranks of a group divide its tokens among them. Each sends its own tokens, once to every rank that
-// holds one of their experts.
-void TokenExchange::ByAllToAll(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out) {
-  const int ranks = topology_.ranks();
-  const int64_t capacity = CeilDiv(step.most_rows, topology_.tp_size);
-  const Range mine = topology_.ShareUnevenly(tokens.x.rows);
-  const Tokens packed = outgoing_.Rows(0, ranks * capacity);
-  Pack(tokens.Rows(mine.begin, mine.size), ranks, capacity, packed);
-  if (step.fixed_capacity) {
-    const Tokens received = incoming_.Rows(0, packed.x.rows);
-    const View results = results_.Rows(0, packed.x.rows);
-    communicators_.all->AllToAll(ViewsOf(packed), ViewsOf(received));
-    apply(received, results);
-    communicators_.all->AllToAll({&results, 1}, {&packed.x, 1});
-  } else {
-    ExchangeCounted(packed, apply);
+  if (partial && !one_sum) {
+    links_.tensor->Sum(partial);
+    backend.Add(partial, out);
   }
-  if (topology_.tp_size > 1) backend_.device().Zero(out);
-  backend_.SumRows(packed.x, places_.Shaped(mine.size, ranks), out.Rows(mine.begin, mine.size));
-}
-
-void TokenExchange::ExchangeCounted(const Tokens& packed, Apply apply) {
-  const int ranks = topology_.ranks();
-  const int me = topology_.rank;
-  const int64_t capacity = packed.x.rows / ranks;
-  communicators_.all->AllGather({&counts_, 1});
-  backend_.device().Copy(counts_, host_counts_);
-  counted_->Record();
-  Await(*counted_, world_);
-  const auto count = [&](int from, int to) { return host_counts_.as<int32_t>()[from * ranks + to]; };
-
-  std::vector<Message> sends;
-  std::vector<Message> receives;
-  std::vector<Message> answers;
-  std::vector<Message> returns;
-  int64_t received = 0;
-  for (int peer = 0; peer < ranks; ++peer) {
-    if (const int64_t rows = count(me, peer); rows > 0) {
-      for (const View& view : ViewsOf(packed.Rows(peer * capacity, rows))) sends.push_back({peer, view});
-      returns.push_back({peer, packed.x.Rows(peer * capacity, rows)});
-    }
-    if (const int64_t rows = count(peer, me); rows > 0) {
-      for (const View& view : ViewsOf(incoming_.Rows(received, rows))) receives.push_back({peer, view});
-      answers.push_back({peer, results_.Rows(received, rows)});
-      received += rows;
-    }
-  }
-  communicators_.all->Exchange(sends, receives);
-  apply(incoming_.Rows(0, received), results_.Rows(0, received));
-  communicators_.all->Exchange(answers, returns);
 }
 
 }  // namespace moiety

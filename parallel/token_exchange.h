@@ -1,5 +1,9 @@
 // The token exchange of an MoE layer under expert parallelism: it sends each token to the ranks that hold its experts,
 // and brings their results back. A route is one of a token's choices: an expert slot and its weight.
+//
+// A token takes up to two hops. The first goes to the rank with the same position on each other host, and the second
+// from there to the ranks of that host. Results come back the same way, and are added up after each hop. The host never
+// waits for the device, and a CUDA graph can replay any step.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -7,106 +11,65 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/arena.h"
-#include "kernels/backend.h"
-#include "parallel/communicator.h"
-#include "parallel/topology.h"
+#include "parallel/exchange_hop.h"
 
 namespace moiety {
 
-// A batch of tokens, one in each row, with everything that an expert needs to process them. Every view is dense.
-struct Tokens {
-  View x;  // The hidden states, [rows, hidden].
-  Routes routes;
-  View adapters;  // I32 [rows, 1]: each token's adapter slot, or -1 for none.
-
-  Tokens Rows(int64_t begin, int64_t count) const {
-    return {x.Rows(begin, count),
-            {routes.slots.Rows(begin, count), routes.weights.Rows(begin, count)},
-            adapters.Rows(begin, count)};
-  }
+// The tokens that Dispatch has started on their way.
+struct ExchangeHandle {
+  Tokens tokens;
+  ExchangeChunks chunks;
 };
 
-// The facts about a step that decide the sizes of messages. They must be the same on every rank.
-struct ExchangeStep {
-  int64_t most_rows = 0;  // The largest number of tokens in any data-parallel group.
-  // If true, an all-to-all sends buffers of the worst-case size, so that no size depends on the routes and a CUDA graph
-  // can replay it. Otherwise it first waits for the ranks' row counts, and sends only the rows in use.
-  bool fixed_capacity = false;
-};
-
-enum class ExchangeKind { kAuto, kAllGather, kAllToAll };
-
-struct ExchangeOptions {
-  ExchangeKind kind = ExchangeKind::kAuto;
-  int64_t max_rows = 0;  // The most tokens that a data-parallel group has in a step.
-  int64_t hidden = 0;
-  int routes_per_row = 0;
-  int slots_per_rank = 0;  // Expert slots.
-  // For --deterministic. The result of each route comes back on its own, and the token's own ranks add them in top-k
-  // order, so the output does not depend on which rank holds an expert.
-  bool ordered = false;
-  // Padding rows, which have no routes, may lie between real ones. Otherwise they all come last.
-  bool padding_anywhere = false;
-};
-
-// The three communicators that a rank belongs to.
-struct Communicators {
-  Communicator* all = nullptr;     // Every rank of the job.
-  Communicator* tensor = nullptr;  // The tensor-parallel ranks of this rank's data-parallel group.
-  Communicator* data = nullptr;    // One rank from each data-parallel group: those with this rank's tp_rank.
+// Work for this rank's experts. The fields mean what they do in ExpertsArgs.
+struct ExpertWork {
+  Tokens tokens;
+  View out;
+  bool routed_only = false;
+  bool each_route = false;
 };
 
 class TokenExchange {
  public:
-  // Runs this rank's experts. For each row of `tokens` it writes to `out` the weighted sum over the routes whose expert
-  // slot is on this rank, or zeros if there is none.
-  using Apply = absl::FunctionRef<void(const Tokens& tokens, View out)>;
+  using RunExperts = absl::FunctionRef<void(const ExpertWork& work)>;
 
-  static StatusOr<std::unique_ptr<TokenExchange>> Create(const ExchangeOptions& options, const Topology& topology,
-                                                         const Communicators& communicators, World& world,
-                                                         Backend& backend);
+  // Plans the buffers, and takes no memory yet.
+  TokenExchange(const ExchangeOptions& options, const Topology& topology);
+  TokenExchange(const TokenExchange&) = delete;
+  TokenExchange& operator=(const TokenExchange&) = delete;
 
-  // Collective. All ranks of a data-parallel group pass the same `tokens`, and all get the experts' output for them in
+  const ExchangePlan& plan() const { return plan_; }
+  // The memory that it needs of ExchangeLinks::peers, and besides that.
+  int64_t shared_bytes() const { return shared_memory_.bytes(); }
+  int64_t private_bytes() const { return private_memory_.bytes(); }
+  // The buffers hold nothing between steps, and sleep with the KV cache.
+  Status Allocate(const ExchangeLinks& links);
+
+  // Both calls are collective, and one Combine follows each Dispatch. Work that is queued between them runs while the
+  // tokens travel. All ranks of a data-parallel group pass the same `tokens`, which must be dense.
+  ExchangeHandle Dispatch(const ExchangeStep& step, const Tokens& tokens);
+  // Runs the experts on each chunk of tokens as it arrives, and gives all ranks of the group their tokens' results in
   // `out`. `partial` is optional: this rank's term of another tensor-parallel sum, such as a shared expert's output.
   // That sum is added to `out`, which saves it an all-reduce of its own.
-  void Run(const ExchangeStep& step, const Tokens& tokens, Apply apply, View partial, View out);
+  void Combine(const ExchangeHandle& handle, RunExperts run_experts, View partial, View out);
 
  private:
-  TokenExchange(const ExchangeOptions& options, const Topology& topology, const Communicators& communicators,
-                World& world, Backend& backend);
-  Status Allocate();
-
-  bool UsesAllToAll(bool fixed_capacity) const;
-  // These three leave this rank's term of the result in `out`, which Run then sums over the tensor-parallel ranks.
-  void Deliver(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
-  void ByAllGather(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
-  void ByAllToAll(const ExchangeStep& step, const Tokens& tokens, Apply apply, View out);
-  // The all-to-all that sends only the rows of `packed` that are in use. It overwrites them with their results.
-  void ExchangeCounted(const Tokens& packed, Apply apply);
-  void Pack(const Tokens& tokens, int ranks, int64_t capacity, const Tokens& packed);
+  // The rows of the group's tokens that this rank sends in a chunk, without padding.
+  Range OwnRows(const ExchangeHandle& handle, int64_t chunk) const;
+  void Send(const ExchangeHandle& handle, int64_t chunk);
+  // Takes the chunk that was sent last to its experts, and back into `out`.
+  void Finish(RunExperts run_experts, View out);
+  void JoinShares(int64_t share, View partial, View out) const;
 
   ExchangeOptions options_;
   Topology topology_;
-  Communicators communicators_;
-  World& world_;
-  Backend& backend_;
-
-  Arena device_memory_;
-  Tokens outgoing_;  // outgoing_.x also receives the results that come back.
-  Tokens incoming_;
-  View results_;
-  View places_;  // I32 [rows, destinations]: where Pack put each token, or -1 if it does not go there.
-  View counts_;  // I32 [from rank, to rank]: the rows to send.
-  Arena host_memory_;
-  View host_counts_;
-  std::unique_ptr<Event> counted_;
-
-  // Under ExchangeOptions::ordered, each route travels as a token of its own, called a single.
-  Tokens singles_;
-  View single_results_;
-  View single_owners_;  // I32: the token that single i belongs to, which is i / routes_per_row.
-  View single_rows_;    // I32: 0, 1, 2, ..., the row numbers for SumRows.
+  ExchangePlan plan_;
+  ExchangeLinks links_;
+  Arena shared_memory_;
+  Arena private_memory_;
+  std::unique_ptr<ExchangeHop> between_hosts_;  // Null with one host.
+  std::unique_ptr<ExchangeHop> within_host_;    // Null with one rank on each host.
+  std::vector<int64_t> member_rows_;            // What each rank of this host sends on that hop, in the current chunk.
 };
 
 }  // namespace moiety

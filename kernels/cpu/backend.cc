@@ -63,7 +63,8 @@ class CpuBackend : public Backend {
   void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) override {
     cpu::ScoreShard(context_.threads, args, shard);
   }
-  void Pack(const PackArgs& args) override { cpu::Pack(args); }
+  void Dispatch(const DispatchArgs& args) override { cpu::Dispatch(context_.threads, args); }
+  void Combine(const CombineArgs& args) override { cpu::Combine(context_.threads, args); }
 
   void SiluMul(View gate_up, const Activation& activation, View out) override {
     context_.threads.ForRows(out, [&](int64_t r) {
@@ -75,15 +76,6 @@ class CpuBackend : public Backend {
     context_.threads.ForRows(out, [&](int64_t r) {
       if (rows[r] < 0) return FillZeros(out.Rows(r, 1));
       device_->Copy(from.Rows(rows[r], 1), out.Rows(r, 1));
-    });
-  }
-
-  void SumRows(View from, View rows, View out) override {
-    context_.threads.ForRows(out, [&](int64_t r) {
-      std::fill_n(RowOf(out, r), out.cols, 0.0F);
-      for (const int32_t row : std::span(RowOf<int32_t>(rows, r), rows.cols)) {
-        if (row >= 0) AddScaled(RowOf(from, row), 1, out.cols, RowOf(out, r));
-      }
     });
   }
 

@@ -62,7 +62,10 @@ class HostDevice : public Device {
     const HostMemoryInfo host = HostMemory();
     MemoryInfo info{host.free_bytes, host.total_bytes};
     const std::lock_guard lock(mutex_);
-    for (const auto& [data, mapping] : mappings_) info.free_bytes -= UntouchedBytes(data, mapping.bytes);
+    for (const auto& [data, mapping] : mappings_) {
+      info.free_bytes -= UntouchedBytes(data, mapping.bytes);
+      info.allocated_bytes += mapping.bytes;
+    }
     info.free_bytes = std::max<int64_t>(info.free_bytes, 0);
     return info;
   }

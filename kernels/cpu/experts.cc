@@ -78,12 +78,13 @@ void RunRows(Context& context, const ExpertsArgs& args, Range rows) {
   const View results = ApplyExperts(context, args, args.x.Rows(rows.begin, rows.size), routes);
   std::vector<const float*> result_of(rows.size * k);
   for (int64_t i = 0; i < results.rows; ++i) result_of[routes[i].index] = RowOf(results, i);
-  context.threads.For(rows.size, 4 * k * results.cols, [&](int64_t r) {
-    float* out = RowOf(args.out, rows.begin + r);
-    const float* weights = RowOf(args.routes.weights, rows.begin + r);
+  const int64_t terms = args.each_route ? 1 : k;  // The routes that make up a row of the output.
+  const float* weights = RowOf(args.routes.weights, rows.begin);
+  context.threads.For(rows.size * k / terms, 4 * terms * results.cols, [&](int64_t r) {
+    float* out = RowOf(args.out, rows.begin * k / terms + r);
     if (!args.accumulate) std::fill_n(out, results.cols, 0.0F);
-    for (int64_t j = 0; j < k; ++j) {
-      if (result_of[r * k + j] != nullptr) AddScaled(result_of[r * k + j], weights[j], results.cols, out);
+    for (int64_t route = r * terms; route < (r + 1) * terms; ++route) {
+      if (result_of[route] != nullptr) AddScaled(result_of[route], weights[route], results.cols, out);
     }
   });
 }

@@ -49,7 +49,10 @@ void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceA
 
 // route.cc
 void Route(Context& context, const RouteArgs& args);
-void Pack(const PackArgs& args);
+
+// exchange.cc
+void Dispatch(const Threads& threads, const DispatchArgs& args);
+void Combine(const Threads& threads, const CombineArgs& args);
 
 // experts.cc
 void Experts(Context& context, const ExpertsArgs& args);

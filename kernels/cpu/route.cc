@@ -1,4 +1,4 @@
-// Backend::Route and Backend::Pack on the CPU. Rows choose their experts in parallel. One thread then maps the chosen
+// Backend::Route on the CPU. Rows choose their experts in parallel. One thread then maps the chosen
 // experts to expert slots and counts the loads. RouterRule, in kernels/expert_args.h, has the steps of the choice. An
 // expert's choice value, by which it is picked, is its score plus the router's bias.
 #include <algorithm>
@@ -109,30 +109,6 @@ void Route(Context& context, const RouteArgs& args) {
   });
   for (int64_t r = 0; r < args.chosen.rows; ++r) {
     if (!is_padding(r)) Place(args, r);
-  }
-}
-
-void Pack(const PackArgs& args) {
-  const Routes& packed = args.packed_routes;
-  const int64_t k = packed.slots.cols;
-  std::fill_n(args.counts, args.ranks, 0);
-  std::fill_n(packed.slots.as<int32_t>(), packed.slots.elements(), -1);
-  std::fill_n(args.packed_adapters, args.ranks * args.capacity, -1);
-  FillZeros(packed.weights);
-  for (int64_t r = 0; r < args.x.rows; ++r) {
-    const int32_t* slots = RowOf<int32_t>(args.routes.slots, r);
-    auto* places = RowOf<int32_t>(args.places, r);
-    std::fill_n(places, args.ranks, -1);
-    for (int64_t j = 0; j < k; ++j) {
-      const int rank = slots[j] / args.slots_per_rank;
-      if (slots[j] < 0 || places[rank] >= 0) continue;
-      const int32_t place = rank * args.capacity + args.counts[rank]++;
-      places[rank] = place;
-      std::copy_n(RowOf(args.x, r), args.x.cols, RowOf(args.packed_x, place));
-      std::copy_n(slots, k, RowOf<int32_t>(packed.slots, place));
-      std::copy_n(RowOf(args.routes.weights, r), k, RowOf(packed.weights, place));
-      args.packed_adapters[place] = args.adapters != nullptr ? args.adapters[r] : -1;
-    }
   }
 }
 

@@ -104,9 +104,9 @@ class CudaBackend final : public Backend {
   void SiluMul(View gate_up, const Activation& activation, View out) override {
     cuda::SiluMul(Bound(), gate_up, activation, out);
   }
-  void Pack(const PackArgs& args) override { cuda::Pack(Bound(), args); }
+  void Dispatch(const DispatchArgs& args) override { cuda::Dispatch(Bound(), args); }
+  void Combine(const CombineArgs& args) override { cuda::Combine(Bound(), args); }
   void GatherRows(View from, const int32_t* rows, View out) override { cuda::GatherRows(Bound(), from, rows, out); }
-  void SumRows(View from, View rows, View out) override { cuda::SumRows(Bound(), from, rows, out); }
   void SumSlices(View from, View out) override { cuda::SumSlices(Bound(), from, out); }
   void Add(View x, View out) override { cuda::Add(Bound(), x, out); }
   void Gate(View logits, View values) override { cuda::Gate(Bound(), logits, values); }

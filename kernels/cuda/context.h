@@ -49,6 +49,9 @@ class Context {
   // Records a failure unless `result` is cudaSuccess, and returns whether it is.
   bool Check(cudaError_t result, const char* what);
 
+  // The memory behind Scratch, for sleep. No queued work may use it while it is unmapped.
+  VirtualMemory& scratch_memory() const { return *scratch_; }
+
   // Lets `kernel` have `bytes` of dynamic shared memory, and clusters of up to 16 blocks. Cheap when repeated.
   void Allow(const void* kernel, int bytes);
 

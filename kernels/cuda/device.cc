@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 
@@ -89,7 +90,8 @@ class CudaDevice final : public Gpu {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     context_.Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for the free memory");
-    return {static_cast<int64_t>(free_bytes), static_cast<int64_t>(total_bytes)};
+    return {static_cast<int64_t>(free_bytes), static_cast<int64_t>(total_bytes),
+            allocated_bytes_ + context_.scratch_memory().mapped()};
   }
 
   StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) override {
@@ -99,12 +101,12 @@ class CudaDevice final : public Gpu {
     bytes = std::max<int64_t>(bytes, 1);
     if (tag != MemoryTag::kScratch) {
       ASSIGN_OR_RETURN(Buffer buffer, ArenaOf(tag).Allocate(bytes));
-      return FreedAfterQueue(std::move(buffer));
+      return FreedAfterQueue(std::move(buffer), bytes);
     }
     void* data = nullptr;
     const std::string what = absl::StrCat("allocating ", BytesText(bytes), " on the GPU");
     RETURN_IF_ERROR(CudaStatus(cudaMalloc(&data, bytes), what.c_str()));
-    Buffer buffer = FreedAfterQueue(Buffer(data, cudaFree));
+    Buffer buffer = FreedAfterQueue(Buffer(data, cudaFree), bytes);
     RETURN_IF_ERROR(transfers_.Zero(data, bytes));
     return buffer;
   }
@@ -162,11 +164,16 @@ class CudaDevice final : public Gpu {
 
   Status Sleep(MemoryTag tag, bool keep) override {
     RETURN_IF_ERROR(Synchronize());
+    if (tag == MemoryTag::kKvCache) {
+      scratch_bytes_ = std::max(scratch_bytes_, context_.scratch_memory().mapped());
+      context_.scratch_memory().Unmap();
+    }
     return ArenaOf(tag).Sleep(keep);
   }
 
   Status Wake(MemoryTag tag) override {
     RETURN_IF_ERROR(Synchronize());
+    if (tag == MemoryTag::kKvCache) RETURN_IF_ERROR(context_.scratch_memory().Grow(scratch_bytes_));
     return ArenaOf(tag).Wake();
   }
 
@@ -228,14 +235,17 @@ class CudaDevice final : public Gpu {
     return tag == MemoryTag::kWeights ? weights_ : kv_cache_;
   }
 
-  // Wraps `buffer` so that freeing it first waits for the queue, whose work may still use it.
-  Buffer FreedAfterQueue(Buffer buffer) {
+  // Wraps `buffer` so that freeing it first waits for the queue, whose work may still use it. Until then
+  // `device_bytes` count as allocated.
+  Buffer FreedAfterQueue(Buffer buffer, int64_t device_bytes = 0) {
+    allocated_bytes_ += device_bytes;
     void* data = buffer.get();
-    return {data, [this, buffer = std::move(buffer)](void* /*data*/) mutable {
+    return {data, [this, device_bytes, buffer = std::move(buffer)](void* /*data*/) mutable {
               context_.Bind();
               const std::lock_guard lock(capture_mutex_);
               cudaStreamSynchronize(context_.stream());
               buffer.reset();
+              allocated_bytes_ -= device_bytes;
             }};
   }
 
@@ -246,6 +256,8 @@ class CudaDevice final : public Gpu {
   Arena weights_;
   Arena kv_cache_;
   TwelveBitMemory twelve_bits_;
+  std::atomic<int64_t> allocated_bytes_ = 0;
+  int64_t scratch_bytes_ = 0;           // What the kernels' scratch memory had when it went to sleep with the KV cache.
   std::recursive_mutex capture_mutex_;  // Synchronising with a stream during a graph capture would abort the capture.
 };
 

@@ -1,5 +1,5 @@
-// The element-wise operations of Backend: SiluMul, Add, Gate, Scale, SumRows, SumSlices and FillRandom. Each thread
-// computes one chunk of eight output values, from the same columns of a few input rows.
+// The element-wise operations of Backend: SiluMul, Add, Gate, Scale, SumSlices and FillRandom. Each thread computes one
+// chunk of eight output values, from the same columns of a few input rows.
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -63,14 +63,6 @@ __global__ void ScaleKernel(float factor, Chunked out) {
   });
 }
 
-__global__ void SumRowsKernel(Chunked from, const int32_t* rows, int count, Chunked out) {
-  ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
-    for (int j = 0; j < count; ++j) {
-      if (const int source = rows[row * count + j]; source >= 0) Accumulate(from, source, col, values);
-    }
-  });
-}
-
 __global__ void SumSlicesKernel(Chunked from, Chunked out) {
   ForEachChunk(out, [&](int64_t row, int64_t col, Chunk& values) {
     for (int64_t source = row; source < from.rows(); source += out.rows()) Accumulate(from, source, col, values);
@@ -121,11 +113,6 @@ void Gate(Context& context, View logits, View values) {
 
 void Scale(Context& context, float factor, View values) {
   Launch(context, "scale", ScaleKernel, Over(values), factor, Chunked(values));
-}
-
-void SumRows(Context& context, View from, View rows, View out) {
-  Launch(context, "sum_rows", SumRowsKernel, Over(out), Chunked(from), rows.as<int32_t>(), static_cast<int>(rows.cols),
-         Chunked(out));
 }
 
 void SumSlices(Context& context, View from, View out) {

@@ -10,7 +10,9 @@
 
 namespace moiety {
 struct AttentionBatch;
+struct CombineArgs;
 struct CompressArgs;
+struct DispatchArgs;
 struct MixStreamsArgs;
 struct RotateHeadsArgs;
 struct ShardArgs;
@@ -33,11 +35,11 @@ void SiluMul(Context& context, View gate_up, const Activation& activation, View 
 void Add(Context& context, View x, View out);
 void Gate(Context& context, View logits, View values);
 void Scale(Context& context, float factor, View values);
-void SumRows(Context& context, View from, View rows, View out);
 void SumSlices(Context& context, View from, View out);
 void FillRandom(Context& context, const Fill& fill, View out);
 
-void Pack(Context& context, const PackArgs& args);
+void Dispatch(Context& context, const DispatchArgs& args);
+void Combine(Context& context, const CombineArgs& args);
 void GatherRows(Context& context, View from, const int32_t* rows, View out);
 void ScatterInts(Context& context, View updates, int32_t* to);
 void ResolveTokens(Context& context, View tokens, const int32_t* sequences, const int32_t* last_tokens);

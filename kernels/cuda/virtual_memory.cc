@@ -2,6 +2,7 @@
 #include "kernels/cuda/virtual_memory.h"
 
 #include <cuda.h>
+#include <unistd.h>
 
 #include "core/text.h"
 #include "core/view.h"
@@ -20,6 +21,8 @@ struct Driver {
   decltype(&cuMemMap) map = MOIETY_DRIVER_ENTRY(cuMemMap);
   decltype(&cuMemUnmap) unmap = MOIETY_DRIVER_ENTRY(cuMemUnmap);
   decltype(&cuMemSetAccess) set_access = MOIETY_DRIVER_ENTRY(cuMemSetAccess);
+  decltype(&cuMemExportToShareableHandle) to_descriptor = MOIETY_DRIVER_ENTRY(cuMemExportToShareableHandle);
+  decltype(&cuMemImportFromShareableHandle) from_descriptor = MOIETY_DRIVER_ENTRY(cuMemImportFromShareableHandle);
 };
 
 const Driver& TheDriver() {
@@ -33,6 +36,14 @@ Status DriverStatus(CUresult result, int64_t bytes) {
   TheDriver().error_string(result, &reason);
   return {result == CUDA_ERROR_OUT_OF_MEMORY ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
           absl::StrCat("allocating ", BytesText(bytes), " on the GPU: ", reason != nullptr ? reason : "unknown error")};
+}
+
+Status Create(int gpu, int64_t bytes, CUmemAllocationHandleType sharing, CUmemGenericAllocationHandle& handle) {
+  CUmemAllocationProp properties = {};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = sharing;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu};
+  return DriverStatus(TheDriver().create(&handle, bytes, &properties, 0), bytes);
 }
 
 CUdeviceptr Address(const char* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
@@ -61,34 +72,53 @@ VirtualMemory::~VirtualMemory() {
 Status VirtualMemory::Grow(int64_t bytes) {
   if (bytes <= mapped_) return OkStatus();
   if (bytes > reserved_) return DriverStatus(CUDA_ERROR_OUT_OF_MEMORY, bytes);
-  const Driver& driver = TheDriver();
-  const int64_t size = RoundUp(bytes - mapped_, kGranule);
-  const CUdeviceptr address = Address(data_ + mapped_);
-
-  CUmemAllocationProp properties = {};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu_};
+  const Range piece{mapped_, RoundUp(bytes - mapped_, kGranule)};
   CUmemGenericAllocationHandle handle = 0;
-  RETURN_IF_ERROR(DriverStatus(driver.create(&handle, size, &properties, 0), size));
-  const CUresult mapping = driver.map(address, size, 0, handle, 0);
-  driver.release(handle);  // The mapping keeps the memory alive.
-  RETURN_IF_ERROR(DriverStatus(mapping, size));
+  RETURN_IF_ERROR(Create(gpu_, piece.size, CU_MEM_HANDLE_TYPE_NONE, handle));
+  return Map(piece, handle);
+}
 
-  const CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  if (const CUresult result = driver.set_access(address, size, &access, 1); result != CUDA_SUCCESS) {
-    driver.unmap(address, size);
-    return DriverStatus(result, size);
+StatusOr<int> VirtualMemory::MapForSharing(Range piece) {
+  CUmemGenericAllocationHandle handle = 0;
+  RETURN_IF_ERROR(Create(gpu_, piece.size, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, handle));
+  int descriptor = -1;
+  const CUresult shared = TheDriver().to_descriptor(&descriptor, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+  Status status = Map(piece, handle);
+  status.Update(DriverStatus(shared, piece.size));
+  if (status.ok()) return descriptor;
+  if (shared == CUDA_SUCCESS) close(descriptor);
+  return status;
+}
+
+Status VirtualMemory::MapShared(Range piece, int descriptor) {
+  CUmemGenericAllocationHandle handle = 0;
+  void* const as_pointer = reinterpret_cast<void*>(intptr_t{descriptor});  // NOLINT(performance-no-int-to-ptr)
+  RETURN_IF_ERROR(DriverStatus(
+      TheDriver().from_descriptor(&handle, as_pointer, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR), piece.size));
+  return Map(piece, handle);
+}
+
+Status VirtualMemory::Map(Range piece, uint64_t handle) {
+  const Driver& driver = TheDriver();
+  const CUdeviceptr address = Address(data_ + piece.begin);
+  const CUresult mapping = driver.map(address, piece.size, 0, handle, 0);
+  driver.release(handle);  // The mapping keeps the memory alive.
+  RETURN_IF_ERROR(DriverStatus(mapping, piece.size));
+
+  const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, gpu_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  if (const CUresult result = driver.set_access(address, piece.size, &access, 1); result != CUDA_SUCCESS) {
+    driver.unmap(address, piece.size);
+    return DriverStatus(result, piece.size);
   }
-  pieces_.push_back(size);
-  mapped_ += size;
+  pieces_.push_back(piece);
+  mapped_ += piece.size;
   return OkStatus();
 }
 
 void VirtualMemory::Unmap() {
-  for (; !pieces_.empty(); pieces_.pop_back()) {
-    mapped_ -= pieces_.back();
-    TheDriver().unmap(Address(data_ + mapped_), pieces_.back());
-  }
+  for (const Range& piece : pieces_) TheDriver().unmap(Address(data_ + piece.begin), piece.size);
+  pieces_.clear();
+  mapped_ = 0;
 }
 
 }  // namespace moiety::cuda

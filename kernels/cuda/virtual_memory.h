@@ -2,11 +2,13 @@
 // memory grow, and weights sleep, without invalidating the pointers in CUDA graphs.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "core/status.h"
+#include "core/view.h"
 
 namespace moiety::cuda {
 
@@ -30,17 +32,25 @@ class VirtualMemory {
 
   // Maps uninitialised memory until at least the first `bytes` have some.
   Status Grow(int64_t bytes);
+  // For memory that processes share, in place of Grow. `piece` is whole granules that have no memory yet. The first
+  // maps uninitialised memory there, and returns a file descriptor for it, which the caller must close. The second maps
+  // the memory of such a descriptor, which may be on another GPU.
+  StatusOr<int> MapForSharing(Range piece);
+  Status MapShared(Range piece, int descriptor);
   // Releases all the memory and keeps the addresses. No queued work may still use it.
   void Unmap();
 
  private:
   VirtualMemory(int gpu, char* data, int64_t reserved) : gpu_(gpu), data_(data), reserved_(reserved) {}
 
+  // Takes over `handle`, the driver's name for some physical memory.
+  Status Map(Range piece, uint64_t handle);
+
   int gpu_;
   char* data_;
   int64_t reserved_;
-  int64_t mapped_ = 0;
-  std::vector<int64_t> pieces_;  // The size of each mapping, in order.
+  std::atomic<int64_t> mapped_ = 0;  // Any thread may read it.
+  std::vector<Range> pieces_;        // Those that are mapped.
 };
 
 }  // namespace moiety::cuda

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "parallel/communicator.h"
+#include "parallel/peer_memory.h"
 #include "parallel/world.h"
 
 namespace moiety {
@@ -17,5 +18,9 @@ StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(World& world, Devic
 // Returns `large` itself if the members cannot map each other's memory.
 std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
                                             const std::vector<int>& members);
+
+// MapPeerMemory, for at least two GPUs on each host.
+StatusOr<std::unique_ptr<PeerMemory>> MapGpuPeerMemory(World& world, Device& device, const std::vector<int>& members,
+                                                       int64_t bytes);
 
 }  // namespace moiety

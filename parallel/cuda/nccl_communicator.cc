@@ -34,6 +34,9 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override {
     error_poll_ = {};
     ncclCommDestroy(comm_);
+    if (side_stream_ == nullptr) return;
+    cudaEventDestroy(reached_);
+    cudaStreamDestroy(side_stream_);
   }
 
   int rank() const override { return rank_; }
@@ -53,29 +56,53 @@ class NcclCommunicator final : public Communicator {
     Check(ncclGroupEnd());
   }
 
-  void ReduceScatter(View all, View out) override {
-    if (out.elements() == 0) return;
-    Check(ncclReduceScatter(all.data, out.data, out.elements(), SumType(out), ncclSum, comm_, stream_));
+  void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    ExchangeOn(stream_, sends, receives);
   }
 
-  void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
+  void StartExchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    if (side_stream_ == nullptr) {
+      int highest = 0;
+      Check(cudaDeviceGetStreamPriorityRange(nullptr, &highest));
+      Check(cudaStreamCreateWithPriority(&side_stream_, cudaStreamNonBlocking, highest));
+      Check(cudaEventCreateWithFlags(&reached_, cudaEventDisableTiming));
+    }
+    Follow(side_stream_, stream_);
+    ExchangeOn(side_stream_, sends, receives);
+  }
+
+  void FinishExchange() override { Follow(stream_, side_stream_); }
+
+ private:
+  void ExchangeOn(cudaStream_t stream, std::span<const Message> sends, std::span<const Message> receives) {
     Check(ncclGroupStart());
     for (const auto& [peer, data] : sends) {
-      if (data.bytes() > 0) Check(ncclSend(data.data, data.bytes(), ncclUint8, peer, comm_, stream_));
+      if (data.bytes() > 0) Check(ncclSend(data.data, data.bytes(), ncclUint8, peer, comm_, stream));
     }
     for (const auto& [peer, data] : receives) {
-      if (data.bytes() > 0) Check(ncclRecv(data.data, data.bytes(), ncclUint8, peer, comm_, stream_));
+      if (data.bytes() > 0) Check(ncclRecv(data.data, data.bytes(), ncclUint8, peer, comm_, stream));
     }
     Check(ncclGroupEnd());
   }
 
- private:
+  // Makes `follower` wait for the work that is queued on `leader` so far.
+  void Follow(cudaStream_t follower, cudaStream_t leader) {
+    Check(cudaEventRecord(reached_, leader));
+    Check(cudaStreamWaitEvent(follower, reached_));
+  }
+
+  void Check(cudaError_t result) {
+    if (result != cudaSuccess)
+      world_.Abort(absl::StrCat("the device of rank ", world_.rank(), " failed: ", cudaGetErrorString(result)));
+  }
   void Check(ncclResult_t result) {
     if (result != ncclSuccess) world_.Abort(absl::StrCat("rank ", world_.rank(), ": ", NcclStatus(result).message()));
   }
 
   World& world_;
   cudaStream_t stream_;
+  cudaStream_t side_stream_ = nullptr;  // For StartExchange.
+  cudaEvent_t reached_ = nullptr;
   ncclComm_t comm_;
   int rank_;
   int size_;

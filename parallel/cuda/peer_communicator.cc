@@ -27,12 +27,16 @@ class PeerCommunicator final : public Communicator {
   int size() const override { return peers_.ranks; }
   bool UsesPeerMemory(int64_t bytes) const override { return bytes > 0 && bytes <= kPeerMessageBytes; }
 
+  // In one round every rank sends all its values to every other. From kLeastBytesToSplit on it is faster to have each
+  // rank sum one slice, and then gather the slices. Both ways give the same bits.
   void Sum(View values) override {
+    constexpr int64_t kLeastBytesToSplit = 512 << 10;
+    if (values.bytes() > kLeastBytesToSplit && values.elements() % size() == 0) {
+      const View slices = values.Shaped(size(), values.elements() / size());
+      const View mine = slices.Rows(rank(), 1);
+      if (RunSum(slices, mine.bytes(), mine)) return AllGather({&slices, 1});
+    }
     if (!RunSum(values, 0, values)) large_->Sum(values);
-  }
-
-  void ReduceScatter(View all, View out) override {
-    if (!RunSum(all, out.bytes(), out)) large_->ReduceScatter(all, out);
   }
 
   void AllGather(std::span<const View> all) override {
@@ -44,18 +48,13 @@ class PeerCommunicator final : public Communicator {
     if (!Run(segments, PeerResult::kSlices)) large_->AllGather(all);
   }
 
-  void AllToAll(std::span<const View> sends, std::span<const View> receives) override {
-    std::vector<PeerSegment> segments;
-    for (size_t i = 0; i < sends.size(); ++i) {
-      const int64_t slice = sends[i].bytes() / size();
-      segments.push_back({sends[i].as<char>(), slice, receives[i].as<char>(), slice});
-    }
-    if (!Run(segments, PeerResult::kSlices)) large_->AllToAll(sends, receives);
-  }
-
   void Exchange(std::span<const Message> sends, std::span<const Message> receives) override {
     large_->Exchange(sends, receives);
   }
+  void StartExchange(std::span<const Message> sends, std::span<const Message> receives) override {
+    large_->StartExchange(sends, receives);
+  }
+  void FinishExchange() override { large_->FinishExchange(); }
 
  private:
   bool RunSum(View terms, int64_t step, View out) {

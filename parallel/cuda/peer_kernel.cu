@@ -1,5 +1,6 @@
 #include "parallel/cuda/peer_kernel.h"
 
+#include <algorithm>
 #include <cstdio>
 
 #include "kernels/cuda/launch.cuh"
@@ -57,10 +58,13 @@ __device__ uint64_t Nanoseconds() {
   return time;
 }
 
-__device__ void SignalAndWait(const PeerRound& round, int peer, uint32_t number) {
+__device__ void Signal(const PeerRound& round, int peer, uint32_t number) {
   uint32_t* theirs = &reinterpret_cast<PeerSignals*>(round.memory[peer])->arrived[blockIdx.x][round.rank];
-  const uint32_t* mine = &reinterpret_cast<PeerSignals*>(round.memory[round.rank])->arrived[blockIdx.x][peer];
   asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(theirs), "r"(number) : "memory");
+}
+
+__device__ void Wait(const PeerRound& round, int peer, uint32_t number) {
+  const uint32_t* mine = &reinterpret_cast<PeerSignals*>(round.memory[round.rank])->arrived[blockIdx.x][peer];
   const uint64_t start = Nanoseconds();
   while (true) {
     uint32_t seen;
@@ -88,24 +92,35 @@ __device__ uint4 SumPieces(const char* first, int ranks, bool bf16) {
 }
 
 __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ PeerRound round) {
+  const auto has = [&](int phases) { return (round.phases & phases) != 0; };
+  if (!has(kPeerWait)) cuda::LaunchDependents();
   cuda::WaitForInputs();
-  uint32_t* counter = &reinterpret_cast<PeerSignals*>(round.memory[round.rank])->round[blockIdx.x];
-  const uint32_t number = __ldcg(counter) + 1;
+  // The round's number goes up when it signals.
+  uint32_t* counter = &reinterpret_cast<PeerSignals*>(round.memory[round.rank])->round[has(kPeerWait) ? blockIdx.x : 0];
+  const uint32_t number = __ldcg(counter) + (has(kPeerSend | kPeerSignal) ? 1 : 0);
   const int64_t inboxes = sizeof(PeerSignals) + number % 2 * round.ranks * kPeerMessageBytes;
 
-  ForEachPiece(round, [&](const PeerSegment& segment, int64_t at, int64_t place) {
-    for (int peer = 0; peer < round.ranks; ++peer) {
-      *reinterpret_cast<uint4*>(round.memory[peer] + inboxes + round.rank * kPeerMessageBytes + place) =
-          LoadPiece(segment.send + peer * segment.send_step + at, segment.bytes - at);
-    }
-  });
-  __syncthreads();
-  if (threadIdx.x == 0) *counter = number;
-  if (threadIdx.x < round.ranks) SignalAndWait(round, threadIdx.x, number);
-  __syncthreads();
-  // The next kernel may start only now. When ranks share a GPU, its waiting blocks could otherwise take the
-  // multiprocessors that a peer needs to send its data.
-  cuda::LaunchDependents();
+  if (has(kPeerSend)) {
+    ForEachPiece(round, [&](const PeerSegment& segment, int64_t at, int64_t place) {
+      for (int peer = 0; peer < round.ranks; ++peer) {
+        *reinterpret_cast<uint4*>(round.memory[peer] + inboxes + round.rank * kPeerMessageBytes + place) =
+            LoadPiece(segment.send + peer * segment.send_step + at, segment.bytes - at);
+      }
+    });
+  }
+  if (has(kPeerSignal)) {
+    __syncthreads();
+    if (threadIdx.x == 0) *counter = number;
+    if (threadIdx.x < round.ranks) Signal(round, threadIdx.x, number);
+  }
+  if (has(kPeerWait)) {
+    if (threadIdx.x < round.ranks) Wait(round, threadIdx.x, number);
+    __syncthreads();
+    // The next kernel may start only now. When ranks share a GPU, its waiting blocks could otherwise take the
+    // multiprocessors that a peer needs to send its data.
+    cuda::LaunchDependents();
+  }
+  if (!has(kPeerReceive)) return;
 
   ForEachPiece(round, [&](const PeerSegment& segment, int64_t at, int64_t place) {
     const char* first = round.memory[round.rank] + inboxes + place;
@@ -120,17 +135,35 @@ __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ P
   });
 }
 
+cudaError_t LaunchPhases(PeerRound round, int phases, int blocks, cudaStream_t stream) {
+  // Like every other kernel, so that it can share a multiprocessor with them.
+  static const cudaError_t prepared =
+      cudaFuncSetAttribute(PeerKernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  if (prepared != cudaSuccess) return prepared;
+  round.phases = phases;
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      .gridDim = static_cast<unsigned>(blocks),
+      .blockDim = (phases & (kPeerSend | kPeerReceive)) != 0 ? dim3(kThreads) : dim3(cuda::kWarpSize),
+      .stream = stream,
+      .attrs = &overlap,
+      .numAttrs = 1};
+  return cudaLaunchKernelEx(&config, PeerKernel, round);
+}
+
 }  // namespace
 
 cudaError_t LaunchPeerRound(const PeerRound& round, cudaStream_t stream) {
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(round.blocks),
-                                  .blockDim = kThreads,
-                                  .stream = stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = 1};
-  return cudaLaunchKernelEx(&config, PeerKernel, round);
+  constexpr int kMostPiecesEach = 2;
+  int64_t bytes = 0;
+  for (int index = 0; index < round.segment_count; ++index) bytes = std::max(bytes, round.segments[index].bytes);
+  const int blocks = static_cast<int>(cuda::Blocks(bytes, kThreads * kPeerAlignment));
+  if (round.blocks > 1 || blocks <= kMostPiecesEach) return LaunchPhases(round, round.phases, round.blocks, stream);
+  // Only one block may wait, but it would take long to move this much. So others move it, before and after that one.
+  cudaError_t result = LaunchPhases(round, kPeerSend, blocks, stream);
+  if (result == cudaSuccess) result = LaunchPhases(round, kPeerSignal | kPeerWait, 1, stream);
+  return result == cudaSuccess ? LaunchPhases(round, kPeerReceive, blocks, stream) : result;
 }
 
 }  // namespace moiety

@@ -24,6 +24,11 @@ struct PeerSignals {
 
 constexpr int64_t PeerMemoryBytes(int ranks) { return sizeof(PeerSignals) + 2 * kPeerMessageBytes * ranks; }
 
+// The kernel gives up later than the waits on the CPU do, because their messages say more.
+constexpr uint64_t PeerDeadline(double rank_timeout_seconds) {
+  return static_cast<uint64_t>(3 * rank_timeout_seconds * 1e9);
+}
+
 // One of the tensors that a round carries.
 struct PeerSegment {
   const char* send = nullptr;
@@ -34,12 +39,16 @@ struct PeerSegment {
 
 enum class PeerResult { kSlices, kSumF32, kSumBf16 };
 
+// The parts of a round, in order. One launch usually does all of them.
+enum PeerPhase : uint8_t { kPeerSend = 1, kPeerSignal = 2, kPeerWait = 4, kPeerReceive = 8, kWholePeerRound = 15 };
+
 struct PeerRound {
   char* memory[kMostPeers] = {};  // Every rank's shared memory, at the address where this rank has mapped it.
   int rank = 0;
   int ranks = 0;
   int blocks = 0;  // Thread blocks. The number must be the same in every round, on every rank.
   uint64_t deadline_nanoseconds = 0;
+  int phases = kWholePeerRound;  // Others only with one block.
   PeerResult result = PeerResult::kSlices;
   int segment_count = 0;
   PeerSegment segments[kMostPeerSegments];

@@ -9,6 +9,7 @@
 #include "lora/match.h"
 #include "runtime/adapters/settings.h"
 #include "runtime/inspect/inspect_report.h"
+#include "runtime/inspect/step_memory.h"
 #include "runtime/models/describe.h"
 #include "runtime/weights/formats.h"
 
@@ -142,6 +143,18 @@ class Inspector {
     refusal_.Update(AboutAdapter(status, adapter.name));
   }
 
+  // Rank 0's shards are the largest, so its figure bounds every rank's.
+  Status MeasureStep(const SlotPlan& plan) {
+    ASSIGN_OR_RETURN(const Model model, DeclareModel(options_, 0, static_cast<int>(ranks_), on_gpu_,
+                                                     found_.has_checkpoint ? &checkpoint_ : nullptr));
+    int max_lora_rank = 0;
+    for (const TargetRoom& room : plan.rooms) max_lora_rank = std::max(max_lora_rank, room.max_rank);
+    const StatusOr<int64_t> bytes = StepBytes(options_, model, max_lora_rank, on_gpu_);
+    refusal_.Update(bytes.status());
+    found_.step_bytes = bytes.value_or(0);
+    return OkStatus();
+  }
+
   Status Measure(int rank) {
     ASSIGN_OR_RETURN(const ModelDescription model, Describe(rank));
     const ModelTargets targets = TargetsOf(*model.table);
@@ -155,6 +168,7 @@ class Inspector {
     if (rank == 0) {
       found_.adapter_slots = plan.slots;
       found_.slots_summary = plan.summary;
+      RETURN_IF_ERROR(MeasureStep(plan));
     }
     const int64_t cache_bytes = model.cache_bytes_per_token;
     InspectedRank& memory = found_.ranks.emplace_back(InspectedRank{model.table->bytes(), plan.bytes(), cache_bytes});

@@ -62,12 +62,12 @@ std::string TensorTable(const std::vector<InspectedTensor>& tensors, bool all) {
 }
 
 std::string MemoryTable(const Inspection& inspection) {
-  std::vector<Row> rows = {{"rank", "weights", "adapter slots", "KV cache per token"}};
+  std::vector<Row> rows = {{"rank", "weights", "adapter slots", "steps", "KV cache per token"}};
   if (inspection.ranks.front().state_bytes > 0) rows[0].emplace_back("recurrent state");
   for (const InspectedAdapter& adapter : inspection.adapters) rows[0].push_back(Quoted(adapter.name) + " in a slot");
   for (const InspectedRank& rank : inspection.ranks) {
     rows.push_back({std::to_string(rows.size() - 1), BytesText(rank.weight_bytes), BytesText(rank.adapter_bytes),
-                    BytesText(rank.kv_bytes_per_token)});
+                    BytesText(inspection.step_bytes), BytesText(rank.kv_bytes_per_token)});
     if (rank.state_bytes > 0) rows.back().push_back(BytesText(rank.state_bytes));
     for (size_t i = 0; i < inspection.adapters.size(); ++i) {
       const int64_t bytes = rank.packed_bytes[i];
@@ -146,6 +146,7 @@ std::string InspectionJson(const Inspection& inspection) {
   for (const InspectedRank& rank : inspection.ranks) {
     json["ranks"].push_back({{"weight_bytes", rank.weight_bytes},
                              {"adapter_bytes", rank.adapter_bytes},
+                             {"step_bytes", inspection.step_bytes},
                              {"kv_bytes_per_token", rank.kv_bytes_per_token},
                              {"state_bytes", rank.state_bytes}});
   }

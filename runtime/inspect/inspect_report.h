@@ -54,6 +54,7 @@ struct Inspection {
   std::vector<InspectedAdapter> adapters;
   int adapter_slots = 0;
   std::string slots_summary;
+  int64_t step_bytes = 0;  // On each rank; see step_memory.h.
   std::vector<InspectedRank> ranks;
 };
 

@@ -142,7 +142,8 @@ void Moe::GateShared(const Step& step, Scratch scratch, View x, View values) con
   step.backend->Gate(logits, values);
 }
 
-void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
+void Moe::ApplyExperts(const Step& step, const ExpertWork& work) const {
+  const Tokens& tokens = work.tokens;
   const Storage* pool = gate_up_.pool();
   const auto lora_from = [&](const Linear& linear, int64_t local_expert_slot) {
     LoraArgs lora = linear.lora(step, tokens.adapters);
@@ -162,7 +163,9 @@ void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
                       .activation = activation_,
                       .gate_up_lora = lora_from(gate_up_, 0),
                       .down_lora = lora_from(down_, 0),
-                      .out = out};
+                      .out = work.out,
+                      .routed_only = work.routed_only && pool == nullptr,  // A second call adds to every row.
+                      .each_route = work.each_route};
   step.backend->Experts(args);
   if (pool == nullptr) return;
 
@@ -174,24 +177,25 @@ void Moe::ApplyExperts(const Step& step, const Tokens& tokens, View out) const {
   args.gate_up_bias = args.down_bias = {};
   args.gate_up_lora = lora_from(gate_up_, pool->first_slot);
   args.down_lora = lora_from(down_, pool->first_slot);
-  args.accumulate = true;
+  args.accumulate = args.routed_only = true;
   step.backend->Experts(args);
 }
 
 void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
   const Routes routes = Route(step, scratch, x);
+  const View inputs = into_latent_ ? into_latent_->Forward(step, scratch, x) : x;
+  const ExchangeHandle handle = step.exchange->Dispatch(step.peers, {inputs, routes, step.adapters});
   View shared_out;
   if (shared_) {
     shared_out = scratch.Take(x.rows, x.cols);
     shared_->ForwardPartial(step, scratch, x, shared_out);
     GateShared(step, scratch, x, shared_out);
   }
-  const auto apply_experts = [&](const Tokens& tokens, View results) { ApplyExperts(step, tokens, results); };
-  if (!into_latent_) return step.exchange->Run(step.peers, {x, routes, step.adapters}, apply_experts, shared_out, out);
+  const auto run_experts = [&](const ExpertWork& work) { ApplyExperts(step, work); };
+  if (!into_latent_) return step.exchange->Combine(handle, run_experts, shared_out, out);
 
-  const View latent = into_latent_->Forward(step, scratch, x);
-  const View routed = scratch.Take(x.rows, latent.cols);
-  step.exchange->Run(step.peers, {latent, routes, step.adapters}, apply_experts, {}, routed);
+  const View routed = scratch.Take(x.rows, inputs.cols);
+  step.exchange->Combine(handle, run_experts, {}, routed);
   from_latent_->Forward(step, routed.Cols(latent_share_.begin, latent_share_.size), out);
   step.backend->Add(shared_out, out);
   step.group->Sum(out);

@@ -24,7 +24,7 @@ class Moe final : public Sublayer {
   // Multiplies each row of `values` by the shared MLP's gate, if it has one.
   void GateShared(const Step& step, Scratch scratch, View x, View values) const;
   Routes Route(const Step& step, Scratch& scratch, View x) const;
-  void ApplyExperts(const Step& step, const Tokens& tokens, View out) const;
+  void ApplyExperts(const Step& step, const ExpertWork& work) const;
 
   int moe_layer_;
   RouterRule rule_;

@@ -13,6 +13,8 @@ struct RankReport {
   int64_t graph_steps = 0;  // Steps that replayed a CUDA graph.
   int64_t collectives = 0;
   int64_t sent_bytes = 0;
+  int64_t sent_bytes_between_hosts = 0;
+  int64_t allocated_bytes = 0;  // All that the rank has allocated on its device.
 };
 
 inline constexpr StepCommand<NoRequest, RankReport> kReportRank{"report rank"};

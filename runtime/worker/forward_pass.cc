@@ -31,12 +31,13 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   sampler_.Plan(head_rows, memory_);
   layer_buffers_.Plan(drafter_ ? parts_.draft_head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows,
                       memory_);
-  memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
+  scratch_memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
   memory_.Plan(head_input_, dtype, head_rows, parts_.config->hidden);
   memory_.Plan(logits_, DType::kF32, head_rows, parts_.decoder->vocabulary().workspace_per_row());
   outputs_.Plan(limits, memory_);
   if (drafter_) drafter_->Plan(limits, memory_);
   RETURN_IF_ERROR(memory_.Allocate(backend().device(), MemoryTag::kScratch));
+  RETURN_IF_ERROR(scratch_memory_.Allocate(backend().device(), MemoryTag::kKvCache));
   return layer_buffers_.FillRopes(backend().device());
 }
 

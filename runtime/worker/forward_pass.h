@@ -45,8 +45,7 @@ class ForwardPass {
 
   Status Allocate(const EngineLimits& limits);
 
-  // Queues the step on the device. It can be captured as a CUDA graph if it has only decode rows, scores none of them,
-  // and has `peers.fixed_capacity` set.
+  // Queues the step on the device. It can be captured as a CUDA graph if it has only decode rows, and scores none.
   void Run(const PassShape& shape) const;
 
   // The Drafter calls these two. The logits are valid until the next call that computes any.
@@ -77,6 +76,7 @@ class ForwardPass {
   View seen_;         // By sequence index: a bit for each token that the repetition penalty applies to.
   std::unique_ptr<AdjustmentTables> adjustments_ = std::make_unique<AdjustmentTables>();
   LayerBuffers layer_buffers_;
+  Arena scratch_memory_;  // Apart from the rest, since it can sleep.
   View scratch_;
   View head_input_;  // The hidden states of the rows that go through the LM head.
   View logits_;

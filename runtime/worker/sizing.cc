@@ -55,6 +55,22 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   return limits;
 }
 
+ExchangeOptions ChooseExchange(const EngineOptions& options, const Model& model, const EngineLimits& limits,
+                               int ranks_per_host, bool on_gpu) {
+  const Placement& placement = model.table->placement();
+  const ExchangeChoice choice = options.expert_exchange;
+  return {
+      .max_rows = std::min<int64_t>(limits.max_num_batched_tokens, int64_t{limits.max_num_seqs} * limits.max_model_len),
+      .hidden = model.config.expert_inputs(),
+      .dtype = on_gpu ? DType::kBF16 : DType::kF32,
+      .routes_per_row = limits.top_k + placement.experts - model.config.moe.experts,
+      .slots_per_rank = placement.slots_per_rank(),
+      .ranks_per_host = ranks_per_host,
+      .peer_memory = on_gpu && !options.disable_custom_all_reduce && choice != ExchangeChoice::kAllGather,
+      .always_travel = choice == ExchangeChoice::kAllToAll,
+      .ordered = options.deterministic};
+}
+
 Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,
                    bool on_gpu, EngineLimits& limits) {
   const int64_t one_sequence = PagesPerSequence(limits);

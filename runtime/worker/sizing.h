@@ -1,6 +1,7 @@
 // Works out the engine's limits at start-up, from its flags, its model and the free memory.
 #pragma once
 
+#include "parallel/exchange_plan.h"
 #include "runtime/models/model.h"
 #include "runtime/options/options.h"
 
@@ -8,6 +9,10 @@ namespace moiety {
 
 // Checks the flags and chooses every limit except the size of the KV cache.
 StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu);
+
+// The token exchange of a model with experts, assuming that the GPUs of a host can use each other's memory.
+ExchangeOptions ChooseExchange(const EngineOptions& options, const Model& model, const EngineLimits& limits,
+                               int ranks_per_host, bool on_gpu);
 
 // Sizes the KV cache's pools, whose pages take `page_bytes` each. If they cannot hold one sequence of the model's whole
 // context, it lowers `max_model_len`, or fails if the user gave --max-model-len.

@@ -1,6 +1,7 @@
 #include "runtime/worker/step_runner.h"
 
 #include <algorithm>
+#include <span>
 
 namespace moiety {
 namespace {
@@ -65,7 +66,7 @@ Status StepRunner::CaptureGraphs(const EngineLimits& limits, const std::vector<L
         const Watchdog::Scope watched(watchdog_);
         PassShape shape{.layout = Upload({}, rows, buffers),
                         .lora = lora,
-                        .peers = {rows, /*fixed_capacity=*/true},
+                        .peers = {.most_rows = rows},
                         .most_sampling = sequences};
         shape.layout.needs = needs;
         pass_.Run(shape);
@@ -104,15 +105,18 @@ InputLayout StepRunner::Upload(const GroupPlan& plan, int64_t padded_rows, StepB
 
 void StepRunner::Launch(const StepPlan& plan) {
   const GroupPlan& mine = plan.groups[topology_.dp_rank()];
-  ExchangeStep peers{.fixed_capacity = true};
+  ExchangeStep peers;
+  bool all_decode = true;
   int64_t most_sampling = 0;
-  for (const GroupPlan& group : plan.groups) {
-    peers.fixed_capacity &= IsDecode(group, drafts_);
+  // Without expert parallelism the groups share no collective, so one keeps its graph while another prefills.
+  for (const GroupPlan& group : topology_.expert_parallel ? std::span(plan.groups) : std::span(&mine, 1)) {
+    all_decode &= IsDecode(group, drafts_);
+    peers.group_rows.push_back(std::ssize(group.tokens));
     peers.most_rows = std::max(peers.most_rows, std::ssize(group.tokens));
     most_sampling = std::max(most_sampling, std::ranges::count(group.sequences, true, &SequenceStep::sample));
   }
-  // This follows from the plan alone, so every rank picks the same graph.
-  const auto graphs = peers.fixed_capacity ? graphs_.lower_bound(peers.most_rows) : graphs_.end();
+  // This follows from the plan alone, so ranks that share collectives pick the same graph.
+  const auto graphs = all_decode ? graphs_.lower_bound(peers.most_rows) : graphs_.end();
   const bool replay = graphs != graphs_.end();
 
   StepBuffers& buffers = buffers_[launched_ % kStepsInFlight];

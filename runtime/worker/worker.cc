@@ -1,12 +1,14 @@
 #include "runtime/worker/worker.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "core/host_memory.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
+#include "parallel/hosts.h"
 #include "parallel/traffic.h"
 #include "parallel/wait.h"
 #include "runtime/engine/pools.h"
@@ -57,8 +59,9 @@ class RankWorker final : public Worker {
     ASSIGN_OR_RETURN(const TensorSet checkpoint, TakeCheckpoint());
     RETURN_IF_ERROR(Connect());
     RETURN_IF_ERROR(world_.Agree(FillWeights(checkpoint)));
-    RETURN_IF_ERROR(
-        world_.Agree(WithContext(AllocateStepMemory(), "no memory for a step; lower --max-num-batched-tokens")));
+    constexpr const char* kNoMemory = "no memory for a step; lower --max-num-batched-tokens";
+    RETURN_IF_ERROR(WithContext(MakeExchange(), kNoMemory));
+    RETURN_IF_ERROR(world_.Agree(WithContext(AllocateStepMemory(), kNoMemory)));
     AddOwnCommands();
     return OkStatus();
   }
@@ -86,10 +89,17 @@ class RankWorker final : public Worker {
   const EngineLimits& limits() const override { return limits_; }
   World& world() override { return world_; }
   Backend& backend() override { return *binding_.backend; }
-  Communicator& all_ranks() override { return *groups_.all; }
+  Communicator& all_ranks() override { return *all_ranks_; }
+  int ranks_per_host() const override { return ranks_per_host_; }
   ParameterTable& parameters() override { return *model_.table; }
   ExpertTables& expert_tables() override { return expert_tables_; }
   DType weight_dtype() const override { return model_.weight_dtype; }
+
+  StatusOr<PeerMemory*> ShareMemory(int64_t bytes) override {
+    if (options_.disable_custom_all_reduce) return nullptr;
+    ASSIGN_OR_RETURN(std::unique_ptr<PeerMemory> memory, MapPeerMemory(world_, device(), ranks_per_host_, bytes));
+    return memory ? peer_memories_.emplace_back(std::move(memory)).get() : nullptr;
+  }
 
   int64_t SpareBytes() override {
     world_.AllGather("");  // Waits until the ranks that share this device have made their allocations.
@@ -124,18 +134,24 @@ class RankWorker final : public Worker {
   }
 
   Status Connect() {
-    const auto connect = [this](int color, Communicator*& place) -> Status {
-      ASSIGN_OR_RETURN(
-          std::unique_ptr<Communicator> connected,
-          MakeCommunicator(world_, backend(), color, {options_.deterministic, !options_.disable_custom_all_reduce}));
-      place = communicators_.emplace_back(CountTraffic(std::move(connected), traffic_)).get();
-      return OkStatus();
-    };
-    RETURN_IF_ERROR(connect(0, groups_.all));
-    groups_.tensor = groups_.data = groups_.all;
-    if (topology().dp_size > 1) RETURN_IF_ERROR(connect(topology().dp_rank(), groups_.tensor));
-    if (topology().tp_size > 1) RETURN_IF_ERROR(connect(topology().tp_rank(), groups_.data));
+    ASSIGN_OR_RETURN(ranks_per_host_, RanksPerHost(world_));
+    ASSIGN_OR_RETURN(all_ranks_, ConnectRuns(world_.size()));
+    tensor_group_ = all_ranks_;
+    if (topology().dp_size > 1) {
+      ASSIGN_OR_RETURN(tensor_group_, ConnectRuns(topology().tp_size));
+    }
     return OkStatus();
+  }
+
+  // Gives each run of `ranks` consecutive ranks a communicator.
+  StatusOr<Communicator*> ConnectRuns(int ranks) {
+    const int on_host = std::gcd(ranks, ranks_per_host_);
+    const bool sums = ranks == topology().tp_size;  // Others only send messages.
+    const CommunicatorOptions options{.ordered = sums && options_.deterministic,
+                                      .peer_memory = sums && !options_.disable_custom_all_reduce && on_host == ranks};
+    ASSIGN_OR_RETURN(std::unique_ptr<Communicator> connected,
+                     MakeCommunicator(world_, backend(), world_.rank() / ranks, options));
+    return communicators_.emplace_back(CountTraffic(std::move(connected), on_host, traffic_)).get();
   }
 
   // Collective. Returns the checkpoint's tensors (none for dummy weights) once all ranks are known to see the same
@@ -159,27 +175,29 @@ class RankWorker final : public Worker {
     return WithContext(LoadCheckpoint(parameters(), checkpoint, device(), threads), options_.model);
   }
 
+  // Collective.
+  Status MakeExchange() {
+    if (limits_.moe_layers == 0) return OkStatus();
+    ExchangeOptions options = ChooseExchange(options_, model_, limits_, ranks_per_host_, device().is_gpu());
+    exchange_ = std::make_unique<TokenExchange>(options, topology());
+    PeerMemory* peers = nullptr;
+    if (exchange_->shared_bytes() > 0) {
+      ASSIGN_OR_RETURN(peers, ShareMemory(exchange_->shared_bytes()));
+      options.peer_memory = peers != nullptr;
+      exchange_ = std::make_unique<TokenExchange>(options, topology());
+    }
+    return world_.Agree(exchange_->Allocate({&backend(), all_ranks_, tensor_group_, peers}));
+  }
+
   Status AllocateStepMemory() {
     LogInfo(model_.config.model_type, options_.dummy_weights ? " with dummy weights" : "", " in ",
             NameOf(weight_dtype()), " on ", device().name(), ": TP ", topology().tp_size, " x DP ", topology().dp_size,
             topology().expert_parallel ? " + EP, " : ", ", BytesText(parameters().bytes()), " of weights on each rank");
-    Placement& placement = parameters().placement();
-    RETURN_IF_ERROR(expert_tables_.Allocate(placement, options_.enable_eplb, device()));
-    if (limits_.moe_layers > 0) {
-      constexpr ExchangeKind kKinds[] = {ExchangeKind::kAuto, ExchangeKind::kAllGather, ExchangeKind::kAllToAll};
-      const ExchangeOptions exchange{.kind = kKinds[static_cast<int>(options_.expert_exchange)],
-                                     .max_rows = limits_.max_num_batched_tokens,
-                                     .hidden = model_.config.expert_inputs(),
-                                     .routes_per_row = limits_.top_k + placement.experts - model_.config.moe.experts,
-                                     .slots_per_rank = placement.slots_per_rank(),
-                                     .ordered = options_.deterministic,
-                                     .padding_anywhere = limits_.draft_tokens > 0};
-      ASSIGN_OR_RETURN(exchange_, TokenExchange::Create(exchange, topology(), groups_, world_, backend()));
-    }
+    RETURN_IF_ERROR(expert_tables_.Allocate(parameters().placement(), options_.enable_eplb, device()));
     caches_ = std::make_unique<CacheMemory>(model_.caches, backend().activation_dtype(), limits_);
     RETURN_IF_ERROR(caches_->AllocateTables(device()));
     pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), model_.draft_head.get(),
-                                                    caches_.get(), &backend(), groups_.tensor, exchange_.get(),
+                                                    caches_.get(), &backend(), tensor_group_, exchange_.get(),
                                                     &expert_tables_});
     RETURN_IF_ERROR(pass_->Allocate(limits_));
     runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
@@ -206,10 +224,24 @@ class RankWorker final : public Worker {
     return {stages.begin(), stages.end()};
   }
 
+  // Collective. Wakes the KV cache, and all that holds nothing between steps.
+  Status WakeStepMemory() {
+    RETURN_IF_ERROR(world_.Agree(device().Wake(MemoryTag::kKvCache)));
+    for (const auto& memory : peer_memories_) RETURN_IF_ERROR(memory->Wake());
+    return OkStatus();
+  }
+
   void AddOwnCommands() {
     commands_.Add(kReportRank, [this](NoRequest) {
-      return RankReport{parameters().bytes(), caches_->bytes(), runner_->graph_steps(), traffic_.collectives,
-                        traffic_.sent_bytes};
+      int64_t allocated = device().Memory().allocated_bytes;
+      for (const auto& memory : peer_memories_) allocated += memory->stride();
+      return RankReport{parameters().bytes(),
+                        caches_->bytes(),
+                        runner_->graph_steps(),
+                        traffic_.collectives,
+                        traffic_.sent_bytes,
+                        traffic_.sent_bytes_between_hosts,
+                        allocated};
     });
     commands_.Add(kSynchronizeDevice, [this](NoRequest) { return Synchronize(device(), world_); });
     commands_.Add(kSpareGpuBytes, [this](NoRequest) { return device().is_gpu() ? SpareBytes() : 0; });
@@ -221,10 +253,11 @@ class RankWorker final : public Worker {
       const bool keep_weights = level == SleepLevel::kMoveWeightsToHost;
       if (!keep_weights) RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
+      for (const auto& memory : peer_memories_) memory->Sleep();
       return device().Sleep(MemoryTag::kWeights, keep_weights);
     });
     commands_.Add(kWake, [this](SleepingMemory memory) {
-      if (memory == SleepingMemory::kKvCache) return device().Wake(MemoryTag::kKvCache);
+      if (memory == SleepingMemory::kKvCache) return WakeStepMemory();
       RETURN_IF_ERROR(device().Wake(MemoryTag::kWeights));
       return parked_head_.Restore(device());
     });
@@ -240,7 +273,10 @@ class RankWorker final : public Worker {
   EngineLimits limits_;
   Traffic traffic_;
   std::vector<std::unique_ptr<Communicator>> communicators_;
-  Communicators groups_;
+  int ranks_per_host_ = 1;
+  Communicator* all_ranks_ = nullptr;
+  Communicator* tensor_group_ = nullptr;
+  std::vector<std::unique_ptr<PeerMemory>> peer_memories_;
   ExpertTables expert_tables_;
   std::unique_ptr<TokenExchange> exchange_;
   std::unique_ptr<CacheMemory> caches_;

@@ -15,6 +15,7 @@
 
 namespace moiety {
 
+class PeerMemory;
 struct ServedConfig;
 
 // A rank starts with Load, then whatever reserves device memory or binds adapters to layers, then Start. Load and Start
@@ -49,6 +50,12 @@ class Worker {
   // executor is destroyed.
   virtual std::unique_ptr<Executor> Lead() = 0;
   virtual void Follow() = 0;
+
+  // See parallel/hosts.h.
+  virtual int ranks_per_host() const = 0;
+  // Collective. Gives each rank a buffer that the others of its host can use, or returns null if they cannot. The
+  // worker owns it, and has it sleep and wake with the KV cache.
+  virtual StatusOr<PeerMemory*> ShareMemory(int64_t bytes) = 0;
 };
 
 }  // namespace moiety

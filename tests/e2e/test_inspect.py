@@ -40,6 +40,17 @@ def test_memory_per_rank_of_deepseek_v3_from_its_config_alone(ranks, tp, ep, tmp
     show(f"{max(sizes) / 2**30:.2f} GiB of weights on the fullest rank")
 
 
+@pytest.mark.parametrize("ranks", [32, 128])
+@pytest.mark.parametrize("mode", [[], ["--deterministic"]], ids=["default", "deterministic"])
+def test_a_step_of_deepseek_v3_takes_at_most_6_gib_on_any_number_of_ranks(ranks, mode, tmp_path, show):
+    found = inspect(CONFIGS["DeepSeek-V3"], tmp_path, "--data-parallel-size", ranks, "--enable-expert-parallel", *mode)
+    [step_bytes] = {rank["step_bytes"] for rank in found["ranks"]}
+    assert (
+        8192 * 8 * (7168 + 2048) * 2 < step_bytes <= 6 * 2**30
+    )  # At least the experts' products for one group's step.
+    show(f"{step_bytes / 2**30:.2f} GiB for steps")
+
+
 @pytest.mark.parametrize(
     ("name", "count", "elements"),  # Of the published files.
     [

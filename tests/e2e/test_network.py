@@ -12,8 +12,12 @@ import pytest
 
 import moiety
 from moiety.bundled import FRENCH_ADAPTER, MODEL
+from rig.adapters import random_adapter
 from rig.check import Checked
 from rig.cluster import ADDRESSES, TIMEOUT, Cluster, obstacle
+from rig.engine import TWO_HOSTS, random_requests
+from rig.models import tiny_model
+from rig.oracle import assert_matches
 
 BRIDGE = "198.51.100.1/24"  # From a range for documentation, and the same on both hosts, as Docker's is.
 SECOND = {"n1": "203.0.113.1", "n2": "203.0.113.2"}  # On a second link, to which the hosts' names do not lead.
@@ -51,10 +55,11 @@ def hosts():
         yield cluster
 
 
-def start_mpirun(hosts, *arguments, **variables):
+def start_mpirun(hosts, *arguments, per_host=1, **variables):
     launcher = ["mpirun", "--allow-run-as-root", "--mca", "plm_rsh_agent", hosts.folder / "agent", "--bind-to", "none"]
     names = ["unshare", "--mount", "sh", "-c", 'mount --bind hosts /etc/hosts && exec "$@"', "sh"]
-    command = [*hosts.enter("n1", outside=True), *names, *launcher, "-H", ",".join(ADDRESSES.values()), *arguments]
+    places = ",".join(f"{address}:{per_host}" for address in ADDRESSES.values())
+    command = [*hosts.enter("n1", outside=True), *names, *launcher, "-H", places, *arguments]
     environment = hosts.environment | dict(HOME=str(hosts.folder)) | variables
     streams = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return subprocess.Popen(list(map(str, command)), env=environment, text=True, **streams)
@@ -109,6 +114,26 @@ def test_the_documented_command_forwards_the_environment(hosts):
     assert "n2 GPUs 6,7 libraries set." in mpirun(hosts, *flags, *show, **variables).stdout
 
 
+@pytest.mark.parametrize("per_host", TWO_HOSTS)
+def test_experts_on_two_hosts_match_transformers(hosts, per_host, tmp_path):
+    family, flags = TWO_HOSTS[per_host]
+    model = tiny_model(family)
+    adapters = {"all": random_adapter(model)}
+    requests = random_requests(12, adapters=[None, "all"], max_tokens=4)
+    source, results, report = (tmp_path / name for name in ("in", "out", "report"))
+    source.write_text("".join(json.dumps(request) + "\n" for request in requests))
+    engine = [os.environ["MOIETY_BIN"], "generate", "--device", "cpu", "--dtype", "float32", "--model", model]
+    engine += ["--input", source, "--output", results, "--report", report, "--num-gpu-blocks-override", 64]
+
+    done = mpirun(hosts, *engine, *flags, "--lora-modules", f"all={adapters['all']}", per_host=per_host)
+
+    assert done.returncode == 0, done.stdout
+    assert_matches(model, requests, list(map(json.loads, results.read_text().splitlines())), adapters=adapters)
+    ranks = json.loads(report.read_text())["ranks"]
+    assert len(ranks) == 2 * per_host
+    assert all(0 < rank["sent_bytes_between_hosts"] < rank["sent_bytes"] for rank in ranks)
+
+
 @pytest.mark.parametrize(
     "flags", [["--host", "0.0.0.0", "--interface", "eth1"], ["--interface", "203.0.113.0/24"], ["--host", SECOND["n1"]]]
 )
@@ -143,15 +168,8 @@ def test_check_names_a_variable_that_mpirun_did_not_forward(hosts):
 def test_check_names_a_push_network_that_does_not_carry(hosts):
     hosts.run("n1", "tc", "qdisc", "add", "dev", "eth1", "root", "pfifo", "limit", 0)  # Drops every packet.
     try:
-        checked = check(
-            hosts,
-            "--interface",
-            "eth1",
-            "--rank-timeout",
-            3,
-            OMPI_MCA_btl_tcp_if_include="eth0",
-            OMPI_MCA_oob_tcp_if_include="eth0",
-        )
+        elsewhere = {f"OMPI_MCA_{part}_tcp_if_include": "eth0" for part in ("btl", "oob")}
+        checked = check(hosts, "--interface", "eth1", "--rank-timeout", 3, **elsewhere)
     finally:
         hosts.run("n1", "tc", "qdisc", "delete", "dev", "eth1", "root")
     assert checked.status != 0 and checked.row("Links between hosts").ok

@@ -24,6 +24,8 @@ struct ExpertsCase {
   bool biases = false;
   Activation activation;
   bool accumulate = false;
+  bool routed_only = false;
+  bool each_route = false;
   bool gated = true;
 
   int inner_rows() const { return (gated ? 2 : 1) * width; }
@@ -82,7 +84,7 @@ class ExpertsProblem {
             rig_.Random(DType::kF32, rows, case_.k),
             rig_.Ints(RandomRowSlots(rig_, rows, std::max(gate_up_adapters_.slots(), down_adapters_.slots()))),
             case_.accumulate ? rig_.Select(distinct_, std::vector<int32_t>(rows), case_.layout)
-                             : rig_.Poisoned(rig_.activations(), rows, case_.hidden, case_.layout)};
+                             : rig_.Poisoned(rig_.activations(), rows * results_per_row(), case_.hidden, case_.layout)};
   }
 
   void Queue(const Batch& batch, int peer = 0, Reducer* reducer = nullptr) {
@@ -98,7 +100,9 @@ class ExpertsProblem {
                             .gate_up_lora = gate_up_adapters_.Args(batch.adapters, peer, reducer),
                             .down_lora = down_adapters_.Args(batch.adapters, peer, reducer),
                             .out = batch.out.view(),
-                            .accumulate = case_.accumulate});
+                            .accumulate = case_.accumulate,
+                            .routed_only = case_.routed_only,
+                            .each_route = case_.each_route});
   }
 
   void Expect(Batch& batch) {
@@ -122,6 +126,7 @@ class ExpertsProblem {
 
  private:
   int total_slots() const { return case_.experts + 2 * case_.first_slot; }
+  int results_per_row() const { return case_.each_route ? case_.k : 1; }
   bool IsLocal(int slot) const { return slot >= case_.first_slot && slot < case_.first_slot + case_.experts; }
 
   const Row& Mlp(int source, int adapter, int expert, bool rounded) {
@@ -142,16 +147,19 @@ class ExpertsProblem {
     return y;
   }
 
-  Row Reference(const Batch& batch, int64_t r, bool rounded) {
+  Row Reference(const Batch& batch, int64_t out_row, bool rounded) {
+    const int64_t r = out_row / results_per_row();
     Row sum = case_.accumulate ? distinct_.row(0) : Row(case_.hidden);
+    bool routed = false;
     for (int j = 0; j < case_.k; ++j) {
       const int slot = static_cast<int>(batch.slots.at(r, j));
-      if (!IsLocal(slot)) continue;
+      if (!IsLocal(slot) || (case_.each_route && j != out_row % case_.k)) continue;
+      routed = true;
       const Row& y = Mlp(batch.sources[r], static_cast<int>(batch.adapters.at(r, 0)), slot - case_.first_slot, rounded);
       const double weight = batch.weights.at(r, j);
       for (int c = 0; c < case_.hidden; ++c) sum[c] += weight * y[c];
     }
-    return sum;
+    return routed || !case_.routed_only ? sum : Row();
   }
 
   Rig& rig_;
@@ -270,6 +278,12 @@ TEST_P(ExpertsTest, WithoutAGate) {
   if (!gpu()) return;
   std::tie(c.hidden, c.width, c.packing) = std::tuple(1024, 2688, kTwelveBits);
   Check(c);
+}
+
+TEST_P(ExpertsTest, ResultsOfRoutedRowsAloneOrOfEachRoute) {
+  Check({.hidden = 1040, .width = 64, .experts = 2, .k = 3, .first_slot = 4, .routed_only = true});
+  Check({.hidden = 72, .width = 64, .experts = 2, .k = 3, .first_slot = 2, .each_route = true});
+  Check({.hidden = 36, .width = 20, .experts = 5, .k = 2, .first_slot = 1, .routed_only = true, .each_route = true});
 }
 
 TEST_P(ExpertsTest, PackedFp8) {

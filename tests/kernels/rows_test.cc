@@ -157,21 +157,6 @@ class RowsTest : public KernelTest {
                [&](int64_t r) { return indices[r] < 0 ? Row(shape.cols) : from.row(indices[r]); });
   }
 
-  void CheckSumRows(const Shape& shape, int n) {
-    const Tensor from = Random(activations(), 5, shape.cols, 1, shape.layout);
-    const std::vector<int32_t> indices = RandomIndices(shape.rows * n, 5);
-    const Tensor rows = Ints(indices, n);
-    Tensor out = Poisoned(activations(), shape.rows, shape.cols, shape.layout);
-    backend().SumRows(from.view(), rows.view(), out.view());
-    ExpectRows("SumRows", out, Tolerance(1), [&](int64_t r) {
-      Row sum(shape.cols);
-      for (int j = 0; j < n; ++j) {
-        if (indices[r * n + j] >= 0) sum = Plus(sum, from.row(indices[r * n + j]));
-      }
-      return sum;
-    });
-  }
-
   void CheckAdd(const Shape& shape) {
     const Tensor x = Random(activations(), shape.rows, shape.cols, 1, shape.layout);
     Tensor out = Random(activations(), shape.rows, shape.cols, 1, shape.layout);
@@ -213,12 +198,6 @@ TEST_P(RowsTest, SiluMulWithoutAGateCanSquareRectifiedValues) {
 TEST_P(RowsTest, GatherRows) {
   for (const Shape& shape : Shapes()) {
     for (const DType dtype : {DType::kF32, DType::kBF16}) CheckGatherRows(shape, dtype);
-  }
-}
-
-TEST_P(RowsTest, SumRows) {
-  for (const Shape& shape : Shapes()) {
-    for (const int n : {1, 4}) CheckSumRows(shape, n);
   }
 }
 
@@ -331,7 +310,6 @@ TEST_P(RowsTest, FillRandom) {
 TEST_P(RowsTest, UnalignedViews) {
   CheckSiluMul(kUnaligned);
   CheckGatherRows(kUnaligned, DType::kBF16);
-  CheckSumRows(kUnaligned, 2);
   CheckAdd(kUnaligned);
   CheckFillRandom(kUnaligned, DType::kBF16);
 }

@@ -77,9 +77,6 @@ void CheckSums(Communicator& communicator, const std::vector<int>& members, Floa
   const int64_t count = slice * communicator.size();
   const Floats sum = SumInOrder(members, terms, count);
   Floats mine = terms(members[communicator.rank()], count);
-  Floats scattered(slice, NAN);
-  communicator.ReduceScatter(ViewOf(mine, communicator.size()), ViewOf(scattered));
-  EXPECT_TRUE(scattered == Slice(sum, communicator.rank(), slice)) << "reduce-scatter of " << count;
   communicator.Sum(ViewOf(mine));
   EXPECT_TRUE(mine == sum) << "all-reduce of " << count;
 }
@@ -124,25 +121,6 @@ TEST(Communicator, GathersSeveralTensorsAtOnce) {
   });
 }
 
-TEST(Communicator, AllToAllTransposesSlices) {
-  OnEveryCommunicator([](Communicator& communicator, const std::vector<int>& members) {
-    constexpr int64_t kSlice = 6;
-    const int64_t count = kSlice * communicator.size();
-    const int64_t rows = int64_t{2} * communicator.size();
-    const int me = members[communicator.rank()];
-    std::array<Floats, 2> sent = {WholeNumbers(2 * me, count), WholeNumbers(2 * me + 1, count)};
-    std::array<Floats, 2> got = {Floats(count, NAN), Floats(count, NAN)};
-    communicator.AllToAll(std::array{ViewOf(sent[0], rows), ViewOf(sent[1], rows)},
-                          std::array{ViewOf(got[0], rows), ViewOf(got[1], rows)});
-    for (int i = 0; i < 2; ++i) {
-      for (int peer = 0; peer < communicator.size(); ++peer) {
-        EXPECT_EQ(Slice(got[i], peer, kSlice),
-                  Slice(WholeNumbers(2 * members[peer] + i, count), communicator.rank(), kSlice));
-      }
-    }
-  });
-}
-
 // Every rank draws the same list of messages. Some pairs get several, some ranks none, and some send to themselves.
 TEST(Communicator, ExchangeMatchesMessagesInOrder) {
   OnEveryCommunicator([](Communicator& communicator, const std::vector<int>& members) {
@@ -171,8 +149,9 @@ TEST(Communicator, CountsOnlyTheBytesThatLeaveARank) {
   for (const int ranks : JobSizes()) {
     RunJob(ranks, [ranks](World& world) {
       const std::unique_ptr<Backend> backend = MakeCpuBackend({});
+      const int ranks_per_host = ranks % 2 == 0 ? 2 : 1;
       Traffic traffic;
-      const auto counted = CountTraffic(MakeCommunicator(world, *backend, 0, {}).value(), traffic);
+      const auto counted = CountTraffic(MakeCommunicator(world, *backend, 0, {}).value(), ranks_per_host, traffic);
       Floats values(size_t{10} * ranks, 1);
       counted->Sum(ViewOf(values));
       EXPECT_EQ(values, Floats(values.size(), static_cast<float>(ranks)));
@@ -181,6 +160,7 @@ TEST(Communicator, CountsOnlyTheBytesThatLeaveARank) {
                         std::array{Message{world.rank(), ViewOf(copy)}});
       // A ring all-reduce sends each other rank's slice twice.
       EXPECT_EQ(traffic.sent_bytes, 2 * (ranks - 1) * 40);
+      EXPECT_EQ(traffic.sent_bytes_between_hosts, 2 * (ranks - ranks_per_host) * 40);
       EXPECT_EQ(traffic.collectives, ranks > 1 ? 1 : 0);
     });
   }

@@ -3,13 +3,15 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <deque>
 #include <functional>
 #include <numeric>
 #include <random>
-#include <span>
 #include <vector>
 
+#include "parallel/traffic.h"
 #include "tests/parallel/job.h"
 
 namespace moiety {
@@ -34,7 +36,7 @@ struct Batch {
 struct Scenario {
   std::vector<Batch> batches;  // One for each data-parallel group.
   std::vector<int32_t> expert_in;
-  bool fixed_capacity = false;
+  bool padded = false;  // Every group claims the most rows, as in a CUDA graph.
   bool has_partial = false;
 };
 
@@ -48,14 +50,14 @@ struct Layout {
   bool fractions = false;
 
   int ranks() const { return tp_size * dp_size; }
+  Topology TopologyOf(int rank) const { return {rank, tp_size, dp_size, /*expert_parallel=*/true}; }
 };
 
 Batch RandomBatch(const Layout& layout, int rows, std::vector<int32_t> candidates, std::mt19937& random) {
   const auto number = [&] { return static_cast<float>(1 + random() % 9) / (layout.fractions ? 7.0F : 1.0F); };
-  const int real_rows = random() % 2 == 0 ? rows : static_cast<int>(random() % (rows + 1));
   Batch batch;
   for (int row = 0; row < rows; ++row) {
-    const bool padding = layout.options.padding_anywhere ? random() % 3 == 0 : row >= real_rows;
+    const bool padding = random() % 4 == 0;
     std::shuffle(candidates.begin(), candidates.end(), random);
     for (int k = 0; k < kTopK; ++k) {
       batch.experts.push_back(padding ? -1 : candidates[k]);
@@ -68,7 +70,7 @@ Batch RandomBatch(const Layout& layout, int rows, std::vector<int32_t> candidate
 }
 
 Scenario RandomScenario(const Layout& layout, Routing routing, std::mt19937& random) {
-  Scenario scenario{.fixed_capacity = random() % 2 == 0, .has_partial = random() % 2 == 0};
+  Scenario scenario{.padded = random() % 2 == 0, .has_partial = random() % 2 == 0};
   scenario.expert_in.resize(static_cast<size_t>(layout.ranks()) * kExpertSlotsPerRank);
   std::iota(scenario.expert_in.begin(), scenario.expert_in.end(), 0);
   std::shuffle(scenario.expert_in.begin(), scenario.expert_in.end(), random);
@@ -92,7 +94,7 @@ float ExpertOutput(float x, int expert, float weight, int adapter) {
   return product;
 }
 
-// One rank's term of the tensor-parallel sum that Run folds into its own.
+// One rank's term of the tensor-parallel sum that Combine folds into its own.
 float PartialOf(int tp_rank, size_t index) { return static_cast<float>((tp_rank + 1) * (index + 1)); }
 
 // What a single process would compute: each token's routes, added in top-k order.
@@ -112,23 +114,62 @@ std::vector<float> Reference(const Scenario& scenario, const Topology& topology)
   return out;
 }
 
+// The memory that the threads of one host share, in place of GPUs'.
+struct HostOfThreads {
+  HostOfThreads(int members, int64_t bytes) : stride(bytes), memory(members * bytes), signals(members) {}
+
+  int64_t stride;
+  std::vector<char> memory;
+  std::vector<std::atomic<int>> signals;  // How many each member has given.
+};
+
+class ThreadPeerMemory final : public PeerMemory {
+ public:
+  ThreadPeerMemory(HostOfThreads& host, int member) : host_(host), own_(host.signals[member]) {}
+
+  char* data(int member) const override { return host_.memory.data() + member * host_.stride; }
+  int64_t stride() const override { return host_.stride; }
+  void Signal() override {
+    ++own_;
+    own_.notify_all();
+  }
+  void Wait() override {
+    for (const std::atomic<int>& theirs : host_.signals) theirs.wait(own_ - 1);
+  }
+  void Barrier() override {
+    Signal();
+    Wait();
+  }
+  void Sleep() override {}
+  Status Wake() override { return OkStatus(); }
+
+ private:
+  HostOfThreads& host_;
+  std::atomic<int>& own_;
+};
+
 // One rank's exchange, which is reused from step to step so that stale rows in its buffers would show.
 class ExchangeRank {
  public:
-  ExchangeRank(const Layout& layout, World& world)
-      : topology_{world.rank(), layout.tp_size, layout.dp_size, /*expert_parallel=*/true},
-        backend_(MakeCpuBackend({.deterministic = layout.options.ordered})) {
-    for (const int color : {0, topology_.dp_rank(), topology_.tp_rank()}) {
-      communicators_.push_back(MakeCommunicator(world, *backend_, color, {.ordered = layout.options.ordered}).value());
-    }
-    const Communicators all{communicators_[0].get(), communicators_[1].get(), communicators_[2].get()};
-    exchange_ = TokenExchange::Create(layout.options, topology_, all, world, *backend_).value();
+  ExchangeRank(const Layout& layout, World& world, HostOfThreads& host)
+      : topology_(layout.TopologyOf(world.rank())),
+        backend_(MakeCpuBackend({.deterministic = layout.options.ordered})),
+        all_(CountTraffic(MakeCommunicator(world, *backend_, 0, {}).value(), layout.options.ranks_per_host, traffic_)),
+        tensor_(MakeCommunicator(world, *backend_, topology_.dp_rank(), {.ordered = layout.options.ordered}).value()),
+        peers_(host, world.rank() % layout.options.ranks_per_host),
+        exchange_(layout.options, topology_) {
+    EXPECT_EQ(exchange_.Allocate({backend_.get(), all_.get(), tensor_.get(), &peers_}), OkStatus());
   }
 
   const Topology& topology() const { return topology_; }
-  int64_t rows_applied() const { return rows_applied_; }
+  const ExchangePlan& plan() const { return exchange_.plan(); }
+  // These two are of the last step.
+  const Traffic& traffic() const { return traffic_; }
+  int64_t most_rows_at_once() const { return most_rows_at_once_; }
 
   std::vector<float> Run(const Scenario& scenario) {
+    traffic_ = {};
+    most_rows_at_once_ = 0;
     Batch batch = scenario.batches[topology_.dp_rank()];
     std::vector<int32_t> slots = batch.experts;
     for (int32_t& slot : slots) {
@@ -144,66 +185,87 @@ class ExchangeRank {
     const Tokens tokens{floats(batch.x, kHidden),
                         {View::Dense(slots.data(), DType::kI32, batch.rows(), kTopK), floats(batch.weights, kTopK)},
                         View::Dense(batch.adapters.data(), DType::kI32, batch.rows(), 1)};
-    const ExchangeStep step{std::ranges::max(scenario.batches, {}, &Batch::rows).rows(), scenario.fixed_capacity};
-    exchange_->Run(
-        step, tokens, [&](const Tokens& arrived, View results) { ApplyExperts(scenario, arrived, results); },
+    ExchangeStep step{std::ranges::max(scenario.batches, {}, &Batch::rows).rows()};
+    for (const Batch& each : scenario.batches) {
+      if (!scenario.padded) step.group_rows.push_back(each.rows());
+    }
+    exchange_.Combine(
+        exchange_.Dispatch(step, tokens), [&](const ExpertWork& work) { RunExperts(scenario, work); },
         scenario.has_partial ? floats(partial, kHidden) : View{}, floats(out, kHidden));
     return out;
   }
 
  private:
-  void ApplyExperts(const Scenario& scenario, const Tokens& tokens, View results) {
-    rows_applied_ = tokens.x.rows;
-    const int64_t routes = tokens.routes.slots.cols;
-    for (int64_t i = 0; i < results.elements(); ++i) {
-      const int64_t row = i / kHidden;
+  // Where it may leave a result unwritten, it writes NaN.
+  void RunExperts(const Scenario& scenario, const ExpertWork& work) {
+    const Tokens& tokens = work.tokens;
+    most_rows_at_once_ = std::max(most_rows_at_once_, tokens.rows());
+    EXPECT_TRUE(tokens.routes.slots.dense() && tokens.routes.weights.dense() && tokens.adapters.dense());
+    const int64_t terms = work.each_route ? 1 : kTopK;
+    EXPECT_EQ(work.out.rows * terms, tokens.rows() * kTopK);
+    for (int64_t i = 0; i < work.out.elements(); ++i) {
       float sum = 0;
-      for (int64_t route = row * routes; route < (row + 1) * routes; ++route) {
+      bool routed = false;
+      for (int64_t route = i / kHidden * terms; route < (i / kHidden + 1) * terms; ++route) {
         const int32_t slot = tokens.routes.slots.as<int32_t>()[route];
         if (slot < 0 || slot / kExpertSlotsPerRank != topology_.rank) continue;
-        sum += ExpertOutput(tokens.x.as<float>()[i], scenario.expert_in.at(slot),
-                            tokens.routes.weights.as<float>()[route], tokens.adapters.as<int32_t>()[row]);
+        routed = true;
+        sum += ExpertOutput(tokens.x.Rows(route / kTopK, 1).as<float>()[i % kHidden], scenario.expert_in.at(slot),
+                            tokens.routes.weights.as<float>()[route], tokens.adapters.as<int32_t>()[route / kTopK]);
       }
-      results.as<float>()[i] = sum;
+      work.out.as<float>()[i] = routed || !work.routed_only ? sum : NAN;
     }
   }
 
   Topology topology_;
+  Traffic traffic_;
   std::unique_ptr<Backend> backend_;
-  std::vector<std::unique_ptr<Communicator>> communicators_;
-  std::unique_ptr<TokenExchange> exchange_;
-  int64_t rows_applied_ = 0;
+  std::unique_ptr<Communicator> all_;
+  std::unique_ptr<Communicator> tensor_;
+  ThreadPeerMemory peers_;
+  TokenExchange exchange_;
+  int64_t most_rows_at_once_ = 0;
 };
 
 using RankCheck = std::function<void(const Layout& layout, ExchangeRank& rank, std::mt19937& random)>;
 
-// Runs `check` for every way to split the job into TP x DP, and both kinds of padding.
-void OnEveryLayout(const std::vector<ExchangeKind>& kinds, bool ordered, const RankCheck& check) {
-  int seed = 0;
+// Every way to split a job into TP x DP and into hosts, with and without peer memory.
+std::vector<Layout> Layouts(bool ordered) {
+  std::vector<Layout> layouts;
   for (const int ranks : JobSizes()) {
     for (int tp_size = 1; tp_size <= ranks; ++tp_size) {
-      if (ranks % tp_size != 0) continue;
-      for (const ExchangeKind kind : kinds) {
-        for (const bool padding_anywhere : {false, true}) {
-          const Layout layout{tp_size,
-                              ranks / tp_size,
-                              {kind, kMaxRows, kHidden, kTopK, kExpertSlotsPerRank, ordered, padding_anywhere},
-                              /*fractions=*/ordered};
-          ++seed;
-          RunJob(ranks, [&](World& world) {
-            SCOPED_TRACE(absl::StrCat("TP ", tp_size, " x DP ", layout.dp_size, ", kind ", static_cast<int>(kind),
-                                      padding_anywhere ? ", padding anywhere" : "", ", seed ", seed));
-            ExchangeRank rank(layout, world);
-            std::mt19937 random(seed);
-            check(layout, rank, random);
-          });
-        }
+      for (int per_host = 1; per_host <= ranks; ++per_host) {
+        if (ranks % tp_size != 0 || ranks % per_host != 0) continue;
+        Layout layout{tp_size, ranks / tp_size, {kMaxRows, kHidden, DType::kF32, kTopK, kExpertSlotsPerRank, per_host}};
+        layout.fractions = layout.options.ordered = ordered;
+        layouts.push_back(layout);
+        layout.options.always_travel = true;
+        if (tp_size == ranks) layouts.push_back(layout);
+        layout.options.peer_memory = true;
+        if (per_host > 1 && ProcessWorld().size() == 1) layouts.push_back(layout);
       }
     }
   }
+  return layouts;
 }
 
-const std::vector<ExchangeKind> kEveryKind = {ExchangeKind::kAuto, ExchangeKind::kAllGather, ExchangeKind::kAllToAll};
+void OnEveryLayout(bool ordered, const RankCheck& check) {
+  int seed = 0;
+  for (const Layout& layout : Layouts(ordered)) {
+    const int per_host = layout.options.ranks_per_host;
+    std::deque<HostOfThreads> hosts;
+    for (int rank = 0; rank < layout.ranks(); rank += per_host)
+      hosts.emplace_back(per_host, TokenExchange(layout.options, layout.TopologyOf(rank)).shared_bytes());
+    ++seed;
+    RunJob(layout.ranks(), [&](World& world) {
+      SCOPED_TRACE(absl::StrCat("TP ", layout.tp_size, " x DP ", layout.dp_size, ", ", per_host, " ranks a host",
+                                layout.options.peer_memory ? ", peer memory" : "", ", seed ", seed));
+      ExchangeRank rank(layout, world, hosts[world.rank() / per_host]);
+      std::mt19937 random(seed);
+      check(layout, rank, random);
+    });
+  }
+}
 
 RankCheck MatchesTheReference(Routing routing, int steps) {
   return [=](const Layout& layout, ExchangeRank& rank, std::mt19937& random) {
@@ -215,38 +277,52 @@ RankCheck MatchesTheReference(Routing routing, int steps) {
 }
 
 TEST(TokenExchange, GivesEveryTokenTheSumOfItsRoutes) {
-  OnEveryLayout(kEveryKind, /*ordered=*/false, MatchesTheReference(Routing::kUniform, 12));
+  OnEveryLayout(/*ordered=*/false, MatchesTheReference(Routing::kUniform, 12));
 }
 
 TEST(TokenExchange, DropsNothingWhenAllTokensGoToOneRank) {
-  for (const bool ordered : {false, true}) {
-    OnEveryLayout(kEveryKind, ordered, MatchesTheReference(Routing::kAllToOneRank, 6));
-  }
+  for (const bool ordered : {false, true}) OnEveryLayout(ordered, MatchesTheReference(Routing::kAllToOneRank, 6));
 }
 
 // The values are fractions and every step has a new placement, so only a sum in top-k order gives the reference's bits.
 TEST(TokenExchange, OrderedSumsHaveTheSameBitsUnderEveryPlacement) {
-  OnEveryLayout(kEveryKind, /*ordered=*/true, MatchesTheReference(Routing::kUniform, 12));
+  OnEveryLayout(/*ordered=*/true, MatchesTheReference(Routing::kUniform, 12));
 }
 
-TEST(TokenExchange, ACountedAllToAllSendsATokenOnceToEachRankThatItNeeds) {
+// The warm-up runs the largest step, and the experts' scratch memory follows the rows of a call.
+TEST(TokenExchange, NoStepGivesTheExpertsMoreRowsAtOnceThanTheLargest) {
   const auto check = [](const Layout& layout, ExchangeRank& rank, std::mt19937& random) {
-    for (int step = 0; step < 6 && layout.ranks() > 1; ++step) {
-      Scenario scenario = RandomScenario(layout, Routing::kUniform, random);
-      scenario.fixed_capacity = false;
-      const auto mine = std::span(scenario.expert_in)
-                            .subspan(rank.topology().rank * size_t{kExpertSlotsPerRank}, kExpertSlotsPerRank);
-      int64_t needed = 0;
-      for (const Batch& batch : scenario.batches) {
-        for (auto row = batch.experts.begin(); row != batch.experts.end(); row += kTopK) {
-          needed += std::find_first_of(row, row + kTopK, mine.begin(), mine.end()) != row + kTopK;
-        }
-      }
-      rank.Run(scenario);
-      EXPECT_EQ(rank.rows_applied(), needed) << "step " << step;
+    Scenario largest = RandomScenario(layout, Routing::kUniform, random);
+    for (Batch& batch : largest.batches) batch = RandomBatch(layout, kMaxRows, largest.expert_in, random);
+    rank.Run(largest);
+    EXPECT_EQ(rank.most_rows_at_once(), rank.plan().chunk_rows());
+    for (int step = 0; step < 6; ++step) {
+      rank.Run(RandomScenario(layout, Routing::kAllToOneRank, random));
+      EXPECT_LE(rank.most_rows_at_once(), rank.plan().chunk_rows());
     }
   };
-  OnEveryLayout({ExchangeKind::kAllToAll}, /*ordered=*/false, check);
+  for (const bool ordered : {false, true}) OnEveryLayout(ordered, check);
+}
+
+// A group's tokens cost the same however many the other groups have.
+TEST(TokenExchange, ATokenAndItsResultCrossOnceToEachOtherHost) {
+  OnEveryLayout(/*ordered=*/false, [](const Layout& layout, ExchangeRank& rank, std::mt19937& random) {
+    constexpr int64_t kResultBytes = 4 * int64_t{kHidden};
+    constexpr int64_t kTokenBytes = RoundUp(kResultBytes + 8 * int64_t{kTopK} + 4, 16);
+    const int me = rank.topology().rank;
+    const int per_host = layout.options.ranks_per_host;
+    for (int step = 0; step < 4 && rank.plan().travels(); ++step) {
+      Scenario scenario = RandomScenario(layout, Routing::kUniform, random);
+      scenario.padded = false;
+      const auto share = [&](int of) { return CeilDiv(scenario.batches[of / layout.tp_size].rows(), layout.tp_size); };
+      int64_t bytes = 0;
+      for (int other = me % per_host; other < layout.ranks(); other += per_host)
+        bytes += other != me ? share(me) * kTokenBytes + share(other) * kResultBytes : 0;
+      rank.Run(scenario);
+      EXPECT_EQ(rank.traffic().sent_bytes_between_hosts, bytes) << "step " << step;
+      EXPECT_TRUE(!layout.options.peer_memory || rank.traffic().sent_bytes == bytes) << "step " << step;
+    }
+  });
 }
 
 }  // namespace

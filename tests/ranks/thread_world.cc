@@ -79,11 +79,6 @@ class ThreadCommunicator final : public Communicator {
     AddTerms([&](int /*peer*/) { return values; }, values);
   }
 
-  void ReduceScatter(View all, View out) override {
-    MOIETY_CHECK(all.dense() && all.elements() == out.elements() * size());
-    AddTerms([&](int peer) { return Slice(all, peer); }, out);
-  }
-
   void AllGather(std::span<const View> all) override {
     std::vector<Message> sends;
     std::vector<Message> receives;

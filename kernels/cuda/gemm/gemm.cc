@@ -185,7 +185,7 @@ class CudaGemm final : public Gemm {
 
   void Experts(const ExpertsArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
-    if (!options_.deterministic && FitsMatvec(args)) {
+    if (!options_.deterministic && !args.each_route && FitsMatvec(args)) {
       const Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, {});
       const Product down = ProductOf(gpu_, {}, args.down, args.down_bias, args.down_lora, {});
       if (Aligned(gate_up) && Aligned(down)) return ExpertMatvec(context_, args, gate_up, down);

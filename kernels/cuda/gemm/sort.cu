@@ -19,6 +19,7 @@ constexpr int kSortThreads = 512;
 constexpr int kRoutesPerBlock = 2048;
 constexpr int kMostSortBlocks = 32;
 constexpr int kCombineThreads = 128;
+constexpr int kLeastRowsForOneBlock = 1024;
 
 struct Sort {
   const int32_t* slots;
@@ -145,17 +146,15 @@ struct Combination {
   int64_t out_stride;
   bool out_aligned;
   bool accumulate;
+  bool routed_only;
 };
 
-// A thread sums 8 columns of token blockIdx.x.
-__global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_constant__ Combination p) {
+// Sums 8 columns of token blockIdx.x. Returns false if the token is to be left alone.
+__device__ __forceinline__ bool CombineColumns(const Combination& p, int column) {
   constexpr int kBatch = 8;
-  LaunchDependents();
-  WaitForInputs();
-  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
-  if (column >= p.hidden) return;
   const int64_t first_route = static_cast<int64_t>(blockIdx.x) * p.per_token;
   float sums[8] = {};
+  bool routed = false;
   for (int base = 0; base < p.per_token; base += kBatch) {
     int rows[kBatch];
     float weights[kBatch];
@@ -164,6 +163,7 @@ __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_co
     for (int j = 0; j < kBatch; ++j) rows[j] = base + j < p.per_token ? p.row_of_route[first_route + base + j] : -1;
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
+      routed |= rows[j] >= 0;
       weights[j] = rows[j] >= 0 ? p.weights[first_route + base + j] : 0.0F;
       packed[j] = rows[j] >= 0 ? __ldcs(reinterpret_cast<const uint4*>(p.y + rows[j] * p.y_stride + column)) : uint4{};
     }
@@ -175,6 +175,7 @@ __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_co
       for (int i = 0; i < 8; ++i) sums[i] += weights[j] * values[i];
     }
   }
+  if (p.routed_only && !routed) return false;
   Bf16* out = p.out + blockIdx.x * p.out_stride + column;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -182,12 +183,20 @@ __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_co
   }
   if (p.out_aligned) {
     *reinterpret_cast<uint4*>(out) = Pack8(sums);
-    return;
+    return true;
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (column + i < p.hidden) out[i] = ToBf16(sums[i]);
   }
+  return true;
+}
+
+__global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_constant__ Combination p) {
+  LaunchDependents();
+  WaitForInputs();
+  int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
+  while (column < p.hidden && CombineColumns(p, column)) column += gridDim.y * kCombineThreads * 8;
 }
 
 }  // namespace
@@ -240,15 +249,18 @@ void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sort
       .y_stride = y.stride,
       .row_of_route = sorted.row_of_route,
       .weights = args.routes.weights.as<float>(),
-      .per_token = sorted.rows.per_token,
+      .per_token = args.each_route ? 1 : sorted.rows.per_token,
       .hidden = static_cast<int>(out.cols),
       .out = out.as<Bf16>(),
       .out_stride = out.stride,
       .out_aligned = RowsAligned(out.data, out.stride) && out.cols % 8 == 0,
       .accumulate = args.accumulate,
+      .routed_only = args.routed_only,
   };
+  // On many ranks most rows have no route here, and then each should cost only one block.
+  const bool one_block = args.routed_only && out.rows >= kLeastRowsForOneBlock;
   Launch(context, "combine", CombineKernel,
-         {{Blocks(out.rows), Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);
+         {{Blocks(out.rows), one_block ? 1 : Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);
 }
 
 }  // namespace moiety::cuda

@@ -34,6 +34,12 @@ LAYOUTS = {
     "dp2-tp2-ep-alltoall": (4, _DP2_TP2 + _ALLTOALL),
     "dp4-ep": (4, ["--data-parallel-size", "4", "--tensor-parallel-size", "1", *_EP]),
 }
+# Ranks on each of two hosts: (a family, flags). The steps are small, so that most take several chunks.
+_SMALL_STEPS = ["--max-num-batched-tokens", "48", "--max-num-seqs", "6"]
+TWO_HOSTS = {
+    2: ("qwen3_moe", [*_EP, "--data-parallel-size", "4", *_SMALL_STEPS]),
+    4: ("deepseek_v3", [*_EP, "--data-parallel-size", "4", "--tensor-parallel-size", "2", *_SMALL_STEPS]),
+}
 
 
 @dataclass

@@ -1,0 +1,62 @@
+// A hop is one leg of a token's way to its experts: among the hosts, or among the ranks of a host. Each member of a hop
+// sends some tokens, gets those of all members in member order, and sends results back for them.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "kernels/arena.h"
+#include "kernels/backend.h"
+#include "kernels/exchange_args.h"
+#include "parallel/communicator.h"
+#include "parallel/exchange_plan.h"
+#include "parallel/peer_memory.h"
+
+namespace moiety {
+
+// What the exchange works with. All must outlive it.
+struct ExchangeLinks {
+  Backend* backend = nullptr;
+  Communicator* all = nullptr;     // Every rank of the job.
+  Communicator* tensor = nullptr;  // The tensor-parallel ranks of this rank's data-parallel group.
+  PeerMemory* peers = nullptr;     // Under ExchangeOptions::peer_memory.
+};
+
+struct HopShape {
+  // The members are the ranks first_rank, first_rank + rank_step, and so on, and this rank is number `member`. Each
+  // stands for the expert slots that tokens reach through it.
+  int first_rank = 0;
+  int rank_step = 1;
+  int member = 0;
+  ExpertHolders holders;
+  int64_t max_rows = 0;        // From all members together.
+  bool feeds_experts = false;  // The tokens that arrive need dense routes.
+};
+
+// All members make the calls in this order. Each queues its work on the device.
+class ExchangeHop {
+ public:
+  virtual ~ExchangeHop() = default;
+
+  // Member m sends rows[m] tokens. This rank's are `mine`, then padding. They must stay as they are until Return.
+  virtual void Send(std::span<const int64_t> rows, const Tokens& mine) = 0;
+  // Waits for the others' tokens. A token's hidden state may be missing if none of its routes leads to this member.
+  virtual Tokens Receive() = 0;
+  // Where to put the results for those tokens, in ExchangeOptions::results_per_row rows each.
+  virtual View results() const = 0;
+  // Brings the results for `mine` back, and combines them into `out` as Backend::Combine does.
+  virtual void Return(View out) = 0;
+};
+
+// Both plan their buffers in `memory`, and use `links` only from the first Send on.
+
+// Sends all tokens to every member. The size of a message follows from the rows alone, as a CUDA graph needs. A
+// member's rows, times the number of members, must not exceed HopShape::max_rows.
+std::unique_ptr<ExchangeHop> MakeMessageHop(const HopShape& shape, const ExchangeOptions& options,
+                                            const ExchangeLinks& links, Arena& memory);
+// Writes a token into the memory of only those members that it needs, and reads its results from there. `memory` must
+// be placed in this member's buffer of ExchangeLinks::peers.
+std::unique_ptr<ExchangeHop> MakePeerHop(const HopShape& shape, const ExchangeOptions& options,
+                                         const ExchangeLinks& links, Arena& memory);
+
+}  // namespace moiety
