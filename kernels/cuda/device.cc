@@ -15,6 +15,7 @@
 #include "kernels/cuda/transfer.h"
 #include "kernels/cuda/twelve_bits/memory.h"
 #include "kernels/cuda/virtual_memory.h"
+#include "kernels/twelve_bits.h"
 
 namespace moiety::cuda {
 namespace {
@@ -114,7 +115,7 @@ class CudaDevice final : public Gpu {
   StatusOr<Buffer> AllocateTwelveBits(int64_t rows, int64_t cols) override {
     context_.Bind();
     ASSIGN_OR_RETURN(Buffer buffer, twelve_bits_.Allocate(rows, cols));
-    return FreedAfterQueue(std::move(buffer));
+    return FreedAfterQueue(std::move(buffer), TwelveBitBytes(rows, cols));
   }
 
   StatusOr<int64_t> MakeRoom(std::span<const PlannedCopy> copies, int64_t promised) override {
