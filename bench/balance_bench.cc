@@ -1,15 +1,17 @@
 // The balance benchmark. It skews the dummy routers so that some experts are popular, prefills random prompts, asks for
-// a rebalance under that load, and prefills again. It reports how much the slowest rank's expert time fell, next to the
-// fall that the change in imbalance predicts.
+// a rebalance under that load, and prefills again. It reports the gain end to end, what the move cost the steps, and
+// how much the slowest rank's expert time fell, next to the fall that the change in imbalance predicts.
 #include "bench/balance_bench.h"
 
 #include <absl/strings/str_format.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cmath>
 #include <future>
 #include <limits>
+#include <optional>
 #include <thread>
 
 #include "bench/balance_replay.h"
@@ -27,7 +29,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kStepsPerBatch = 8;
+constexpr int kStepsPerBatch = 24;
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
@@ -59,10 +61,9 @@ class BalanceRun {
         mixed_in_(mixed_in),
         step_tokens_(engine.limits().groups * engine.limits().max_num_batched_tokens) {
     engine.AddHook([this](StepContext& context) {
-      if (context.steps() != std::exchange(steps_, context.steps())) {
-        longest_step_ = std::max(longest_step_, SecondsSince(last_hook_));
-      }
-      last_hook_ = context.drained() ? Clock::time_point::max() : Clock::now();
+      const bool stepped = context.steps() != std::exchange(steps_, context.steps());
+      if (stepped && last_hook_) step_seconds_.push_back(SecondsSince(*last_hook_));
+      last_hook_ = context.drained() ? std::nullopt : std::optional(Clock::now());
       return false;
     });
   }
@@ -74,13 +75,20 @@ class BalanceRun {
     ASSIGN_OR_RETURN(const Json move, MeasureMove());
     ASSIGN_OR_RETURN(const Json after, MeasureSteady());
     const auto fall = [&](const char* key) { return 1 - after[key].get<double>() / before[key].get<double>(); };
-    LogInfo(absl::StrFormat("the slowest rank's expert time fell by %.1f%%; the loads predict %.1f%%",
-                            100 * fall("slowest_expert_seconds"), 100 * fall("imbalance")));
+    const double speed_up = 1 - fall("tokens_per_second");
+    const double longest_step =
+        move["longest_step_seconds"].get<double>() / before["median_step_seconds"].get<double>();
+    LogInfo(absl::StrFormat(
+        "Balanced is %.2f times as fast, and the longest step of the move took %.2f times a usual one before it. The "
+        "slowest rank's expert time fell by %.1f%%; the loads predict %.1f%%",
+        speed_up, longest_step, 100 * fall("slowest_expert_seconds"), 100 * fall("imbalance")));
     return Json{{"mix_placement", mixed_in_ > 0},
                 {"tokens_per_step", step_tokens_},
                 {"before", before},
                 {"move", move},
                 {"after", after},
+                {"speed_up", speed_up},
+                {"longest_move_step_of_usual", longest_step},
                 {"predicted_fall", fall("imbalance")},
                 {"measured_fall", fall("slowest_expert_seconds")}};
   }
@@ -112,20 +120,21 @@ class BalanceRun {
     return tokens / SecondsSince(start);
   }
 
-  // The seconds of the longest step since the previous call.
-  StatusOr<double> LongestStep() {
-    double seconds = 0;
+  // The seconds of each step since the previous call.
+  StatusOr<std::vector<double>> TakeSteps() {
+    std::vector<double> seconds;
     RETURN_IF_ERROR(engine_.Call([&](StepContext&) {
-      seconds = std::exchange(longest_step_, 0);
+      seconds = std::exchange(step_seconds_, {});
       return OkStatus();
     }));
     return seconds;
   }
 
   StatusOr<Json> MeasureSteady() {
-    RETURN_IF_ERROR(LongestStep().status());
+    RETURN_IF_ERROR(TakeSteps().status());
     ASSIGN_OR_RETURN(const double tokens_per_second, Prefill(kStepsPerBatch));
-    ASSIGN_OR_RETURN(const double longest_step, LongestStep());
+    ASSIGN_OR_RETURN(std::vector<double> steps, TakeSteps());
+    std::ranges::sort(steps);
     ReplayFigures replay;
     RETURN_IF_ERROR(engine_.Call([&](StepContext& context) -> Status {
       context.FinishSteps();
@@ -135,12 +144,14 @@ class BalanceRun {
     return Json{{"imbalance", replay.busiest_routes / replay.mean_routes},
                 {"slowest_expert_seconds", replay.slowest_seconds},
                 {"tokens_per_second", tokens_per_second},
-                {"longest_step_seconds", longest_step}};
+                {"ranks_per_token", replay.rows / step_tokens_ / engine_.limits().moe_layers},
+                {"median_step_seconds", steps.at(steps.size() / 2)},
+                {"longest_step_seconds", steps.back()}};
   }
 
   // Starts a rebalance, and keeps prefilling until its experts have moved.
   StatusOr<Json> MeasureMove() {
-    RETURN_IF_ERROR(LongestStep().status());
+    RETURN_IF_ERROR(TakeSteps().status());
     const int64_t first_step = engine_.status().counters.steps;
     double seconds = 0;
     auto moving = std::async(std::launch::async, [&] {
@@ -158,8 +169,11 @@ class BalanceRun {
     }
     ASSIGN_OR_RETURN(const RebalanceResult result, moving.get());
     RETURN_IF_ERROR(status);
-    ASSIGN_OR_RETURN(const double longest_step, LongestStep());
-    return Json{{"experts_moved", result.experts_moved}, {"seconds", seconds}, {"longest_step_seconds", longest_step}};
+    ASSIGN_OR_RETURN(const std::vector<double> steps, TakeSteps());
+    return Json{{"experts_moved", result.experts_moved},
+                {"seconds", seconds},
+                {"step_seconds", steps},
+                {"longest_step_seconds", std::ranges::max(steps)}};
   }
 
   Worker& worker_;
@@ -173,8 +187,8 @@ class BalanceRun {
   std::atomic<bool> failed_ = false;
   // Only the step thread uses these.
   int64_t steps_ = 0;
-  Clock::time_point last_hook_;
-  double longest_step_ = 0;
+  std::optional<Clock::time_point> last_hook_;  // Empty while no request runs.
+  std::vector<double> step_seconds_;
 };
 
 StatusOr<Json> Lead(Worker& worker, int input_len, int mixed_in) {

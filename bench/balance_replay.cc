@@ -117,6 +117,7 @@ StatusOr<ReplayFigures> ReplayRoutes(Worker& worker, Executor& executor, const s
       ASSIGN_OR_RETURN(const std::vector<double> seconds, executor.Call(kTimeExperts, delivery));
       slowest = std::max(slowest, seconds[delivery.rank]);
       figures.mean_routes += routes[delivery.rank] / placement.ranks;
+      figures.rows += static_cast<double>(delivery.slots.size()) / delivery.routes_per_row;
     }
     figures.slowest_seconds += slowest;
     figures.busiest_routes += std::ranges::max(routes);

@@ -11,6 +11,7 @@
 
 #include "core/log.h"
 #include "eplb/planner.h"
+#include "runtime/balance/expert_memory.h"
 #include "runtime/balance/flags.h"
 #include "runtime/balance/groups.h"
 #include "runtime/balance/load_reader.h"
@@ -46,6 +47,7 @@ Plan MakePlan(const Loads& loads, const Placement& current, const PlanSettings& 
 struct Caller {
   std::shared_ptr<std::optional<StatusOr<RebalanceResult>>> answer;
   int64_t moved_before = 0;
+  int64_t steps_before = 0;  // Its plan must know the loads of these steps.
   bool planned = false;
   Clock::time_point since = Clock::now();
 };
@@ -73,7 +75,7 @@ class LeadBalancer final : public Balancer {
         grouping_(grouping),
         enabled_(worker.options().enable_eplb),
         interval_(FlagOr(worker.options().eplb_step_interval, kDefaultEplbStepInterval)),
-        step_bytes_(FlagOr(worker.options().eplb_move_bytes, kDefaultEplbMoveBytes)),
+        step_bytes_(MoveBytesPerStep(worker.options(), worker.parameters())),
         reader_(context_.executor(), live_, FlagOr(worker.options().eplb_window_size, kDefaultEplbWindowSize)),
         next_plan_(interval_) {
     if (!enabled_) return;
@@ -82,12 +84,10 @@ class LeadBalancer final : public Balancer {
       if (const Status status = Tick(); !status.ok()) {
         worker_.world().Abort(absl::StrCat("expert balancing failed: ", status.message()));
       }
-      return !context_.weights().asleep() && !InCycle() && !callers_.empty();
+      return false;
     });
-    // Sleep at level 2 discards the move buffer. The draft head survives that sleep, and its experts may be half way
-    // through a move.
-    engine.AddSleepHook([this](SleepLevel level) {
-      if (runner_ && level == SleepLevel::kDiscardWeights) runner_->RestartLayer();
+    engine.AddSleepHook([this](SleepLevel) {
+      if (runner_) runner_->RestartLayer();  // Move buffers in peer memory outlast no sleep.
     });
   }
 
@@ -113,7 +113,7 @@ class LeadBalancer final : public Balancer {
   StatusOr<RebalanceResult> Rebalance() override {
     if (!enabled_) return NotEnabled();
     const auto answer = std::make_shared<std::optional<StatusOr<RebalanceResult>>>();
-    engine_.Post([this, answer](StepContext&) { callers_.push_back({answer, experts_moved_}); });
+    engine_.Post([this, answer](StepContext&) { callers_.push_back({answer, experts_moved_, context_.steps()}); });
     RETURN_IF_ERROR(engine_.Await([&answer](StepContext&) { return answer->has_value(); }));
     return answer->value_or(RebalanceResult{});
   }
@@ -154,23 +154,25 @@ class LeadBalancer final : public Balancer {
                absl::FailedPreconditionError("the weights are asleep; call wake_up before rebalance"));
       return OkStatus();
     }
-    if (!InCycle() && !callers_.empty()) {
-      RETURN_IF_ERROR(reader_.CatchUp(steps));
-      for (Caller& caller : callers_) caller.planned = true;
-      StartPlan(kOnDemand);
+    const int64_t wanted = callers_.empty() ? next_plan_ : std::min(next_plan_, callers_.front().steps_before);
+    RETURN_IF_ERROR(reader_.Update(steps, InCycle() ? std::numeric_limits<int64_t>::max() : wanted));
+    if (!InCycle() && reader_.steps_read() >= wanted) {
+      for (Caller& caller : callers_) caller.planned = reader_.steps_read() >= caller.steps_before;
+      StartPlan(!callers_.empty() && callers_.front().planned ? kOnDemand : kScheduled);
     }
-    RETURN_IF_ERROR(reader_.Update(steps, InCycle() ? std::numeric_limits<int64_t>::max() : next_plan_));
-    if (!InCycle() && reader_.steps_read() >= next_plan_) StartPlan(kScheduled);
     if (IsReady(plan_)) TakePlan();
     if (!runner_) return OkStatus();
     if (freezes_ > 0) {
       ReportStall();
       return OkStatus();
     }
-    // An idle engine waits for each part of a move. Otherwise the parts would pile up in the device's queue, ahead of
-    // the next request.
-    RETURN_IF_ERROR(Move(/*wait=*/idle));
-    if (runner_) engine_.WakeAt(Clock::now() + kIdleMoveInterval);
+    if (!idle || Clock::now() >= next_idle_move_) {
+      // An idle engine waits for each part of a move. Otherwise the parts would pile up in the device's queue, ahead of
+      // the next request.
+      RETURN_IF_ERROR(Move(/*wait=*/idle));
+      next_idle_move_ = Clock::now() + kIdleMoveInterval;
+    }
+    if (runner_) engine_.WakeAt(next_idle_move_);
     return OkStatus();
   }
 
@@ -209,6 +211,7 @@ class LeadBalancer final : public Balancer {
   void EndCycle() {
     runner_.reset();
     AnswerIf([](const Caller& caller) { return caller.planned; }, figures_);
+    if (!callers_.empty()) engine_.Wake();
   }
 
   // Tells the log, and the callers of Rebalance, when freezes have held up a move for longer than --rank-timeout.
@@ -247,6 +250,7 @@ class LeadBalancer final : public Balancer {
   LoadReader reader_;
   int64_t next_plan_;  // The next scheduled plan starts once the window includes this step.
   int64_t steps_at_last_tick_ = 0;
+  Clock::time_point next_idle_move_;
   std::future<Plan> plan_;
   std::jthread planner_;
   std::optional<PlanRunner> runner_;

@@ -15,13 +15,29 @@ inline constexpr StepCommand<NoRequest> kCopyLoads{"copy expert loads"};
 // the other ranks with none.
 inline constexpr BackgroundCommand<NoRequest, std::vector<int32_t>> kFetchLoads{"fetch expert loads"};
 
-struct MoveOrder {
+// Pieces of experts, to go from live expert slots to the receivers' move buffers.
+struct MovePart {
   int32_t moe_layer = 0;
-  std::vector<MovePiece> pieces;  // To be sent from live expert slots to the receivers' move buffers.
-  std::vector<int32_t> slots;     // If not empty, the layer then switches to this expert for each expert slot.
-  bool wait = false;              // Return only when the device has done all that.
+  std::vector<MovePiece> pieces;
 };
 
-inline constexpr StepCommand<MoveOrder> kMoveExperts{"move experts"};
+// Marks the end of the work that the device has been given so far.
+inline constexpr StepCommand<NoRequest> kMarkQueue{"mark the device's queue"};
+// Waits for the work before that mark, and then copies the rank's pieces outside its device's queue, so that no step
+// waits for them. A piece goes straight to its move buffer if that is in reach, and otherwise to the rank's outbox. The
+// reply says whether any went there.
+inline constexpr BackgroundCommand<MovePart, bool> kCopyExperts{"copy experts"};
+// Queues the messages that take that part's pieces from the outboxes to the move buffers, and then a mark.
+inline constexpr StepCommand<MovePart> kSendExperts{"send experts"};
+
+struct LayerSwitch {
+  int32_t moe_layer = 0;
+  std::vector<int32_t> slots;  // The new expert of each expert slot.
+};
+
+// Queues the copies from the move buffers into the expert slots, and the routers' new table.
+inline constexpr StepCommand<LayerSwitch> kSwitchLayer{"switch a layer's experts"};
+// Waits on the main thread for all that the device has been given, and ends the job if that stalls.
+inline constexpr StepCommand<NoRequest> kFinishMoves{"finish moves"};
 
 }  // namespace moiety

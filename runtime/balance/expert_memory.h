@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/view.h"
+#include "runtime/balance/flags.h"
 #include "runtime/weights/parameter_table.h"
 
 namespace moiety {
@@ -45,5 +46,21 @@ class ExpertMemory {
   std::vector<View> parts_;  // U8 [this rank's expert slots, bytes]
   int64_t expert_bytes_ = 0;
 };
+
+// The size of a rank's move buffer, which has room for the largest expert in each of the rank's expert slots.
+inline int64_t MoveBufferBytes(const ParameterTable& table) {
+  int64_t expert_bytes = 0;
+  for (int layer = 0; layer < std::ssize(table.placement().layers); ++layer) {
+    expert_bytes = std::max(expert_bytes, ExpertMemory(table, layer).expert_bytes());
+  }
+  return table.placement().slots_per_rank() * expert_bytes;
+}
+
+// The most that a rank sends or receives in one part of a move, and so the size of its outbox. It is even, since a
+// device may not be able to copy half a BF16 value.
+inline int64_t MoveBytesPerStep(const EngineOptions& options, const ParameterTable& table) {
+  const int64_t wanted = options.eplb_move_bytes > 0 ? options.eplb_move_bytes : kDefaultEplbMoveBytes;
+  return std::max<int64_t>(std::min(wanted, MoveBufferBytes(table)) / 2 * 2, 2);
+}
 
 }  // namespace moiety

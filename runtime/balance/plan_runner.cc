@@ -1,6 +1,7 @@
 #include "runtime/balance/plan_runner.h"
 
-#include "runtime/balance/commands.h"
+#include <algorithm>
+
 #include "runtime/balance/expert_memory.h"
 
 namespace moiety {
@@ -15,19 +16,52 @@ PlanRunner::PlanRunner(Worker& worker, Executor& executor, Placement plan, int64
 }
 
 StatusOr<int64_t> PlanRunner::Advance(bool wait) {
-  const std::vector<int32_t>& slots = plan_.layers[layer_];
-  if (!schedule_) {
-    const MoveLimits limits{ExpertMemory(worker_.parameters(), layer_).expert_bytes(), step_bytes_};
-    schedule_.emplace(live_.layers[layer_], slots, worker_.world().host_leaders(), limits);
-  }
-  MoveOrder order{.moe_layer = layer_, .pieces = schedule_->NextStep(), .wait = wait};
+  if (copying_.valid() && !wait && !IsReady(copying_)) return 0;
+  RETURN_IF_ERROR(FinishPart());
   int64_t switched = 0;
-  if (schedule_->done()) {
-    order.slots = slots;
-    switched = CountMoves(live_.layers[layer_], slots);
-    schedule_.reset();
+  if (!schedule_) {
+    RETURN_IF_ERROR(BeginLayer());
+  } else if (!schedule_->done()) {
+    StartPart(schedule_->NextStep());
+  } else {
+    ASSIGN_OR_RETURN(switched, SwitchLayer());
   }
-  RETURN_IF_ERROR(executor_.Call(kMoveExperts, order));
+  if (wait) {
+    RETURN_IF_ERROR(FinishPart());
+    RETURN_IF_ERROR(executor_.Call(kFinishMoves));
+  }
+  return switched;
+}
+
+void PlanRunner::RestartLayer() {
+  if (copying_.valid()) copying_.wait();
+  part_.pieces.clear();
+  schedule_.reset();
+}
+
+Status PlanRunner::BeginLayer() {
+  const MoveLimits limits{ExpertMemory(worker_.parameters(), layer_).expert_bytes(), step_bytes_};
+  schedule_.emplace(live_.layers[layer_], plan_.layers[layer_], worker_.world().host_leaders(), limits);
+  RETURN_IF_ERROR(executor_.Call(kMarkQueue));
+  StartPart({});  // It only waits for the mark.
+  return OkStatus();
+}
+
+void PlanRunner::StartPart(std::vector<MovePiece> pieces) {
+  part_ = {layer_, std::move(pieces)};
+  copying_ = executor_.Start(kCopyExperts, part_);
+}
+
+Status PlanRunner::FinishPart() {
+  if (!copying_.valid()) return OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<bool> in_outbox, copying_.get());
+  return std::ranges::count(in_outbox, true) > 0 ? executor_.Call(kSendExperts, part_) : OkStatus();
+}
+
+StatusOr<int64_t> PlanRunner::SwitchLayer() {
+  const int64_t switched = CountMoves(live_.layers[layer_], plan_.layers[layer_]);
+  RETURN_IF_ERROR(executor_.Call(kSwitchLayer, {layer_, plan_.layers[layer_]}));
+  schedule_.reset();
   SkipUnchangedLayers();
   return switched;
 }

@@ -3,29 +3,42 @@
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <optional>
 #include <vector>
 
 #include "eplb/moves.h"
+#include "runtime/balance/commands.h"
 #include "runtime/engine/executor.h"
 #include "runtime/worker/worker.h"
 
 namespace moiety {
 
+// The copies of a move are not ordered against any device's queue, so this class orders them. A layer has three
+// stages, and nothing starts until every rank has finished the background command before it:
+// 1. The devices work off their queues up to a mark, while steps go on. Then no move buffer is still being read by the
+//    previous layer's switch, and no expert is still being written by a push.
+// 2. The experts go to the move buffers, part by part.
+// 3. The layer switches.
 class PlanRunner {
  public:
+  // `step_bytes` is at most MoveBytesPerStep.
   PlanRunner(Worker& worker, Executor& executor, Placement plan, int64_t step_bytes);
 
   bool done() const { return layer_ == std::ssize(plan_.layers); }
-  int layer() const { return layer_; }
 
-  // Has each rank send up to `step_bytes`, and switches the layer once all its experts are in the move buffers. Returns
-  // the number of experts that switched. With `wait`, it returns only when the devices have done this.
+  // Starts the next stage or part, unless the last is still under way. Returns the number of experts that switched.
+  // With `wait`, it returns only when the devices have done all that was started.
   StatusOr<int64_t> Advance(bool wait);
-  // Sends the current layer again from its start, because the move buffers are lost or out of date.
-  void RestartLayer() { schedule_.reset(); }
+  // Has the current layer sent again from its start, because the move buffers or the experts are about to change. When
+  // it returns, nothing outside the devices' queues reads or writes either.
+  void RestartLayer();
 
  private:
+  Status BeginLayer();
+  void StartPart(std::vector<MovePiece> pieces);
+  Status FinishPart();
+  StatusOr<int64_t> SwitchLayer();
   void SkipUnchangedLayers();
 
   Worker& worker_;
@@ -35,6 +48,8 @@ class PlanRunner {
   int64_t step_bytes_;
   int layer_ = 0;
   std::optional<MoveSchedule> schedule_;
+  MovePart part_;
+  std::future<CommandResult<bool>> copying_;  // Valid while `part_` is under way.
 };
 
 }  // namespace moiety

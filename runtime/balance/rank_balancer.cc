@@ -6,6 +6,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "kernels/arena.h"
+#include "parallel/peer_memory.h"
 #include "parallel/wait.h"
 #include "runtime/balance/commands.h"
 #include "runtime/balance/expert_memory.h"
@@ -23,34 +24,48 @@ class Mover final : public RankBalancer {
         rank_(worker.world().rank()),
         layer_switched_(std::move(layer_switched)),
         read_(device_.NewEvent()),
-        moved_(device_.NewEvent()) {}
+        mark_(device_.NewEvent()) {}
 
+  // Collective.
   Status Allocate() {
-    int64_t expert_bytes = 0;
-    for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) {
-      expert_bytes = std::max(expert_bytes, layers_.emplace_back(worker_.parameters(), layer).expert_bytes());
+    const ParameterTable& table = worker_.parameters();
+    for (int layer = 0; layer < std::ssize(placement_.layers); ++layer) layers_.emplace_back(table, layer);
+    const int64_t bytes = MoveBufferBytes(table);
+    const std::string purpose = absl::StrCat("--enable-eplb needs ", BytesText(bytes), " to receive experts");
+    const StatusOr<PeerMemory*> shared = worker_.ShareMemory(bytes, MemoryTag::kWeights);
+    RETURN_IF_ERROR(WithContext(shared.status(), purpose));
+    const int slots = placement_.slots_per_rank();
+    buffers_.resize(*shared != nullptr ? worker_.ranks_per_host() : 1);
+    if (*shared != nullptr) {
+      for (int member = 0; member < reach(); ++member) {
+        buffers_[member] = View::Dense((*shared)->data(member), DType::kU8, slots, bytes / slots);
+      }
+    } else {
+      memory_.Plan(buffers_.front(), DType::kU8, slots, bytes / slots);
     }
-    memory_.Plan(buffer_, DType::kU8, placement_.slots_per_rank(), expert_bytes);
-    RETURN_IF_ERROR(
-        WithContext(memory_.Allocate(device_, MemoryTag::kWeights),
-                    absl::StrCat("--enable-eplb needs ", BytesText(buffer_.bytes()), " to receive experts")));
-    LogInfo("Expert balancing: a move buffer of ", BytesText(buffer_.bytes()), " on each rank");
+    if (reach() < placement_.ranks) memory_.Plan(outbox_, DType::kU8, 1, MoveBytesPerStep(worker_.options(), table));
+    RETURN_IF_ERROR(WithContext(memory_.Allocate(device_, MemoryTag::kWeights), purpose));
+    LogInfo("Expert balancing: a move buffer of ", BytesText(bytes), " on each rank",
+            *shared != nullptr ? ", in peer memory" : "");
     const View loads = worker_.expert_tables().loads();
     host_memory_.Plan(counts_, loads.dtype, loads.rows, loads.cols);
     return host_memory_.AllocateHost(device_);
   }
 
-  // NCCL connects two ranks at their first message, which takes time and device memory. So every pair exchanges one at
-  // start-up, before the KV cache takes the memory.
+  // NCCL connects two ranks at their first message, which takes time and device memory. So every pair that will need it
+  // exchanges one at start-up, before the KV cache takes the memory.
   void Connect() {
-    const View half = buffer_.Shaped(2, std::min<int64_t>(buffer_.elements() / 2, 1 << 20));
+    const View& buffer = buffers_[rank_ % reach()];
+    const View half = buffer.Shaped(2, std::min<int64_t>(buffer.elements() / 2, 1 << 20));
+    const auto unless_in_reach = [&](int peer, int row) {
+      return InReach(peer) ? std::vector<Message>() : std::vector<Message>{{peer, half.Rows(row, 1)}};
+    };
     for (int distance = 1; distance < placement_.ranks; ++distance) {
-      const Message send{(rank_ + distance) % placement_.ranks, half.Rows(0, 1)};
-      const Message receive{(rank_ + placement_.ranks - distance) % placement_.ranks, half.Rows(1, 1)};
-      worker_.all_ranks().Exchange({&send, 1}, {&receive, 1});
+      worker_.all_ranks().Exchange(unless_in_reach((rank_ + distance) % placement_.ranks, 0),
+                                   unless_in_reach((rank_ + placement_.ranks - distance) % placement_.ranks, 1));
     }
-    moved_->Record();
-    AwaitOrAbort(*moved_, "connecting the ranks for expert moves");
+    Mark();
+    AwaitMark("connecting the ranks for expert moves");
   }
 
   void CopyLoads() {
@@ -69,50 +84,86 @@ class Mover final : public RankBalancer {
     return {counts_.as<int32_t>(), counts_.as<int32_t>() + counts_.elements()};
   }
 
-  Status Move(const MoveOrder& order) {
-    Transfer(layers_[order.moe_layer], order.pieces);
-    if (!order.slots.empty()) RETURN_IF_ERROR(Switch(order.moe_layer, order.slots));
-    if (order.wait) {
-      moved_->Record();
-      AwaitOrAbort(*moved_, absl::StrCat("the move of MoE layer ", order.moe_layer));
+  // Rank 0 sets no new mark while a thread waits for the last.
+  void Mark() { mark_->Record(); }
+  void AwaitMark(const std::string& what) { AwaitOrAbort(*mark_, what); }
+
+  // Any thread. Returns whether anything went to the outbox.
+  StatusOr<bool> Copy(const MovePart& part) {
+    AwaitMark("the work before a move of experts");
+    bool in_outbox = false;
+    for (const Run& run : RunsOf(part)) {
+      if (run.sender != rank_) continue;
+      RETURN_IF_ERROR(device_.Transfer(run.live, run.outbox ? run.outbox : run.arrival));
+      in_outbox = in_outbox || run.outbox;
     }
-    return OkStatus();
+    return in_outbox;
+  }
+
+  void Send(const MovePart& part) {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (const Run& run : RunsOf(part)) {
+      if (run.outbox) sends.push_back({run.receiver, run.outbox});
+      if (run.receiver == rank_ && !InReach(run.sender)) receives.push_back({run.sender, run.arrival});
+    }
+    if (!sends.empty() || !receives.empty()) worker_.all_ranks().Exchange(sends, receives);
+    Mark();
+  }
+
+  // All of it is queued between two steps, so no step sees an expert slot half changed.
+  Status Switch(const LayerSwitch& order) {
+    const ExpertMemory& memory = layers_[order.moe_layer];
+    for (int local = 0; local < placement_.slots_per_rank(); ++local) {
+      const int slot = rank_ * placement_.slots_per_rank() + local;
+      if (order.slots[slot] == placement_.layers[order.moe_layer][slot]) continue;
+      memory.ForEachRun(local, {0, memory.expert_bytes()},
+                        [&](int64_t offset, View live) { device_.Copy(InBuffer(slot, offset, live), live); });
+    }
+    worker_.expert_tables().SetLayer(order.moe_layer, order.slots);
+    return layer_switched_(order.moe_layer);
   }
 
  private:
   // The ranks of a tensor-parallel group all count the same tokens.
   bool reports_loads() const { return worker_.parameters().topology().tp_rank() == 0; }
 
-  View InBuffer(int local_slot, int64_t offset, int64_t bytes) const {
-    return buffer_.Rows(local_slot, 1).Cols(offset, bytes).Shaped(1, bytes);
-  }
+  // Contiguous bytes of a piece.
+  struct Run {
+    int sender = 0;
+    int receiver = 0;
+    View live;     // On the sender.
+    View arrival;  // In the receiver's move buffer. Absent if that is out of this rank's reach.
+    View outbox;   // Present only on a sender that cannot reach `arrival`.
+  };
 
-  void Transfer(const ExpertMemory& memory, const std::vector<MovePiece>& pieces) {
+  int reach() const { return static_cast<int>(buffers_.size()); }
+  bool InReach(int rank) const { return rank / reach() == rank_ / reach(); }
+
+  // Where `live`, which starts at `offset` in its expert, waits to enter `slot`.
+  View InBuffer(int slot, int64_t offset, const View& live) const {
     const int per_rank = placement_.slots_per_rank();
-    std::vector<Message> sends;
-    std::vector<Message> receives;
-    for (const MovePiece& piece : pieces) {
-      const int sender = piece.from_slot / per_rank;
-      const int receiver = piece.to_slot / per_rank;
-      memory.ForEachRun(piece.from_slot % per_rank, {piece.offset, piece.bytes}, [&](int64_t offset, View live) {
-        if (sender == rank_) sends.push_back({receiver, live});
-        if (receiver == rank_) receives.push_back({sender, InBuffer(piece.to_slot % per_rank, offset, live.cols)});
-      });
-    }
-    if (!sends.empty() || !receives.empty()) worker_.all_ranks().Exchange(sends, receives);
+    return buffers_[slot / per_rank % reach()].Rows(slot % per_rank, 1).Cols(offset, live.cols).Shaped(1, live.cols);
   }
 
-  // All of it is queued between two steps, so no step sees an expert slot half changed.
-  Status Switch(int moe_layer, const std::vector<int32_t>& slots) {
-    const ExpertMemory& memory = layers_[moe_layer];
-    const int first = rank_ * placement_.slots_per_rank();
-    for (int slot = 0; slot < placement_.slots_per_rank(); ++slot) {
-      if (slots[first + slot] == placement_.layers[moe_layer][first + slot]) continue;
-      memory.ForEachRun(slot, {0, memory.expert_bytes()},
-                        [&](int64_t offset, View live) { device_.Copy(InBuffer(slot, offset, live.cols), live); });
+  std::vector<Run> RunsOf(const MovePart& part) const {
+    const int per_rank = placement_.slots_per_rank();
+    std::vector<Run> runs;
+    int64_t outbox_used = 0;
+    for (const MovePiece& piece : part.pieces) {
+      const auto add = [&](int64_t offset, View live) {
+        Run& run = runs.emplace_back(Run{piece.from_slot / per_rank, piece.to_slot / per_rank, live});
+        if (InReach(run.receiver)) {
+          run.arrival = InBuffer(piece.to_slot, offset, live);
+        } else if (run.sender == rank_) {
+          MOIETY_CHECK(outbox_used + live.cols <= outbox_.cols, "a part of a move is over its limit");
+          run.outbox = outbox_.Cols(outbox_used, live.cols).Shaped(1, live.cols);
+          outbox_used += live.cols;
+        }
+      };
+      layers_[part.moe_layer].ForEachRun(piece.from_slot % per_rank, {piece.offset, piece.bytes}, add);
     }
-    worker_.expert_tables().SetLayer(moe_layer, slots);
-    return layer_switched_(moe_layer);
+    return runs;
   }
 
   void AwaitOrAbort(Event& event, const std::string& what) {
@@ -137,11 +188,13 @@ class Mover final : public RankBalancer {
   std::vector<ExpertMemory> layers_;
   Arena memory_;
   Arena host_memory_;
-  View buffer_;              // The move buffer: U8 [this rank's expert slots, bytes of an expert]
-  View counts_;              // The host's copy of the expert loads.
+  // The move buffers of the ranks within reach, each U8 [a rank's expert slots, bytes of an expert].
+  std::vector<View> buffers_;
+  View outbox_;  // What this rank is about to send to ranks out of reach. Only the Device may read live weights.
+  View counts_;  // The host's copy of the expert loads.
   std::mutex counts_mutex_;  // Guards `counts_` and `read_`.
   std::unique_ptr<Event> read_;
-  std::unique_ptr<Event> moved_;
+  std::unique_ptr<Event> mark_;
 };
 
 }  // namespace
@@ -159,7 +212,21 @@ StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, Lay
     return OkStatus();
   });
   worker.commands().Add(kFetchLoads, [self](NoRequest) { return self->FetchLoads(); });
-  worker.commands().Add(kMoveExperts, [self](const MoveOrder& order) { return self->Move(order); });
+  worker.commands().Add(kMarkQueue, [self](NoRequest) {
+    self->Mark();
+    return OkStatus();
+  });
+  worker.commands().Add(kCopyExperts, [self](const MovePart& part) { return self->Copy(part); });
+  worker.commands().Add(kSendExperts, [self](const MovePart& part) {
+    self->Send(part);
+    return OkStatus();
+  });
+  worker.commands().Add(kSwitchLayer, [self](const LayerSwitch& order) { return self->Switch(order); });
+  worker.commands().Add(kFinishMoves, [self](NoRequest) {
+    self->Mark();
+    self->AwaitMark("a move of experts");
+    return OkStatus();
+  });
   return mover;
 }
 

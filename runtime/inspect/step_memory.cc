@@ -4,6 +4,7 @@
 
 #include "parallel/hosts.h"
 #include "parallel/token_exchange.h"
+#include "runtime/balance/expert_memory.h"
 #include "runtime/worker/sizing.h"
 #include "runtime/worker/step_outputs.h"
 
@@ -72,6 +73,7 @@ StatusOr<int64_t> StepBytes(const EngineOptions& options, const Model& model, in
     bytes += exchange.shared_bytes() + exchange.private_bytes();
     kernel_bytes = std::max(kernel_bytes, ExpertBytes(model, chosen, exchange.plan().chunk_rows(), max_lora_rank));
   }
+  if (options.enable_eplb) bytes += MoveBufferBytes(*model.table) + MoveBytesPerStep(options, *model.table);
   return bytes + kernel_bytes;
 }
 

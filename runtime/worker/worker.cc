@@ -95,10 +95,10 @@ class RankWorker final : public Worker {
   ExpertTables& expert_tables() override { return expert_tables_; }
   DType weight_dtype() const override { return model_.weight_dtype; }
 
-  StatusOr<PeerMemory*> ShareMemory(int64_t bytes) override {
+  StatusOr<PeerMemory*> ShareMemory(int64_t bytes, MemoryTag tag) override {
     if (options_.disable_custom_all_reduce) return nullptr;
     ASSIGN_OR_RETURN(std::unique_ptr<PeerMemory> memory, MapPeerMemory(world_, device(), ranks_per_host_, bytes));
-    return memory ? peer_memories_.emplace_back(std::move(memory)).get() : nullptr;
+    return memory ? peer_memories_.emplace_back(tag, std::move(memory)).second.get() : nullptr;
   }
 
   int64_t SpareBytes() override {
@@ -182,7 +182,7 @@ class RankWorker final : public Worker {
     exchange_ = std::make_unique<TokenExchange>(options, topology());
     PeerMemory* peers = nullptr;
     if (exchange_->shared_bytes() > 0) {
-      ASSIGN_OR_RETURN(peers, ShareMemory(exchange_->shared_bytes()));
+      ASSIGN_OR_RETURN(peers, ShareMemory(exchange_->shared_bytes(), MemoryTag::kKvCache));
       options.peer_memory = peers != nullptr;
       exchange_ = std::make_unique<TokenExchange>(options, topology());
     }
@@ -224,17 +224,19 @@ class RankWorker final : public Worker {
     return {stages.begin(), stages.end()};
   }
 
-  // Collective. Wakes the KV cache, and all that holds nothing between steps.
-  Status WakeStepMemory() {
-    RETURN_IF_ERROR(world_.Agree(device().Wake(MemoryTag::kKvCache)));
-    for (const auto& memory : peer_memories_) RETURN_IF_ERROR(memory->Wake());
+  // Collective. With the KV cache wakes all that holds nothing between steps.
+  Status Wake(MemoryTag tag) {
+    RETURN_IF_ERROR(world_.Agree(device().Wake(tag)));
+    for (const auto& [its_tag, memory] : peer_memories_) {
+      if (its_tag == tag) RETURN_IF_ERROR(memory->Wake());
+    }
     return OkStatus();
   }
 
   void AddOwnCommands() {
     commands_.Add(kReportRank, [this](NoRequest) {
       int64_t allocated = device().Memory().allocated_bytes;
-      for (const auto& memory : peer_memories_) allocated += memory->stride();
+      for (const auto& [tag, memory] : peer_memories_) allocated += memory->stride();
       return RankReport{parameters().bytes(),
                         caches_->bytes(),
                         runner_->graph_steps(),
@@ -253,12 +255,12 @@ class RankWorker final : public Worker {
       const bool keep_weights = level == SleepLevel::kMoveWeightsToHost;
       if (!keep_weights) RETURN_IF_ERROR(parked_head_.Save(parameters(), device()));
       RETURN_IF_ERROR(device().Sleep(MemoryTag::kKvCache, /*keep=*/false));
-      for (const auto& memory : peer_memories_) memory->Sleep();
+      for (const auto& [tag, memory] : peer_memories_) memory->Sleep();
       return device().Sleep(MemoryTag::kWeights, keep_weights);
     });
     commands_.Add(kWake, [this](SleepingMemory memory) {
-      if (memory == SleepingMemory::kKvCache) return WakeStepMemory();
-      RETURN_IF_ERROR(device().Wake(MemoryTag::kWeights));
+      if (memory == SleepingMemory::kKvCache) return Wake(MemoryTag::kKvCache);
+      RETURN_IF_ERROR(Wake(MemoryTag::kWeights));
       return parked_head_.Restore(device());
     });
   }
@@ -276,7 +278,7 @@ class RankWorker final : public Worker {
   int ranks_per_host_ = 1;
   Communicator* all_ranks_ = nullptr;
   Communicator* tensor_group_ = nullptr;
-  std::vector<std::unique_ptr<PeerMemory>> peer_memories_;
+  std::vector<std::pair<MemoryTag, std::unique_ptr<PeerMemory>>> peer_memories_;
   ExpertTables expert_tables_;
   std::unique_ptr<TokenExchange> exchange_;
   std::unique_ptr<CacheMemory> caches_;

@@ -54,8 +54,8 @@ class Worker {
   // See parallel/hosts.h.
   virtual int ranks_per_host() const = 0;
   // Collective. Gives each rank a buffer that the others of its host can use, or returns null if they cannot. The
-  // worker owns it, and has it sleep and wake with the KV cache.
-  virtual StatusOr<PeerMemory*> ShareMemory(int64_t bytes) = 0;
+  // worker owns it, and has it sleep and wake with the memory of `tag`. Its contents outlast no sleep.
+  virtual StatusOr<PeerMemory*> ShareMemory(int64_t bytes, MemoryTag tag) = 0;
 };
 
 }  // namespace moiety

@@ -59,11 +59,14 @@ def under_load(engine, action):
 
 
 @pytest.mark.parametrize(
-    ("family", "layout", "spares"),
-    [("deepseek_v3", "dp2-tp2-ep-alltoall", 7), ("deepseek_v2-lite", "ep4-allgather", 2)],
-    ids=["one-shared", "two-shared"],
+    ("family", "layout", "spares", "per_host"),
+    [("deepseek_v3", "dp2-tp2-ep-alltoall", 7, 2), ("deepseek_v2-lite", "ep4-allgather", 2, 4)],
+    ids=["one-shared-two-hosts", "two-shared-one-host"],
 )
-def test_moves_with_mix_placement_sharded_adapters_and_pushes_change_no_bit(family, layout, spares, device, show):
+def test_moves_with_mix_placement_sharded_adapters_and_pushes_change_no_bit(
+    family, layout, spares, per_host, device, show, monkeypatch
+):
+    monkeypatch.setenv("MOIETY_RANKS_PER_HOST", str(per_host))
     old, new = tiny_model(family), tiny_model(family, seed=1)
     fixed, policy = random_adapter(old), random_adapter(old, seed=1, rank=4)
     new_weights = load_model(new).state_dict()
@@ -89,6 +92,7 @@ def test_moves_with_mix_placement_sharded_adapters_and_pushes_change_no_bit(fami
                 under_load(engine, push) if balancing else push()
                 samples.append(ask(engine, requests))
                 maps.append(engine.expert_map())
+            assert ("on each rank, in peer memory" in engine.output) == (bool(balancing) and device == "cuda")
             return samples, maps, engine.checksums()
 
     moved, maps, checksums = play(*RESTLESS)
@@ -198,6 +202,15 @@ def test_a_push_or_a_sleep_in_mid_move_leaves_no_stale_weight(device, monkeypatc
         assert engine.expert_map() != before
         assert_matches(new, requests, ask(engine, requests), adapters=adapters, device=device)
 
+        move = start_a_move(5)
+        engine.sleep(1)  # It keeps the weights, but not the move buffers.
+        with pytest.raises(moiety.Error, match="asleep"):
+            move.result(timeout=60)
+        engine.wake_up(["weights"])
+        assert engine.rebalance() > 0
+        engine.wake_up(["kv_cache"])
+        assert_matches(new, requests, ask(engine, requests), adapters=adapters, device=device)
+
         move = start_a_move(4)
         engine.sleep(2)
         with pytest.raises(moiety.Error, match="asleep"):
@@ -267,3 +280,8 @@ def test_the_benchmark_evens_out_its_skewed_load(device, tmp_path):
     assert mixed["mix_placement"] and not plain["mix_placement"]
     assert plain["after"]["imbalance"] < 1.1 < plain["before"]["imbalance"]
     assert plain["move"]["experts_moved"] > 0
+    before, after = plain["before"], plain["after"]
+    assert plain["speed_up"] == pytest.approx(after["tokens_per_second"] / before["tokens_per_second"])
+    longest = max(plain["move"]["step_seconds"])
+    assert plain["longest_move_step_of_usual"] == pytest.approx(longest / before["median_step_seconds"])
+    assert 1 <= before["ranks_per_token"] <= 2 and 1 <= after["ranks_per_token"] <= 2

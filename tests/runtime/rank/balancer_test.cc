@@ -64,8 +64,9 @@ void CheckRandomMoves(const EngineOptions& options, int seed) {
     const std::vector<Continuation> outputs = Continue(executor, groups, TinyPrompts(3), kSteps);
     const int64_t expert_bytes = ExpertMemory(worker.parameters(), 0).expert_bytes();
     std::mt19937 random(seed);
-    // Budgets that cut an expert at odd places, and one that sends a whole layer in a step.
-    for (const int64_t step_bytes : {expert_bytes / 2 + 1, 2 * expert_bytes - 3, 100 * expert_bytes}) {
+    // Budgets that cut an expert at odd places, and the largest.
+    const int64_t most = MoveBytesPerStep(options, worker.parameters());
+    for (const int64_t step_bytes : {expert_bytes / 2 + 1, 2 * expert_bytes - 3, most}) {
       SCOPED_TRACE(absl::StrCat("seed ", seed, ", ", step_bytes, " bytes a step"));
       const Placement plan = RandomPlacement(worker.parameters().placement(), random);
       const int64_t moves = CountMoves(worker.parameters().placement(), plan);
@@ -213,7 +214,7 @@ TEST(Balancer, AFreezeHoldsThePlacementAndResendsALayerThatWasPartlySent) {
     std::future<StatusOr<RebalanceResult>> result;
     const Status frozen = leader.engine->Await([&](StepContext& /*context*/) -> StatusOr<bool> {
       if (!result.valid()) result = std::async(std::launch::async, [&] { return leader.balancer->Rebalance(); });
-      if (leader.executor->step_commands() < commands_at_start + 5) return false;  // Each sends 64 bytes.
+      if (leader.executor->step_commands() < commands_at_start + 8) return false;  // A few parts have gone.
       leader.balancer->Freeze();
       RETURN_IF_ERROR(leader.executor->Call(kNegateExperts));
       return true;
