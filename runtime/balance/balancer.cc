@@ -209,8 +209,13 @@ class LeadBalancer final : public Balancer {
   }
 
   void EndCycle() {
+    StatusOr<RebalanceResult> result = figures_;
+    if (runner_ && !runner_->refusal().ok()) {
+      LogWarning(runner_->refusal().message());
+      result = runner_->refusal();
+    }
     runner_.reset();
-    AnswerIf([](const Caller& caller) { return caller.planned; }, figures_);
+    AnswerIf([](const Caller& caller) { return caller.planned; }, result);
     if (!callers_.empty()) engine_.Wake();
   }
 

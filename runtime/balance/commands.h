@@ -35,6 +35,9 @@ struct LayerSwitch {
   std::vector<int32_t> slots;  // The new expert of each expert slot.
 };
 
+// Waits for the work before the mark, and then reserves what the experts in the move buffer will take in their expert
+// slots (Device::MakeRoom). RESOURCE_EXHAUSTED leaves everything as it was.
+inline constexpr BackgroundCommand<LayerSwitch> kMakeRoomForExperts{"make room for experts"};
 // Queues the copies from the move buffers into the expert slots, and the routers' new table.
 inline constexpr StepCommand<LayerSwitch> kSwitchLayer{"switch a layer's experts"};
 // Waits on the main thread for all that the device has been given, and ends the job if that stalls.

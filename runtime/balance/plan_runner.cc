@@ -16,18 +16,21 @@ PlanRunner::PlanRunner(Worker& worker, Executor& executor, Placement plan, int64
 }
 
 StatusOr<int64_t> PlanRunner::Advance(bool wait) {
-  if (copying_.valid() && !wait && !IsReady(copying_)) return 0;
+  if (!wait && ((copying_.valid() && !IsReady(copying_)) || (room_.valid() && !IsReady(room_)))) return 0;
   RETURN_IF_ERROR(FinishPart());
   int64_t switched = 0;
   if (!schedule_) {
     RETURN_IF_ERROR(BeginLayer());
   } else if (!schedule_->done()) {
     StartPart(schedule_->NextStep());
+  } else if (!room_.valid()) {
+    room_ = executor_.Start(kMakeRoomForExperts, {layer_, plan_.layers[layer_]});
   } else {
     ASSIGN_OR_RETURN(switched, SwitchLayer());
   }
   if (wait) {
     RETURN_IF_ERROR(FinishPart());
+    if (room_.valid()) room_.wait();
     RETURN_IF_ERROR(executor_.Call(kFinishMoves));
   }
   return switched;
@@ -35,6 +38,7 @@ StatusOr<int64_t> PlanRunner::Advance(bool wait) {
 
 void PlanRunner::RestartLayer() {
   if (copying_.valid()) copying_.wait();
+  if (room_.valid()) room_.get().IgnoreError();  // It is asked again.
   part_.pieces.clear();
   schedule_.reset();
 }
@@ -59,6 +63,13 @@ Status PlanRunner::FinishPart() {
 }
 
 StatusOr<int64_t> PlanRunner::SwitchLayer() {
+  const Status room = room_.get();
+  if (absl::IsResourceExhausted(room)) {
+    refusal_ = WithContext(room, absl::StrCat("the experts of MoE layer ", layer_, " cannot move"));
+    layer_ = static_cast<int>(plan_.layers.size());
+    return 0;
+  }
+  RETURN_IF_ERROR(room);
   const int64_t switched = CountMoves(live_.layers[layer_], plan_.layers[layer_]);
   RETURN_IF_ERROR(executor_.Call(kSwitchLayer, {layer_, plan_.layers[layer_]}));
   schedule_.reset();

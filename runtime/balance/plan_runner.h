@@ -14,18 +14,21 @@
 
 namespace moiety {
 
-// The copies of a move are not ordered against any device's queue, so this class orders them. A layer has three
+// The copies of a move are not ordered against any device's queue, so this class orders them. A layer has four
 // stages, and nothing starts until every rank has finished the background command before it:
 // 1. The devices work off their queues up to a mark, while steps go on. Then no move buffer is still being read by the
 //    previous layer's switch, and no expert is still being written by a push.
 // 2. The experts go to the move buffers, part by part.
-// 3. The layer switches.
+// 3. The ranks reserve the memory that these experts take in their expert slots, which depends on their values.
+// 4. The layer switches.
 class PlanRunner {
  public:
   // `step_bytes` is at most MoveBytesPerStep.
   PlanRunner(Worker& worker, Executor& executor, Placement plan, int64_t step_bytes);
 
   bool done() const { return layer_ == std::ssize(plan_.layers); }
+  // Why the plan ended early, if it did: a layer did not fit. That layer and the later ones are as they were.
+  const Status& refusal() const { return refusal_; }
 
   // Starts the next stage or part, unless the last is still under way. Returns the number of experts that switched.
   // With `wait`, it returns only when the devices have done all that was started.
@@ -50,6 +53,8 @@ class PlanRunner {
   std::optional<MoveSchedule> schedule_;
   MovePart part_;
   std::future<CommandResult<bool>> copying_;  // Valid while `part_` is under way.
+  std::future<Status> room_;                  // Valid from stage 3 to stage 4.
+  Status refusal_;
 };
 
 }  // namespace moiety

@@ -111,15 +111,15 @@ class Mover final : public RankBalancer {
     Mark();
   }
 
+  // Any thread.
+  Status MakeRoom(const LayerSwitch& order) {
+    AwaitMark("a move of experts");
+    return device_.MakeRoom(CopiesOf(order), /*promised=*/0).status();
+  }
+
   // All of it is queued between two steps, so no step sees an expert slot half changed.
   Status Switch(const LayerSwitch& order) {
-    const ExpertMemory& memory = layers_[order.moe_layer];
-    for (int local = 0; local < placement_.slots_per_rank(); ++local) {
-      const int slot = rank_ * placement_.slots_per_rank() + local;
-      if (order.slots[slot] == placement_.layers[order.moe_layer][slot]) continue;
-      memory.ForEachRun(local, {0, memory.expert_bytes()},
-                        [&](int64_t offset, View live) { device_.Copy(InBuffer(slot, offset, live), live); });
-    }
+    for (const PlannedCopy& copy : CopiesOf(order)) device_.Copy(copy.from, copy.to);
     worker_.expert_tables().SetLayer(order.moe_layer, order.slots);
     return layer_switched_(order.moe_layer);
   }
@@ -144,6 +144,20 @@ class Mover final : public RankBalancer {
   View InBuffer(int slot, int64_t offset, const View& live) const {
     const int per_rank = placement_.slots_per_rank();
     return buffers_[slot / per_rank % reach()].Rows(slot % per_rank, 1).Cols(offset, live.cols).Shaped(1, live.cols);
+  }
+
+  // From the move buffer to this rank's expert slots that change.
+  std::vector<PlannedCopy> CopiesOf(const LayerSwitch& order) const {
+    const ExpertMemory& memory = layers_[order.moe_layer];
+    std::vector<PlannedCopy> copies;
+    for (int local = 0; local < placement_.slots_per_rank(); ++local) {
+      const int slot = rank_ * placement_.slots_per_rank() + local;
+      if (order.slots[slot] == placement_.layers[order.moe_layer][slot]) continue;
+      memory.ForEachRun(local, {0, memory.expert_bytes()}, [&](int64_t offset, View live) {
+        copies.push_back({InBuffer(slot, offset, live), live});
+      });
+    }
+    return copies;
   }
 
   std::vector<Run> RunsOf(const MovePart& part) const {
@@ -221,6 +235,7 @@ StatusOr<std::unique_ptr<RankBalancer>> RankBalancer::Create(Worker& worker, Lay
     self->Send(part);
     return OkStatus();
   });
+  worker.commands().Add(kMakeRoomForExperts, [self](const LayerSwitch& order) { return self->MakeRoom(order); });
   worker.commands().Add(kSwitchLayer, [self](const LayerSwitch& order) { return self->Switch(order); });
   worker.commands().Add(kFinishMoves, [self](NoRequest) {
     self->Mark();
