@@ -19,10 +19,12 @@ StatusOr<Json> RunKind(const BenchOptions& bench, const EngineOptions& options, 
     return Invalid("--batch-size, --input-len and --output-len must be positive");
   }
   if (bench.kind == "decode") return BenchDecode(bench, options, world);
+  if (bench.kind == "drafts") return BenchDrafts(bench, options, world);
   if (bench.kind == "experts") return BenchExperts(bench, options, world);
   if (bench.kind == "attention") return BenchAttention(bench, options, world);
   if (bench.kind == "balance") return BenchBalance(bench, options, world);
-  return Invalid("there is no benchmark ", Quoted(bench.kind), "; choose decode, experts, attention or balance");
+  return Invalid("there is no benchmark ", Quoted(bench.kind),
+                 "; choose decode, drafts, experts, attention or balance");
 }
 
 Status Report(const BenchOptions& bench, const StatusOr<Json>& figures) {

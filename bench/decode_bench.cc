@@ -109,7 +109,10 @@ StatusOr<Json> Lead(const BenchOptions& bench, Worker& worker, AdapterStore& ada
 
 StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world) {
   if (options.enable_eplb) return Invalid("`moiety bench decode` does not balance experts; leave out --enable-eplb");
-  ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker, Worker::Load(options, world));
+  if (options.suffix_tokens > 0) return Invalid("`moiety bench drafts` measures suffix drafts; `decode` runs without");
+  EngineOptions undrafted = options;  // The floor is that of a step with one row for each sequence.
+  undrafted.suffix_tokens = 0;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker, Worker::Load(undrafted, world));
   StatusOr<Json> ceilings = world.rank() == 0 ? MeasureCeilings(worker->backend()) : Json();
   RETURN_IF_ERROR(world.Agree(ceilings.status()));
   ASSIGN_OR_RETURN(const std::unique_ptr<AdapterStore> adapters, AdapterStore::Create(*worker));

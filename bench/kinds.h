@@ -12,6 +12,7 @@ StatusOr<Json> MeasureCeilings(Backend& backend);
 
 StatusOr<Json> BenchAttention(const BenchOptions& bench, const EngineOptions& options, World& world);
 StatusOr<Json> BenchDecode(const BenchOptions& bench, const EngineOptions& options, World& world);
+StatusOr<Json> BenchDrafts(const BenchOptions& bench, const EngineOptions& options, World& world);
 StatusOr<Json> BenchExperts(const BenchOptions& bench, const EngineOptions& options, World& world);
 
 }  // namespace moiety

@@ -12,7 +12,9 @@
 #include <utility>
 
 #include "core/text.h"
+#include "launch/speculative_config.h"
 #include "runtime/balance/flags.h"
+#include "runtime/options/drafts.h"
 
 namespace moiety {
 namespace {
@@ -128,10 +130,22 @@ void AddSchedulerFlags(CLI::App& app, EngineOptions& engine) {
       ->type_name("X");
   AddCount(app, "--num-gpu-blocks-override", engine.num_gpu_blocks_override,
            "KV pages of 16 tokens for each data-parallel group, on a GPU or the CPU", 1, 1 << 26);
-  AddCount(app, "--num-speculative-tokens", engine.num_speculative_tokens,
-           "Tokens to draft in each step with the model's multi-token prediction head (0)", 0, 15);
   app.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", engine.enable_prefix_caching,
                "Share the pages of equal prefixes (on)");
+}
+
+void AddDraftFlags(CLI::App& app, EngineOptions& engine) {
+  app.option_defaults()->group("Drafting");
+  const std::function<void(const std::string&)> store = [&engine](const std::string& text) {
+    const Status read = ReadSpeculativeConfig(text, engine);
+    if (!read.ok()) throw CLI::ValidationError("--speculative-config", std::string(read.message()));
+  };
+  CLI::Option* config = app.add_option_function<std::string>(
+      "--speculative-config", store, R"({"method": "suffix" or "mtp", "num_speculative_tokens": N}; 0 for none)");
+  AddCount(app, "--num-speculative-tokens", engine.num_speculative_tokens, "Short for the method \"mtp\" with N tokens",
+           0, kMostDraftTokens)
+      ->each([&engine](const std::string&) { engine.suffix_tokens = 0; })
+      ->excludes(config->type_name("JSON"));
 }
 
 void AddLoraFlags(CLI::App& app, EngineOptions& engine) {
@@ -181,6 +195,7 @@ void AddEngineFlags(CLI::App& app, EngineOptions& engine) {
   AddModelFlags(app, engine);
   AddParallelFlags(app, engine);
   AddSchedulerFlags(app, engine);
+  AddDraftFlags(app, engine);
   AddLoraFlags(app, engine);
   AddBalanceFlags(app, engine);
 }
@@ -222,7 +237,7 @@ void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
 }
 
 void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
-  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|experts|attention|balance");
+  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|drafts|experts|attention|balance");
   Whole(app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all(), 1, 1 << 19);
   AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
   AddCount(app, "--output-len", bench.output_len, "Generated tokens");

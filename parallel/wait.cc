@@ -24,13 +24,13 @@ double Backoff::Pause() {
   if (waited < microseconds(100)) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(std::min(waited / 32, microseconds(2000)));
+    std::this_thread::sleep_for(std::min(waited / 32, longest_));
   }
   return std::chrono::duration<double>(waited).count();
 }
 
-void Await(Event& event, World& world) {
-  for (Backoff backoff;;) {
+void Await(Event& event, World& world, Backoff backoff) {
+  while (true) {
     const StatusOr<bool> done = event.Done();
     if (!done.ok())
       world.Abort(absl::StrCat("the device of rank ", world.rank(), " failed: ", done.status().message()));

@@ -16,15 +16,18 @@ inline constexpr int kTimeoutsForLivingPeer = 10;
 // far, which keeps latency low and lets ranks share cores.
 class Backoff {
  public:
+  explicit Backoff(std::chrono::microseconds longest = std::chrono::milliseconds(2)) : longest_(longest) {}
+
   // Returns the seconds waited so far.
   double Pause();
 
  private:
+  std::chrono::microseconds longest_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
 // Waits until the device reaches `event`. Ends the job if the device fails, or takes over twice --rank-timeout.
-void Await(Event& event, World& world);
+void Await(Event& event, World& world, Backoff backoff = Backoff());
 
 // Device::Synchronize, with the same deadline. Use it where collectives may be in the queue.
 Status Synchronize(Device& device, World& world);

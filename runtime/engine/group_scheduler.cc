@@ -49,7 +49,8 @@ GroupScheduler::GroupScheduler(const EngineLimits& limits, bool prefix_caching, 
                                EngineCounters& counters)
     : max_num_seqs_(limits.max_num_seqs),
       max_num_batched_tokens_(limits.max_num_batched_tokens),
-      draft_tokens_(limits.draft_tokens),
+      most_decode_rows_(limits.most_decode_rows()),
+      draft_tokens_(limits.head_drafts()),
       adapter_slots_(adapter_slots),
       counters_(counters),
       cache_(limits, prefix_caching) {
@@ -70,7 +71,7 @@ void GroupScheduler::Add(Job& job) {
   for (Sequence& sequence : job.samples) waiting_.insert(PlaceAfter(waiting_, job.request.priority), &sequence);
 }
 
-void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows) {
+void GroupScheduler::Plan(bool admit, SuffixDrafter* drafter, GroupPlan& plan, std::vector<PlannedRows>& rows) {
   picks_.clear();
   budget_ = max_num_batched_tokens_;
   for (Sequence* sequence : running_) cache_.SlideWindows(*sequence);
@@ -82,6 +83,7 @@ void GroupScheduler::Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>&
   };
   const auto before = [&place](const Pick& a, const Pick& b) { return place(a) < place(b); };
   if (!std::is_sorted(picks_.begin(), picks_.end(), before)) std::stable_sort(picks_.begin(), picks_.end(), before);
+  if (drafter != nullptr) AddSuffixDrafts(*drafter, plan);
   plan.sequences.reserve(picks_.size());
   plan.tokens.reserve(max_num_batched_tokens_ - budget_);
   rows.reserve(picks_.size());
@@ -192,6 +194,30 @@ void GroupScheduler::PickRows(Sequence& sequence, GroupPlan& plan) {
   budget_ -= rows;
 }
 
+void GroupScheduler::AddSuffixDrafts(SuffixDrafter& drafter, GroupPlan& plan) {
+  const auto decodes = [](const Pick& pick) {
+    const Sequence& sequence = *pick.sequence;
+    return sequence.has_token() && sequence.planned + 1 == sequence.length() + sequence.pending;
+  };
+  std::vector<Sequence*> decoding;
+  for (const Pick& pick : picks_) {
+    if (decodes(pick)) decoding.push_back(pick.sequence);
+  }
+  const int rows = std::clamp(most_decode_rows_ - static_cast<int>(picks_.size()), 0, budget_);
+  const std::vector<int> counts = drafter.Choose(decoding, rows);
+  auto count = counts.begin();
+  for (Pick& pick : picks_) {
+    const int wanted = decodes(pick) ? *count++ : 0;
+    if (wanted == 0) continue;
+    Sequence& sequence = *pick.sequence;
+    pick.suffix_drafts =
+        static_cast<int>(std::min<int64_t>(wanted, cache_.MostPositions(sequence) - sequence.length()));
+    pick.rows += pick.suffix_drafts;
+    budget_ -= pick.suffix_drafts;
+    cache_.Extend(sequence, sequence.planned + pick.rows, plan.pages);
+  }
+}
+
 void GroupScheduler::AddToPlan(const Pick& pick, GroupPlan& plan) {
   Sequence& sequence = *pick.sequence;
   const Job& job = *sequence.job;
@@ -202,15 +228,16 @@ void GroupScheduler::AddToPlan(const Pick& pick, GroupPlan& plan) {
                        .rows = pick.rows,
                        .adapter_slot = AdapterSlotOf(sequence),
                        .sample = end >= sequence.length() + sequence.pending,
-                       .verifies = sequence.has_drafts,
+                       .verifies = sequence.has_drafts || pick.suffix_drafts > 0,
                        .limit = sequence.max_length - 1,
                        .sampling = sequence.sampling};
   const auto tokens = sequence.tokens.begin();
   if (!step.sample) step.next_token = tokens[end];
-  if (step.verifies || sequence.pending > 0) {
+  if (sequence.has_drafts || sequence.pending > 0) {
     plan.tokens.insert(plan.tokens.end(), pick.rows, kLastSampled);
   } else {
-    plan.tokens.insert(plan.tokens.end(), tokens + begin, tokens + end);
+    plan.tokens.insert(plan.tokens.end(), tokens + begin, tokens + (end - pick.suffix_drafts));
+    for (int i = 0; i < pick.suffix_drafts; ++i) plan.tokens.push_back(sequence.guesses[i].token);
   }
   if (sequence.scoring() && begin < job.prompt_length() - 1) {
     step.scored_rows = std::min(end, job.prompt_length() - 1) - begin;

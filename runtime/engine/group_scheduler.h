@@ -11,6 +11,7 @@
 #include "runtime/engine/kv_cache.h"
 #include "runtime/engine/slot_broker.h"
 #include "runtime/engine/step_plan.h"
+#include "runtime/engine/suffix_drafter.h"
 #include "runtime/options/options.h"
 
 namespace moiety {
@@ -39,8 +40,8 @@ class GroupScheduler {
 
   void Add(Job& job);
   // Plans the next step. `rows` gets an entry for each of plan.sequences. With `admit` false, only the samples of jobs
-  // that have already started are admitted.
-  void Plan(bool admit, GroupPlan& plan, std::vector<PlannedRows>& rows);
+  // that have already started are admitted. `drafter` is null without suffix drafts.
+  void Plan(bool admit, SuffixDrafter* drafter, GroupPlan& plan, std::vector<PlannedRows>& rows);
   // Takes a running sequence's pages away and queues it first among those of its priority, to be recomputed.
   void Requeue(Sequence& sequence);
   // Forgets a sequence, running or waiting.
@@ -51,6 +52,7 @@ class GroupScheduler {
   struct Pick {
     Sequence* sequence;
     int rows;
+    int suffix_drafts = 0;  // Among those rows.
   };
 
   // Returns false if it had to preempt a sequence, in which case none should be admitted.
@@ -61,12 +63,15 @@ class GroupScheduler {
   int PositionsNeeded(const Sequence& sequence, int rows) const;
   // Puts the sequence into the step, with as many rows as the token budget and the available pages allow.
   void PickRows(Sequence& sequence, GroupPlan& plan);
+  // Gives decoding sequences rows for suffix drafts, from the rows and pages that nothing else has taken.
+  void AddSuffixDrafts(SuffixDrafter& drafter, GroupPlan& plan);
   void AddToPlan(const Pick& pick, GroupPlan& plan);
   void StopRunning(Sequence& sequence);
 
   int max_num_seqs_;
   int max_num_batched_tokens_;
-  int draft_tokens_;
+  int most_decode_rows_;
+  int draft_tokens_;  // From the head.
   SlotBroker& adapter_slots_;
   EngineCounters& counters_;
   KvCache cache_;

@@ -10,6 +10,7 @@
 #include "runtime/engine/adapter_lease.h"
 #include "runtime/engine/request.h"
 #include "runtime/engine/sequence_pages.h"
+#include "runtime/engine/suffix_table.h"
 
 namespace moiety {
 
@@ -34,11 +35,12 @@ struct Sequence {
   int pending = 0;  // The steps in flight that sample for it. Each yields a token, or with drafting perhaps several.
   bool started = false;  // It has been admitted at least once.
   bool finished = false;
+  std::vector<SuffixTable::Match> guesses;  // With suffix drafts: the tokens that may follow `tokens`.
 
   // These hold while it runs.
   int sequence_index = -1;  // Its row in the device's tables of pages, last tokens and seen tokens.
   int planned = 0;          // How many of its positions are in the KV cache, or will be after the steps in flight.
-  bool has_drafts = false;  // The device holds draft tokens for it, which its next step will verify.
+  bool has_drafts = false;  // The draft head has left drafts for it on the device, for its next step.
   std::shared_ptr<SlotLease> adapter_slot;
   SequencePages pages;
 
@@ -80,6 +82,9 @@ struct Job {
   bool started = false;                  // One of its samples has been admitted.
   int steps_without_slot = 0;            // How long it has waited for an adapter slot.
   std::shared_ptr<PromptScores> scores;  // The prompt's scores on the current weights, for samples yet to start.
+  // With suffix drafts: a hash that it shares with its siblings, and their text in the SuffixTable, once it has joined.
+  uint64_t sibling_key = 0;
+  uint64_t suffix_text = 0;
 
   int prompt_length() const { return static_cast<int>(request.prompt_token_ids.size()); }
 };

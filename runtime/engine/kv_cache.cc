@@ -21,7 +21,7 @@ std::unique_ptr<CachePool> MakePool(const EngineLimits& limits, int index) {
 
 KvCache::KvCache(const EngineLimits& limits, bool prefix_caching)
     : boundary_tokens_(BoundaryTokens(limits)),
-      lookahead_(limits.draft_tokens > 0 ? 1 : 0),
+      lookahead_(limits.head_drafts() > 0 ? 1 : 0),
       route_width_(limits.moe_layers * limits.top_k),
       prefix_caching_(prefix_caching) {
   for (int index = 0; index <= std::ssize(limits.more_pools); ++index) pools_.push_back(MakePool(limits, index));

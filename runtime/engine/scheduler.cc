@@ -70,6 +70,7 @@ void ForgetPrefill(Sequence& sequence) {
 Scheduler::Scheduler(const EngineLimits& limits, bool prefix_caching) : limits_(limits) {
   std::random_device entropy;
   seeds_.seed(uint64_t{entropy()} << 32 | entropy());
+  if (limits.suffix_drafts) drafter_ = std::make_unique<SuffixDrafter>(limits);
   groups_.reserve(limits.groups);
   for (int group = 0; group < limits.groups; ++group) {
     groups_.emplace_back(limits, prefix_caching, adapter_slots_, counters_);
@@ -101,13 +102,17 @@ void Scheduler::Add(JobKey key, Request request, std::shared_ptr<OutputSink> sin
 
 const StepPlan* Scheduler::Plan(bool admit) {
   if (admit) AssignGroups();
+  if (drafter_) {
+    if (!in_flight_.empty() && drafter_->awaits_results()) return nullptr;
+    drafter_->BeginStep(!in_flight_.empty());
+  }
   adapter_slots_.BeginStep();
   StepInFlight flight = {.base = base_};
   flight.plan.groups.resize(groups_.size());
   flight.rows.resize(groups_.size());
   bool empty = true;
   for (size_t group = 0; group < groups_.size(); ++group) {
-    groups_[group].Plan(admit, flight.plan.groups[group], flight.rows[group]);
+    groups_[group].Plan(admit, drafter_.get(), flight.plan.groups[group], flight.rows[group]);
     empty &= flight.rows[group].empty();
     for (const PlannedRows& rows : flight.rows[group]) {
       if (rows.adapter_slot) flight.plan.lora = std::max(flight.plan.lora, rows.adapter_slot->version().stages);
@@ -116,6 +121,7 @@ const StepPlan* Scheduler::Plan(bool admit) {
   if (!empty) {
     in_flight_.push_back(std::move(flight));
     ++counters_.steps;
+    if (drafter_) drafter_->EndStep();
   }
   for (const auto& [key, error] : adapter_slots_.TakeFailures()) {
     if (const auto found = jobs_.find(key); found != jobs_.end()) Fail(*found->second, error);
@@ -136,6 +142,7 @@ void Scheduler::Reconcile(const StepResult& result) {
     }
   }
   counters_.device_seconds += seconds;
+  if (drafter_) drafter_->Measure(flight.plan, seconds);
   in_flight_.pop_front();
 }
 
@@ -242,6 +249,7 @@ void Scheduler::AssignGroups() {
     GroupScheduler& group = GroupWithPrefix(job, least);
     job.group = static_cast<int>(&group - groups_.data());
     group.Add(job);
+    if (drafter_ && !job.request.scores_only()) drafter_->Join(job);
   }
 }
 
@@ -313,6 +321,7 @@ void Scheduler::Apply(const PlannedRows& rows, SequenceStep step, SequenceResult
   }
 
   --sequence.pending;
+  if (drafter_) drafter_->Learn(sequence, static_cast<int>(result.tokens.size()));
   counters_.generated_tokens += std::ssize(result.tokens);
   if (Stops(job.request, result.tokens.back())) {
     Deliver(sequence, FinishReason::kStop);
@@ -405,6 +414,7 @@ void Scheduler::Fail(Job& job, const Status& error) {
 
 void Scheduler::Retire(Job& job) {
   job.adapter.reset();
+  if (drafter_) drafter_->Leave(job);
   if (job.group < 0) unassigned_.erase({job.request.priority, job.key});
   auto entry = jobs_.extract(job.key);
   if (!in_flight_.empty()) in_flight_.back().retired.push_back(std::move(entry.mapped()));

@@ -39,8 +39,8 @@ class Scheduler {
   // otherwise the request must have passed Validate.
   void Add(JobKey key, Request request, std::shared_ptr<OutputSink> sink, const Status& refusal);
 
-  // Returns the next step, which the caller must launch, or null if there is nothing to run. With `admit` false, no
-  // request starts.
+  // Returns the next step, which the caller must launch, or null if there is nothing to run, or if the next step is to
+  // have suffix drafts and needs the results of those in flight. With `admit` false, no request starts.
   const StepPlan* Plan(bool admit);
   // Applies the result of the oldest step in flight.
   void Reconcile(const StepResult& result);
@@ -110,6 +110,7 @@ class Scheduler {
   EngineCounters counters_;
   SlotBroker adapter_slots_;
   std::vector<GroupScheduler> groups_;
+  std::unique_ptr<SuffixDrafter> drafter_;  // Null without suffix drafts.
   std::map<JobKey, std::unique_ptr<Job>> jobs_;
   std::set<std::pair<int64_t, JobKey>> unassigned_;  // The jobs that have no group yet, by priority.
   int unfinished_samples_ = 0;

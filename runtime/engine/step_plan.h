@@ -23,7 +23,8 @@ struct SequenceStep {
   int32_t scored_rows = 0;    // This many rows from the first are scored against GroupPlan::targets.
   bool sample = false;        // Draw the next token from the last row.
   // The next three matter only with drafting. If the step verifies, its rows are the last sampled token and that
-  // token's drafts. `position` is then a lower bound, since only the device knows how many drafts it has accepted.
+  // token's drafts. Suffix drafts are in GroupPlan::tokens. A head's are on the device, and `position` is then a lower
+  // bound, since only the device knows how many drafts it has accepted.
   bool verifies = false;
   int32_t limit = 0;       // No position from here on is computed.
   int32_t next_token = 0;  // The token after the last row, for the draft head, if the step does not sample it.
@@ -55,7 +56,7 @@ struct LogitAdjustments {
 
 // One data-parallel group's part of a step.
 struct GroupPlan {
-  std::vector<SequenceStep> sequences;  // Those that verify drafts, then other decodes, then prefills.
+  std::vector<SequenceStep> sequences;  // Those that verify a head's drafts, then other decodes, then prefills.
   std::vector<int32_t> tokens;          // One per row.
   std::vector<int32_t> targets;         // One per scored row: the token that follows it.
   std::vector<PageUpdate> pages;        // Changes to the page tables; no entry appears twice.

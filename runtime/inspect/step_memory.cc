@@ -30,7 +30,7 @@ int64_t PassBytes(const Model& model, const EngineLimits& limits, DType dtype) {
     activations = std::max(activations, head->ScratchBytes(rows, dtype)) +
                   rows * head->carry_width() * SizeOf(head->carry_dtype(dtype));
   }
-  const int64_t head_rows = int64_t{limits.max_num_seqs} * (limits.draft_tokens + 1);
+  const int64_t head_rows = limits.most_decode_rows();
   const int64_t logits = head_rows * (model.decoder->vocabulary().workspace_per_row() + model.config.hidden);
   return arena.bytes() + activations + 4 * (logits + int64_t{limits.max_num_seqs} * limits.vocab_size);
 }

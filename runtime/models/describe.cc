@@ -1,6 +1,7 @@
 #include "runtime/models/describe.h"
 
 #include "runtime/models/model.h"
+#include "runtime/options/drafts.h"
 
 namespace moiety {
 
@@ -10,7 +11,7 @@ StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank,
   int64_t cache_bytes = 0;
   int64_t state_bytes = 0;
   for (CacheSpec& cache : model.caches) {
-    if (cache.state) cache.state->drafts = options.num_speculative_tokens;
+    if (cache.state) cache.state->drafts = options.num_speculative_tokens + SuffixTokens(options);
     const int64_t page_bytes = cache.PageBytes(on_gpu ? DType::kBF16 : DType::kF32);
     if (cache.window == 0) cache_bytes += CeilDiv(page_bytes, cache.page_tokens());
     if (cache.state) state_bytes += page_bytes;

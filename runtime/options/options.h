@@ -1,7 +1,9 @@
 // The flags of an engine, and the limits that follow from them. Zero means "not given" unless it says otherwise.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,7 +44,9 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   int num_gpu_blocks_override = 0;  // KV pages per data-parallel group, on either device.
   bool enable_prefix_caching = true;
-  int num_speculative_tokens = 0;
+  int num_speculative_tokens = 0;               // Drafts from the model's head.
+  std::optional<int> suffix_tokens;             // The most drafts without a head; 0 is none.
+  std::optional<double> min_draft_probability;  // Default: whatever pays.
 
   bool serving = false;  // Adapters and weights may arrive later.
   std::vector<NamedAdapter> lora_modules;
@@ -84,7 +88,17 @@ struct EngineLimits {
   int moe_layers = 0;
   int top_k = 0;                      // Routed experts per token.
   std::vector<PoolShape> more_pools;  // Besides that of `pages`, which has kPageSize tokens and no window.
-  int draft_tokens = 0;               // For each sequence and step.
+  int draft_tokens = 0;               // The most for a sequence in a step.
+  bool suffix_drafts = false;         // Whether the scheduler guesses them. Otherwise the model's head does.
+  std::optional<double> min_draft_probability;
+
+  // The drafts that the head makes for every decoding sequence in every step.
+  int head_drafts() const { return suffix_drafts ? 0 : draft_tokens; }
+  // The most rows that a step samples from, drafts included. Each takes a row of logits, so suffix drafts have a limit.
+  int most_decode_rows() const {
+    const int all = max_num_seqs * (1 + draft_tokens);
+    return suffix_drafts ? std::min({all, std::max(2 * max_num_seqs, 512), max_num_batched_tokens}) : all;
+  }
 };
 
 }  // namespace moiety

@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "kernels/draft_args.h"
 #include "runtime/layers/decoder.h"
 #include "runtime/layers/draft_head.h"
 #include "runtime/worker/adjustment_tables.h"
@@ -19,7 +20,7 @@ class Drafter;
 struct PassParts {
   const ModelConfig* config = nullptr;
   const Decoder* decoder = nullptr;
-  const DraftHead* draft_head = nullptr;  // Null without drafting.
+  const DraftHead* draft_head = nullptr;  // Null unless it drafts.
   const CacheMemory* caches = nullptr;
   Backend* backend = nullptr;
   Communicator* group = nullptr;  // The tensor-parallel group.
@@ -50,7 +51,8 @@ class ForwardPass {
 
   // The Drafter calls these two. The logits are valid until the next call that computes any.
   View LogitsOf(const Step& step, View hidden, View adapters) const;
-  void Sample(const InputLayout& layout, View logits, int round) const;
+  // Without the fields that are a draft head's.
+  DraftArgs DraftArgsFor(const InputLayout& layout, DraftPhase phase, int round) const;
 
   const ModelConfig& config() const { return *parts_.config; }
   Scratch scratch() const { return {scratch_, backend().activation_dtype()}; }
@@ -58,6 +60,7 @@ class ForwardPass {
   View inputs() const { return inputs_; }
   View inputs(Range range) const { return inputs_.Rows(range.begin, range.size); }
   const CacheMemory& caches() const { return *parts_.caches; }
+  View last_tokens() const { return last_tokens_; }
   View seen() const { return seen_; }
   const Sampler& sampler() const { return sampler_; }
   AdjustmentTables& adjustments() const { return *adjustments_; }
@@ -66,10 +69,12 @@ class ForwardPass {
  private:
   // Logits for `count` of the layout's head rows, from `first`.
   View Logits(const Step& step, const InputLayout& layout, View hidden, int64_t first, int64_t count) const;
+  // Samples from each sequence's rows until a token differs from its next draft. `logits` has the layout's sample rows.
+  void SampleAndVerify(const InputLayout& layout, View logits) const;
 
   PassParts parts_;
   Sampler sampler_;
-  std::unique_ptr<Drafter> drafter_;  // Null without drafting.
+  std::unique_ptr<Drafter> drafter_;
   Arena memory_;
   View inputs_;       // I32 [words, 1]
   View last_tokens_;  // By sequence index: the token that was sampled last.

@@ -5,6 +5,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "runtime/engine/pool_sizes.h"
+#include "runtime/options/drafts.h"
 
 namespace moiety {
 namespace {
@@ -38,6 +39,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   const int tokens = options.max_num_batched_tokens > 0 ? options.max_num_batched_tokens : usual_tokens;
   const int drafts = options.num_speculative_tokens;
   if (tokens <= drafts) return Invalid("--max-num-batched-tokens must be more than --num-speculative-tokens");
+  const int suffix_tokens = SuffixTokens(options);
   EngineLimits limits{
       .groups = model.table->topology().dp_size,
       .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
@@ -48,7 +50,9 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
       .image_token_ids = config.vision.placeholder_token_ids,
       .moe_layers = model.moe_layers(),
       .top_k = model.moe_layers() > 0 ? config.moe.rule.top_k : 0,
-      .draft_tokens = drafts};
+      .draft_tokens = drafts + suffix_tokens,
+      .suffix_drafts = suffix_tokens > 0,
+      .min_draft_probability = options.min_draft_probability};
   if (limits.max_num_seqs * PagesPerSequence(limits) > kMostPages) {
     return Invalid("--max-num-seqs x --max-model-len must be at most ", kMostPages * kPageSize);
   }

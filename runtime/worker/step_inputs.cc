@@ -17,19 +17,20 @@ constexpr int64_t kDraftWords = sizeof(DraftSequence) / sizeof(int32_t);
 constexpr int64_t kSpanWords = sizeof(PrefillSpan) / sizeof(int32_t);
 
 // Sets the ranges of `layout` from its counts.
-void Place(InputLayout& layout, int drafts, int64_t spans, int64_t page_updates) {
+void Place(InputLayout& layout, const EngineLimits& limits, int64_t spans, int64_t page_updates) {
   const auto next = [&layout](int64_t size) {
     const Range range{layout.words, size};
     layout.words += RoundUp(size, kWordAlignment);
     return range;
   };
-  layout.sample_rows = layout.sampling + layout.verifying * drafts;
+  const bool head = limits.head_drafts() > 0;
+  layout.counted = head || layout.rounds > 1;
   layout.rotation = next(1);
   for (Range* range : {&layout.tokens, &layout.positions, &layout.sequences, &layout.adapters})
     *range = next(layout.rows);
-  layout.samples = next(layout.sampling * kSampleWords);
-  layout.next_tokens = next(drafts > 0 ? layout.rows : 0);
-  layout.draft_sequences = next(drafts > 0 ? layout.sampling * kDraftWords : 0);
+  layout.samples = next(layout.sample_rows * kSampleWords);
+  layout.next_tokens = next(head ? layout.rows : 0);
+  layout.draft_sequences = next(layout.counted ? layout.sampling * kDraftWords : 0);
   layout.device_spans = next(spans * kSpanWords);
   layout.head_rows = next(layout.sample_rows + layout.scored_rows);
   layout.head_adapters = next(layout.head_rows.size);
@@ -37,7 +38,11 @@ void Place(InputLayout& layout, int drafts, int64_t spans, int64_t page_updates)
   layout.page_updates = next(2 * page_updates);
 }
 
-InputLayout Measure(const GroupPlan& plan, int64_t padded_rows, int drafts) {
+int32_t SampleRowsOf(const SequenceStep& sequence) {
+  return sequence.verifies ? sequence.rows : sequence.sample ? 1 : 0;
+}
+
+InputLayout Measure(const GroupPlan& plan, GraphSize graph, const EngineLimits& limits) {
   InputLayout layout{.needs = SamplingNeeds::Of(plan)};
   for (const SequenceStep& sequence : plan.sequences) {
     if (sequence.verifies || (sequence.rows == 1 && layout.spans.empty())) {
@@ -45,17 +50,21 @@ InputLayout Measure(const GroupPlan& plan, int64_t padded_rows, int drafts) {
     } else {
       layout.spans.push_back({static_cast<int32_t>(layout.rows), sequence.rows, sequence.position});
     }
+    if (sequence.sample)
+      layout.first_samples.push_back(static_cast<int32_t>(graph.rows > 0 ? layout.rows : layout.sample_rows));
     layout.rows += sequence.rows;
     layout.sampling += sequence.sample ? 1 : 0;
-    layout.verifying += sequence.verifies ? 1 : 0;
+    layout.sample_rows += SampleRowsOf(sequence);
+    layout.rounds = std::max(layout.rounds, SampleRowsOf(sequence));
     layout.scored_rows += sequence.scored_rows;
   }
   MOIETY_CHECK(layout.rows == std::ssize(plan.tokens) && layout.scored_rows == std::ssize(plan.targets));
-  if (padded_rows > 0) {
-    layout.rows = layout.decode_rows = padded_rows;
-    layout.sampling = layout.verifying = padded_rows / (drafts + 1);
+  if (graph.rows > 0) {
+    layout.rows = layout.decode_rows = layout.sample_rows = graph.rows;
+    layout.sampling = std::min<int64_t>(graph.rows / (1 + limits.head_drafts()), limits.max_num_seqs);
+    layout.rounds = static_cast<int>(std::min<int64_t>(1 + graph.drafts, graph.rows));
   }
-  Place(layout, drafts, std::ssize(layout.spans), std::ssize(plan.pages));
+  Place(layout, limits, std::ssize(layout.spans), std::ssize(plan.pages));
   return layout;
 }
 
@@ -64,27 +73,22 @@ InputLayout Measure(const GroupPlan& plan, int64_t padded_rows, int drafts) {
 int64_t MostInputWords(const EngineLimits& limits) {
   InputLayout layout{.rows = limits.max_num_batched_tokens,
                      .sampling = limits.max_num_seqs,
-                     .verifying = limits.max_num_seqs,
+                     .sample_rows = limits.most_decode_rows(),
+                     .rounds = 1 + limits.draft_tokens,
                      .scored_rows = limits.max_num_batched_tokens};
   int64_t page_updates = 0;
   for (const PoolShape& pool : PoolsOf(limits)) page_updates += PagesInStep(pool, limits, limits.max_num_seqs);
-  Place(layout, limits.draft_tokens, limits.max_num_seqs, page_updates);
+  Place(layout, limits, limits.max_num_seqs, page_updates);
   return layout.words;
 }
 
-InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int drafts, const CacheMemory& caches,
+InputLayout PackInputs(const GroupPlan& plan, GraphSize graph, const EngineLimits& limits, const CacheMemory& caches,
                        int32_t rotation, View words) {
-  InputLayout layout = Measure(plan, padded_rows, drafts);
+  InputLayout layout = Measure(plan, graph, limits);
   MOIETY_CHECK(layout.words <= words.elements(), "a plan exceeds the engine's limits");
   const auto at = [&words](Range range) { return words.as<int32_t>() + range.begin; };
-  const auto put_sample = [&](int64_t index, const SampleRow& sample, const DraftSequence& rows, int32_t adapter) {
-    std::memcpy(at(layout.samples) + index * kSampleWords, &sample, sizeof(sample));
-    if (drafts > 0) std::memcpy(at(layout.draft_sequences) + index * kDraftWords, &rows, sizeof(rows));
-    for (int round = 0; round < rows.rows; ++round) {
-      const int64_t place = index + (round == 0 ? 0 : layout.sampling + (round - 1) * layout.verifying);
-      at(layout.head_rows)[place] = rows.row + round;
-      at(layout.head_adapters)[place] = adapter;
-    }
+  const auto put = [&at](Range range, int64_t index, const auto& value) {
+    std::memcpy(at(range) + index * sizeof(value) / sizeof(int32_t), &value, sizeof(value));
   };
 
   *at(layout.rotation) = rotation;
@@ -93,9 +97,8 @@ InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int drafts, c
   if (!layout.spans.empty())
     std::memcpy(at(layout.device_spans), layout.spans.data(), layout.spans.size() * sizeof(PrefillSpan));
   std::fill_n(at(layout.next_tokens), layout.next_tokens.size, 0);
-  for (int32_t row = 0; row < padded_rows; row += drafts + 1) {
-    put_sample(row / (drafts + 1), {}, {.row = row, .rows = drafts + 1}, -1);
-  }
+  for (int64_t i = 0; i < layout.sample_rows; ++i) put(layout.samples, i, SampleRow());
+  for (int64_t i = 0; layout.counted && i < layout.sampling; ++i) put(layout.draft_sequences, i, DraftSequence());
 
   int32_t row = 0;
   int64_t sampled = 0;
@@ -105,17 +108,24 @@ InputLayout PackInputs(const GroupPlan& plan, int64_t padded_rows, int drafts, c
     std::iota(at(layout.positions) + row, at(layout.positions) + end, sequence.position);
     std::fill_n(at(layout.sequences) + row, sequence.rows, sequence.sequence_index);
     std::fill_n(at(layout.adapters) + row, sequence.rows, sequence.adapter_slot);
-    if (drafts > 0 && !sequence.verifies) {
+    if (limits.head_drafts() > 0 && !sequence.verifies) {
       *std::copy_n(at(layout.tokens) + row + 1, sequence.rows - 1, at(layout.next_tokens) + row) = sequence.next_token;
     }
     if (sequence.sample) {
-      const int32_t candidates = sequence.verifies ? sequence.rows : 1;
-      // A step that verifies takes its whole seed from the drafter's state on the device.
+      const int32_t count = SampleRowsOf(sequence);
+      const int32_t first = layout.first_samples[sampled];
+      // A step that verifies a head's drafts takes its position and its whole seed from the device.
       const bool lacks_last_token = !sequence.verifies && plan.tokens[end - 1] == kLastSampled;
-      put_sample(
-          padded_rows > 0 ? row / (drafts + 1) : sampled++,
-          {sequence.sampling, sequence.sequence_index, sequence.position + sequence.rows, lacks_last_token ? 1 : 0},
-          {sequence.sequence_index, end - candidates, candidates, sequence.limit}, sequence.adapter_slot);
+      put(layout.samples, first,
+          SampleRow{sequence.sampling, sequence.sequence_index, sequence.position + sequence.rows - count + 1,
+                    lacks_last_token ? 1 : 0});
+      if (layout.counted) {
+        put(layout.draft_sequences, sampled,
+            DraftSequence{sequence.sequence_index, end - count, count, sequence.limit, first});
+      }
+      std::iota(at(layout.head_rows) + first, at(layout.head_rows) + first + count, end - count);
+      std::fill_n(at(layout.head_adapters) + first, count, sequence.adapter_slot);
+      ++sampled;
     }
     std::iota(at(layout.head_rows) + scored, at(layout.head_rows) + scored + sequence.scored_rows, row);
     std::fill_n(at(layout.head_adapters) + scored, sequence.scored_rows, sequence.adapter_slot);

@@ -20,8 +20,8 @@ void AppendRow(const View& matrix, int64_t row, int64_t count, std::vector<T>& v
 
 void StepOutputs::Plan(const EngineLimits& limits, Arena& arena) {
   const int64_t rows = limits.max_num_batched_tokens;
-  arena.Plan(samples, DType::kI32, 3 + 2 * limits.draft_tokens, limits.max_num_seqs);
-  const int64_t most_tokens = int64_t{limits.max_num_seqs} * (1 + limits.draft_tokens);
+  const int64_t most_tokens = limits.most_decode_rows();
+  arena.Plan(samples, DType::kI32, 3, most_tokens);
   arena.Plan(alternative_tokens, DType::kI32, most_tokens, kMaxTopLogprobs);
   arena.Plan(alternative_logprobs, DType::kF32, most_tokens, kMaxTopLogprobs);
   arena.Plan(scores, DType::kF32, rows, 1);
@@ -51,14 +51,14 @@ GroupResult StepOutputs::Read(const OutputShape& shape) const {
                      .top_logprobs = FirstValues<float>(top_logprobs, shape.scored_rows * shape.top_logprobs),
                      .routes = FirstValues<int32_t>(routes, shape.route_rows * routes.cols)};
   for (size_t i = 0; i < shape.sampled.size(); ++i) {
-    const int32_t place = shape.sampled[i];
-    const int count = shape.counted ? result.counts.emplace_back(counts()[place]) : 1;
-    for (int round = 0; round < count; ++round) {
-      result.tokens.push_back(tokens(round)[place]);
-      result.logprobs.push_back(logprobs(round)[place]);
+    const int32_t first = shape.sampled[i];
+    const int count = shape.counted ? result.counts.emplace_back(counts()[first]) : 1;
+    for (int place = first; place < first + count; ++place) {
+      result.tokens.push_back(tokens()[place]);
+      result.logprobs.push_back(logprobs()[place]);
       if (shape.alternatives[i] == 0) continue;
-      AppendRow(OfRound(alternative_tokens, round), place, shape.alternatives[i], result.alternative_tokens);
-      AppendRow(OfRound(alternative_logprobs, round), place, shape.alternatives[i], result.alternative_logprobs);
+      AppendRow(alternative_tokens, place, shape.alternatives[i], result.alternative_tokens);
+      AppendRow(alternative_logprobs, place, shape.alternatives[i], result.alternative_logprobs);
     }
   }
   return result;

@@ -12,7 +12,7 @@ namespace moiety {
 
 // How much of the outputs a step fills.
 struct OutputShape {
-  std::vector<int32_t> sampled;  // For each sequence that samples, its column of StepOutputs::samples.
+  std::vector<int32_t> sampled;  // For each sequence that samples, its first column of StepOutputs::samples.
   int64_t scored_rows = 0;
   int64_t top_logprobs = 0;
   int64_t route_rows = 0;
@@ -21,10 +21,10 @@ struct OutputShape {
 };
 
 struct StepOutputs {
-  // One matrix, so that it takes one copy, with a column for each sampling sequence. Row 0 holds how many tokens the
-  // sequence got (only with drafting). Then each round of sampling has a row of tokens and one of log-probabilities.
+  // One matrix, so that it takes one copy, with a column for each sample row (see InputLayout). Its rows are counts(),
+  // tokens() and logprobs().
   View samples;
-  // [rounds * columns of `samples`, kMaxTopLogprobs]: the alternatives to the sampled tokens.
+  // [sample rows, kMaxTopLogprobs]: the alternatives to the sampled tokens.
   View alternative_tokens;
   View alternative_logprobs;
   View scores;
@@ -33,13 +33,10 @@ struct StepOutputs {
   View routes;
 
   void Plan(const EngineLimits& limits, Arena& arena);
+  // With drafts, at each sequence's first sample row: how many tokens it got.
   int32_t* counts() const { return samples.as<int32_t>(); }
-  int32_t* tokens(int round) const { return samples.Rows(1 + 2 * round, 1).as<int32_t>(); }
-  float* logprobs(int round) const { return samples.Rows(2 + 2 * round, 1).as<float>(); }
-  // One round's part of `alternative_tokens` or `alternative_logprobs`.
-  View OfRound(const View& alternatives, int round) const {
-    return alternatives.Rows(round * samples.cols, samples.cols);
-  }
+  int32_t* tokens() const { return samples.Rows(1, 1).as<int32_t>(); }
+  float* logprobs() const { return samples.Rows(2, 1).as<float>(); }
 
   // Queues copies of the parts that the step filled, from the device to `host`.
   void CopyTo(const StepOutputs& host, const OutputShape& shape, Device& device) const;

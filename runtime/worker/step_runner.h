@@ -43,17 +43,17 @@ class StepRunner {
     std::unique_ptr<Event> done;
   };
 
-  InputLayout Upload(const GroupPlan& plan, int64_t padded_rows, StepBuffers& buffers);
+  InputLayout Upload(const GroupPlan& plan, GraphSize graph, StepBuffers& buffers);
 
   const ForwardPass& pass_;
   Topology topology_;
   World& world_;
   Watchdog watchdog_;  // For queueing a step, which blocks if the queue is stuck.
   std::array<StepBuffers, kStepsInFlight> buffers_;
-  // By row count, then by adapter stages. Under tensor parallelism a second graph follows, for steps whose sampling
+  // By size, then by adapter stages. Under tensor parallelism a second graph follows, for steps whose sampling
   // has any SamplingNeeds.
-  std::map<int64_t, std::map<LoraStages, std::vector<std::unique_ptr<Graph>>>> graphs_;
-  int drafts_ = 0;
+  std::map<GraphSize, std::map<LoraStages, std::vector<std::unique_ptr<Graph>>>> graphs_;
+  EngineLimits limits_;
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   int64_t graph_steps_ = 0;

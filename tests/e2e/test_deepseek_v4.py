@@ -19,7 +19,7 @@ from rig.deepseek_v4 import (
     released_tensors,
     renamed_adapter,
 )
-from rig.drafting import expected_acceptances
+from rig.drafting import expected_acceptances, results_of
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.families import REAL_WIDTH
 from rig.models import load_model, real_width_model, tiny_model
@@ -214,10 +214,7 @@ def test_rejected_drafts_leave_no_trace_in_the_compressors(device):
         generate(model, requests, "ep2-alltoall", *flags, count, adapters=adapters, device=device) for count in (0, 3)
     )
 
-    def results(run):
-        return {(result["id"], result["index"]): result | {"cached_tokens": 0} for result in run.results}
-
-    assert results(drafted) == results(plain)
+    assert results_of(drafted) == results_of(plain)
     assert 0 < drafted.report["accepted_draft_tokens"] < drafted.report["draft_tokens"]
     assert min(drafted.report[key] for key in ("preemptions", "cached_tokens")) > 0, drafted.report
     assert "mtp.*" in plain.output

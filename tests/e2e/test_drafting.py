@@ -11,7 +11,17 @@ from moiety import bundled
 from moiety.bundled import task
 from push_tools import answers
 from rig.adapters import random_adapter
-from rig.drafting import drafting_model, expected_acceptances, final_states, reference_head
+from rig.drafting import (
+    BALANCED,
+    WARM,
+    counted,
+    drafting_model,
+    expected_acceptances,
+    final_states,
+    mixed_requests,
+    reference_head,
+    results_of,
+)
 from rig.engine import ask, generate, random_requests, serve
 from rig.models import tiny_model
 from rig.oracle import assert_matches, logits, reference
@@ -20,18 +30,6 @@ from rig.quantised import load_tensors, save_checkpoint
 DRAFTS = "--num-speculative-tokens"
 V3 = "deepseek_v3"
 HEAD = "model.layers.3."
-WARM = 2.5  # At this temperature a random head and the model often make the same of the same noise.
-
-
-def counted(client, requests):
-    """The samples, and the drafts that were verified and accepted meanwhile."""
-    before = client.status()
-    samples = ask(client, requests)
-    after = client.status()
-    return samples, (
-        after.draft_tokens - before.draft_tokens,
-        after.accepted_draft_tokens - before.accepted_draft_tokens,
-    )
 
 
 @pytest.mark.parametrize(
@@ -72,30 +70,6 @@ def test_the_head_drafts_what_transformers_would(name, layout, drafts, device):
         assert sum(ours == theirs for ours, theirs in zip(counts, expected, strict=True)) >= 4, (counts, expected)
 
 
-def mixed_requests():
-    """Every field of a request, on prompts that are chunked, shared and preempted."""
-    settings = [
-        dict(temperature=0, frequency_penalty=0.5, logprobs=2),
-        dict(temperature=WARM, return_routed_experts=True, n=2, presence_penalty=-1, logit_bias={7: 9, 8: -100}),
-        dict(temperature=WARM, repetition_penalty=3, logprobs_mode="raw_logprobs"),
-        dict(temperature=4, top_k=100, top_p=0.9, min_p=0.05, prompt_logprobs=3, logprobs=128),
-        dict(temperature=9, stop_token_ids=list(range(20)), ignore_eos=False, return_routed_experts=True),
-    ]
-    rng = random.Random(0)
-    requests = random_requests(30, adapters=[None, "all", "attention"], lengths=(1, 50))
-    for i, request in enumerate(requests):
-        request |= dict(max_tokens=rng.randint(1, 40)) | settings[i % len(settings)]
-        request["min_tokens"] = min(i % 3 * 4, request["max_tokens"])
-        if i % 4 == 3:
-            request["prompt_token_ids"] = [*range(33), *request["prompt_token_ids"][:9]]
-    for request in requests[1:3]:
-        del request["max_tokens"]  # They run to the end of the context.
-    return [*requests, dict(id="scored", prompt_token_ids=[*range(96)], max_tokens=0, prompt_logprobs=1)]
-
-
-BALANCED = ["--enable-eplb", "--eplb-step-interval", 10, "--num-redundant-experts", 2, "--mix-placement"]
-
-
 @pytest.mark.parametrize(
     ("layout", "drafts", "more", "name"),
     [
@@ -117,10 +91,7 @@ def test_drafting_changes_no_bit_of_any_result(layout, drafts, more, name, devic
         for count in (0, drafts)
     )
 
-    def results(run):
-        return {(result["id"], result["index"]): result | {"cached_tokens": 0} for result in run.results}
-
-    assert results(drafted) == results(plain)
+    assert results_of(drafted) == results_of(plain)
     assert {result["finish_reason"] for result in plain.results} == {"stop", "length"}
     report = drafted.report
     assert min(report[key] for key in ("prefill_chunks", "preemptions", "cached_tokens")) > 0, report

@@ -58,6 +58,8 @@ def test_only_weights_that_a_push_replaces_may_be_dummy():
     assert "dummy" not in flags(is_policy=False)
     drafting = flags(f"{MODEL}.mtp.enable=True", f"{MODEL}.mtp.enable_rollout=True")
     assert "--num-speculative-tokens 1 " in drafting and "dummy" not in drafting
+    for method, dummy in (("mtp", False), ("suffix", True)):
+        assert ("dummy" in flags(f"+{ROLLOUT}.engine_kwargs.moiety.speculative_config.method={method}")) == dummy
 
 
 def test_dummy_weights_that_verl_does_not_know_of_are_refused():

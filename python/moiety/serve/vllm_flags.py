@@ -1,6 +1,5 @@
 """What becomes of the flags of `vllm serve` that Moiety lacks. docs/from-vllm.md describes these tables."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +73,8 @@ REFUSED = {
         "kv-cache-memory-bytes": "use --gpu-memory-utilization, or --num-gpu-blocks-override for pages of 16 tokens",
         "kv-transfer-config kv-events-config kv-offloading-size": "the KV cache stays on one engine's GPUs",
         "logits-processors": "ranks run no Python; use the request's logit_bias, penalties and min_tokens",
-        "speculative-model": "only the model's own head drafts: --num-speculative-tokens N (docs/drafting.md)",
+        "speculative-model": "no second model drafts; --speculative-config takes the methods suffix and mtp "
+        "(docs/drafting.md)",
         "ssl-ca-certs ssl-cert-reqs": "for callers' certificates, run `moiety serve` with mutual TLS, and `python -m "
         "moiety gateway` in front (docs/gateway.md)",
         "uds root-path middleware allowed-origins allowed-methods allowed-headers allow-credentials": "put a reverse "
@@ -123,15 +123,6 @@ def _lora_modules(flags: Flags, flag: str) -> Flags:
     return {flag: [pair(value) for value in flags[flag]]}
 
 
-def _speculative_config(flags: Flags, flag: str) -> Flags:
-    config = json_object(flag, single(flags, flag))
-    method, count = str(config.pop("method", "")), config.pop("num_speculative_tokens", 1)
-    if config or not (method == "mtp" or method.endswith("_mtp")):
-        form = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-        raise Error(f"{flag}: only the model's own head drafts, as in '{form}' (docs/drafting.md)")
-    return {"--num-speculative-tokens": [str(count)]}
-
-
 def _eplb_config(flags: Flags, flag: str) -> Flags:
     config: dict[str, Any] = json_object(flag, single(flags, flag))
     names = {
@@ -153,5 +144,4 @@ TRANSLATED: dict[str, Callable[[Flags, str], Flags]] = {
     "--max-model-len": _max_model_len,
     "--no-enable-lora": lambda flags, flag: {"--max-loras": ["0"]},
     "--quantization": _quantization,
-    "--speculative-config": _speculative_config,
 }

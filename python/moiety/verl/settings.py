@@ -93,7 +93,8 @@ def engine_flags(rollout: Any, model: Any, *, is_policy: bool) -> list[str]:
         "fully_sharded_loras": bool(lora_rank and _lookup(model, "lora.fully_sharded_loras")),
     } | _engine_kwargs(rollout)
     # A push need not bring the draft head, which would then stay random.
-    if is_policy and rollout.load_format == "dummy" and not options["num_speculative_tokens"]:
+    has_head = options["num_speculative_tokens"] or "mtp" in str(options.get("speculative_config"))
+    if is_policy and rollout.load_format == "dummy" and not has_head:
         options["load_format"] = "dummy"
     options.setdefault("no_enable_prefix_caching", not options.pop("enable_prefix_caching"))
     return [word for name, value in options.items() for word in _flag(name, value)]

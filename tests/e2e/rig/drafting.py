@@ -6,6 +6,7 @@ tells which drafts equal the tokens that followed.
 
 import functools
 import json
+import random
 import re
 
 import numpy as np
@@ -13,12 +14,52 @@ import torch
 from transformers.modeling_layers import MtpModel
 
 from rig.cache import cached_folder
+from rig.engine import ask, random_requests
 from rig.models import load_model, tiny_model
 from rig.oracle import processed, reference
 from rig.quantised import load_tensors, save_checkpoint
 
 # What makes the text models' definitions those of their wrappers.
 _QWEN_BLOCK = dict(qwen3_5={}, qwen3_5_moe=dict(attention_bias=False, shared_expert_intermediate_size=32))
+WARM = 2.5  # At this temperature a random head and the model often make the same of the same noise.
+BALANCED = ["--enable-eplb", "--eplb-step-interval", 10, "--num-redundant-experts", 2, "--mix-placement"]
+
+
+def counted(client, requests):
+    """The samples, and the drafts that were verified and accepted meanwhile."""
+    before = client.status()
+    samples = ask(client, requests)
+    after = client.status()
+    return samples, (
+        after.draft_tokens - before.draft_tokens,
+        after.accepted_draft_tokens - before.accepted_draft_tokens,
+    )
+
+
+def mixed_requests():
+    """Every field of a request, on prompts that are chunked, shared and preempted."""
+    settings = [
+        dict(temperature=0, frequency_penalty=0.5, logprobs=2),
+        dict(temperature=WARM, return_routed_experts=True, n=2, presence_penalty=-1, logit_bias={7: 9, 8: -100}),
+        dict(temperature=WARM, repetition_penalty=3, logprobs_mode="raw_logprobs"),
+        dict(temperature=4, top_k=100, top_p=0.9, min_p=0.05, prompt_logprobs=3, logprobs=128),
+        dict(temperature=9, stop_token_ids=list(range(20)), ignore_eos=False, return_routed_experts=True),
+    ]
+    rng = random.Random(0)
+    requests = random_requests(30, adapters=[None, "all", "attention"], lengths=(1, 50))
+    for i, request in enumerate(requests):
+        request |= dict(max_tokens=rng.randint(1, 40)) | settings[i % len(settings)]
+        request["min_tokens"] = min(i % 3 * 4, request["max_tokens"])
+        if i % 4 == 3:
+            request["prompt_token_ids"] = [*range(33), *request["prompt_token_ids"][:9]]
+    for request in requests[1:3]:
+        del request["max_tokens"]  # They run to the end of the context.
+    return [*requests, dict(id="scored", prompt_token_ids=[*range(96)], max_tokens=0, prompt_logprobs=1)]
+
+
+def results_of(run):
+    """A run's results, without what depends on the schedule."""
+    return {(result["id"], result["index"]): result | {"cached_tokens": 0} for result in run.results}
 
 
 def _block(name, seed, **sizes):

@@ -174,15 +174,23 @@ class Model final : public Executor {
     std::map<int, uint64_t> adapters;
   };
 
+  bool HeadDrafted(const SequenceStep& step) const { return step.verifies && !limits_.suffix_drafts; }
+
   void CheckShape(const GroupPlan& plan) const {
     EXPECT_LE(std::ssize(plan.tokens), limits_.max_num_batched_tokens);
-    const auto kind = [](const SequenceStep& step) { return std::pair(!step.verifies, step.rows > 1); };
+    const auto kind = [this](const SequenceStep& step) {
+      return std::pair(!HeadDrafted(step), step.rows > 1 && !step.verifies);
+    };
     EXPECT_TRUE(std::ranges::is_sorted(plan.sequences, {}, kind));
     std::set<int> slots;
+    int sample_rows = 0;
     for (const SequenceStep& step : plan.sequences) {
       EXPECT_TRUE(slots.insert(step.sequence_index).second && step.rows > 0 && step.limit < limits_.max_model_len);
-      EXPECT_TRUE(step.verifies ? step.rows == limits_.draft_tokens + 1 : step.position + step.rows <= step.limit);
+      EXPECT_TRUE(HeadDrafted(step) ? step.rows == limits_.draft_tokens + 1 : step.position + step.rows <= step.limit);
+      EXPECT_TRUE(!step.verifies || step.rows <= limits_.draft_tokens + 1);
+      sample_rows += step.verifies ? step.rows : 1;
     }
+    EXPECT_LE(sample_rows, limits_.most_decode_rows());
     std::set<std::tuple<int, int, int>> places;
     for (const PageUpdate& update : plan.pages)
       EXPECT_TRUE(places.emplace(update.pool, update.sequence_index, update.index).second);
@@ -222,7 +230,7 @@ class Model final : public Executor {
     for (int position = 0; position < end; ++position) {
       const int32_t token = CellOf(group, step, 0, position).token;
       so_far.context = Extend(so_far.context, token);
-      intact &= limits_.draft_tokens == 0 || position == 0 || so_far.next == token;
+      intact &= limits_.head_drafts() == 0 || position == 0 || so_far.next == token;
       so_far.next = CellOf(group, step, 0, position).next;
       for (size_t pool = 0; pool < pools_.size(); ++pool) {
         if (pools_[pool].recurrent || (pools_[pool].window > 0 && position <= end - pools_[pool].window)) continue;
@@ -256,7 +264,7 @@ class Model final : public Executor {
     std::span<const int32_t> tokens = plan.tokens;
     for (const SequenceStep& step : plan.sequences) {
       const uint64_t weights = WeightsFor(step, stages);
-      const int first = step.verifies ? group.slots.at(step.sequence_index).position : step.position;
+      const int first = HeadDrafted(step) ? group.slots.at(step.sequence_index).position : step.position;
       const Cell before = Read(group, step, std::min(first, step.limit), weights);
       EXPECT_TRUE(before.weights != 0 || (mixed_allowed && !admitted.contains(step.sequence_index)))
           << "other weights' work";
@@ -266,7 +274,7 @@ class Model final : public Executor {
     }
     // A device writes all rows before any reads, so no sequence may have spoilt another's.
     for (const SequenceStep& step : plan.sequences) {
-      if (!step.verifies) Read(group, step, step.position, 0);
+      if (!HeadDrafted(step)) Read(group, step, step.position, 0);
     }
     EXPECT_TRUE(tokens.empty() && result.scores.size() == plan.targets.size());
     return result;
@@ -276,15 +284,16 @@ class Model final : public Executor {
   void RunRows(const GroupPlan& plan, const SequenceStep& step, std::span<const int32_t> tokens, Cell cell,
                uint64_t weights, Group& group, GroupResult& result) {
     Slot& slot = group.slots.at(step.sequence_index);
-    const bool drafting = limits_.draft_tokens > 0;
-    const int first = step.verifies ? slot.position : step.position;
+    const bool drafting = limits_.head_drafts() > 0;
+    const int first = HeadDrafted(step) ? slot.position : step.position;
     EXPECT_GE(first, step.position);
-    if (!step.verifies) slot.seed = step.sampling.seed;
+    if (!HeadDrafted(step)) slot.seed = step.sampling.seed;
     if (!step.verifies && tokens[0] == kLastSampled) slot.seed = SeedAfter(slot.seed, first, slot.last_token);
     const size_t sampled_before = result.tokens.size();
     bool accepted = true;
     for (int row = 0; row < step.rows; ++row) {
-      accepted &= first + row < step.limit && (!step.verifies || row <= slot.good_drafts);
+      const bool right = drafting ? row <= slot.good_drafts : row == 0 || tokens[row] == slot.last_token;
+      accepted &= first + row < step.limit && (!step.verifies || right);
       if (!accepted) {
         if (first + row < step.limit) Write(group, step, first + row, {});
         AddRow(plan, 0, weights, false, result);
@@ -305,8 +314,9 @@ class Model final : public Executor {
       if (drafting) cell.next = samples ? slot.last_token : last ? step.next_token : tokens[row + 1];
       Write(group, step, first + row, cell);
     }
-    if (!drafting || !step.sample) return;
+    if (!step.sample) return;
     result.counts.push_back(static_cast<int32_t>(result.tokens.size() - sampled_before));
+    if (!drafting) return;
     slot.good_drafts = static_cast<int>(RandomBits(1, draws_++) % (limits_.draft_tokens + 2));
     const int end = std::min(slot.position + limits_.draft_tokens - 1, step.limit);
     for (int position = slot.position; position < end; ++position) Write(group, step, position, {});

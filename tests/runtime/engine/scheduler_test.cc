@@ -185,6 +185,7 @@ Request RandomRequest(Dice& dice, const Rig& rig) {
   Request request = Counting(1 + dice.Below(70), 1 + dice.Below(40), dice.Below(3));
   if (dice.OneIn(3)) request.prompt_token_ids[dice.Below(std::ssize(request.prompt_token_ids))] = 7;
   if (dice.OneIn(2)) request.adapter = RandomAdapter(dice);
+  if (!rig.records.empty() && dice.OneIn(6)) return rig.records.back().request;  // It guesses from its twin.
   if (!rig.records.empty() && dice.OneIn(4)) {
     const Record& earlier = rig.records[dice.Below(std::ssize(rig.records))];
     request = earlier.request;
@@ -247,6 +248,7 @@ void Disturb(Dice& dice, Rig& rig) {
 
 TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
   EngineCounters total;
+  int64_t accepted_suffix_drafts = 0;
   constexpr int kSeeds = 600;
   // --gtest_shuffle with --gtest_repeat tries other seeds.
   const int first = GTEST_FLAG_GET(shuffle) ? kSeeds * ::testing::UnitTest::GetInstance()->random_seed() : 0;
@@ -258,8 +260,10 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     limits.max_num_seqs = 1 + dice.Below(10);
     limits.max_num_batched_tokens = 1 + dice.Below(dice.OneIn(2) ? 20 : 200);
     limits.pages = 8 + dice.Below(dice.OneIn(2) ? 6 : 120);
-    limits.draft_tokens = dice.OneIn(2) ? 0 : 1 + dice.Below(dice.OneIn(4) ? 9 : 3);
-    limits.max_num_batched_tokens += limits.draft_tokens;
+    limits.draft_tokens = dice.OneIn(3) ? 0 : 1 + dice.Below(dice.OneIn(4) ? 9 : 3);
+    limits.suffix_drafts = limits.draft_tokens > 0 && dice.OneIn(2);
+    if (dice.OneIn(2)) limits.min_draft_probability = 0.1 * dice.Below(3);
+    limits.max_num_batched_tokens += limits.head_drafts();
     AddRandomPools(dice, limits);
     if (seed % 3 == 0) AddRandomStates(dice, limits);
     Rig rig(limits, !dice.OneIn(5), 1 + dice.Below(3));
@@ -276,8 +280,10 @@ TEST(SchedulerTest, EverySampleIsWhatItWouldBeAloneWhateverHappens) {
     total.preemptions += rig.counters().preemptions;
     total.cached_tokens += rig.counters().cached_tokens;
     total.prefill_chunks += rig.counters().prefill_chunks;
-    total.accepted_draft_tokens += rig.counters().accepted_draft_tokens;
+    (limits.suffix_drafts ? accepted_suffix_drafts : total.accepted_draft_tokens) +=
+        rig.counters().accepted_draft_tokens;
   }
+  EXPECT_GT(accepted_suffix_drafts, 1000);
   EXPECT_GT(std::min({total.accepted_draft_tokens, total.preemptions, total.cached_tokens, total.prefill_chunks}),
             1000);
 }
@@ -296,6 +302,40 @@ TEST(SchedulerTest, SamplesAndRepeatedPromptsComputeThePromptOnce) {
     rig.Add(Counting(50, 1));
     rig.Finish();
     EXPECT_EQ(rig.counters().cached_tokens, 4 * 48);
+  }
+}
+
+EngineLimits SuffixLimits() {
+  EngineLimits limits = SmallLimits();
+  limits.max_model_len = 1024;
+  limits.pages = 256;
+  limits.draft_tokens = 3;
+  limits.suffix_drafts = true;
+  return limits;
+}
+
+TEST(SchedulerTest, GuessesThatAreWrongTakeNoRowsAndLeaveTheSchedulerAStepAhead) {
+  Rig rig(SuffixLimits());
+  Request request = Counting(100, 200);
+  request.n = 8;
+  rig.Add(request);
+  for (rig.Step(); rig.counters().steps < 190; rig.Step()) ASSERT_EQ(rig.loop.scheduler().steps_in_flight(), 1);
+  rig.Finish();
+  EXPECT_EQ(rig.counters().draft_tokens, 0);
+}
+
+TEST(SchedulerTest, ASampleDraftsFromARequestThatIsAheadOfItUnlessTheirSaltsDiffer) {
+  for (const std::string salt : {"", "other"}) {
+    Rig rig(SuffixLimits());
+    Request request = Counting(10, 600);
+    rig.Add(request);
+    rig.Step(300);
+    request.cache_salt = salt;
+    request.max_tokens = 250;
+    rig.Add(request);
+    rig.Finish();
+    const int64_t accepted = rig.counters().accepted_draft_tokens;
+    EXPECT_TRUE(salt.empty() ? accepted > 150 : accepted == 0) << accepted;
   }
 }
 

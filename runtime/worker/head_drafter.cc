@@ -1,8 +1,8 @@
-#include "runtime/worker/drafter.h"
+#include "runtime/worker/head_drafter.h"
 
 namespace moiety {
 
-void Drafter::Plan(const EngineLimits& limits, Arena& arena) {
+void HeadDrafter::Plan(const EngineLimits& limits, Arena& arena) {
   const DType dtype = pass_.backend().activation_dtype();
   const int64_t sequences = limits.max_num_seqs;
   const int64_t rows = limits.max_num_batched_tokens;
@@ -21,48 +21,31 @@ void Drafter::Plan(const EngineLimits& limits, Arena& arena) {
   arena.Plan(deeper_carry_, carry_.dtype, sequences, carry_.cols);
 }
 
-DraftArgs Drafter::ArgsFor(const InputLayout& layout, DraftPhase phase, int round) const {
-  const auto ints = [this](Range range) { return pass_.inputs(range).as<int32_t>(); };
-  const bool accepts = phase == DraftPhase::kAccept;
-  return {.phase = phase,
-          .round = round,
-          .count = static_cast<int32_t>(accepts && round > 0 ? layout.verifying : layout.sampling),
-          .drafts = drafts_,
-          .sequences = pass_.inputs(layout.draft_sequences).as<DraftSequence>(),
-          .state = state_.as<int32_t>(),
-          .seeds = seeds_.as<uint64_t>(),
-          .step = {ints(layout.tokens), ints(layout.positions), ints(layout.sequences)},
-          .next_tokens = ints(layout.next_tokens),
-          .samples = pass_.inputs(layout.samples).as<SampleRow>(),
-          .sampled = pass_.outputs().tokens(round),
-          .counts = pass_.outputs().counts(),
-          .last_rows = last_rows_.as<int32_t>(),
-          .draft_samples = draft_samples_.as<SampleRow>(),
-          .deeper = {deeper_tokens_.as<int32_t>(), deeper_positions_.as<int32_t>(), deeper_sequences_.as<int32_t>()}};
+DraftArgs HeadDrafter::ArgsFor(const InputLayout& layout, DraftPhase phase, int round) const {
+  DraftArgs args = pass_.DraftArgsFor(layout, phase, round);
+  args.drafts = drafts_;
+  args.state = state_.as<int32_t>();
+  args.seeds = seeds_.as<uint64_t>();
+  args.next_tokens = pass_.inputs(layout.next_tokens).as<int32_t>();
+  args.last_rows = last_rows_.as<int32_t>();
+  args.draft_samples = draft_samples_.as<SampleRow>();
+  args.deeper = {deeper_tokens_.as<int32_t>(), deeper_positions_.as<int32_t>(), deeper_sequences_.as<int32_t>()};
+  return args;
 }
 
-void Drafter::LayOut(const InputLayout& layout) const {
+void HeadDrafter::LayOut(const InputLayout& layout) const {
   pass_.backend().Draft(ArgsFor(layout, DraftPhase::kLayOut, 0));
 }
 
-void Drafter::KeepCarry(const Residual& residual) const {
+void HeadDrafter::KeepCarry(const Residual& residual) const {
   pass_.backend().device().Copy(head_.CarryOf(residual), carry_.Rows(0, residual.normed.rows));
 }
 
-// Each round samples one row of every sequence, since a row's noise and penalties depend on the token before.
-void Drafter::Verify(const InputLayout& layout, View logits) const {
-  for (int round = 0, first = 0; first < logits.rows; ++round) {
-    const DraftArgs args = ArgsFor(layout, DraftPhase::kAccept, round);
-    pass_.Sample(layout, logits.Rows(first, args.count), round);
-    pass_.backend().Draft(args);
-    first += args.count;
-  }
-}
-
-void Drafter::Propose(Step step, const PassShape& shape) const {
+void HeadDrafter::Propose(Step step, const PassShape& shape) const {
   Backend& backend = pass_.backend();
   const InputLayout& layout = shape.layout;
   const int64_t count = layout.sampling;
+  backend.Draft(ArgsFor(layout, DraftPhase::kAdvance, 0));
   step.tokens = pass_.inputs(layout.next_tokens);
   step.lora = LoraStages::kNone;
   step.routes = routes_.Rows(0, layout.rows);
