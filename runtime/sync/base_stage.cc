@@ -18,6 +18,7 @@ namespace {
 // Pinning host memory holds a lock in the CUDA driver that stalls steps, so staging memory comes in pieces.
 constexpr int64_t kBufferBytes = 256 << 20;
 constexpr int64_t kAlignment = 256;
+constexpr int kCopyingThreads = 6;  // So that one copy runs while others start or are packed.
 
 int CodesOf(const Parameter& parameter, int index) {
   return parameter.role == Role::kScales ? parameter.partner : index;
@@ -172,7 +173,7 @@ Status BaseStage::ChooseTargets(std::vector<Task>& tasks) {
       task.action = copy.on_host ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
       task.allocation = buffers_.back().get();
       place->second = copy.staged;
-      copies_.push_back(copy);
+      copies_.push_back({copy.staged, copy.live});
     }
     task.target = place->second;
   }
@@ -260,6 +261,7 @@ StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, con
   }
   RETURN_IF_ERROR(ParallelFor(std::ssize(deltas), thread_limit, [&](int, int64_t i) { return deltas[i].Check(); }));
   ASSIGN_OR_RETURN(std::vector<Task> tasks, PlanTasks(arrivals, on_host));
+  const size_t earlier_copies = copies_.size();
   RETURN_IF_ERROR(ChooseTargets(tasks));
 
   for (const bool comparing : {false, true}) {
@@ -269,6 +271,7 @@ StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, con
     }
     RETURN_IF_ERROR(inbox != nullptr ? RunOnDevice(due, arrivals, *inbox, thread_limit) : RunOnHost(due, thread_limit));
   }
+  ASSIGN_OR_RETURN(room_, device_.MakeRoom(std::span(copies_).subspan(earlier_copies), room_));
   StagedBatch staged{.delta_checksums = std::vector<uint64_t>(arrivals.size())};
   for (const Task& task : tasks) {
     staged.delta_checksums[task.arrival] += task.checksum;
@@ -279,8 +282,9 @@ StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, con
 }
 
 Status BaseStage::Apply() {
-  for (const Copy& copy : copies_) device_.Copy(copy.staged, copy.live);
-  return device_.Synchronize();
+  RETURN_IF_ERROR(device_.Synchronize());
+  return ParallelFor(std::ssize(copies_), {kCopyingThreads},
+                     [&](int, int64_t i) { return device_.Transfer(copies_[i].from, copies_[i].to); });
 }
 
 }  // namespace moiety

@@ -103,7 +103,8 @@ class BaseStage {
   int64_t free_bytes_ = 0;
   bool free_on_host_ = false;
   std::unordered_map<void*, View> new_values_;  // For each live address, where its new values are.
-  std::vector<Copy> copies_;
+  std::vector<PlannedCopy> copies_;
+  int64_t room_ = 0;  // What Device::MakeRoom has reserved for them.
 };
 
 }  // namespace moiety
