@@ -14,6 +14,8 @@ namespace moiety {
 
 inline constexpr int kPageSize = 16;  // Tokens.
 
+inline constexpr int kSharedPrefixWords = 8;
+
 // The rows that one sequence prefills in a step: consecutive rows, for consecutive positions.
 struct PrefillSpan {
   int32_t first_row = 0;
@@ -41,6 +43,9 @@ struct AttentionBatch {
   // Set when drafts are verified: several decode rows then hold positions of one sequence, and each must see the cache
   // entries that the rows before it append in the same call.
   bool rows_share_sequences = false;
+  // Device: [decode_rows, kSharedPrefixWords], aligned to 16 bytes, which Backend::FindSharedPrefixes has filled for
+  // these rows and this page table. Rows may have become padding since. Optional.
+  int32_t* shared_prefixes = nullptr;
 };
 
 // Which two channels rotary position embedding (RoPE) rotates together: i and i + width / 2, or 2i and 2i + 1.
@@ -70,8 +75,10 @@ struct AttentionArgs {
   // A sliding window: if positive, a row sees only this many positions, its own included. Pages that lie wholly before
   // the window of a sequence's first row in the step are never read, and neither are their page table entries.
   int window = 0;
-  View cache;  // Width 2 * kv_heads * head_dim.
-  View out;    // [rows, heads * head_dim]
+  // Width 2 * kv_heads * head_dim. It may also be F8_E4M3: K and V are then rounded to that, with no scale, before any
+  // row uses them.
+  View cache;
+  View out;  // [rows, heads * head_dim]
   // Attention sinks, F32 [1, heads]. Each is one more score in its head's softmax, which is not multiplied by `scale`
   // and has no value vector. Optional.
   View sinks;

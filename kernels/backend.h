@@ -47,6 +47,9 @@ class Backend {
   virtual void Linear(const LinearArgs& args) = 0;
   // out [rows, n] = activation(gate, up), from gate_up [rows, 2n]. If that is [rows, n], it is both gate and up.
   virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
+  // Notes in batch.shared_prefixes which decode rows start with the same pages, so that a GPU's Attention can read
+  // those once. One call serves all layers of a step.
+  virtual void FindSharedPrefixes(const AttentionBatch& batch) = 0;
   virtual void Attention(const AttentionBatch& batch, const AttentionArgs& args) = 0;
   virtual void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) = 0;
   virtual void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) = 0;

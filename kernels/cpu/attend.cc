@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/quantise.h"
 #include "kernels/cpu/simd.h"
 
 namespace moiety::cpu {
@@ -13,6 +14,20 @@ namespace {
 
 // How many queries (rows times heads) share one pass over the cache.
 constexpr int kTileQueries = 4 * kTileRows;
+
+// A page's keys or values as F32. FP8 codes are widened into memory that lasts until this thread's next call.
+View AsFloats(const View& entries) {
+  if (entries.dtype == DType::kF32) return entries;
+  static const auto kFloats = [] {
+    std::array<float, 256> floats = {};
+    for (int code = 0; code < 256; ++code) floats[code] = E4m3ToFloat(static_cast<uint8_t>(code));
+    return floats;
+  }();
+  thread_local Scratch memory;
+  const View floats = memory.Matrix(entries.rows, entries.cols);
+  for (int64_t i = 0; i < floats.elements(); ++i) floats.as<float>()[i] = kFloats[entries.as<uint8_t>()[i]];
+  return floats;
+}
 
 // One task: the query heads `heads`, which all use one KV head, for the rows of a tile. Query q is head q % heads.size
 // of row q / heads.size.
@@ -72,7 +87,7 @@ class TileAttention {
       queries[q] = RowOf(packed, q);
     }
     for (int64_t start = origin_; start < end_; start += kPageSize) {
-      View keys = args_.cache.Keys(pages_[start / kPageSize], kv_head_);
+      View keys = AsFloats(args_.cache.Keys(pages_[start / kPageSize], kv_head_));
       keys.rows = std::min<int64_t>(kPageSize, end_ - start);
       Multiply(std::span(queries).first(scores.rows), keys, false, scores.Cols(start - origin_, keys.rows));
     }
@@ -82,7 +97,7 @@ class TileAttention {
   void SumValues(const View& weights, const View& sums) const {
     FillZeros(sums);
     for (int64_t start = origin_; start < end_; start += kPageSize) {
-      const View values = args_.cache.Values(pages_[start / kPageSize], kv_head_);
+      const View values = AsFloats(args_.cache.Values(pages_[start / kPageSize], kv_head_));
       if (start >= Visible(rows_.size - 1).begin && start + kPageSize <= Visible(0).end()) {
         AddProduct(weights.Cols(start - origin_, kPageSize), values, sums);
         continue;
@@ -111,12 +126,12 @@ class TileAttention {
 
 View PagedCache::Keys(int page, int kv_head) const {
   const int64_t head_size = kPageSize * (shared ? key_dim : key_dim + value_dim);
-  return View::Dense(RowOf(memory, int64_t{page} * kPageSize) + kv_head * head_size, DType::kF32, kPageSize, key_dim);
+  return memory.Rows(int64_t{page} * kPageSize, 1).Cols(kv_head * head_size, head_size).Shaped(kPageSize, key_dim);
 }
 
 View PagedCache::Values(int page, int kv_head) const {
   const View keys = Keys(page, kv_head);
-  return shared ? keys.Cols(0, value_dim) : View::Dense(RowOf(keys, kPageSize), DType::kF32, kPageSize, value_dim);
+  return shared ? keys.Cols(0, value_dim) : keys.Rows(kPageSize, 1).Shaped(kPageSize, value_dim);
 }
 
 void Rotate(const Rope& rope, int position, const float* x, float* out) {

@@ -20,6 +20,7 @@ struct PagedCache {
   int value_dim = 0;
   bool shared = false;
 
+  // In the cache's own type, F32 or F8_E4M3.
   View Keys(int page, int kv_head) const;
   View Values(int page, int kv_head) const;
 };

@@ -134,7 +134,11 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
       if (h < args.heads) continue;
       const int kv_head = (h - args.heads) % args.kv_heads;
       const View entries = is_value ? cache.Values(page, kv_head) : cache.Keys(page, kv_head);
-      std::copy_n(x, dim, RowOf(entries, position % kPageSize));
+      if (entries.dtype == DType::kF32) {
+        std::copy_n(x, dim, RowOf(entries, position % kPageSize));
+      } else {
+        std::transform(x, x + dim, RowOf<uint8_t>(entries, position % kPageSize), FloatToE4m3);
+      }
     }
   });
   Attend(context.threads, batch, TilesOf(batch, args.heads / args.kv_heads),

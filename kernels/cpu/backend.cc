@@ -25,6 +25,8 @@ class CpuBackend : public Backend {
   void Embed(const EmbedArgs& args) override { cpu::Embed(context_, args); }
   void Norm(const NormArgs& args) override { cpu::Norm(context_, args); }
   void Linear(const LinearArgs& args) override { cpu::Linear(context_, args); }
+  // Each row reads its own pages here, which keeps its bits independent of the others.
+  void FindSharedPrefixes(const AttentionBatch& /*batch*/) override {}
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     cpu::Attention(context_, batch, args);
   }

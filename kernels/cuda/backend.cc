@@ -61,8 +61,10 @@ class CudaBackend final : public Backend {
     CheckBf16("Compress", {args.x, args.weight, args.recent.entries, args.pooled.entries});
     cuda::Compress(Bound(), batch, args);
   }
+  void FindSharedPrefixes(const AttentionBatch& batch) override { cuda::FindSharedPrefixes(Bound(), batch); }
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
-    CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.cache, args.out});
+    CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.out});
+    if (args.cache.dtype != DType::kF8E4M3) CheckBf16("Attention", {args.cache});
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {

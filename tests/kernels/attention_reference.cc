@@ -64,7 +64,8 @@ class GroupedLayer : public AttentionLayer {
   std::string name() const override {
     return absl::StrCat(case_.heads, " heads, ", case_.kv_heads, " KV heads of ", case_.head_dim,
                         case_.norm ? ", norm" : "", ", clip ", case_.clip, ", window ", case_.window,
-                        case_.sinks ? ", sinks" : "", case_.gated ? ", gated" : "", ", rotated ", rope().table.cols);
+                        case_.sinks ? ", sinks" : "", case_.gated ? ", gated" : "",
+                        case_.fp8_cache ? ", FP8 cache" : "", ", rotated ", rope().table.cols);
   }
   int heads() const override { return case_.heads; }
   int value_dim() const override { return case_.head_dim; }
@@ -73,6 +74,7 @@ class GroupedLayer : public AttentionLayer {
   int64_t ReferenceCost(int position) const override { return (2 * position + 20) * case_.head_dim; }
 
   int window() const override { return case_.window; }
+  DType cache_dtype() const override { return case_.fp8_cache ? DType::kF8E4M3 : rig_.activations(); }
 
   void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) override {
     rig_.backend().Attention(batch, {step.inputs.view(), case_.heads, case_.kv_heads, case_.head_dim, q_norm_.view(),
@@ -107,6 +109,9 @@ class GroupedLayer : public AttentionLayer {
       if (case_.clip > 0) x[i] = std::clamp<double>(x[i], -case_.clip, case_.clip);
     }
     if (!is_value) x = Rotated(x, token.position);
+    if (case_.fp8_cache && head >= case_.heads) {
+      for (double& value : x) value = E4m3ToFloat(FloatToE4m3(static_cast<float>(value)));
+    }
     return x;
   }
 
@@ -231,7 +236,11 @@ std::vector<int32_t> RandomSelection(Rig& rig, int visible, int top_k) {
 }
 
 AttentionLayer::AttentionLayer(Rig& rig, std::vector<int> lengths, int input_width, int rope_width, RopePairing pairing)
-    : rig_(rig), lengths_(std::move(lengths)), first_rows_(lengths_.size() + 1), pairing_(pairing) {
+    : rig_(rig),
+      lengths_(std::move(lengths)),
+      first_rows_(lengths_.size() + 1),
+      parents_(lengths_.size()),
+      pairing_(pairing) {
   std::partial_sum(lengths_.begin(), lengths_.end(), first_rows_.begin() + 1);
   inputs_ = rig.Random(rig.activations(), first_rows_.back(), input_width);
   rope_table_ = Tensor(rig.device(), DType::kF32, *std::max_element(lengths_.begin(), lengths_.end()), rope_width);

@@ -28,6 +28,7 @@ struct GroupedCase {
   int rope_dim = 0;  // 0 stands for head_dim, and -1 for no RoPE.
   bool gated = false;
   float norm_offset = 0;
+  bool fp8_cache = false;
 };
 
 struct LatentCase {
@@ -79,7 +80,13 @@ class AttentionLayer {
   const std::vector<int>& lengths() const { return lengths_; }
   // A row for every token of every sequence.
   const Tensor& inputs() const { return inputs_; }
-  int RowOf(Token token) const { return first_rows_[token.sequence] + token.position; }
+  int RowOf(Token token) const {
+    const Token parent = parents_[token.sequence];
+    return token.position < parent.position ? RowOf({parent.sequence, token.position})
+                                            : first_rows_[token.sequence] + token.position;
+  }
+  // Gives a sequence the inputs that another has before parent.position.
+  void Fork(int sequence, Token parent) { parents_[sequence] = parent; }
 
   virtual std::string name() const = 0;
   virtual int heads() const = 0;
@@ -87,6 +94,7 @@ class AttentionLayer {
   virtual int cache_width() const = 0;
   virtual int AdapterOf(int sequence) const = 0;
   virtual int window() const { return 0; }
+  virtual DType cache_dtype() const { return rig_.activations(); }
   // Empty unless attention is sparse.
   virtual std::vector<int32_t> SelectionOf(Token /*token*/) { return {}; }
   virtual void Queue(const AttentionBatch& batch, const LayerStep& step, View cache) = 0;
@@ -106,6 +114,7 @@ class AttentionLayer {
  private:
   std::vector<int> lengths_;
   std::vector<int> first_rows_;
+  std::vector<Token> parents_;
   Tensor inputs_;
   Tensor rope_table_;
   RopePairing pairing_;

@@ -15,7 +15,15 @@ struct Chunk {
   int rows = 0;
 };
 
+// A new sequence that starts from the first pages of another.
+struct Fork {
+  int sequence = 0;
+  int parent = 0;
+  int pages = 0;
+};
+
 struct Step {
+  std::vector<Fork> forks;
   std::vector<int> decode;  // Sequences; -1 pads.
   std::vector<Chunk> prefill;
 };
@@ -64,6 +72,7 @@ std::vector<int> LengthsOf(const History& history) {
     if (sequence >= 0) lengths[sequence] += rows;
   };
   for (const Step& step : history) {
+    for (const Fork& fork : step.forks) add(fork.sequence, fork.pages * kPageSize);
     for (const int sequence : step.decode) add(sequence, 1);
     for (const Chunk& chunk : step.prefill) add(chunk.sequence, chunk.rows);
   }
@@ -77,11 +86,31 @@ History DraftHistory() {
           {.decode = {1, 1, -1, -1, 0, 0, 0}, .prefill = {{2, 20}}}};
 }
 
+// Samples of three prompts, the third of which starts like the first, in a random order among other rows. They share
+// prefixes of many lengths, and then go on for a few tokens or for many pages.
+History SharedHistory(Rig& rig, int pages) {
+  constexpr int kSequences = 45;
+  History history = {{.prefill = {{0, pages * kPageSize + 5}, {1, 200}, {3, 300}}},
+                     {.forks = {{2, 0, pages / 3}}, .prefill = {{2, pages / 2 * kPageSize}}},
+                     {},
+                     {.decode = rig.Shuffled(kSequences)},
+                     {.prefill = {{3, 20}}}};
+  for (int s = 4; s < kSequences; ++s) {
+    const int parent = s < 26 ? 0 : s < 36 ? 2 : 1;
+    const int most = parent == 0 ? pages : parent == 1 ? 12 : pages / 3 + pages / 2;
+    history[2].forks.push_back({s, parent, s % 7 == 0 ? 1 + rig.Below(most) : most});
+    if (s % 2 == 0) history[2].prefill.push_back({s, s == 10 ? 400 : 1 + rig.Below(40)});
+  }
+  for (const int s : rig.Shuffled(kSequences))
+    history[4].decode.insert(history[4].decode.end(), 1 + s % 3, s == 3 ? -1 : s);
+  return history;
+}
+
 // A step on the device.
 struct Batch : LayerStep {
   std::vector<Token> tokens;
   std::vector<PrefillSpan> spans;
-  Tensor device_spans, positions, sequences;
+  Tensor device_spans, positions, sequences, shared_prefixes;
   bool rows_share_sequences = false;
 };
 
@@ -100,11 +129,18 @@ class Player {
       for (int p = 0; p * kPageSize < lengths[s]; ++p) table[s * width + p] = free[--pages];
     }
     page_table_ = rig.Ints(table, width);
-    cache_ = rig.Poisoned(rig.activations(), std::ssize(free) * kPageSize, layer.cache_width());
+    cache_ = Tensor(rig.device(), layer.cache_dtype(), std::ssize(free) * kPageSize, layer.cache_width());
+    cache_.Upload();
   }
 
   Batch Prepare(const Step& step) {
     Batch batch;
+    for (const auto& [s, parent, pages] : step.forks) {
+      done_[s] = pages * kPageSize;
+      layer_.Fork(s, {parent, done_[s]});
+      for (int page = 0; page < pages; ++page) page_table_.Set(s, page, page_table_.at(parent, page));
+    }
+    page_table_.Upload();
     for (const int s : step.decode) {
       batch.tokens.push_back({s, s < 0 ? 0 : done_[s]++});
       batch.rows_share_sequences |= s >= 0 && std::ranges::count(step.decode, s) > 1;
@@ -126,6 +162,7 @@ class Player {
     batch.positions = rig_.Ints(positions);
     batch.sequences = rig_.Ints(sequences);
     batch.adapters = rig_.Ints(adapters);
+    batch.shared_prefixes = rig_.Poisoned(DType::kI32, std::ssize(step.decode), kSharedPrefixWords);
     batch.inputs = rig_.Select(layer_.inputs(), sources, layout_);
     batch.out = rig_.Poisoned(rig_.activations(), std::ssize(sources), layer_.heads() * layer_.value_dim(), layout_);
     return batch;
@@ -133,9 +170,16 @@ class Player {
 
   void Queue(const Batch& batch) {
     const int decode_rows = batch.spans.empty() ? static_cast<int>(batch.tokens.size()) : batch.spans[0].first_row;
-    layer_.Queue({decode_rows, batch.spans, batch.device_spans.view().as<PrefillSpan>(), batch.positions.ints(),
-                  batch.sequences.ints(), page_table_.view(), batch.rows_share_sequences},
-                 batch, cache_.view());
+    const AttentionBatch rows = {decode_rows,
+                                 batch.spans,
+                                 batch.device_spans.view().as<PrefillSpan>(),
+                                 batch.positions.ints(),
+                                 batch.sequences.ints(),
+                                 page_table_.view(),
+                                 batch.rows_share_sequences,
+                                 batch.shared_prefixes.ints()};
+    rig_.backend().FindSharedPrefixes(rows);
+    layer_.Queue(rows, batch, cache_.view());
   }
 
   // Makes the entries of pages that the next step's windows have left point far outside the cache.
@@ -164,6 +208,7 @@ class Player {
       return want;
     });
     batch.inputs.Download();
+    batch.shared_prefixes.Download();
   }
 
   void ExpectNothingWrittenAroundTheCache() { cache_.Download(); }
@@ -345,6 +390,29 @@ TEST_P(AttentionTest, RealSizes) {
   Check(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64}, CrowdedHistory());
 }
 
+TEST_P(AttentionTest, SharedPrefixes) {
+  Check(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6}, SharedHistory(*this, 15));
+  if (!gpu()) return;
+  for (const GroupedCase& c : {GroupedCase{.heads = 8, .kv_heads = 1, .head_dim = 128, .norm = true},
+                               GroupedCase{.heads = 24, .kv_heads = 2, .head_dim = 64, .sinks = true},
+                               GroupedCase{.heads = 3, .kv_heads = 1, .head_dim = 256, .rope_dim = 64, .gated = true},
+                               GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 128, .fp8_cache = true},
+                               GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 500}}) {
+    Check(c, SharedHistory(*this, 60 + Below(20)));
+  }
+}
+
+TEST_P(AttentionTest, Fp8Cache) {
+  for (const int head_dim : {10, 64, 128, 256}) {
+    GroupedCase c = {.heads = 4, .kv_heads = 2, .head_dim = head_dim, .norm = true, .fp8_cache = true};
+    Check(c, ShortHistory());
+    if (!gpu()) break;
+    Check(c, DraftHistory());
+    c.window = head_dim == 64 ? 150 : 0;
+    Check(c, LongHistory(700));
+  }
+}
+
 TEST_P(AttentionTest, GraphFollowsNewLengths) {
   CheckGraph(GroupedCase{.heads = 8, .kv_heads = 1, .head_dim = 128, .norm = true});
   CheckGraph(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 6});
@@ -355,7 +423,11 @@ TEST_P(AttentionTest, DeterministicHoweverASequenceIsCut) {
   CheckCutsDoNotMatter(GroupedCase{.heads = 8, .kv_heads = 2, .head_dim = 128, .norm = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 64, .window = 100, .sinks = true});
   CheckCutsDoNotMatter(GroupedCase{.heads = 6, .kv_heads = 2, .head_dim = 6});
-  if (gpu()) CheckCutsDoNotMatter(kQwen35);
+  if (!gpu()) return;
+  CheckCutsDoNotMatter(kQwen35);
+  for (const int head_dim : {128, 256}) {
+    CheckCutsDoNotMatter(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = head_dim, .fp8_cache = true});
+  }
 }
 
 TEST_P(AttentionTest, DeterministicInLongContexts) {

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads) AppendKernel(AttentionRows rows, Att
   const int page = sequence < 0 ? 0 : rows.PagesOf(sequence)[position / kPageSize];
   const HeadChunks<kWidth> chunks = PrepareHead<kWidth>(args, row, head, position);
   if (row != wanted_row || sequence < 0 || (head < args.heads && row < rows.decode_rows)) return;
-  chunks.Store(head < args.heads ? HeadOf(args, row, head) : CacheEntry(args, page, head - args.heads, position));
+  if (head < args.heads) return chunks.Store(HeadOf(args, row, head));
+  chunks.Append(args.cache, CacheEntry(args, page, head - args.heads, position));
 }
 
 // A thread takes one chunk of one head.

@@ -27,7 +27,7 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
   }
   if (fast) {
     AppendAhead(context, rows, args);
-    AttendDecodeRows(context, rows, args);
+    AttendDecodeRows(context, batch, args);
     (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, rows, args);
   } else {
     AttendPlainly(context, rows, args);

@@ -7,6 +7,7 @@
 
 namespace moiety::cuda {
 
+void FindSharedPrefixes(Context& context, const AttentionBatch& batch);
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
 // If `select` is given, this first runs Select with it, and attends over that selection.
 void LatentAttention(Context& context, const AttentionBatch& batch, const LatentAttentionArgs& args,

@@ -3,11 +3,13 @@
 //
 // A block takes one "unit" (up to 16 query heads that share a KV head, in one row) and one split of that row's pages.
 // Each of its warps takes one stream of the split; work.cuh defines splits and streams. Blocks that a short row does
-// not need exit at once. Of the others, the last to finish merges the results of all.
+// not need exit at once. Of the others, the last to finish merges the results of all, and those over the row's shared
+// prefix if it has one (see shared_prefix.cuh).
 //
 // A block starts to load its first pages while earlier kernels are still running. AttentionBatch has the rule that
 // makes this safe.
 #include "kernels/cuda/attention/heads.cuh"
+#include "kernels/cuda/attention/shared_prefix.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
 
@@ -31,6 +33,7 @@ struct Plan {
   Partials partials;
   // For each unit, how many of its splits have finished.
   int32_t* counters;
+  SharedPieces shared;
 };
 
 // The pages that this block attends over. Its split number is blockIdx.y.
@@ -109,6 +112,8 @@ struct alignas(128) Shared {
   Bf16 newest[2][kWidth];  // The row's own key and value.
   float2 max_and_sum[kStreams][kWarpRows];
   float sinks[kWarpRows];
+  int first_piece;  // The slot of the row's first result over its shared prefix, and how many it has.
+  int pieces;
   // Whether this block is the one that merges the splits.
   bool joins;
 };
@@ -145,7 +150,7 @@ __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Un
       StoreShared(queries.At(index, Head::ChunkOf(1)), head.halves[1]);
     } else if (kind < 2) {
       head.Store(shared.newest[kind]);
-      if (appends) head.Store(CacheEntry(args, page, kv_index, position));
+      if (appends) head.Append(args.cache, CacheEntry(args, page, kv_index, position));
     }
   }
 }
@@ -172,10 +177,10 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   const auto id_of = [&](int page) { return page <= split.last_page() ? ReadIndex(page_ids + page) : 0; };
   const auto fetch = [&](int page, int id, int stage) {
     if (page <= split.last_page()) {
-      const Bf16* keys = KeysOf(args, id, unit.kv_head);
+      const int64_t keys = PageStart(args, id, unit.kv_head, false);
       const int tokens = position - page * kPageSize;
-      CopyPageAsync(stages.From(stage * 2 * kPageSize), keys, tokens);
-      CopyPageAsync(stages.From((stage * 2 + 1) * kPageSize), keys + kPageSize * kWidth, tokens);
+      CopyPageAsync(stages.From(stage * 2 * kPageSize), args.cache, keys, tokens);
+      CopyPageAsync(stages.From((stage * 2 + 1) * kPageSize), args.cache, keys + kPageSize * kWidth, tokens);
     }
     CommitCopies();
   };
@@ -202,6 +207,8 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
     const Tile<kWidth> tile = stages.From(stage * 2 * kPageSize);
     WaitForCopies<1>();
     __syncwarp();
+#pragma unroll 1
+    for (int kind = 0; kind < 2 && IsFp8(args.cache); ++kind) ExpandPage(tile.From(kind * kPageSize));
     if (page == split.last_page()) InsertNewest(shared, tile, position);
     AttendPage(queries, tile, page * kPageSize, visible, __fmul_rn(args.scale, kLog2E), output);
     __syncwarp();
@@ -247,6 +254,8 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
   if (rows.share_sequences || rows.span_count > 0) WaitForInputs();
   const int sequence = ReadIndex(rows.sequences + unit.row);
   const int position = ReadIndex(rows.positions + unit.row);
+  const SharedPrefix prefix =
+      plan.shared.prefixes != nullptr ? SharedPrefix::Read(plan.shared.prefixes + unit.row) : SharedPrefix();
   Bf16* out = static_cast<Bf16*>(args.out.data) + unit.row * args.out.stride + unit.first_head * kWidth;
   const auto for_each_chunk = [&](const auto& visit) {
     for (int i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += kThreads * kChunk) visit(i / kWidth, i % kWidth);
@@ -258,14 +267,29 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
     WaitForInputs();
     return for_each_chunk([&](int head, int col) { PartialChunk().Finish(0, out + head * kWidth + col); });
   }
-  Split split(plan, WindowStart(position, args.window), position);
+  Split split(plan, max(WindowStart(position, args.window), prefix.pages * kPageSize), position);
   if (split.idle()) return;
-  if (threadIdx.x == 0) PrefetchConstants(args, position);
+  if (threadIdx.x == 0) {
+    PrefetchConstants(args, position);
+    shared.pieces = 0;
+    if (prefix.pages > 0) {
+      const int range = plan.shared.RangePages(prefix.total);
+      shared.first_piece = prefix.place + prefix.first / range * kBundleRows;
+      shared.pieces = (prefix.first + prefix.pages - 1) / range - prefix.first / range + 1;
+    }
+  }
   if (threadIdx.x < unit.heads) shared.sinks[threadIdx.x] = SinkOf(args.sinks, unit.first_head + threadIdx.x);
   __syncwarp();
   RunStream(args, unit, split, rows.PagesOf(sequence), position, shared);
   __syncthreads();
 
+  const auto finish = [&](PartialChunk total, int head, int col) {
+    if (shared.pieces > 0) {
+      total.Add(
+          plan.shared.partials.Joined(shared.first_piece * args.heads + unit.first_head + head, col, shared.pieces));
+    }
+    total.Finish(shared.sinks[head], out + head * kWidth + col);
+  };
   const int first_partial = (unit.row - plan.first_row) * args.heads + unit.first_head;
   for_each_chunk([&](int head, int col) {
     PartialChunk total;
@@ -275,20 +299,21 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
       part.Load(&shared.max_and_sum[stream][head], shared.streams[stream].output[head] + col);
       total.Add(part);
     }
-    if (split.count() == 1) return total.Finish(shared.sinks[head], out + head * kWidth + col);
+    if (split.count() == 1) return finish(total, head, col);
     StoreChunk(plan.partials.Values(first_partial + head, split.place()) + col, true, kChunk, total.values);
     if (col == 0) *plan.partials.MaxAndSum(first_partial + head, split.place()) = {total.max, total.sum};
   });
   if (split.count() == 1 || !ArrivesLast(plan.counters + blockIdx.x, split.count(), shared.joins)) return;
-  for_each_chunk([&](int head, int col) {
-    plan.partials.Joined(first_partial + head, col, split.count())
-        .Finish(shared.sinks[head], out + head * kWidth + col);
-  });
+  for_each_chunk(
+      [&](int head, int col) { finish(plan.partials.Joined(first_partial + head, col, split.count()), head, col); });
 }
 
 }  // namespace
 
-void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
+void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
+  const AttentionRows rows(batch);
+  Scratch shared_scratch(context);
+  const SharedPieces shared = AttendSharedPrefixes(context, shared_scratch, batch, args);
   const int tiles = CeilDiv(args.heads / args.kv_heads, kWarpRows);
   const int most_rows = Context::kCounters / (args.kv_heads * tiles);
   for (int first_row = 0; first_row < rows.decode_rows; first_row += most_rows) {
@@ -302,9 +327,12 @@ void AttendDecodeRows(Context& context, const AttentionRows& rows, const Attenti
                            ? kFixedSplits
                            : std::clamp<int64_t>((alone ? 5 : 16) * context.multiprocessors() / units, 1, useful);
     Scratch scratch(context);
-    const Plan plan = {first_row, tiles,
+    const Plan plan = {first_row,
+                       tiles,
                        context.deterministic() ? 0 : std::max((alone ? 1 : 2) * context.multiprocessors() / units, 1),
-                       Partials(scratch, count * args.heads, splits, args.head_dim), context.counters()};
+                       Partials(scratch, count * args.heads, splits, args.head_dim),
+                       context.counters(),
+                       shared};
     ForHeadWidth(args.head_dim, [&](auto width) {
       Launch(context, "attend_decode_rows", DecodeKernel<width()>,
              {{Blocks(units), Blocks(splits)}, kThreads, sizeof(Shared<width()>)}, rows, args, plan);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/stages.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 namespace moiety::cuda {
 
@@ -18,6 +19,17 @@ struct HeadChunks {
   __device__ void Store(Bf16* head) const {
     reinterpret_cast<uint4*>(head)[ChunkOf(0)] = halves[0];
     reinterpret_cast<uint4*>(head)[ChunkOf(1)] = halves[1];
+  }
+  __device__ __forceinline__ void Append(const View& cache, int64_t entry) const {
+    if (!IsFp8(cache)) return Store(static_cast<Bf16*>(cache.data) + entry);
+    const auto codes = [](uint32_t first, uint32_t second) {
+      return PackE4m3(LowHalf(first), HighHalf(first)) | uint32_t{PackE4m3(LowHalf(second), HighHalf(second))} << 16;
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      reinterpret_cast<uint2*>(static_cast<char*>(cache.data) + entry)[ChunkOf(half)] = {
+          codes(halves[half].x, halves[half].y), codes(halves[half].z, halves[half].w)};
+    }
   }
 };
 
@@ -62,7 +74,8 @@ __device__ __forceinline__ void RotateAcrossLanes(Chunk& values, const float4 (&
 
 // Reads one head from args.qkv, and returns this lane's part of it after the norm, clipping and RoPE. `head` numbers
 // the Q heads first, then K, then V; a V head is only clipped. RoPE covers the whole head or, with the half-split
-// pairing, any power of two of its first channels from 16 on, or none. The whole warp must call.
+// pairing, any power of two of its first channels from 16 on, or none. K and V are rounded to the cache's type. The
+// whole warp must call.
 template <int kWidth>
 __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& args, int row, int head, int position) {
   using Head = HeadChunks<kWidth>;
@@ -123,13 +136,20 @@ __device__ __forceinline__ HeadChunks<kWidth> PrepareHead(const AttentionArgs& a
       }
     }
   }
+  if (IsFp8(args.cache) && head >= args.heads) {
+#pragma unroll
+    for (int i = 0; i < 2 * kChunk; i += 2) {
+      float* pair = &values[i / kChunk][i % kChunk];
+      const float2 rounded = E4m3ToFloats(PackE4m3(pair[0], pair[1]));
+      pair[0] = rounded.x, pair[1] = rounded.y;
+    }
+  }
   return {{Pack8(values[0]), Pack8(values[1])}};
 }
 
-// Where a position's key or value goes in the cache. `head` numbers the K heads first, then V.
-__device__ __forceinline__ Bf16* CacheEntry(const AttentionArgs& args, int page, int head, int position) {
-  const int token = head / args.kv_heads * kPageSize + position % kPageSize;
-  return KeysOf(args, page, head % args.kv_heads) + token * args.head_dim;
+// The element of the cache at which a position's key or value starts. `head` numbers the K heads first, then V.
+__device__ __forceinline__ int64_t CacheEntry(const AttentionArgs& args, int page, int head, int position) {
+  return PageStart(args, page, head % args.kv_heads, head >= args.kv_heads) + position % kPageSize * args.head_dim;
 }
 
 }  // namespace moiety::cuda

@@ -25,7 +25,15 @@ __global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
     const bool is_value = head >= args.heads + args.kv_heads;
     const auto* norm = static_cast<const Bf16*>(head < args.heads ? args.q_norm.data : args.k_norm.data);
     Bf16* from = HeadOf(args, row, head);
-    Bf16* to = head < args.heads ? from : CacheEntry(args, page, head - args.heads, position);
+    const auto write = [&](int i, float value) {
+      if (head < args.heads) {
+        from[i] = ToBf16(value);
+      } else if (const int64_t at = CacheEntry(args, page, head - args.heads, position) + i; IsFp8(args.cache)) {
+        static_cast<uint8_t*>(args.cache.data)[at] = PackE4m3(value, 0);
+      } else {
+        static_cast<Bf16*>(args.cache.data)[at] = ToBf16(value);
+      }
+    };
     float squares = 0;
     for (int i = lane; i < args.head_dim; i += kWarpSize) squares += ToFloat(from[i]) * ToFloat(from[i]);
     const float factor = rsqrtf(WarpSum(squares) / args.head_dim + args.eps);
@@ -40,8 +48,8 @@ __global__ void AppendKernel(AttentionRows rows, AttentionArgs args) {
       float x = read(at.x);
       float y = read(at.y);
       if (in_rope && !is_value) RotatePair(args.rope, position, pair, x, y);
-      to[at.x] = ToBf16(x);
-      to[at.y] = ToBf16(y);
+      write(at.x, x);
+      write(at.y, y);
     }
   }
 }
@@ -96,7 +104,8 @@ struct Problem {
   Bf16* out;  // May be the queries.
   int64_t out_stride;
   int out_head_stride;
-  const Bf16* cache;
+  const void* cache;
+  bool fp8;
   int64_t page_stride;
   int value_offset;  // From a key to its value. In a page, each KV head takes twice this much.
   // Query heads for each KV head.
@@ -115,7 +124,7 @@ struct Problem {
 __global__ void AttendKernel(AttentionRows rows, Problem problem) {
   extern __shared__ float query[];
   __shared__ float weights[kThreads];
-  __shared__ const Bf16* values[kThreads];
+  __shared__ const void* keys[kThreads];
   __shared__ float warp_maxima[kWarps];
   LaunchDependents();
   WaitForInputs();
@@ -131,18 +140,26 @@ __global__ void AttendKernel(AttentionRows rows, Problem problem) {
   for (int i = threadIdx.x; i < problem.value_width; i += kThreads) output[i] = 0;
   __syncthreads();
 
+  const auto element = [&](const void* key, int i) {
+    return problem.fp8 ? E4m3ToFloats(static_cast<const uint8_t*>(key)[i]).x
+                       : ToFloat(static_cast<const Bf16*>(key)[i]);
+  };
   float max = kNoScore;
   float sum = 0;
   for (int first = WindowStart(end - 1, problem.window); first < end; first += kThreads) {
     float score = -INFINITY;
     if (const int at = first + threadIdx.x; at < end) {
-      const Bf16* key = problem.gathers
-                            ? problem.reach.Entry<Bf16>(row, sequence, position, at)
-                            : problem.cache + rows.PagesOf(sequence)[at / kPageSize] * problem.page_stride +
-                                  head / problem.group * 2 * problem.value_offset + at % kPageSize * problem.width;
-      values[threadIdx.x] = key + problem.value_offset;
+      const void* key;
+      if (problem.gathers) {
+        key = problem.reach.Entry<Bf16>(row, sequence, position, at);
+      } else {
+        const int64_t entry = rows.PagesOf(sequence)[at / kPageSize] * problem.page_stride +
+                              head / problem.group * 2 * problem.value_offset + at % kPageSize * problem.width;
+        key = static_cast<const char*>(problem.cache) + entry * (problem.fp8 ? 1 : sizeof(Bf16));
+      }
+      keys[threadIdx.x] = key;
       score = 0;
-      for (int i = 0; i < problem.width; ++i) score += query[i] * ToFloat(key[i]);
+      for (int i = 0; i < problem.width; ++i) score += query[i] * element(key, i);
       score *= problem.scale * kLog2E;
     }
     const float warp_max = WarpMax(score);
@@ -158,7 +175,7 @@ __global__ void AttendKernel(AttentionRows rows, Problem problem) {
     for (int j = 0; j < count; ++j) sum += weights[j];
     for (int i = threadIdx.x; i < problem.value_width; i += kThreads) {
       float total = output[i] * decay;
-      for (int j = 0; j < count; ++j) total += weights[j] * ToFloat(values[j][i]);
+      for (int j = 0; j < count; ++j) total += weights[j] * element(keys[j], problem.value_offset + i);
       output[i] = total;
     }
     __syncthreads();
@@ -186,7 +203,8 @@ void AttendPlainly(Context& context, const AttentionRows& rows, const AttentionA
           .out = args.out.as<Bf16>(),
           .out_stride = args.out.stride,
           .out_head_stride = args.head_dim,
-          .cache = args.cache.as<Bf16>(),
+          .cache = args.cache.data,
+          .fp8 = IsFp8(args.cache),
           .page_stride = kPageSize * args.cache.cols,
           .value_offset = kPageSize * args.head_dim,
           .group = args.heads / args.kv_heads,

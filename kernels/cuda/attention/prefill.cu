@@ -11,9 +11,8 @@
 // With heads of 256 the outputs take half of the registers. So the queries stay in shared memory, and a step is 4
 // pages.
 #include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/attention/warpgroup.cuh"
 #include "kernels/cuda/attention/work.cuh"
-#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/tensor_map.h"
 
 namespace moiety::cuda {
@@ -22,7 +21,6 @@ namespace {
 constexpr int kAttendingWarps = 8;
 constexpr int kThreads = kAttendingWarps * kWarpSize + kWarpgroupSize;
 constexpr int kQueries = kAttendingWarps * kWarpRows;
-constexpr int kGroupRows = 8;  // wgmma reads a tile in groups of so many rows.
 
 // The numbers of named barriers. The last two each stand for a pair, one for each attending warpgroup.
 constexpr int kLoaderBarrier = 1;
@@ -38,23 +36,17 @@ struct Work {
   __device__ int LastPage() const { return (end() - 1) / kPageSize; }
 };
 
-// A ring buffer in shared memory. Each stage holds one step's keys, or its values, as [groups][kWidth / 64 panels][8
-// tokens][64 channels], swizzled as in hopper.cuh.
+// A ring buffer in shared memory. Each stage holds one step's keys, or its values.
 template <int kWidth>
 struct PageRing {
   static constexpr bool kWide = kWidth > 128;
   static constexpr int kStepPages = kWide ? 4 : 8;
   static constexpr int kStages = kWide ? 2 : 3;
-  static constexpr int kPanelBytes = kGroupRows * kTileRowBytes;
-  static constexpr int kGroupBytes = kGroupRows * kWidth * sizeof(Bf16);
   static constexpr int kPageBytes = kPageSize * kWidth * sizeof(Bf16);
   static constexpr int kStageBytes = kStepPages * kPageBytes;
   char stages[kStages][kStageBytes];
 
-  // Where a chunk of a row is in a stage.
-  __device__ static uint32_t At(int row, int chunk) {
-    return row / kGroupRows * kGroupBytes + chunk / 8 * kPanelBytes + Swizzled(row % kGroupRows, chunk % 8);
-  }
+  __device__ GroupedTile<kWidth> Stage(int stage) const { return {SharedAddress(stages[stage])}; }
 };
 
 // The two barriers by which the loading warps and the attending warps pass a piece of shared memory back and forth.
@@ -72,7 +64,7 @@ template <int kWidth>
 struct Memory {
   PageRing<kWidth> keys;
   PageRing<kWidth> values;
-  Bf16 queries[kQueries][kWidth];  // A Tile or, if wide, laid out as a stage.
+  Bf16 queries[kQueries][kWidth];  // A Tile or, if wide, a GroupedTile.
   Handover key_stages[PageRing<kWidth>::kStages];
   Handover value_stages[PageRing<kWidth>::kStages];
   Handover work_and_queries;
@@ -108,14 +100,13 @@ __device__ Work DrawWork(const AttentionRows& rows, const AttentionArgs& args, c
 
 template <int kWidth>
 __device__ __forceinline__ void LoadQueries(const AttentionArgs& args, const Work& work, Memory<kWidth>& memory) {
-  const Tile<kWidth> queries = {SharedAddress(memory.queries)};
+  const std::conditional_t<PageRing<kWidth>::kWide, GroupedTile<kWidth>, Tile<kWidth>> queries = {
+      SharedAddress(memory.queries)};
   const int chunk = threadIdx.x % queries.kRowChunks;
 #pragma unroll 1
   for (int query = threadIdx.x / queries.kRowChunks; query < kQueries; query += kWarpgroupSize / queries.kRowChunks) {
     const Bf16* head = HeadOf(args, work.tile.Row(query), work.kv_head * work.tile.heads + work.tile.Head(query));
-    using Ring = PageRing<kWidth>;
-    CopyAsync16(Ring::kWide ? queries.address + Ring::At(query, chunk) : queries.At(query, chunk),
-                head + chunk * kChunk);
+    CopyAsync16(queries.At(query, chunk), head + chunk * kChunk);
   }
   memory.work_and_queries.full.ArriveAfterCopies();
 }
@@ -148,6 +139,39 @@ __device__ __forceinline__ void LoadPages(const CUtensorMap& cache, const Attent
   }
 }
 
+// Takes the place of LoadPages for an FP8 cache. Two warps share each step's keys, and two its values.
+template <int kWidth>
+__device__ __forceinline__ void LoadFp8Pages(const AttentionRows& rows, const AttentionArgs& args, const Work& work,
+                                             Memory<kWidth>& memory, RingPosition<kWidth>& at) {
+  constexpr int kStepPages = PageRing<kWidth>::kStepPages;
+  const int lane = threadIdx.x % kWarpSize;
+  const bool values = threadIdx.x / kWarpSize % 2 == 1;
+  const int first_own = threadIdx.x / kWarpSize / 2;
+  const int32_t* page_ids = rows.PagesOf(rows.sequences[work.tile.span.first_row]);
+  const int first_page = work.FirstPage(args.window);
+  const int end = work.end();
+#pragma unroll 1
+  for (int page = work.LastPage() + 1 - kStepPages; page + kStepPages > first_page; page -= kStepPages, at.Advance()) {
+    const int id = lane < kStepPages && page + lane >= first_page ? page_ids[page + lane] : 0;
+    const GroupedTile<kWidth> tile = (values ? memory.values : memory.keys).Stage(at.stage);
+    Handover& stage = (values ? memory.value_stages : memory.key_stages)[at.stage];
+    stage.empty.Wait(at.parity ^ 1);
+#pragma unroll 1
+    for (int i = first_own; i < kStepPages; i += 2) {
+      CopyCodesAsync(tile.From(i * kPageSize), args.cache,
+                     PageStart(args, __shfl_sync(kAllLanes, id, i), work.kv_head, values),
+                     page + i >= first_page ? end - (page + i) * kPageSize : 0);
+    }
+    CommitCopies();
+    WaitForCopies<0>();
+#pragma unroll 1
+    for (int i = first_own; i < kStepPages; i += 2) ExpandPage(tile.From(i * kPageSize));
+    FenceAsyncProxy();
+    __syncwarp();
+    if (lane == 0) stage.full.Arrive();
+  }
+}
+
 template <int kWidth>
 __device__ __forceinline__ void Load(const CUtensorMap& cache, const AttentionRows& rows, const AttentionArgs& args,
                                      const Queue& queue, Memory<kWidth>& memory) {
@@ -170,7 +194,11 @@ __device__ __forceinline__ void Load(const CUtensorMap& cache, const AttentionRo
     work = memory.work;
     if (work.tile.count <= 0) return memory.work_and_queries.full.Arrive();
     LoadQueries(args, work, memory);
-    if (warp < 2) LoadPages(cache, rows, args, work, warp == 1, memory, at);
+    if (IsFp8(args.cache)) {
+      LoadFp8Pages(rows, args, work, memory, at);
+    } else if (warp < 2) {
+      LoadPages(cache, rows, args, work, warp == 1, memory, at);
+    }
   }
 }
 
@@ -210,7 +238,6 @@ class Attender {
   using Scores = float[2 * kStepPages][4];
   using Weights = uint32_t[kStepPages][4];
   using Output = RunningOutput<kWidth>;
-  using Descriptor = TileDescriptor<Ring::kGroupBytes, Ring::kPanelBytes>;
 
   __device__ static int FirstQuery() { return (threadIdx.x - kWarpgroupSize) / kWarpSize * kWarpRows; }
   __device__ static int OwnQuery(int half) { return FirstQuery() + threadIdx.x % kWarpSize / 4 + 8 * half; }
@@ -235,7 +262,7 @@ class Attender {
     StartScores(queries, scores);
     EndTurn();
     FinishScores<0>(position, scores, output);
-    PackWeights(scores, weights);
+    PackLeft(Flat(scores), weights);
     memory_.value_stages[at_.stage].full.WaitUnbounded(at_.parity);
     if (work.end() % kPageSize != 0) ClearValuesFrom(work.end() - position);
 
@@ -247,7 +274,7 @@ class Attender {
       memory_.key_stages[at_.stage].full.WaitUnbounded(at_.parity);
       AwaitTurn();
       StartScores(queries, scores);
-      StartValues(previous, weights, output);
+      StartValues(weights, memory_.values.Stage(previous), Flat(output.values));
       EndTurn();
       const float2 decay = FinishScores<1>(position, scores, output);
       // Left alone, the compiler would move the wait for the values' product above the softmax, and lose their overlap.
@@ -255,34 +282,24 @@ class Attender {
       // prevents that. The sums are never negative, so the parity is unchanged.
       memory_.value_stages[at_.stage].full.WaitUnbounded(at_.parity ^ (output.sum[0] + output.sum[1] < 0));
       FinishValues(previous, output);
-      PackWeights(scores, weights);
+      PackLeft(Flat(scores), weights);
       output.Rescale(decay);
     }
 
     if (Ring::kWide) memory_.work_and_queries.Release();
-    StartValues(at_.stage, weights, output);
+    StartValues(weights, memory_.values.Stage(at_.stage), Flat(output.values));
     FinishValues(at_.stage, output);
     at_.Advance();
     WriteOutput(work, output);
   }
 
   __device__ __forceinline__ void StartScores(const Queries& queries, Scores& scores) {
-    const Descriptor keys(SharedAddress(memory_.keys.stages[at_.stage]));
-    const auto at = [](int step) { return step / 4 * Ring::kPanelBytes + step % 4 * 32; };
     if constexpr (Ring::kWide) {
-      const Descriptor own(SharedAddress(memory_.queries[second_ ? kQueries / 2 : 0]));
-#pragma unroll
-      for (float& score : Flat(scores)) score = 0;
-      BeginWgmma(Flat(scores));
-#pragma unroll
-      for (int step = 0; step < kWidth / 16; ++step) Wgmma(Flat(scores), own.At(at(step)), keys.At(at(step)));
+      const GroupedTile<kWidth> all = {SharedAddress(memory_.queries)};
+      cuda::StartScores(all.From(second_ ? kQueries / 2 : 0), memory_.keys.Stage(at_.stage), Flat(scores));
     } else {
-      BeginOverwritingWgmma(Flat(scores));
-      Wgmma</*kAdds=*/false>(Flat(scores), queries[0], keys.At(0));
-#pragma unroll
-      for (int step = 1; step < kWidth / 16; ++step) Wgmma(Flat(scores), queries[step], keys.At(at(step)));
+      cuda::StartScores(queries, memory_.keys.Stage(at_.stage), Flat(scores));
     }
-    CommitWgmma();
   }
 
   // Waits for the scores of the step that starts at `position`, leaving kLater later products running, and turns them
@@ -300,32 +317,6 @@ class Attender {
     return decay;
   }
 
-  __device__ __forceinline__ static void PackWeights(const Scores& scores, Weights& weights) {
-#pragma unroll
-    for (int page = 0; page < kStepPages; ++page) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float(&four)[4] = scores[2 * page + i / 2];
-        weights[page][i] = PackBf16(four[i % 2 * 2], four[i % 2 * 2 + 1]);
-      }
-      Pin(weights[page]);
-    }
-  }
-
-  __device__ __forceinline__ void StartValues(int stage, const Weights& weights, Output& output) {
-    const Descriptor values(SharedAddress(memory_.values.stages[stage]));
-    BeginWgmma(Flat(output.values));
-    constexpr int kParts = Ring::kWide ? 2 : 1;
-    auto& parts = reinterpret_cast<float(&)[kParts][kWidth / 2 / kParts]>(output.values);
-#pragma unroll
-    for (int i = 0; i < kStepPages * kParts; ++i) {
-      Wgmma</*kAdds=*/true, /*kTransposes=*/true>(
-          parts[i % kParts], weights[i / kParts],
-          values.At(i / kParts * Ring::kPageBytes + i % kParts * 2 * Ring::kPanelBytes));
-    }
-    CommitWgmma();
-  }
-
   __device__ __forceinline__ void FinishValues(int stage, Output& output) {
     WaitForWgmma<0>();
     Pin(Flat(output.values));
@@ -335,11 +326,11 @@ class Attender {
   // The rest of a sequence's last page may hold NaN, which a weight of zero would not cancel. Both warpgroups write
   // the same zeros, so neither has to wait for the other.
   __device__ __forceinline__ void ClearValuesFrom(int first_token) {
-    const uint32_t stage = SharedAddress(memory_.values.stages[at_.stage]);
+    const GroupedTile<kWidth> stage = memory_.values.Stage(at_.stage);
     constexpr int kRowChunks = kWidth / kChunk;
     for (int i = first_token * kRowChunks + threadIdx.x % kWarpgroupSize; i < kStepTokens * kRowChunks;
          i += kWarpgroupSize) {
-      StoreShared(stage + Ring::At(i / kRowChunks, i % kRowChunks), uint4{});
+      StoreShared(stage.At(i / kRowChunks, i % kRowChunks), uint4{});
     }
     FenceAsyncProxy();
     second_ ? SyncWarpgroup<kClearBarrier + 1>() : SyncWarpgroup<kClearBarrier>();
@@ -375,7 +366,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < PageRing<kWidth>::kStages; ++stage) {
       for (Handover* handover : {&memory.key_stages[stage], &memory.value_stages[stage]}) {
-        handover->full.Init(1);
+        handover->full.Init(IsFp8(args.cache) ? 2 : 1);
         handover->empty.Init(kAttendingWarps);
       }
     }
@@ -397,14 +388,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <int kWidth>
 void LaunchPrefill(Context& context, const AttentionRows& rows, const AttentionArgs& args) {
-  using Ring = PageRing<kWidth>;
   // Axes: a panel's columns, a group's rows, panels, groups. One box is a head's keys in one page, or its values.
   const auto groups = static_cast<cuuint64_t>(args.cache.rows * args.cache.cols / (kGroupRows * kWidth));
   const cuuint64_t sizes[] = {kTileInputs, kGroupRows, kWidth / kTileInputs, groups};
-  const cuuint64_t strides[] = {kWidth * sizeof(Bf16), kTileRowBytes, Ring::kGroupBytes};
+  const cuuint64_t strides[] = {kWidth * sizeof(Bf16), kTileRowBytes, GroupedTile<kWidth>::kGroupBytes};
   const cuuint32_t box[] = {kTileInputs, kGroupRows, kWidth / kTileInputs, kPageSize / kGroupRows};
-  CUtensorMap cache;
-  if (!EncodeTensorMap(context, {args.cache.data, false, sizes, strides, box}, cache)) return;
+  CUtensorMap cache = {};
+  if (!IsFp8(args.cache) && !EncodeTensorMap(context, {args.cache.data, false, sizes, strides, box}, cache)) return;
   const auto items = static_cast<int>(CountSpanTiles(rows, args.heads / args.kv_heads, kQueries) * args.kv_heads);
   Launch(context, "attend_spans", PrefillKernel<kWidth>,
          {Blocks(std::min(items, context.multiprocessors())), kThreads, sizeof(Memory<kWidth>)}, cache, rows, args,

@@ -118,15 +118,15 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
     if (step >= order.steps() || page < first_page || page * kPageSize >= end) return {0, 0};
     return {page_ids[page], end - page * kPageSize};
   };
+  const auto own_keys = [&](int step) { return Tile<kWidth>{stage_of(step) + warp / 2 * kPageBytes<kWidth>}; };
+  const auto own_values = [&](int step) { return Tile<kOutputs<kWidth>>{own_keys(step).From(kPageSize).address}; };
   const auto fetch = [&](int step, const Source& source) {
     if (step < order.steps()) {
-      const Tile<kWidth> page = {stage_of(step) + warp / 2 * kPageBytes<kWidth>};
-      const Bf16* keys = KeysOf(args, source.id, kv_head);
+      const int64_t start = PageStart(args, source.id, kv_head, warp % 2);
       if (warp % 2 == 0) {
-        CopyPageAsync(page, keys, source.tokens);
+        CopyPageAsync(own_keys(step), args.cache, start, source.tokens);
       } else {
-        CopyPageAsync(Tile<kOutputs<kWidth>>{page.From(kPageSize).address}, keys + kPageSize * kWidth + first_output,
-                      source.tokens, kWidth);
+        CopyPageAsync(own_values(step), args.cache, start + first_output, source.tokens, kWidth);
       }
     }
     CommitCopies();
@@ -153,6 +153,7 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
 
   for (int step = 0; step < order.steps(); ++step) {
     WaitForCopies<1>();
+    if (IsFp8(args.cache)) warp % 2 == 0 ? ExpandPage(own_keys(step)) : ExpandPage(own_values(step));
     __syncthreads();
     fetch(step + 2, source);
     source = source_of(step + 3);

@@ -78,19 +78,32 @@ struct PartialChunk {
 // Scratch memory for the partial results of blocks that each took one split of a row's positions. With one split it
 // takes none.
 struct Partials {
-  float2* max_and_sum = nullptr;  // [heads of all rows, splits]
-  float* values = nullptr;        // [heads of all rows, splits, width]
+  float2* max_and_sum = nullptr;  // [slots]
+  float* values = nullptr;        // [slots, width]
   int splits = 1;
   int width = 0;
+  // A result's slot is head * head_step + split * split_step, where heads are counted through all rows.
+  int head_step = 0;
+  int split_step = 0;
 
-  Partials(Scratch& scratch, int64_t heads, int splits, int width) : splits(splits), width(width) {
-    if (splits == 1) return;
-    max_and_sum = scratch.Take<float2>(heads * splits);
-    values = scratch.Take<float>(heads * splits * width);
+  Partials() = default;
+  Partials(Scratch& scratch, int64_t heads, int split_count, int head_dim) {
+    if (split_count > 1) *this = WithSteps(scratch, heads * split_count, split_count, 1, head_dim);
+    splits = split_count;
+  }
+  static Partials WithSteps(Scratch& scratch, int64_t slots, int head_step, int split_step, int head_dim) {
+    Partials partials;
+    partials.max_and_sum = scratch.Take<float2>(slots);
+    partials.values = scratch.Take<float>(slots * head_dim);
+    partials.width = head_dim;
+    partials.head_step = head_step;
+    partials.split_step = split_step;
+    return partials;
   }
 
-  __device__ float2* MaxAndSum(int64_t head, int split) const { return max_and_sum + head * splits + split; }
-  __device__ float* Values(int64_t head, int split) const { return values + (head * splits + split) * width; }
+  __device__ int64_t SlotOf(int64_t head, int split) const { return head * head_step + split * split_step; }
+  __device__ float2* MaxAndSum(int64_t head, int split) const { return max_and_sum + SlotOf(head, split); }
+  __device__ float* Values(int64_t head, int split) const { return values + SlotOf(head, split) * width; }
 
   // The first `count` splits, joined in order.
   __device__ __forceinline__ PartialChunk Joined(int64_t head, int col, int count) const {

@@ -70,9 +70,11 @@ __device__ __forceinline__ int WindowStart(int position, int window) {
   return window > 0 ? max(position - window + 1, 0) : 0;
 }
 
-// One head's keys in a grouped-query page. Its values follow.
-__device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page, int kv_head) {
-  return static_cast<Bf16*>(args.cache.data) + (page * args.kv_heads + kv_head) * 2 * kPageSize * args.head_dim;
+constexpr bool IsFp8(const View& cache) { return cache.dtype == DType::kF8E4M3; }
+
+// The element of the grouped-query cache at which a head's keys in a page start, or its values.
+__device__ __forceinline__ int64_t PageStart(const AttentionArgs& args, int64_t page, int kv_head, bool values) {
+  return ((page * args.kv_heads + kv_head) * 2 + values) * kPageSize * args.head_dim;
 }
 
 // Grouped-query attention on tensor cores, for heads of 64, 128 or 256 in aligned views. AppendAhead first appends the
@@ -80,7 +82,7 @@ __device__ __forceinline__ Bf16* KeysOf(const AttentionArgs& args, int64_t page,
 // share sequences are appended ahead too. The last two attend for prefill rows: AttendSpans is faster, and
 // AttendSpansInDecodeOrder gives the same bits as decoding.
 void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args);
-void AttendDecodeRows(Context& context, const AttentionRows& rows, const AttentionArgs& args);
+void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/stages.cuh"
+#include "kernels/cuda/fp8.cuh"
 
 namespace moiety::cuda {
 
@@ -53,17 +54,68 @@ __device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value
                : "memory");
 }
 
-// One warp starts to copy a page's keys or values. Only the first `tokens` are read; the others may hold NaN, and
-// become zeros.
-template <int kWidth>
-__device__ __forceinline__ void CopyPageAsync(Tile<kWidth> to, const Bf16* from, int tokens, int stride = kWidth) {
-  constexpr int kRowChunks = Tile<kWidth>::kRowChunks;
+// CopyPageAsync for an FP8 cache. The codes land in the second half of the page's memory, for ExpandPage.
+template <template <int> typename Layout, int kWidth>
+__device__ __forceinline__ void CopyCodesAsync(Layout<kWidth> to, const View& cache, int64_t start, int tokens,
+                                               int stride = kWidth) {
+  constexpr int kRowCopies = kWidth / 16;
   const unsigned lane = threadIdx.x % kWarpSize;
+  const char* from = static_cast<const char*>(cache.data) + start + lane % kRowCopies * 16;
+#pragma unroll
+  for (int i = 0; i < kPageSize * kRowCopies; i += kWarpSize) {
+    const int token = i / kRowCopies + lane / kRowCopies;
+    CopyAsync16(to.address + kPageSize * kWidth + (i + lane) * 16, from + token * stride, token < tokens);
+  }
+}
+
+// One warp starts to copy a page's keys or values, from element `start` of the cache. Only the first `tokens` are read;
+// the others may hold NaN, and become zeros.
+template <template <int> typename Layout, int kWidth>
+__device__ __forceinline__ void CopyPageAsync(Layout<kWidth> to, const View& cache, int64_t start, int tokens,
+                                              int stride = kWidth) {
+  if (IsFp8(cache)) return CopyCodesAsync(to, cache, start, tokens, stride);
+  constexpr int kRowChunks = kWidth / kChunk;
+  const unsigned lane = threadIdx.x % kWarpSize;
+  const Bf16* from = static_cast<const Bf16*>(cache.data) + start + lane % kRowChunks * kChunk;
 #pragma unroll
   for (int i = 0; i < kPageSize * kRowChunks; i += kWarpSize) {
     const int token = i / kRowChunks + lane / kRowChunks;
-    CopyAsync16(to.At(token, lane % kRowChunks), from + token * stride + lane % kRowChunks * kChunk, token < tokens);
+    CopyAsync16(to.At(token, lane % kRowChunks), from + token * stride, token < tokens);
   }
+}
+
+// The warp that copied a page of FP8 codes, once it has waited for them, widens them to BF16 in place. The first eight
+// tokens go where there are no codes, and the last eight are all read before they are written.
+template <template <int> typename Layout, int kWidth>
+__device__ __forceinline__ void ExpandPage(Layout<kWidth> page) {
+  constexpr int kRowChunks = kWidth / kChunk;
+  constexpr int kOwnChunks = kPageSize / 2 * kRowChunks / kWarpSize;
+  const auto widen = [](uint32_t codes) {
+    const float2 values = E4m3ToFloats(static_cast<uint16_t>(codes));
+    return PackBf16(values.x, values.y);
+  };
+  __syncwarp();
+#pragma unroll 1
+  for (int half = 0; half < 2; ++half) {
+    const unsigned first = half * kOwnChunks * kWarpSize + threadIdx.x % kWarpSize;
+    uint2 codes[kOwnChunks];
+#pragma unroll
+    for (int i = 0; i < kOwnChunks; ++i) {
+      asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(codes[i].x), "=r"(codes[i].y)
+                   : "r"(page.address + kPageSize * kWidth + (first + i * kWarpSize) * kChunk)
+                   : "memory");
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kOwnChunks; ++i) {
+      const unsigned chunk = first + i * kWarpSize;
+      const auto [low, high] = codes[i];
+      StoreShared(page.At(chunk / kRowChunks, chunk % kRowChunks),
+                  uint4{widen(low), widen(low >> 16), widen(high), widen(high >> 16)});
+    }
+  }
+  __syncwarp();
 }
 
 // The same registers, as the one array that wgmma takes.

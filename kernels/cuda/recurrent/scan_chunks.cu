@@ -3,7 +3,7 @@
 // A block is one warpgroup, and takes 64 columns of one head's S through a span. It computes every formula transposed.
 // So S^T stays in registers as F32 sums, each result is laid out as the left operand of the next product, and all right
 // operands come straight from PrepareChunks. It convolves its own columns of V while the first products run.
-#include "kernels/cuda/gemm/hopper.cuh"
+#include "kernels/cuda/attention/warpgroup.cuh"
 #include "kernels/cuda/recurrent/chunked.cuh"
 
 namespace moiety::cuda {
@@ -12,12 +12,12 @@ namespace {
 constexpr int kThreads = kWarpgroupSize;
 constexpr int kStages = 3;
 constexpr int kValueRows = kChunkTokens + kMostTaps - 1;
-constexpr int kPanelBytes = 8 * kTileRowBytes;
-constexpr int kGroupBytes = 2 * kPanelBytes;
+
+using KeyTile = GroupedTile<kChunkKeyDim>;
 
 // All tiles are swizzled as in hopper.cuh.
 struct alignas(1024) Stage {
-  ChunkKeys convolved;  // Each is [8 groups][2 panels][8 tokens][64 channels].
+  ChunkKeys convolved;  // As KeyTiles.
   Bf16 scores[kChunkTokens][kChunkTokens];
   Bf16 inverse[kChunkTokens][kChunkTokens];
   Bf16 values[kValueRows][kScanValues];  // Before the convolution.
@@ -32,16 +32,6 @@ struct Memory {
 // A thread's part of a matrix of [the block's columns of S, the chunk's tokens]. Elements 4 j to 4 j + 3 are Mma's c
 // for tokens 8 j to 8 j + 7.
 using ByToken = float[kChunkTokens / 2];
-
-template <int kCount>
-__device__ __forceinline__ void PackLeft(const float (&sums)[kCount], uint32_t (&left)[kCount / 8][4]) {
-#pragma unroll
-  for (int step = 0; step < kCount / 8; ++step) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) left[step][i] = PackBf16(sums[8 * step + 2 * i], sums[8 * step + 2 * i + 1]);
-    Pin(left[step]);
-  }
-}
 
 // Calls visit(i, the factor of element i's token).
 template <typename Visit>
@@ -110,7 +100,6 @@ class Scanner {
   }
 
  private:
-  using KeyDescriptor = TileDescriptor<kGroupBytes, kPanelBytes>;
   using Updates = uint32_t[kBlocksAcross][4];
 
   __device__ static int warp() { return threadIdx.x / kWarpSize; }
@@ -125,11 +114,10 @@ class Scanner {
     Stage& stage = StageOf(chunk);
     const ChunkKeys& keys = spans_.keys[(first_number_ + chunk) * args_.shape.key_heads + key_head_];
     const ChunkFactors& factors = spans_.factors[(first_number_ + chunk) * args_.shape.value_heads + head_];
-    const uint32_t in_group = SharedAddress(&stage.convolved) + threadIdx.x / 8 % 2 * kPanelBytes +
-                              Swizzled(threadIdx.x / 16, threadIdx.x % 8);
+    const uint32_t in_group = KeyTile{SharedAddress(&stage.convolved)}.At(threadIdx.x / 16, threadIdx.x % 16);
 #pragma unroll
     for (int group = 0; group < 2 * kChunkTokens / 8; ++group) {
-      CopyAsync16(in_group + group * kGroupBytes,
+      CopyAsync16(in_group + group * KeyTile::kGroupBytes,
                   reinterpret_cast<const uint4*>(&keys) + group * kThreads + threadIdx.x);
     }
     // A warp copies a row of blocks, and a lane a row of one of a block's four matrices.
@@ -182,18 +170,6 @@ class Scanner {
     }
   }
 
-  // Starts sums = S^T tile^T, for the keys or the queries.
-  __device__ __forceinline__ static void StartReading(const uint32_t (&state)[kChunkKeyDim / 16][4], const void* tile,
-                                                      ByToken& sums) {
-    const KeyDescriptor right(SharedAddress(tile));
-    BeginOverwritingWgmma(sums);
-    Wgmma</*kAdds=*/false>(sums, state[0], right.At(0));
-#pragma unroll
-    for (int step = 1; step < kChunkKeyDim / 16; ++step) {
-      Wgmma(sums, state[step], right.At(step / 4 * kPanelBytes + step % 4 * 32));
-    }
-  }
-
   // Starts sums = (or +=) left triangle^T.
   template <bool kAdds>
   __device__ __forceinline__ static void StartMixing(const Updates& left, const void* triangle, ByToken& sums) {
@@ -212,9 +188,9 @@ class Scanner {
     ByToken y;
     ByToken u;
     PackLeft(state_, state);
-    if (kDelta) StartReading(state, stage.convolved.keys, recalled);
-    StartReading(state, stage.convolved.queries, y);
-    CommitWgmma();
+    const KeyTile keys = {SharedAddress(stage.convolved.keys)};
+    if (kDelta) StartScores(state, keys, recalled);
+    StartScores(state, keys.From(kChunkTokens), y);
     Convolve(stage, u);
     Pin(u);
     WaitForWgmma<0>();
@@ -244,13 +220,7 @@ class Scanner {
     WithFactors(stage.decays.to_end, [&](int i, float factor) { u[i] *= factor; });
     PackLeft(u, decayed);
     StartMixing</*kAdds=*/true>(left, stage.scores, y);
-    const KeyDescriptor keys(SharedAddress(stage.convolved.keys));
-    BeginWgmma(state_);
-#pragma unroll
-    for (int step = 0; step < kBlocksAcross; ++step) {
-      Wgmma</*kAdds=*/true, /*kTransposes=*/true>(state_, decayed[step], keys.At(step * 2 * kGroupBytes));
-    }
-    CommitWgmma();
+    StartValues(decayed, keys, state_);
     Fetch(chunk + kStages - 1);
     WriteOutput(chunk - 1);
     WaitForWgmma<0>();
