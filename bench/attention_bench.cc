@@ -106,23 +106,10 @@ class AttentionBed {
     layers_[form]->Forward(step, Scratch(scratch_, x_.dtype), x_.Rows(0, rows_), out_.Rows(0, rows_));
   }
 
-  StatusOr<double> MedianSeconds(int form) const {
-    const int runs = spans_.empty() ? 31 : 3;
-    Device& device = backend_.device();
+  StatusOr<double> Time(int form) const {
     Run(form);
-    device.Zero(out_);
-    ASSIGN_OR_RETURN(const std::unique_ptr<Graph> graph, device.Capture([this, form] { Run(form); }));
-    std::vector<std::unique_ptr<Event>> marks(runs + 1);
-    for (auto& mark : marks) {
-      mark = device.NewEvent();
-      graph->Launch();
-      mark->Record();
-    }
-    RETURN_IF_ERROR(device.Synchronize());
-    std::vector<double> seconds(runs);
-    for (int i = 0; i < runs; ++i) seconds[i] = marks[i + 1]->SecondsSince(*marks[i]);
-    std::sort(seconds.begin(), seconds.end());
-    return seconds[runs / 2];
+    backend_.device().Zero(out_);
+    return MedianSeconds(backend_.device(), spans_.empty() ? 31 : 3, [this, form] { Run(form); });
   }
 
   StatusOr<FirstRow> Fetch() const {
@@ -172,15 +159,7 @@ Status CompareFirstRows(int form, const FirstRow& timed, const FirstRow& cpu) {
     if (20 * missed.size() <= cpu.selection.size()) return OkStatus();
     return absl::InternalError(absl::StrCat("the timed indexer misses ", missed.size(), " of the CPU's choices"));
   }
-  double difference = 0;
-  double size = 0;
-  for (size_t i = 0; i < cpu.out.size(); ++i) {
-    difference += std::pow(timed.out[i] - cpu.out[i], 2);
-    size += std::pow(cpu.out[i], 2);
-  }
-  const double error = std::sqrt(difference / size);
-  if (error < 0.03) return OkStatus();
-  return absl::InternalError(absl::StrCat("the timed attention layer differs from the CPU's by ", error));
+  return CheckAgainstCpu("attention layer", timed.out, cpu.out);
 }
 
 StatusOr<Json> TimeAttentionForms(AttentionBed& bed, AttentionBed& cpu, int rows, int position, bool prefill) {
@@ -188,7 +167,7 @@ StatusOr<Json> TimeAttentionForms(AttentionBed& bed, AttentionBed& cpu, int rows
   RETURN_IF_ERROR(cpu.SetStep(1, position, false));
   std::array<double, kForms> seconds = {};
   for (int form = 0; form < kForms; ++form) {
-    ASSIGN_OR_RETURN(seconds[form], bed.MedianSeconds(form));
+    ASSIGN_OR_RETURN(seconds[form], bed.Time(form));
     ASSIGN_OR_RETURN(const FirstRow timed, bed.Fetch());
     if (form == kReusingForm) RETURN_IF_ERROR(cpu.SetSelection(timed.selection));
     cpu.Run(form);

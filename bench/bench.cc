@@ -3,6 +3,7 @@
 #include "bench/bench.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "bench/balance_bench.h"
@@ -22,9 +23,10 @@ StatusOr<Json> RunKind(const BenchOptions& bench, const EngineOptions& options, 
   if (bench.kind == "drafts") return BenchDrafts(bench, options, world);
   if (bench.kind == "experts") return BenchExperts(bench, options, world);
   if (bench.kind == "attention") return BenchAttention(bench, options, world);
+  if (bench.kind == "recurrence") return BenchRecurrence(bench, options, world);
   if (bench.kind == "balance") return BenchBalance(bench, options, world);
   return Invalid("there is no benchmark ", Quoted(bench.kind),
-                 "; choose decode, drafts, experts, attention or balance");
+                 "; choose decode, drafts, experts, attention, recurrence or balance");
 }
 
 Status Report(const BenchOptions& bench, const StatusOr<Json>& figures) {
@@ -56,6 +58,33 @@ StatusOr<Json> MeasureCeilings(Backend& backend) {
   std::ranges::sort(seconds);
   return Json{{"device", device.name()},
               {"copy_bytes_per_second", static_cast<double>(halves.bytes()) / seconds[kCopies / 2]}};
+}
+
+StatusOr<double> MedianSeconds(Device& device, int runs, const std::function<void()>& work) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Graph> graph, device.Capture(work));
+  std::vector<std::unique_ptr<Event>> marks(runs + 1);
+  for (auto& mark : marks) {
+    mark = device.NewEvent();
+    graph->Launch();
+    mark->Record();
+  }
+  RETURN_IF_ERROR(device.Synchronize());
+  std::vector<double> seconds(runs);
+  for (int i = 0; i < runs; ++i) seconds[i] = marks[i + 1]->SecondsSince(*marks[i]);
+  std::ranges::sort(seconds);
+  return seconds[runs / 2];
+}
+
+Status CheckAgainstCpu(const char* layer, std::span<const float> timed, std::span<const float> cpu) {
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < cpu.size(); ++i) {
+    difference += std::pow(timed[i] - cpu[i], 2);
+    size += std::pow(cpu[i], 2);
+  }
+  const double error = std::sqrt(difference / size);
+  if (error < 0.03) return OkStatus();
+  return absl::InternalError(absl::StrCat("the timed ", layer, " differs from the CPU's by ", error));
 }
 
 Status RunBench(const BenchOptions& bench, const EngineOptions& options, World& world) {

@@ -12,7 +12,8 @@ namespace moiety {
 
 struct BenchOptions {
   // "decode": the whole engine. "experts": one expert layer of the model's shape. "attention": one sparse attention
-  // layer, against a dense one. "balance": a skewed prefill load. "drafts": the cost of suffix drafts.
+  // layer, against a dense one. "recurrence": the prefill of one recurrent layer. "balance": a skewed prefill load.
+  // "drafts": the cost of suffix drafts.
   std::string kind = "decode";
   std::vector<int> batch_sizes = {1};
   int input_len = 960;

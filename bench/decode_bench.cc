@@ -24,10 +24,14 @@ struct Reads {
   std::vector<CacheSpec> caches;
   DType activation_dtype = DType::kBF16;
 
-  // For one sequence of `context` tokens.
+  // For one sequence of `context` tokens. A recurrent state's matrices count as read once and written once.
   double CacheBytes(double context) const {
     double bytes = 0;
     for (const CacheSpec& cache : caches) {
+      if (cache.state) {
+        bytes += 2.0 * static_cast<double>(cache.state->counts_offset() * SizeOf(DType::kF32));
+        continue;
+      }
       const double tokens = cache.window > 0 ? std::min<double>(context, cache.window) : context;
       bytes += tokens * static_cast<double>(cache.PageBytes(activation_dtype)) / cache.page_tokens();
     }

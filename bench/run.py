@@ -18,7 +18,7 @@ import shared_gpu
 from provenance import ROOT, first_gpu, source_commit
 from rollout import measure_rollout
 from serving import Workload, measure_serving, require_even_routing
-from shapes import CONFIGS, DEEPSEEK, DEEPSEEK_V4, GLM, GPT_OSS, QWEN, read_shape, write_adapter
+from shapes import CONFIGS, DEEPSEEK, DEEPSEEK_V4, GLM, GPT_OSS, QWEN, QWEN35, QWEN35_122B, read_shape, write_adapter
 
 import moiety
 from moiety.launcher import engine_command, engine_environment
@@ -61,6 +61,14 @@ class Bench:
         """Decode of a quantised model, as a share of its floor."""
         figures = self.once(f"decode {shape}", lambda: _decode(shape, batch_size, "--batch-size", batch_size))
         return float(figures["runs"][0]["of_floor"])
+
+    def qwen35(self, batch_size: int) -> Figures:
+        runs = self.once("qwen3.5", lambda: _decode(QWEN35, 64, "--batch-size", 1, 64, *BRIEF_COUNT))["runs"]
+        return _find(runs, batch_size=batch_size)
+
+    def recurrent_prefill(self) -> float:
+        figures = self.once("recurrence", lambda: _engine("recurrence", QWEN35_122B, "--input-len", 8192))
+        return float(figures["runs"][0]["seconds"])
 
     def fp8(self, batch_size: int) -> Figures:
         flags = ["--quantization", "fp8", "--batch-size", 1, 8, *BRIEF_COUNT]
@@ -183,6 +191,10 @@ ROWS: dict[str, Callable[[Bench], float]] = {
             ("prefill", "prefill", 1024),
         )
     },
+    "qwen35_b1_of_floor": lambda bench: bench.qwen35(1)["of_floor"],
+    "qwen35_b64_of_floor": lambda bench: bench.qwen35(64)["of_floor"],
+    "qwen35_prefill_tokens_per_s": lambda bench: bench.qwen35(64)["prefill_tokens_per_second"],
+    "recurrent_prefill_8k_s": Bench.recurrent_prefill,
     "v4_b1_step_s": lambda bench: bench.deepseek_v4(1)["step_seconds"],
     "v4_b64_step_s": lambda bench: bench.deepseek_v4(64)["step_seconds"],
     "v4_prefill_tokens_per_s": lambda bench: bench.deepseek_v4(64)["prefill_tokens_per_second"],

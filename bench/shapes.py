@@ -16,6 +16,8 @@ GPT_OSS = "gpt-oss-120b"
 DEEPSEEK = "deepseek-v3-4-layers"
 DEEPSEEK_V4 = "deepseek-v4-flash-4-layers"
 GLM = "glm-4.7-flash"
+QWEN35 = "qwen3.5-35b-a3b-32-layers"
+QWEN35_122B = "qwen3.5-122b-a10b"
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ void AddModelFlags(CLI::App& app, EngineOptions& engine) {
   app.add_flag("--fp8-activations", engine.fp8_activations, "Round the inputs of FP8 weights to FP8 in large steps");
   app.add_flag("--disable-weight-compression", engine.disable_weight_compression,
                "Store BF16 weights on a GPU in 16 bits, instead of exactly in about 12");
+  AddChoice(app, "--kv-cache-dtype", engine.fp8_kv_cache, {"auto", "fp8"}, "fp8: round keys and values to FP8");
   app.add_flag("--enforce-eager", engine.enforce_eager, "Capture no CUDA graphs");
   AddCount(app, "--threads", engine.threads, "CPU threads of each rank", 1, 4096);
 }
@@ -237,7 +238,8 @@ void AddGenerateFlags(CLI::App& app, GenerateOptions& generate) {
 }
 
 void AddBenchFlags(CLI::App& app, BenchOptions& bench) {
-  app.add_option("kind", bench.kind, "What to time (decode)")->type_name("decode|drafts|experts|attention|balance");
+  app.add_option("kind", bench.kind, "What to time (decode)")
+      ->type_name("decode|drafts|experts|attention|recurrence|balance");
   Whole(app.add_option("--batch-size", bench.batch_sizes, "A run for each")->take_all(), 1, 1 << 19);
   AddCount(app, "--input-len", bench.input_len, "Prompt tokens");
   AddCount(app, "--output-len", bench.output_len, "Generated tokens");

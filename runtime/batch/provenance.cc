@@ -18,7 +18,7 @@ struct Difference {
 };
 
 // The keys of `computed_by`, other than the adapter's. A flag that is off has no entry.
-constexpr std::array<Difference, 9> kDifferences = {{
+constexpr std::array<Difference, 10> kDifferences = {{
     {"weights", "other base weights than those of --model and --load-format"},
     {"config", "another config.json than that of --model"},
     {"eos_token_ids", "other end tokens than those of --model"},
@@ -27,6 +27,7 @@ constexpr std::array<Difference, 9> kDifferences = {{
     {"deterministic", "another choice of --deterministic"},
     {"quantization", "another --quantization"},
     {"fp8_activations", "another choice of --fp8-activations"},
+    {"kv_cache_dtype", "another --kv-cache-dtype"},
     {"max_model_len", "another --max-model-len, which ends the requests that have no max_tokens"},
 }};
 
@@ -47,6 +48,7 @@ StatusOr<Provenance> Provenance::Gather(Worker& worker) {
   if (options.deterministic) shared["deterministic"] = true;
   if (options.quantise_to_fp8) shared["quantization"] = "fp8";
   if (options.fp8_activations) shared["fp8_activations"] = true;
+  if (options.fp8_kv_cache) shared["kv_cache_dtype"] = "fp8";
   RETURN_IF_ERROR(world.Agree(world.rank() == 0 ? provenance.DescribeConfigAndAdapters() : OkStatus()));
   return provenance;
 }

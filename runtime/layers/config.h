@@ -332,4 +332,12 @@ struct ModelConfig {
   bool operator==(const ModelConfig&) const = default;
 };
 
+// No family mixes it with latent or compressed attention.
+inline bool HasGroupedAttention(const ModelConfig& config) {
+  for (const LayerConfig& layer : config.layers) {
+    if (std::holds_alternative<GqaConfig>(layer.attention)) return true;
+  }
+  return false;
+}
+
 }  // namespace moiety

@@ -59,6 +59,7 @@ struct Step {
   AttentionBatch BatchFor(int cache) const {
     AttentionBatch batch = attention;
     batch.page_table = caches[cache].page_table;
+    if (batch.page_table.data != attention.page_table.data) batch.shared_prefixes = nullptr;
     return batch;
   }
 };

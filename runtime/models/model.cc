@@ -54,6 +54,18 @@ StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, cons
   return builder.needs_pool();
 }
 
+// Recurrent states stay as they are.
+Status UseFp8Caches(Model& model) {
+  if (!HasGroupedAttention(model.config)) {
+    return Invalid("--kv-cache-dtype fp8 is for grouped-query attention, and this ", model.config.model_type,
+                   " has none");
+  }
+  for (CacheSpec& cache : model.caches) {
+    if (!cache.state) cache.dtype = DType::kF8E4M3;
+  }
+  return OkStatus();
+}
+
 std::set<WeightFormat> PackedFormats(const ParameterTable& table) {
   std::set<WeightFormat> formats;
   for (const Storage& storage : table.storages()) {
@@ -103,6 +115,7 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
   }
   RETURN_IF_ERROR(declare(options, shared_pool).status());
   model.table->compresses() = on_gpu && !options.disable_weight_compression;
+  if (options.fp8_kv_cache) RETURN_IF_ERROR(UseFp8Caches(model));
   if (options.fp8_activations && !PackedFormats(*model.table).contains(WeightFormat::kFp8))
     return Invalid("--fp8-activations needs FP8 weights, and this ", model.config.model_type, " has none");
   return model;

@@ -28,6 +28,7 @@ struct EngineOptions {
   bool quantise_to_fp8 = false;  // A checkpoint of floats, as it loads.
   bool fp8_activations = false;
   bool disable_weight_compression = false;
+  bool fp8_kv_cache = false;
   bool enforce_eager = false;  // No CUDA graphs.
   int threads = 0;             // Per rank, on the CPU.
   double rank_timeout = 60;

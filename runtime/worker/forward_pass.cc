@@ -34,6 +34,7 @@ Status ForwardPass::Allocate(const EngineLimits& limits) {
   memory_.Plan(seen_, DType::kI32, limits.max_num_seqs, CeilDiv(limits.vocab_size, 32));
   adjustments_->Plan(limits, memory_);
   sampler_.Plan(head_rows, memory_);
+  if (HasGroupedAttention(config())) memory_.Plan(shared_prefixes_, DType::kI32, rows, kSharedPrefixWords);
   layer_buffers_.Plan(head != nullptr ? head->buffers() : parts_.decoder->buffers(), limits.max_model_len, rows,
                       memory_);
   scratch_memory_.Plan(scratch_, DType::kU8, 1, std::max(parts_.decoder->ScratchBytes(rows, dtype), draft_scratch));
@@ -104,11 +105,13 @@ void ForwardPass::Run(const PassShape& shape) const {
                                 .positions = inputs(layout.positions).as<int32_t>(),
                                 .sequences = inputs(layout.sequences).as<int32_t>(),
                                 .page_table = caches().TableOf(0),
-                                .rows_share_sequences = layout.rounds > 1},
+                                .rows_share_sequences = layout.rounds > 1,
+                                .shared_prefixes = shared_prefixes_.as<int32_t>()},
                   .peers = shape.peers,
                   .rotation = inputs(layout.rotation).as<int32_t>(),
                   .routes = outputs_.routes.Rows(0, layout.rows)};
   drafter_->LayOut(layout);
+  backend().FindSharedPrefixes(step.attention);
   const Residual residual = parts_.decoder->Forward(step, scratch());
   drafter_->KeepCarry(residual);
   const View hidden = residual.normed;

@@ -80,6 +80,7 @@ class ForwardPass {
   View last_tokens_;  // By sequence index: the token that was sampled last.
   View seen_;         // By sequence index: a bit for each token that the repetition penalty applies to.
   std::unique_ptr<AdjustmentTables> adjustments_ = std::make_unique<AdjustmentTables>();
+  View shared_prefixes_;  // See AttentionBatch. Only grouped-query attention has a use for it.
   LayerBuffers layer_buffers_;
   Arena scratch_memory_;  // Apart from the rest, since it can sleep.
   View scratch_;

@@ -61,9 +61,16 @@ def test_the_gateway_gets_the_address_and_the_engine_a_port_of_its_own():
     assert line.engine_flags == "--tensor-parallel-size 2 --port 50052 --data-parallel-size 4".split()
 
 
+def test_the_kv_cache_dtype_is_translated():
+    assert parse("m --kv-cache-dtype bfloat16").engine_flags == DEFAULTS.split()
+    assert "--kv-cache-dtype fp8 " in " ".join(parse("m --kv-cache-dtype fp8_e4m3").engine_flags) + " "
+    with pytest.raises(Error, match="E4M3"):
+        parse("m --kv-cache-dtype fp8_e5m2")
+
+
 def test_flags_that_change_nothing_are_accepted_and_listed():
     flags = "--trust-remote-code --enable-sleep-mode --no-enable-chunked-prefill --tool-call-parser hermes -O3 -pp 1"
-    line = parse(f"m {flags} --logprobs-mode processed_logprobs -cc.mode=3 --kv-cache-dtype bfloat16")
+    line = parse(f"m {flags} --logprobs-mode processed_logprobs -cc.mode=3 --lora-dtype bfloat16")
     assert line.engine_flags == DEFAULTS.split() and len(line.without_effect) == 9
 
 

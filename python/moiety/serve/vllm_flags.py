@@ -40,7 +40,6 @@ ONLY: dict[str, tuple[tuple[str, ...], str]] = {
     "--cpu-offload-gb": (("0",), "weights stay on the GPUs; use more of them, or a quantised checkpoint"),
     "--decode-context-parallel-size": (("1",), _NO_SPLIT),
     "--generation-config": (("vllm",), _PER_REQUEST),
-    "--kv-cache-dtype": (("auto", "bfloat16"), "the KV cache is not quantised; lower --max-model-len or add GPUs"),
     "--logprobs-mode": (("processed_logprobs",), "send logprobs_mode with each request"),
     "--lora-dtype": (("auto", "bfloat16"), "adapters have the model's --dtype"),
     "--pipeline-parallel-size": (("1",), f"there is no pipeline parallelism; {_NO_SPLIT}"),
@@ -107,6 +106,13 @@ def _quantization(flags: Flags, flag: str) -> Flags:
     return {flag: [value]} if value == "fp8" else {}
 
 
+def _kv_cache_dtype(flags: Flags, flag: str) -> Flags:
+    value = single(flags, flag)
+    if value not in ("auto", "bfloat16", "fp8", "fp8_e4m3"):
+        raise Error(f"{flag} {value}: the KV cache holds bfloat16, or fp8 in the E4M3 format")
+    return {flag: ["fp8"]} if value.startswith("fp8") else {}
+
+
 def _max_model_len(flags: Flags, flag: str) -> Flags:
     return {} if single(flags, flag) in ("-1", "auto") else {flag: flags[flag]}
 
@@ -139,6 +145,7 @@ def _eplb_config(flags: Flags, flag: str) -> Flags:
 TRANSLATED: dict[str, Callable[[Flags, str], Flags]] = {
     "--dtype": _dtype,
     "--eplb-config": _eplb_config,
+    "--kv-cache-dtype": _kv_cache_dtype,
     "--load-format": _load_format,
     "--lora-modules": _lora_modules,
     "--max-model-len": _max_model_len,
