@@ -56,6 +56,36 @@ struct ChunkedSpans {
   ChunkFactors* factors;
 };
 
+// The convolution and silu of eight consecutive channels.
+class ChunkConvolution {
+ public:
+  __device__ __forceinline__ ChunkConvolution(const RecurrenceArgs& args, int channel) {
+    const Bf16* weights = static_cast<const Bf16*>(args.conv_weight.data) + channel * kMostTaps;
+#pragma unroll
+    for (int i = 0; i < kMostTaps; ++i) LoadChunk(weights + i * kChunk, true, kChunk, taps_[i]);
+    if (const auto* bias = static_cast<const Bf16*>(args.conv_bias.data))
+      LoadChunk(bias + channel, true, kChunk, bias_);
+  }
+
+  // `inputs` are those of kMostTaps consecutive tokens.
+  __device__ __forceinline__ void Apply(const uint4* inputs, Chunk& values) const {
+    Chunk x[kMostTaps];
+#pragma unroll
+    for (int tap = 0; tap < kMostTaps; ++tap) Unpack8(inputs[tap], x[tap]);
+#pragma unroll
+    for (int c = 0; c < kChunk; ++c) {
+      float sum = bias_[c];
+#pragma unroll
+      for (int tap = 0; tap < kMostTaps; ++tap) sum = fmaf(taps_[c / 2][c % 2 * kMostTaps + tap], x[tap][c], sum);
+      values[c] = Silu(sum);
+    }
+  }
+
+ private:
+  Chunk taps_[kMostTaps];  // Of two channels each.
+  Chunk bias_ = {};
+};
+
 void PrepareChunks(Context& context, const AttentionRows& rows, const RecurrenceArgs& args, const ChunkedSpans& spans);
 
 }  // namespace moiety::cuda

@@ -107,37 +107,28 @@ __device__ __forceinline__ void Convolve(const PagedRun& run, int first_token, i
   place.channel += chunk * kChunk;
 
   uint4 inputs[kConvolved + kMostTaps - 1];
+  const int oldest = first_token + first - (kMostTaps - 1);
+  if (oldest >= run.position && first_token + first + kConvolved <= run.end()) {
+    const Bf16* from = run.StepRow(oldest) + place.column;
 #pragma unroll
-  for (int t = 0; t < kConvolved + kMostTaps - 1; ++t) {
-    const Bf16* from = run.InputAt(first_token + first + t - (kMostTaps - 1), place);
-    inputs[t] = from != nullptr ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
-  }
-  Chunk taps[kMostTaps];  // Of two channels each.
-  Chunk bias = {};
+    for (uint4& input : inputs) input = __ldcg(reinterpret_cast<const uint4*>(from)), from += args.x.stride;
+  } else {
 #pragma unroll
-  for (int i = 0; i < kMostTaps; ++i) {
-    LoadChunk(static_cast<const Bf16*>(args.conv_weight.data) + place.channel * kMostTaps + i * kChunk, true, kChunk,
-              taps[i]);
+    for (int t = 0; t < kConvolved + kMostTaps - 1; ++t) {
+      const Bf16* from = run.InputAt(oldest + t, place);
+      inputs[t] = from != nullptr ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    }
   }
-  if (const auto* biases = static_cast<const Bf16*>(args.conv_bias.data))
-    LoadChunk(biases + place.channel, true, kChunk, bias);
+  const ChunkConvolution convolution(args, place.channel);
 
   const Tile<kChunkKeyDim> tile = {SharedAddress(is_query ? shared.convolved.queries : shared.convolved.keys)};
 #pragma unroll
   for (int t = 0; t < kConvolved; ++t) {
-    Chunk x[kMostTaps];
-#pragma unroll
-    for (int tap = 0; tap < kMostTaps; ++tap) Unpack8(inputs[t + tap], x[tap]);
     Chunk values;
+    convolution.Apply(inputs + t, values);
     float squares = 0;
 #pragma unroll
-    for (int c = 0; c < kChunk; ++c) {
-      float sum = bias[c];
-#pragma unroll
-      for (int tap = 0; tap < kMostTaps; ++tap) sum = fmaf(taps[c / 2][c % 2 * kMostTaps + tap], x[tap][c], sum);
-      values[c] = Silu(sum);
-      squares = fmaf(values[c], values[c], squares);
-    }
+    for (const float value : values) squares = fmaf(value, value, squares);
     const float factor = rsqrtf((WarpSum<16>(squares) + kKeyNormEps) * (is_query ? kChunkKeyDim : 1));
 #pragma unroll
     for (float& value : values) value *= args.shape.is_delta() ? factor : 1.0F;
@@ -187,7 +178,7 @@ struct LaneRates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = first_token + threadIdx.x % kWarpSize * 2 + i;
-      if (token >= run.first() && token < run.end()) of[i] = run.RatesOf(token, head);
+      if (token >= run.first() && token < run.end()) of[i] = run.RatesOf(run.RateInputs(token, head), head);
     }
   }
 };

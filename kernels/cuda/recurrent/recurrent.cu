@@ -5,19 +5,40 @@
 namespace moiety::cuda {
 namespace {
 
+constexpr int kAtOnce = 16;
+
 // Writes the ring and the counts of each page that a span keeps. It runs last, since a span may overwrite those of its
-// source page. A block takes one page and some heads, with a warp for each input.
+// source page. Such a page's matrices do not lag, so it needs only the convolution's inputs. A block takes one page and
+// one key head, with a warp for each input of each token.
 __global__ void FinishSpansKernel(const __grid_constant__ AttentionRows rows,
                                   const __grid_constant__ RecurrenceArgs args, SpanPages pages) {
   LaunchDependents();
+  const RecurrentShape& shape = args.shape;
   const auto [span, i] = pages.Find(rows, blockIdx.x);
   const PagedRun run(span, args);
   float* page = i >= run.first_page() && i <= run.last_page() ? run.Page(i) : nullptr;
   if (page == nullptr && blockIdx.x > 0) return;
   WaitForInputs();
-  for (int head = blockIdx.y; page != nullptr && head < args.shape.value_heads; head += gridDim.y) {
-    run.KeepInputs(i, page, head, static_cast<Input>(threadIdx.x / kWarpSize));
-    if (threadIdx.x == 0) *run.Count(page, head) = run.CountOf(i);
+  if (page == nullptr) return;
+  const int first_head = blockIdx.y * shape.group();
+  for (int head = threadIdx.x; head < shape.group(); head += blockDim.x)
+    *run.Count(page, first_head + head) = run.CountOf(i);
+  const auto input = static_cast<Input>(threadIdx.y);
+  const InputPlace place = PlaceOf(shape, first_head, input);
+  const Range kept = run.InputsOf(shape, i);
+  const int token = kept.begin + threadIdx.z;
+  if (threadIdx.z >= kept.size) return;
+  const Bf16* from = run.InputAt(token, place);
+  Bf16* to = run.RingRow(page, token) + place.channel;
+  const int width = place.width * (input == Input::kValue ? shape.group() : 1);
+  for (int first = threadIdx.x; first < width; first += kAtOnce * kWarpSize) {
+    Bf16 values[kAtOnce];
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) values[j] = from[min(first + j * kWarpSize, width - 1)];
+#pragma unroll
+    for (int j = 0; j < kAtOnce; ++j) {
+      if (first + j * kWarpSize < width) to[first + j * kWarpSize] = values[j];
+    }
   }
 }
 
@@ -31,12 +52,11 @@ void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceA
   if (rows.span_count > 0) {
     const SpanPages pages = {0, rows.span_count, rows.decode_rows};
     Launch(context, "finish_spans", FinishSpansKernel,
-           {{Blocks(pages.FirstNumber(rows.span_count, rows.rows)), Blocks(args.shape.key_heads)}, kInputs * kWarpSize},
+           {{Blocks(pages.FirstNumber(rows.span_count, rows.rows)), Blocks(args.shape.key_heads)},
+            {kWarpSize, kInputs, kMostTaps - 1}},
            rows, args, pages);
   }
-  if (!args.shape.is_delta() || chunks) {
-    ApplyGatedNorm(context, rows, args.shape.is_delta() ? rows.decode_rows : 0, args);
-  }
+  if (!args.shape.is_delta()) ApplyMambaNorm(context, rows, args);
 }
 
 }  // namespace moiety::cuda

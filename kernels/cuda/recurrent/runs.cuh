@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/recurrent_run.h"
 
@@ -33,7 +34,12 @@ __device__ __forceinline__ float ValueOf(const View& floats, int i) {
   return static_cast<const float*>(floats.data)[i];
 }
 
-__device__ __forceinline__ float Silu(float x) { return __fmul_rn(x, Sigmoid(x)); }
+// Without __expf's and __fdividef's care for denormals, which would double its instructions.
+__device__ __forceinline__ float Silu(float x) {
+  float sigmoid;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(__fadd_rn(1, Exp2(__fmul_rn(x, -kLog2E)))));
+  return __fmul_rn(x, sigmoid);
+}
 
 // What a token does to one head's matrix: it multiplies it by exp(log_decay), and scales its update by `strength`.
 struct Rates {
@@ -76,49 +82,27 @@ struct PagedRun : RecurrentRun {
     if (source != nullptr) StartFrom(args.shape, ReadIndex(Count(source, head)));
   }
 
+  __device__ const Bf16* StepRow(int token) const {
+    return static_cast<const Bf16*>(args.x.data) + RowOf(token) * args.x.stride;
+  }
   // Null for a token that no convolution of the run covers, or that lies before the sequence's start.
   __device__ const Bf16* InputAt(int token, const InputPlace& place) const {
     if (token >= end() || token < max(first() - (args.shape.taps - 1), 0)) return nullptr;
     if (token < position) return RingRow(source, token) + place.channel;
-    return static_cast<const Bf16*>(args.x.data) + RowOf(token) * args.x.stride + place.column;
-  }
-  __device__ const Bf16* RatesAt(int token) const {
-    if (token < position) return RingRow(source, token) + args.shape.channels();
-    return static_cast<const Bf16*>(args.rates.data) + RowOf(token) * args.rates.stride;
+    return StepRow(token) + place.column;
   }
 
-  __device__ Rates RatesOf(int token, int head) const {
-    const Bf16* rates = RatesAt(token);
-    const float b = ToFloat(__ldcg(rates + args.shape.StrengthColumn(head)));
-    const float a = ToFloat(__ldcg(rates + args.shape.StepColumn(head))) + ValueOf(args.step_bias, head);
+  // A head's b and a. Mamba-2 has no b, and gets a twice.
+  __device__ ushort2 RateInputs(int token, int head) const {
+    const Bf16* rates = token < position ? RingRow(source, token) + args.shape.channels()
+                                         : static_cast<const Bf16*>(args.rates.data) + RowOf(token) * args.rates.stride;
+    return {__ldcg(rates + args.shape.StrengthColumn(head)), __ldcg(rates + args.shape.StepColumn(head))};
+  }
+  __device__ Rates RatesOf(ushort2 inputs, int head) const {
+    const float a = ToFloat(inputs.y) + ValueOf(args.step_bias, head);
     const float step = __fadd_rn(fmaxf(a, 0), log1pf(__expf(-fabsf(a))));
-    return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step), args.shape.is_delta() ? Sigmoid(b) : step};
-  }
-
-  // A warp copies one of a head's inputs to the ring of page i. The rates go with the value.
-  __device__ void KeepInputs(int i, float* page, int head, Input input) const {
-    const RecurrentShape& shape = args.shape;
-    if (input != Input::kValue && head % shape.group() != 0) return;
-    const InputPlace place = PlaceOf(shape, head, input);
-    const int lane = threadIdx.x % kWarpSize;
-    const Range kept = InputsOf(shape, i);
-    for (int token = kept.begin; token < kept.begin + kept.size; ++token) {
-      const Bf16* from = InputAt(token, place);
-      Bf16* to = RingRow(page, token);
-      const bool keeps_rate = input == Input::kValue && lane < 2;
-      const int column = lane == 0 ? shape.StepColumn(head) : shape.StrengthColumn(head);
-      const Bf16 rate = keeps_rate ? __ldcg(RatesAt(token) + column) : 0;
-      for (int first = lane; first < place.width; first += 4 * kWarpSize) {
-        Bf16 values[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values[j] = __ldcg(from + min(first + j * kWarpSize, place.width - 1));
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if (first + j * kWarpSize < place.width) to[place.channel + first + j * kWarpSize] = values[j];
-        }
-      }
-      if (keeps_rate) to[shape.channels() + column] = rate;
-    }
+    return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step),
+            args.shape.is_delta() ? Sigmoid(ToFloat(inputs.x)) : step};
   }
 };
 
@@ -147,15 +131,15 @@ struct SpanPages {
   }
 };
 
-// The recurrence token by token, for the decode rows and the first `spans` spans. It applies the delta rule's gated
-// norm itself, and keeps the inputs of decode rows.
+// The recurrence token by token, for the decode rows and the first `spans` spans.
 void StepTokens(Context& context, const AttentionRows& rows, int spans, const RecurrenceArgs& args);
 
-// The recurrence for all spans, a page of tokens at a time on tensor cores. It leaves y in args.out.
+// The recurrence for all spans, a page of tokens at a time on tensor cores.
 bool FitsChunks(const RecurrenceArgs& args);
 void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args);
 
-// Turns y into the output, in place, for the rows from `first_row` on.
-void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args);
+// Both of those apply the delta rule's gated norm themselves. Mamba-2's covers several heads, so they leave y in
+// args.out, and this turns it into the output.
+void ApplyMambaNorm(Context& context, const AttentionRows& rows, const RecurrenceArgs& args);
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-// The gated norm of a recurrent layer, as a pass of its own. The blockDim.x threads of a row of a block take the
+// Mamba-2's gated norm, as a pass of its own. The blockDim.x threads of a row of a block take the
 // outputs that are normalised together. A thread keeps its first chunk in registers, and reads any others twice.
 #include <bit>
 
@@ -12,20 +12,20 @@ constexpr int kFewestLanes = 16;
 
 template <bool kWholeChunks>
 __global__ void __launch_bounds__(kThreads)
-    GatedNormKernel(const __grid_constant__ RecurrenceArgs args, const int32_t* sequences, int first_row) {
+    GatedNormKernel(const __grid_constant__ RecurrenceArgs args, const int32_t* sequences) {
   __shared__ float sums[kThreads / kFewestLanes];
   LaunchDependents();
   const RecurrentShape& shape = args.shape;
   const int width = shape.norm_width();
-  const int row = first_row + blockIdx.x;
+  const int row = blockIdx.x;
   const int first = (blockIdx.y * blockDim.y + threadIdx.y) * width;
   const int end = first < shape.value_width() ? width : 0;
   Bf16* out = static_cast<Bf16*>(args.out.data) + row * args.out.stride + first;
   const Bf16* z =
       static_cast<const Bf16*>(args.x.data) + row * args.x.stride + shape.GateColumn(first / shape.value_dim);
-  const float* weight = static_cast<const float*>(args.norm.data) + (shape.is_delta() ? 0 : first);
+  const float* weight = static_cast<const float*>(args.norm.data) + first;
   WaitForInputs();
-  if (sequences != nullptr && sequences[row] < 0) return;
+  if (sequences[row] < 0) return;
 
   // Returns the sum of the squares that the norm measures.
   const auto gate = [&](int col, Chunk& values) {
@@ -38,8 +38,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const float gated = values[i] * Silu(gates[i]);
-      const float measured = shape.is_delta() ? values[i] : gated;
-      sum = fmaf(measured, measured, sum);
+      sum = fmaf(gated, gated, sum);
       values[i] = gated * weights[i];
     }
     return sum;
@@ -72,14 +71,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args) {
+void ApplyMambaNorm(Context& context, const AttentionRows& rows, const RecurrenceArgs& args) {
   const RecurrentShape& shape = args.shape;
   const bool whole = HasWholeChunks(args.x) && HasWholeChunks(args.out) && HasWholeChunks(args.norm) &&
                      (shape.key_dim | shape.value_dim) % kChunk == 0;
   const auto lanes = std::clamp<unsigned>(std::bit_ceil(Blocks(shape.norm_width(), kChunk)), kFewestLanes, kThreads);
-  const dim3 grid = {Blocks(rows.rows - first_row), Blocks(shape.value_width() / shape.norm_width(), kThreads / lanes)};
+  const dim3 grid = {Blocks(rows.rows), Blocks(shape.key_heads, kThreads / lanes)};
   Launch(context, "gated_norm", whole ? GatedNormKernel<true> : GatedNormKernel<false>,
-         {grid, {lanes, kThreads / lanes}}, args, first_row < rows.decode_rows ? rows.sequences : nullptr, first_row);
+         {grid, {lanes, kThreads / lanes}}, args, rows.sequences);
 }
 
 }  // namespace moiety::cuda
