@@ -11,7 +11,7 @@ StatusOr<ModelDescription> DescribeModel(const EngineOptions& options, int rank,
   int64_t cache_bytes = 0;
   int64_t state_bytes = 0;
   for (CacheSpec& cache : model.caches) {
-    if (cache.state) cache.state->drafts = options.num_speculative_tokens + SuffixTokens(options);
+    if (cache.state) cache.state->drafts = options.num_speculative_tokens + SuffixTokens(options, on_gpu);
     const int64_t page_bytes = cache.PageBytes(on_gpu ? DType::kBF16 : DType::kF32);
     if (cache.window == 0) cache_bytes += CeilDiv(page_bytes, cache.page_tokens());
     if (cache.state) state_bytes += page_bytes;

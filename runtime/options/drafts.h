@@ -8,9 +8,10 @@ namespace moiety {
 inline constexpr int kMostDraftTokens = 15;
 inline constexpr int kUsualSuffixTokens = 3;
 
-// The most suffix drafts for a sequence in a step.
-inline int SuffixTokens(const EngineOptions& options) {
-  return options.num_speculative_tokens > 0 ? 0 : options.suffix_tokens.value_or(0);
+// The most suffix drafts for a sequence in a step. The CPU is bound by arithmetic, so there they are off unless asked
+// for.
+inline int SuffixTokens(const EngineOptions& options, bool on_gpu) {
+  return options.num_speculative_tokens > 0 ? 0 : options.suffix_tokens.value_or(on_gpu ? kUsualSuffixTokens : 0);
 }
 
 }  // namespace moiety

@@ -39,7 +39,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   const int tokens = options.max_num_batched_tokens > 0 ? options.max_num_batched_tokens : usual_tokens;
   const int drafts = options.num_speculative_tokens;
   if (tokens <= drafts) return Invalid("--max-num-batched-tokens must be more than --num-speculative-tokens");
-  const int suffix_tokens = SuffixTokens(options);
+  const int suffix_tokens = SuffixTokens(options, on_gpu);
   EngineLimits limits{
       .groups = model.table->topology().dp_size,
       .max_model_len = options.max_model_len > 0 ? options.max_model_len : config.max_positions,
@@ -63,16 +63,17 @@ ExchangeOptions ChooseExchange(const EngineOptions& options, const Model& model,
                                int ranks_per_host, bool on_gpu) {
   const Placement& placement = model.table->placement();
   const ExchangeChoice choice = options.expert_exchange;
-  return {
-      .max_rows = std::min<int64_t>(limits.max_num_batched_tokens, int64_t{limits.max_num_seqs} * limits.max_model_len),
-      .hidden = model.config.expert_inputs(),
-      .dtype = on_gpu ? DType::kBF16 : DType::kF32,
-      .routes_per_row = limits.top_k + placement.experts - model.config.moe.experts,
-      .slots_per_rank = placement.slots_per_rank(),
-      .ranks_per_host = ranks_per_host,
-      .peer_memory = on_gpu && !options.disable_custom_all_reduce && choice != ExchangeChoice::kAllGather,
-      .always_travel = choice == ExchangeChoice::kAllToAll,
-      .ordered = options.deterministic};
+  return {.max_rows =
+              std::min<int64_t>(limits.max_num_batched_tokens,
+                                int64_t{limits.max_num_seqs} * std::max(limits.max_model_len, 1 + limits.draft_tokens)),
+          .hidden = model.config.expert_inputs(),
+          .dtype = on_gpu ? DType::kBF16 : DType::kF32,
+          .routes_per_row = limits.top_k + placement.experts - model.config.moe.experts,
+          .slots_per_rank = placement.slots_per_rank(),
+          .ranks_per_host = ranks_per_host,
+          .peer_memory = on_gpu && !options.disable_custom_all_reduce && choice != ExchangeChoice::kAllGather,
+          .always_travel = choice == ExchangeChoice::kAllToAll,
+          .ordered = options.deterministic};
 }
 
 Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+import moiety
 from push_tools import answers
 from rig.adapters import random_adapter
 from rig.drafting import BALANCED, counted, mixed_requests, results_of
@@ -82,6 +83,14 @@ def test_a_push_between_drafted_requests_takes_effect(device):
         engine.push_weights(load_tensors(new).items())
         assert answers(engine, requests) == expected
         assert engine.status().accepted_draft_tokens > 50
+
+
+def test_drafts_are_on_by_default_only_on_a_gpu(device):
+    flags = ["--device", device, "--max-num-seqs", "8", "--num-gpu-blocks-override", "512"]
+    with moiety.launch(tiny_model("qwen3_moe"), args=flags) as engine:
+        [sample] = engine.generate([[1, 2, 3]], logit_bias={7: 100}, max_tokens=200, ignore_eos=True)
+        assert sample.token_ids == [7] * 200
+        assert (engine.status().accepted_draft_tokens > 0) == (device == "cuda")
 
 
 def test_random_tokens_get_no_rows_unless_drafts_are_forced():

@@ -125,4 +125,6 @@ def _arguments(layout, flags, adapters, device):
     defaults = {"--device": device, "--dtype": "float32" if device == "cpu" else "bfloat16", "--max-num-seqs": "32"}
     if "--gpu-memory-utilization" not in arguments:  # Many engines share the machine.
         defaults["--num-gpu-blocks-override"] = "512"
+    if "--speculative-config" not in arguments:  # A GPU's default drafts follow the clock, and so would the rounding.
+        defaults["--num-speculative-tokens"] = "0"
     return ranks, arguments + [word for pair in defaults.items() if pair[0] not in arguments for word in pair]
