@@ -20,27 +20,29 @@ __device__ __noinline__ float FindFloor(ClusterRow row, Distribution kept, Trunc
   return truncation.Floor(search, kept.max);
 }
 
-// Writes the `count` best tokens of the row's values, or with `reload` of its logits, and their log-probabilities under
-// `reported`, whose probabilities add up to `sum`. All threads of the cluster call.
-__device__ __noinline__ void WriteAlternatives(ClusterRow row, bool reload, Distribution reported, float sum, int count,
-                                               int32_t* tokens, float* logprobs) {
-  if (reload) row.Load();
+// Writes the row's `count` best tokens under `drawn.reported`. All threads of the cluster call.
+__device__ __noinline__ void WriteAlternatives(ClusterRow row, DrawnToken drawn, int count, const SampleArgs& args) {
+  if (drawn.reports_logits) row.Load();
   ReportBest(row, BestAfter(row), count, [&](int place, const RankedToken& best) {
-    tokens[place] = best.token;
-    logprobs[place] = best.value >= reported.floor ? reported.Of(best.value) - logf(sum) : -INFINITY;
+    WordRow<int32_t>(args.top_tokens, row.row())[place] = best.token;
+    WordRow<float>(args.top_logprobs, row.row())[place] =
+        best.value >= drawn.reported.floor ? drawn.reported.Of(best.value) - logf(drawn.sum) : -INFINITY;
   });
 }
 
-__global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, RowStorage storage) {
+__global__ void __launch_bounds__(kRowThreads, 2)
+    SampleKernel(const __grid_constant__ SampleArgs args, RowStorage storage) {
   LaunchDependents();
   ClusterRow row(args.logits, storage);
   WaitForInputs();
-  SampleRow request = args.rows[row.row()];
-  if (request.sequence < 0) return;
+  const SampleRow given = args.rows[row.row()];
+  if (given.sequence < 0) return;
   // Every block reads the last token before the survey's barrier, and RecordToken overwrites it only after. The same
-  // holds for `seen` and `counts`.
-  request = WithCompleteSeed(request, args.last_tokens);
-  const Survey survey = SurveyRow(row, args, request);
+  // holds for `seen` and `counts`. From that barrier on the request is read from shared memory, to spare registers.
+  __shared__ __align__(16) char request_bytes[sizeof(SampleRow)];
+  auto& request = *reinterpret_cast<SampleRow*>(request_bytes);
+  if (threadIdx.x == 0) request = WithCompleteSeed(given, args.last_tokens);
+  const Survey survey = SurveyRow(row, args, given);
   if (!isfinite(survey.raw_max) || survey.best.value == -INFINITY) {
     if (row.leads()) RecordToken(args, row.row(), request, kNoToken, NAN);
     return;
@@ -56,8 +58,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) SampleKernel(SampleArgs args, 
   }
   if (request.alternatives() > 0) {
     __syncwarp();
-    WriteAlternatives(row, drawn.reports_logits, drawn.reported, drawn.sum, request.alternatives(),
-                      WordRow<int32_t>(args.top_tokens, row.row()), WordRow<float>(args.top_logprobs, row.row()));
+    WriteAlternatives(row, drawn, request.alternatives(), args);
   }
 }
 

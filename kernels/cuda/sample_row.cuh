@@ -54,7 +54,7 @@ __device__ __forceinline__ Survey LoadRow(ClusterRow& row, const uint32_t* seen,
 
 // LoadRow for a row with biases or count penalties. Every thread goes through all the biases, and applies those of its
 // own tokens. `counts` is null if there is no such penalty.
-inline __device__ __noinline__ Survey LoadAdjustedRow(ClusterRow row, const SampleRow* request, const uint32_t* seen,
+static __device__ __noinline__ Survey LoadAdjustedRow(ClusterRow row, const SampleRow* request, const uint32_t* seen,
                                                       const TokenBias* biases, const int32_t* counts) {
   const SamplingParams params = request->params;
   Survey survey;
