@@ -1,10 +1,11 @@
 #include "runtime/check/check.h"
 
-#include "parallel/topology.h"
+#include "parallel/hosts.h"
 #include "runtime/check/collectives.h"
 #include "runtime/check/links.h"
 #include "runtime/check/push_network.h"
 #include "runtime/check/settings.h"
+#include "runtime/check/token_trial.h"
 #include "runtime/worker/binding.h"
 
 namespace moiety {
@@ -12,13 +13,23 @@ namespace {
 
 Status CheckTensorTraffic(const CheckContext& context, const EngineOptions& options, const Topology& topology,
                           const NcclLog& log) {
-  const CommunicatorOptions how = {options.deterministic, !options.disable_custom_all_reduce};
-  ASSIGN_OR_RETURN(const auto all, MakeCommunicator(context.world, context.backend, 0, how));
+  ASSIGN_OR_RETURN(const int ranks_per_host, RanksPerHost(context.world));
+  // Gives each run of `ranks` consecutive ranks a communicator.
+  const auto connect = [&](int ranks) {
+    const bool peer_memory = !options.disable_custom_all_reduce && ranks_per_host % ranks == 0;
+    return MakeCommunicator(context.world, context.backend, topology.rank / ranks,
+                            {options.deterministic, peer_memory});
+  };
+  ASSIGN_OR_RETURN(const std::shared_ptr<Communicator> all, connect(topology.ranks()));
   RETURN_IF_ERROR(CheckRankPairs(context, *all, log));
   RETURN_IF_ERROR(CheckCollectives(context, *all, "all ranks"));
-  if (topology.tp_size == 1 || topology.dp_size == 1) return OkStatus();
-  ASSIGN_OR_RETURN(const auto group, MakeCommunicator(context.world, context.backend, topology.dp_rank(), how));
-  return CheckCollectives(context, *group, absl::StrCat("TP groups of ", topology.tp_size));
+  std::shared_ptr<Communicator> group = all;
+  if (topology.dp_size > 1) {
+    ASSIGN_OR_RETURN(group, connect(topology.tp_size));
+    if (group->size() > 1)
+      RETURN_IF_ERROR(CheckCollectives(context, *group, absl::StrCat("TP groups of ", group->size())));
+  }
+  return CheckTokenExchange(context, options, topology, ranks_per_host, {&context.backend, all.get(), group.get()});
 }
 
 Status CheckAll(const CheckOptions& check, const EngineOptions& options, World& world, CheckReport& report) {

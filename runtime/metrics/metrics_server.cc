@@ -8,8 +8,8 @@
 
 #include "core/log.h"
 #include "runtime/server/acceptor.h"
-#include "runtime/server/interfaces.h"
 #include "runtime/server/access.h"
+#include "runtime/server/interfaces.h"
 
 namespace moiety {
 namespace {

@@ -23,6 +23,7 @@ def test_a_healthy_job_has_a_row_for_every_link_and_collective(device):
     assert checked.row("Control messages").path == "MPI"
     assert checked.row("Pushes to").path == "TCP to 127.0.0.1 over lo"
     assert checked.row("Links within a host, median of 6").path.startswith(library)
+    assert [row.path for what, row in checked.rows.items() if what.startswith("Token exchange")] == [small] * 2
     for operation in ("All-reduce", "All-gather"):
         for group in ("all ranks", "TP groups of 2"):
             paths = [row.path for what, row in checked.rows.items() if what.startswith(operation) and group in what]
@@ -37,7 +38,7 @@ def test_a_wrong_sum_is_a_fault(device, monkeypatch):
     plant("sum-is-wrong", monkeypatch)
     checked = check(ranks=2, device=device)
     assert checked.status != 0 and checked.row("All-gather").ok
-    assert checked.faults and all(fault.startswith("All-reduce") for fault in checked.faults), checked.output
+    assert checked.faults and checked.faults[0].startswith("All-reduce"), checked.output
 
 
 def test_a_link_that_corrupts_data_is_named(monkeypatch):
@@ -45,6 +46,12 @@ def test_a_link_that_corrupts_data_is_named(monkeypatch):
     checked = check(ranks=3)
     assert checked.status != 0 and not checked.row("Links within a host").ok
     assert "rank 2: wrong data from rank 1, first at byte 1001" in checked.faults[0]
+
+
+def test_tokens_that_come_back_wrong_are_a_fault(monkeypatch):
+    plant("link-loses-data", monkeypatch)
+    checked = check("-dp", 3, ranks=3)
+    assert checked.row("All-reduce").ok and "came back wrong" in checked.faults[-1], checked.output
 
 
 def test_a_slow_link_is_named(monkeypatch):

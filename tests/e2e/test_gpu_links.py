@@ -46,9 +46,9 @@ def test_peer_links_that_lose_writes_give_a_warning_and_right_tokens(monkeypatch
     plant("peer-writes-vanish", monkeypatch)
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     monkeypatch.setenv("NCCL_DEBUG_SUBSYS", "ENV")
-    run = generate(tiny_model("llama"), REQUESTS, "tp2", "--max-num-seqs", 4, device="cuda")
-    assert "a trial write from another GPU gave wrong data" in run.output
-    assert_matches(tiny_model("llama"), REQUESTS, run.results, device="cuda")
+    run = generate(tiny_model("qwen3_moe"), REQUESTS, "ep2-alltoall", "--max-num-seqs", 4, device="cuda")
+    assert run.output.count("a trial write from another GPU gave wrong data") == 2  # For sums, and for tokens.
+    assert_matches(tiny_model("qwen3_moe"), REQUESTS, run.results, device="cuda")
     # NCCL reads this setting when a graph first captures one of its calls.
     assert set(re.findall(r"NCCL_GRAPH_REGISTER set by environment to (\d)", run.output)) == {"0"}
 

@@ -2,7 +2,8 @@ add_executable(moiety_faulty ${PROJECT_SOURCE_DIR}/launch/main/main.cc faults.cc
 target_link_libraries(moiety_faulty PRIVATE moiety_launch MPI::MPI_CXX)
 set(wrapped MPI_Isend MPI_Iallreduce)
 if(MOIETY_HAS_CUDA)
-  list(APPEND wrapped ncclAllReduce ncclCommInitRank ncclCommGetAsyncError cudaIpcOpenMemHandle)
+  list(APPEND wrapped ncclAllReduce ncclCommInitRank ncclCommGetAsyncError cudaIpcOpenMemHandle
+    _ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi)
   target_compile_definitions(moiety_faulty PRIVATE MOIETY_HAS_CUDA)
   target_link_libraries(moiety_faulty PRIVATE NCCL::nccl CUDA::cudart_static)
 endif()

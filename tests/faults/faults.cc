@@ -5,11 +5,14 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <cstring>
 #include <string_view>
 #include <thread>
 
 #ifdef MOIETY_HAS_CUDA
 #include <nccl.h>
+
+#include "kernels/cuda/virtual_memory.h"
 #endif
 
 namespace {
@@ -35,6 +38,7 @@ int __wrap_MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int
                      MPI_Request* request) {
   if (comm != MPI_COMM_WORLD && count >= 1024 && WorldRank() == 1 && to == 2) {
     if (Planted("link-corrupts")) static_cast<char*>(const_cast<void*>(data))[1001] = 77;
+    if (Planted("link-loses-data")) std::memset(const_cast<void*>(data), 0, 1024);
     if (Planted("link-is-slow")) std::this_thread::sleep_for(std::chrono::milliseconds(400));
   }
   return __real_MPI_Isend(data, count, type, to, tag, comm, request);
@@ -82,6 +86,15 @@ decltype(cudaIpcOpenMemHandle) __real_cudaIpcOpenMemHandle;
 cudaError_t __wrap_cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags) {
   if (Planted("peer-writes-vanish") && WorldRank() == 1) return cudaMalloc(memory, 64 << 20);
   return __real_cudaIpcOpenMemHandle(memory, handle, flags);
+}
+
+// The same for VirtualMemory::MapShared(Range, int). The C++ ABI passes `this` as a first argument.
+moiety::Status __real__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory*, moiety::Range,
+                                                                           int);
+moiety::Status __wrap__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory* memory,
+                                                                           moiety::Range piece, int descriptor) {
+  if (Planted("peer-writes-vanish") && WorldRank() == 1) return memory->MapForSharing(piece).status();
+  return __real__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(memory, piece, descriptor);
 }
 
 #endif
