@@ -3,6 +3,7 @@
 
 #include <set>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace moiety {
@@ -30,7 +31,10 @@ struct NcclConnection {
   int to = 0;
   std::string transport;  // Such as "P2P/CUMEM", "SHM/direct", "NET/Socket" or "NET/IB/GDRDMA".
 
-  auto operator<=>(const NcclConnection&) const = default;
+  bool operator==(const NcclConnection&) const = default;
+  bool operator<(const NcclConnection& other) const {
+    return std::tie(from, to, transport) < std::tie(other.from, other.to, other.transport);
+  }
 };
 
 // Those that `log` names, each once.

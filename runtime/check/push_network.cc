@@ -66,7 +66,7 @@ void Answer(int socket, const std::string& password, const std::string& block) {
 }
 
 std::string InterfaceOf(int socket) {
-  const std::string address = LocalAddress(socket).text();
+  std::string address = LocalAddress(socket).text();
   for (const InterfaceAddress& entry : ListInterfaces()) {
     if (entry.address.text() == address) return entry.name;
   }
@@ -95,12 +95,39 @@ StatusOr<UploadTimes> Upload(const PushEndpoint& to, const std::string& password
   return times;
 }
 
-// The name of an IP-over-InfiniBand interface of this host, or "".
-std::string InfiniBandInterface() {
-  for (const InterfaceAddress& entry : ListInterfaces()) {
-    if (entry.name.starts_with("ib")) return entry.name;
+// Collective. Adds a row for each of `endpoints`, with the worst that any sender measured, and returns the senders'
+// interfaces. The other two lists have this rank's results for each endpoint.
+std::set<std::string> AddRows(const CheckContext& context, const std::vector<PushEndpoint>& endpoints,
+                              const std::vector<std::vector<UploadTimes>>& received,
+                              const std::vector<Status>& failures) {
+  World& world = context.world;
+  std::set<std::string> interfaces;
+  for (size_t to = 0; to < endpoints.size(); ++to) {
+    CheckRow row = {"Pushes to " + endpoints[to].machine, "TCP to " + endpoints[to].host};
+    std::set<std::string> used;
+    for (const std::string& theirs : world.AllGather(wire::Encode(received[to]))) {
+      for (const UploadTimes& times : wire::Decode<std::vector<UploadTimes>>(theirs)) {
+        row.seconds = std::max(row.seconds, times.ping_seconds);
+        row.bytes_per_second =
+            used.empty() ? times.bytes_per_second : std::min(row.bytes_per_second, times.bytes_per_second);
+        used.insert(times.interface);
+      }
+    }
+    if (!used.empty()) absl::StrAppend(&row.path, " over ", absl::StrJoin(used, ", "));
+    if (!used.empty() || !world.Agree(failures[to]).ok()) context.report.Add(row, failures[to]);
+    interfaces.merge(used);
   }
-  return "";
+  return interfaces;
+}
+
+void WarnOfUnusedInfiniBand(const std::set<std::string>& used) {
+  const auto is_infiniband = [](const std::string& name) { return name.starts_with("ib"); };
+  const std::vector<InterfaceAddress> interfaces = ListInterfaces();
+  const auto faster = std::ranges::find_if(interfaces, is_infiniband, &InterfaceAddress::name);
+  const auto slower = std::ranges::find_if_not(used, is_infiniband);
+  if (faster == interfaces.end() || slower == used.end()) return;
+  LogWarning("pushes would go over ", *slower, " although there is InfiniBand; pass --interface ", faster->name,
+             " here and to `moiety serve`, or --interface ", *slower, " if trainers can reach only that");
 }
 
 }  // namespace
@@ -152,30 +179,8 @@ void CheckPushNetwork(const CheckContext& context, const std::string& host, bool
                      ". Choose another network with --interface, or mend this one's names, ", "routes or firewall")};
   }
 
-  // Each row has the worst that any sender measured.
-  std::set<std::string> interfaces;
-  for (size_t to = 0; to < endpoints.size(); ++to) {
-    CheckRow row = {"Pushes to " + endpoints[to].machine, "TCP to " + endpoints[to].host};
-    std::set<std::string> used;
-    for (const std::string& theirs : world.AllGather(wire::Encode(received[to]))) {
-      for (const UploadTimes& times : wire::Decode<std::vector<UploadTimes>>(theirs)) {
-        row.seconds = std::max(row.seconds, times.ping_seconds);
-        row.bytes_per_second =
-            used.empty() ? times.bytes_per_second : std::min(row.bytes_per_second, times.bytes_per_second);
-        used.insert(times.interface);
-      }
-    }
-    if (!used.empty()) absl::StrAppend(&row.path, " over ", absl::StrJoin(used, ", "));
-    if (!used.empty() || !world.Agree(failures[to]).ok()) context.report.Add(row, failures[to]);
-    interfaces.merge(used);
-  }
-  const std::string faster = InfiniBandInterface();
-  const auto is_slower = [](const std::string& name) { return !name.starts_with("ib"); };
-  if (const auto slower = std::ranges::find_if(interfaces, is_slower);
-      !chosen && endpoints.size() > 1 && !faster.empty() && slower != interfaces.end()) {
-    LogWarning("pushes would go over ", *slower, " although there is InfiniBand; pass --interface ", faster,
-               " here and to `moiety serve`, or --interface ", *slower, " if trainers can reach only that");
-  }
+  const std::set<std::string> interfaces = AddRows(context, endpoints, received, failures);
+  if (!chosen && endpoints.size() > 1) WarnOfUnusedInfiniBand(interfaces);
 }
 
 }  // namespace moiety

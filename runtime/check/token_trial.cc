@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kDecodeRows = 32;
 constexpr int kTopK = 8;
-constexpr int kSlotsPerRank = 4;
+constexpr int kMostSlotsPerRank = 4;
+constexpr int kMostSlots = 1024;  // As many experts as a model may have.
 constexpr int kExpertWidth = 64;
 // Ranks round their partial sums, to BF16 on a GPU. A route that is lost or doubled moves a token's result by a third
 // of its root mean square.
@@ -19,7 +20,7 @@ constexpr double kTolerance = 0.03;
 class TokenTrials {
  public:
   TokenTrials(const CheckContext& context, const Topology& topology, const ExchangeOptions& options)
-      : context_(context), topology_(topology), options_(options), slots_(kSlotsPerRank * topology.ranks()) {}
+      : context_(context), topology_(topology), options_(options), slots_(options.slots_per_rank * topology.ranks()) {}
 
   Status Allocate() {
     const int64_t rows = options_.max_rows;
@@ -42,7 +43,7 @@ class TokenTrials {
     const auto run = [&] {
       const ExchangeHandle handle = exchange.Dispatch({.most_rows = rows}, tokens);
       const auto own_experts = [this](const ExpertWork& work) {
-        RunExperts(work, {int64_t{topology_.rank} * kSlotsPerRank, kSlotsPerRank});
+        RunExperts(work, {int64_t{topology_.rank} * options_.slots_per_rank, options_.slots_per_rank});
       };
       exchange.Combine(handle, own_experts, {}, got_.Rows(0, rows));
     };
@@ -135,7 +136,7 @@ Status CheckTokenExchange(const CheckContext& context, const EngineOptions& opti
       .hidden = gpu ? 4096 : 512,
       .dtype = context.backend.activation_dtype(),
       .routes_per_row = kTopK,
-      .slots_per_rank = kSlotsPerRank,
+      .slots_per_rank = std::clamp(kMostSlots / topology.ranks(), 1, kMostSlotsPerRank),
       .ranks_per_host = ranks_per_host,
       .peer_memory = gpu && !options.disable_custom_all_reduce && options.expert_exchange != ExchangeChoice::kAllGather,
       .always_travel = true,

@@ -51,7 +51,8 @@ std::vector<InterfaceAddress> ListInterfaces() {
     found.push_back(next);
   }
   freeifaddrs(list);
-  std::ranges::stable_partition(found, [](const InterfaceAddress& entry) { return entry.address.is_v4(); });
+  std::stable_partition(found.begin(), found.end(),
+                        [](const InterfaceAddress& entry) { return entry.address.is_v4(); });
   return found;
 }
 
