@@ -148,7 +148,7 @@ class LeadBalancer final : public Balancer {
 
   Status Tick() {
     const int64_t steps = context_.steps();
-    const bool idle = steps == std::exchange(steps_at_last_tick_, steps);
+    const bool stepped = steps != std::exchange(steps_at_last_tick_, steps);
     if (context_.weights().asleep()) {
       AnswerIf([](const Caller&) { return true; },
                absl::FailedPreconditionError("the weights are asleep; call wake_up before rebalance"));
@@ -166,7 +166,10 @@ class LeadBalancer final : public Balancer {
       ReportStall();
       return OkStatus();
     }
-    if (!idle || Clock::now() >= next_idle_move_) {
+    // A scheduler that drafts also passes turns without a step, while it waits for the last one's tokens.
+    const bool idle = !stepped && (context_.drained() || !context_.stepping());
+    if (!stepped && !idle) return OkStatus();
+    if (stepped || Clock::now() >= next_idle_move_) {
       // An idle engine waits for each part of a move. Otherwise the parts would pile up in the device's queue, ahead of
       // the next request.
       RETURN_IF_ERROR(Move(/*wait=*/idle));
