@@ -249,7 +249,7 @@ void Scheduler::AssignGroups() {
     GroupScheduler& group = GroupWithPrefix(job, least);
     job.group = static_cast<int>(&group - groups_.data());
     group.Add(job);
-    if (drafter_ && !job.request.scores_only()) drafter_->Join(job);
+    if (drafter_) drafter_->Join(job);
   }
 }
 

@@ -22,6 +22,8 @@ SuffixDrafter::SuffixDrafter(const EngineLimits& limits)
 
 void SuffixDrafter::Join(Job& job) {
   const Request& request = job.request;
+  // The first token comes from the prefill and the last is never computed, so two tokens leave no room for a draft.
+  if (request.max_tokens && *request.max_tokens <= 2) return;
   job.sibling_key = absl::HashOf(request.prompt_token_ids, request.adapter, request.cache_salt);
   Siblings& siblings = siblings_[job.sibling_key];
   if (siblings.jobs++ == 0) {
@@ -38,6 +40,7 @@ void SuffixDrafter::Leave(const Job& job) {
 }
 
 void SuffixDrafter::Learn(Sequence& sequence, int count) {
+  if (sequence.job->suffix_text == 0) return;
   const int first = sequence.length() - count;
   for (int i = 0; i < std::min<int64_t>(count, std::ssize(sequence.guesses)); ++i) {
     Record& record = records_[sequence.guesses[i].kind];
