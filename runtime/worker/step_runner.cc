@@ -120,11 +120,13 @@ void StepRunner::Launch(const StepPlan& plan) {
   const GroupPlan& mine = plan.groups[topology_.dp_rank()];
   ExchangeStep peers;
   bool all_decode = true;
+  bool sampling_needs = false;
   int64_t most_sampling = 0;
   int drafts = 0;
   // Without expert parallelism the groups share no collective, so one keeps its graph while another prefills.
   for (const GroupPlan& group : topology_.expert_parallel ? std::span(plan.groups) : std::span(&mine, 1)) {
     all_decode &= IsDecode(group, limits_);
+    sampling_needs |= SamplingNeeds::Of(group).any();
     if (std::ranges::any_of(group.sequences, &SequenceStep::verifies)) drafts = limits_.draft_tokens;
     peers.group_rows.push_back(std::ssize(group.tokens));
     peers.most_rows = std::max(peers.most_rows, std::ssize(group.tokens));
@@ -142,8 +144,7 @@ void StepRunner::Launch(const StepPlan& plan) {
   buffers.shape = ShapeOf(mine, layout);
   if (replay) {
     const auto& by_sampling = std::prev(graphs->second.upper_bound(plan.lora))->second;
-    const auto has_needs = [](const GroupPlan& group) { return SamplingNeeds::Of(group).any(); };
-    (std::ranges::any_of(plan.groups, has_needs) ? by_sampling.back() : by_sampling.front())->Launch();
+    (sampling_needs ? by_sampling.back() : by_sampling.front())->Launch();
     ++graph_steps_;
   } else {
     pass_.Run({std::move(layout), plan.lora, peers, most_sampling, mine.top_logprobs});
