@@ -179,6 +179,16 @@ def test_a_half_written_head_must_be_part_of_the_repair(client):
     assert client.checksums() == sums
 
 
+def test_a_failed_push_after_sleep_leaves_the_head(client):
+    whole, sums = load_tensors(drafting_model(V3)), client.checksums()
+    client.sleep(2)
+    client.wake_up()
+    with pytest.raises(moiety.Error, match="NaN"):
+        client.push_weights(whole | {HEAD + "enorm.weight": whole[HEAD + "enorm.weight"] * float("nan")})
+    client.push_weights({name: tensor for name, tensor in whole.items() if not name.startswith(HEAD)})
+    assert client.checksums() == sums
+
+
 def test_without_drafting_a_partial_push_skips_the_head_but_not_a_layer_too_many(device):
     head = {name: tensor for name, tensor in load_tensors(drafting_model(V3)).items() if name.startswith(HEAD)}
     name = HEAD + "input_layernorm.weight"

@@ -13,7 +13,7 @@ import moiety
 from host_window import pretend_to_have_a_gpu
 from moiety.push import cuda_ipc, plan
 from moiety.v1 import weights_pb2
-from push_tools import BarePush, answers, eventually, read_tensors, stored_checksums
+from push_tools import BarePush, answers, bytes_of, eventually, rank_processes, read_tensors, stored_checksums
 from rig.engine import serve
 from rig.models import tiny_model
 from rig.quantised import load_tensors, quantised_model
@@ -164,6 +164,36 @@ def test_a_failed_push_into_discarded_weights_loses_nothing(tied, device, transp
         first.abort()
         from_gpu(client, old, device)
         assert waiting.result(60)[0].token_ids == expected.token_ids
+
+
+def test_discarded_weights_get_no_second_copy(device):
+    """The CPU's weights and their staged copy are both anonymous memory, and the batches are not."""
+    if device != "cpu":
+        pytest.skip("other tests share the GPU, so its free memory tells nothing")
+
+    def anonymous_bytes():
+        memory = rank.memory_info()
+        return memory.rss - memory.shared
+
+    def growth():
+        before = anonymous_bytes()
+        push = BarePush(client, tensors)
+        for number, tensor in enumerate(push.tensors):
+            data = bytes_of(tensor)
+            push.send(*(push.chunk(number, at, at + (1 << 20), data) for at in range(0, len(data), 1 << 20)))
+        push.call(push.weights.FlushPush, weights_pb2.FlushPushRequest(push_id=push.id))
+        grown = anonymous_bytes() - before
+        push.commit()
+        return grown / tensors[EMBEDDING].nbytes
+
+    folder, rows = tiny_model("olmoe", tie_word_embeddings=True), 300_000
+    tensors = read_tensors(folder) | {EMBEDDING: torch.ones(rows, 96)}
+    with serve(folder, "single", "--load-format", "dummy", "--hf-overrides", f'{{"vocab_size": {rows}}}') as client:
+        [rank] = rank_processes(client)
+        client.sleep(2)
+        client.wake_up(["weights"])
+        assert 0.8 < growth() < 1.3  # The weights themselves, whose pages sleep had given back.
+        assert client.checksums([EMBEDDING]) == stored_checksums({EMBEDDING: tensors[EMBEDDING]}, "cpu")
 
 
 def test_mistakes_in_the_protocol(tied, device):
