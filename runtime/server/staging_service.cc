@@ -1,7 +1,9 @@
 #include "runtime/server/staging_service.h"
 
 #include <grpcpp/server_context.h>
+#include <xxhash.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -33,6 +35,17 @@ Chunk ToChunk(const v1::Chunk& message) {
   return chunk;
 }
 
+// A link between two GPUs can open and still lose data, so a sender may have its test pattern read back.
+Status TryReading(const Handover& handover, uint64_t checksum) {
+  if (checksum == 0) return OkStatus();
+  std::string pattern(std::min<int64_t>(handover.bytes, 4096), 0);
+  const auto view = [&](void* data) { return View::Dense(data, DType::kU8, 1, std::ssize(pattern)); };
+  RETURN_IF_ERROR(handover.device->Transfer(view(handover.data), view(pattern.data())));
+  if (XXH3_64bits(pattern.data(), pattern.size()) == checksum) return OkStatus();
+  return WithReason(absl::FailedPreconditionError("the link to the sender's GPU loses data; use another transport"),
+                    reason::kDeviceMemoryUnreachable);
+}
+
 // One call of Upload: passes each chunk to the inbox of its push.
 class UploadCall {
  public:
@@ -62,7 +75,7 @@ class UploadCall {
     Chunk chunk = ToChunk(message);
     if (message.has_device()) {
       const StatusOr<Handover> handover = OpenDeviceMemory(message.device());
-      if (chunk.extents.empty()) return handover.status();  // The sender only asks whether the handle opens.
+      if (chunk.extents.empty()) return handover.ok() ? TryReading(*handover, chunk.checksum) : handover.status();
       if (!handover.ok()) return inbox->Fail(handover.status());
       chunk.handover = *handover;
     }

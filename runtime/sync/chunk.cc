@@ -167,7 +167,8 @@ Status StoreChunk(const Chunk& chunk, const std::vector<Range>& runs, const Stag
   for (const std::string_view piece : chunk.data) held += std::ssize(piece);
   if (held != expected) return Invalid("a chunk of ", Quoted(tensor), " holds ", held, " bytes instead of ", expected);
   if (chunk.written && !memory.file) {
-    return Invalid("a chunk of ", Quoted(tensor), " says that it is in shared memory, but its batch has none");
+    return Invalid("a chunk of ", Quoted(tensor),
+                   " says that it is in shared memory, but the push is unshared or on_device");
   }
   if (chunk.handover && memory.on_device) return ScatterOnDevice(chunk.handover->data, runs, *memory.on_device);
   if (chunk.handover) return CopyFromDevice(*chunk.handover, runs, memory);

@@ -69,7 +69,7 @@ inline constexpr BackgroundCommand<ForPush<DeclareOrder>, DeclareReply> kDeclare
 inline constexpr BackgroundCommand<ForPush<std::vector<std::string>>, uint8_t> kTryDeviceInbox{"try device inbox"};
 
 // Only each host's first rank answers these four; the others reply with nothing.
-// The handle of a small DeviceInbox, which is empty if there is no room for one.
+// See DeviceInbox::Offer.
 inline constexpr BackgroundCommand<ForPush<>, std::optional<std::string>> kOfferDeviceInbox{"offer device inbox"};
 // Makes room for the tensors just declared. The request has an entry for each host.
 inline constexpr BackgroundCommand<ForPush<std::vector<ReserveOrder>>, std::optional<HostLayout>> kReserveStaging{

@@ -1,6 +1,7 @@
 #include "runtime/sync/device_inbox.h"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 namespace moiety {
@@ -8,6 +9,16 @@ namespace {
 
 constexpr int64_t kScratchBytes = 256 << 20;  // Enough work to keep a GPU busy.
 constexpr int64_t kAlignment = 16;
+constexpr int64_t kPatternBytes = 64 << 10;
+
+View PatternAt(void* data) { return View::Dense(data, DType::kU8, 1, kPatternBytes); }
+
+Status WritePattern(Device& device, const std::string& handle, void* to) {
+  std::mt19937 random(std::hash<std::string>()(handle));
+  std::vector<uint8_t> pattern(kPatternBytes);
+  std::ranges::generate(pattern, random);
+  return device.Transfer(PatternAt(pattern.data()), PatternAt(to));
+}
 
 // Copies to make, of which those that continue each other on both sides, within one allocation, are joined.
 class CopyList {
@@ -86,12 +97,25 @@ std::optional<SharedBuffer> DeviceInbox::Reserve(int64_t bytes) {
   return own_ = *std::move(buffer);
 }
 
+std::string DeviceInbox::Offer() {
+  const std::optional<SharedBuffer> inbox = Reserve(kPatternBytes);
+  return inbox && WritePattern(device_, inbox->handle, inbox->memory.get()).ok() ? inbox->handle : "";
+}
+
 bool DeviceInbox::Prepare(const std::string& handle, int64_t weight_bytes) {
-  if (handle.empty() || !Map(handle).ok()) return false;
-  scratch_bytes_ = std::min(weight_bytes, kScratchBytes);
-  if (scratch_bytes_ > device_.Memory().free_bytes / 2) return false;
+  scratch_bytes_ = std::clamp(weight_bytes, kPatternBytes, kScratchBytes);
+  if (handle.empty() || scratch_bytes_ > device_.Memory().free_bytes / 2) return false;
+  const StatusOr<Buffer> inbox = Map(handle);
+  if (!inbox.ok()) return false;
   scratch_ = device_.Allocate(scratch_bytes_, MemoryTag::kScratch).value_or(nullptr);
-  return scratch_ != nullptr;
+  if (!scratch_ || !WritePattern(device_, handle, scratch_.get()).ok()) return false;
+  const Import trial{.source = inbox->get(),
+                     .source_type = DType::kU8,
+                     .target = PatternAt(scratch_.get()),
+                     .kind = ImportKind::kCodes,
+                     .compare = true};
+  const StatusOr<std::vector<ImportResult>> results = importer_->Run({&trial, 1});
+  return results.ok() && !results->front().differs;
 }
 
 StatusOr<Buffer> DeviceInbox::Map(const std::string& handle) const {

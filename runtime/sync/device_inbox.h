@@ -22,7 +22,10 @@ class DeviceInbox {
   // For a host's first rank: memory for the next batch, which the one before must have left. Null if that would take
   // more than half of the device's free memory.
   std::optional<SharedBuffer> Reserve(int64_t bytes);
-  // Whether this rank can map a handle from Reserve, and has the scratch memory to import `weight_bytes` from it.
+  // For a host's first rank: the handle of a small inbox that holds a test pattern, or "" if there is no room for one.
+  std::string Offer();
+  // Whether this rank reads that pattern back, and has the scratch memory to import `weight_bytes`. A link between two
+  // GPUs can open and still lose data, and these bytes have no checksums.
   bool Prepare(const std::string& handle, int64_t weight_bytes);
   StatusOr<Buffer> Map(const std::string& handle) const;
   // As Importer::Run, after Prepare. Values are checked in scratch memory, and reach their targets by Device::Transfer.

@@ -63,9 +63,10 @@ void RankSync::AddCommands() {
   commands.Add(kOfferDeviceInbox, [this](const auto& order) -> StatusOr<std::optional<std::string>> {
     Push& push = Get(order.id);
     if (!push.host.inbox()) return std::nullopt;
-    return push.device_inbox.Reserve(0).value_or(SharedBuffer{}).handle;
+    return push.device_inbox.Offer();
   });
   commands.Add(kTryDeviceInbox, [this](const auto& order) -> StatusOr<uint8_t> {
+    if (worker_.world().host_rank() != 0 && worker_.options().disable_custom_all_reduce) return 0;
     return Get(order.id).device_inbox.Prepare(order.body[host_], worker_.parameters().bytes());
   });
   commands.Add(kSealBatch, [this](const auto& order) { return Seal(Get(order.id)); });

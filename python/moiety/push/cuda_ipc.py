@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
+import numpy as np
 
 from moiety.errors import Error
 from moiety.push.bundles import device_of
 from moiety.push.chunks import Chunk, Part, cut
-from moiety.push.tensors import wait_for
+from moiety.push.tensors import digest, shared_tensor, wait_for
 from moiety.push.transports import Job, Link
 from moiety.v1 import weights_pb2
 
@@ -26,6 +27,7 @@ MAX_WINDOW_BYTES = 2 << 30
 _MIN_WINDOW_BYTES = 16 << 20
 _CHUNKS_PER_WINDOW = 8  # The engine reads one chunk while the next is copied in.
 _ALIGNMENT = 256
+_PATTERN_BYTES = 4096
 _UNREACHABLE = "DEVICE_MEMORY_UNREACHABLE"
 
 
@@ -121,10 +123,13 @@ def has_room(gpu: int) -> bool:
 
 
 def engine_reaches(link: Link, gpu: int) -> bool:
-    """Asks the engine to open a small window. It cannot if it runs on the CPU, or cannot see this GPU."""
+    """Has the engine read a test pattern. It cannot if it runs on the CPU, or has no sound link to this GPU."""
+    pattern = np.random.default_rng().integers(256, size=_PATTERN_BYTES, dtype=np.uint8)
     try:
-        with contextlib.closing(Window(gpu, 1)) as window:
-            link.call(weights_pb2.Chunk(push_id=link.push_id, device=dict(cuda_ipc_handle=window.handle)))
+        with contextlib.closing(Window(gpu, _PATTERN_BYTES)) as window:
+            window.write(Chunk([Part(0, [], shared_tensor(pattern))]), 0)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle)
+            link.call(weights_pb2.Chunk(push_id=link.push_id, device=place, checksum=digest(pattern)))
         return True
     except Error as error:
         if error.reason != _UNREACHABLE:

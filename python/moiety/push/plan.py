@@ -64,9 +64,7 @@ class Planner:
         entries, _ = self._merge(self._group.attempt(self._describe_all) or [], exhausted=True)
         first, size = 0, 0
         for at, entry in enumerate(entries):
-            if (
-                size >= BATCH_BYTES and not self._is_adapter
-            ):  # An adapter in one batch reuses the engine's memory.
+            if size >= BATCH_BYTES and not self._is_adapter:  # An adapter in one batch reuses the engine's memory.
                 yield Batch(entries[first:at], is_last=False)
                 first, size = at, 0
             size += entry.offer.whole_bytes
