@@ -23,7 +23,8 @@ def deepseek_v3_bytes(ranks, tp, expert_parallel):
     expert = 3 * 2048 * hidden
     fp8 = 61 * attention + (3 * 3 * 18432 * hidden + 58 * expert) / tp
     fp8 += 58 * 256 * expert / (ranks if expert_parallel else tp)
-    plain = 2 * ceil(129280 / tp) * hidden + 58 * 256 * hidden + 61 * (2 * hidden + 1536 + 512) + hidden
+    embedding_and_head = (1 + 12.125 / 16) * ceil(129280 / tp) * hidden
+    plain = embedding_and_head + 58 * 256 * hidden + 61 * (2 * hidden + 1536 + 512) + hidden
     return fp8 * (1 + 4 / 128**2) + 2 * plain + 58 * 256 * 4
 
 
