@@ -24,10 +24,11 @@ class Multiplier {
       ring_.WaitUntilFull();
       Note work = ring_.note();
       work.count = Uniform(work.count);
-      if (work.count == 0) return;
+      if (work.count == 0) break;
       work.first_output += warpgroup_ * (p_.gated ? 32 : 64);
       DoNarrowest<Shape::kRows>(work);
     }
+    if (warpgroup_ == 0) AwaitTurn();  // Leaves no barrier half arrived.
   }
 
  private:
