@@ -21,6 +21,9 @@ CHUNK_BYTES = 8 << 20
 BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
 _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
 _UPLOAD = "/moiety.v1.Staging/Upload"
+_LARGEST_HEAP_BLOCK = 31 << 20
+# Kept from push to push, since fresh memory costs more to fault in than to fill.
+_spare_buffers: collections.deque[list[io.BytesIO]] = collections.deque(maxlen=12)
 
 Job = Callable[[], None]
 
@@ -72,7 +75,7 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
     def messages() -> Iterator[bytes]:
         # gRPC takes only `bytes`. A BytesIO can be filled in place and then gives them without a copy, provided that
         # nobody still holds its last value. gRPC holds one message, so two buffers take turns.
-        buffers = [io.BytesIO(), io.BytesIO()]
+        buffers = _take_buffers()
         for chunk in link.take(queue):
             buffers.reverse()
             if buffers[0].seek(0, io.SEEK_END) != chunk.size:
@@ -80,7 +83,11 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
             checksum = chunk.pack(np.frombuffer(buffers[0].getbuffer(), np.uint8))
             yield chunk.message(link.push_id, checksum=checksum, data_follows=True).SerializeToString()
             yield buffers[0].getvalue()
+        _spare_buffers.append(buffers)
 
+    # gRPC copies each message while it holds the interpreter's lock, so page faults there stall every thread. Once
+    # glibc has seen a block this large freed, it keeps the memory of those copies instead of returning it after each.
+    bytes(_LARGEST_HEAP_BLOCK)
     queue, threads = _share(link, parts)
     return [functools.partial(link.stream, messages(), number) for number in range(threads)]
 
@@ -109,6 +116,13 @@ def is_local(memory: weights_pb2.SharedMemory, path: str = "") -> bool:
         return os.readlink(path).startswith(f"/memfd:{memory.name}") and os.access(path, os.W_OK)
     except OSError:
         return False
+
+
+def _take_buffers() -> list[io.BytesIO]:
+    try:
+        return _spare_buffers.pop()
+    except IndexError:
+        return [io.BytesIO(), io.BytesIO()]
 
 
 def _map(memory: weights_pb2.SharedMemory, offset: int, size: int) -> Bytes:
