@@ -8,6 +8,7 @@
 #include <set>
 #include <vector>
 
+#include "bench/kinds.h"
 #include "kernels/random_weight.h"
 #include "kernels/twelve_bits.h"
 
@@ -225,20 +226,6 @@ std::vector<Layer> MakeLayers(Matrices& matrices, Backend& backend, const Expert
   return layers;
 }
 
-StatusOr<double> MedianSeconds(Device& device, Graph& graph) {
-  std::vector<std::unique_ptr<Event>> marks(kReplays + 1);
-  for (auto& mark : marks) {
-    mark = device.NewEvent();
-    graph.Launch();
-    mark->Record();
-  }
-  RETURN_IF_ERROR(device.Synchronize());
-  std::vector<double> seconds(kReplays);
-  for (int i = 0; i < kReplays; ++i) seconds[i] = marks[i + 1]->SecondsSince(*marks[i]);
-  std::sort(seconds.begin(), seconds.end());
-  return seconds[kReplays / 2];
-}
-
 // The relative error of one row, in the Euclidean norm. Infinite if anything is NaN.
 double Distance(const View& values, const View& reference) {
   double difference = 0;
@@ -302,8 +289,7 @@ StatusOr<double> TimeLayers(Backend& backend, const std::vector<Layer>& layers, 
   };
   work();
   for (const Layer& layer : layers) backend.device().Zero(layer.out);
-  ASSIGN_OR_RETURN(const std::unique_ptr<Graph> graph, backend.device().Capture(work));
-  ASSIGN_OR_RETURN(const double seconds, MedianSeconds(backend.device(), *graph));
+  ASSIGN_OR_RETURN(const double seconds, MedianSeconds(backend.device(), kReplays, work));
   return seconds / static_cast<double>(layers.size());
 }
 
