@@ -166,6 +166,16 @@ def test_a_failed_push_into_discarded_weights_loses_nothing(tied, device, transp
         assert waiting.result(60)[0].token_ids == expected.token_ids
 
 
+def test_a_pool(tied, device):
+    client, old = tied
+    new = {name: -tensor for name, tensor in old.items()}
+    with serve(tiny_model("olmoe", tie_word_embeddings=True), "tp2", device=device) as other:
+        with moiety.Pool([client.address, other.address]) as pool:
+            for tensors in (new, old):
+                from_gpu(pool, tensors, device)
+                assert client.checksums() == other.checksums() == stored_checksums(tensors, device)
+
+
 def test_discarded_weights_get_no_second_copy(device):
     """The CPU's weights and their staged copy are both anonymous memory, and the batches are not."""
     if device != "cpu":
