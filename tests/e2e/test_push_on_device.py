@@ -169,7 +169,7 @@ def test_a_failed_push_into_discarded_weights_loses_nothing(tied, device, transp
 def test_a_pool(tied, device):
     client, old = tied
     new = {name: -tensor for name, tensor in old.items()}
-    with serve(tiny_model("olmoe", tie_word_embeddings=True), "tp2", device=device) as other:
+    with serve(tiny_model("olmoe", tie_word_embeddings=True), "tp2", "--deterministic", device=device) as other:
         with moiety.Pool([client.address, other.address]) as pool:
             for tensors in (new, old):
                 from_gpu(pool, tensors, device)
