@@ -89,7 +89,8 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
     # glibc has seen a block this large freed, it keeps the memory of those copies instead of returning it after each.
     bytes(_LARGEST_HEAP_BLOCK)
     queue, threads = _share(link, parts)
-    return [functools.partial(link.stream, messages(), number) for number in range(threads)]
+    streams = min(threads, -(-link.threads // 2))  # Each takes two threads. More would only wait for that lock.
+    return [functools.partial(link.stream, messages(), number) for number in range(streams)]
 
 
 def through_shared_memory(link: Link, parts: list[Part]) -> list[Job]:
