@@ -57,7 +57,7 @@ class GpuPeerMemory final : public PeerMemory {
 
   Status Wake() override {
     Sleep();
-    const Status status = Map();
+    Status status = Map();
     if (!status.ok()) Sleep();
     return status;
   }

@@ -22,7 +22,7 @@ std::string ReadPattern(ConfigReader& reader) {
     reader.Require(letters.contains(type), list_key, R"(each layer must be "mamba", "attention", "moe" or "mlp")");
     pattern += letters.contains(type) ? letters.at(type) : 'M';
   }
-  const std::string written = reader.Text(pattern_key, pattern);
+  std::string written = reader.Text(pattern_key, pattern);
   reader.Require(pattern.empty() || written == pattern, pattern_key, list_key + " lists other layers");
   reader.Require(!written.empty() && written.find_first_not_of("M*E-") == std::string::npos, pattern_key,
                  "it must have one of M, *, E and - for each layer");

@@ -17,7 +17,7 @@ class Drafter {
   // After the model has run, while its final residual is still in the scratch memory.
   virtual void KeepCarry(const Residual& /*residual*/) const {}
   // After verification: makes the drafts for the next step.
-  virtual void Propose(Step /*step*/, const PassShape& /*shape*/) const {}
+  virtual void Propose(const Step& /*step*/, const PassShape& /*shape*/) const {}
 };
 
 // The drafts, if there are any, come in the step plan, from the scheduler's SuffixDrafter.

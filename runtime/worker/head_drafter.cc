@@ -41,7 +41,8 @@ void HeadDrafter::KeepCarry(const Residual& residual) const {
   pass_.backend().device().Copy(head_.CarryOf(residual), carry_.Rows(0, residual.normed.rows));
 }
 
-void HeadDrafter::Propose(Step step, const PassShape& shape) const {
+void HeadDrafter::Propose(const Step& verified, const PassShape& shape) const {
+  Step step = verified;
   Backend& backend = pass_.backend();
   const InputLayout& layout = shape.layout;
   const int64_t count = layout.sampling;

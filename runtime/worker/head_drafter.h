@@ -14,7 +14,7 @@ class HeadDrafter final : public Drafter {
   void LayOut(const InputLayout& layout) const override;
   void KeepCarry(const Residual& residual) const override;
   // Runs the head over the accepted rows of the model's `step`, and leaves each sampling sequence with new drafts.
-  void Propose(Step step, const PassShape& shape) const override;
+  void Propose(const Step& verified, const PassShape& shape) const override;
 
  private:
   DraftArgs ArgsFor(const InputLayout& layout, DraftPhase phase, int round) const;

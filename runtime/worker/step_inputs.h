@@ -48,7 +48,7 @@ struct GraphSize {
   int drafts = 0;    // The most that a sequence may have.
   int64_t rows = 0;  // 0 stands for no graph.
 
-  auto operator<=>(const GraphSize&) const = default;
+  auto operator<=>(const GraphSize&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 };
 
 // The size of a buffer that holds any step within `limits`.

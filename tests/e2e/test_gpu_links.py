@@ -42,19 +42,22 @@ def test_a_network_error_ends_the_job_and_is_named(monkeypatch, tmp_path):
     assert "rank 1: NCCL: remote process exited or there was a network error" in client.output
 
 
+# NCCL logs a setting when it first reads it. Over sockets it reads this one only if buffers are not registered anyway.
+LOGS_GRAPH_REGISTER = dict(DEBUG="INFO", DEBUG_SUBSYS="ENV", LOCAL_REGISTER="0")
+
+
 def test_peer_links_that_lose_writes_give_a_warning_and_right_tokens(monkeypatch):
     plant("peer-writes-vanish", monkeypatch)
-    monkeypatch.setenv("NCCL_DEBUG", "INFO")
-    monkeypatch.setenv("NCCL_DEBUG_SUBSYS", "ENV")
+    for name, value in LOGS_GRAPH_REGISTER.items():
+        monkeypatch.setenv(f"NCCL_{name}", value)
     run = generate(tiny_model("qwen3_moe"), REQUESTS, "ep2-alltoall", "--max-num-seqs", 4, device="cuda")
     assert run.output.count("a trial write from another GPU gave wrong data") == 2  # For sums, and for tokens.
     assert_matches(tiny_model("qwen3_moe"), REQUESTS, run.results, device="cuda")
-    # NCCL reads this setting when a graph first captures one of its calls.
     assert set(re.findall(r"NCCL_GRAPH_REGISTER set by environment to (\d)", run.output)) == {"0"}
 
 
 def test_the_users_own_nccl_settings_win(monkeypatch):
-    for name, value in dict(DEBUG="INFO", DEBUG_SUBSYS="ENV", GRAPH_REGISTER="1", P2P_DISABLE="1").items():
+    for name, value in dict(LOGS_GRAPH_REGISTER, GRAPH_REGISTER="1", P2P_DISABLE="1").items():
         monkeypatch.setenv(f"NCCL_{name}", value)
     run = generate(tiny_model("llama"), REQUESTS, "tp2", "--max-num-seqs", 4, device="cuda")
     assert set(re.findall(r"NCCL_GRAPH_REGISTER set by environment to (\d)", run.output)) == {"1"}

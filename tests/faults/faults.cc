@@ -30,7 +30,8 @@ int WorldRank() {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's --wrap fixes these names.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,clang-diagnostic-return-type-c-linkage): the
+// linker's --wrap fixes these names.
 extern "C" {
 
 decltype(MPI_Isend) __real_MPI_Isend;
@@ -99,4 +100,4 @@ moiety::Status __wrap__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiet
 
 #endif
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,clang-diagnostic-return-type-c-linkage)

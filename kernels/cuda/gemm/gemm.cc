@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <limits>
 
 #include "kernels/cuda/device.h"
@@ -22,11 +21,7 @@ namespace {
 // Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
 // several tiles.
 constexpr int kMostRowsWithoutBlas = 16;
-int Tune(const char* name, int value) { return std::getenv(name) ? std::atoi(std::getenv(name)) : value; }  // TEMP
 constexpr int kLeastSplitInputs = 512;
-const int kSplitBlocks = Tune("T_SPLIT_BLOCKS", 2);
-const int kPackedHuge = Tune("T_HUGE", 1);
-const bool kBlas = Tune("T_BLAS", 1);
 // A dense 12-bit weight is a model's head, which has enough tiles to fill the GPU.
 constexpr int kMostTwelveBitMatvecRows = 2;
 constexpr int kMostRowsOfFusedRouter = 128;
@@ -87,10 +82,10 @@ void TileDenseProduct(int count, int multiprocessors, bool may_split, Product& p
   int rows = kSmallTileRows;
   if (p.fp8_tokens) {
     rows = kLargeTileRows;
-  } else if (may_split && p.in >= 2 * kLeastSplitInputs && kSplitBlocks > 0) {
+  } else if (may_split && p.in >= 2 * kLeastSplitInputs) {
     // Tiles of few rows would each unpack the weights again, so the inputs are split instead.
     while (rows < std::min(count, kLargeTileRows)) rows *= 2;
-    if (rows < count && tiles(kHugeTileRows) >= multiprocessors * 3 / 4 && kPackedHuge) rows = kHugeTileRows;
+    if (rows < count && tiles(kHugeTileRows) >= multiprocessors * 3 / 4) rows = kHugeTileRows;
   } else {
     // Tiles of few rows each read the weights from L2 again.
     const auto too_many = [&] {
@@ -100,7 +95,7 @@ void TileDenseProduct(int count, int multiprocessors, bool may_split, Product& p
   }
   p.rows = {.count = count, .tile_rows = rows, .max_tiles = static_cast<int>(CeilDiv(count, rows))};
   if (may_split && p.out > 0) {
-    const int64_t room = multiprocessors * (rows <= kMediumTileRows ? kSplitBlocks : std::min(kSplitBlocks, 1));
+    const int64_t room = multiprocessors * (rows <= kMediumTileRows ? 2 : 1);
     p.splits = std::max(1, static_cast<int>(std::min<int64_t>(room / tiles(rows), p.in / kLeastSplitInputs)));
   }
 }
@@ -112,7 +107,7 @@ int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
   if (fp8_tokens) return kLargeTileRows;
   if (each <= kSmallTileRows * (args.down.packed() ? 3 : 2) / 4) return kSmallTileRows;
   if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
-  return each <= kLargeTileRows * 3 / 4 || (args.down.packed() && !kPackedHuge) ? kLargeTileRows : kHugeTileRows;
+  return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
 }
 
 bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
@@ -165,7 +160,7 @@ class CudaGemm final : public Gemm {
       const int most_rows = product.twelve_bits ? kMostTwelveBitMatvecRows : MostMatvecRows(args.weight);
       if (rows <= most_rows && FitsMatvec(args.lora)) return Matvec(context_, product);
       const bool plain = EncodingOf(product) == Encoding::kBf16 && !args.lora;
-      if (kBlas && plain && rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
+      if (plain && rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
     }
     Multiply(product, args.lora.reduce);
   }

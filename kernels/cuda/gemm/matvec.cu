@@ -228,15 +228,12 @@ void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> b
   constexpr int kBuffers = 26 * PlainBuffer::Bytes(1) / Buffer::Bytes(1);
   const int64_t blocks_each = CeilDiv(blocks, context.multiprocessors());
   const int64_t buffers = std::min(std::max<int64_t>(kBuffers / std::max<int64_t>(blocks_each, 1), 8), spans);
-  stream.warps = buffers > kUsualWarps ? kUsualWarps : kUsualWarps / 2;
-  // A multiprocessor's only block needs more warps to hide the time that unpacking takes.
+  // More warps hide the time that unpacking takes, above all in a multiprocessor's only block.
+  stream.warps =
+      buffers > kUsualWarps || (Buffer::kTwelveBits && buffers == kUsualWarps) ? kUsualWarps : kUsualWarps / 2;
   if (!Buffer::kPlain && blocks_each == 1 && buffers >= kMostWarps) stream.warps = kMostWarps;
   stream.depth = std::clamp<int>(buffers / stream.warps, 1, kMostStreamDepth);
   stream.depth = std::min(stream.depth, kMostSharedBytes / (stream.warps * Buffer::Bytes(stream.tokens)));
-  if (const char* t = getenv(name[0] == 'm' ? "T_MV" : name[7] == 'g' ? "T_GU" : "T_DN")) {  // TEMP
-    stream.warps = atoi(t) / 10;
-    stream.depth = atoi(t) % 10;
-  }
   adapters.stream = stream;
   // The shrinking blocks' BF16 buffers take about the same room.
   adapters.stream.depth = std::clamp(stream.SharedBytes<Buffer>() / (stream.warps * PlainBuffer::Bytes(stream.tokens)),

@@ -106,7 +106,6 @@ void LaunchTiled(Context& context, const Product& p) {
       .output_tiles = output_tiles,
       .tile_outputs = tile_outputs,
       .base_stages = base_stages,
-      .variant = getenv("T_V") ? atoi(getenv("T_V")) : 1,
       .splits = splits,
       .split_stages = split_stages,
       .split_sums = splits > 1 ? scratch.Take<float4>(work * Shape::kWeightRows * Shape::kRows / 4) : nullptr,

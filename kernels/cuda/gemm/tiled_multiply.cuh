@@ -19,16 +19,14 @@ class Multiplier {
     // With x_ready only the shrunk vectors may be unfinished, and the loader waits for those before it sends adapter
     // stages.
     if (!p_.x_ready) WaitForInputs();
-    if (warpgroup_ == 1) PassTurn();
     while (true) {
       ring_.WaitUntilFull();
       Note work = ring_.note();
       work.count = Uniform(work.count);
-      if (work.count == 0) break;
+      if (work.count == 0) return;
       work.first_output += warpgroup_ * (p_.gated ? 32 : 64);
       DoNarrowest<Shape::kRows>(work);
     }
-    if (warpgroup_ == 0) AwaitTurn();  // Leaves no barrier half arrived.
   }
 
  private:
@@ -71,23 +69,6 @@ class Multiplier {
           tokens.At(step / 4 * Shape::kTokenBytes + step % 4 * 32));
   }
 
-  // Two warpgroups take turns to start a stage's wgmma. Otherwise both would multiply at the same time, and then both
-  // leave the tensor cores idle while they prepare the next stage.
-  __device__ void AwaitTurn() const {
-    if (Shape::kTakesTurns && tiling_.variant & 1) warpgroup_ == 0 ? AwaitWarpgroup<4>() : AwaitWarpgroup<5>();
-  }
-  __device__ void PassTurn() const {
-    if (Shape::kTakesTurns && tiling_.variant & 1) warpgroup_ == 0 ? SignalWarpgroup<5>() : SignalWarpgroup<4>();
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void FinishTurn(float (&sums)[kCount]) const {
-    CommitWgmma();
-    PassTurn();
-    WaitForWgmma<0>();
-    Pin(sums);
-  }
-
   // Hands the current stage back to the loader, with one arrival from each warp, and moves to the next.
   __device__ void Release() {
     __syncwarp();
@@ -97,12 +78,6 @@ class Multiplier {
 
   template <int kCount>
   __device__ __forceinline__ void MultiplyBase(float (&sums)[kCount], int first, int end) {
-    if constexpr (Shape::kTakesTurns && Shape::kTwelveBits && kCount >= 32) {
-      if (tiling_.variant & 2) {
-        if (first < end) ExpandAhead(sums, first, end);
-        first = end;
-      }
-    }
 #pragma unroll 1
     for (int stage = first; stage < end; ++stage) {
       ring_.WaitUntilFull();
@@ -114,11 +89,10 @@ class Multiplier {
       } else {
         const TileDescriptor weights = Weights();
         const TileDescriptor tokens = Tokens();
-        AwaitTurn();
         BeginWgmma(sums);
 #pragma unroll
         for (int step = 0; step < Shape::kStageInputs / 16; ++step) Multiply(sums, weights, tokens, step);
-        FinishTurn(sums);
+        FinishWgmma(sums);
       }
       Release();
     }
@@ -142,55 +116,12 @@ class Multiplier {
       expander.Expand(tile, weights);
 #pragma unroll
       for (auto& fragment : weights) Pin(fragment);
-      AwaitTurn();
       FenceWgmma();
 #pragma unroll
       for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(tile * Shape::kTokenBytes + step * 32));
       if (tile + 1 < Shape::kDepth) OverlapWgmma();
     }
-    FinishTurn(sums);
-  }
-
-  // All base stages, each expanded while the one before is multiplied.
-  template <int kCount>
-  __device__ __forceinline__ void ExpandAhead(float (&sums)[kCount], int stage, int end) {
-    Fragments even;
-    Fragments odd;
-    ExpandStage(stage, even);
-#pragma unroll 1
-    while (true) {
-      MultiplyAndExpandNext(sums, even, odd, ++stage, end);
-      if (stage == end) break;
-      MultiplyAndExpandNext(sums, odd, even, ++stage, end);
-      if (stage == end) break;
-    }
-  }
-
-  __device__ __forceinline__ void ExpandStage(int stage, Fragments& weights) const {
-    ring_.WaitUntilFull();
-    if (tiling_.token_box == 0) FenceAsyncProxy();
-    Expander<Shape>(ring_, stage, FirstWeightRow(), lane_).Expand(0, weights);
-#pragma unroll
-    for (auto& fragment : weights) Pin(fragment);
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void MultiplyAndExpandNext(float (&sums)[kCount], const Fragments& weights,
-                                                        Fragments& next_weights, int next, int end) {
-    const TileDescriptor tokens = Tokens();
-    Barrier& empty = ring_.empty();
-    AwaitTurn();
-    BeginWgmma(sums);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(step * 32));
-    CommitWgmma();
-    PassTurn();
-    ring_.Advance();
-    if (next < end) ExpandStage(next, next_weights);
-    WaitForWgmma<0>();
-    Pin(sums);
-    __syncwarp();
-    if (lane_ == 0) empty.Arrive();
+    FinishWgmma(sums);
   }
 
   // One stage with FP8 weights and FP8 tokens. A stage is exactly one quantisation group of both, so the codes are
@@ -202,12 +133,11 @@ class Multiplier {
     float group[kCount];
 #pragma unroll
     for (float& sum : group) asm volatile("" : "=f"(sum));  // The first step overwrites them.
-    AwaitTurn();
     BeginWgmma(group);
     WgmmaFp8<false>(group, weights.At(0), tokens.At(0));
 #pragma unroll
     for (int step = 1; step < 4; ++step) WgmmaFp8<true>(group, weights.At(32 * step), tokens.At(32 * step));
-    FinishTurn(group);
+    FinishWgmma(group);
     const float* weight_scales = reinterpret_cast<const float*>(ring_.scales()) + FirstWeightRow() + lane_ / 4;
     const auto* token_scales = reinterpret_cast<const float2*>(ring_.scales() + Shape::kTokenScaleOffset) + lane_ % 4;
     const float row_scales[2] = {weight_scales[0], weight_scales[8]};

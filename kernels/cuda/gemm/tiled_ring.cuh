@@ -73,7 +73,6 @@ struct TileShape {
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
   // Whether the loading warps give some of their registers to the multiplying ones.
   static constexpr bool kLendsRegisters = kRows == kHugeTileRows && !kPlain;
-  static constexpr bool kTakesTurns = kWarpgroups == 2 && kDepth == 1;  // See Multiplier::AwaitTurn.
   static constexpr bool kCanSplit = kRows <= kLargeTileRows;
 };
 
@@ -90,7 +89,6 @@ struct Tiling {
   int output_tiles;
   int tile_outputs;
   int base_stages;  // Base stages that cover all inputs.
-  int variant;      // TEMP
   int splits;
   int split_stages;  // Base stages in one piece of work. The last split may have fewer.
   // With several splits: each piece's sums, and for each tile and multiplying warpgroup a count of the finished splits.
