@@ -178,7 +178,7 @@ struct LaneRates {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = first_token + threadIdx.x % kWarpSize * 2 + i;
-      if (token >= run.first() && token < run.end()) of[i] = run.RatesOf(run.RateInputs(token, head), head);
+      if (token >= run.first() && token < run.end()) of[i] = run.RatesOf(token, head);
     }
   }
 };

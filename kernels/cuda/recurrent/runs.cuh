@@ -91,18 +91,43 @@ struct PagedRun : RecurrentRun {
     if (token < position) return RingRow(source, token) + place.channel;
     return StepRow(token) + place.column;
   }
-
-  // A head's b and a. Mamba-2 has no b, and gets a twice.
-  __device__ ushort2 RateInputs(int token, int head) const {
-    const Bf16* rates = token < position ? RingRow(source, token) + args.shape.channels()
-                                         : static_cast<const Bf16*>(args.rates.data) + RowOf(token) * args.rates.stride;
-    return {__ldcg(rates + args.shape.StrengthColumn(head)), __ldcg(rates + args.shape.StepColumn(head))};
+  __device__ const Bf16* RatesAt(int token) const {
+    if (token < position) return RingRow(source, token) + args.shape.channels();
+    return static_cast<const Bf16*>(args.rates.data) + RowOf(token) * args.rates.stride;
   }
-  __device__ Rates RatesOf(ushort2 inputs, int head) const {
-    const float a = ToFloat(inputs.y) + ValueOf(args.step_bias, head);
+
+  __device__ Rates RatesOf(int token, int head) const {
+    const Bf16* rates = RatesAt(token);
+    const float b = ToFloat(__ldcg(rates + args.shape.StrengthColumn(head)));
+    const float a = ToFloat(__ldcg(rates + args.shape.StepColumn(head))) + ValueOf(args.step_bias, head);
     const float step = __fadd_rn(fmaxf(a, 0), log1pf(__expf(-fabsf(a))));
-    return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step),
-            args.shape.is_delta() ? Sigmoid(ToFloat(inputs.x)) : step};
+    return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step), args.shape.is_delta() ? Sigmoid(b) : step};
+  }
+
+  // A warp copies one of a head's inputs to the ring of page i. The rates go with the value.
+  __device__ void KeepInputs(int i, float* page, int head, Input input) const {
+    const RecurrentShape& shape = args.shape;
+    if (input != Input::kValue && head % shape.group() != 0) return;
+    const InputPlace place = PlaceOf(shape, head, input);
+    const int lane = threadIdx.x % kWarpSize;
+    const Range kept = InputsOf(shape, i);
+    for (int token = kept.begin; token < kept.begin + kept.size; ++token) {
+      const Bf16* from = InputAt(token, place);
+      Bf16* to = RingRow(page, token);
+      const bool keeps_rate = input == Input::kValue && lane < 2;
+      const int column = lane == 0 ? shape.StepColumn(head) : shape.StrengthColumn(head);
+      const Bf16 rate = keeps_rate ? __ldcg(RatesAt(token) + column) : 0;
+      for (int first = lane; first < place.width; first += 4 * kWarpSize) {
+        Bf16 values[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values[j] = __ldcg(from + min(first + j * kWarpSize, place.width - 1));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (first + j * kWarpSize < place.width) to[place.channel + first + j * kWarpSize] = values[j];
+        }
+      }
+      if (keeps_rate) to[shape.channels() + column] = rate;
+    }
   }
 };
 

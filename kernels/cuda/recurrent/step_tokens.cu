@@ -15,7 +15,6 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kResidentBlocks = 2;  // On a multiprocessor.
 constexpr int kTileTokens = kWarps;
 constexpr int kColumnLanes = 8;
-constexpr int kPieceChannels = 2 * kWarpSize;  // What a warp convolves at once.
 
 struct Schedule {
   // With few blocks, each replays its old tokens while the kernel before is still running.
@@ -28,15 +27,15 @@ struct Schedule {
 // Heads of up to kKeys by kValues are padded with zeros.
 template <int kKeys, int kValues>
 struct Shared {
-  static constexpr int kKeyPieces = kKeys / kPieceChannels;
-  static constexpr int kPieces = 2 * kKeyPieces + kValues / kPieceChannels;
-  float convolved[kTileTokens][2 * kKeys + kValues];  // The key and the query before their norm, then the value.
-  float squares[kTileTokens][kPieces];                // Of each piece of those.
+  static constexpr int kWidest = kKeys > kValues ? kKeys : kValues;
+  float4 taps[kInputs][kWidest];
+  float bias[kInputs][kWidest];
+  float convolved[kTileTokens][kInputs][kWidest];
+  float gates[kTileTokens][kValues];  // The norm's weight times silu(z).
   float y[kTileTokens][kValues];
   float decay[kTileTokens];
   float strength[kTileTokens];
-  float skip;
-  float* stores_to[kTileTokens];  // The page that takes the matrix after each token, or null.
+  InputPlace places[kInputs];
 };
 
 // A thread's part of a matrix: of each of kColumns columns, four keys in every 32.
@@ -54,15 +53,11 @@ class Matrix {
     });
   }
 
-  // The key is k_scale * k.
-  __device__ __forceinline__ void Update(bool delta, const float* k, float k_scale, const float* v, float decay,
-                                         float strength) {
+  __device__ __forceinline__ void Update(bool delta, const float* k, const float* v, float decay, float strength) {
     float updates[kColumns] = {};
     if (delta) Multiply(k, updates);
 #pragma unroll
-    for (int c = 0; c < kColumns; ++c) {
-      updates[c] = __fmul_rn(strength * k_scale, fmaf(-decay * k_scale, updates[c], v[ColumnOf(c)]));
-    }
+    for (int c = 0; c < kColumns; ++c) updates[c] = __fmul_rn(strength, fmaf(-decay, updates[c], v[ColumnOf(c)]));
 #pragma unroll
     for (int j = 0; j < kFours; ++j) {
       const float4 key = *reinterpret_cast<const float4*>(k + KeyOf(j));
@@ -75,13 +70,13 @@ class Matrix {
     }
   }
 
-  // y = q_scale * S^T q + skip * v
-  __device__ __forceinline__ void Read(const float* q, float q_scale, float skip, const float* v, float* y) const {
+  // y = S^T q + skip * v
+  __device__ __forceinline__ void Read(const float* q, float skip, const float* v, float* y) const {
     float sums[kColumns] = {};
     Multiply(q, sums);
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
-      if (threadIdx.x % kColumnLanes == 0) y[ColumnOf(c)] = fmaf(skip, v[ColumnOf(c)], __fmul_rn(q_scale, sums[c]));
+      if (threadIdx.x % kColumnLanes == 0) y[ColumnOf(c)] = fmaf(skip, v[ColumnOf(c)], sums[c]);
     }
   }
 
@@ -142,207 +137,142 @@ __device__ __forceinline__ void PrefetchMatrix(const AttentionRows& rows, const 
   PrefetchToL2(run.Matrix(run.source, head), static_cast<int>(args.shape.matrix_size() * sizeof(float)));
 }
 
-// Takes the tile of tokens [first, end).
 template <int kKeys, int kValues>
-class TileStepper {
+class Stepper {
  public:
-  __device__ TileStepper(const PagedRun& run, int first, int end, Shared<kKeys, kValues>& shared)
-      : run_(run), args_(run.args), shape_(run.args.shape), first_(first), end_(end), shared_(shared) {}
+  __device__ Stepper(const PagedRun& run, int head, Shared<kKeys, kValues>& shared)
+      : run_(run), args_(run.args), shape_(run.args.shape), head_(head), shared_(shared) {}
 
-  __device__ __forceinline__ void Run(Matrix<kKeys, kValues>& matrix) {
-#pragma unroll 1
-    for (int job = warp(); job <= kPieces; job += kWarps) job < kPieces ? Convolve(job) : PrepareRates();
-    const int own = first_ + warp();  // The token whose output this warp writes.
-    const bool writes = own >= run_.position && own < end_;
-    Bf16 z[kValues / kWarpSize] = {};
-#pragma unroll
-    for (int i = 0; i < kValues / kWarpSize; ++i) {
-      const int column = min(i * kWarpSize + lane(), shape_.value_dim - 1);
-      if (writes && shape_.is_delta()) z[i] = __ldcg(run_.StepRow(own) + shape_.GateColumn(head()) + column);
+  // A shorter convolution gets zeros as its first taps.
+  __device__ __forceinline__ void LoadWeights() {
+    for (int i = threadIdx.x; i < kInputs * kWidest; i += kThreads) {
+      const int input = i / kWidest;
+      const int c = i % kWidest;
+      const InputPlace place = PlaceOf(shape_, head_, static_cast<Input>(input));
+      const bool inside = c < place.width;
+      const Bf16* end = static_cast<const Bf16*>(args_.conv_weight.data) + (place.channel + c + 1) * shape_.taps;
+      const auto tap = [&](int back) { return inside && back <= shape_.taps ? ToFloat(end[-back]) : 0.0F; };
+      const auto* bias = static_cast<const Bf16*>(args_.conv_bias.data);
+      shared_.taps[input][c] = {tap(4), tap(3), tap(2), tap(1)};
+      shared_.bias[input][c] = inside && bias != nullptr ? ToFloat(bias[place.channel + c]) : 0.0F;
+      if (c == 0) shared_.places[input] = place;
     }
-    __syncthreads();
-    Step(matrix);
-    __syncthreads();
-    if (writes) WriteOutput(own, z);
+  }
+
+  // Each warp takes one job at a time: an input of a token, or its rates and gates. Old tokens need no query.
+  __device__ __forceinline__ void Prepare(int first, int end) {
+    const int tokens = end - first;
+    const int old = min(max(run_.position - first, 0), tokens);
+    const int convolutions = kInputs * tokens - old;
+#pragma unroll 1
+    for (int job = threadIdx.x / kWarpSize; job < convolutions + tokens - old + 1; job += kWarps) {
+      if (job == 0) {
+        PrepareRates(first, tokens);
+      } else if (job <= 2 * tokens) {
+        Convolve(first, (job - 1) / 2, job % 2 == 0 ? Input::kValue : Input::kKey);
+      } else if (job <= convolutions) {
+        Convolve(first, old + job - 1 - 2 * tokens, Input::kQuery);
+      } else if (shape_.is_delta()) {
+        PrepareGates(first, old + job - 1 - convolutions);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Step(int first, int end, float skip, Matrix<kKeys, kValues>& matrix) {
+#pragma unroll 1
+    for (int token = first; token < end; ++token) {
+      const int t = token - first;
+      const float* v = Convolved(t, Input::kValue);
+      float* page = nullptr;
+      if (run_.StoresAfter(token)) page = run_.Page(token / kStatePageSize);
+      matrix.Update(shape_.is_delta(), Convolved(t, Input::kKey), v, shared_.decay[t], shared_.strength[t]);
+      if (token >= run_.position) matrix.Read(Convolved(t, Input::kQuery), skip, v, shared_.y[t]);
+      if (page == nullptr) continue;
+      matrix.Store(shape_, run_.Matrix(page, head_));
+      if (threadIdx.x == 0) *run_.Count(page, head_) = token + 1;
+    }
+  }
+
+  __device__ __forceinline__ void WriteOutputs(int first, int end) const {
+    const int t = threadIdx.x / kWarpSize;
+    if (first + t < run_.position || first + t >= end) return;
+    float sum = 0;
+#pragma unroll
+    for (int c = 0; c < kValues; c += kWarpSize) sum = fmaf(shared_.y[t][c + lane()], shared_.y[t][c + lane()], sum);
+    const float factor = rsqrtf(__fadd_rn(__fdividef(WarpSum(sum), shape_.value_dim), args_.eps));
+    Bf16* out =
+        static_cast<Bf16*>(args_.out.data) + run_.RowOf(first + t) * args_.out.stride + head_ * shape_.value_dim;
+    for (int c = lane(); c < shape_.value_dim; c += kWarpSize) {
+      out[c] = ToBf16(shape_.is_delta() ? shared_.y[t][c] * factor * shared_.gates[t][c] : shared_.y[t][c]);
+    }
   }
 
  private:
-  static constexpr int kKeyPieces = Shared<kKeys, kValues>::kKeyPieces;
-  static constexpr int kPieces = Shared<kKeys, kValues>::kPieces;
-  static constexpr int kWindow = kTileTokens + kMostTaps - 1;
+  static constexpr int kWidest = Shared<kKeys, kValues>::kWidest;
 
-  __device__ static int head() { return blockIdx.x; }
-  __device__ static int warp() { return threadIdx.x / kWarpSize; }
   __device__ static int lane() { return threadIdx.x % kWarpSize; }
-  template <typename T>
-  __device__ static T* OfLane(T* pointer, int from) {
-    return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(pointer), from));
-  }
+  __device__ float* Convolved(int t, Input input) const { return shared_.convolved[t][static_cast<int>(input)]; }
 
-  // A lane takes a token. It also leaves a decode row's rates in the ring.
-  __device__ __forceinline__ void PrepareRates() {
-    const int token = first_ + lane();
-    if (token >= end_) return;
-    const ushort2 inputs = run_.RateInputs(token, head());
-    const bool keeps = run_.decodes && token >= run_.position;
-    const int id = keeps || run_.StoresAfter(token) ? run_.PageId(token / kStatePageSize) : -1;
-    const Rates rates = run_.RatesOf(inputs, head());
+  __device__ __forceinline__ void PrepareRates(int first, int tokens) {
+    if (lane() >= tokens) return;
+    const Rates rates = run_.RatesOf(first + lane(), head_);
     shared_.decay[lane()] = __expf(rates.log_decay);
     shared_.strength[lane()] = rates.strength;
-    if (lane() == 0) shared_.skip = shape_.is_delta() ? 0.0F : ValueOf(args_.skip, head());
-    shared_.stores_to[lane()] = run_.StoresAfter(token) ? run_.PageOfId(id) : nullptr;
-    if (!keeps) return;
-    Bf16* kept = run_.RingRow(run_.PageOfId(id), token) + shape_.channels();
-    kept[shape_.StrengthColumn(head())] = inputs.x;
-    kept[shape_.StepColumn(head())] = inputs.y;
   }
 
-  // A lane takes two channels of the piece through all the tile's tokens, with all its loads in flight together. Lane t
-  // works out the addresses for row t of the window. A decode row's inputs then go to the ring.
-  __device__ __forceinline__ void Convolve(int piece) {
-    const Input input = piece < kKeyPieces ? Input::kKey : piece < 2 * kKeyPieces ? Input::kQuery : Input::kValue;
-    const InputPlace place = PlaceOf(shape_, head(), input);
-    const int c = (piece - min(piece / kKeyPieces, 2) * kKeyPieces) * kPieceChannels + lane();
-    const bool inside[2] = {c < place.width, c + kWarpSize < place.width};
-    const int needed = input == Input::kQuery ? max(first_, run_.position) : first_;  // Old tokens need no query.
-    if (needed >= end_) return;
-    const int token = first_ - (kMostTaps - 1) + lane();
-    const Bf16* own_row = token > needed - kMostTaps && token < end_ ? run_.InputAt(token, place) : nullptr;
-    const bool keeps = run_.decodes && end_ > run_.position && (input == Input::kValue || head() % shape_.group() == 0);
-    int ids[2] = {};
-    if (keeps) ids[0] = run_.PageId(run_.first_page()), ids[1] = run_.PageId(run_.last_page());
-
-    Bf16 x[kWindow][2];
+  __device__ __forceinline__ void PrepareGates(int first, int t) {
+    const Bf16* z =
+        static_cast<const Bf16*>(args_.x.data) + run_.RowOf(first + t) * args_.x.stride + shape_.GateColumn(head_);
 #pragma unroll
-    for (int t = 0; t < kWindow; ++t) {
-      const Bf16* row = OfLane(own_row, t);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) x[t][i] = row != nullptr && inside[i] ? __ldcg(row + c + i * kWarpSize) : 0;
+    for (int c = 0; c < kValues; c += kWarpSize) {
+      const int column = min(c + lane(), shape_.value_dim - 1);
+      shared_.gates[t][c + lane()] = ValueOf(args_.norm, column) * Silu(ToFloat(z[column]));
     }
-    float taps[2][kMostTaps];  // A shorter convolution gets zeros as its first.
-    float bias[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int channel = place.channel + c + i * kWarpSize;
-      const Bf16* after = static_cast<const Bf16*>(args_.conv_weight.data) + (channel + 1) * shape_.taps;
-      const auto* biases = static_cast<const Bf16*>(args_.conv_bias.data);
-#pragma unroll
-      for (int back = 1; back <= kMostTaps; ++back) {
-        taps[i][kMostTaps - back] = ToFloat(inside[i] && back <= shape_.taps ? after[-back] : Bf16{0});
-      }
-      bias[i] = ToFloat(inside[i] && biases != nullptr ? biases[channel] : Bf16{0});
-    }
+  }
 
-    float squares[kTileTokens] = {};
+  __device__ __forceinline__ void Convolve(int first, int t, Input input) {
+    constexpr int kAtOnce = 4;
+    const InputPlace place = shared_.places[static_cast<int>(input)];
+    const Bf16* rows[kMostTaps];
 #pragma unroll
-    for (int t = 0; t < kTileTokens; ++t) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float sum = bias[i];
-#pragma unroll
-        for (int tap = 0; tap < kMostTaps; ++tap) sum = fmaf(taps[i][tap], ToFloat(x[t + tap][i]), sum);
-        const float value = Silu(sum);
-        shared_.convolved[t][piece * kPieceChannels + i * kWarpSize + lane()] = value;
-        squares[t] = fmaf(value, value, squares[t]);
-      }
+    for (int tap = 0; tap < kMostTaps; ++tap) {
+      const int back = kMostTaps - 1 - tap;
+      rows[tap] = back < shape_.taps ? run_.InputAt(first + t - back, place) : nullptr;
     }
-    if (shape_.is_delta() && input != Input::kValue) shared_.squares[lane() / 4][piece] = SumEach(squares);
-
+    float* out = Convolved(t, input);
+    float squares = 0;
 #pragma unroll 1
-    for (int page = run_.first_page(); keeps && page <= run_.last_page(); ++page) {
-      const Range kept = run_.InputsOf(shape_, page);
-      const bool copies = own_row != nullptr && token >= kept.begin && token < kept.begin + kept.size;
-      Bf16* own_copy =
-          copies ? run_.RingRow(run_.PageOfId(page > run_.first_page() ? ids[1] : ids[0]), token) : nullptr;
-      const unsigned rows = __ballot_sync(kAllLanes, copies);
+    for (int begin = lane(); begin < kWidest; begin += kAtOnce * kWarpSize) {
+      Bf16 x[kAtOnce][kMostTaps];
 #pragma unroll
-      for (int t = 0; t < kWindow; ++t) {
-        if ((rows >> t) % 2 == 0) continue;
-        Bf16* row = OfLane(own_copy, t) + place.channel + c;
-        if (inside[0]) row[0] = x[t][0];
-        if (inside[1]) row[kWarpSize] = x[t][1];
+      for (int i = 0; i < kAtOnce * kMostTaps; ++i) {
+        const int c = begin + i % kAtOnce * kWarpSize;
+        const Bf16* row = rows[i / kAtOnce];
+        x[i % kAtOnce][i / kAtOnce] = row != nullptr && c < place.width ? __ldcg(row + c) : 0;
+      }
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int c = begin + j * kWarpSize;
+        const float4 w = shared_.taps[static_cast<int>(input)][c];
+        const float sum =
+            fmaf(w.y, ToFloat(x[j][1]), fmaf(w.x, ToFloat(x[j][0]), shared_.bias[static_cast<int>(input)][c]));
+        const float value = Silu(fmaf(w.w, ToFloat(x[j][3]), fmaf(w.z, ToFloat(x[j][2]), sum)));
+        squares = fmaf(value, value, squares);
+        out[c] = value;
       }
     }
-  }
-
-  // Sums each of eight values over the warp, in the same order. Lane l gets the sum of value l / 4.
-  __device__ __forceinline__ static float SumEach(float (&values)[kTileTokens]) {
+    if (!shape_.is_delta() || input == Input::kValue) return;
+    const float factor = rsqrtf((WarpSum(squares) + kKeyNormEps) * (input == Input::kQuery ? shape_.key_dim : 1));
 #pragma unroll
-    for (int half = kTileTokens / 2; half > 0; half /= 2) {
-      const bool upper = (lane() & 4 * half) != 0;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        const float other = __shfl_xor_sync(kAllLanes, upper ? values[i] : values[half + i], 4 * half);
-        values[i] = (upper ? values[half + i] : values[i]) + other;
-      }
-    }
-    return WarpSum<4>(values[0]);
-  }
-
-  // What normalises token t's key (0) or query (1).
-  __device__ __forceinline__ float ScaleOf(int t, int query) const {
-    float sum = kKeyNormEps;
-#pragma unroll
-    for (int piece = 0; piece < kKeyPieces; ++piece) sum += shared_.squares[t][query * kKeyPieces + piece];
-    return shape_.is_delta() ? rsqrtf(query == 1 ? __fmul_rn(sum, shape_.key_dim) : sum) : 1.0F;
-  }
-
-  __device__ __forceinline__ void Step(Matrix<kKeys, kValues>& matrix) {
-#pragma unroll 1
-    for (int t = 0; t < end_ - first_; ++t) {
-      const float* k = shared_.convolved[t];
-      const float* v = k + 2 * kKeys;
-      matrix.Update(shape_.is_delta(), k, ScaleOf(t, 0), v, shared_.decay[t], shared_.strength[t]);
-      if (first_ + t < run_.position) continue;
-      matrix.Read(k + kKeys, ScaleOf(t, 1), shared_.skip, v, shared_.y[t]);
-      float* page = shared_.stores_to[t];
-      if (page == nullptr) continue;
-      matrix.Store(shape_, run_.Matrix(page, head()));
-      if (threadIdx.x == 0) *run_.Count(page, head()) = first_ + t + 1;
-    }
-  }
-
-  __device__ __forceinline__ void WriteOutput(int token, const Bf16 (&z)[kValues / kWarpSize]) const {
-    float y[kValues / kWarpSize];
-    float weights[kValues / kWarpSize];
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kValues / kWarpSize; ++i) {
-      weights[i] = ValueOf(args_.norm, min(i * kWarpSize + lane(), shape_.value_dim - 1));
-      y[i] = shared_.y[warp()][i * kWarpSize + lane()];
-      sum = fmaf(y[i], y[i], sum);
-    }
-    const float factor = rsqrtf(__fadd_rn(__fdividef(WarpSum(sum), shape_.value_dim), args_.eps));
-    Bf16* out = static_cast<Bf16*>(args_.out.data) + run_.RowOf(token) * args_.out.stride + head() * shape_.value_dim;
-#pragma unroll
-    for (int i = 0; i < kValues / kWarpSize; ++i) {
-      const float value = shape_.is_delta() ? y[i] * factor * weights[i] * Silu(ToFloat(z[i])) : y[i];
-      if (i * kWarpSize + lane() < shape_.value_dim) out[i * kWarpSize + lane()] = ToBf16(value);
-    }
+    for (int c = 0; c < kWidest; c += kWarpSize) out[c + lane()] *= factor;
   }
 
   const PagedRun& run_;
   const RecurrenceArgs& args_;
   const RecurrentShape& shape_;
-  int first_;
-  int end_;
+  int head_;
   Shared<kKeys, kValues>& shared_;
 };
-
-// Asks L2 for a head's weights, with a warp for each input's and one for the norm's.
-__device__ __forceinline__ void PrefetchWeights(const RecurrenceArgs& args, int head) {
-  constexpr int kLine = 128;
-  const int warp = threadIdx.x / kWarpSize;
-  const int at = threadIdx.x % kWarpSize * kLine;
-  if (warp < kInputs) {
-    const InputPlace place = PlaceOf(args.shape, head, static_cast<Input>(warp));
-    const int bytes = args.shape.taps * sizeof(Bf16);
-    if (at < place.width * bytes)
-      PrefetchLine(static_cast<const char*>(args.conv_weight.data) + place.channel * bytes + at);
-  } else if (warp == kInputs && at < args.shape.value_dim * sizeof(float)) {
-    PrefetchLine(static_cast<const char*>(args.norm.data) + at);
-  }
-}
 
 template <int kKeys, int kValues>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -372,15 +302,30 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int count = run.source != nullptr ? ReadIndex(run.Count(run.source, head)) : 0;
   Matrix<kKeys, kValues> matrix;
   matrix.Load(shape, run.source != nullptr ? run.Matrix(run.source, head) : nullptr);
+  const float skip = shape.is_delta() ? 0.0F : ValueOf(args.skip, head);
   prefetch();
-  if (schedule.replays_early) PrefetchWeights(args, head);
+  Stepper<kKeys, kValues> stepper(run, head, shared);
+  stepper.LoadWeights();
   run.StartFrom(shape, count);
+  __syncthreads();
 
 #pragma unroll 1
   for (int first = run.first(), end = 0; first < run.end(); first = end) {
     end = min(first + kTileTokens, schedule.replays_early && first < run.position ? run.position : run.end());
-    if (first <= run.position && run.position < end) WaitForInputs();
-    TileStepper<kKeys, kValues>(run, first, end, shared).Run(matrix);
+    const bool reaches_rows = first <= run.position && run.position < end;
+    if (reaches_rows) WaitForInputs();
+    stepper.Prepare(first, end);
+    if (reaches_rows && run.decodes && warp >= kWarps - kInputs) {
+      for (int i = run.first_page(); i <= run.last_page(); ++i) {
+        float* page = run.position > i * kStatePageSize ? run.source : run.Page(i);
+        run.KeepInputs(i, page, head, static_cast<Input>(kWarps - 1 - warp));
+      }
+    }
+    __syncthreads();
+    stepper.Step(first, end, skip, matrix);
+    __syncthreads();
+    stepper.WriteOutputs(first, end);
+    if (end < run.end()) __syncthreads();
   }
 }
 
