@@ -229,10 +229,12 @@ class AttentionTest : public KernelTest {
     const auto layer = MakeLayer(*this, c, LengthsOf(history));
     SCOPED_TRACE(layer->name());
     Player player(*this, *layer, layout);
+    // A fork may start from pages that its parent's window has left.
+    const bool forks = std::ranges::any_of(history, [](const Step& step) { return !step.forks.empty(); });
     for (size_t i = 0; i < history.size(); ++i) {
       SCOPED_TRACE(absl::StrCat("step ", i, ": ", history[i].decode.size(), " decode rows, then ",
                                 history[i].prefill.size(), " spans"));
-      player.FreePagesBeforeTheWindow();
+      if (!forks) player.FreePagesBeforeTheWindow();
       Batch batch = player.Prepare(history[i]);
       player.Queue(batch);
       player.Expect(batch);
@@ -398,7 +400,7 @@ TEST_P(AttentionTest, SharedPrefixes) {
                                GroupedCase{.heads = 3, .kv_heads = 1, .head_dim = 256, .rope_dim = 64, .gated = true},
                                GroupedCase{.heads = 4, .kv_heads = 2, .head_dim = 128, .fp8_cache = true},
                                GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 500}}) {
-    Check(c, SharedHistory(*this, 60 + Below(20)));
+    Check(c, SharedHistory(*this, 170 + Below(20)));
   }
 }
 

@@ -9,7 +9,9 @@ namespace {
 
 constexpr int kMostRows = 1024;  // Any later rows share nothing.
 constexpr int kFewestPages = 8;
-constexpr int kFewestSavedPages = 1024;  // In the whole step. Fewer would not pay for a pass of their own.
+// Writing and merging a row's partial results takes as long as reading this many shared pages, most of which L2 serves.
+constexpr int kRowCost = 32;
+constexpr int kFewestSavedPages = 2048;  // In the whole step. Fewer would not pay for a pass of their own.
 
 // Hashes of pages 7, 15, 31 and so on, the earliest in the highest bits, and then the row. Equal hashes of different
 // pages only make a worse order.
@@ -57,7 +59,7 @@ struct Order {
 };
 
 // Dynamic programming by one warp. Lane j considers the bundle of j + 1 rows that ends at each place. It saves j reads
-// of each shared page, and costs about two pages for each row's partial results and eight to start.
+// of each shared page.
 __device__ __forceinline__ void ChooseBundles(int count, Order& order) {
   const int lane = threadIdx.x;
   int pages = 0;
@@ -67,7 +69,7 @@ __device__ __forceinline__ void ChooseBundles(int count, Order& order) {
     pages = __shfl_up_sync(kAllLanes, lane == 0 ? order.common[place] : min(pages, order.common[place]), 1);
     saved_before = __shfl_up_sync(kAllLanes, saved_before, 1);
     if (lane == 0) pages = 0, saved_before = saved;
-    const int gain = lane == 0 ? 0 : lane * pages - 2 * (lane + 1) - 8;
+    const int gain = lane == 0 ? 0 : lane * pages - kRowCost * (lane + 1);
     const bool possible = lane == 0 || (lane < kBundleRows && pages >= kFewestPages);
     const int best = __reduce_max_sync(kAllLanes, possible ? (saved_before + gain) * kBundleRows + lane : 0);
     saved = best / kBundleRows;
