@@ -16,12 +16,13 @@ export MOIETY_REQUIRE_GPU=1 # A test that finds no GPU fails, and does not skip.
 
 # Runs the kernel tests under the given tool, if any. They skip if they cannot use the GPU, which here is a failure.
 kernels() {
-  "$@" "$bin/kernels_test" --gtest_brief=1 --gtest_filter='Cuda/*' 2>&1 |
+  "$@" "$bin/kernels_test" --gtest_brief=1 --gtest_filter="Cuda/*-${left_out:-}" 2>&1 |
     awk '{ print } /^\[  SKIPPED \]/ { skipped = 1 } END { exit skipped }'
 }
 
+# One test makes an allocation fail on purpose, which the sanitizer would count as an error.
 sanitizer() {
-  PATH=$PATH:/usr/local/cuda/bin kernels compute-sanitizer --error-exitcode 1
+  left_out='*.RoomThatTheGpuLacks*' PATH=$PATH:/usr/local/cuda/bin kernels compute-sanitizer --error-exitcode 1
 }
 
 e2e() {
