@@ -89,7 +89,9 @@ def main() -> None:
     parser.add_argument("figures", type=Path, help="from `make bench`, with the row decode_b64_of_floor")
     decode = json.loads(parser.parse_args().figures.read_text())["raw"]["decode"]
     run = next(run for run in decode["runs"] if run["batch_size"] == 64)
-    overhead = run["step_seconds"] * (1 - run["of_floor"]) / 48  # What a layer of Qwen3-30B-A3B takes above its floor.
+    # What a layer of Qwen3-30B-A3B takes beyond its reads. The floor counts 16 bits for its experts, which have 12.125.
+    unread = run["distinct_experts"] * 3 * 2048 * 768 * (16 - 12.125) / 8
+    overhead = run["step_seconds"] * (1 - run["of_floor"]) / 48 + unread / decode["copy_bytes_per_second"]
     print(
         "| GPUs | Layout | Collectives a layer | A rank sends other hosts, a layer | Step | In collectives | Tokens/s |"
     )
