@@ -30,8 +30,7 @@ int WorldRank() {
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,clang-diagnostic-return-type-c-linkage): the
-// linker's --wrap fixes these names.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's --wrap fixes these names.
 extern "C" {
 
 decltype(MPI_Isend) __real_MPI_Isend;
@@ -90,6 +89,9 @@ cudaError_t __wrap_cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle
 }
 
 // The same for VirtualMemory::MapShared(Range, int). The C++ ABI passes `this` as a first argument.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wreturn-type-c-linkage"
+#endif
 moiety::Status __real__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory*, moiety::Range,
                                                                            int);
 moiety::Status __wrap__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory* memory,
@@ -100,4 +102,4 @@ moiety::Status __wrap__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiet
 
 #endif
 }
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,clang-diagnostic-return-type-c-linkage)
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
