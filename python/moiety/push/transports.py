@@ -21,7 +21,6 @@ CHUNK_BYTES = 8 << 20
 BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
 _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
 _UPLOAD = "/moiety.v1.Staging/Upload"
-_LARGEST_HEAP_BLOCK = 31 << 20
 # Kept from push to push, since fresh memory costs more to fault in than to fill.
 _spare_buffers: collections.deque[list[io.BytesIO]] = collections.deque(maxlen=12)
 
@@ -85,11 +84,9 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
             yield buffers[0].getvalue()
         _spare_buffers.append(buffers)
 
-    # gRPC copies each message while it holds the interpreter's lock, so page faults there stall every thread. Once
-    # glibc has seen a block this large freed, it keeps the memory of those copies instead of returning it after each.
-    bytes(_LARGEST_HEAP_BLOCK)
     queue, threads = _share(link, parts)
-    streams = min(threads, -(-link.threads // 2))  # Each takes two threads. More would only wait for that lock.
+    # Each stream takes two threads. More would only wait, since gRPC copies a message under the interpreter's lock.
+    streams = min(threads, -(-link.threads // 2))
     return [functools.partial(link.stream, messages(), number) for number in range(streams)]
 
 
