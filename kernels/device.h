@@ -22,7 +22,8 @@ using Buffer = std::shared_ptr<void>;
 struct MemoryInfo {
   int64_t free_bytes = 0;
   int64_t total_bytes = 0;
-  int64_t allocated_bytes = 0;  // By Device::Allocate, asleep or not, and for the scratch memory of GPU kernels.
+  int64_t allocated_bytes = 0;  // Through this Device, asleep or not, and for the scratch memory of GPU kernels.
+  int64_t extension_bytes = 0;  // The part of that which 12-bit matrices take for their outliers; see twelve_bits.h.
 };
 
 // Device memory that another process owns, mapped through CUDA IPC. Only Device::Transfer may read it.
@@ -79,8 +80,8 @@ class Device {
   virtual StatusOr<Buffer> AllocateTwelveBits(int64_t rows, int64_t cols) {
     return Allocate(rows * cols * SizeOf(DType::kBF16), MemoryTag::kWeights);
   }
-  // Values that pack badly take more than 12 bits. This reserves the bytes that these copies will need, on top of those
-  // `promised` to copies that are still to be made, and returns the sum. The copies then cannot lack room. Any thread.
+  // Reserves the extensions (see twelve_bits.h) that these copies into 12-bit matrices will need, so that they cannot
+  // fail. `promised` is the bytes reserved for earlier copies that have not run yet. Returns the new total. Any thread.
   virtual StatusOr<int64_t> MakeRoom(std::span<const PlannedCopy> /*copies*/, int64_t promised) { return promised; }
   // Host memory that queued copies use without waiting (pinned, on a GPU). Any thread.
   virtual StatusOr<Buffer> AllocateHost(int64_t bytes) = 0;

@@ -39,6 +39,7 @@ StatusOr<Json> DescribeRanks(Executor& executor) {
   for (size_t rank = 0; rank < reports.size(); ++rank) {
     const RankReport& report = reports[rank];
     ranks.push_back({{"weight_bytes", report.weight_bytes},
+                     {"extension_bytes", report.extension_bytes},
                      {"kv_cache_bytes", report.kv_cache_bytes},
                      {"graph_steps", report.graph_steps},
                      {"collectives", report.collectives},

@@ -91,8 +91,9 @@ class CudaDevice final : public Gpu {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     context_.Check(cudaMemGetInfo(&free_bytes, &total_bytes), "asking for the free memory");
+    const int64_t extension_bytes = twelve_bits_.extension_bytes();
     return {static_cast<int64_t>(free_bytes), static_cast<int64_t>(total_bytes),
-            allocated_bytes_ + context_.scratch_memory().mapped()};
+            allocated_bytes_ + extension_bytes + context_.scratch_memory().mapped(), extension_bytes};
   }
 
   StatusOr<Buffer> Allocate(int64_t bytes, MemoryTag tag) override {

@@ -235,7 +235,8 @@ class RankWorker final : public Worker {
 
   void AddOwnCommands() {
     commands_.Add(kReportRank, [this](NoRequest) {
-      int64_t allocated = device().Memory().allocated_bytes;
+      const MemoryInfo info = device().Memory();
+      int64_t allocated = info.allocated_bytes;
       for (const auto& [tag, memory] : peer_memories_) allocated += memory->stride();
       return RankReport{parameters().bytes(),
                         caches_->bytes(),
@@ -243,7 +244,8 @@ class RankWorker final : public Worker {
                         traffic_.collectives,
                         traffic_.sent_bytes,
                         traffic_.sent_bytes_between_hosts,
-                        allocated};
+                        allocated,
+                        info.extension_bytes};
     });
     commands_.Add(kSynchronizeDevice, [this](NoRequest) { return Synchronize(device(), world_); });
     commands_.Add(kSpareGpuBytes, [this](NoRequest) { return device().is_gpu() ? SpareBytes() : 0; });

@@ -70,6 +70,6 @@ def test_memory_does_not_grow_when_every_token_goes_to_one_rank(device, show):
     status, output = run_engine("inspect", "--model", model, "--json", *layout, *flags)
     assert status == 0, output
     for rank, inspected in zip(flooded.report["ranks"], json.loads(output)["ranks"], strict=True):
-        taken = rank["allocated_bytes"] - rank["weight_bytes"] - rank["kv_cache_bytes"]
+        taken = rank["allocated_bytes"] - rank["weight_bytes"] - rank["extension_bytes"] - rank["kv_cache_bytes"]
         assert 2 * rows * hidden * 2 < taken <= inspected["step_bytes"]
     show(f"{taken / 2**20:.0f} MiB for steps, of {inspected['step_bytes'] / 2**20:.0f} that `moiety inspect` allows")

@@ -1,7 +1,10 @@
 """BF16 weights in 12 bits give the bits that they give in 16, however they get there and whatever their values."""
 
+import shutil
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from push_tools import answers, read_tensors, stored_checksums
 from rig.engine import generate, random_requests, serve
@@ -80,3 +83,10 @@ def test_they_take_about_three_quarters_of_the_memory():
     tensors = read_tensors(model(0)).items()
     compressible = sum(2 * tensor.numel() for name, tensor in tensors if "experts" in name or "lm_head" in name)
     assert plain - packed == compressible * (16 - 12.125) / 16
+
+
+def test_the_report_counts_the_extensions_of_weights_that_pack_badly(tmp_path):
+    shutil.copy(model(0) / "config.json", tmp_path)
+    save_file(packing_badly(read_tensors(model(0)), 0), tmp_path / "model.safetensors")
+    [rank] = generate(tmp_path, random_requests(1), "single", device="cuda").report["ranks"]
+    assert 0 < rank["extension_bytes"] < rank["allocated_bytes"] - rank["weight_bytes"]

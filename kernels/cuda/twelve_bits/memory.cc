@@ -193,6 +193,7 @@ Status TwelveBitMemory::ReserveExtensions(int64_t count) {
   const View table = View::Dense(chunk_table_.get(), DType::kI64, 1, kMostChunks);
   RETURN_IF_ERROR(transfers_.Copy(View::Dense(chunks.data(), DType::kI64, 1, more), table.Cols(before, more)));
   pool_memory_.push_back(*memory);
+  extension_bytes_ += bytes;
   pool_.capacity += static_cast<int32_t>(more * ExtensionPool::kEachChunk);
   return OkStatus();
 }

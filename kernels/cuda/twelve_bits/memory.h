@@ -5,6 +5,7 @@
 // encoding.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -36,6 +37,8 @@ class TwelveBitMemory {
   cudaError_t QueueCopy(const View& from, const View& to, cudaStream_t stream);
   // Device::MakeRoom.
   StatusOr<int64_t> MakeRoom(std::span<const PlannedCopy> copies, int64_t promised);
+  // The size of the pool of extensions.
+  int64_t extension_bytes() const { return extension_bytes_; }
 
  private:
   struct Matrix {
@@ -74,6 +77,7 @@ class TwelveBitMemory {
   Buffer chunk_table_;
   Buffer queue_counter_;
   std::vector<Buffer> pool_memory_;  // The count of used extensions, then the chunks.
+  std::atomic<int64_t> extension_bytes_ = 0;
 };
 
 }  // namespace moiety::cuda
