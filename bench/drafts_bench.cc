@@ -16,7 +16,7 @@ namespace moiety {
 namespace {
 
 constexpr int kGroupSize = 8;
-constexpr int kSettlingSteps = 2;
+constexpr int kUntimedSteps = 2;
 
 // Means over the timed steps.
 struct StepCost {
@@ -48,7 +48,7 @@ StatusOr<StepCost> TimeSteps(const BenchOptions& bench, int batch_size, const En
     for (const int64_t goal = finished() + count; whole() && finished() < goal;) loop.Advance();
   };
   while (whole() && scheduler.running_samples() < batch_size) loop.Advance();
-  finish_steps(kStepsInFlight + kSettlingSteps);
+  finish_steps(kStepsInFlight + kUntimedSteps);
   const EngineCounters before = counters;
   const auto start = std::chrono::steady_clock::now();
   finish_steps(bench.output_len);

@@ -45,7 +45,7 @@ class Backend {
   virtual void Norm(const NormArgs& args) = 0;
   virtual void MixStreams(const MixStreamsArgs& args) = 0;
   virtual void Linear(const LinearArgs& args) = 0;
-  // out [rows, n] = activation(gate, up), from gate_up [rows, 2n]. If that is [rows, n], it is both gate and up.
+  // out [rows, n] = activation(gate, up), from gate_up [rows, 2n]. An ungated MLP passes [rows, n], for both.
   virtual void SiluMul(View gate_up, const Activation& activation, View out) = 0;
   // Notes in batch.shared_prefixes which decode rows start with the same pages, so that a GPU's Attention can read
   // those once. One call serves all layers of a step.

@@ -17,11 +17,11 @@ namespace moiety {
 
 // A sequence that samples in this step.
 struct DraftSequence {
-  int32_t slot = -1;   // The sequence index. -1 marks padding.
+  int32_t index = -1;  // Its sequence index. -1 marks padding.
   int32_t row = 0;     // Its first row in the step that may be sampled.
   int32_t rows = 1;    // That row, and one for each draft.
   int32_t limit = 0;   // A row at this position or later is padding.
-  int32_t sample = 0;  // The place of `row` among the rows that may be sampled, the "sample rows".
+  int32_t sample = 0;  // The place of `row` among the step's "sample rows": those that may be sampled.
 };
 
 // The device arrays that describe the rows of a forward pass: each row's token, position and sequence index.
@@ -54,7 +54,7 @@ struct DraftArgs {
   int32_t drafts = 0;
   // [sequence indices, drafts + 2], kept between steps: the last sampled token's position, that token, and its drafts.
   int32_t* state = nullptr;
-  uint64_t* seeds = nullptr;       // Indexed and kept like `state`: the seed that has taken in the last sampled token.
+  uint64_t* seeds = nullptr;       // Indexed and kept like `state`: the seed for the token after the last sampled one.
   int32_t* next_tokens = nullptr;  // [rows]: the draft head's input, the token sampled at each row.
   int32_t* last_rows = nullptr;    // Out: the sequence's last sampled row, or -1.
   // What Backend::Sample is to draw from the draft head, into `deeper.tokens`. These use i, the entry's place in
@@ -67,20 +67,20 @@ namespace draft {
 
 MOIETY_HOST_DEVICE inline void SetRow(const DraftRows& rows, int row, const DraftSequence& sequence, int32_t token,
                                       int32_t position) {
-  const bool live = sequence.slot >= 0 && position < sequence.limit;
+  const bool live = sequence.index >= 0 && position < sequence.limit;
   rows.tokens[row] = live ? token : 0;
   rows.positions[row] = live ? position : 0;
-  rows.sequences[row] = live ? sequence.slot : -1;
+  rows.sequences[row] = live ? sequence.index : -1;
 }
 
 // Moves `sample` on to the token after `token`.
-MOIETY_HOST_DEVICE inline void TakeIn(SampleRow& sample, int32_t token) {
+MOIETY_HOST_DEVICE inline void MovePast(SampleRow& sample, int32_t token) {
   sample.params.seed = SeedAfter(sample.params.seed, sample.position, token);
   ++sample.position;
 }
 
 MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, const DraftSequence& sequence) {
-  if (sequence.slot < 0 || args.round >= sequence.rows) return;
+  if (sequence.index < 0 || args.round >= sequence.rows) return;
   SampleRow* sample = args.samples + sequence.sample + args.round;
   if (sample->sequence < 0) return;
   args.counts[sequence.sample] = args.round + 1;
@@ -88,7 +88,7 @@ MOIETY_HOST_DEVICE inline void Accept(const DraftArgs& args, const DraftSequence
   const int next = sequence.row + args.round + 1;
   if (args.round + 1 < sequence.rows && args.step.sequences[next] >= 0 && args.step.tokens[next] == token) {
     sample[1] = *sample;
-    TakeIn(sample[1], token);
+    MovePast(sample[1], token);
   }
   sample->sequence = -1;
 }
@@ -98,20 +98,20 @@ MOIETY_HOST_DEVICE inline void LayOut(const DraftArgs& args, int i, const int32_
   args.last_rows[i] = -1;
   args.draft_samples[i].sequence = -1;
   SetRow(args.deeper, i, {}, 0, 0);
-  if (sequence.slot < 0) return;
+  if (sequence.index < 0) return;
   args.counts[sequence.sample] = 0;
   if (sequence.rows == 1) return;
   for (int j = 0; j < sequence.rows; ++j) SetRow(args.step, sequence.row + j, sequence, state[1 + j], state[0] + j);
   SampleRow& sample = args.samples[sequence.sample];
   sample.sequence = args.step.sequences[sequence.row];
   sample.position = state[0] + 1;
-  sample.params.seed = args.seeds[sequence.slot];
+  sample.params.seed = args.seeds[sequence.index];
 }
 
 // The rows of rejected drafts become padding.
 MOIETY_HOST_DEVICE inline void Advance(const DraftArgs& args, int i, int32_t* state) {
   const DraftSequence sequence = args.sequences[i];
-  const int count = sequence.slot < 0 ? 0 : args.counts[sequence.sample];
+  const int count = sequence.index < 0 ? 0 : args.counts[sequence.sample];
   if (count == 0) return;
   const int32_t* tokens = args.sampled + sequence.sample;
   for (int j = 0; j < count; ++j) args.next_tokens[sequence.row + j] = tokens[j] == kNoToken ? 0 : tokens[j];
@@ -120,10 +120,10 @@ MOIETY_HOST_DEVICE inline void Advance(const DraftArgs& args, int i, int32_t* st
   args.last_rows[i] = sequence.row + count - 1;
   state[0] = last.position;
   state[1] = args.next_tokens[args.last_rows[i]];
-  TakeIn(last, tokens[count - 1]);
-  args.seeds[sequence.slot] = last.params.seed;
-  args.draft_samples[i] = {last.params, i, last.position, 0, sequence.slot};
-  args.deeper.sequences[i] = sequence.slot;
+  MovePast(last, tokens[count - 1]);
+  args.seeds[sequence.index] = last.params.seed;
+  args.draft_samples[i] = {last.params, i, last.position, 0, sequence.index};
+  args.deeper.sequences[i] = sequence.index;
 }
 
 MOIETY_HOST_DEVICE inline void Propose(const DraftArgs& args, int i, int32_t* state) {
@@ -131,7 +131,7 @@ MOIETY_HOST_DEVICE inline void Propose(const DraftArgs& args, int i, int32_t* st
   const int32_t token = args.deeper.tokens[i] == kNoToken ? 0 : args.deeper.tokens[i];
   state[2 + args.round] = token;
   SetRow(args.deeper, i, args.sequences[i], token, state[0] + args.round);
-  TakeIn(args.draft_samples[i], token);
+  MovePast(args.draft_samples[i], token);
 }
 
 }  // namespace draft
@@ -139,8 +139,8 @@ MOIETY_HOST_DEVICE inline void Propose(const DraftArgs& args, int i, int32_t* st
 // Backend::Draft for entry i of `sequences`. Entries share no data, so they can run in parallel.
 MOIETY_HOST_DEVICE inline void DraftOne(const DraftArgs& args, int i) {
   if (args.phase == DraftPhase::kAccept) return draft::Accept(args, args.sequences[i]);
-  const int slot = args.sequences[i].slot;
-  int32_t* state = args.state + (slot < 0 ? 0 : slot) * (args.drafts + 2);
+  const int index = args.sequences[i].index;
+  int32_t* state = args.state + (index < 0 ? 0 : index) * (args.drafts + 2);
   if (args.phase == DraftPhase::kLayOut) draft::LayOut(args, i, state);
   if (args.phase == DraftPhase::kAdvance) draft::Advance(args, i, state);
   if (args.phase == DraftPhase::kPropose) draft::Propose(args, i, state);

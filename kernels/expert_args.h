@@ -76,7 +76,7 @@ struct ExpertsArgs {
   Routes routes;
   int first_slot = 0;
   int total_slots = 0;  // Expert slots on all ranks. Only used to estimate how many routes stay here.
-  Weight gate_up;       // Each [2 * width, hidden]: gate rows, then up rows. Or [width, hidden], which serve as both.
+  Weight gate_up;       // Each [2 * width, hidden]: gate rows, then up rows. Ungated: [width, hidden], used as both.
   Weight down;          // Each [hidden, width].
   View gate_up_bias;    // [gate_up.count, 2 * width]. Optional.
   // [gate_up.count, hidden]. Optional. Where ranks shard the width and sum their outputs, only one passes it.

@@ -45,8 +45,8 @@ MOIETY_HOST_DEVICE inline float GumbelNoise(uint64_t key, int32_t token) {
   return -logf(-log1pf(-uniform));
 }
 
-// Uniform in [-1, 1), but for one value in 4,096, which is tiny. Trained weights have almost as many such outliers, and
-// 12-bit storage pays for them.
+// Uniform in [-1, 1), except that one value in 4,096 is tiny. Trained weights have almost as many such outliers, which
+// take extra room and time in 12-bit storage.
 MOIETY_HOST_DEVICE inline float UniformNoise(uint64_t key, uint64_t index) {
   const uint64_t bits = RandomBits(key, index);
   return (static_cast<float>(bits >> 40) * 0x1p-23F - 1.0F) * (bits % 4096 == 0 ? 0x1p-18F : 1.0F);

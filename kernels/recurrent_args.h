@@ -17,9 +17,9 @@
 // each page that they fall in. So a page is updated in place until it is full, and from then on it is a snapshot, which
 // any number of sequences may start from. A position cannot be computed twice on one page, unless it held a draft.
 //
-// A page's matrices may lag. Decode rows leave their inputs in the page, and whoever starts from it first replays those
-// before p that the matrices lack. So most steps only read the matrices. They never take in a draft that may yet be
-// rejected while the page is still needed, so drafts need no call to roll them back.
+// A page's matrices may be a few tokens out of date. Decode rows store their inputs in the page, and a later step first
+// replays the inputs before p that the matrices do not include. So most steps only read the matrices. Stored matrices
+// never include a draft that may yet be rejected while the page is still needed, so nothing has to be rolled back.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@
 namespace moiety {
 
 inline constexpr int kStatePageSize = 64;  // Tokens.
-// Decode rows store the matrices once these lack this many tokens before the first row.
+// Decode rows store the matrices again once they are this many tokens out of date.
 inline constexpr int kStateLag = 7;
 inline constexpr float kKeyNormEps = 1e-6F;
 
@@ -90,7 +90,7 @@ struct RecurrentShape {
     return StrengthColumn(head) + (by_key_head ? group() : rates_width() - value_heads);
   }
 
-  // A page holds the F32 matrices, then for each value head an I32 count of the tokens that its matrix has taken in,
+  // A page holds the F32 matrices, then for each value head an I32 count of the tokens that its matrix includes,
   // and then a ring of inputs in the activation type. A token's channels and rates are in row position mod ring_rows().
   // The ring is long enough that a step's decode rows overwrite nothing that they read.
   constexpr int ring_rows() const { return taps + kStateLag + 2 * drafts; }

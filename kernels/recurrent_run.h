@@ -25,13 +25,13 @@ struct RecurrentRun {
 
   constexpr int first() const { return position - replayed; }
 
-  // Takes in the source page's count. Any count gives valid tokens, since warm-up steps run on pages that hold
-  // anything.
+  // `count` is how many tokens the source page's matrices include. It is clamped, since warm-up steps run on pages that
+  // were never written.
   constexpr void StartFrom(const RecurrentShape& shape, int count) {
     replayed = position - std::clamp(count, std::max(position - kStateLag - shape.drafts, 0), position);
   }
 
-  // How many tokens the matrices of page i have taken in after the run.
+  // How many tokens the matrices of page i include after the run.
   constexpr int CountOf(int i) const {
     if (!decodes) return std::min(end(), (i + 1) * kStatePageSize);
     if (position <= i * kStatePageSize) return i * kStatePageSize + 1;

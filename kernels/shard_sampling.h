@@ -60,7 +60,7 @@ struct ShardArgs {
     if (phase == ShardPhase::kSurvey) return truncation.any();
     return phase == ShardPhase::kSummarise || (truncation.passes() > 0 && pass <= truncation.passes());
   }
-  // Whether `histograms` holds a pass of the row's search that it has yet to take in.
+  // Whether `histograms` holds a pass of the row's search that has not been evaluated yet.
   MOIETY_HOST_DEVICE bool HasHistogram(const Truncation& truncation) const {
     return pass > 0 && pass <= truncation.passes();
   }

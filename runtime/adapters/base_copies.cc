@@ -9,7 +9,7 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kBlockBytes = 4 << 20;
+constexpr int64_t kBytesAtOnce = 4 << 20;
 
 StatusOr<bool> Differs(const BaseCopy& copy, const ParameterTable& table, Device& device) {
   const std::vector<HostTensor> renamed = {{copy.parameter, copy.tensor->dtype, copy.tensor->shape, copy.tensor->data}};
@@ -17,7 +17,7 @@ StatusOr<bool> Differs(const BaseCopy& copy, const ParameterTable& table, Device
   for (const Cut& cut : cuts) {
     const View live = cut.region.live;
     const int64_t row_bytes = live.cols * SizeOf(live.dtype);
-    const int64_t step = std::clamp<int64_t>(kBlockBytes / row_bytes, 1, live.rows);
+    const int64_t step = std::clamp<int64_t>(kBytesAtOnce / row_bytes, 1, live.rows);
     std::vector<std::byte> theirs(step * row_bytes);
     std::vector<std::byte> ours(step * row_bytes);
     for (int64_t row = 0; row < live.rows; row += step) {

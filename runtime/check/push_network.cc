@@ -23,7 +23,7 @@
 namespace moiety {
 namespace {
 
-constexpr int kPings = 10;
+constexpr int kRoundTrips = 10;
 constexpr int64_t kBlockBytes = 256 << 10;
 constexpr double kMostSecondsOfStream = 0.25;
 constexpr double kSecondsForAllStreams = 3;
@@ -56,7 +56,7 @@ std::string Receive(int socket, int64_t bytes) {
 
 // The receiving side. It echoes the job's `password` for each ping, and again if every block that follows is `block`.
 void Answer(int socket, const std::string& password, const std::string& block) {
-  for (int i = 0; i < kPings; ++i) {
+  for (int i = 0; i < kRoundTrips; ++i) {
     if (Receive(socket, std::ssize(password)) != password || !SendAll(socket, password).ok()) return;
   }
   std::string received;
@@ -78,7 +78,7 @@ StatusOr<UploadTimes> Upload(const PushEndpoint& to, const std::string& password
   ASSIGN_OR_RETURN(const int socket, Dial(to.host, to.port, patience));
   const absl::Cleanup closer = [socket] { close(socket); };
   UploadTimes times = {.ping_seconds = HUGE_VAL, .interface = InterfaceOf(socket)};
-  for (int i = 0; i < kPings; ++i) {
+  for (int i = 0; i < kRoundTrips; ++i) {
     const Stopwatch ping;
     RETURN_IF_ERROR(SendAll(socket, password));
     if (Receive(socket, std::ssize(password)) != password) return absl::UnavailableError("it did not answer");

@@ -82,7 +82,7 @@ struct Job {
   bool started = false;                  // One of its samples has been admitted.
   int steps_without_slot = 0;            // How long it has waited for an adapter slot.
   std::shared_ptr<PromptScores> scores;  // The prompt's scores on the current weights, for samples yet to start.
-  // With suffix drafts: a hash that it shares with its siblings, and their text in the SuffixTable, once it has joined.
+  // With suffix drafts: a hash that it shares with its siblings, and the id of their entries in the SuffixTable.
   uint64_t sibling_key = 0;
   uint64_t suffix_text = 0;
 

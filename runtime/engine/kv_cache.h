@@ -61,8 +61,8 @@ class KvCache {
  private:
   struct Prefix {
     int length = 0;  // The tokens that every pool can serve.
-    int divergence =
-        0;  // The tokens that match a cached sequence; more than `length` if a window or a state is missing.
+    // The tokens that match a cached sequence; more than `length` if a window or a state is missing.
+    int divergence = 0;
     bool more_promised = false;
   };
 

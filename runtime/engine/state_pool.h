@@ -10,7 +10,7 @@
 
 namespace moiety {
 
-// A sequence reserves at admission all the pages that it can come to hold, so it is never preempted for want of one.
+// A sequence reserves at admission all the pages that it can come to hold, so it is never preempted for lack of one.
 // Pages that are reserved but not held go on serving the prefix cache.
 //
 // A prefill keeps snapshots only where later requests are likely to start: where its prompt diverges from a cached one,

@@ -129,7 +129,7 @@ struct Mamba2Config {
   bool operator==(const Mamba2Config&) const = default;
 };
 
-// In place of either half of a layer that has only the other.
+// Stands for the missing part of a layer that has only attention, or only a feed-forward part.
 struct NoSublayer {
   bool operator==(const NoSublayer&) const = default;
 };
@@ -332,7 +332,7 @@ struct ModelConfig {
   bool operator==(const ModelConfig&) const = default;
 };
 
-// No family mixes it with latent or compressed attention.
+// Whether any layer has grouped-query attention. No family mixes that with latent or compressed attention.
 inline bool HasGroupedAttention(const ModelConfig& config) {
   for (const LayerConfig& layer : config.layers) {
     if (std::holds_alternative<GqaConfig>(layer.attention)) return true;

@@ -47,7 +47,7 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   int num_speculative_tokens = 0;               // Drafts from the model's head.
   std::optional<int> suffix_tokens;             // The most drafts without a head; 0 is none.
-  std::optional<double> min_draft_probability;  // Default: whatever pays.
+  std::optional<double> min_draft_probability;  // Default: chosen from the measured cost of a draft.
 
   bool serving = false;  // Adapters and weights may arrive later.
   std::vector<NamedAdapter> lora_modules;

@@ -12,7 +12,7 @@
 namespace moiety {
 namespace {
 
-constexpr int64_t kBlockBytes = 4 << 20;
+constexpr int64_t kBytesAtOnce = 4 << 20;
 constexpr uint64_t kGoldenGamma = 0x9e3779b97f4a7c15;
 
 // The output function of SplitMix64. python/moiety/push/checksum.py has the same.
@@ -50,7 +50,7 @@ uint64_t Checksum(View values, const Indexing& indexing) {
 std::vector<Range> RowBlocks(View matrix) {
   std::vector<Range> blocks;
   if (matrix.elements() == 0) return blocks;
-  const int64_t rows = std::max<int64_t>(1, kBlockBytes / matrix.Rows(0, 1).bytes());
+  const int64_t rows = std::max<int64_t>(1, kBytesAtOnce / matrix.Rows(0, 1).bytes());
   for (int64_t row = 0; row < matrix.rows; row += rows) blocks.push_back({row, std::min(rows, matrix.rows - row)});
   return blocks;
 }

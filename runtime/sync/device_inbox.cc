@@ -8,7 +8,7 @@ namespace moiety {
 namespace {
 
 constexpr int64_t kScratchBytes = 256 << 20;  // Enough work to keep a GPU busy.
-constexpr int64_t kAlignment = 16;
+constexpr int64_t kScratchAlignment = 16;
 constexpr int64_t kPatternBytes = 64 << 10;
 
 View PatternAt(void* data) { return View::Dense(data, DType::kU8, 1, kPatternBytes); }
@@ -73,7 +73,7 @@ std::vector<Round> PlanRounds(std::span<const Import> imports, char* scratch, in
       part.compare ? round.before.Add(place, part.target, part.allocation)
                    : round.after.Add(part.target, place, part.allocation);
       round.origins.push_back(i);
-      round.bytes += RoundUp(place.bytes(), kAlignment);
+      round.bytes += RoundUp(place.bytes(), kScratchAlignment);
       row += place.rows;
     }
   }

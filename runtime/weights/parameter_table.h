@@ -26,7 +26,7 @@ struct Storage {
   Weight weight;  // Its data is null until the table is allocated.
   int moe_layer = -1;
   int first_slot = 0;  // Its first expert slot on this rank, which is 0 except for a pool of shared experts.
-  // Whether BF16 values may be stored in 12 bits. That pays for experts and the head, whose products are long reads.
+  // Whether BF16 values may be stored in 12 bits. That speeds up experts and the head, which are bound by memory.
   bool compressible = false;
 };
 

@@ -42,7 +42,7 @@ std::string Describe(const ExpertsCase& c) {
                       Describe(c.packing));
 }
 
-struct Batch {
+struct RoutedBatch {
   std::vector<int32_t> sources;  // Rows of the problem's distinct inputs; -1 is poison.
   Tensor x;
   Tensor slots;
@@ -68,7 +68,7 @@ class ExpertsProblem {
         down_adapters_(rig, c.down, {c.width, {c.hidden}, c.experts}) {}
 
   // Some routes are -1, some repeat, and low slots are popular. With `one_expert`, every route names the same slot.
-  Batch RandomBatch(int rows, bool one_expert = false) {
+  RoutedBatch RandomBatch(int rows, bool one_expert = false) {
     std::vector<int32_t> sources(rows, -1);
     std::vector<int32_t> slots;
     for (int r = 0; r < rows; ++r) {
@@ -87,7 +87,7 @@ class ExpertsProblem {
                              : rig_.Poisoned(rig_.activations(), rows * results_per_row(), case_.hidden, case_.layout)};
   }
 
-  void Queue(const Batch& batch, int peer = 0, Reducer* reducer = nullptr) {
+  void Queue(const RoutedBatch& batch, int peer = 0, Reducer* reducer = nullptr) {
     rig_.backend().Experts({.x = batch.x.view(),
                             .routes = {batch.slots.view(), batch.weights.view()},
                             .first_slot = case_.first_slot,
@@ -105,7 +105,7 @@ class ExpertsProblem {
                             .each_route = case_.each_route});
   }
 
-  void Expect(Batch& batch) {
+  void Expect(RoutedBatch& batch) {
     const bool adapted = gate_up_adapters_.slots() + down_adapters_.slots() > 0;
     const bool fp8 = case_.packing.format == WeightFormat::kFp8;
     const bool rounded = fp8 && rig_.options().QuantisesActivations(batch.out.rows());
@@ -147,7 +147,7 @@ class ExpertsProblem {
     return y;
   }
 
-  Row Reference(const Batch& batch, int64_t out_row, bool rounded) {
+  Row Reference(const RoutedBatch& batch, int64_t out_row, bool rounded) {
     const int64_t r = out_row / results_per_row();
     Row sum = case_.accumulate ? distinct_.row(0) : Row(case_.hidden);
     bool routed = false;
@@ -175,7 +175,7 @@ class ExpertsProblem {
 };
 
 // Positive, as a router's are. Opposite weights on a repeated slot would leave only rounding errors to compare.
-void MakeWeightsPositive(Batch& batch) {
+void MakeWeightsPositive(RoutedBatch& batch) {
   for (int64_t r = 0; r < batch.weights.rows(); ++r) {
     for (int64_t j = 0; j < batch.weights.cols(); ++j) batch.weights.Set(r, j, 0.1 + std::abs(batch.weights.at(r, j)));
   }
@@ -195,7 +195,7 @@ class ExpertsTest : public KernelTest {
     Run(problem, problem.RandomBatch(40, true), c.gate_up.sharded || c.down.sharded);
   }
 
-  void Run(ExpertsProblem& problem, Batch batch, bool sharded) {
+  void Run(ExpertsProblem& problem, RoutedBatch batch, bool sharded) {
     MakeWeightsPositive(batch);
     if (sharded) {
       PeerReducer reducer(device());
@@ -368,14 +368,14 @@ TEST_P(ExpertsTest, GraphFollowsNewRoutes) {
   const AdapterSpec spec = {.ranks = {16, 8}};
   ExpertsProblem problem(*this, {.hidden = 256, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec});
   for (const int rows : {1, 8, 64}) {
-    Batch batch = problem.RandomBatch(rows);
+    RoutedBatch batch = problem.RandomBatch(rows);
     MakeWeightsPositive(batch);
     problem.Queue(batch);
     const auto graph = Require(device().Capture([&] { problem.Queue(batch); }));
     for (const bool one_expert : {true, false}) {
-      const Batch next = problem.RandomBatch(rows, one_expert);
+      const RoutedBatch next = problem.RandomBatch(rows, one_expert);
       batch.sources = next.sources;
-      for (Tensor Batch::*input : {&Batch::x, &Batch::slots, &Batch::adapters}) {
+      for (Tensor RoutedBatch::*input : {&RoutedBatch::x, &RoutedBatch::slots, &RoutedBatch::adapters}) {
         for (int r = 0; r < rows; ++r) (batch.*input).CopyRow(r, next.*input, r);
         (batch.*input).Upload();
       }
@@ -397,7 +397,7 @@ TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec}}) {
     SCOPED_TRACE(Describe(c));
     ExpertsProblem problem(*this, c);
-    Batch whole = problem.RandomBatch(300);
+    RoutedBatch whole = problem.RandomBatch(300);
     MakeWeightsPositive(whole);
     problem.Queue(whole);
     problem.Expect(whole);
@@ -413,11 +413,11 @@ TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
     for (const int rows : {1, 2, 8, 9, 33, 130}) {
       std::vector<int32_t> picked = Shuffled(300);
       picked.resize(rows);
-      Batch batch = {.x = Select(whole.x, picked),
-                     .slots = Select(whole.slots, picked),
-                     .weights = Select(whole.weights, picked),
-                     .adapters = Select(whole.adapters, picked),
-                     .out = Poisoned(activations(), rows, c.hidden)};
+      RoutedBatch batch = {.x = Select(whole.x, picked),
+                           .slots = Select(whole.slots, picked),
+                           .weights = Select(whole.weights, picked),
+                           .adapters = Select(whole.adapters, picked),
+                           .out = Poisoned(activations(), rows, c.hidden)};
       problem.Queue(batch);
       ExpectSameBits("out", batch.out, whole.out, picked);
     }

@@ -7,7 +7,7 @@
 namespace moiety::testing {
 namespace {
 
-constexpr float kEps = 1e-3F;
+constexpr float kNormEps = 1e-3F;
 
 double Logistic(double x) { return 1 / (1 + std::exp(-x)); }
 double Squares(const double* x, int count) { return std::inner_product(x, x + count, x, 0.0); }
@@ -37,7 +37,7 @@ RecurrenceArgs RecurrentLayer::Args(View inputs, View states, View page_table, V
           .step_bias = step_bias_.view(),
           .skip = skip_.view(),
           .norm = norm_.view(),
-          .eps = kEps,
+          .eps = kNormEps,
           .states = states,
           .page_table = page_table,
           .out = out};
@@ -94,7 +94,7 @@ Row RecurrentLayer::GatedNorm(Row y, const Row& z) const {
   const int width = delta ? shape_.value_dim : shape_.value_width() / shape_.key_heads;
   for (size_t c = 0; !delta && c < y.size(); ++c) y[c] *= z[c] * Logistic(z[c]);
   for (int first = 0; first < std::ssize(y); first += width) {
-    const double rms = std::sqrt(Squares(&y[first], width) / width + kEps);
+    const double rms = std::sqrt(Squares(&y[first], width) / width + kNormEps);
     for (int c = first; c < first + width; ++c) {
       y[c] *= (delta ? norm_.at(0, c - first) * z[c] * Logistic(z[c]) : norm_.at(0, c)) / rms;
     }

@@ -20,7 +20,7 @@ using ::testing::Each;
 
 using Layers = std::vector<std::vector<int32_t>>;
 
-constexpr int kSteps = 6;
+constexpr int kDecodeSteps = 6;
 constexpr StepCommand<NoRequest, Layers> kReadPlacement{"test: read placement"};
 // Stands in for a push of base weights: it negates every replica of every routed expert.
 constexpr StepCommand<NoRequest> kNegateExperts{"test: negate experts"};
@@ -61,7 +61,7 @@ void CheckRandomMoves(const EngineOptions& options, int seed) {
     Executor& executor = *leader.executor;
     const int groups = options.data_parallel_size;
     const LogicalWeights weights = ReadLogicalWeights(executor);
-    const std::vector<Continuation> outputs = Continue(executor, groups, TinyPrompts(3), kSteps);
+    const std::vector<Continuation> outputs = Continue(executor, groups, TinyPrompts(3), kDecodeSteps);
     const int64_t expert_bytes = ExpertMemory(worker.parameters(), 0).expert_bytes();
     std::mt19937 random(seed);
     // Budgets that cut an expert at odd places, and the largest.
@@ -73,12 +73,12 @@ void CheckRandomMoves(const EngineOptions& options, int seed) {
       PlanRunner runner(worker, executor, plan, step_bytes);
       int64_t moved = 0;
       const auto advance = [&] { moved += runner.done() ? 0 : runner.Advance(/*wait=*/false).value(); };
-      while (!runner.done()) EXPECT_EQ(Continue(executor, groups, TinyPrompts(3), kSteps, advance), outputs);
+      while (!runner.done()) EXPECT_EQ(Continue(executor, groups, TinyPrompts(3), kDecodeSteps, advance), outputs);
       EXPECT_EQ(moved, moves);
       EXPECT_THAT(executor.Call(kReadPlacement).value(), Each(plan.layers));
       EXPECT_TRUE(ReadLogicalWeights(executor) == weights);
     }
-    EXPECT_EQ(Continue(executor, groups, TinyPrompts(3), kSteps), outputs);
+    EXPECT_EQ(Continue(executor, groups, TinyPrompts(3), kDecodeSteps), outputs);
   };
   RunTinyJob(options, lead, AddTestHandlers);
 }
@@ -167,7 +167,7 @@ TEST(Balancer, OnDemandEvensTheLoadsAndChangesNoOutput) {
   RunEngine(BalancedOptions(TinyModel::kQwen3Moe, 2, 2, 4), [](Leader& leader) {
     const LogicalWeights weights = WeightsOf(leader);
     const Placement before = leader.balancer->CurrentMap().value();
-    const std::vector<Continuation> outputs = GenerateSkewed(leader, kSteps);
+    const std::vector<Continuation> outputs = GenerateSkewed(leader, kDecodeSteps);
     const Loads loads = leader.balancer->CurrentLoads().value().loads;
 
     const RebalanceResult result = leader.balancer->Rebalance().value();
@@ -179,7 +179,7 @@ TEST(Balancer, OnDemandEvensTheLoadsAndChangesNoOutput) {
     EXPECT_LT(result.imbalance_after, result.imbalance_before - 0.1);
     EXPECT_EQ(leader.balancer->Rebalance().value().experts_moved, 0);
     EXPECT_TRUE(WeightsOf(leader) == weights);
-    EXPECT_EQ(GenerateSkewed(leader, kSteps), outputs);
+    EXPECT_EQ(GenerateSkewed(leader, kDecodeSteps), outputs);
   });
 }
 
@@ -187,17 +187,17 @@ TEST(Balancer, OnScheduleMovesWhileRequestsRunAndChangesNoOutput) {
   EngineOptions options = BalancedOptions(TinyModel::kQwen3Moe, 1, 4, 4);
   std::vector<Continuation> unmoved;
   RunEngine(options, [&](Leader& leader) {
-    unmoved = GenerateSkewed(leader, kSteps);
+    unmoved = GenerateSkewed(leader, kDecodeSteps);
     EXPECT_EQ(leader.balancer->experts_moved(), 0);
   });
   options.eplb_step_interval = 2;
   options.eplb_move_bytes = 500;
   RunEngine(options, [&](Leader& leader) {
     for (int round = 0; round < 50 && leader.balancer->experts_moved() == 0; ++round) {
-      EXPECT_EQ(GenerateSkewed(leader, kSteps), unmoved);
+      EXPECT_EQ(GenerateSkewed(leader, kDecodeSteps), unmoved);
     }
     EXPECT_GT(leader.balancer->experts_moved(), 0);
-    EXPECT_EQ(GenerateSkewed(leader, kSteps), unmoved);
+    EXPECT_EQ(GenerateSkewed(leader, kDecodeSteps), unmoved);
   });
 }
 
@@ -221,7 +221,7 @@ TEST(Balancer, AFreezeHoldsThePlacementAndResendsALayerThatWasPartlySent) {
     });
     EXPECT_EQ(frozen, OkStatus());
     const LogicalWeights pushed = WeightsOf(leader);
-    for (int round = 0; round < 4; ++round) GenerateSkewed(leader, kSteps);
+    for (int round = 0; round < 4; ++round) GenerateSkewed(leader, kDecodeSteps);
     EXPECT_EQ(leader.balancer->CurrentMap().value().layers, before.layers);
 
     OnStepThread(leader, [&] { leader.balancer->Thaw(); });
