@@ -100,6 +100,8 @@ struct BackendOptions {
   // which expert slot or adapter slot is used, or on how its sequence was split into steps.
   bool deterministic = false;
   bool fp8_activations = false;  // See kLeastRowsToQuantise.
+  // For the CUDA back end: use the kernels that run on any GPU, even on one that has kernels of its own.
+  bool portable_kernels = false;
 
   bool QuantisesActivations(int64_t rows) const {
     return fp8_activations && (deterministic || rows >= kLeastRowsToQuantise);

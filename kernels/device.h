@@ -68,6 +68,8 @@ class Device {
   virtual std::string id() const { return ""; }
   // The queue's cudaStream_t, for collectives. Null on the CPU.
   virtual void* stream() const = 0;
+  // Whether this is a GPU that runs the portable tier of kernels, and not Hopper's.
+  virtual bool runs_portable_kernels() const { return false; }
   virtual MemoryInfo Memory() const = 0;
 
   // Zeroed and aligned to 256 bytes. The address never changes. Any thread may allocate and free.

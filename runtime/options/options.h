@@ -25,6 +25,7 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   DTypeChoice dtype = DTypeChoice::kAuto;
   bool deterministic = false;
+  bool portable_kernels = false;
   bool quantise_to_fp8 = false;  // A checkpoint of floats, as it loads.
   bool fp8_activations = false;
   bool disable_weight_compression = false;
