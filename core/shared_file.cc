@@ -13,6 +13,10 @@
 #include "core/parallel_for.h"
 #include "core/text.h"
 
+#ifndef MADV_POPULATE_WRITE  // glibc has it from 2.35 on.
+#define MADV_POPULATE_WRITE 23
+#endif
+
 namespace moiety {
 namespace {
 
