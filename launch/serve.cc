@@ -96,9 +96,20 @@ EngineFacts FactsOf(Worker& worker) {
           .ranks = worker.world().size()};
 }
 
+int CountApiFields() {
+  int fields = 0;
+  for (const char* name : {"balance", "engine", "policy", "weights"}) {
+    const auto* file =
+        google::protobuf::DescriptorPool::generated_pool()->FindFileByName(absl::StrCat("moiety/v1/", name, ".proto"));
+    for (int i = 0; i < file->message_type_count(); ++i) fields += file->message_type(i)->field_count();
+  }
+  return fields;
+}
+
 // The rest of a Status reply that never changes.
 v1::StatusResponse FixedStatus(Rank& rank, const Provenance& provenance) {
   v1::StatusResponse status;
+  status.set_api_fields(CountApiFields());
   status.set_weight_format(CoarsestWeightFormat(*rank.worker));
   status.set_max_loras(rank.adapters->slots());
   status.set_max_lora_rank(rank.adapters->max_lora_rank());

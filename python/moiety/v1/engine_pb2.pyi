@@ -199,7 +199,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ["accepted_draft_tokens", "asleep", "base_commit_id", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "dummy_weights", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_cpu_loras", "max_lora_rank", "max_loras", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "open_pushes", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "started_with", "step_commands", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting", "weight_format"]
+    __slots__ = ["accepted_draft_tokens", "api_fields", "asleep", "base_commit_id", "base_version", "cached_tokens", "data_parallel_size", "device", "device_seconds", "draft_tokens", "dummy_weights", "engine_version", "eos_token_ids", "finished_samples", "generated_tokens", "instance_id", "max_cpu_loras", "max_lora_rank", "max_loras", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "max_queued_requests", "model", "moe_layers", "open_pushes", "paused", "preemptions", "prompt_tokens", "ranks", "refusal", "running", "started_with", "step_commands", "steps", "top_k", "total_pages", "used_pages", "vocab_size", "waiting", "weight_format"]
     class StartedWithEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +208,7 @@ class StatusResponse(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    API_FIELDS_FIELD_NUMBER: _ClassVar[int]
     ASLEEP_FIELD_NUMBER: _ClassVar[int]
     BASE_COMMIT_ID_FIELD_NUMBER: _ClassVar[int]
     BASE_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +249,7 @@ class StatusResponse(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FORMAT_FIELD_NUMBER: _ClassVar[int]
     accepted_draft_tokens: int
+    api_fields: int
     asleep: _containers.RepeatedScalarFieldContainer[str]
     base_commit_id: int
     base_version: int
@@ -287,7 +289,7 @@ class StatusResponse(_message.Message):
     vocab_size: int
     waiting: int
     weight_format: str
-    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ..., weight_format: _Optional[str] = ..., step_commands: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_cpu_loras: _Optional[int] = ..., started_with: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., engine_version: _Optional[str] = ..., api_fields: _Optional[int] = ..., model: _Optional[str] = ..., device: _Optional[str] = ..., ranks: _Optional[int] = ..., data_parallel_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_queued_requests: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., moe_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., base_version: _Optional[int] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., refusal: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., total_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., steps: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., finished_samples: _Optional[int] = ..., device_seconds: _Optional[float] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., dummy_weights: bool = ..., base_commit_id: _Optional[int] = ..., open_pushes: _Optional[_Iterable[_Union[OpenPush, _Mapping]]] = ..., weight_format: _Optional[str] = ..., step_commands: _Optional[int] = ..., max_loras: _Optional[int] = ..., max_lora_rank: _Optional[int] = ..., max_cpu_loras: _Optional[int] = ..., started_with: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
     __slots__ = ["adapter", "adapter_commit_id", "base", "base_commit_id", "end", "start"]
