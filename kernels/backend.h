@@ -102,6 +102,7 @@ struct BackendOptions {
   bool fp8_activations = false;  // See kLeastRowsToQuantise.
   // For the CUDA back end: use the kernels that run on any GPU, even on one that has kernels of its own.
   bool portable_kernels = false;
+  int sharers = 1;  // For the CUDA back end: the ranks that run on this GPU.
 
   bool QuantisesActivations(int64_t rows) const {
     return fp8_activations && (deterministic || rows >= kLeastRowsToQuantise);

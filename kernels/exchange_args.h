@@ -55,6 +55,8 @@ struct CombineArgs {
   // copy of each route's result, or zeros if it has no holder.
   bool each_route = false;
   View out;
+  // Optional, dense I32 [rows, holders]: token r's number among each holder's results, where that is not r.
+  View places;
 };
 
 }  // namespace moiety

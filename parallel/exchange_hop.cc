@@ -1,7 +1,11 @@
 #include "parallel/exchange_hop.h"
 
+#include <algorithm>
 #include <numeric>
+#include <optional>
 #include <vector>
+
+#include "parallel/routed_rows.h"
 
 namespace moiety {
 namespace {
@@ -16,12 +20,9 @@ class HopBase : public ExchangeHop {
  protected:
   HopBase(const HopShape& shape, const ExchangeOptions& options, const ExchangeLinks& links, Arena& memory)
       : shape_(shape), options_(options), links_(links), starts_(shape.holders.count + 1) {
-    PlanResults(results_, memory);
+    memory.Plan(results_, options.dtype, shape.max_rows * options.results_per_row(), options.hidden);
   }
 
-  void PlanResults(View& view, Arena& memory) const {
-    memory.Plan(view, options_.dtype, shape_.max_rows * options_.results_per_row(), options_.hidden);
-  }
   void PlanTokens(Tokens& tokens, int64_t hidden, Arena& memory) const {
     memory.Plan(tokens.x, options_.dtype, shape_.max_rows, hidden);
     memory.Plan(tokens.routes.slots, DType::kI32, shape_.max_rows, options_.routes_per_row);
@@ -29,9 +30,9 @@ class HopBase : public ExchangeHop {
     memory.Plan(tokens.adapters, DType::kI32, shape_.max_rows, 1);
   }
 
-  void Begin(std::span<const int64_t> rows, const Tokens& mine) {
-    std::partial_sum(rows.begin(), rows.end(), starts_.begin() + 1);
-    MOIETY_CHECK(starts_.back() <= shape_.max_rows && mine.rows() <= rows[shape_.member]);
+  void Begin(const HopStep& step, const Tokens& mine) {
+    std::partial_sum(step.rows.begin(), step.rows.end(), starts_.begin() + 1);
+    MOIETY_CHECK(starts_.back() <= shape_.max_rows && mine.rows() <= step.rows[shape_.member]);
     slots_ = mine.routes.slots;
   }
 
@@ -44,8 +45,8 @@ class HopBase : public ExchangeHop {
     holders.stride_bytes = stride_bytes;
     return holders;
   }
-  void Combine(View first_results, int64_t stride_bytes, View out) const {
-    links_.backend->Combine({slots_, HoldersEvery(stride_bytes), first_results, options_.ordered, out});
+  void Combine(View first_results, int64_t stride_bytes, View out, View places = {}) const {
+    links_.backend->Combine({slots_, HoldersEvery(stride_bytes), first_results, options_.ordered, out, places});
   }
 
   HopShape shape_;
@@ -60,26 +61,31 @@ class HopBase : public ExchangeHop {
 // each member carries everything.
 class MessageHop final : public HopBase {
  public:
-  MessageHop(const HopShape& shape, const ExchangeOptions& options, const ExchangeLinks& links, Arena& memory)
+  MessageHop(const HopShape& shape, const ExchangeOptions& options, const ExchangeLinks& links, Arena& memory,
+             Arena& host_memory)
       : HopBase(shape, options, links, memory), x_words_(CeilDiv(options.hidden * SizeOf(options.dtype), 4)) {
     const int64_t words = x_words_ + int64_t{2} * options.routes_per_row + 1;
     memory.Plan(records_, DType::kI32, shape.max_rows, RoundUp(words, kRowAlignment / 4));
-    PlanResults(returned_, memory);
+    memory.Plan(mail_, DType::kU8, 1, std::max(results_.bytes(), records_.bytes()));
     if (shape.feeds_experts) PlanTokens(dense_routes_, /*hidden=*/0, memory);
+    if (shape.may_pack) routed_.emplace(shape, options.routes_per_row, links, memory, host_memory);
   }
 
-  void Send(std::span<const int64_t> rows, const Tokens& mine) override {
-    Begin(rows, mine);
+  void Send(const HopStep& step, const Tokens& mine) override {
+    Begin(step, mine);
+    packs_ = step.packs;
+    if (packs_) MarkAllAsPadding(mine);
     const Range own = RowsOf(shape_.member);
     const ExpertHolders everyone{.first_slot = shape_.holders.first_slot,
                                  .slots_each = shape_.holders.count * shape_.holders.slots_each};
     links_.backend->Dispatch({mine, everyone, InRecords().Rows(own.begin, own.size)});
+    const View outgoing = packs_ ? Pack() : records_.Rows(own.begin, own.size);
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int member = 0; member < shape_.holders.count; ++member) {
       if (member == shape_.member) continue;
-      Add(sends, member, records_.Rows(own.begin, own.size));
-      Add(receives, member, records_.Rows(RowsOf(member).begin, RowsOf(member).size));
+      Add(sends, member, outgoing.Rows(SentTo(member).begin, SentTo(member).size));
+      Add(receives, member, records_.Rows(ReceivedFrom(member).begin, ReceivedFrom(member).size));
     }
     links_.all->StartExchange(sends, receives);
   }
@@ -95,18 +101,51 @@ class MessageHop final : public HopBase {
 
   void Return(View out) override {
     const int64_t own = RowsOf(shape_.member).size;
+    const View returned = View::Dense(mail_.data, results_.dtype, results_.rows, results_.cols);
     std::vector<Message> sends;
     std::vector<Message> receives;
     for (int member = 0; member < shape_.holders.count; ++member) {
-      Add(sends, member, ResultRows(results_, RowsOf(member)));
-      Add(receives, member, ResultRows(returned_, {member * own, own}));
+      Add(sends, member, ResultRows(results_, ReceivedFrom(member)));
+      Add(receives, member, ResultRows(returned, {member * own, SentTo(member).size}));
     }
     links_.all->Exchange(sends, receives);
-    const View first = ResultRows(returned_, {0, own});
-    Combine(first, first.bytes(), out);
+    const View first = ResultRows(returned, {0, own});
+    Combine(first, first.bytes(), out, packs_ ? routed_->places() : View{});
   }
 
  private:
+  // A member's message, as rows of the outgoing records, and this rank's from that member, as rows of `records_`.
+  Range SentTo(int member) const { return packs_ ? routed_->SentTo(member) : Range{0, RowsOf(shape_.member).size}; }
+  Range ReceivedFrom(int member) const {
+    return packs_ ? Range{starts_[member], routed_->ReceivedFrom(member)} : RowsOf(member);
+  }
+
+  // Packed messages leave the end of each member's rows as it was.
+  void MarkAllAsPadding(const Tokens& mine) const {
+    Tokens all = InRecords().Rows(0, starts_.back());
+    all.x.cols = 0;
+    links_.backend->Dispatch({mine.Rows(0, 0), {}, all});
+  }
+
+  // Tells the members the routes of this rank's tokens, and returns the records that each needs, one after another.
+  View Pack() {
+    const auto slots_of = [this](int member) { return routed_->slots().Rows(starts_[member], RowsOf(member).size); };
+    const Range own = RowsOf(shape_.member);
+    links_.backend->device().Copy(InRecords().routes.slots.Rows(own.begin, own.size), slots_of(shape_.member));
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int member = 0; member < shape_.holders.count; ++member) {
+      if (member == shape_.member) continue;
+      Add(sends, member, slots_of(shape_.member));
+      Add(receives, member, slots_of(member));
+    }
+    links_.all->Exchange(sends, receives);
+    routed_->Find(starts_);
+    const View packed = View::Dense(mail_.data, DType::kI32, routed_->list().rows, records_.cols);
+    links_.backend->GatherRows(records_.Rows(own.begin, own.size), routed_->list().as<int32_t>(), packed);
+    return packed;
+  }
+
   Tokens InRecords() const {
     const int64_t k = options_.routes_per_row;
     const View x{records_.data, options_.dtype, records_.rows, options_.hidden,
@@ -121,9 +160,11 @@ class MessageHop final : public HopBase {
   }
 
   int64_t x_words_;
-  View records_;   // I32 [rows, the words of a record]
-  View returned_;  // The results for this rank's tokens, from each member in turn.
+  View records_;  // I32 [rows, the words of a record]
+  View mail_;     // First the packed records that leave, and later the results that return, from each member in turn.
   Tokens dense_routes_;
+  std::optional<RoutedRows> routed_;
+  bool packs_ = false;
 };
 
 // One inbox and one buffer of results are enough. A member writes to the inboxes only after the barrier in Return, when
@@ -135,17 +176,18 @@ class PeerHop final : public HopBase {
     PlanTokens(inbox_, options.hidden, memory);
   }
 
-  void Send(std::span<const int64_t> rows, const Tokens& mine) override {
-    Begin(rows, mine);
+  void Send(const HopStep& step, const Tokens& mine) override {
+    Begin(step, mine);
     const Tokens own = inbox_.Rows(RowsOf(shape_.member).begin, RowsOf(shape_.member).size);
     const Tokens first = {
         OfFirst(own.x), {OfFirst(own.routes.slots), OfFirst(own.routes.weights)}, OfFirst(own.adapters)};
     links_.backend->Dispatch({mine, HoldersEvery(links_.peers->stride()), first});
-    links_.peers->Signal();
+    signalled_ = step.overlaps;
+    if (signalled_) links_.peers->Signal();
   }
 
   Tokens Receive() override {
-    links_.peers->Wait();
+    signalled_ ? links_.peers->Wait() : links_.peers->Barrier();
     return inbox_.Rows(0, starts_.back());
   }
 
@@ -162,13 +204,14 @@ class PeerHop final : public HopBase {
   }
 
   Tokens inbox_;
+  bool signalled_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<ExchangeHop> MakeMessageHop(const HopShape& shape, const ExchangeOptions& options,
-                                            const ExchangeLinks& links, Arena& memory) {
-  return std::make_unique<MessageHop>(shape, options, links, memory);
+                                            const ExchangeLinks& links, Arena& memory, Arena& host_memory) {
+  return std::make_unique<MessageHop>(shape, options, links, memory, host_memory);
 }
 
 std::unique_ptr<ExchangeHop> MakePeerHop(const HopShape& shape, const ExchangeOptions& options,

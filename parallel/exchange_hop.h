@@ -20,6 +20,7 @@ struct ExchangeLinks {
   Communicator* all = nullptr;     // Every rank of the job.
   Communicator* tensor = nullptr;  // The tensor-parallel ranks of this rank's data-parallel group.
   PeerMemory* peers = nullptr;     // Under ExchangeOptions::peer_memory.
+  World* world = nullptr;          // Gives a wait for the device its deadline.
 };
 
 struct HopShape {
@@ -31,6 +32,15 @@ struct HopShape {
   ExpertHolders holders;
   int64_t max_rows = 0;        // From all members together.
   bool feeds_experts = false;  // The tokens that arrive need dense routes.
+  bool may_pack = false;       // HopStep::packs may be set.
+};
+
+// One chunk on one hop. It is the same for all members.
+struct HopStep {
+  std::span<const int64_t> rows;  // How many tokens each member sends.
+  bool overlaps = false;          // Other work is queued between Send and Receive.
+  // A message leaves out the tokens that its receiver does not need, and Send waits for the device to learn which.
+  bool packs = false;
 };
 
 // All members make the calls in this order. Each queues its work on the device.
@@ -38,9 +48,10 @@ class ExchangeHop {
  public:
   virtual ~ExchangeHop() = default;
 
-  // Member m sends rows[m] tokens. This rank's are `mine`, then padding. They must stay as they are until Return.
-  virtual void Send(std::span<const int64_t> rows, const Tokens& mine) = 0;
-  // Waits for the others' tokens. A token's hidden state may be missing if none of its routes leads to this member.
+  // This rank's tokens are `mine`, then padding. They must stay as they are until Return.
+  virtual void Send(const HopStep& step, const Tokens& mine) = 0;
+  // Waits for the others' tokens. Each member's stay in order, but one with no route to this member may lack its
+  // hidden state, or be left out in favour of padding at the end.
   virtual Tokens Receive() = 0;
   // Where to put the results for those tokens, in ExchangeOptions::results_per_row rows each.
   virtual View results() const = 0;
@@ -50,10 +61,10 @@ class ExchangeHop {
 
 // Both plan their buffers in `memory`, and use `links` only from the first Send on.
 
-// Sends all tokens to every member. The size of a message follows from the rows alone, as a CUDA graph needs. A
-// member's rows, times the number of members, must not exceed HopShape::max_rows.
+// Unless it packs, it sends all tokens to every member, so that the size of a message follows from the rows alone, as a
+// CUDA graph needs. A member's rows, times the number of members, must not exceed HopShape::max_rows.
 std::unique_ptr<ExchangeHop> MakeMessageHop(const HopShape& shape, const ExchangeOptions& options,
-                                            const ExchangeLinks& links, Arena& memory);
+                                            const ExchangeLinks& links, Arena& memory, Arena& host_memory);
 // Writes a token into the memory of only those members that it needs, and reads its results from there. `memory` must
 // be placed in this member's buffer of ExchangeLinks::peers.
 std::unique_ptr<ExchangeHop> MakePeerHop(const HopShape& shape, const ExchangeOptions& options,

@@ -1,6 +1,7 @@
 #include "parallel/exchange_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace moiety {
 
@@ -15,13 +16,17 @@ ExchangePlan::ExchangePlan(const ExchangeOptions& options, const Topology& topol
       travels_(topology.ep_size() > 1 && (topology.dp_size > 1 || options.always_travel || options.ordered)),
       hosts_(topology.ranks() / options.ranks_per_host),
       chunk_rows_(options.max_rows),
-      rank_rows_(CeilDiv(options.max_rows, topology.tp_size)) {
+      rank_rows_(CeilDiv(options.max_rows, topology.tp_size)),
+      saved_bytes_each_((hosts_ - 1) * std::pow(1 - 1.0 / hosts_, options.routes_per_row) *
+                        static_cast<double>((1 + options.results_per_row()) * options.hidden * SizeOf(options.dtype))),
+      least_saved_bytes_(options.least_saved_bytes) {
   if (!travels_) return;
   // An expert's tokens in a chunk depend only on the chunk's size, and not on the number of ranks. So with chunks as
   // large as one group's step, experts run as efficiently as on one GPU. Twice that halves the waits for other ranks,
   // but ordered results take too much memory for it.
   const int ranks = topology.ranks();
-  const int64_t most_each = std::max<int64_t>(options.max_rows * (options.ordered ? 1 : 2) / ranks, 1);
+  const int64_t most_rows = std::max(options.max_rows * (options.ordered ? 1 : 2), options.least_chunk_rows);
+  const int64_t most_each = std::max<int64_t>(most_rows / ranks, 1);
   const int64_t each = CeilDiv(rank_rows_, CeilDiv(rank_rows_, most_each));
   chunk_rows_ = each * ranks;
   // While other ranks have few tokens, one rank may send more than its part of a chunk. What bounds that is the room
@@ -31,6 +36,10 @@ ExchangePlan::ExchangePlan(const ExchangeOptions& options, const Topology& topol
   } else if (hosts_ > 1) {
     rank_rows_ = std::clamp(chunk_rows_ / hosts_ / options.results_per_row(), each, rank_rows_);
   }
+}
+
+bool ExchangePlan::PacksRows(int64_t rows) const {
+  return hosts_ > 1 && static_cast<double>(rows) * saved_bytes_each_ >= static_cast<double>(least_saved_bytes_);
 }
 
 ExchangeChunks ExchangePlan::Cut(const ExchangeStep& step) const {

@@ -15,6 +15,7 @@ namespace moiety {
 struct ExchangeStep {
   int64_t most_rows = 0;            // No group has more.
   std::vector<int64_t> group_rows;  // A bound for each group. Optional.
+  bool may_wait = false;            // Whether the CPU may wait for the device, which it cannot in a CUDA graph.
 };
 
 struct ExchangeOptions {
@@ -31,6 +32,10 @@ struct ExchangeOptions {
   // For --deterministic. The result of each route comes back on its own, and the token's own rank adds them in top-k
   // order, so the output does not depend on which rank holds an expert.
   bool ordered = false;
+  // A chunk may have this many tokens even if `max_rows` is small.
+  int64_t least_chunk_rows = 0;
+  // Leaving a host's unrouted tokens out of its messages takes a wait for the device. It must save a rank this much.
+  int64_t least_saved_bytes = 8 << 20;
 
   int results_per_row() const { return ordered ? routes_per_row : 1; }
 };
@@ -57,6 +62,9 @@ class ExchangePlan {
   // The most tokens that one rank sends in a chunk.
   int64_t rank_rows() const { return rank_rows_; }
 
+  // Whether it pays to send each host only its own tokens, in a chunk in which a rank sends `rows`.
+  bool PacksRows(int64_t rows) const;
+
   ExchangeChunks Cut(const ExchangeStep& step) const;
 
  private:
@@ -65,6 +73,8 @@ class ExchangePlan {
   int hosts_;
   int64_t chunk_rows_;
   int64_t rank_rows_;
+  double saved_bytes_each_;  // By packing, for one token, if routes are uniform.
+  int64_t least_saved_bytes_;
 };
 
 }  // namespace moiety

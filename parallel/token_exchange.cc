@@ -17,8 +17,9 @@ TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& top
                          .member = host,
                          .holders = {.count = plan_.hosts(), .slots_each = host_slots},
                          .max_rows = plan_.hosts() * plan_.rank_rows(),
-                         .feeds_experts = members == 1};
-    between_hosts_ = MakeMessageHop(shape, options, links_, private_memory_);
+                         .feeds_experts = members == 1,
+                         .may_pack = plan_.PacksRows(plan_.rank_rows())};
+    between_hosts_ = MakeMessageHop(shape, options, links_, private_memory_, host_memory_);
   }
   if (members > 1) {
     const HopShape shape{
@@ -28,22 +29,23 @@ TokenExchange::TokenExchange(const ExchangeOptions& options, const Topology& top
         .max_rows = plan_.chunk_rows(),
         .feeds_experts = true};
     within_host_ = options.peer_memory ? MakePeerHop(shape, options, links_, shared_memory_)
-                                       : MakeMessageHop(shape, options, links_, private_memory_);
+                                       : MakeMessageHop(shape, options, links_, private_memory_, host_memory_);
   }
 }
 
 Status TokenExchange::Allocate(const ExchangeLinks& links) {
   links_ = links;
   if (shared_bytes() > 0) shared_memory_.PlaceAt(links.peers->data(topology_.rank % options_.ranks_per_host));
+  if (host_memory_.bytes() > 0) RETURN_IF_ERROR(host_memory_.AllocateHost(links.backend->device()));
   return private_bytes() > 0 ? private_memory_.Allocate(links.backend->device(), MemoryTag::kKvCache) : OkStatus();
 }
 
-ExchangeHandle TokenExchange::Dispatch(const ExchangeStep& step, const Tokens& tokens) {
+ExchangeHandle TokenExchange::Dispatch(const ExchangeStep& step, const Tokens& tokens, bool overlaps) {
   if (!plan_.travels()) return {tokens};
-  ExchangeHandle handle{tokens, plan_.Cut(step)};
+  ExchangeHandle handle{tokens, plan_.Cut(step), step.may_wait};
   MOIETY_CHECK(tokens.rows() <= handle.chunks.shares[topology_.rank] * topology_.tp_size,
                "a group has more tokens than the other ranks expect");
-  if (handle.chunks.count > 0) Send(handle, 0);
+  if (handle.chunks.count > 0) Send(handle, 0, overlaps);
   return handle;
 }
 
@@ -55,7 +57,7 @@ void TokenExchange::Combine(const ExchangeHandle& handle, RunExperts run_experts
     return;
   }
   for (int64_t chunk = 0; chunk < handle.chunks.count; ++chunk) {
-    if (chunk > 0) Send(handle, chunk);
+    if (chunk > 0) Send(handle, chunk, /*overlaps=*/false);
     const Range own = OwnRows(handle, chunk);
     Finish(run_experts, out.Rows(own.begin, own.size));
   }
@@ -69,7 +71,7 @@ Range TokenExchange::OwnRows(const ExchangeHandle& handle, int64_t chunk) const 
   return {begin, std::min(rows.size, handle.tokens.rows() - begin)};
 }
 
-void TokenExchange::Send(const ExchangeHandle& handle, int64_t chunk) {
+void TokenExchange::Send(const ExchangeHandle& handle, int64_t chunk, bool overlaps) {
   const int members = options_.ranks_per_host;
   std::vector<int64_t> host_rows;
   member_rows_.assign(members, 0);
@@ -81,9 +83,9 @@ void TokenExchange::Send(const ExchangeHandle& handle, int64_t chunk) {
   const Range own = OwnRows(handle, chunk);
   const Tokens mine = handle.tokens.Rows(own.begin, own.size);
   if (between_hosts_) {
-    between_hosts_->Send(host_rows, mine);
+    between_hosts_->Send({host_rows, overlaps, handle.may_wait && plan_.PacksRows(std::ranges::max(host_rows))}, mine);
   } else {
-    within_host_->Send(member_rows_, mine);
+    within_host_->Send({member_rows_, overlaps}, mine);
   }
 }
 
@@ -91,7 +93,7 @@ void TokenExchange::Finish(RunExperts run_experts, View out) {
   const bool two_hops = between_hosts_ && within_host_;
   ExchangeHop& first = between_hosts_ ? *between_hosts_ : *within_host_;
   ExchangeHop& last = within_host_ ? *within_host_ : *between_hosts_;
-  if (two_hops) last.Send(member_rows_, first.Receive());
+  if (two_hops) last.Send({member_rows_}, first.Receive());
   const Tokens arrived = last.Receive();
   run_experts({arrived, last.results(), /*routed_only=*/true, options_.ordered});
   if (two_hops) last.Return(first.results());

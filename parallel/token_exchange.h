@@ -2,8 +2,8 @@
 // and brings their results back. A route is one of a token's choices: an expert slot and its weight.
 //
 // A token takes up to two hops. The first goes to the rank with the same position on each other host, and the second
-// from there to the ranks of that host. Results come back the same way, and are added up after each hop. The host never
-// waits for the device, and a CUDA graph can replay any step.
+// from there to the ranks of that host. Results come back the same way, and are added up after each hop. A CUDA graph
+// can replay any step without ExchangeStep::may_wait.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -19,6 +19,7 @@ namespace moiety {
 struct ExchangeHandle {
   Tokens tokens;
   ExchangeChunks chunks;
+  bool may_wait = false;
 };
 
 // Work for this rank's experts. The fields mean what they do in ExpertsArgs.
@@ -46,8 +47,9 @@ class TokenExchange {
   Status Allocate(const ExchangeLinks& links);
 
   // Both calls are collective, and one Combine follows each Dispatch. Work that is queued between them runs while the
-  // tokens travel. All ranks of a data-parallel group pass the same `tokens`, which must be dense.
-  ExchangeHandle Dispatch(const ExchangeStep& step, const Tokens& tokens);
+  // tokens travel, and `overlaps` says whether there is any. All ranks of a data-parallel group pass the same `tokens`,
+  // which must be dense.
+  ExchangeHandle Dispatch(const ExchangeStep& step, const Tokens& tokens, bool overlaps = true);
   // Runs the experts on each chunk of tokens as it arrives, and gives all ranks of the group their tokens' results in
   // `out`. `partial` is optional: this rank's term of another tensor-parallel sum, such as a shared expert's output.
   // That sum is added to `out`, which saves it an all-reduce of its own.
@@ -56,7 +58,7 @@ class TokenExchange {
  private:
   // The rows of the group's tokens that this rank sends in a chunk, without padding.
   Range OwnRows(const ExchangeHandle& handle, int64_t chunk) const;
-  void Send(const ExchangeHandle& handle, int64_t chunk);
+  void Send(const ExchangeHandle& handle, int64_t chunk, bool overlaps);
   // Takes the chunk that was sent last to its experts, and back into `out`.
   void Finish(RunExperts run_experts, View out);
   void JoinShares(int64_t share, View partial, View out) const;
@@ -67,6 +69,7 @@ class TokenExchange {
   ExchangeLinks links_;
   Arena shared_memory_;
   Arena private_memory_;
+  Arena host_memory_;
   std::unique_ptr<ExchangeHop> between_hosts_;  // Null with one host.
   std::unique_ptr<ExchangeHop> within_host_;    // Null with one rank on each host.
   std::vector<int64_t> member_rows_;            // What each rank of this host sends on that hop, in the current chunk.

@@ -54,7 +54,8 @@ void Combine(const Threads& threads, const CombineArgs& args) {
     for (int64_t j = routes.begin; j < routes.end(); ++j) {
       const int holder = args.holders.Of(slots[j]);
       if (holder < 0 || (!args.each_route && HoldsAny(args.holders, holder, slots, j))) continue;
-      const int64_t row = args.each_route ? token * k + j : token;
+      const int64_t place = args.places ? RowOf<int32_t>(args.places, token)[holder] : token;
+      const int64_t row = args.each_route ? place * k + j : place;
       AddScaled(RowOfHolder<float>(args.results, row, args.holders, holder), 1, args.out.cols, RowOf(args.out, r));
     }
   });

@@ -49,6 +49,8 @@ Context::~Context() {
   cudaStreamDestroy(stream_);
 }
 
+void Context::Share(int ranks) { sharers_ = ranks; }
+
 std::string Context::error() const {
   const std::lock_guard lock(error_mutex_);
   return error_;

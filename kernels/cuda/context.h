@@ -39,6 +39,10 @@ class Context {
   int multiprocessors() const { return multiprocessors_; }
   bool deterministic() const { return deterministic_; }
 
+  // Tells the context that `ranks` ranks, its own included, run on its GPU at the same time.
+  void Share(int ranks);
+  int sharers() const { return sharers_; }
+
   // Device: kCounters integers that are zero between operations. A kernel that counts in them must reset them.
   int32_t* counters() const { return counters_; }
 
@@ -62,6 +66,7 @@ class Context {
   int gpu_;
   bool deterministic_;
   int multiprocessors_ = 0;
+  int sharers_ = 1;
   cudaStream_t stream_ = nullptr;
   int32_t* counters_ = nullptr;
   std::unique_ptr<VirtualMemory> scratch_;

@@ -147,6 +147,7 @@ Status CheckTokenExchange(const CheckContext& context, const EngineOptions& opti
   }
   shape.peer_memory = peers != nullptr;
   links.peers = peers.get();
+  links.world = &context.world;
   TokenExchange exchange(shape, topology);
   RETURN_IF_ERROR(context.world.Agree(exchange.Allocate(links)));
 

@@ -186,7 +186,7 @@ class RankWorker final : public Worker {
       options.peer_memory = peers != nullptr;
       exchange_ = std::make_unique<TokenExchange>(options, topology());
     }
-    return world_.Agree(exchange_->Allocate({&backend(), all_ranks_, tensor_group_, peers}));
+    return world_.Agree(exchange_->Allocate({&backend(), all_ranks_, tensor_group_, peers, &world_}));
   }
 
   Status AllocateStepMemory() {
