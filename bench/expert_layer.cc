@@ -195,7 +195,9 @@ RouteArgs MakeRoute(Matrices& matrices, const View& x, const View& router, int t
 double ExpertBytes(const ExpertLayerShape& shape) {
   const double weights = 3.0 * shape.hidden * shape.width;
   if (shape.format == WeightFormat::kPlain) return 2 * weights;
-  return shape.format == WeightFormat::kFp8 ? weights : weights / 2 + weights / kMxfp4Group;
+  return shape.format == WeightFormat::kFp8
+             ? weights
+             : weights / 2 + weights / kMxfp4Group * static_cast<double>(SizeOf(ScaleType(shape.format)));
 }
 
 // Each layer has its own inputs and router. To save memory a layer reuses an earlier layer's experts, but only once

@@ -1,5 +1,5 @@
-// Rounding to FP8 and MXFP4 codes, and the choice of their scales. These are constexpr so that CUDA kernels can call
-// them too, and get the same bits as the host.
+// Rounding to FP8, MXFP4 and INT4 codes, and the choice of their scales. These are constexpr so that CUDA kernels can
+// call them too, and get the same bits as the host.
 #pragma once
 
 #include <bit>
@@ -11,6 +11,10 @@
 namespace moiety {
 
 inline constexpr float kLargestE2m1 = 6;
+// The nibble of an INT4 zero. The rounding below is that of Kimi's trainers, which leaves the code for -8 unused.
+inline constexpr int kInt4Zero = 8;
+inline constexpr float kLargestInt4 = 7;
+inline constexpr float kLeastInt4Scale = 1e-5F;
 
 constexpr float Magnitude(float value) { return std::bit_cast<float>(std::bit_cast<uint32_t>(value) & 0x7fffffffU); }
 
@@ -38,8 +42,25 @@ constexpr uint8_t NearestCode(float value, float largest) {
 constexpr uint8_t NearestE4m3(float value) { return NearestCode<4, 3, -6>(value, kLargestE4m3); }
 constexpr uint8_t NearestE2m1(float value) { return NearestCode<2, 1, 0>(value, kLargestE2m1); }
 
+// Rounds to nearest, ties to even, and saturates.
+constexpr uint8_t NearestInt4(float value) {
+  constexpr float kShifter = 0x1p23F + kInt4Zero;  // The lowest bit of a sum with it is worth 1.
+  const float clipped = Magnitude(value) < kLargestInt4 ? value : (value < 0 ? -1 : 1) * kLargestInt4;
+  return std::bit_cast<uint32_t>(clipped + kShifter) & 15;
+}
+
+// The code of a value that has been divided by its scale.
+constexpr uint8_t NearestCodeOf(WeightFormat format, float value) {
+  if (format == WeightFormat::kFp8) return NearestE4m3(value);
+  return format == WeightFormat::kInt4 ? NearestInt4(value) : NearestE2m1(value);
+}
+
 // The least scale that clips no value of a block whose largest magnitude is given. MXFP4's are always powers of two.
+// INT4's codes are chosen with this F32 value, which is then stored in BF16.
 constexpr float ScaleFor(float largest, WeightFormat format, bool power_of_two) {
+  if (format == WeightFormat::kInt4) {
+    return largest / kLargestInt4 < kLeastInt4Scale ? float{kLeastInt4Scale} : largest / kLargestInt4;
+  }
   const bool fp8 = format == WeightFormat::kFp8;
   const float exact = largest / (fp8 ? float{kLargestE4m3} : float{kLargestE2m1});
   const float scale = exact < FLT_MIN ? FLT_MIN : exact;
@@ -47,11 +68,13 @@ constexpr float ScaleFor(float largest, WeightFormat format, bool power_of_two) 
   return std::bit_cast<float>((std::bit_cast<uint32_t>(scale) + 0x7fffffU) & 0x7f800000U);
 }
 
-// How many of the one or two codes in a byte differ.
-constexpr int ChangedCodes(uint8_t before, uint8_t after, WeightFormat format) {
-  const int difference = before ^ after;
+// How many codes differ between two elements of a packed weight.
+constexpr int ChangedCodes(uint32_t before, uint32_t after, WeightFormat format) {
+  uint32_t difference = before ^ after;
   if (format == WeightFormat::kFp8) return int{difference != 0};
-  return int{(difference & 0x0f) != 0} + int{(difference & 0xf0) != 0};
+  int changed = 0;
+  for (; difference != 0; difference >>= 4) changed += int{(difference & 15) != 0};
+  return changed;
 }
 
 // For a scale that is a power of two.

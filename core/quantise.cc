@@ -16,17 +16,13 @@ constexpr int kE8m0Bias = 127;
 
 // Chooses and stores the scales of one block of rows. `largest` holds the largest magnitude in each group of inputs,
 // and is overwritten with the groups' scales.
-void ChooseScales(std::vector<float>& largest, bool power_of_two, const View& scales) {
-  const bool fp8 = scales.dtype == DType::kF32;
-  if (!fp8) std::fill_n(scales.as<uint8_t>(), scales.cols, 0);  // Rows of MXFP4 scales end in padding.
-  for (size_t group = 0; group < largest.size(); ++group) {
-    const float scale = ScaleFor(largest[group], fp8 ? WeightFormat::kFp8 : WeightFormat::kMxfp4, power_of_two);
-    largest[group] = scale;
-    if (fp8) {
-      scales.as<float>()[group] = scale;
-    } else {
-      scales.as<uint8_t>()[group] = EncodeE8m0(scale);
-    }
+void ChooseScales(std::vector<float>& largest, WeightFormat format, bool power_of_two, const View& scales) {
+  std::fill_n(scales.as<uint8_t>(), scales.bytes(), 0);  // The row may end in padding.
+  for (float& value : largest) value = ScaleFor(value, format, power_of_two);
+  if (format == WeightFormat::kMxfp4) {
+    std::ranges::transform(largest, scales.as<uint8_t>(), EncodeE8m0);
+  } else {
+    Convert(largest.data(), DType::kF32, scales.data, scales.dtype, std::ssize(largest));
   }
 }
 
@@ -37,7 +33,7 @@ void EncodeRow(const std::vector<float>& row, const std::vector<float>& scales, 
   }
   for (size_t c = 0; c < row.size(); c += 2) {
     const float scale = scales[c / kMxfp4Group];
-    codes[c / 2] = NearestE2m1(row[c] / scale) | NearestE2m1(row[c + 1] / scale) << 4;
+    codes[c / 2] = NearestCodeOf(format, row[c] / scale) | NearestCodeOf(format, row[c + 1] / scale) << 4;
   }
 }
 
@@ -57,13 +53,16 @@ void DequantiseFp8(const uint8_t* codes, const float* scales, int64_t in, float*
   }
 }
 
-void DequantiseMxfp4(const uint8_t* codes, const uint8_t* scales, int64_t in, float* out) {
+float Int4ToFloat(uint8_t code) { return static_cast<float>(code - kInt4Zero); }
+
+template <auto kCodeToFloat, auto kScaleToFloat, typename Scale>
+void DequantiseNibbles(const uint8_t* codes, const Scale* scales, int64_t in, float* out) {
   using Pair = std::array<float, 2>;
   static const auto kPairs = ByteTable<Pair>([](uint8_t byte) {
-    return Pair{E2m1ToFloat(byte & 15), E2m1ToFloat(byte >> 4)};
+    return Pair{kCodeToFloat(byte & 15), kCodeToFloat(byte >> 4)};
   });
   for (int64_t begin = 0; begin < in; begin += kMxfp4Group) {
-    const float scale = E8m0ToFloat(scales[begin / kMxfp4Group]);
+    const float scale = kScaleToFloat(scales[begin / kMxfp4Group]);
     float* group = out + begin;
     for (int64_t i = 0; i < kMxfp4Group / 2; ++i)
       std::memcpy(group + 2 * i, &kPairs[codes[begin / 2 + i]], sizeof(Pair));
@@ -96,8 +95,10 @@ void DequantiseRow(const Weight& weight, int64_t row, float* out) {
   const View scales = weight.scales.Rows(row / weight.scale_rows, 1);
   if (weight.format() == WeightFormat::kFp8) {
     DequantiseFp8(codes.as<uint8_t>(), scales.as<float>(), weight.in(), out);
+  } else if (weight.format() == WeightFormat::kInt4) {
+    DequantiseNibbles<Int4ToFloat, Bf16ToFloat>(codes.as<uint8_t>(), scales.as<uint16_t>(), weight.in(), out);
   } else {
-    DequantiseMxfp4(codes.as<uint8_t>(), scales.as<uint8_t>(), weight.in(), out);
+    DequantiseNibbles<E2m1ToFloat, E8m0ToFloat>(codes.as<uint8_t>(), scales.as<uint8_t>(), weight.in(), out);
   }
 }
 
@@ -119,7 +120,7 @@ void Quantise(const View& from, const Weight& to, bool power_of_two) {
           largest = std::max(largest, std::abs(row[c]));
       }
     }
-    ChooseScales(scales, power_of_two, to.scales.Rows(first / to.scale_rows, 1));
+    ChooseScales(scales, to.format(), power_of_two, to.scales.Rows(first / to.scale_rows, 1));
     for (int64_t r = first; r < end; ++r) {
       read(r);
       EncodeRow(row, scales, to.format(), to.values.Rows(r, 1).as<uint8_t>());

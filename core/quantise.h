@@ -1,4 +1,4 @@
-// Converts between floats and the packed weight formats of core/weight.h (FP8 and MXFP4), in host memory. A code is the
+// Converts between floats and the packed weight formats of core/weight.h, in host memory. A code is the
 // stored 8-bit or 4-bit number, before its scale is applied.
 #pragma once
 
@@ -24,12 +24,12 @@ void DequantiseRow(const Weight& weight, int64_t row, float* out);
 // Fills the codes and scales of `to` from `from`, which holds finite plain floats [to.values.rows, to.in()] and need
 // not be aligned. Each block (to.scale_rows rows by one group of inputs) gets the smallest scale that clips no value,
 // rounded up to a power of two for MXFP4 or if `power_of_two`. As a result, dequantising a weight and quantising it
-// again loses nothing.
+// again loses nothing, unless it is INT4 that uses the code for -8.
 void Quantise(const View& from, const Weight& to, bool power_of_two = false);
 
 // False if any of `count` F8_E4M3 codes is NaN.
 bool AllCodesFinite(const void* codes, int64_t count);
-// False if any of `count` F32 or F8_E8M0 scales is NaN or beyond kLargestScale. `scales` need not be aligned.
+// False if any of `count` F32, BF16 or F8_E8M0 scales is NaN or beyond kLargestScale. `scales` need not be aligned.
 bool AllScalesUsable(const void* scales, DType dtype, int64_t count);
 
 }  // namespace moiety

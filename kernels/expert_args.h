@@ -54,6 +54,10 @@ struct RouteArgs {
   // Shared experts that run as routed ones. They have the logical ids from `experts` on, and every row gets a route of
   // weight 1 to each, after its own choices.
   int appended = 0;
+  // With `gate_logits`, dense F32 [rows, 1], those routes' weight is instead its sigmoid. As with `logits`, it is
+  // scratch if `gate_weight` [1, hidden] is given, and otherwise holds the product already.
+  Weight gate_weight;
+  View gate_logits;
   // Device: [rows]. -1 marks a padding row, which gets no routes, adds no load, and has -1 in `chosen`. Optional.
   const int32_t* sequences = nullptr;
   // Maps logical ids to expert slots: I32 [experts + appended, 1 + most replicas]. An expert's row has its count of

@@ -31,7 +31,7 @@ class ImportTiles {
     const bool quantise = import.quantise_to != WeightFormat::kPlain;
     const bool scales = quantise && import.kind == ImportKind::kScales;
     const int height = scales ? import.block_rows : 1;
-    const int width = scales ? GroupSize(import.quantise_to) : import.quantise_to == WeightFormat::kMxfp4 ? 2 : 1;
+    const int width = scales ? GroupSize(import.quantise_to) : InputsPerElement(import.quantise_to);
     rows_ = {import.first_row * height, (import.first_row + import.target.rows) * height};
     cols_ = {import.first_col * width, (import.first_col + import.target.cols) * width};
   }
@@ -82,8 +82,12 @@ class TileImport {
         const Span block_rows = ImportTiles::Overlap({top, top + height}, {0, import_.source_rows});
         const Span block_cols = ImportTiles::Overlap({left, left + width}, {0, import_.source_cols});
         const float scale = ScaleOf(block_rows, block_cols);
-        if (import_.kind == ImportKind::kCodes) {
-          StoreCodes(ImportTiles::Overlap(block_rows, rows), ImportTiles::Overlap(block_cols, cols), scale);
+        const Span own_rows = ImportTiles::Overlap(block_rows, rows);
+        const Span own_cols = ImportTiles::Overlap(block_cols, cols);
+        if (import_.target.dtype == DType::kI32) {
+          StoreCodes<uint32_t>(own_rows, own_cols, scale);
+        } else if (import_.kind == ImportKind::kCodes) {
+          StoreCodes<uint8_t>(own_rows, own_cols, scale);
         } else if (Team::Lane() == 0) {
           StoreScale(top / height, left / width, scale);
         }
@@ -126,6 +130,10 @@ class TileImport {
   }
 
   MOIETY_ON_DEVICE void StoreScale(int64_t row, int64_t col, float scale) {
+    if (import_.target.dtype == DType::kBF16) {
+      const uint16_t bits = Team::ToBf16(scale);
+      return Store(row, col, bits, Magnitude(std::bit_cast<float>(uint32_t{bits} << 16)) <= kLargestScale);
+    }
     const bool good = Magnitude(scale) <= kLargestScale;
     if (import_.target.dtype == DType::kF32) return Store(row, col, std::bit_cast<uint32_t>(scale), good);
     Store(row, col, EncodeE8m0(scale), good);
@@ -133,17 +141,19 @@ class TileImport {
 
   MOIETY_ON_DEVICE void ConvertElement(int64_t row, int64_t col) {
     const DType stored = import_.target.dtype;
-    if (stored == DType::kBF16) {
+    if (import_.kind == ImportKind::kScales) {
+      StoreScale(row, col, LoadFloat(row, col));
+    } else if (stored == DType::kBF16) {
       const uint16_t bits = Team::ToBf16(LoadFloat(row, col));
       Store(row, col, bits, (bits & 0x7f80) != 0x7f80);
     } else if (import_.kind == ImportKind::kFloats) {
       const float value = LoadFloat(row, col);
       Store(row, col, std::bit_cast<uint32_t>(value), Magnitude(value) <= FLT_MAX);
+    } else if (import_.kind == ImportKind::kCodes && stored == DType::kI32) {
+      Store(row, col, Load<uint32_t>(row, col), /*good=*/true);
     } else if (import_.kind == ImportKind::kCodes) {
       const auto code = Load<uint8_t>(row, col);
       Store(row, col, code, stored != DType::kF8E4M3 || (code & 0x7f) != 0x7f);
-    } else if (import_.kind == ImportKind::kScales) {
-      StoreScale(row, col, LoadFloat(row, col));
     } else {
       const int64_t index = import_.source_type == DType::kI64 ? Load<int64_t>(row, col) : Load<int32_t>(row, col);
       Store(row, col, static_cast<int32_t>(index), index >= 0 && index < import_.index_limit);
@@ -164,18 +174,20 @@ class TileImport {
     return ScaleFor(Team::Max(largest), import_.quantise_to, import_.power_of_two);
   }
 
+  template <typename Element>
   MOIETY_ON_DEVICE void StoreCodes(Span rows, Span cols, float scale) {
-    const bool fp8 = import_.quantise_to == WeightFormat::kFp8;
-    const Span bytes = fp8 ? cols : Span{cols.begin / 2, cols.end / 2};
+    const WeightFormat format = import_.quantise_to;
+    const int inputs = InputsPerElement(format);
+    const Span elements = {cols.begin / inputs, cols.end / inputs};
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t col = bytes.begin + Team::Lane(); col < bytes.end; col += Team::kLanes) {
-        const uint8_t code =
-            fp8 ? NearestE4m3(LoadFloat(row, col) / scale)
-                : NearestE2m1(LoadFloat(row, 2 * col) / scale) | NearestE2m1(LoadFloat(row, 2 * col + 1) / scale) << 4;
+      for (int64_t col = elements.begin + Team::Lane(); col < elements.end; col += Team::kLanes) {
+        Element codes = 0;
+        for (int i = 0; i < inputs; ++i)
+          codes |= uint32_t{NearestCodeOf(format, LoadFloat(row, col * inputs + i) / scale)} << 4 * i;
         if (import_.old_codes.data != nullptr) {
-          result_.changed_codes += ChangedCodes(At<uint8_t>(import_.old_codes, row, col), code, import_.quantise_to);
+          result_.changed_codes += ChangedCodes(At<Element>(import_.old_codes, row, col), codes, format);
         }
-        Store(row, col, code, /*good=*/true);
+        Store(row, col, codes, /*good=*/true);
       }
     }
   }

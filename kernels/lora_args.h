@@ -12,7 +12,7 @@
 
 namespace moiety {
 
-inline constexpr int kMaxLoraParts = 3;
+inline constexpr int kMaxLoraParts = 4;
 inline constexpr int kLoraRankAlignment = 8;
 inline constexpr int kMaxLoraRank = 512;
 

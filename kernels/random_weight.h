@@ -1,4 +1,4 @@
-// Fills a weight of any format (plain, FP8 or MXFP4) with random values, for dummy models and tests.
+// Fills a weight of any format with random values, for dummy models and tests.
 #pragma once
 
 #include <cmath>
@@ -21,6 +21,11 @@ inline void FillRandomWeight(Backend& backend, Fill fill, const Weight& weight) 
     const float exponent = std::round(std::log2(std::fmax(fill.spread / kSpreadOfCodes, 0x1p-126F)));
     backend.FillRandom({.mean = 127 + exponent}, weight.scales);
     fill = {fill.key, fill.first / 2, fill.row_step / 2, 128, 128};
+  } else if (weight.format() == WeightFormat::kInt4) {
+    backend.FillRandom({.mean = fill.spread / 8}, weight.scales);  // Random codes spread over 8 to either side.
+    const View& words = weight.values;
+    const View bytes = {words.data, DType::kU8, words.rows, 4 * words.cols, 4 * words.stride};
+    return backend.FillRandom({fill.key, fill.first / 2, fill.row_step / 2, 128, 128}, bytes);
   }
   backend.FillRandom(fill, weight.values);
 }

@@ -2,6 +2,7 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
@@ -32,6 +33,7 @@
 #include "runtime/server/weights_service.h"
 #include "runtime/sync/coordinator.h"
 #include "runtime/sync/rank_sync.h"
+#include "runtime/weights/formats.h"
 
 namespace moiety {
 namespace {
@@ -80,10 +82,10 @@ Status CheckMetrics(const ServeOptions& serve, const Access& access) {
   return CheckCanListen(serve.metrics_host, serve.metrics_port, "--metrics-");
 }
 
-const char* CoarsestWeightFormat(Worker& worker) {
+std::string CoarsestWeightFormat(Worker& worker) {
   WeightFormat coarsest = WeightFormat::kPlain;
   for (const Storage& storage : worker.parameters().storages()) coarsest = std::max(coarsest, storage.weight.format());
-  if (coarsest != WeightFormat::kPlain) return coarsest == WeightFormat::kFp8 ? "fp8" : "mxfp4";
+  if (coarsest != WeightFormat::kPlain) return absl::AsciiStrToLower(NameOf(coarsest));
   return worker.weight_dtype() == DType::kF32 ? "float32" : "bfloat16";
 }
 

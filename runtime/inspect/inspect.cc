@@ -78,8 +78,7 @@ class Inspector {
     for (const Parameter& parameter : table.parameters()) {
       found_.experts = std::max(found_.experts, parameter.experts);
       if (parameter.role == Role::kScales) continue;
-      const int64_t count = parameter.total_rows() * parameter.total_cols() * std::max(parameter.experts, 1) *
-                            (parameter.format() == WeightFormat::kMxfp4 ? 2 : 1);
+      const int64_t count = parameter.total_rows() * parameter.total_inputs() * std::max(parameter.experts, 1);
       found_.parameters += count;
       if (parameter.role == Role::kCodes) found_.packed_parameters[NameOf(parameter.format())] += count;
     }

@@ -73,6 +73,8 @@ class Builder {
 
   // The weight gets the format that the checkpoint or the config gives it, and scales if that format is packed.
   DeclaredWeight DeclareWeight(WeightSpec spec);
+  // Whether DeclareWeight would give this dense matrix a packed format.
+  bool IsPacked(const MatrixShard& part) const;
   const Storage& DeclareNorm(const std::string& module, int64_t size, Range share);
   const Storage& DeclareNorm(const std::string& module, int64_t size) { return DeclareNorm(module, size, {0, size}); }
   // These take a tensor's whole name. A bias is stored in the type of the weights, and the "Float" ones in F32.

@@ -47,6 +47,10 @@ std::string StackName(const ShardedWeight& sharded, const char* if_interleaved, 
 
 }  // namespace
 
+bool Builder::IsPacked(const MatrixShard& part) const {
+  return formats_.Of(part.modules, {}, /*routed=*/false) != WeightFormat::kPlain;
+}
+
 WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
   const ShardedWeight& sharded = spec.weight;
   if (spec.never_packed || spec.replaceable) return WeightFormat::kPlain;
@@ -61,7 +65,7 @@ WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
     status_.Update(Invalid(first, " is ", NameOf(format), " and ", Quoted(ModulesOf(part, shared).front()), " is ",
                            NameOf(format_of(part)), ", but they run as one matrix; store them in one format"));
   }
-  if (format == WeightFormat::kMxfp4 && !routed) {
+  if (HasFourBits(format) && !routed) {
     status_.Update(Invalid(first, " is stored as integers, but only routed experts may be; ", kSupportedQuantisation));
   }
   return format;
@@ -71,8 +75,9 @@ WeightFormat Builder::ChooseFormat(const WeightSpec& spec, bool shared) {
 // entirely within one block.
 void Builder::CheckColumnCut(const std::string& module, WeightFormat format, int64_t in, Range cols) {
   const int group = GroupSize(format);
-  if (format == WeightFormat::kMxfp4 && in % group != 0) {
-    status_.Update(Invalid(Quoted(module), " has ", in, " inputs, but MXFP4 needs a multiple of ", group));
+  if (HasFourBits(format) && in % group != 0) {
+    status_.Update(
+        Invalid(Quoted(module), " has ", in, " inputs, but ", NameOf(format), " needs a multiple of ", group));
   }
   const bool within_one = format == WeightFormat::kFp8 && cols.begin / group == (cols.end() - 1) / group;
   if (cols.begin % group == 0 || within_one) return;
@@ -101,8 +106,11 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
   const WeightFormat format = storage.weight.format();
   const bool packed = storage.weight.packed();
   const bool spread_over_all = sharded.routed() && topology().expert_parallel;
-  Parameter parameter{.name = modules.front() + ".weight",
-                      .fused_name = shared ? "" : StackName(sharded, packed ? "_blocks" : "", ""),
+  const bool int4 = format == WeightFormat::kInt4;
+  const bool stacks = !shared && !int4;  // Whether one tensor may hold what is stored here for all experts.
+  const char* leaf = int4 ? kInt4CodesLeaf : ".weight";
+  Parameter parameter{.name = modules.front() + leaf,
+                      .fused_name = stacks ? StackName(sharded, packed ? "_blocks" : "", "") : "",
                       .shape = {part.out, CodeCols(format, part.in)},
                       .experts = shared ? 0 : sharded.experts,
                       .rows = part.rows,
@@ -123,15 +131,18 @@ int Builder::DeclarePart(const WeightSpec& spec, size_t index, const Storage& st
     parameter.shape[parameter.sliced_by_rows ? 0 : 1] *= parameter.slices;
   }
   const int values = table_.Add(parameter);
-  for (const std::string& module : modules) table_.AddSpelling(values, module + ".weight");
+  for (const std::string& module : modules) {
+    table_.AddSpelling(values, module + leaf);
+    if (int4) table_.AddSpelling(values, module + ".weight");  // For floats that are pushed.
+  }
   if (!packed) return values;
 
   for (int slice = 0; slice < (parameter.sliced_by_rows ? 1 : parameter.slices); ++slice)
     CheckColumnCut(modules.front(), format, part.in, {slice * part.in + part.cols.begin, part.cols.size});
   const int scales = table_.AddScales(values, absl::StrCat(modules.front(), ".", config_.scale_leaf),
-                                      shared ? "" : StackName(sharded, "_scales", "_scale_inv"));
+                                      stacks ? StackName(sharded, "_scales", "_scale_inv") : "");
   for (const std::string& module : modules) {
-    for (const char* leaf : kScaleLeaves) table_.AddSpelling(scales, module + leaf);
+    for (const char* scale_leaf : kScaleLeaves) table_.AddSpelling(scales, module + scale_leaf);
   }
   return values;
 }
@@ -148,7 +159,8 @@ void Builder::DeclareStacks(const ShardedWeight& sharded, const std::vector<int>
     if (sharded.interleaved && format == WeightFormat::kMxfp4) {
       table_.AddFusedSpelling(parameters, name + "_blocks", Stacking::kInGroups);
       table_.AddFusedSpelling(scales, name + "_scales", Stacking::kInterleaved);
-    } else if (!sharded.interleaved && format != WeightFormat::kPlain && whole_blocks) {
+    } else if (!sharded.interleaved && format != WeightFormat::kPlain && format != WeightFormat::kInt4 &&
+               whole_blocks) {
       table_.AddFusedSpelling(scales, name + "_scale_inv");
     }
   }

@@ -44,6 +44,7 @@ StatusOr<bool> DeclareLayers(const Topology& topology, Placement placement, cons
       model.table->AddSkipRule(
           {"", leaf, absl::StrCat("*", leaf, ", since no fixed scale rounds activations or the KV cache")});
   }
+  if (formats.has_int4()) model.table->AddSkipRule({"", ".weight_shape", "*.weight_shape, since the config gives it"});
   Builder builder(model.config, model.weight_dtype, formats, *model.table);
   model.decoder = std::make_unique<Decoder>(builder);
   if (draft_head != nullptr) {

@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <set>
 
@@ -20,14 +21,26 @@ void ReadBlockFp8(ConfigReader& section, Quantisation& quantisation) {
   quantisation.power_of_two_scales = section.OneOf("scale_fmt", {"float", "ue8m0"}) == "ue8m0";
 }
 
-// Reads one of compressed-tensors' config_groups, and returns how many rows share their scales.
-int ReadCompressedGroup(ConfigReader group) {
+// These two read one of compressed-tensors' config_groups.
+void ReadInt4Group(ConfigReader& group, Quantisation& quantisation) {
   ConfigReader weights = group.Section("weights");
   const int bits = weights.Count("num_bits");
-  weights.Require(weights.Text("type", "int") == "float", "type",
-                  absl::StrCat("that is INT", bits, "; ", kSupportedQuantisation));
-  weights.Require(bits == 8, "num_bits", kSupportedQuantisation);
-  weights.Require(weights.Flag("symmetric", true), "symmetric", "zero points are not supported");
+  weights.Require(bits == 4, "num_bits", absl::StrCat("that is INT", bits, "; ", kSupportedQuantisation));
+  weights.Require(weights.Text("strategy", "group") == "group", "strategy", kSupportedQuantisation);
+  weights.Require(weights.Count("group_size") == kInt4Group, "group_size", kSupportedQuantisation);
+  const auto order_is = [&](const char* json) { return weights.Equals("actorder", json); };
+  weights.Require(!weights.Has("actorder") || order_is("false") || order_is(R"("weight")") || order_is(R"("static")"),
+                  "actorder", "a group must be 32 neighbouring inputs");
+  group.OneOf("format", {"pack-quantized"});
+  group.Require(!group.Has("input_activations"), "input_activations", "INT4 weights read unquantised activations");
+  quantisation.experts = WeightFormat::kInt4;
+  if (std::ranges::count(group.Texts("targets"), "Linear") > 0) quantisation.dense = WeightFormat::kInt4;
+}
+
+// Returns how many rows share their scales.
+int ReadFp8Group(ConfigReader& group) {
+  ConfigReader weights = group.Section("weights");
+  weights.Require(weights.Count("num_bits") == 8, "num_bits", kSupportedQuantisation);
   const std::string strategy = weights.Text("strategy", "");
   weights.Require(strategy == "channel" || strategy == "block", "strategy", kSupportedQuantisation);
   weights.Require(strategy != "block" || weights.Numbers("block_structure") == std::vector{kFp8Group, kFp8Group},
@@ -35,19 +48,31 @@ int ReadCompressedGroup(ConfigReader group) {
   ConfigReader inputs = group.Section("input_activations");
   inputs.Require(inputs.Keys().empty() || inputs.Flag("dynamic", false), "dynamic",
                  "static activation scales are not supported");
-  group.Require(!group.Has("output_activations"), "output_activations", "it is not supported");
   return strategy == "block" ? kFp8Group : 1;
 }
 
 void ReadCompressedTensors(ConfigReader& section, Quantisation& quantisation) {
   ConfigReader groups = section.Section("config_groups");
   std::set<int> block_rows;
-  for (const std::string& name : groups.Keys()) block_rows.insert(ReadCompressedGroup(groups.Section(name)));
-  section.Require(block_rows.size() == 1, "config_groups", "compressed-tensors needs groups, all of one strategy");
+  for (const std::string& name : groups.Keys()) {
+    ConfigReader group = groups.Section(name);
+    ConfigReader weights = group.Section("weights");
+    if (weights.OneOf("type", {"int", "float"}) == "int") {
+      ReadInt4Group(group, quantisation);
+      section.OneOf("format", {"pack-quantized", "mixed-precision"});
+    } else {
+      block_rows.insert(ReadFp8Group(group));
+    }
+    weights.Require(weights.Flag("symmetric", true), "symmetric", "zero points are not supported");
+    group.Require(!group.Has("output_activations"), "output_activations", "it is not supported");
+  }
+  section.Require(!groups.Keys().empty() && block_rows.size() <= 1, "config_groups",
+                  "compressed-tensors needs groups, and those of FP8 must have one strategy");
   section.Require(!section.Has("kv_cache_scheme"), "kv_cache_scheme", "a quantised KV cache is not supported");
   for (const char* key : {"sparsity_config", "transform_config"})
     section.Require(section.Section(key).Keys().empty(), key, "it is not supported");
-  quantisation.dense = quantisation.experts = WeightFormat::kFp8;
+  if (!block_rows.empty()) quantisation.dense = WeightFormat::kFp8;
+  if (quantisation.experts != WeightFormat::kInt4) quantisation.experts = WeightFormat::kFp8;
   quantisation.fp8_block_rows = block_rows.contains(1) ? 1 : kFp8Group;
   quantisation.compressed_tensors = true;
   constexpr std::string_view kExpressionMark = "re:";

@@ -1,4 +1,4 @@
-// Reads how a model is quantised from its config. Every scheme but FP8 and MXFP4 is refused by name.
+// Reads how a model is quantised from its config. Every scheme but FP8, MXFP4 and INT4 is refused by name.
 #pragma once
 
 #include <string>

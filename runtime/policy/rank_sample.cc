@@ -7,7 +7,7 @@
 #include <functional>
 #include <span>
 
-#include "core/quantise.h"
+#include "core/codes.h"
 
 namespace moiety {
 namespace {
@@ -24,7 +24,7 @@ struct Segment {
 std::vector<Segment> FindSegments(const ParameterTable& table, const SamplePlan& plan, int index) {
   const Parameter& parameter = table.parameters()[index];
   const View values = parameter.storage->weight.values;
-  const int inputs = InputsPerElement(parameter);
+  const int inputs = InputsPerElement(parameter.format());
   struct Held {
     Region region;
     int expert = 0;
@@ -121,8 +121,20 @@ struct Interval {
   float highest = 0;
 };
 
+// INT4 quantisers round their scale to BF16, and some the scaled value too.
+std::vector<Interval> IntervalsOfInt4() {
+  std::vector<Interval> intervals;
+  for (int code = -kInt4Zero; code < kInt4Zero; ++code) {
+    const auto value = static_cast<float>(code);
+    const float reach = 0.5F + (std::abs(value) + 0.5F) * 0x1p-7F;
+    intervals.push_back({value - reach, value + reach});
+  }
+  return intervals;
+}
+
 // For each code of a format, the values that quantise to it when the scale is 1.
 std::vector<Interval> IntervalsOfCodes(WeightFormat format) {
+  if (format == WeightFormat::kInt4) return IntervalsOfInt4();
   const bool fp8 = format == WeightFormat::kFp8;
   const auto decode = fp8 ? E4m3ToFloat : E2m1ToFloat;
   const int sign_bit = fp8 ? 0x80 : 0x8;
@@ -141,6 +153,12 @@ std::vector<Interval> IntervalsOfCodes(WeightFormat format) {
   return intervals;
 }
 
+float ScaleAt(const std::byte* scales, DType dtype, int64_t index) {
+  if (dtype == DType::kF32) return ElementAt<float>(scales, index);
+  if (dtype == DType::kBF16) return Bf16ToFloat(ElementAt<uint16_t>(scales, index));
+  return E8m0ToFloat(ElementAt<uint8_t>(scales, index));
+}
+
 Status ReadPlain(View values, std::span<const Segment> segments, Device& device, RankSample& sample) {
   ASSIGN_OR_RETURN(const std::vector<std::byte> host, Download({values}, segments, device));
   std::vector<float> floats(host.size() / SizeOf(values.dtype));
@@ -155,9 +173,9 @@ Status ReadPlain(View values, std::span<const Segment> segments, Device& device,
 }
 
 Status ReadQuantised(const Weight& weight, std::span<const Segment> segments, Device& device, RankSample& sample) {
-  const bool fp8 = weight.format() == WeightFormat::kFp8;
+  const int inputs = InputsPerElement(weight.format());
   const std::vector<Interval> intervals = IntervalsOfCodes(weight.format());
-  const BlockMatrix codes{weight.values, 1, fp8 ? 1 : 2};
+  const BlockMatrix codes{weight.values, 1, inputs};
   const BlockMatrix scales{weight.scales, weight.scale_rows, GroupSize(weight.format())};
   ASSIGN_OR_RETURN(const std::vector<std::byte> host_codes, Download(codes, segments, device));
   ASSIGN_OR_RETURN(const std::vector<std::byte> host_scales, Download(scales, segments, device));
@@ -166,11 +184,11 @@ Status ReadQuantised(const Weight& weight, std::span<const Segment> segments, De
   for (const Segment& segment : segments) {
     const SampleLine& line = segment.stored;
     for (int64_t i = 0; i < line.count; ++i) {
-      const int byte = ElementAt<uint8_t>(next_codes, codes.PositionOf(line, i));
-      const bool odd_input = !line.vertical && i % 2 == 1;
-      const Interval interval = intervals[fp8 ? byte : byte >> (odd_input ? 4 : 0) & 0xf];
-      const int64_t at = scales.PositionOf(line, i);
-      const float scale = fp8 ? ElementAt<float>(next_scales, at) : E8m0ToFloat(ElementAt<uint8_t>(next_scales, at));
+      const int64_t place = (line.col + (line.vertical ? 0 : i)) % inputs;  // Within its element.
+      const int byte =
+          ElementAt<uint8_t>(next_codes, codes.PositionOf(line, i) * SizeOf(weight.values.dtype) + place / 2);
+      const Interval interval = intervals[inputs == 1 ? byte : byte >> place % 2 * 4 & 0xf];
+      const float scale = ScaleAt(next_scales, weight.scales.dtype, scales.PositionOf(line, i));
       sample.lowest.push_back(std::min(interval.lowest * scale, interval.highest * scale));
       sample.highest.push_back(std::max(interval.lowest * scale, interval.highest * scale));
     }

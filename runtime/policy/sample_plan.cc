@@ -24,7 +24,7 @@ std::vector<SampleLine> ChooseLines(const Parameter& parameter, int64_t expert_l
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(random() % static_cast<uint64_t>(limit)); };
   const int64_t rows = parameter.total_rows();
   const int64_t cols = parameter.total_cols();
-  const int inputs = InputsPerElement(parameter);
+  const int inputs = InputsPerElement(parameter.format());
   std::vector<SampleLine> lines;
   if (parameter.experts == 0) {
     lines.push_back({.row = below(rows), .count = cols * inputs});
@@ -39,8 +39,6 @@ std::vector<SampleLine> ChooseLines(const Parameter& parameter, int64_t expert_l
 }
 
 }  // namespace
-
-int InputsPerElement(const Parameter& parameter) { return parameter.format() == WeightFormat::kMxfp4 ? 2 : 1; }
 
 SamplePlan::SamplePlan(const ParameterTable& table) : entries_(table.parameters().size()) {
   const int64_t expert_line_length = ExpertLineLength(table);

@@ -17,9 +17,6 @@ struct SampleLine {
   bool vertical = false;
 };
 
-// The inputs that one stored element of a parameter holds: 2 for MXFP4, and otherwise 1.
-int InputsPerElement(const Parameter& parameter);
-
 // A vector is sampled whole. A matrix gives one whole row and one whole column, which cross any changed row or column,
 // such as the embedding of a new token. Routed experts are too many for that, so each gives a few short lines. Those
 // are at the same places in all experts of a layer, which lets one strided copy fetch a line from all of them.

@@ -55,7 +55,7 @@ struct BaseStage::Task {
   int64_t QuantisedElements() const {
     const bool codes = cut.piece.quantise && cut.parameter->role == Role::kCodes;
     if (!codes || !cut.region.primary || action == Action::kCompare) return 0;
-    return target.elements() * (cut.parameter->format() == WeightFormat::kFp8 ? 1 : 2);
+    return target.elements() * InputsPerElement(cut.parameter->format());
   }
 
   // Where the elements of the shard, from this row on, lie in the incoming tensor.

@@ -23,7 +23,7 @@ struct Needs {
   std::vector<std::string> stored_dtypes;  // Empty for a tensor that the model skips.
 };
 
-// How much of an update survived, where floats were pushed to packed (FP8 or MXFP4) weights. Only one of the ranks that
+// How much of an update survived, where floats were pushed to packed weights. Only one of the ranks that
 // hold the same shard counts it, so the ranks' counts add up.
 struct QuantisationCounts {
   int64_t elements = 0;

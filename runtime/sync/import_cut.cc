@@ -26,7 +26,7 @@ Import ImportOf(const Cut& cut, const Arrival& tensor, View target) {
   const Parameter& codes = *cut.codes;
   import.quantise_to = codes.format();
   import.source_rows = codes.total_rows();
-  import.source_cols = codes.total_cols() * (codes.format() == WeightFormat::kFp8 ? 1 : 2);
+  import.source_cols = codes.total_inputs();
   import.block_rows = codes.block_rows;
   import.power_of_two = codes.power_of_two;
   return import;

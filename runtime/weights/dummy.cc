@@ -35,14 +35,14 @@ Status FillIndices(const Parameter& parameter, View live, Device& device) {
 
 void FillRegion(const Parameter& parameter, const Region& region, uint64_t key, Backend& backend) {
   const Weight& weight = parameter.storage->weight;
-  const int64_t inputs_per_element = weight.in() / weight.values.cols;
+  const int64_t inputs_per_element = InputsPerElement(weight.format());
   const Fill fill{.key = key,
                   .first = (region.rows.begin * parameter.total_cols() + region.cols.begin) * inputs_per_element,
                   .row_step = parameter.total_cols() * inputs_per_element,
                   .mean = parameter.purpose == Purpose::kNormWeight ? 1.0F : 0.0F,
                   .spread = DummySpread(parameter)};
   if (!weight.packed()) return backend.FillRandom(fill, region.live);
-  const int64_t row = (region.live.as<char>() - weight.values.as<char>()) / weight.values.stride;
+  const int64_t row = (region.live.as<char>() - weight.values.as<char>()) / weight.values.Rows(0, 1).bytes();
   FillRandomWeight(backend, fill, weight.Rows(row, region.rows.size));
 }
 
@@ -62,8 +62,7 @@ float DummySpread(const Parameter& parameter) {
     case Purpose::kOutputProjection:
       break;
   }
-  const int64_t inputs = parameter.total_cols() * (parameter.format() == WeightFormat::kMxfp4 ? 2 : 1);
-  return Gain(parameter) * std::sqrt(3.0F / static_cast<float>(inputs));
+  return Gain(parameter) * std::sqrt(3.0F / static_cast<float>(parameter.total_inputs()));
 }
 
 Status LoadDummy(const ParameterTable& table, Backend& backend) {

@@ -23,7 +23,8 @@ constexpr ForeignMark kForeignMarks[] = {{".qweight", "GPTQ or AWQ"},
                                          {".g_idx", "GPTQ"},
                                          {".weight_scale_2", "NVFP4"},
                                          {".weight_global_scale", "NVFP4"},
-                                         {".weight_packed", "INT4 (compressed-tensors)"},
+                                         {".weight_zero_point", "asymmetric"},
+                                         {".weight_g_idx", "GPTQ"},
                                          {".input_scale", "static FP8 or NVFP4"},
                                          {".absmax", "bitsandbytes"},
                                          {".quant_state", "bitsandbytes"},
@@ -43,7 +44,7 @@ bool HasSegments(const std::string& path, const std::string& pattern) {
 
 const char* NameOf(WeightFormat format) {
   if (format == WeightFormat::kPlain) return "not quantised";
-  return format == WeightFormat::kFp8 ? "FP8" : "MXFP4";
+  return format == WeightFormat::kFp8 ? "FP8" : format == WeightFormat::kInt4 ? "INT4" : "MXFP4";
 }
 
 WeightFormat FormatOfType(DType dtype) {
@@ -90,7 +91,11 @@ StatusOr<Formats> Formats::Make(Quantisation config, const TensorSet* checkpoint
     RETURN_IF_ERROR(RefuseForeignTensor(tensor.name));
     name = ReleasedName(name, formats.renames_);
     const bool routed = absl::StrContains(name, ".experts.");
-    const WeightFormat format = FormatOfType(tensor.dtype);
+    const WeightFormat format = name.ends_with(kInt4CodesLeaf) ? WeightFormat::kInt4 : FormatOfType(tensor.dtype);
+    if (format == WeightFormat::kInt4 && !formats.has_int4()) {
+      return Invalid("tensor ", Quoted(tensor.name), " holds packed codes, but config.json has no quantization_config ",
+                     "for compressed-tensors' INT4");
+    }
     if (routed || format == WeightFormat::kFp8) {
       formats.Note(format, routed);
       stored.insert(format);
@@ -133,6 +138,7 @@ WeightFormat Formats::Of(const std::vector<std::string>& modules, const std::vec
                          bool routed) const {
   for (const std::string& module : modules) {
     if (const auto format = Stored(module + ".weight")) return *format;
+    if (Stored(module + kInt4CodesLeaf)) return WeightFormat::kInt4;
   }
   for (const std::string& name : fused) {
     if (const auto format = Stored(name)) return *format;

@@ -1,5 +1,5 @@
-// Decides whether each matrix is stored in floats, FP8 or MXFP4. The types of the checkpoint's tensors decide, or
-// without a checkpoint the config does, or --quantization. A matrix in FP8 or MXFP4 is called packed: it has codes and
+// Decides whether each matrix is stored in floats, FP8, MXFP4 or INT4. The checkpoint's tensors decide, or without a
+// checkpoint the config does, or --quantization. A matrix that is not in floats is called packed: it has codes and
 // scales.
 #pragma once
 
@@ -21,12 +21,15 @@ class RE2;
 namespace moiety {
 
 inline constexpr char kSupportedQuantisation[] =
-    "only FP8 (E4M3, with a scale for each block of 128 x 128, row or matrix) and MXFP4 experts are supported";
+    "only FP8 (E4M3, with a scale for each block of 128 x 128, row or matrix), and experts in MXFP4 or in "
+    "compressed-tensors' INT4 with groups of 32, are supported";
+// What follows a module's path in the name of its INT4 codes. Those of other formats are its ".weight".
+inline constexpr char kInt4CodesLeaf[] = ".weight_packed";
 
 const char* NameOf(WeightFormat format);
 // Such as "FP8 and MXFP4", or the name of kPlain if there is no other.
 std::string NamesOfPacked(const std::set<WeightFormat>& formats);
-// The format whose codes have this type in a checkpoint.
+// The format of a checkpoint's ".weight" of this type.
 WeightFormat FormatOfType(DType dtype);
 
 // Refuses a tensor that only another quantisation has, such as GPTQ's "qweight".
@@ -58,6 +61,7 @@ class Formats {
   int Group(bool routed) const { return routed ? routed_group_ : dense_group_; }
   // How many rows of a checkpoint's matrix share their scales.
   int BlockRows(WeightFormat format) const { return format == WeightFormat::kFp8 ? config_.fp8_block_rows : 1; }
+  bool has_int4() const { return config_.experts == WeightFormat::kInt4; }
   bool model_optimizer() const { return config_.model_optimizer; }
   bool on_load() const { return config_.on_load; }
   bool power_of_two_scales() const { return config_.power_of_two_scales; }

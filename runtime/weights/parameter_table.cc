@@ -22,9 +22,9 @@ void AppendScaleRegions(const Parameter& parameter, const Region& codes, int64_t
                         std::vector<Region>& regions) {
   const Weight& weight = parameter.storage->weight;
   const View live = weight.Rows(live_row, codes.rows.size).scales;
-  if (weight.format() == WeightFormat::kMxfp4) {
-    constexpr int kGroupBytes = kMxfp4Group / 2;
-    const Range groups = {codes.cols.begin / kGroupBytes, codes.cols.size / kGroupBytes};
+  if (HasFourBits(weight.format())) {
+    const int64_t group_cols = CodeCols(weight.format(), GroupSize(weight.format()));
+    const Range groups = {codes.cols.begin / group_cols, codes.cols.size / group_cols};
     regions.push_back({codes.rows, groups, live.Cols(0, groups.size), codes.primary});
     return;
   }
@@ -61,8 +61,7 @@ int ParameterTable::Add(Parameter parameter) {
 int ParameterTable::AddScales(int codes, std::string name, std::string fused_name) {
   Parameter& packed = parameters_[codes];
   packed.partner = static_cast<int>(parameters_.size());
-  const int64_t groups = packed.format() == WeightFormat::kFp8 ? CeilDiv(packed.total_cols(), kFp8Group)
-                                                               : 2 * packed.total_cols() / kMxfp4Group;
+  const int64_t groups = CeilDiv(packed.total_inputs(), GroupSize(packed.format()));
   return Add({.name = std::move(name),
               .fused_name = std::move(fused_name),
               .shape = {CeilDiv(packed.total_rows(), packed.block_rows), groups},

@@ -33,7 +33,7 @@ struct Storage {
 // What a parameter's elements are.
 enum class Role : uint8_t {
   kFloats,
-  kCodes,    // The quantised values of a packed matrix. In MXFP4 one element holds two.
+  kCodes,    // The quantised values of a packed matrix. One element may hold several.
   kScales,   // The scales of a packed matrix. Its regions follow from those of the codes.
   kIndices,  // Whole numbers below Parameter::limit.
 };
@@ -80,6 +80,8 @@ struct Parameter {
   DType dtype() const { return (role == Role::kScales ? storage->weight.scales : storage->weight.values).dtype; }
   int64_t total_rows() const { return shape.size() > 1 ? shape[0] : 1; }
   int64_t total_cols() const { return shape.back(); }
+  // The columns before they are packed. Not for scales.
+  int64_t total_inputs() const { return total_cols() * InputsPerElement(format()); }
   // The name with "{e}" filled in.
   std::string NameOf(int expert) const;
 };

@@ -81,13 +81,13 @@ Status QuantiseRows(const Cut& cut, int64_t first_row, View out) {
   const bool scales = cut.parameter->role == Role::kScales;
   const int group = GroupSize(format);
   const int block_rows = codes.block_rows;
-  const int per_code = format == WeightFormat::kFp8 ? 1 : 2;
+  const int per_code = InputsPerElement(format);
   // The floats that an element of `out` stands for.
   const int height = scales ? block_rows : 1;
   const int width = scales ? group : per_code;
 
   const int64_t left = cut.region.cols.begin * width / group * group;
-  const int64_t right = std::min(RoundUp(cut.region.cols.end() * width, group), codes.total_cols() * per_code);
+  const int64_t right = std::min(RoundUp(cut.region.cols.end() * width, group), codes.total_inputs());
   HostBytes gathered;
   HostBytes code_memory;
   HostBytes scale_memory;

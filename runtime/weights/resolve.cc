@@ -12,17 +12,23 @@ namespace moiety {
 namespace {
 
 // The rule that a tensor of this type breaks, or "" if it can fill the parameter.
-std::string TypeRule(const Parameter& parameter, Stacking stacking, DType dtype) {
+std::string TypeRule(const Parameter& parameter, const std::string& name, Stacking stacking, DType dtype) {
   const bool fp8 = parameter.format() == WeightFormat::kFp8;
   const auto unless = [](bool holds, const char* rule) { return holds ? "" : rule; };
   if (parameter.role == Role::kIndices)
     return unless(dtype == DType::kI64 || dtype == DType::kI32, "indices must be I64 or I32");
   if (parameter.role == Role::kScales && fp8)
     return unless(IsPlainFloat(dtype) || dtype == DType::kF8E8M0, "FP8 scales must be F32, BF16 or F8_E8M0");
+  if (parameter.format() == WeightFormat::kInt4 && parameter.role == Role::kScales)
+    return unless(IsPlainFloat(dtype), "INT4 scales must be BF16, F16, F32 or F64");
   if (parameter.role == Role::kScales)
     return unless(dtype == DType::kF8E8M0 || dtype == DType::kU8, "MXFP4 scales must be F8_E8M0 or U8");
   if (parameter.role == Role::kFloats || stacking == Stacking::kTransposed)
     return unless(IsPlainFloat(dtype), "this weight is not packed, so it must be BF16, F16, F32 or F64");
+  if (parameter.format() == WeightFormat::kInt4) {
+    return unless(name.ends_with(kInt4CodesLeaf) ? dtype == DType::kI32 : IsPlainFloat(dtype),
+                  "the model stores this weight as INT4, so it takes a weight_packed in I32, or a weight in floats");
+  }
   return unless(FormatOfType(dtype) == parameter.format() || (IsPlainFloat(dtype) && stacking != Stacking::kInGroups),
                 fp8 ? "the model stores this weight as F8_E4M3" : "the model stores this weight as MXFP4, in U8 or I8");
 }
@@ -54,7 +60,7 @@ const char* BlockRule(const Parameter& parameter) {
   if (parameter.role != Role::kScales) return "";
   if (TakesRowScales(parameter)) return ", or one scale for each row or for the whole matrix";
   return parameter.format() == WeightFormat::kFp8 ? "; it has FP8 with a scale for each block of 128 x 128"
-                                                  : "; MXFP4 has a scale for each 32 inputs of a row";
+                                                  : "; 4-bit weights have a scale for each 32 inputs of a row";
 }
 
 }  // namespace
@@ -66,6 +72,10 @@ StatusOr<Resolution> ParameterTable::SkipOrRefuse(const std::string& name, const
       return Resolution{.skipped = rule.reason, .marker = rule.marker};
   }
   RETURN_IF_ERROR(RefuseForeignTensor(name));
+  if (released.ends_with(kInt4CodesLeaf)) {
+    return Invalid("tensor ", Quoted(name), " holds INT4 codes, but the model has no such matrix in INT4; only routed ",
+                   "experts may be, and those of a layer must have one format");
+  }
   std::vector<std::string> known;
   known.reserve(spellings_.size());
   for (const auto& [spelling, unused] : spellings_)
@@ -88,13 +98,12 @@ StatusOr<Resolution> ParameterTable::Resolve(const std::string& name, DType dtyp
   const Parameter& first = parameters_[spelling.parameters.front()];
   if (expert >= first.experts)
     return Invalid("unknown tensor ", Quoted(name), ": the layer has ", first.experts, " experts");
-  if (const std::string rule = TypeRule(first, spelling.stacking, dtype); !rule.empty())
+  if (const std::string rule = TypeRule(first, key, spelling.stacking, dtype); !rule.empty())
     return Invalid("tensor ", Quoted(name), " has the type ", NameOf(dtype), "; ", rule);
 
   const bool quantise = first.role == Role::kCodes && IsPlainFloat(dtype);
   const bool row_scales = TakesRowScales(first) && IsPlainFloat(dtype) && !shape.empty() && shape.back() == 1;
-  const int64_t cols =
-      row_scales ? 1 : first.total_cols() * (quantise && first.format() == WeightFormat::kMxfp4 ? 2 : 1);
+  const int64_t cols = row_scales ? 1 : quantise ? first.total_inputs() : first.total_cols();
   const auto parts = std::ssize(spelling.parameters);
   Shape expected = first.shape;
   expected.back() = cols;

@@ -52,4 +52,26 @@ __device__ __forceinline__ uint32_t Mxfp4Pair(uint32_t codes, int i, uint32_t fa
   return MultiplyPairs(twice & 0x81c081c0U, factor);
 }
 
+// The same for INT4, rounded to BF16. `scale` is the BF16 scale, repeated.
+__device__ __forceinline__ uint32_t Int4Pair(uint32_t codes, int i, uint32_t scale) {
+  // As the mantissa of 128 / kLargestScale, a nibble n makes (128 + n) / kLargestScale. Taking away the number that the
+  // nibble 8 makes is exact.
+  static_assert(kLargestScale == 0x1p32F);
+  constexpr uint32_t kBase = (127 + 7 - 32) * 0x00800080U;
+  constexpr uint32_t kMinusZero = kBase | 0x80088008U;
+  constexpr uint32_t kOnes = 0x3f803f80U;
+  uint32_t pair;
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(codes >> 4 * i), "r"(kBase));  // a & b | c
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kOnes), "r"(kMinusZero));
+  return MultiplyPairs(pair, scale);
+}
+
+// Either of the two 4-bit formats. `scales` are those of a row's groups of inputs, as they lie in memory, and the codes
+// are of number `group` among those.
+template <bool kInt4>
+__device__ __forceinline__ uint32_t NibblePair(uint32_t codes, int i, const uint32_t* scales, int group) {
+  if constexpr (kInt4) return Int4Pair(codes, i, Repeated(scales[group / 2], group % 2));
+  return Mxfp4Pair(codes, i, Repeated(Mxfp4Factors(scales[group / 4], group / 2 % 2), group % 2));
+}
+
 }  // namespace moiety::cuda

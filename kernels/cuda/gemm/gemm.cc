@@ -1,6 +1,6 @@
 // Chooses the kernels and tile sizes for each call of Linear, Route and Experts. product.h defines the terms.
 //
-// - Up to 8 tokens (one with MXFP4) take the matrix-vector kernels, which only have to stream the weights.
+// - Up to 8 tokens (one with 4-bit weights) take the matrix-vector kernels, which only have to stream the weights.
 // - Larger dense BF16 products without adapters take cuBLASLt.
 // - The rest take the tiled kernel, after Shrink if they have adapters, or the generic kernel if they are not aligned.
 //
@@ -41,7 +41,7 @@ Adapters AdaptersOf(const LoraArgs& lora, const Weight& weight) {
       .slots = lora.slots,
       .experts = lora.matrices > 0 ? lora.matrices : static_cast<int>(weight.count),
       .parts = lora.parts,
-      .part_begin = {lora.part_begin[0], lora.part_begin[1], lora.part_begin[2]},
+      .part_begin = {lora.part_begin[0], lora.part_begin[1], lora.part_begin[2], lora.part_begin[3]},
       .max_rank = static_cast<int>(RoundUp(lora.max_rank, kLoraRankAlignment)),
       .replaces = lora.replaces,
   };
@@ -113,8 +113,8 @@ int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
 bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
 
 // Each block of the matrix-vector kernels copies the tokens beside its 16 weight rows. Eight tokens are twice the bytes
-// of those rows in MXFP4, and the tiled kernel is then faster.
-int MostMatvecRows(const Weight& weight) { return weight.format() == WeightFormat::kMxfp4 ? 1 : kMatvecRows; }
+// of those rows in four bits, and the tiled kernel is then faster.
+int MostMatvecRows(const Weight& weight) { return HasFourBits(weight.format()) ? 1 : kMatvecRows; }
 
 bool FitsMatvec(const ExpertsArgs& args) {
   const int64_t routes = args.routes.slots.elements();
@@ -132,6 +132,8 @@ void TiledProduct(Context& context, const Product& product) {
       return TiledFp8Product(context, product);
     case Encoding::kMxfp4:
       return TiledMxfp4Product(context, product);
+    case Encoding::kInt4:
+      return TiledInt4Product(context, product);
   }
 }
 
@@ -198,7 +200,7 @@ class CudaGemm final : public Gemm {
     gate_up.gated = !gate_up.self_gated;
     gate_up.activation = args.activation;
     if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread &&
-        gate_up.format != WeightFormat::kMxfp4) {
+        !HasFourBits(gate_up.format)) {
       // Each token is read once for every tile of outputs. With this many, it pays to copy the tokens into sorted
       // order, where TMA can load them. `y` is free until the down product.
       Spread(context_, args, sorted, y);

@@ -4,7 +4,7 @@
 // A block takes one tile of rows and some output columns. A warp computes one output at a time, as a dot product.
 #include <algorithm>
 
-#include "core/quantise.h"
+#include "core/codes.h"
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
@@ -14,14 +14,17 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// One dequantised element of an FP8 or MXFP4 weight. `row` is counted over all experts.
+// One dequantised element of a packed weight. `row` is counted over all experts.
 __device__ float PackedWeight(const Product& p, int64_t row, int input) {
   const uint8_t* codes = static_cast<const uint8_t*>(p.weight) + row * WeightRowBytes(p);
   if (p.format == WeightFormat::kFp8) {
     return E4m3ToFloats(codes[input]).x * reinterpret_cast<const float*>(ScalesOf(p, row))[input / kFp8Group];
   }
+  const int code = codes[input / 2] >> input % 2 * 4 & 15;
+  if (p.format == WeightFormat::kInt4) {
+    return (code - kInt4Zero) * ToFloat(reinterpret_cast<const Bf16*>(ScalesOf(p, row))[input / kInt4Group]);
+  }
   // An MXFP4 code is decoded by moving its bits into an E4M3 code, which gives 2^-6 times its value.
-  const int code = codes[input / 2] >> input % 2 * 4;
   const int exponent = static_cast<uint8_t>(ScalesOf(p, row)[input / kMxfp4Group]);
   return ldexpf(E4m3ToFloats((code & 8) << 4 | (code & 7) << 2).x, exponent - 127 + 6);
 }

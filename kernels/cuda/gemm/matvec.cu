@@ -259,6 +259,8 @@ void WithBuffer(const Product& p, Launcher launch) {
       return launch(SpanBuffer<kFp8>{});
     case kMxfp4:
       return launch(SpanBuffer<kMxfp4>{});
+    case kInt4:
+      return launch(SpanBuffer<kInt4>{});
   }
 }
 

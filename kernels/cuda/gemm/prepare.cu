@@ -1,6 +1,6 @@
 // PrepareTokens: copies a product's input x into the form that the tiled kernel needs for quantised weights.
 //
-// - For MXFP4 weights, ShuffleKernel reorders each group of 32 inputs to match the order in which tiled_expand.cuh
+// - For 4-bit weights, ShuffleKernel reorders each group of 32 inputs to match the order in which tiled_expand.cuh
 //   unpacks the weights.
 // - With FP8 activations, QuantiseKernel turns each group of 128 inputs into E4M3 codes and one F32 scale.
 #include "core/quantise.h"
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void PrepareTokens(Context& context, Scratch& scratch, Product& p) {
   const int64_t rows = p.x_sorted ? p.rows.count : p.rows.count / p.rows.per_token;
-  if (p.format == WeightFormat::kMxfp4) {
+  if (HasFourBits(p.format)) {
     auto* shuffled = scratch.Take<Bf16>(rows * p.in);
     Launch(context, "shuffle tokens", ShuffleKernel, {Blocks(rows * p.in / kMxfp4Group, kThreads), kThreads}, p,
            reinterpret_cast<uint4*>(shuffled));

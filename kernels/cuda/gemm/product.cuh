@@ -56,8 +56,9 @@ __device__ __forceinline__ const LoraFactors& FactorsOf(const Product& p, int sl
 
 // adapters.part_begin[part], written with constant indices so that the array need not be copied to local memory.
 __device__ __forceinline__ int PartBegin(const Adapters& adapters, int part) {
-  static_assert(kMaxLoraParts == 3);
-  return part == 0 ? adapters.part_begin[0] : part == 1 ? adapters.part_begin[1] : adapters.part_begin[2];
+  static_assert(kMaxLoraParts == 4);
+  const auto& begin = adapters.part_begin;
+  return part == 0 ? begin[0] : part == 1 ? begin[1] : part == 2 ? begin[2] : begin[3];
 }
 
 __device__ __forceinline__ int64_t ShrunkOffset(const Adapters& adapters, int route, int part) {
@@ -66,7 +67,7 @@ __device__ __forceinline__ int64_t ShrunkOffset(const Adapters& adapters, int ro
 
 // The scales of a row of a packed weight, counted over all experts.
 __device__ __forceinline__ const char* ScalesOf(const Product& p, int64_t row) {
-  const int64_t row_bytes = ScaleCols(p.format, p.in) * (p.format == WeightFormat::kFp8 ? sizeof(float) : 1);
+  const int64_t row_bytes = ScaleCols(p.format, p.in) * ScaleBytes(p.format);
   return static_cast<const char*>(p.scales) + (row >> p.scale_shift) * row_bytes;
 }
 

@@ -55,7 +55,7 @@ struct Adapters {
 };
 
 // How a weight lies in memory.
-enum class Encoding : uint8_t { kBf16, kTwelveBits, kFp8, kMxfp4 };
+enum class Encoding : uint8_t { kBf16, kTwelveBits, kFp8, kMxfp4, kInt4 };
 
 // y[row] = W[expert] x + bias + the adapter's term; if `gated`, the activation of that vector's two halves.
 struct Product {
@@ -96,11 +96,17 @@ struct Product {
 
 constexpr Encoding EncodingOf(const Product& p) {
   if (p.format == WeightFormat::kPlain) return p.twelve_bits ? Encoding::kTwelveBits : Encoding::kBf16;
-  return p.format == WeightFormat::kFp8 ? Encoding::kFp8 : Encoding::kMxfp4;
+  return p.format == WeightFormat::kFp8    ? Encoding::kFp8
+         : p.format == WeightFormat::kInt4 ? Encoding::kInt4
+                                           : Encoding::kMxfp4;
 }
 constexpr int WeightRowsOf(const Product& p) { return p.gated ? 2 * p.out : p.out; }
 constexpr int64_t WeightRowBytes(const Product& p) {
-  return p.format == WeightFormat::kPlain ? 2 * int64_t{p.in} : CodeCols(p.format, p.in);
+  return p.format == WeightFormat::kPlain ? 2 * int64_t{p.in} : HasFourBits(p.format) ? p.in / 2 : p.in;
+}
+// The bytes of one scale of a packed weight.
+constexpr int ScaleBytes(WeightFormat format) {
+  return format == WeightFormat::kFp8 ? 4 : format == WeightFormat::kInt4 ? 2 : 1;
 }
 // The 16-bit values in a row of x.
 constexpr int TokenColumns(const Product& p) { return p.x_scales != nullptr ? p.in / 2 : p.in; }
@@ -113,7 +119,7 @@ inline bool RowsAligned(const void* data, int64_t stride) {
 // Whether the tensor-core kernels can read the operands. Otherwise only GenericProduct can.
 inline bool Aligned(const Product& p) {
   return p.in > 0 && RowsAligned(p.x, p.x_stride) && RowsAligned(p.weight, 0) && WeightRowBytes(p) % 16 == 0 &&
-         (p.format != WeightFormat::kMxfp4 || reinterpret_cast<uintptr_t>(p.scales) % 8 == 0) &&
+         (!HasFourBits(p.format) || reinterpret_cast<uintptr_t>(p.scales) % (8 * ScaleBytes(p.format)) == 0) &&
          (!p.gated || p.out % 8 == 0);
 }
 
@@ -127,7 +133,7 @@ constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows
 
 // The slow fallback, for any shape and alignment.
 void GenericProduct(Context& context, const Product& product);
-// If the tiled kernel needs x in another form (reordered for MXFP4 weights, or quantised), makes that copy in `scratch`
+// If the tiled kernel needs x in another form (reordered for 4-bit weights, or quantised), makes that copy in `scratch`
 // and points product.x at it. Shrink must come first, since adapters read the original.
 void PrepareTokens(Context& context, Scratch& scratch, Product& product);
 // The main kernel, on wgmma. With one split it sums each output in the same order whatever the tile size and the other
@@ -136,6 +142,7 @@ void TiledBf16Product(Context& context, const Product& product);
 void TiledTwelveBitProduct(Context& context, const Product& product);
 void TiledFp8Product(Context& context, const Product& product);
 void TiledMxfp4Product(Context& context, const Product& product);
+void TiledInt4Product(Context& context, const Product& product);
 // A dense product of at most kMatvecRows rows, with its adapters in the same kernel. Here and in ExpertMatvec, the
 // adapters must have no reducer and no replacements.
 void Matvec(Context& context, const Product& product);

@@ -25,13 +25,15 @@ struct SpanBuffer {
   static constexpr bool kPlain = kEncoding == Encoding::kBf16;
   static constexpr bool kTwelveBits = kEncoding == Encoding::kTwelveBits;
   static constexpr bool kFp8 = kEncoding == Encoding::kFp8;
+  static constexpr bool kInt4 = kEncoding == Encoding::kInt4;
   static constexpr bool kScaled = !kPlain && !kTwelveBits;
   static constexpr int kBits = kPlain ? 16 : kTwelveBits ? 12 : kFp8 ? 8 : 4;
   static constexpr int kInputs = kBits == 4 ? 2 * kSpan : kSpan;
   static constexpr int kRowBytes = kInputs * kBits / 8;
-  static constexpr int kRowScaleBytes = !kScaled ? 0 : kFp8 ? sizeof(float) : kInputs / kMxfp4Group;
+  static constexpr int kNibbleScaleBytes = kInt4 ? sizeof(Bf16) : 1;
+  static constexpr int kRowScaleBytes = !kScaled ? 0 : kFp8 ? sizeof(float) : kInputs / kMxfp4Group * kNibbleScaleBytes;
   static constexpr int kScales = kTwelveBits ? 2 * kTwelveBitBlockBytes : kSkinnyOutputs * kRowBytes;
-  static constexpr int kTokens = kScales + (kScaled ? 128 : 0);
+  static constexpr int kTokens = kScales + RoundUp(kSkinnyOutputs * kRowScaleBytes, 128);
   static constexpr int kTokenBytes = kInputs * sizeof(Bf16);
   static_assert(!kFp8 || kInputs == kFp8Group);
   static_assert(!kTwelveBits || kInputs == kTwelveBitCols);
@@ -59,7 +61,7 @@ struct SpanBuffer {
       CopyRows(span, in, rows);
     }
     if constexpr (kScaled) {
-      const int bytes = kFp8 ? kRowScaleBytes : min(span.inputs / kMxfp4Group, kRowScaleBytes);
+      const int bytes = kFp8 ? kRowScaleBytes : min(span.inputs / kMxfp4Group * kNibbleScaleBytes, kRowScaleBytes);
       if (Lane() < kSkinnyOutputs) {
         CopyAsyncFew<kRowScaleBytes>(address + kScales + Lane() * kRowScaleBytes, span.scales,
                                      Lane() < rows ? bytes : 0);
@@ -85,7 +87,7 @@ struct SpanBuffer {
     } else if constexpr (kFp8) {
       MultiplyFp8(min(Lane() / 4, tokens - 1), sums);
     } else {
-      MultiplyMxfp4(min(Lane() / 4, tokens - 1), sums);
+      MultiplyNibbles(min(Lane() / 4, tokens - 1), sums);
     }
     __syncwarp();
   }
@@ -159,7 +161,7 @@ struct SpanBuffer {
     }
   }
 
-  // In both packed formats a lane gets neighbouring inputs, which is not the order in which Mma takes them. The token
+  // In the packed formats a lane gets neighbouring inputs, which is not the order in which Mma takes them. The token
   // is read in the same order, so the sum is the same.
   __device__ __forceinline__ void MultiplyFp8(int token, float (&sums)[4]) const {
     const uint32_t factor = PackBf16(kE4m3Factor, kE4m3Factor);
@@ -181,8 +183,11 @@ struct SpanBuffer {
     for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[0][i] + unscaled[1][i], ScalesOfRow<float>(i / 2), sums[i]);
   }
 
-  __device__ __forceinline__ void MultiplyMxfp4(int token, float (&sums)[4]) const {
-    const uint2 scales[2] = {ScalesOfRow<uint2>(0), ScalesOfRow<uint2>(1)};
+  __device__ __forceinline__ void MultiplyNibbles(int token, float (&sums)[4]) const requires(kBits == 4) {
+    struct alignas(kRowScaleBytes) Scales {
+      uint32_t words[kRowScaleBytes / 4];
+    };
+    const Scales scales[2] = {ScalesOfRow<Scales>(0), ScalesOfRow<Scales>(1)};
     float shrunk[2][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < kRowBytes / 16; chunk += 2) {  // A chunk is the inputs of one scale.
@@ -191,8 +196,7 @@ struct SpanBuffer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const auto pair = [&](int half, int nibble) {
-          const uint32_t factors = Mxfp4Factors(chunk < 4 ? scales[half].x : scales[half].y, chunk / 2 % 2);
-          return Mxfp4Pair(words[2 * i + half], nibble, Repeated(factors, i));
+          return NibblePair<kInt4>(words[2 * i + half], nibble, scales[half].words, chunk + i);
         };
         const uint4 x = Read<uint4>(TokenChunk(token, 4 * (chunk + i) + Lane() % 4));
         Mma(shrunk[0], {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, __byte_perm(x.x, x.z, 0x5410),

@@ -80,10 +80,11 @@ class Expander<Shape, Operands::kFp8Weights> {
   uint32_t trailing_[2];
 };
 
-// MXFP4 weights expand exactly. Of each group of 32 codes a thread takes one word, and pairs its nibble i with nibble i
+// MXFP4 weights expand exactly, and INT4 to the nearest BF16 number. Of each group of 32 codes a thread takes one word,
+// and pairs its nibble i with nibble i
 // + 4. PrepareTokens puts the tokens' inputs in that same order.
-template <typename Shape>
-class Expander<Shape, Operands::kMxfp4Weights> {
+template <typename Shape, Operands kOperands>
+requires(Shape::kFourBits) class Expander<Shape, kOperands> {
  public:
   __device__ Expander(const Ring<Shape>& ring, int stage, int first_row, int lane)
       : codes_(ring.weights()), offset_(CodeOffset<Shape::kCodeRowBytes>(first_row + lane % 16, lane / 16)) {
@@ -92,7 +93,9 @@ class Expander<Shape, Operands::kMxfp4Weights> {
       const char* scales = ring.scales() + (first_row + lane / 4 + 8 * half) * Shape::kScaleRowBytes;
 #pragma unroll
       for (int word = 0; word < kScaleWords; ++word) scales_[half][word] = ReadShared<uint32_t>(scales + 4 * word);
-      if (Shape::kDepth == 1) scales_[half][0] >>= stage % 2 * 16;
+      // Two short stages have the same scales, and the second uses their second half.
+      if (Shape::kDepth == 1 && stage % 2 == 1)
+        scales_[half][0] = Shape::kInt4 ? scales_[half][kScaleWords - 1] : scales_[half][0] >> 16;
     }
   }
 
@@ -101,14 +104,12 @@ class Expander<Shape, Operands::kMxfp4Weights> {
     LoadMatrices(words, codes_ + (offset_ ^ 2 * tile * 16));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // The factors of the tile's two groups, as a pair.
-      const uint32_t factors = Mxfp4Factors(scales_[half][tile / 2], tile % 2);
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
-        const uint32_t factor = Repeated(factors, group);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          a[2 * group + i / 2][2 * (i % 2) + half] = Mxfp4Pair(words[2 * group + half], i, factor);
+          a[2 * group + i / 2][2 * (i % 2) + half] =
+              NibblePair<Shape::kInt4>(words[2 * group + half], i, scales_[half], 2 * tile + group);
         }
       }
     }

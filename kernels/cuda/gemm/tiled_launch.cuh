@@ -94,8 +94,8 @@ void LaunchTiled(Context& context, const Product& p) {
   const bool few_rows = !Shape::kPlain && p.rows.tile_rows <= kSmallTileRows;
   const bool in_order = (dense || (p.x_sorted && !few_rows)) && !p.adapters.replaces;
   // With few rows a block mostly waits for memory, so two share a multiprocessor, and leave some shared memory for a
-  // small kernel to run with them. MXFP4 needs the warps of three blocks to expand its codes as fast as they arrive.
-  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kMxfp4 && Shape::kRows == kSmallTileRows ? 3 : 2;
+  // small kernel to run with them. 4-bit codes need the warps of three blocks to expand as fast as they arrive.
+  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kFourBits && Shape::kRows == kSmallTileRows ? 3 : 2;
   const int blocks_each = static_cast<int>(std::min<int64_t>(CeilDiv(work, context.multiprocessors()), most_blocks));
   const int spare = most_blocks == 2 ? kSpareBytes : 0;
   const int room = kSharedBytes / blocks_each - kReservedBytes - spare - Ring<Shape>::Bytes(0);
@@ -125,7 +125,8 @@ void LaunchTiled(Context& context, const Product& p) {
 
 template <Operands kOperands>
 void LaunchOfSize(Context& context, const Product& p) {
-  using Small = TileShape<kOperands, 1, kSmallTileRows, kOperands == Operands::kMxfp4Weights ? 4 : 2>;
+  constexpr bool kFourBits = kOperands == Operands::kMxfp4Weights || kOperands == Operands::kInt4Weights;
+  using Small = TileShape<kOperands, 1, kSmallTileRows, kFourBits ? 4 : 2>;
   using Large = TileShape<kOperands, 2, kLargeTileRows, Small::kPacked ? 2 : 1>;
   using Huge = TileShape<kOperands, 2, kHugeTileRows, 1>;
   static_assert(Ring<Huge>::Bytes(4) <= kSharedBytes - kReservedBytes);

@@ -165,7 +165,7 @@ class Loader {
     constexpr int kBytes = Shape::kScaleRowBytes;
     const uint32_t to = SharedAddress(ring_.scales());
     const int first = step / (Shape::kScaledInputs / Shape::kStageInputs) * kBytes;
-    const int count = Shape::kMxfp4 ? min(kBytes, p_.in / kMxfp4Group - first) : kBytes;
+    const int count = Shape::kFourBits ? min(kBytes, p_.in / kMxfp4Group * Shape::kNibbleScaleBytes - first) : kBytes;
     if (thread_ < Shape::kWeightRows) CopyAsyncFew<kBytes>(to + thread_ * kBytes, weight_scales_ + first, count);
     if (Shape::kFp8Tokens && thread_ < piece_.tile.count) {
       CopyAsyncFew<4>(to + Shape::kTokenScaleOffset + 4 * thread_, token_scales_ + step, 4);

@@ -32,7 +32,7 @@ namespace moiety::cuda {
 inline constexpr int kMostStages = 12;
 
 // The formats of the base product's operands. An operand that is not named is BF16.
-enum class Operands { kPlain, kTwelveBitWeights, kFp8Weights, kMxfp4Weights, kFp8Both };
+enum class Operands { kPlain, kTwelveBitWeights, kFp8Weights, kMxfp4Weights, kInt4Weights, kFp8Both };
 
 // The compile-time sizes of one variant of the kernel. A "tile" in shared memory has rows of kTileRowBytes, which is
 // kTileInputs BF16 values.
@@ -42,7 +42,8 @@ struct TileShape {
   static constexpr bool kPlain = kOperands == Operands::kPlain;
   static constexpr bool kTwelveBits = kOperands == Operands::kTwelveBitWeights;
   static constexpr bool kPacked = !kPlain && !kTwelveBits;
-  static constexpr bool kMxfp4 = kOperands == Operands::kMxfp4Weights;
+  static constexpr bool kInt4 = kOperands == Operands::kInt4Weights;
+  static constexpr bool kFourBits = kInt4 || kOperands == Operands::kMxfp4Weights;
   static constexpr bool kFp8Tokens = kOperands == Operands::kFp8Both;
   static constexpr int kWarpgroups = kWarpgroupCount;  // Warpgroups that multiply. One more loads.
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupSize;
@@ -54,14 +55,17 @@ struct TileShape {
   // The bytes that one TMA copy takes from each weight row or, with 12-bit weights, from each block.
   static constexpr int kCodeRowBytes = kPlain        ? kTileRowBytes
                                        : kTwelveBits ? kDepth * kHalfBytes + int{sizeof(BlockHeader)}
-                                       : kMxfp4      ? kStageInputs / 2
+                                       : kFourBits   ? kStageInputs / 2
                                                      : kStageInputs;
   static constexpr int kBoxBytes = kWeightRows / (kTwelveBits ? kTwelveBitRows : 1) * kCodeRowBytes;
   // With quantised operands a stage also has scales: first those of each weight row, then one for each FP8 token. They
   // are for at least 128 inputs, so two short stages have the same.
   static constexpr int kScaledInputs = std::max(kStageInputs, kFp8Group);
-  static_assert(kPlain || kMxfp4 || kScaledInputs == kFp8Group);
-  static constexpr int kScaleRowBytes = kMxfp4 ? kScaledInputs / kMxfp4Group : kPacked ? sizeof(float) : 0;
+  static_assert(kPlain || kFourBits || kScaledInputs == kFp8Group);
+  static constexpr int kNibbleScaleBytes = kInt4 ? sizeof(Bf16) : 1;
+  static constexpr int kScaleRowBytes = kFourBits ? kScaledInputs / kMxfp4Group * kNibbleScaleBytes
+                                        : kPacked ? sizeof(float)
+                                                  : 0;
   static constexpr int kTokenScaleOffset = kWeightRows * kScaleRowBytes;
   static constexpr int kScaleBytes = kTokenScaleOffset + (kFp8Tokens ? kRows * sizeof(float) : 0);
   static constexpr int kWeightBytes = kWeightRows * kTileRowBytes;

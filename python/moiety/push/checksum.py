@@ -19,7 +19,7 @@ def checksum(tensor: Any, dtype: str | None = None) -> int:
     """What `checksums` returns for a weight with these values, stored as `dtype` (default: its own).
 
     Floats are stored as "BF16" or "F32", FP8 codes as "F8_E4M3" and their scales as "F32", MXFP4 codes as "U8" and
-    their scales as "F8_E8M0", and indices as "I32".
+    their scales as "F8_E8M0", INT4 codes as "I32" and their scales as "BF16", and indices as "I32".
     For a DTensor it covers the local shard, and the shards' checksums add up modulo 2**64.
     """
     shard = describe("tensor", tensor)
@@ -33,7 +33,7 @@ def checksum(tensor: Any, dtype: str | None = None) -> int:
 
 def is_quantised(shard: Shard, dtype: str) -> bool:
     """Whether the engine packs these values to store them as `dtype`."""
-    return shard.dtype in FLOAT_TYPES and dtype in ("F8_E4M3", "U8")
+    return shard.dtype in FLOAT_TYPES and dtype in ("F8_E4M3", "U8", "I32")
 
 
 def stored_bits(shard: Shard, dtype: str) -> Bits:

@@ -10,7 +10,7 @@ from moiety.sample import Sample
 from moiety.sampling_mask import sampling_mask
 
 # The mean gap in log-probability that each number format can explain, at a temperature of 1.
-_MAX_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3, "mxfp4": 0.75, "bitsandbytes": 0.75}
+_MAX_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3, "mxfp4": 0.75, "int4": 0.75, "bitsandbytes": 0.75}
 # The agreement check scores this many tokens of a completion, in a padded batch of this many tokens.
 _CHECKED_COMPLETION, _CHECKED_BATCH = 256, 2048
 
