@@ -81,12 +81,12 @@ void Choose(const RouteArgs& args, int64_t row) {
 }
 
 // Picks a replica for each of a row's routes, writes its expert slot, and counts the route in the loads. The routes to
-// shared experts (args.appended) follow the top_k chosen ones, and get the weight 1 here.
+// shared experts (args.appended) follow the top_k chosen ones, and get their weight here.
 void Place(const RouteArgs& args, int64_t row) {
   const int top_k = args.rule.top_k;
   for (int j = 0; j < top_k + args.appended; ++j) {
     int32_t slot = j < top_k ? RowOf<int32_t>(args.chosen, row)[j] : static_cast<int32_t>(args.logits.cols) + j - top_k;
-    if (j >= top_k) RowOf(args.routes.weights, row)[j] = 1;
+    if (j >= top_k) RowOf(args.routes.weights, row)[j] = args.gate_logits ? Sigmoid(*RowOf(args.gate_logits, row)) : 1;
     if (args.loads != nullptr) ++args.loads[slot];
     if (args.replicas) {
       const int32_t* replicas = RowOf<int32_t>(args.replicas, slot);
@@ -100,6 +100,7 @@ void Place(const RouteArgs& args, int64_t row) {
 
 void Route(Context& context, const RouteArgs& args) {
   if (args.weight) Linear(context, {.x = args.x, .weight = args.weight, .out = args.logits});
+  if (args.gate_weight) Linear(context, {.x = args.x, .weight = args.gate_weight, .out = args.gate_logits});
   const auto is_padding = [&](int64_t r) { return args.sequences != nullptr && args.sequences[r] < 0; };
   context.threads.For(args.chosen.rows, 100 * args.logits.cols, [&](int64_t r) {
     if (!is_padding(r)) return Choose(args, r);

@@ -172,12 +172,15 @@ class CudaGemm final : public Gemm {
     if (args.weight) {
       const Product product = ProductOf(gpu_, args.x, args.weight, {}, {}, args.logits);
       if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && EncodingOf(product) == Encoding::kBf16 &&
-          Aligned(product)) {
+          Aligned(product) && RowsAligned(args.gate_weight.values.data, 0)) {
         return FusedRoute(context_, args);
       }
       Linear({.x = args.x, .weight = args.weight, .out = args.logits});
     }
-    SelectRoutes(context_, args);
+    if (args.gate_weight) Linear({.x = args.x, .weight = args.gate_weight, .out = args.gate_logits});
+    RouteArgs multiplied = args;
+    multiplied.gate_weight = {};
+    SelectRoutes(context_, multiplied);
   }
 
   void Experts(const ExpertsArgs& args) override {

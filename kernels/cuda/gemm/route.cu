@@ -225,9 +225,36 @@ __device__ void Select(const RouteArgs& args, const RowFacts& facts, const Works
     }
     const int64_t at = static_cast<int64_t>(facts.row) * routes + j;
     static_cast<int32_t*>(args.routes.slots.data)[at] = padding ? -1 : SlotOf(args, facts, expert);
-    static_cast<float*>(args.routes.weights.data)[at] = padding ? 0.0F : weight;
+    if (j < rule.top_k || args.gate_logits.data == nullptr) {
+      static_cast<float*>(args.routes.weights.data)[at] = padding ? 0.0F : weight;
+    }
     if (args.loads != nullptr && !padding) atomicAdd(args.loads + expert, 1);
   }
+}
+
+// Writes the weights of a token's appended routes, if they have a gate. With args.gate_weight, which must then be
+// aligned, it computes the gate's logit itself. The whole warp must call.
+__device__ void GateAppended(const RouteArgs& args, const RowFacts& facts) {
+  if (args.gate_logits.data == nullptr) return;
+  float logit = 0;
+  if (const auto* gate = static_cast<const uint4*>(args.gate_weight.values.data); gate != nullptr) {
+    const auto* x = reinterpret_cast<const uint4*>(static_cast<const Bf16*>(args.x.data) + facts.row * args.x.stride);
+#pragma unroll 4
+    for (int i = Lane(); i < static_cast<int>(args.x.cols) / 8; i += kWarpSize) {
+      float inputs[8];
+      float weights[8];
+      Unpack8(x[i], inputs);
+      Unpack8(gate[i], weights);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) logit = fmaf(inputs[j], weights[j], logit);
+    }
+    logit = WarpSum(logit);
+  } else {
+    logit = static_cast<const float*>(args.gate_logits.data)[facts.row];
+  }
+  float* weights =
+      static_cast<float*>(args.routes.weights.data) + facts.row * args.routes.weights.cols + args.rule.top_k;
+  for (int j = Lane(); j < args.appended; j += kWarpSize) weights[j] = facts.sequence < 0 ? 0.0F : Sigmoid(logit);
 }
 
 __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
@@ -240,6 +267,7 @@ __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
   const Workspace w(args, words + Warp() * Workspace::Words(args));
   const float* logits = static_cast<const float*>(args.logits.data) + row * args.logits.stride;
   for (int e = Lane(); e < w.experts; e += kWarpSize) w.scores[e] = logits[e] + LogitBias(args, e);
+  GateAppended(args, facts);
   Select(args, facts, w);
 }
 
@@ -259,6 +287,8 @@ __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteAr
   if (Lane() == 0 && (hidden > Warps() * kSpan || w.experts > kSkinnyTokens * kSkinnyOutputs)) {
     Prefetch(weight, static_cast<int64_t>(w.experts) * hidden, blockIdx.x * Warps() + Warp(), gridDim.x * Warps());
   }
+  if (threadIdx.x == kWarpSize && args.gate_weight.values.data != nullptr)
+    Prefetch(args.gate_weight.values.data, hidden, 0, 1);
   SyncCluster();  // Every block has started, so its shared memory may be written.
 
   for (int first = rank * kSkinnyOutputs; first < w.experts; first += kSkinnyTokens * kSkinnyOutputs) {
@@ -280,6 +310,7 @@ __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteAr
   const RowFacts facts(args, min(static_cast<int>(blockIdx.x), rows - 1));
   SyncCluster();
   if (Warp() == 0 && blockIdx.x < rows) Select(args, facts, w);
+  if (Warp() == 1 && blockIdx.x < rows) GateAppended(args, facts);
 }
 
 }  // namespace
