@@ -9,6 +9,7 @@
 #include "core/log.h"
 #include "parallel/affinity.h"
 #include "parallel/topology.h"
+#include "runtime/worker/nvidia_driver.h"
 
 namespace moiety {
 namespace {
@@ -28,7 +29,8 @@ StatusOr<std::vector<VisibleGpu>> AgreeOnGpus(const EngineOptions& options, Worl
                       (options.device == DeviceChoice::kAuto && options.dtype != DTypeChoice::kFloat32);
   if (!wanted) return std::vector<VisibleGpu>();
   StatusOr<std::vector<VisibleGpu>> gpus = ListGpus();
-  const std::vector<std::string> found = world.AllGather(gpus.ok() ? "yes" : "no");
+  // A GPU that this build cannot use counts too, or its job would crawl on the CPU instead of failing.
+  const std::vector<std::string> found = world.AllGather(gpus.ok() || DriverHasGpu() ? "yes" : "no");
   if (options.device == DeviceChoice::kAuto && std::ranges::count(found, "yes") == 0) {
     LogInfo("running on the CPU: ", gpus.status().message());
     return std::vector<VisibleGpu>();

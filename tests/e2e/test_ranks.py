@@ -1,5 +1,6 @@
-"""Ranks that do not match each other, or their launcher."""
+"""Ranks that do not match each other, their launcher or their driver."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import psutil
 import pytest
 import safetensors.torch
 
+from moiety import bundled
 from moiety.launcher import engine_command, engine_environment
 from rig.engine import TIMEOUT, serve
 from rig.models import tiny_model
@@ -61,3 +63,19 @@ def test_a_task_that_mpi_cannot_connect_does_not_run_alone(variable):
     result = run(command, **{variable: "4"})
     assert result.returncode != 0
     assert "srun --mpi=pmix" in result.stderr
+
+
+@pytest.mark.parametrize(("driver_says", "has_gpu"), [(0, True), (803, True), (100, False)])
+def test_the_cpu_is_no_silent_substitute_for_a_gpu_that_cannot_be_used(tmp_path, driver_says, has_gpu):
+    """The driver is too old for any build. It finds a GPU, fails to start one, or finds none."""
+    source = f"int cuInit() {{ return {driver_says}; }}"
+    subprocess.run(["cc", "-shared", "-xc", "-o", tmp_path / "libcuda.so.1", "-"], input=source, text=True, check=True)
+    libraries = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
+    (tmp_path / "in").write_text('{"id": "a", "prompt_token_ids": [1], "max_tokens": 1}\n')
+    files = ["--model", str(bundled.MODEL), "--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+
+    result = run(engine_command(["generate", *files]), LD_LIBRARY_PATH=libraries)
+
+    assert (result.returncode != 0) == ("--device cpu" in result.stderr) == has_gpu, result.stderr
+    if has_gpu:
+        assert run(engine_command(["generate", *files, "--device", "cpu"]), LD_LIBRARY_PATH=libraries).returncode == 0
