@@ -38,7 +38,7 @@ if(MOIETY_FUZZ)
   return()
 endif()
 
-foreach(folder core proto kernels parallel eplb lora runtime bench launch)
+foreach(folder core proto kernels parallel eplb lora runtime bench launch packaging)
   add_subdirectory(${folder})
 endforeach()
 add_custom_target(check_sources

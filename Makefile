@@ -7,18 +7,22 @@
 # make fuzz       the readers of files and pushes, under libFuzzer
 # make tsan       the threaded code, under ThreadSanitizer
 # make test-install  the demo, from the packages and outside the checkout
+# make test-conda    the same from a conda-forge environment, as a user without root
 # make bench      the GPU benchmarks, into build/bench.json
 # make lint       clang-format, clang-tidy, ruff and mypy
 # make pack       a build for a GPU host that lacks our libraries
 # make deb        a Debian package of the engine
+# make wheel      the Python package with the engine in it
 # make install    the engine, under PREFIX
-# CUDA=0 leaves out the CUDA back end, and CUDA=1 insists on it. docs/development.md has the rest.
+# CUDA=0 leaves out the CUDA back end, and CUDA=1 insists on it. GPUS says which GPUs to compile for.
+# docs/development.md has the rest.
 
 BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+GPUS ?= $(MOIETY_GPUS)
 SOAK_SECONDS ?= 600
 FUZZ_SECONDS ?= 60
 
@@ -30,16 +34,21 @@ $(error CUDA must be 0 or 1, not "$(CUDA)")
 endif
 cuda = $(cuda_$(CUDA))
 tests = OFF
+gpus = native
+# What is installed or packed may run on other hosts.
+deb install pack wheel: gpus = all
 
 export MOIETY_BIN := $(abspath $(BUILD))/bin/moiety
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 
-# configure: with the calling target's `cuda` and `tests`.
-configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) $(CMAKE_FLAGS)
+# configure: with the calling target's `cuda`, `gpus` and `tests`.
+configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMOIETY_CUDA=$(cuda) -DMOIETY_TESTS=$(tests) \
+	-DMOIETY_GPUS='$(or $(GPUS),$(gpus))' $(CMAKE_FLAGS)
 compile = cmake --build $(BUILD) -j $(JOBS)
 
-.PHONY: all engine with-tests demo test test-gpu test-verl test-install soak fuzz tsan bench lint pack deb install packages clean
+.PHONY: all engine with-tests demo test test-gpu test-verl test-install test-conda soak fuzz tsan bench lint
+.PHONY: pack deb wheel install packages clean
 .NOTPARALLEL:
 
 all: engine $(VENV)/.installed
@@ -80,8 +89,11 @@ test-verl: with-tests $(VENV)/verl/.installed
 	$(VENV)/verl/bin/python -m pytest -q tests/verl_plugin
 	$(VENV)/verl/bin/python -m pytest -q tests/e2e/test_verl.py
 
-test-install: deb
-	@PYTHON=$(PYTHON) scripts/test_install.sh $(BUILD)
+test-install: deb wheel
+	@PYTHON=$(PYTHON) MOIETY_CUDA=$(or $(CUDA),1) MOIETY_GPUS='$(or $(GPUS),all)' scripts/test_install.sh $(BUILD)
+
+test-conda:
+	@CUDA=$(or $(CUDA),1) GPUS='$(or $(GPUS),all)' JOBS=$(JOBS) scripts/test_conda.sh $(FOLDER)
 
 soak: engine $(VENV)/.installed-test
 	MOIETY_SOAK_SECONDS=$(SOAK_SECONDS) $(VENV)/bin/python -m pytest -q tests/e2e/test_soak.py
@@ -108,6 +120,16 @@ pack: with-tests
 deb: engine
 	@scripts/install_packages.sh deb
 	cd $(BUILD) && cpack
+
+# A wheel lacks CUDA only if CUDA=0 says so.
+ifeq ($(CUDA),)
+test-install wheel: cuda = ON
+endif
+wheel: engine | $(VENV)/bin/pip
+	rm -f $(BUILD)/moiety-*.whl
+	MOIETY_BUILD=$(abspath $(BUILD)) MOIETY_CUDA=$(or $(CUDA),1) $(VENV)/bin/pip wheel --quiet --disable-pip-version-check \
+		--no-deps --wheel-dir $(BUILD) ./packaging/engine
+	@ls $(BUILD)/moiety-*.whl
 
 install: engine
 	cmake --install $(BUILD) --prefix $(PREFIX)

@@ -1,4 +1,4 @@
-# The compilers and libraries of the engine, for a machine without root. See docs/clusters.md.
+# Everything that builds and runs the engine, for a machine without root. See docs/installing.md.
 name: moiety
 channels:
   - conda-forge
@@ -6,6 +6,7 @@ channels:
 dependencies:
   - c-compiler
   - cxx-compiler
+  - ccache
   - cmake>=3.25
   - make
   - ninja
@@ -24,3 +25,11 @@ dependencies:
   - xxhash
   - zlib
   - python=3.12
+  - pip
+  # The oldest release that builds the engine, and so the one that most drivers can run.
+  - cuda-version=13.0
+  - cuda-nvcc
+  - libcublas-dev
+  - nccl
+variables:
+  MOIETY_NO_INSTALL: "1" # Keeps `make` from asking apt for the same libraries.

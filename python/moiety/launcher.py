@@ -4,7 +4,6 @@ import collections
 import contextlib
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ import psutil
 from moiety.client import Client
 from moiety.errors import Error
 from moiety.hub import model_folder
+from moiety.programs import find_engine, find_mpirun
 from moiety.text import TokenizerSource
 
 _STOP_SECONDS = 30.0
@@ -31,16 +31,9 @@ def engine_command(arguments: Sequence[str], *, ranks: int = 1) -> list[str]:
     """`moiety ARGUMENTS...`, under mpirun if there are several ranks."""
     if ranks < 1:
         raise Error(f"ranks must be at least 1, not {ranks}")
-    named = os.environ.get("MOIETY_BIN")
-    engine = shutil.which(named or "moiety")
-    if engine is None:
-        problem = f"$MOIETY_BIN is {named!r}, which is not a program" if named else "`moiety` is not on PATH"
-        raise Error(f"{problem}; build it with `make` and point $MOIETY_BIN at it", grpc.StatusCode.NOT_FOUND)
-    if ranks == 1:
-        return [engine, *arguments]
-    if shutil.which("mpirun") is None:
-        raise Error("several ranks need Open MPI's `mpirun` on PATH", grpc.StatusCode.NOT_FOUND)
-    return ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks), engine, *arguments]
+    engine = find_engine()
+    launcher = [find_mpirun(engine), "--oversubscribe", "--bind-to", "none", "-n", str(ranks)] if ranks > 1 else []
+    return [*launcher, engine, *arguments]
 
 
 def engine_environment() -> dict[str, str]:
@@ -57,10 +50,10 @@ def engine_environment() -> dict[str, str]:
 class _Job:
     """The engine's processes and what they print."""
 
-    def __init__(self, command: list[str], quiet: bool) -> None:
+    def __init__(self, command: list[str], under_mpirun: bool, quiet: bool) -> None:
         self.lines: collections.deque[str] = collections.deque(maxlen=1000)
         self._owner = os.getpid()
-        self._under_mpirun = command[0] == "mpirun"
+        self._under_mpirun = under_mpirun
         self.process = subprocess.Popen(
             command,
             env=engine_environment(),
@@ -193,7 +186,7 @@ def launch(
             if key is not None and f"--{flag}" not in given:
                 (folder / flag).write_text(key, "utf-8")
                 command += [f"--{flag}", str(folder / flag)]
-        job = _Job(command + flags, quiet)
+        job = _Job(command + flags, ranks > 1, quiet)
         cleanup.callback(weakref.finalize(job, job.stop))  # Also runs at exit.
         address = job.wait_for(folder / "ready", timeout)
         client = LaunchedClient(
