@@ -1,108 +1,16 @@
-// Sample and Score, on whole rows of logits and on shards of them.
+// Sample, on whole rows of logits and on shards of them.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <optional>
 
-#include "kernels/noise.h"
-#include "tests/kernels/fixture.h"
+#include "tests/kernels/sampling_reference.h"
 #include "tests/kernels/shards.h"
 
 namespace moiety::testing {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-
-Row LogSoftmax(Row logits) {
-  const double top = *std::max_element(logits.begin(), logits.end());
-  double total = 0;
-  for (const double logit : logits) total += std::exp(logit - top);
-  const double normaliser = top + std::log(total);
-  for (double& logit : logits) logit -= normaliser;
-  return logits;
-}
-
-Row Divided(Row logits, double divisor) {
-  for (double& logit : logits) logit /= divisor;
-  return logits;
-}
-
-// Log-probabilities after the three cuts. `slack` widens those that rounding can move.
-Row Truncate(Row logits, const SamplingParams& params, double slack) {
-  const auto cut_below = [&](double least) {
-    for (double& logit : logits) logit = logit < least ? -HUGE_VAL : logit;
-    logits = LogSoftmax(logits);
-  };
-  const auto sorted = [&] {
-    Row best_first = logits;
-    std::sort(best_first.rbegin(), best_first.rend());
-    return best_first;
-  };
-  cut_below(params.top_k > 0 && params.top_k < std::ssize(logits) ? sorted()[params.top_k - 1] : -HUGE_VAL);
-  if (params.top_p < 1) {
-    double mass = 0;
-    for (const double logprob : sorted()) {
-      mass += std::exp(logprob);
-      if (mass < params.top_p + slack) continue;
-      cut_below(logprob);
-      break;
-    }
-  }
-  if (params.min_p > 0 && params.min_p <= 1) {
-    const double top = *std::max_element(logits.begin(), logits.end());
-    cut_below(std::min(top, top + std::log(params.min_p) - slack));
-  }
-  return logits;
-}
-
-// The first `count` tokens, best first, with ties going to the lower id.
-std::vector<int32_t> Best(const Row& values, int count) {
-  std::vector<int32_t> order = Iota(static_cast<int>(values.size()));
-  std::partial_sort(order.begin(), order.begin() + count, order.end(),
-                    [&](int a, int b) { return values[a] != values[b] ? values[a] > values[b] : a < b; });
-  order.resize(count);
-  return order;
-}
-
-// One sequence's rows of SampleArgs::seen, biases and counts.
-struct History {
-  std::vector<bool> seen;
-  std::vector<TokenBias> biases;
-  Row counts;
-};
-
-Row Adjusted(Row logits, const SampleRow& row, const History& history) {
-  const SamplingParams& params = row.params;
-  for (int i = 0; i < params.biases + params.bans; ++i) {
-    if (i < params.biases || row.position < params.banned_until)
-      logits[history.biases[i].token] += history.biases[i].bias;
-  }
-  for (size_t t = 0; t < logits.size(); ++t) {
-    if (history.seen[t]) logits[t] *= logits[t] > 0 ? 1.0 / params.repetition_penalty : params.repetition_penalty;
-    if (history.counts[t] > 0) logits[t] -= params.presence_penalty + params.frequency_penalty * history.counts[t];
-  }
-  return logits;
-}
-
-struct Draw {
-  int token = 0;
-  Row logprobs;  // Of every token, under the row's mode.
-  Row ranking;   // What orders the alternatives.
-};
-
-Draw ReferenceDraw(const Row& logits, const SampleRow& row, const History& history, double slack) {
-  const SamplingParams& params = row.params;
-  const Row adjusted = Adjusted(logits, row, history);
-  if (params.temperature == 0) return {Best(adjusted, 1)[0], LogSoftmax(logits), logits};
-
-  const Row processed = Truncate(Divided(adjusted, params.temperature), params, slack);
-  Row noisy = processed;
-  for (int t = 0; t < std::ssize(noisy); ++t) noisy[t] += GumbelNoise(NoiseKey(params.seed, row.position), t);
-  const int token = Best(noisy, 1)[0];
-  if (params.logprobs_mode == LogprobsMode::kProcessed) return {token, processed, adjusted};
-  return {token, LogSoftmax(Divided(logits, params.logprobs_mode == LogprobsMode::kRaw ? 1 : params.temperature)),
-          logits};
-}
 
 // Penalties beside a cut are powers of two, so that rounding neither makes nor breaks a tie.
 std::vector<SamplingParams> EveryKindOfParams() {
@@ -226,19 +134,6 @@ class SampleTest : public KernelTest {
     return out;
   }
 
-  // With `ties`, logits come in multiples of `step`. Some are always -inf.
-  Tensor RandomLogits(int rows, int vocabulary, bool ties, Layout layout, double step = 1) {
-    Tensor logits(device(), DType::kF32, rows, vocabulary, layout);
-    for (int r = 0; r < rows; ++r) {
-      for (int t = 0; t < vocabulary; ++t) {
-        const double value = 2 * (Noise() + Noise() + Noise());
-        logits.Set(r, t, t % 11 == 7 ? -HUGE_VAL : ties ? std::round(value / step) * step : value);
-      }
-    }
-    logits.Upload();
-    return logits;
-  }
-
   std::vector<SampleRow> MixedRows(int count) {
     const std::vector<SamplingParams> kinds = EveryKindOfParams();
     const std::vector<int32_t> sequences = Shuffled(count);
@@ -308,7 +203,7 @@ class SampleTest : public KernelTest {
       const auto word = [&](int t) { return static_cast<int32_t>(want_seen.at(row.sequence, t / 32)); };
       const int table_row = row.draft_of >= 0 ? row.draft_of : row.sequence;
       const auto biases = out.host_biases.begin() + table_row * (kBiases + kBans);
-      History history = {
+      TokenHistory history = {
           std::vector<bool>(logits.cols()), {biases, biases + kBiases + kBans}, want_counts.row(table_row)};
       for (int t = 0; t < logits.cols(); ++t) history.seen[t] = (word(t) >> (t % 32) & 1) != 0;
       const Draw narrow = ReferenceDraw(logits.row(r), row, history, -kSlack);
@@ -336,14 +231,14 @@ class SampleTest : public KernelTest {
   }
 
   void Check(int count, int vocabulary, bool ties, Layout layout = Layout::kDense) {
-    const Tensor logits = RandomLogits(count, vocabulary, ties, layout);
+    const Tensor logits = RandomLogits(*this, count, vocabulary, ties, layout);
     const std::vector<SampleRow> rows = MixedRows(count);
     Outputs out = Run(logits, rows);
     Expect(logits, rows, out);
   }
 
   void CheckAdjusted(int count, int vocabulary, Layout layout = Layout::kDense) {
-    const Tensor logits = RandomLogits(count, vocabulary, true, layout, 0.125);
+    const Tensor logits = RandomLogits(*this, count, vocabulary, true, layout, 0.125);
     const std::vector<SampleRow> rows = AdjustedRows(count, vocabulary);
     Outputs out = Run(logits, rows);
     Expect(logits, rows, out);
@@ -389,7 +284,7 @@ TEST_P(SampleTest, ShardsMatchTheReference) {
 }
 
 TEST_P(SampleTest, ShardsDrawTheTokensThatAWholeRowDoes) {
-  const Tensor logits = RandomLogits(170, 5003, false, Layout::kDense);
+  const Tensor logits = RandomLogits(*this, 170, 5003, false, Layout::kDense);
   std::vector<SampleRow> rows = MixedRows(170);
   for (SampleRow& row : rows) row.params.repetition_penalty = 1;
   const Outputs whole = Run(logits, rows);
@@ -401,7 +296,7 @@ TEST_P(SampleTest, ShardsDrawTheTokensThatAWholeRowDoes) {
 }
 
 TEST_P(SampleTest, CountsMayLieInHostMemory) {
-  const Tensor logits = RandomLogits(1, 2, false, Layout::kDense);
+  const Tensor logits = RandomLogits(*this, 1, 2, false, Layout::kDense);
   Outputs out = Prepare(2, {{{.temperature = 0, .frequency_penalty = 100}, 0}});
   const Buffer memory = Require(device().AllocateHost(2 * sizeof(int32_t)));
   const View counts = View::Dense(memory.get(), DType::kI32, 1, 2);
@@ -421,7 +316,7 @@ TEST_P(SampleTest, ABanOfEveryTokenOrOfABrokenLogitGivesNoToken) {
   const SamplingParams params = {.alternatives = 2, .bans = kVocabulary, .banned_until = 1};
   std::vector<SampleRow> rows = {{params, 0}, {params, 1}, {params, 2}};
   rows[1].params.bans = rows[2].params.bans = kVocabulary - 1;
-  Tensor logits = RandomLogits(3, kVocabulary, false, Layout::kDense);
+  Tensor logits = RandomLogits(*this, 3, kVocabulary, false, Layout::kDense);
   logits.Set(1, 0, kNan);
   logits.Upload();
   for (const int ranks : {1, 3}) {
@@ -440,7 +335,7 @@ TEST_P(SampleTest, BrokenLogitsGiveNoToken) {
   for (const auto& [vocabulary, ranks] : {std::pair(37, 1), {49155, 1}, {37, 4}}) {
     ranks_ = ranks;
     for (SamplingParams params : {SamplingParams{}, {.temperature = 0}, {.top_p = 0.5, .top_k = 4}}) {
-      Tensor logits = RandomLogits(4, vocabulary, false, Layout::kDense);
+      Tensor logits = RandomLogits(*this, 4, vocabulary, false, Layout::kDense);
       logits.Set(0, vocabulary - 1, kNan);
       logits.Set(1, 3, HUGE_VAL);
       for (int t = 0; t < vocabulary; ++t) {
@@ -480,7 +375,7 @@ TEST_P(SampleTest, DrawsFollowTheDistribution) {
 TEST_P(SampleTest, GraphFollowsNewParams) {
   for (const int ranks : {1, 4}) {
     ranks_ = ranks;
-    Tensor logits = RandomLogits(34, 5003, true, Layout::kDense, 0.125);
+    Tensor logits = RandomLogits(*this, 34, 5003, true, Layout::kDense, 0.125);
     Outputs out = Prepare(5003, std::vector<SampleRow>(34));
     Queue(logits, out);
     const auto graph = Require(device().Capture([&] { Queue(logits, out); }));
@@ -495,7 +390,7 @@ TEST_P(SampleTest, GraphFollowsNewParams) {
 
 TEST_P(SampleTest, DeterministicWhateverTheBatch) {
   UseOptions({.deterministic = true});
-  const Tensor logits = RandomLogits(40, 20011, false, Layout::kDense);
+  const Tensor logits = RandomLogits(*this, 40, 20011, false, Layout::kDense);
   std::vector<SampleRow> rows = MixedRows(40);
   for (SampleRow& row : rows) row.params.repetition_penalty = 1;
   for (const int ranks : {1, 3}) {
@@ -515,66 +410,6 @@ TEST_P(SampleTest, DeterministicWhateverTheBatch) {
 TEST_P(SampleTest, UnalignedViews) { Check(17, 1024, false, Layout::kUnaligned); }
 
 MOIETY_ON_EACH_BACKEND(SampleTest);
-
-class ScoreTest : public SampleTest {
- protected:
-  void CheckScores(int rows, int vocabulary, int n, bool ties, Layout layout = Layout::kDense) {
-    const Tensor logits = RandomLogits(rows, vocabulary, ties, layout);
-    std::vector<int32_t> ids(rows);
-    for (int32_t& id : ids) id = Below(vocabulary);
-    const Tensor targets = Ints(ids);
-    Tensor logprobs = Poisoned(DType::kF32, rows, 1);
-    Tensor top_tokens = Poisoned(DType::kI32, rows, n);
-    Tensor top_logprobs = Poisoned(DType::kF32, rows, n);
-    const ScoreArgs args = {logits.view(), targets.ints(), logprobs.view().as<float>(), top_tokens.view(),
-                            top_logprobs.view()};
-    const Shards shards(*this, ranks_, rows, vocabulary);
-    ranks_ > 1 ? shards.Score(args) : backend().Score(args);
-
-    std::vector<Row> want(rows);
-    std::vector<Row> want_tokens(rows);
-    std::vector<Row> want_top(rows);
-    for (int r = 0; r < rows; ++r) {
-      const Row all = LogSoftmax(logits.row(r));
-      const std::vector<int32_t> order = Best(all, n);
-      want[r] = {all[ids[r]]};
-      want_tokens[r].assign(order.begin(), order.end());
-      for (int i = 0; i < n; ++i) want_top[r].push_back(all[order[i]]);
-    }
-    SCOPED_TRACE(absl::StrCat("vocabulary ", vocabulary));
-    ExpectRows("logprobs", logprobs, 8 * Epsilon(DType::kF32), [&](int64_t r) { return want[r]; });
-    ExpectRows("top_tokens", top_tokens, 0, [&](int64_t r) { return want_tokens[r]; });
-    ExpectRows("top_logprobs", top_logprobs, 8 * Epsilon(DType::kF32), [&](int64_t r) { return want_top[r]; });
-  }
-};
-
-TEST_P(ScoreTest, MatchesTheReference) {
-  CheckScores(0, 37, 2, false);
-  CheckScores(9, 101, 0, false, Layout::kPadded);
-  CheckScores(300, 101, 5, false);
-  CheckScores(3, 151936, kMaxTopLogprobs, false);
-  if (gpu()) CheckScores(2, 400003, 3, false);
-}
-
-TEST_P(ScoreTest, TiesGoToTheLowerId) {
-  CheckScores(9, 20, 20, true);
-  CheckScores(9, 5003, kMaxTopLogprobs, true);
-}
-
-TEST_P(ScoreTest, ShardsMatchTheReference) {
-  for (const int ranks : {2, 13}) {
-    ranks_ = ranks;
-    CheckScores(9, 101, 0, false, Layout::kPadded);
-    CheckScores(40, 37, 37, true);
-    CheckScores(3, 20011, kMaxTopLogprobs, true);
-  }
-  ranks_ = 20;  // A shard of one token may hold nothing above -inf.
-  CheckScores(40, 20, 5, false);
-}
-
-TEST_P(ScoreTest, UnalignedViews) { CheckScores(9, 1024, 3, false, Layout::kUnaligned); }
-
-MOIETY_ON_EACH_BACKEND(ScoreTest);
 
 }  // namespace
 }  // namespace moiety::testing
