@@ -8,16 +8,15 @@ import pytest
 import torch
 import transformers
 
-import moiety
 from rig.adapters import random_adapter, random_peft_model
 from rig.drafting import drafting_model, expected_acceptances, final_states, reference_head
 from rig.engine import ask, generate, random_requests, serve
 from rig.families import DERIVED_FAMILIES
+from rig.family_pushes import EVERY_PROJECTION, engine_after_pushes, refused
 from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
 from rig.quantised import PLAIN, load_tensors, quantised_model, save_checkpoint
 
-EVERY_PROJECTION = ("attention", "mlp", "experts", "router", "embedding", "head")
 # The layouts on two and four ranks. One rank is in the test of pushes.
 LAYOUTS = {
     "qwen2": ["tp2", "tp4"],
@@ -46,10 +45,6 @@ def assert_cold_and_cached_agree(client, models):
         assert any(sample.cached_tokens for sample in samples) == cached
 
 
-def refused(cause):
-    return pytest.raises(moiety.Error, match=cause)
-
-
 @pytest.mark.parametrize(("name", "layout"), [(name, layout) for name in LAYOUTS for layout in LAYOUTS[name]])
 def test_several_ranks_match_with_an_adapter_on_every_projection(name, layout):
     folder = tiny_model(name)
@@ -63,18 +58,8 @@ def test_several_ranks_match_with_an_adapter_on_every_projection(name, layout):
 
 @pytest.mark.parametrize("name", DERIVED_FAMILIES)
 def test_pushes_from_a_folder_and_from_memory_match_and_are_checked(name):
-    first, second = tiny_model(name), tiny_model(name, seed=1)
-    policy = random_peft_model(load_model(first), EVERY_PROJECTION)
-    with serve(first) as client:
-        client.push_adapter("policy", policy)
-        assert_cold_and_cached_agree(client, {None: load_model(first), "policy": policy})
-
-        client.push_weights(second)
-        assert_cold_and_cached_agree(client, {None: load_model(second)})
-        with refused("base weights are not the engine's"):
-            client.push_adapter("policy", policy)
-
-        model = load_model(first)
+    with engine_after_pushes(name, assert_cold_and_cached_agree) as (client, policy):
+        model = load_model(tiny_model(name))
         client.push_weights(model)
         assert_cold_and_cached_agree(client, {None: model, "policy": policy})
         model.config.get_text_config().rms_norm_eps *= 2

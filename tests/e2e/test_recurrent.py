@@ -10,16 +10,15 @@ import pytest
 import torch
 import transformers
 
-import moiety
 from rig.adapters import random_adapter, random_peft_model
 from rig.drafting import expected_acceptances, final_states, qwen_drafting_model, qwen_reference_head
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.families import RECURRENT_FAMILIES, VOCABULARY
+from rig.family_pushes import EVERY_PROJECTION, engine_after_pushes, refused
 from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
 from rig.quantised import load_tensors, quantised_model
 
-EVERY_PROJECTION = ("attention", "mlp", "experts", "router", "embedding", "head")
 SNAPSHOT = 64  # A cached prefix ends at a multiple of this many tokens.
 SHARDED, MIXED = "--fully-sharded-loras", "--mix-placement"
 BALANCED = ["--enable-eplb", "--num-redundant-experts", 2, "--eplb-step-interval", 3, "--eplb-window-size", 3]
@@ -56,10 +55,6 @@ def assert_cold_and_cached_agree(client, models):
         assert [sample.cached_tokens for sample in samples] == hits
 
 
-def refused(cause):
-    return pytest.raises(moiety.Error, match=cause)
-
-
 @pytest.mark.parametrize(("name", "layout", "flags"), LAYOUTS, ids=[f"{name}-{layout}" for name, layout, _ in LAYOUTS])
 def test_several_ranks_match_with_an_adapter_on_every_projection(name, layout, flags):
     folder = tiny_model(name)
@@ -72,20 +67,10 @@ def test_several_ranks_match_with_an_adapter_on_every_projection(name, layout, f
 
 @pytest.mark.parametrize("name", RECURRENT_FAMILIES)
 def test_pushes_from_a_folder_and_from_memory_match_and_are_checked(name):
-    first, second = tiny_model(name), tiny_model(name, seed=1)
-    policy = random_peft_model(load_model(first), EVERY_PROJECTION)
-    with serve(first) as client:
-        client.push_adapter("policy", policy)
-        assert_cold_and_cached_agree(client, {None: load_model(first), "policy": policy})
-
-        client.push_weights(second)
-        assert_cold_and_cached_agree(client, {None: load_model(second)})
-        with refused("base weights are not the engine's"):
-            client.push_adapter("policy", policy)
-
+    with engine_after_pushes(name, assert_cold_and_cached_agree) as (client, _):
         client.sleep(level=2)
         client.wake_up()
-        client.push_weights(model := load_model(first))
+        client.push_weights(model := load_model(tiny_model(name)))
         assert_cold_and_cached_agree(client, {None: model})
 
 
