@@ -48,4 +48,5 @@ if ((EUID == 0)); then
 fi
 unset MAKEFLAGS MAKELEVEL CUDA_HOME CUDA_PATH NCCL_HOME LD_LIBRARY_PATH CCACHE_DIR XDG_CACHE_HOME
 export HOME=$folder MAMBA_ROOT_PREFIX=$folder/mamba PATH=$folder/bin:/usr/bin:/bin CUDA=${CUDA:-1} GPUS=${GPUS:-all}
+export CCACHE_COMPILERCHECK=content # The compilers are installed anew in each run.
 "${user[@]}" bash -euo pipefail -c "$(declare -f install as_user); as_user"
