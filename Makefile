@@ -17,6 +17,10 @@
 # CUDA=0 leaves out the CUDA back end, and CUDA=1 insists on it. GPUS says which GPUs to compile for.
 # docs/development.md has the rest.
 
+# conda's compilers set BUILD to the name of their platform.
+ifeq ($(BUILD),$(CONDA_TOOLCHAIN_BUILD))
+BUILD = build
+endif
 BUILD ?= build
 VENV ?= .venv
 PREFIX ?= /usr/local
