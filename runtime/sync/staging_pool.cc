@@ -7,6 +7,10 @@
 
 #include "core/text.h"
 
+#ifndef F_SEAL_FUTURE_WRITE  // glibc has it from 2.30 on.
+#define F_SEAL_FUTURE_WRITE 0x10
+#endif
+
 namespace moiety {
 namespace {
 
