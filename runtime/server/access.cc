@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/strip.h>
+#include <grpc/grpc_security.h>
 #include <grpcpp/security/auth_context.h>
 #include <grpcpp/server_context.h>
 #include <unistd.h>
@@ -67,10 +68,12 @@ std::optional<std::string> Header(const Access::Headers& headers, const char* na
 
 // The calls of one connection share its AuthContext. The first of them adds the property, before any handler can read
 // it.
-void MarkAsOwners(grpc::AuthContext& connection) {
+void MarkAsOwners(grpc_auth_context* connection) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  if (connection.FindPropertyValues(kOwnerProperty).empty()) connection.AddProperty(kOwnerProperty, "yes");
+  grpc_auth_property_iterator found = grpc_auth_context_find_properties_by_name(connection, kOwnerProperty);
+  if (grpc_auth_property_iterator_next(&found) != nullptr) return;
+  grpc_auth_context_add_cstring_property(connection, kOwnerProperty, "yes");
 }
 
 grpc::Status RequireOwner(const Access::Headers& headers, PeerUser user) {
@@ -104,7 +107,7 @@ StatusOr<Access> Access::Load(const ServerOptions& options, std::string instance
   return access;
 }
 
-grpc::Status Access::Admit(const Headers& headers, PeerUser user, grpc::AuthContext& connection) const {
+grpc::Status Access::Admit(const Headers& headers, PeerUser user, grpc_auth_context* connection) const {
   if (user == PeerUser::kEngineOwner) MarkAsOwners(connection);
   const std::string method = Header(headers, ":path").value_or("");
   const bool health = method.starts_with("/grpc.health.");

@@ -11,8 +11,9 @@
 #include "core/status.h"
 #include "runtime/server/server_options.h"
 
+struct grpc_auth_context;
+
 namespace grpc {
-class AuthContext;
 class ServerContextBase;
 }  // namespace grpc
 
@@ -36,7 +37,7 @@ class Access {
   static StatusOr<Access> Load(const ServerOptions& options, std::string instance_id);
 
   // Whether a call with these headers may go on to its handler. Notes `user` in `connection`, for RequireAdmin.
-  grpc::Status Admit(const Headers& headers, PeerUser user, grpc::AuthContext& connection) const;
+  grpc::Status Admit(const Headers& headers, PeerUser user, grpc_auth_context* connection) const;
 
   // For a method that the API key opens, but some of whose requests are for admins only.
   grpc::Status RequireAdmin(const grpc::ServerContextBase& context) const;

@@ -2,8 +2,6 @@
 
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/security/auth_metadata_processor.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <unistd.h>
@@ -12,10 +10,10 @@
 #include <map>
 #include <optional>
 
-#include "core/files.h"
 #include "runtime/server/acceptor.h"
 #include "runtime/server/access.h"
 #include "runtime/server/addresses.h"
+#include "runtime/server/credentials.h"
 #include "runtime/server/interfaces.h"
 #include "runtime/server/peer_users.h"
 
@@ -30,50 +28,6 @@ constexpr int kClientPingMilliseconds = 1000;  // Clients may ping this often.
 // Open MPI kills its ranks a second after it passes on SIGTERM.
 constexpr auto kShutdownGrace = std::chrono::milliseconds(500);
 
-StatusOr<std::string> ReadPem(const char* flag, const std::string& path, const char* kind) {
-  StatusOr<std::string> text = ReadFile(path);
-  if (!text.ok()) return WithContext(text.status(), flag);
-  if (text->find(absl::StrCat(kind, "-----")) == std::string::npos || text->find("ENCRYPTED ") != std::string::npos) {
-    return Invalid(flag, ": ", path, " holds no unencrypted PEM ", kind);
-  }
-  return text;
-}
-
-StatusOr<std::shared_ptr<grpc::ServerCredentials>> Credentials(const ServerOptions& options) {
-  if (options.ssl_certfile.empty() && options.ssl_keyfile.empty() && options.ssl_ca_certs.empty()) {
-    // gRPC's insecure credentials cannot hold a CallGate. The xDS wrapper can, and with no xDS server it adds nothing.
-    return grpc::XdsServerCredentials(grpc::InsecureServerCredentials());
-  }
-  if (options.ssl_certfile.empty() || options.ssl_keyfile.empty()) {
-    return Invalid("TLS needs both --ssl-certfile and --ssl-keyfile");
-  }
-  grpc::SslServerCredentialsOptions tls(GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
-  auto& pair = tls.pem_key_cert_pairs.emplace_back();
-  ASSIGN_OR_RETURN(pair.cert_chain, ReadPem("--ssl-certfile", options.ssl_certfile, "CERTIFICATE"));
-  ASSIGN_OR_RETURN(pair.private_key, ReadPem("--ssl-keyfile", options.ssl_keyfile, "PRIVATE KEY"));
-  if (!options.ssl_ca_certs.empty()) {
-    ASSIGN_OR_RETURN(tls.pem_root_certs, ReadPem("--ssl-ca-certs", options.ssl_ca_certs, "CERTIFICATE"));
-    tls.client_certificate_request = GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-  }
-  return grpc::SslServerCredentials(tls);
-}
-
-// gRPC runs this on the headers of each call, and ends the call without reading its message if it fails.
-class CallGate final : public grpc::AuthMetadataProcessor {
- public:
-  CallGate(const Access& access, PeerUser user) : access_(access), user_(user) {}
-
-  bool IsBlocking() const override { return false; }
-  grpc::Status Process(const InputMetadata& headers, grpc::AuthContext* connection, OutputMetadata* /*consumed*/,
-                       OutputMetadata* /*response*/) override {
-    return access_.Admit(headers, user_, *connection);
-  }
-
- private:
-  const Access& access_;
-  PeerUser user_;
-};
-
 // gRPC does not tell a CallGate who the peer is. So there is a gate for each kind of user, and each new connection is
 // handed to gRPC through the sink that has the right one.
 using SinksByUser = std::map<PeerUser, std::shared_ptr<ConnectionSink>>;
@@ -82,8 +36,10 @@ StatusOr<SinksByUser> AddSinks(grpc::ServerBuilder& builder, const ServerOptions
   using Type = grpc::ServerBuilder::experimental_type::ExternalConnectionType;
   SinksByUser sinks;
   for (const PeerUser user : {PeerUser::kEngineOwner, PeerUser::kAnother, PeerUser::kUnknown}) {
-    ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
-    credentials->SetAuthMetadataProcessor(std::make_shared<CallGate>(access, user));
+    const auto gate = [&access, user](const Access::Headers& headers, grpc_auth_context* connection) {
+      return access.Admit(headers, user, connection);
+    };
+    ASSIGN_OR_RETURN(const auto credentials, GatedCredentials(options, gate));
     sinks[user] = builder.experimental().AddExternalConnectionAcceptor(Type::FROM_FD, credentials);
   }
   return sinks;
@@ -112,7 +68,8 @@ Status TryCredentials(const std::shared_ptr<grpc::ServerCredentials>& credential
 }  // namespace
 
 Status Listener::Check(const ServerOptions& options) {
-  ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+  const auto refuse = [](const auto&, grpc_auth_context*) { return grpc::Status::CANCELLED; };
+  ASSIGN_OR_RETURN(const auto credentials, GatedCredentials(options, refuse));
   if (!options.ssl_certfile.empty()) RETURN_IF_ERROR(TryCredentials(credentials));
   return CheckCanListen(options.host, options.port);
 }
