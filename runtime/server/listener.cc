@@ -52,6 +52,7 @@ void HandToGrpc(const SinksByUser& sinks, const std::vector<Connection>& connect
     if (uids[i].has_value()) user = uids[i] == geteuid() ? PeerUser::kEngineOwner : PeerUser::kAnother;
     ConnectionSink::NewConnectionParameters parameters;
     parameters.fd = connections[i].socket;
+    parameters.listener_fd = parameters.fd;  // Unused, but newer releases of gRPC refuse -1.
     sinks.at(user)->HandleNewConnection(&parameters);
   }
 }
