@@ -5,6 +5,7 @@ Each measurement is added to the results file. Where vLLM has not run, its recor
 
 import argparse
 import fnmatch
+import json
 import math
 import shlex
 import shutil
@@ -12,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from comparison import workloads
 from comparison.engines import Engine, start_moiety, start_vllm
@@ -26,6 +28,12 @@ RECORDED = Path(__file__).parent / "comparison" / "vllm-h100.jsonl"
 ROWS = [f"{name}/{work}" for name, model in MODELS.items() for work in model.targets]
 
 
+def json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
 def _parse(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"The rows are {', '.join(ROWS)}.")
     add = parser.add_argument
@@ -35,6 +43,7 @@ def _parse(words: list[str] | None) -> argparse.Namespace:
     add(
         "--moiety-flags", default="", metavar="FLAGS", help="more flags for Moiety, as --moiety-flags='--deterministic'"
     )
+    add("--vllm-settings", type=json_object, default={}, metavar="JSON", help="more keywords for vllm.LLM")
     add("--no-warm-up", action="store_true", help="saves Moiety two seconds a model; vLLM always warms up")
     add("--results", type=Path, default=Path("build/comparison.jsonl"), metavar="FILE", help="default: %(default)s")
     add("--files", type=Path, default=Path("build/comparison"), metavar="DIR", help="keeps the configs and the adapter")
@@ -75,7 +84,8 @@ def _measure(engine_name: str, name: str, works: set[str], options: argparse.Nam
         warm_up = not options.no_warm_up
         departures = options.moiety_flags + ("" if warm_up else " --no-warm-up")
     else:
-        starting, warm_up, departures = start_vllm(model, adapter, options.vllm_python), True, ""
+        starting = start_vllm(model, adapter, options.vllm_python, MODELS[name].vllm_settings | options.vllm_settings)
+        warm_up, departures = True, " ".join(f"{key}={value}" for key, value in options.vllm_settings.items())
     gpu, uuid = first_gpu() or ("CPU", None)
     with starting as engine:
         batches = workloads.batches(read_shape(model).vocabulary, works, warm_up)

@@ -41,6 +41,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 def read_shape(name: str | Path) -> Shape:
     config = read_config(name)
+    config = config.get("text_config", config)
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim", config["hidden_size"] // heads)
     return Shape(
@@ -52,7 +53,7 @@ def read_shape(name: str | Path) -> Shape:
         key_width=config.get("num_key_value_heads", heads) * head_dim,
         experts=config.get("num_experts") or config["num_local_experts"],
         top_k=config["num_experts_per_tok"],
-        expert_width=config.get("moe_intermediate_size", config["intermediate_size"]),
+        expert_width=config.get("moe_intermediate_size") or config["intermediate_size"],
     )
 
 

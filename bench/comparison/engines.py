@@ -51,10 +51,10 @@ def start_moiety(model: Path, adapter: Path | None, more_flags: Sequence[str]) -
 
 
 @contextlib.contextmanager
-def start_vllm(model: Path, adapter: Path | None, python: str) -> Iterator[Engine]:
+def start_vllm(model: Path, adapter: Path | None, python: str, more_settings: dict[str, Any]) -> Iterator[Engine]:
     """vLLM runs in a process of its own, so it may be in another environment, and its end frees the GPU."""
     settings = dict(max_model_len=CONTEXT, max_num_seqs=SEQUENCES, gpu_memory_utilization=MEMORY_SHARE)
-    settings |= dict(enable_lora=adapter is not None, max_lora_rank=ADAPTER_RANK)
+    settings |= dict(enable_lora=adapter is not None, max_lora_rank=ADAPTER_RANK) | more_settings
 
     def call(question: object) -> Any:
         print(json.dumps(question), file=lines, flush=True)

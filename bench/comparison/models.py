@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shapes import GPT_OSS, QWEN, read_config, read_shape, write_adapter
+from shapes import GPT_OSS, QWEN, QWEN35, read_config, read_shape, write_adapter
 
 ADAPTER_RANK = 16
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -20,6 +20,8 @@ class Model:
     adapter: bool = False
     moiety_flags: list[str] = field(default_factory=list)
     vllm_model: str | None = None  # The model whose figures are vLLM's for this one too.
+    wrapper: dict[str, Any] | None = None  # The config of a multimodal release, around this one as its text_config.
+    vllm_settings: dict[str, Any] = field(default_factory=dict)
 
 
 def _targets(*level: str, **ahead: float) -> dict[str, float]:
@@ -27,6 +29,7 @@ def _targets(*level: str, **ahead: float) -> dict[str, float]:
 
 
 _QWEN = {"architectures": ["Qwen3MoeForCausalLM"]}
+_MROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
 MODELS = {
     "qwen": Model(
         QWEN,
@@ -72,6 +75,14 @@ MODELS = {
         },
         _targets("decode_b8", "decode_b256", "rollout_short", decode_b1=1.9, decode_b64=1.25, prefill_1k=1.1),
     ),
+    # vLLM keeps no prefix cache for recurrent models by default, so its decode rows would include their prefill.
+    "qwen3.5": Model(
+        QWEN35,
+        {"mamba_ssm_dtype": "float32", "rope_parameters": read_config(QWEN35)["rope_parameters"] | _MROPE},
+        _targets(rollout_short=1.3, rollout_long=1.3),
+        wrapper={"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]},
+        vllm_settings={"language_model_only": True},
+    ),
 }
 
 
@@ -80,7 +91,10 @@ def write_files(name: str, folder: Path) -> tuple[Path, Path | None]:
     model = MODELS[name]
     checkpoint, adapter = folder.absolute() / name, folder.absolute() / f"{name}-adapter"
     checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / "config.json").write_text(json.dumps(read_config(model.shape) | model.config))
+    config = read_config(model.shape) | model.config
+    if model.wrapper:
+        config = model.wrapper | {"text_config": config, "tie_word_embeddings": config["tie_word_embeddings"]}
+    (checkpoint / "config.json").write_text(json.dumps(config))
     if model.adapter and not adapter.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:  # An interrupted run leaves no half of an adapter.
             written = write_adapter(Path(scratch, "adapter"), read_shape(checkpoint), rank=ADAPTER_RANK, experts=True)

@@ -37,6 +37,7 @@ class Pair:
     @property
     def name(self) -> str:
         options = f" ({self.ours.options})" if self.ours.options else ""
+        options += f" (vLLM: {self.theirs.options})" if self.theirs.options else ""
         return f"{self.ours.model}/{self.ours.work}{options}"
 
     @property

@@ -32,7 +32,7 @@ def fill_weights(_loader: object, model: torch.nn.Module, _config: object) -> No
 
     def spread(name: str) -> float:
         """Of uniform values. The products that end in the residual shrink their input, and the others keep its size."""
-        gain = 0.25 if "o_proj" in name or "w2_" in name else 1.0
+        gain = 0.25 if any(part in name for part in ("o_proj", "out_proj", "down_proj", "w2_")) else 1.0
         return math.sqrt(3) if "embed" in name else gain * math.sqrt(3 / weights[name].shape[-1])
 
     for name, weight in weights.items():

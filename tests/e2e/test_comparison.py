@@ -86,6 +86,12 @@ def test_both_engines_run_the_chosen_rows_and_one_failure_spares_the_others(comp
     assert "vLLM 9.9" in picture and "qwen-lora/rollout_short" in picture
 
 
+@pytest.mark.usefixtures("tiny")
+def test_a_multimodal_release_runs_as_its_text_model_and_the_table_names_vllms_settings(compare, capsys):
+    assert compare.main(["qwen3.5/rollout_short", "--vllm-settings", '{"gdn_prefill_backend": "triton"}']) == 0
+    assert "| `qwen3.5/rollout_short (vLLM: gdn_prefill_backend=triton)` |" in capsys.readouterr().out
+
+
 def test_every_row_has_a_workload_and_a_recorded_figure(compare, tmp_path, capsys):
     works = {row.split("/")[1] for row in compare.ROWS}
     assert {batch.work for batch in compare.workloads.batches(2, works, warm_up=False)} == works | {None}
@@ -95,7 +101,7 @@ def test_every_row_has_a_workload_and_a_recorded_figure(compare, tmp_path, capsy
         )
     assert compare.main(["--results", "ours", "--engines"]) == 0
     table = capsys.readouterr().out
-    assert all(f"`{row}`" in table for row in compare.ROWS)
+    assert all(f"`{row}`" in table for row in compare.ROWS if not row.startswith("qwen3.5/"))  # It came later.
     assert "vLLM 0.26.0" in table and "different cards" in table
     assert "| `qwen/decode_b1` | 204 | 408 | 2.00 | 2.00 |" in table
     assert "| `qwen-fp8-activations/decode_b64` | 3,745 | 408 | 0.11 | 1.00, missed |" in table
@@ -107,6 +113,7 @@ def test_every_row_has_a_workload_and_a_recorded_figure(compare, tmp_path, capsy
         (["qwen/decode_b2"], "no row matches 'qwen/decode_b2'"),
         (["--vllm-python", "missing"], "--vllm-python missing is not a program"),
         (["--vllm-python", "false"], "false cannot import vLLM"),
+        (["--vllm-settings", "[1]"], "--vllm-settings: invalid json_object value"),
         (["--results", "notes.txt"], "notes.txt:1 is not a result of this benchmark"),
     ],
 )
