@@ -11,8 +11,7 @@
 namespace moiety {
 
 inline constexpr float kLargestE2m1 = 6;
-// The nibble of an INT4 zero. The rounding below is that of Kimi's trainers, which leaves the code for -8 unused.
-inline constexpr int kInt4Zero = 8;
+inline constexpr int kInt4Zero = 8;  // Its nibble.
 inline constexpr float kLargestInt4 = 7;
 inline constexpr float kLeastInt4Scale = 1e-5F;
 
@@ -45,8 +44,20 @@ constexpr uint8_t NearestE2m1(float value) { return NearestCode<2, 1, 0>(value, 
 // Rounds to nearest, ties to even, and saturates.
 constexpr uint8_t NearestInt4(float value) {
   constexpr float kShifter = 0x1p23F + kInt4Zero;  // The lowest bit of a sum with it is worth 1.
-  const float clipped = Magnitude(value) < kLargestInt4 ? value : (value < 0 ? -1 : 1) * kLargestInt4;
+  const float clipped = value < -kInt4Zero ? -kInt4Zero : value < kLargestInt4 ? value : float{kLargestInt4};
   return std::bit_cast<uint32_t>(clipped + kShifter) & 15;
+}
+
+// Kimi's trainers give an INT4 group's largest magnitude the code 7 or -7, and so does ScaleFor. But compressed-tensors
+// also uses -8, and such a group must not be rounded again when a trainer pushes it expanded. It is known by its
+// values' distances from the codes, if the largest is taken as 8.
+constexpr float DistanceFromFullInt4(float value, float largest) {
+  const float steps = value / (largest / kInt4Zero);
+  return Magnitude(steps - static_cast<float>(NearestInt4(steps) - kInt4Zero));
+}
+// What ScaleFor is to take as the largest magnitude of a group, given the greatest of those distances.
+constexpr float Int4Range(float largest, float distance) {
+  return distance < 0x1p-4F ? largest / kInt4Zero * kLargestInt4 : largest;
 }
 
 // The code of a value that has been divided by its scale.

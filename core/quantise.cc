@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <span>
 #include <vector>
 
 #include "core/codes.h"
@@ -23,6 +24,15 @@ void ChooseScales(std::vector<float>& largest, WeightFormat format, bool power_o
     std::ranges::transform(largest, scales.as<uint8_t>(), EncodeE8m0);
   } else {
     Convert(largest.data(), DType::kF32, scales.data, scales.dtype, std::ssize(largest));
+  }
+}
+
+void NarrowInt4Ranges(const std::vector<float>& row, std::vector<float>& largest) {
+  for (size_t group = 0; group < largest.size(); ++group) {
+    float distance = 0;
+    for (const float value : std::span(row).subspan(group * kInt4Group, kInt4Group))
+      distance = std::max(distance, DistanceFromFullInt4(value, largest[group]));
+    largest[group] = Int4Range(largest[group], distance);
   }
 }
 
@@ -97,6 +107,8 @@ void DequantiseRow(const Weight& weight, int64_t row, float* out) {
     DequantiseFp8(codes.as<uint8_t>(), scales.as<float>(), weight.in(), out);
   } else if (weight.format() == WeightFormat::kInt4) {
     DequantiseNibbles<Int4ToFloat, Bf16ToFloat>(codes.as<uint8_t>(), scales.as<uint16_t>(), weight.in(), out);
+    // compressed-tensors multiplies in the scales' type, whatever the model's is.
+    for (float& value : std::span(out, weight.in())) value = Bf16ToFloat(FloatToBf16(value));
   } else {
     DequantiseNibbles<E2m1ToFloat, E8m0ToFloat>(codes.as<uint8_t>(), scales.as<uint8_t>(), weight.in(), out);
   }
@@ -120,6 +132,7 @@ void Quantise(const View& from, const Weight& to, bool power_of_two) {
           largest = std::max(largest, std::abs(row[c]));
       }
     }
+    if (to.format() == WeightFormat::kInt4) NarrowInt4Ranges(row, scales);  // Its blocks have one row.
     ChooseScales(scales, to.format(), power_of_two, to.scales.Rows(first / to.scale_rows, 1));
     for (int64_t r = first; r < end; ++r) {
       read(r);

@@ -24,7 +24,7 @@ void DequantiseRow(const Weight& weight, int64_t row, float* out);
 // Fills the codes and scales of `to` from `from`, which holds finite plain floats [to.values.rows, to.in()] and need
 // not be aligned. Each block (to.scale_rows rows by one group of inputs) gets the smallest scale that clips no value,
 // rounded up to a power of two for MXFP4 or if `power_of_two`. As a result, dequantising a weight and quantising it
-// again loses nothing, unless it is INT4 that uses the code for -8.
+// again loses nothing.
 void Quantise(const View& from, const Weight& to, bool power_of_two = false);
 
 // False if any of `count` F8_E4M3 codes is NaN.

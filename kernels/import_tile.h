@@ -171,7 +171,16 @@ class TileImport {
         if (magnitude > largest) largest = magnitude;
       }
     }
-    return ScaleFor(Team::Max(largest), import_.quantise_to, import_.power_of_two);
+    largest = Team::Max(largest);
+    if (import_.quantise_to == WeightFormat::kInt4) {  // Its blocks have one row.
+      float distance = 0;
+      for (int64_t col = cols.begin + Team::Lane(); col < cols.end; col += Team::kLanes) {
+        const float own = DistanceFromFullInt4(LoadFloat(rows.begin, col), largest);
+        if (own > distance) distance = own;
+      }
+      largest = Int4Range(largest, Team::Max(distance));
+    }
+    return ScaleFor(largest, import_.quantise_to, import_.power_of_two);
   }
 
   template <typename Element>

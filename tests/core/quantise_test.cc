@@ -56,6 +56,18 @@ TEST(QuantiseTest, Mxfp4PutsEvenInputsInLowNibbles) {
             (std::vector<uint8_t>{0xf1, 0x20, 0x64, 0xb6}));
 }
 
+TEST(QuantiseTest, Int4UsesMinusEightOnlyForValuesThatAreCodesAlready) {
+  std::vector<float> values = {-7, 7, 0.5, 1.5, -2.5, 3.4F, 0, 1};
+  values.resize(kInt4Group);
+  values.insert(values.end(), {-4, 3.5, 0.5, -1});
+  values.resize(size_t{2} * kInt4Group);
+  const HostWeight packed(WeightFormat::kInt4, 1, std::ssize(values), 1);
+  const std::vector<float> rounded = packed.RoundTrip(values, false);
+  EXPECT_EQ(std::vector(packed.codes().begin(), packed.codes().begin() + 4),
+            (std::vector<uint8_t>{0xf1, 0xa8, 0xb6, 0x98}));
+  EXPECT_TRUE(std::equal(values.begin() + kInt4Group, values.end(), rounded.begin() + kInt4Group));
+}
+
 TEST(QuantiseTest, ErrorsAreBoundedAndPackingAgainLosesNothing) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 24; ++trial) {

@@ -26,11 +26,17 @@ def stored_checksums(tensors, device):
     def stored(name, tensor):
         if name.endswith("_scale_inv"):
             return "F32" if tensors[name.removesuffix("_scale_inv")].dtype == torch.float8_e4m3fn else "F8_E8M0"
+        if name.endswith((".weight_packed", ".weight_scale")):  # INT4.
+            return "BF16" if tensor.is_floating_point() else "I32"
         if tensor.itemsize == 1:
             return "F8_E4M3" if tensor.is_floating_point() else "U8"
         return "F32" if device == "cpu" or name.endswith(ALWAYS_F32) else "BF16"
 
-    return {name: checksum(tensor, stored(name, tensor)) for name, tensor in tensors.items()}
+    return {
+        name: checksum(tensor, stored(name, tensor))
+        for name, tensor in tensors.items()
+        if not name.endswith(".weight_shape")
+    }
 
 
 def answers(client, requests=PROBES):

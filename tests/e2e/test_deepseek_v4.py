@@ -21,10 +21,10 @@ from rig.deepseek_v4 import (
 )
 from rig.drafting import expected_acceptances, results_of
 from rig.engine import ask, generate, random_requests, run_engine, serve
-from rig.families import REAL_WIDTH
 from rig.models import load_model, real_width_model, tiny_model
 from rig.oracle import adapter_effect, assert_matches, expected_logprobs, pair_up, reference
 from rig.quantised import load_tensors, save_checkpoint
+from rig.real_widths import REAL_WIDTH
 
 FLASH = "DeepSeek-V4-Flash"
 EVERYTHING = ["attention", "mlp", "experts", "router"]

@@ -15,7 +15,7 @@ from rig.families import DERIVED_FAMILIES
 from rig.family_pushes import EVERY_PROJECTION, engine_after_pushes, refused
 from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
-from rig.quantised import PLAIN, load_tensors, quantised_model, save_checkpoint
+from rig.quantised import PLAIN, load_tensors, quantised_model
 
 # The layouts on two and four ranks. One rank is in the test of pushes.
 LAYOUTS = {
@@ -185,13 +185,3 @@ def test_an_image_is_refused():
             with refused(rf"prompt_token_ids\[1\] is {token}, which stands for an image or a video"):
                 client.generate([[5, token, 6]], max_tokens=1)
         assert len(client.generate([[5, 76, 6]], max_tokens=1)[0].token_ids) == 1
-
-
-def test_an_int4_tensor_is_named_even_if_the_config_is_silent(tmp_path):
-    folder = tiny_model("kimi_k25")
-    tensors = load_tensors(folder)
-    name = "language_model.model.blocks.1.mlp.experts.0.down_proj.weight"
-    tensors[f"{name}_packed"] = torch.zeros(len(tensors.pop(name)), 4, dtype=torch.int32)
-    model = save_checkpoint(tmp_path / "model", tensors, json.loads((folder / "config.json").read_text()))
-    run = generate(model, random_requests(1), check=False)
-    assert run.returncode != 0 and f'"{name}_packed" belongs to INT4' in run.output, run.output

@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 import moiety
 from rig.adapters import load_adapter, random_adapter
 from rig.engine import ask, generate, random_requests, run_engine, serve
-from rig.families import FAMILIES, MOE_FAMILIES, REAL_WIDTH
+from rig.families import FAMILIES, MOE_FAMILIES
 from rig.models import load_model, tiny_model
 from rig.oracle import CPU_TOLERANCE, adapter_effect, assert_agrees, assert_matches
+from rig.real_widths import REAL_WIDTH
 
 SHARDED = "--fully-sharded-loras"
 EXPERT_LAYOUTS = ["ep2-allgather", "ep2-alltoall", "ep4-allgather", "ep4-alltoall"]

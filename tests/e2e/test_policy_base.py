@@ -180,6 +180,7 @@ def test_the_trainers_format_does_not_hide_a_small_update(trainer):
         ("deepseek_v3", dict(), "single", 0.02),
         ("qwen3_moe", dict(scales="e8m0"), "tp2", 0.02),
         ("gpt_oss", dict(dense=None, experts="mxfp4"), "ep2-alltoall", 0.1),
+        ("deepseek_v3", dict(dense=None, experts="int4"), "single", 0.1),
     ],
 )
 def test_the_engines_format_does_not_hide_a_small_update(family, packing, layout, size, device):

@@ -17,7 +17,7 @@ from push_tools import BarePush, answers, bytes_of, eventually, rank_processes, 
 from rig.engine import serve
 from rig.models import tiny_model
 from rig.quantised import load_tensors, quantised_model
-from test_push_packed import FLAGS, MXFP4, source
+from test_push_packed import FLAGS, INT4, MXFP4, source
 
 NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
 
@@ -52,6 +52,7 @@ def gpt_oss(seed):
 CASES = {
     "fp8-on-load-tp4": (source, None, "tp4", ["--deterministic", "--quantization", "fp8"]),
     "mxfp4-ep2-replicas": (source, MXFP4, "ep2-alltoall", [*FLAGS, "--mix-placement"]),
+    "int4-ep2-replicas": (source, INT4, "ep2-alltoall", [*FLAGS, "--mix-placement"]),
     "transposed-mxfp4-tp2": (gpt_oss, dict(dense=None, experts="mxfp4"), "tp2", ["--deterministic"]),
 }
 
@@ -77,6 +78,13 @@ def test_the_device_converts_as_the_host_does(device, floats, packing, layout, f
         report = from_gpu(client, mixed, device, in_place=layout == "tp2")
         assert client.checksums() == expected != cold_sums
         assert (report.quantised_elements, report.changed_codes) == (by_host.quantised_elements, by_host.changed_codes)
+
+
+def test_the_device_keeps_the_int4_codes_of_expanded_weights(device):
+    model = quantised_model(source(0), **INT4)
+    with serve(model.folder, device=device) as client:
+        report = from_gpu(client, load_tensors(model.oracle), device)
+        assert report.changed_codes == 0 < report.quantised_elements
 
 
 def assert_refused_alike(client, tensors, device, message):

@@ -11,7 +11,7 @@ from rig.adapters import load_adapter, random_adapter
 from rig.engine import ask, random_requests, serve
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
-from rig.quantised import load_tensors, pack_fp8, pack_mxfp4, quantised_model, save_checkpoint
+from rig.quantised import load_tensors, pack_fp8, pack_int4, pack_mxfp4, quantised_model, save_checkpoint
 
 FLAGS = ["--deterministic", "--enable-eplb", "--eplb-step-interval", 10**6, "--num-redundant-experts", 4]
 EXPERT = "model.layers.1.mlp.experts.7.down_proj"
@@ -19,7 +19,7 @@ CODES, SCALES = f"{EXPERT}.weight", f"{EXPERT}.weight_scale_inv"
 # Every matrix has a partial block, and heads, fused parts and shares begin inside blocks.
 SIZES = dict(hidden_size=160, num_hidden_layers=2, q_lora_rank=144, kv_lora_rank=160, qk_nope_head_dim=32)
 SIZES |= dict(v_head_dim=64, intermediate_size=416, moe_intermediate_size=288, n_routed_experts=8)
-FP8, MXFP4 = {}, dict(scales="e8m0", experts="mxfp4")
+FP8, MXFP4, INT4 = {}, dict(scales="e8m0", experts="mxfp4"), dict(dense=None, experts="int4")
 
 
 def source(seed):
@@ -31,7 +31,9 @@ def packed_tightly(seed, packing, folder):
     like = quantised_model(source(seed), **packing).folder
     tensors, floats = load_tensors(like), load_tensors(source(seed))
     for name, weight in floats.items():
-        if tensors[name].itemsize == 1:
+        if name not in tensors:
+            tensors |= pack_int4(name.removesuffix(".weight"), weight)
+        elif tensors[name].itemsize == 1:
             fp8 = tensors[name].is_floating_point()
             packed = pack_fp8(weight, packing.get("scales", "float32")) if fp8 else pack_mxfp4(weight)
             tensors[name], tensors[f"{name}_scale_inv"] = packed
@@ -64,8 +66,9 @@ def assert_deltas_work(client, tensors, **options):
         (FP8, "ep2-alltoall", [*FLAGS, "--mix-placement"]),
         (MXFP4, "tp2", ["--deterministic"]),
         (MXFP4, "dp2-tp2-ep-allgather", [*FLAGS, "--mix-placement"]),
+        (INT4, "tp2", ["--deterministic"]),
     ],
-    ids=["fp8-tp4", "fp8-ep2", "mxfp4-tp2", "mxfp4-dp2-tp2-ep"],
+    ids=["fp8-tp4", "fp8-ep2", "mxfp4-tp2", "mxfp4-dp2-tp2-ep", "int4-tp2"],
 )
 def test_packed_tensors_floats_and_deltas_equal_a_cold_start(device, packing, layout, flags, tmp_path):
     first, second = packed_tightly(0, packing, tmp_path / "first"), quantised_model(source(1), **packing)
@@ -179,12 +182,16 @@ def test_deltas_of_interleaved_and_transposed_experts(packed, layout):
         assert_deltas_work(client, {n: t.float() if t.itemsize > 1 else t for n, t in load_tensors(second).items()})
 
 
-@pytest.mark.parametrize(("packing", "layout"), [(FP8, "tp2"), (MXFP4, "ep2-alltoall")], ids=["fp8", "mxfp4"])
+@pytest.mark.parametrize(
+    ("packing", "layout"), [(FP8, "tp2"), (MXFP4, "ep2-alltoall"), (INT4, "single")], ids=["fp8", "mxfp4", "int4"]
+)
 def test_a_float_push_reports_how_many_codes_it_changed(packing, layout, tmp_path):
     def codes(weight):
         if packing is FP8:
             return pack_fp8(weight, "float32")[0].view(torch.uint8)
-        packed = pack_mxfp4(weight)[0].view(torch.uint8)
+        packed = (pack_mxfp4(weight)[0] if packing is MXFP4 else pack_int4("", weight)[".weight_packed"]).view(
+            torch.uint8
+        )
         return torch.stack([packed & 15, packed >> 4])
 
     weight = load_tensors(source(0))[CODES].float()

@@ -8,7 +8,7 @@ import pytest
 
 from rig.engine import generate, random_requests, run_engine
 from rig.release_tensors import tensors_of, write_hollow_checkpoint
-from rig.releases import KIMI_INT4, RELEASES
+from rig.releases import RELEASES
 
 DRAFTS = ["--num-speculative-tokens", 2]
 EP = ["--enable-expert-parallel", "--tensor-parallel-size"]
@@ -61,11 +61,12 @@ def test_every_tensor_has_its_place(name, flags, tmp_path):
         ("MiniMax-M2.7", 8, []),
         ("Kimi-K2", 16, []),
         ("Nemotron-3-Nano", 2, []),
-        ("Kimi-K2.5-BF16", 32, ["mm_projector.*", "vision_tower.*"]),
+        ("Nemotron-3-Nano-FP8", 2, ["*.input_scale"]),
+        ("Kimi-K2.5", 32, ["*.weight_shape", "mm_projector.*", "vision_tower.*"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_releases_without_a_draft_head_skip_only_their_vision_tower(name, ranks, skipped, tmp_path):
+def test_releases_without_a_draft_head_skip_only_what_changes_no_result(name, ranks, skipped, tmp_path):
     write_hollow_checkpoint(tmp_path, RELEASES[name])
     status, output = run_engine("inspect", "--model", tmp_path, "--ranks", ranks)
     (tmp_path / "model.safetensors").unlink()
@@ -73,15 +74,18 @@ def test_releases_without_a_draft_head_skip_only_their_vision_tower(name, ranks,
     assert sorted(set(re.findall(r"skipped: ([^ ,]+)", output))) == skipped
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("Qwen3.5-122B", 8), ("Qwen3.5-122B-FP8", 2)])
-def test_qwen3_5_skips_only_its_vision_tower_and_reports_its_state(name, ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "ranks", "heads"),
+    [("Qwen3.5-122B", 8, 36 * 64), ("Qwen3.5-122B-FP8", 2, 36 * 64), ("Qwen3.5-27B", 4, 48 * 48)],
+)
+def test_qwen3_5_skips_only_its_vision_tower_and_reports_its_state(name, ranks, heads, tmp_path):
     write_hollow_checkpoint(tmp_path, RELEASES[name])
     status, output = run_engine("inspect", "--model", tmp_path, "--ranks", ranks, "--json", *DRAFTS)
     (tmp_path / "model.safetensors").unlink()
     assert status == 0, output
     report = json.loads(output)
     assert [t["name"] for t in report["tensors"] if t["use"] == "skipped"] == ["model.visual.patch_embed.proj.weight"]
-    matrices = 36 * 64 * 128 * 128 * 4  # A state also holds the inputs of its latest tokens.
+    matrices = heads * 128 * 128 * 4  # A state also holds the inputs of its latest tokens.
     assert matrices < sum(rank["state_bytes"] for rank in report["ranks"]) < 1.15 * matrices
 
 
@@ -94,12 +98,10 @@ def test_the_rig_has_as_many_tensors_and_elements_as_listings_of_the_release(nam
     assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, elements)
 
 
-def test_kimis_int4_is_refused_by_name_and_dummy_weights_can_take_another_format(tmp_path):
-    config = RELEASES["Kimi-K2.5-BF16"]
-    config = config | dict(text_config=config["text_config"] | dict(quantization_config=KIMI_INT4))
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", 32)
-    assert status != 0 and re.search(r"text_config\.quantization_config.*INT4", output), output
+def test_kimis_config_alone_gives_its_int4_and_dummy_weights_can_take_another_format(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RELEASES["Kimi-K2.5"]))
+    status, output = run_engine("inspect", "--model", tmp_path, "--ranks", 32, "--json")
+    assert status == 0 and json.loads(output)["packed_parameters"] == {"INT4": 60 * 384 * 3 * 7168 * 2048}, output
 
     fp8 = json.dumps(dict(quantization_config=RELEASES["Kimi-K2"]["quantization_config"]))
     status, output = run_engine("inspect", "--model", tmp_path, "--ranks", 32, "--hf-overrides", fp8)

@@ -319,6 +319,22 @@ TEST_P(ExpertsTest, PackedMxfp4) {
   Check(c);
 }
 
+TEST_P(ExpertsTest, PackedInt4) {
+  constexpr Packing kInt4 = {WeightFormat::kInt4};
+  const AdapterSpec spec = {.ranks = {16, 0, 8}};
+  Check({.hidden = 96, .width = 32, .experts = 64, .k = 4, .distinct_rows = 3, .packing = kInt4});
+  Check({.hidden = 352,
+         .width = 160,
+         .experts = 5,
+         .k = 4,
+         .gate_up = spec,
+         .down = spec,
+         .distinct_rows = 3,
+         .packing = kInt4});
+  Check({.hidden = 64, .width = 32, .experts = 3, .k = 2, .layout = Layout::kUnaligned, .packing = kInt4});
+  if (gpu()) Check({.hidden = 7168, .width = 256, .experts = 3, .k = 2, .distinct_rows = 2, .packing = kInt4});
+}
+
 TEST_P(ExpertsTest, TwelveBitWeights) {
   const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}};
   Check({.hidden = 128, .width = 128, .experts = 40, .k = 4, .distinct_rows = 3, .packing = kTwelveBits});
@@ -393,6 +409,7 @@ TEST_P(ExpertsTest, DeterministicWhateverTheBatchAndSlot) {
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4},
         ExpertsCase{.hidden = 256, .width = 128, .experts = 8, .k = 4, .packing = kTwelveBits},
         ExpertsCase{.hidden = 352, .width = 96, .experts = 8, .k = 4, .down = spec, .packing = {WeightFormat::kMxfp4}},
+        ExpertsCase{.hidden = 352, .width = 96, .experts = 8, .k = 4, .packing = {WeightFormat::kInt4}},
         ExpertsCase{.hidden = 272, .width = 144, .experts = 8, .k = 4, .packing = {WeightFormat::kFp8, 16}},
         ExpertsCase{.hidden = 640, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec}}) {
     SCOPED_TRACE(Describe(c));

@@ -165,6 +165,7 @@ TEST_P(LinearTest, AdaptersOnOddSizes) {
 
 TEST_P(LinearTest, AdaptersOnRealSizes) {
   Check({.in = 200, .parts = {24, 6, 21}, .adapters = {.ranks = {8, 24, 0, 136}, .bias = true}, .bias = true});
+  Check({.in = 256, .parts = {256, 128, 4, 4}, .adapters = {.ranks = {16, 0, 8}}});
   Check({.in = 1024, .parts = {1024, 512, 512}, .adapters = {.ranks = {32, 8, 0, 64}, .bias = true}});
   if (gpu()) Check({.in = 4096, .parts = {2048}, .adapters = {.ranks = {16, 32}}});
 }
@@ -211,6 +212,7 @@ TEST_P(LinearTest, PackedWeightsWithExtremeScales) {
   for (const double gain : {0x1p-40, 0x1p35}) {
     Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kFp8, 8}, .gain = gain});
     Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kMxfp4}, .gain = gain});
+    Check({.in = 256, .parts = {64}, .packing = {WeightFormat::kInt4}, .gain = gain});
   }
 }
 

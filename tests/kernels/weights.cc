@@ -10,6 +10,7 @@ namespace {
 
 // From the formats' definitions, and not by the library's code.
 double ValueOfCode(WeightFormat format, int code) {
+  if (format == WeightFormat::kInt4) return code - 8;
   const bool fp8 = format == WeightFormat::kFp8;
   const int steps = fp8 ? 8 : 2;
   const int sign = fp8 ? 128 : 8;
@@ -22,6 +23,7 @@ double ValueOfCode(WeightFormat format, int code) {
 
 std::string Describe(const Packing& packing) {
   if (packing.format == WeightFormat::kFp8) return absl::StrCat("FP8 in blocks of ", packing.scale_rows, " rows");
+  if (packing.format == WeightFormat::kInt4) return "INT4";
   return packing.format == WeightFormat::kMxfp4 ? "MXFP4" : packing.twelve_bits ? "12 bits" : "plain";
 }
 
@@ -54,15 +56,18 @@ RandomMatrices::RandomMatrices(Rig& rig, Packing packing, int count, int out, in
   std::vector<float> expanded(in);
   for (int64_t r = 0; r < rows; ++r) {
     if (r % packing.scale_rows == 0) {
-      const double typical = gain / std::sqrt(in) / (fp8 ? 100 : 3);
+      const double typical = gain / std::sqrt(in) / (fp8 ? 100 : format == WeightFormat::kInt4 ? 5 : 3);
       scales = DrawScales(r / packing.scale_rows, static_cast<int>(CeilDiv(in, group)), typical);
     }
     const int start = rig.Below(kWindows);
-    std::memcpy(values_.bytes(r), &codes[start], values_.cols());
+    std::memcpy(values_.bytes(r), &codes[start], fp8 ? in : in / 2);
     const float* row = &pool[fp8 ? start : 2 * start];
     for (int begin = 0; begin < in; begin += group) {
       const auto scale = static_cast<float>(scales[begin / group]);
       for (int c = begin; c < std::min(in, begin + group); ++c) expanded[c] = row[c] * scale;
+    }
+    if (format == WeightFormat::kInt4) {
+      for (float& value : expanded) value = Bf16ToFloat(FloatToBf16(value));
     }
     std::memcpy(expanded_.bytes(r), expanded.data(), in * sizeof(float));
   }
@@ -73,9 +78,9 @@ RandomMatrices::RandomMatrices(Rig& rig, Packing packing, int count, int out, in
 Row RandomMatrices::DrawScales(int64_t row, int groups, double typical) {
   Row scales(groups);
   for (int g = 0; g < groups; ++g) {
-    if (packing_.format == WeightFormat::kFp8) {
-      scales[g] = typical * (1 + 0.4 * rig_.Noise());
-      scales_.Set(row, g, scales[g]);
+    if (packing_.format != WeightFormat::kMxfp4) {
+      scales_.Set(row, g, typical * (1 + 0.4 * rig_.Noise()));
+      scales[g] = scales_.at(row, g);
     } else {
       const int exponent = std::ilogb(typical) + rig_.Below(3) - 1;
       scales[g] = std::ldexp(1, exponent);

@@ -22,7 +22,8 @@ __device__ float PackedWeight(const Product& p, int64_t row, int input) {
   }
   const int code = codes[input / 2] >> input % 2 * 4 & 15;
   if (p.format == WeightFormat::kInt4) {
-    return (code - kInt4Zero) * ToFloat(reinterpret_cast<const Bf16*>(ScalesOf(p, row))[input / kInt4Group]);
+    const Bf16 scale = reinterpret_cast<const Bf16*>(ScalesOf(p, row))[input / kInt4Group];
+    return ToFloat(ToBf16((code - kInt4Zero) * ToFloat(scale)));
   }
   // An MXFP4 code is decoded by moving its bits into an E4M3 code, which gives 2^-6 times its value.
   const int exponent = static_cast<uint8_t>(ScalesOf(p, row)[input / kMxfp4Group]);

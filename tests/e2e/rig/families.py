@@ -20,14 +20,14 @@ _COMMON = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
-_YARN = dict(rope_type="yarn", rope_theta=1000.0, factor=4.0, original_max_position_embeddings=128)
+YARN = dict(rope_type="yarn", rope_theta=1000.0, factor=4.0, original_max_position_embeddings=128)
 
 
-def _rope(theta):
+def rope(theta):
     return dict(rope_type="default", rope_theta=theta)
 
 
-def _gpt_oss_deviations(hidden, width):
+def gpt_oss_deviations(hidden, width):
     """One in twelve of the gate and up values passes the clamp, and the layer's output stays below 1."""
     return {"gate_up_proj": 4 * hidden**-0.5, "down_proj": 0.06 * width**-0.5, "proj_bias": 0.3, "sinks": 2}
 
@@ -43,7 +43,7 @@ DEFINITIONS = {
         num_local_experts=8,
         num_experts_per_tok=2,
         sliding_window=40,
-        rope_parameters=_rope(5e4),
+        rope_parameters=rope(5e4),
     ),
     "olmoe": dict(
         dtype="float16",
@@ -56,7 +56,7 @@ DEFINITIONS = {
         intermediate_size=32,
         num_experts=16,
         num_experts_per_tok=4,
-        rope_parameters=_rope(2e3),
+        rope_parameters=rope(2e3),
     ),
     "qwen3_moe": dict(
         fused=True,
@@ -71,7 +71,7 @@ DEFINITIONS = {
         num_experts=16,
         num_experts_per_tok=4,
         norm_topk_prob=True,
-        rope_parameters=_YARN,
+        rope_parameters=YARN,
     ),
     "granitemoe": dict(
         dtype="float32",
@@ -87,7 +87,7 @@ DEFINITIONS = {
         residual_multiplier=0.7,
         attention_multiplier=0.2,
         logits_scaling=1.3,
-        rope_parameters=_rope(3e4),
+        rope_parameters=rope(3e4),
     ),
     "deepseek_v2": dict(
         legacy_config=True,
@@ -108,7 +108,7 @@ DEFINITIONS = {
         n_group=4,
         topk_group=2,
         routed_scaling_factor=3.0,
-        rope_parameters=dict(_YARN, mscale=0.707, mscale_all_dim=0.707),
+        rope_parameters=dict(YARN, mscale=0.707, mscale_all_dim=0.707),
     ),
     "deepseek_v3": dict(
         legacy_config=True,
@@ -131,11 +131,11 @@ DEFINITIONS = {
         topk_group=2,
         routed_scaling_factor=1.7,
         rms_norm_eps=1e-6,  # transformers ignores any other in the latent norms.
-        rope_parameters=dict(_YARN, mscale=1.0, mscale_all_dim=0.7, beta_fast=16.0, beta_slow=2.0),
+        rope_parameters=dict(YARN, mscale=1.0, mscale_all_dim=0.7, beta_fast=16.0, beta_slow=2.0),
     ),
     "gpt_oss": dict(
         legacy_config=True,
-        deviations=_gpt_oss_deviations(96, 160),
+        deviations=gpt_oss_deviations(96, 160),
         hidden_size=96,
         num_attention_heads=8,
         num_key_value_heads=2,
@@ -144,7 +144,7 @@ DEFINITIONS = {
         intermediate_size=160,  # Five groups of MXFP4.
         num_local_experts=8,
         num_experts_per_tok=3,
-        rope_parameters=dict(_YARN, truncate=False),
+        rope_parameters=dict(YARN, truncate=False),
     ),
     "llama": dict(
         legacy_config=True,
@@ -175,7 +175,7 @@ DEFINITIONS = {
         use_sliding_window=True,
         sliding_window=24,
         max_window_layers=1,
-        rope_parameters=_rope(1e6),
+        rope_parameters=rope(1e6),
     ),
     "qwen2": dict(
         legacy_config=True,
@@ -187,7 +187,7 @@ DEFINITIONS = {
         use_sliding_window=True,
         sliding_window=24,
         max_window_layers=1,
-        rope_parameters=_rope(1e6),
+        rope_parameters=rope(1e6),
     ),
     "mistral": dict(
         legacy_config=True,
@@ -197,7 +197,7 @@ DEFINITIONS = {
         head_dim=16,
         intermediate_size=112,
         sliding_window=20,
-        rope_parameters=_rope(2e4),
+        rope_parameters=rope(2e4),
     ),
     "glm4_moe": dict(
         legacy_config=True,
@@ -212,7 +212,7 @@ DEFINITIONS = {
         n_routed_experts=12,
         num_experts_per_tok=3,
         routed_scaling_factor=2.5,
-        rope_parameters=_rope(1e3),
+        rope_parameters=rope(1e3),
     ),
     "glm4_moe_lite": dict(
         legacy_config=True,
@@ -228,7 +228,7 @@ DEFINITIONS = {
         moe_intermediate_size=32,
         n_routed_experts=8,
         num_experts_per_tok=2,
-        rope_parameters=_rope(1e3),
+        rope_parameters=rope(1e3),
     ),
     "minimax_m2": dict(
         legacy_config=True,
@@ -239,7 +239,7 @@ DEFINITIONS = {
         intermediate_size=32,
         num_local_experts=12,
         num_experts_per_tok=3,
-        rope_parameters=dict(_rope(1e3), partial_rotary_factor=0.5),
+        rope_parameters=dict(rope(1e3), partial_rotary_factor=0.5),
     ),
 }
 DEFINITIONS = {name: {"model_type": name, **_COMMON, **rest} for name, rest in DEFINITIONS.items()}
@@ -267,7 +267,7 @@ _VARIANTS = {
     "gpt_oss-square": dict(  # As released, only the names tell inputs from outputs.
         legacy_config=False,
         dtype="float32",
-        deviations=_gpt_oss_deviations(96, 96),
+        deviations=gpt_oss_deviations(96, 96),
         intermediate_size=96,
         attention_bias=False,
         layer_types=["full_attention", "sliding_attention"],
@@ -283,7 +283,7 @@ _VARIANTS = {
         norm_topk_prob=False,
         routed_scaling_factor=0.8,
         rope_interleave=False,
-        rope_parameters=_rope(1e4),
+        rope_parameters=rope(1e4),
     ),
 }
 VARIANTS = list(_VARIANTS)
@@ -299,7 +299,7 @@ DEFINITIONS["glm4_moe-saved"] = DEFINITIONS["glm4_moe"] | dict(
     use_qk_norm=False,
     n_group=3,
     topk_group=2,
-    rope_parameters=dict(_YARN, partial_rotary_factor=0.75),
+    rope_parameters=dict(YARN, partial_rotary_factor=0.75),
     partial_rotary_factor=0.75,
 )
 
@@ -313,7 +313,7 @@ _HYBRID = _COMMON | dict(
     linear_num_value_heads=8,
     linear_key_head_dim=16,
     linear_value_head_dim=12,
-    rope_parameters=dict(_rope(1e3), partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+    rope_parameters=dict(rope(1e3), partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
 )
 _GATED_MOE = dict(num_experts=8, num_experts_per_tok=3, moe_intermediate_size=32, shared_expert_intermediate_size=32)
 # For the two wrappers, the fields are those of the text model.
@@ -332,7 +332,7 @@ DEFINITIONS["qwen3_next"] = (_HYBRID | _GATED_MOE) | dict(
     intermediate_size=80,
     shared_expert_intermediate_size=64,
     norm_topk_prob=False,
-    rope_parameters=_rope(1e3),
+    rope_parameters=rope(1e3),
 )
 DEFINITIONS["nemotron_h"] = dict(
     model_type="nemotron_h",
@@ -375,17 +375,17 @@ DEFINITIONS["glm_moe_dsa"] = _SPARSE | dict(
     n_group=1,
     topk_group=1,
     rms_norm_eps=1e-3,
-    rope_parameters=_rope(1e4),
+    rope_parameters=rope(1e4),
 )
 
 # DeepSeek V4 needs longer prompts than the other families' tests have, so it is in none of the lists above.
-_V4 = dict(
+V4 = dict(
     model_type="deepseek_v4",
     fused=True,
     legacy_config=True,
     deviations={"hc.scale": 0.7, "hc_scale": 0.7, "base": 0.5, "sinks": 1, "position_bias": 0.5},
 )
-DEFINITIONS["deepseek_v4"] = (_COMMON | _V4) | dict(
+DEFINITIONS["deepseek_v4"] = (_COMMON | V4) | dict(
     hidden_size=64,
     num_hidden_layers=4,
     compress_ratios=[0, 4, 128, 4],
@@ -424,132 +424,4 @@ DEFINITIONS["deepseek_v4-blocks"] = DEFINITIONS["deepseek_v4"] | dict(
     o_groups=2,
     o_lora_rank=128,
     moe_intermediate_size=64,
-)
-
-# The released widths with two layers. All but Qwen3 have fewer experts, and the last two a small vocabulary.
-REAL_WIDTH = {
-    "Qwen3-30B-A3B": dict(
-        model_type="qwen3_moe",
-        legacy_config=True,
-        vocab_size=151936,
-        max_position_embeddings=40960,
-        num_hidden_layers=2,
-        hidden_size=2048,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-        moe_intermediate_size=768,
-        num_experts=128,
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-        rope_parameters=_rope(1e6),
-    ),
-    "DeepSeek-V3": dict(
-        model_type="deepseek_v3",  # The class's defaults are the released widths.
-        fused=True,
-        max_position_embeddings=163840,
-        num_hidden_layers=2,
-        first_k_dense_replace=1,
-        n_routed_experts=32,
-        rope_parameters=dict(
-            _YARN, rope_theta=1e4, factor=40.0, original_max_position_embeddings=4096, mscale=1.0, mscale_all_dim=1.0
-        ),
-    ),
-    "DeepSeek-V2-Lite": dict(
-        model_type="deepseek_v2",
-        fused=True,
-        vocab_size=8192,
-        max_position_embeddings=163840,
-        num_hidden_layers=2,
-        hidden_size=2048,
-        num_attention_heads=16,
-        q_lora_rank=None,
-        first_k_dense_replace=1,
-        intermediate_size=10944,
-        moe_intermediate_size=1408,
-        n_routed_experts=16,
-        num_experts_per_tok=6,
-        rope_parameters=dict(
-            _YARN,
-            rope_theta=1e4,
-            factor=40.0,
-            original_max_position_embeddings=4096,
-            mscale=0.707,
-            mscale_all_dim=0.707,
-        ),
-    ),
-    "gpt-oss": dict(
-        model_type="gpt_oss",  # The class's defaults are the released widths.
-        deviations=_gpt_oss_deviations(2880, 2880),
-        vocab_size=8192,
-        num_hidden_layers=2,
-        num_local_experts=8,
-    ),
-}
-REAL_WIDTH["Qwen2.5-7B"] = dict(
-    model_type="qwen2",
-    vocab_size=8192,
-    num_hidden_layers=1,
-    hidden_size=3584,
-    num_attention_heads=28,
-    num_key_value_heads=4,
-    intermediate_size=18944,
-)
-# The classes' defaults are the released widths. Air lacks the larger models' Q and K norms, which are added here.
-_SMALL_GLM = dict(vocab_size=8192, num_hidden_layers=2, n_routed_experts=12)
-REAL_WIDTH["GLM-4.5-Air"] = _SMALL_GLM | dict(
-    model_type="glm4_moe",
-    num_hidden_layers=1,
-    first_k_dense_replace=0,
-    head_dim=128,
-    attention_bias=True,
-    use_qk_norm=True,
-)
-REAL_WIDTH["GLM-4.7-Flash"] = _SMALL_GLM | dict(model_type="glm4_moe_lite")
-_ONE_LAYER = dict(vocab_size=8192, num_hidden_layers=1)
-REAL_WIDTH["Mistral-7B"] = _ONE_LAYER | dict(model_type="mistral", sliding_window=None)
-REAL_WIDTH["MiniMax-M2"] = _ONE_LAYER | dict(
-    model_type="minimax_m2", num_local_experts=12, rope_parameters=dict(_rope(5e6), partial_rotary_factor=0.5)
-)
-REAL_WIDTH["Kimi-K2"] = (REAL_WIDTH["DeepSeek-V3"] | _ONE_LAYER) | dict(
-    model_type="kimi_k2",
-    legacy_config=True,
-    num_attention_heads=64,
-    num_key_value_heads=64,
-    first_k_dense_replace=0,
-    n_routed_experts=6,
-    num_experts_per_tok=4,
-    n_group=1,
-    topk_group=1,
-)
-_SMALL_HYBRID = dict(vocab_size=8192, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
-REAL_WIDTH["Qwen3.5-35B-A3B"] = _SMALL_HYBRID | dict(model_type="qwen3_5_moe_text", num_experts=16)
-REAL_WIDTH["Qwen3-Next"] = _SMALL_HYBRID | dict(model_type="qwen3_next", num_experts=16)
-REAL_WIDTH["Nemotron-3-Nano"] = dict(
-    model_type="nemotron_h",
-    vocab_size=8192,
-    hybrid_override_pattern="ME*",
-    hidden_size=2688,
-    num_key_value_heads=2,
-    mamba_num_heads=64,
-    n_routed_experts=12,
-    num_experts_per_tok=6,
-    moe_intermediate_size=1856,
-    moe_shared_expert_intermediate_size=3712,
-)
-# With fewer tokens and experts, to be quantised.
-REAL_WIDTH["Qwen3-small"] = REAL_WIDTH["Qwen3-30B-A3B"] | dict(vocab_size=8192, num_experts=32)
-REAL_WIDTH["DeepSeek-V3-small"] = REAL_WIDTH["DeepSeek-V3"] | dict(
-    vocab_size=8192, n_routed_experts=12, n_group=1, topk_group=1
-)
-# The class's defaults are Flash's widths. Few experts, tokens and chosen entries keep it quick.
-REAL_WIDTH["DeepSeek-V4-Flash"] = _V4 | dict(
-    vocab_size=8192,
-    max_position_embeddings=4096,
-    num_hidden_layers=3,
-    compress_ratios=[0, 4, 128],
-    index_topk=48,
-    num_hash_layers=1,
-    n_routed_experts=8,
-    rope_parameters=dict(rope_type="yarn", factor=16.0, original_max_position_embeddings=256),
 )

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from rig.cache import cached_folder
-from rig.families import DEFINITIONS, REAL_WIDTH
+from rig.families import DEFINITIONS
+from rig.real_widths import REAL_WIDTH
 
 transformers.logging.disable_progress_bar()
 
@@ -27,7 +28,7 @@ def tiny_model(name, *, seed=0, **changes):
 
 
 def real_width_model(name, **changes):
-    """The folder of a model of `families.REAL_WIDTH`, made on the GPU."""
+    """The folder of a model of `real_widths.REAL_WIDTH`, made on the GPU."""
     definition = REAL_WIDTH[name] | changes
     return cached_folder(name, definition, lambda folder: _build(folder, 0, "cuda", "1GB", **definition))
 

@@ -29,6 +29,14 @@ FP8_BY_ROWS = dict(
     config_groups=dict(group_0=_ROWS_GROUP),
     ignore=["lm_head", r"re:.*\.gate$"],
 )
+_INT4_WEIGHTS = dict(type="int", num_bits=4, strategy="group", group_size=GROUP, symmetric=True, dynamic=False)
+INT4 = dict(  # As Kimi K2.5 has it.
+    quant_method="compressed-tensors",
+    format="pack-quantized",
+    quantization_status="compressed",
+    config_groups=dict(group_0=dict(targets=["Linear"], weights=_INT4_WEIGHTS, input_activations=None)),
+    ignore=["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"],
+)
 MODEL_OPTIMIZER = dict(quantization=dict(quant_algo="FP8", kv_cache_quant_algo="FP8", exclude_modules=["lm_head"]))
 
 
@@ -42,9 +50,9 @@ def quantised_model(
 ):
     """Quantises the model in folder `source`, whose adapters then fit both results.
 
-    `dense` is "fp8" or None, and `experts` (the routed ones) also "mxfp4". FP8's `scales` are "float32", "bfloat16" or
-    "e8m0", and are named `leaf`; or "rows", for compressed-tensors' one for each row; or "tensor", for NVIDIA's one for
-    each matrix. Names that match `plain` are left alone.
+    `dense` is "fp8" or None, and `experts` (the routed ones) also "mxfp4" or "int4". FP8's `scales` are "float32",
+    "bfloat16" or "e8m0", and are named `leaf`; or "rows", for compressed-tensors' one for each row; or "tensor", for
+    NVIDIA's one for each matrix. Names that match `plain` are left alone.
     `renames` are (regular expression, text) pairs for the packed checkpoint's names. gpt-oss gets `_blocks` and
     `_scales`; all other experts a tensor each.
     """
@@ -119,6 +127,22 @@ def unpack_mxfp4(codes, exponents):
     return values * _from_e8m0(exponents).repeat_interleave(GROUP, -1)
 
 
+def pack_int4(module, weight, divisor=7):
+    """The tensors that stand for a matrix. Kimi's trainers divide by 7, and compressed-tensors by 7.5."""
+    groups = weight.float().unflatten(-1, (-1, GROUP))
+    scales = (groups.abs().amax(-1) / divisor).clamp_min(1e-5)
+    nibbles = ((groups / scales[..., None]).round().clamp(-8, 7) + 8).flatten(-2).to(torch.uint8)
+    codes = (nibbles[:, 0::2] + 16 * nibbles[:, 1::2]).contiguous().view(torch.int32)
+    leaves = dict(packed=codes, scale=scales.bfloat16(), shape=torch.tensor(weight.shape, dtype=torch.int32))
+    return {f"{module}.weight_{leaf}": tensor for leaf, tensor in leaves.items()}
+
+
+def unpack_int4(module, tensors):
+    pairs = tensors[f"{module}.weight_packed"].view(torch.uint8)
+    nibbles = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)
+    return ((nibbles.bfloat16() - 8) * tensors[f"{module}.weight_scale"].repeat_interleave(GROUP, -1)).float()
+
+
 def _to_e8m0(scale):
     """Rounds up."""
     mantissa, exponent = torch.frexp(scale)
@@ -139,6 +163,8 @@ def _config_fields(dense, experts, scales):
         return {}
     if scales == "rows":
         return dict(quantization_config=FP8_BY_ROWS)
+    if experts == "int4":
+        return dict(quantization_config=INT4)
     if dense is None and experts == "mxfp4":
         return dict(quantization_config=dict(quant_method="mxfp4"))
     fields = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[BLOCK, BLOCK])
@@ -178,6 +204,10 @@ class _Packer:
         return (expanded.bfloat16() if expanded.bfloat16().float().equal(expanded) else expanded).cpu()
 
     def _matrix(self, module, weight, kind, packed):
+        if kind == "int4":
+            tensors = pack_int4(module, weight, divisor=7.5)
+            packed |= {name: tensor.cpu() for name, tensor in tensors.items()}
+            return unpack_int4(module, tensors)
         if self.scales == "rows":
             codes, scales = pack_fp8_rows(weight, self.generator)
             expanded = codes.float() * scales

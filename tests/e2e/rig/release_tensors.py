@@ -5,7 +5,7 @@ import json
 import math
 import struct
 
-_BYTES = {"BF16": 2, "F32": 4, "I64": 8, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
+_BYTES = {"BF16": 2, "F32": 4, "I64": 8, "I32": 4, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1}
 
 
 def _plain(module, *shape, dtype="BF16"):
@@ -25,13 +25,24 @@ def _mxfp4(module, rows, cols):
     return _plain(module, rows, cols // 2, dtype="I8") | {f"{module}.scale": ("F8_E8M0", (rows, cols // 32))}
 
 
+def _int4(module, rows, cols):
+    leaves = dict(packed=("I32", (rows, cols // 8)), scale=("BF16", (rows, cols // 32)), shape=("I32", (2,)))
+    return {f"{module}.weight_{leaf}": tensor for leaf, tensor in leaves.items()}
+
+
 def _mlp(matrix, module, leaves, width, hidden):
     gate, up, down = (f"{module}.{leaf}" for leaf in leaves)
     return matrix(gate, width, hidden) | matrix(up, width, hidden) | matrix(down, hidden, width)
 
 
 def _matrix(config, module, rows, cols):
-    method = config.get("quantization_config", {}).get("quant_method")
+    quantisation = config.get("quantization_config", {})
+    method = quantisation.get("quant_method")
+    if quantisation.get("format") == "pack-quantized":
+        return (_int4 if module.startswith("experts.") else _plain)(module, rows, cols)
+    if method == "modelopt":
+        scales = {f"{module}.{leaf}_scale": ("F32", ()) for leaf in ("weight", "input")}
+        return _plain(module, rows, cols, dtype="F8_E4M3") | scales
     if method == "compressed-tensors":
         return _plain(module, rows, cols, dtype="F8_E4M3") | {f"{module}.weight_scale": ("F32", (rows, 1))}
     return _fp8(module, rows, cols, "weight_scale_inv", "F32") if method else _plain(module, rows, cols)
@@ -158,8 +169,8 @@ def _qwen_hybrid_tensors(outer):
     """Qwen3-Next, or Qwen3.5 with one tensor of its vision tower."""
     config, matrix = outer.get("text_config", outer), functools.partial(_matrix, outer)
     wrapped = config is not outer
-    hidden, heads, experts = config["hidden_size"], config["linear_num_value_heads"], config["num_experts"]
-    queries, values, width = 256 * config["num_attention_heads"], 128 * heads, config["moe_intermediate_size"]
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    queries, keys, values = 256 * config["num_attention_heads"], 256 * config["num_key_value_heads"], 128 * heads
 
     linear = _plain("conv1d", 4096 + values, 1, 4) | matrix("out_proj", hidden, values)
     kept = "F32" if wrapped else "BF16"
@@ -169,18 +180,25 @@ def _qwen_hybrid_tensors(outer):
         linear |= _plain("in_proj_a", heads, hidden) | _plain("in_proj_b", heads, hidden)
     else:
         linear |= matrix("in_proj_qkvz", 4096 + 2 * values, hidden) | _plain("in_proj_ba", 2 * heads, hidden)
-    full = matrix("q_proj", 2 * queries, hidden) | matrix("k_proj", 512, hidden) | matrix("v_proj", 512, hidden)
+    full = matrix("q_proj", 2 * queries, hidden) | matrix("k_proj", keys, hidden) | matrix("v_proj", keys, hidden)
     full |= matrix("o_proj", hidden, queries) | _plain("q_norm", 256) | _plain("k_norm", 256)
 
-    def layer(is_full, fused):
+    def feed_forward(fused):
+        leaves = ("gate_proj", "up_proj", "down_proj")
+        if "num_experts" not in config:
+            return _mlp(matrix, "mlp", leaves, config["intermediate_size"], hidden)
+        experts, width = config["num_experts"], config["moe_intermediate_size"]
         own = _plain("gate", experts, hidden) | _plain("shared_expert_gate", 1, hidden)
         for module in ["shared_expert", *(f"experts.{expert}" for expert in range(0 if fused else experts))]:
-            own |= _mlp(matrix, module, ("gate_proj", "up_proj", "down_proj"), width, hidden)
+            own |= _mlp(matrix, module, leaves, width, hidden)
         if fused:
             own["experts.gate_up_proj"] = ("BF16", (experts, 2 * width, hidden))
             own["experts.down_proj"] = ("BF16", (experts, hidden, width))
+        return _within("mlp", own)
+
+    def layer(is_full, fused):
         norms = _plain("input_layernorm", hidden) | _plain("post_attention_layernorm", hidden)
-        return norms | _within("mlp", own) | (_within("self_attn", full) if is_full else _within("linear_attn", linear))
+        return norms | feed_forward(fused) | (_within("self_attn", full) if is_full else _within("linear_attn", linear))
 
     text = _plain("embed_tokens", config["vocab_size"], hidden) | _plain("norm", hidden)
     for index in range(config["num_hidden_layers"]):
@@ -221,7 +239,7 @@ def _nemotron_tensors(config):
 def tensors_of(config):
     """{name: (type, shape)}."""
     special = dict(deepseek_v4=_v4_tensors, kimi_k25=_kimi_k25_tensors, nemotron_h=_nemotron_tensors)
-    special |= dict(qwen3_next=_qwen_hybrid_tensors, qwen3_5_moe=_qwen_hybrid_tensors)
+    special |= dict(qwen3_next=_qwen_hybrid_tensors, qwen3_5_moe=_qwen_hybrid_tensors, qwen3_5=_qwen_hybrid_tensors)
     return special.get(config["model_type"], _decoder_tensors)(config)
 
 

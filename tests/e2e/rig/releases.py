@@ -2,7 +2,7 @@
 
 import math
 
-from rig.quantised import FP8_BY_ROWS
+from rig.quantised import FP8_BY_ROWS, INT4
 
 _FP8 = dict(activation_scheme="dynamic", fmt="e4m3", quant_method="fp8", weight_block_size=[128, 128])
 _YARN = dict(type="yarn", beta_fast=32, beta_slow=1)
@@ -281,21 +281,13 @@ _KIMI = dict(
     vocab_size=163840,
 )
 _KIMI_K2 = dict(_KIMI, quantization_config=_FP8, rope_scaling=dict(_KIMI_YARN, factor=32.0, beta_fast=1.0))
-# With its experts expanded to BF16. The release has KIMI_INT4 in its text_config.
 _KIMI_K25 = dict(
     model_type="kimi_k25",
     dtype="bfloat16",
     media_placeholder_token_id=163605,
-    text_config=dict(_KIMI, rms_norm_eps=1e-5, rope_scaling=dict(_KIMI_YARN, factor=64.0)),
+    text_config=dict(_KIMI, rms_norm_eps=1e-5, rope_scaling=dict(_KIMI_YARN, factor=64.0), quantization_config=INT4),
     tie_word_embeddings=False,
     vision_config=dict(patch_size=14, vt_hidden_size=1152, vt_num_hidden_layers=27),
-)
-_INT4_WEIGHTS = dict(type="int", num_bits=4, strategy="group", group_size=32, symmetric=True, dynamic=False)
-KIMI_INT4 = dict(
-    quant_method="compressed-tensors",
-    format="pack-quantized",
-    config_groups=dict(group_0=dict(targets=["Linear"], weights=_INT4_WEIGHTS, input_activations=None)),
-    ignore=["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"],
 )
 _HYBRID = dict(
     full_attention_interval=4,
@@ -367,6 +359,18 @@ _QWEN_35 = dict(
     tie_word_embeddings=False,
     video_token_id=248057,
     vision_config=dict(depth=27, hidden_size=1152, model_type="qwen3_5_moe"),
+)
+_QWEN_MOE_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
+_QWEN_35_DENSE_TEXT = dict(
+    {key: value for key, value in _QWEN_35_TEXT.items() if key not in _QWEN_MOE_KEYS},
+    model_type="qwen3_5_text",
+    hidden_size=5120,
+    intermediate_size=17408,
+    layer_types=[*["linear_attention"] * 3, "full_attention"] * 16,
+    linear_num_value_heads=48,
+    num_attention_heads=24,
+    num_hidden_layers=64,
+    num_key_value_heads=4,
 )
 _NEMOTRON = dict(
     model_type="nemotron_h",
@@ -441,10 +445,12 @@ RELEASES = {
     "GLM-4.7-Flash": _GLM_47_FLASH,
     "MiniMax-M2.7": _MINIMAX_M27,
     "Kimi-K2": _KIMI_K2,
-    "Kimi-K2.5-BF16": _KIMI_K25,
+    "Kimi-K2.5": _KIMI_K25,
     "Qwen3-Next-80B-FP8": dict(_QWEN_NEXT, quantization_config=_FP8),
     "Qwen3.5-122B": _QWEN_35,
     "Qwen3.5-122B-FP8": dict(_QWEN_35, quantization_config=_FP8),
+    "Qwen3.5-27B": dict(_QWEN_35, model_type="qwen3_5", text_config=_QWEN_35_DENSE_TEXT),
     "Nemotron-3-Nano": _NEMOTRON_NANO,
+    "Nemotron-3-Nano-FP8": dict(_NEMOTRON_NANO, quantization_config=dict(quant_method="modelopt", quant_algo="FP8")),
     "Nemotron-3-Ultra": _NEMOTRON_ULTRA,
 }

@@ -170,7 +170,7 @@ std::vector<std::string> PushSeeds() {
         seeds.push_back(name + "\nstaged\ndelta 2 " + line(parameter) + "send 0 1\nflush\n");
       } else if (parameter.role == Role::kCodes) {
         seeds.push_back(start + line(parameter) + "send\ntensor " + line(parameters[parameter.partner]) + "send\n");
-        const int64_t in = parameter.total_cols() * (parameter.format() == WeightFormat::kMxfp4 ? 2 : 1);
+        const int64_t in = parameter.total_inputs();
         seeds.push_back(start + TensorLine(parameter.NameOf(0), DType::kBF16, {parameter.total_rows(), in}) + "send\n");
       }
     }

@@ -2,6 +2,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <absl/strings/str_replace.h>
+
 #include <cstring>
 #include <filesystem>
 #include <map>
@@ -26,7 +28,7 @@ struct WholeMatrix {
   WholeMatrix(const Parameter& parameter, uint64_t key) {
     const WeightFormat format = parameter.format();
     const int64_t rows = parameter.total_rows();
-    const int64_t in = parameter.total_cols() * (format == WeightFormat::kMxfp4 ? 2 : 1);
+    const int64_t in = parameter.total_inputs();
     const int block = format == WeightFormat::kFp8 ? kFp8Group : 1;
     floats.resize(rows * in);
     for (int64_t i = 0; i < rows * in; ++i) {
@@ -51,6 +53,13 @@ struct WholeMatrix {
   Weight packed;
 };
 
+constexpr const char* kQuantisations[] = {
+    R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]})",
+    R"("quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}, "expert_dtype": "fp4")",
+    R"("quantization_config": {"quant_method": "compressed-tensors", "config_groups": {
+        "dense": {"weights": {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}},
+        "experts": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}}})"};
+
 class PackedTest : public ::testing::Test {
  protected:
   void SetUp() override { std::filesystem::create_directories(options_.model); }
@@ -62,12 +71,12 @@ class PackedTest : public ::testing::Test {
   std::vector<ModelDescription> DrawRanks() {
     const std::string config = absl::StrCat(
         R"({"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 1, "vocab_size": 64,
-        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}, "n_routed_experts": 3,
+        "n_routed_experts": 3,
         "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "max_position_embeddings": 64, "qk_rope_head_dim": 2,
-        "num_attention_heads": 24, "kv_lora_rank": 24, "expert_dtype": ")",
-        Pick({0, 1}) != 0 ? "fp4" : "fp8", R"(", "hidden_size": )", Pick({32, 128, 160}), R"(, "q_lora_rank": )",
-        Pick({7, 128, 136}), R"(, "qk_nope_head_dim": )", Pick({3, 14}), R"(, "v_head_dim": )", Pick({4, 16, 32}),
-        R"(, "intermediate_size": )", 1 + random_() % 900, R"(, "moe_intermediate_size": )",
+        "num_attention_heads": 24, "kv_lora_rank": 24, )",
+        kQuantisations[random_() % std::size(kQuantisations)], R"(, "hidden_size": )", Pick({32, 128, 160}),
+        R"(, "q_lora_rank": )", Pick({7, 128, 136}), R"(, "qk_nope_head_dim": )", Pick({3, 14}), R"(, "v_head_dim": )",
+        Pick({4, 16, 32}), R"(, "intermediate_size": )", 1 + random_() % 900, R"(, "moe_intermediate_size": )",
         Pick({64, 96, 128, 256, 288}), R"(, "n_shared_experts": )", Pick({1, 2}), "}");
     MOIETY_CHECK(WriteFileAtomically(options_.model + "/config.json", config).ok());
     options_.tensor_parallel_size = Pick({1, 2, 3, 4, 6, 8});
@@ -109,7 +118,7 @@ void ExpectRegionsHold(const ParameterTable& table, int index, int expert, const
   std::vector<float> expected(whole.in());
   std::vector<float> held(weight.in());
   for (const Region& region : table.Regions(index, expert)) {
-    const int64_t first = (region.live.as<char>() - weight.values.as<char>()) / weight.values.cols;
+    const int64_t first = (region.live.as<char>() - weight.values.as<char>()) / weight.values.Rows(0, 1).bytes();
     const int64_t left = region.cols.begin * weight.in() / weight.values.cols;
     for (int64_t row = 0; row < region.rows.size; ++row) {
       DequantiseRow(whole, region.rows.begin + row, expected.data());
@@ -136,7 +145,8 @@ TEST_F(PackedTest, ARankHoldsItsShareWhetherItComesPackedOrAsFloats) {
       ExpectRegionsHold(table, index, expert, first.packed);
       const WholeMatrix second(codes, random_());
       const auto* floats = reinterpret_cast<const std::byte*>(second.floats.data());
-      Load(table, {{codes.NameOf(expert), DType::kF32, {codes.total_rows(), second.packed.in()}, floats}});
+      const std::string name = absl::StrReplaceAll(codes.NameOf(expert), {{"_packed", ""}});
+      Load(table, {{name, DType::kF32, {codes.total_rows(), second.packed.in()}, floats}});
       ExpectRegionsHold(table, index, expert, second.packed);
     }
   }
