@@ -38,7 +38,7 @@ endif()
 
 set(MOIETY_HAS_CUDA ON)
 set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES OFF) # Each tier of kernels names its own, below.
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
 # CMake learnt this flag only in 3.25.2.
@@ -49,3 +49,20 @@ find_package(CUDAToolkit REQUIRED)
 add_library(NCCL::nccl SHARED IMPORTED)
 set_target_properties(NCCL::nccl PROPERTIES
   IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
+
+# The tiers of kernels, which kernels/cuda/tier.h describes.
+set(MOIETY_TIERS sm90)
+set(MOIETY_sm90_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+
+# moiety_tier_sources(TARGET TIER pattern...) compiles those sources into TARGET for that tier, if the build has it.
+function(moiety_tier_sources target tier)
+  if(NOT tier IN_LIST MOIETY_TIERS)
+    return()
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${target}_${tier} OBJECT ${sources})
+  target_compile_definitions(${target}_${tier} PRIVATE MOIETY_TIER=${tier} MOIETY_HOPPER=$<STREQUAL:${tier},sm90>)
+  target_compile_options(${target}_${tier} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_${tier}_OPTIONS}>")
+  target_link_libraries(${target}_${tier} PRIVATE moiety_core CUDA::toolkit)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${tier}>)
+endfunction()

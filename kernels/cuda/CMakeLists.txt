@@ -1,1 +1,4 @@
-moiety_library(cuda SOURCES *.cc *.cu */*.cc */*.cu PUBLIC moiety_core PRIVATE CUDA::cublasLt CUDA::cudart_static)
+moiety_library(cuda
+  SOURCES arena.cc context.cc device.cc gpus.cc tensor_map.cc transfer.cc virtual_memory.cc twelve_bits/*.cc
+  PUBLIC moiety_core PRIVATE CUDA::cublasLt CUDA::cudart_static)
+moiety_tier_sources(moiety_cuda sm90 backend.cc *.cu */*.cu gemm/*.cc)

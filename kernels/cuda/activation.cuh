@@ -3,7 +3,7 @@
 
 #include "kernels/dense_args.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // min(value, limit), but NaN is passed through, where fminf would hide it.
 __device__ __forceinline__ float AtMost(float value, float limit) {
@@ -19,4 +19,4 @@ __device__ __forceinline__ float Activate(const Activation& activation, float ga
   return __fdividef(g, 1.0F + __expf(-activation.sharpness * g)) * (u + activation.up_offset);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -1,5 +1,5 @@
-// The CUDA Backend. It checks that the GPU is supported and that arguments have the types that the kernels assume, and
-// passes each call on to ops.h, attention/, gemm/ or recurrent/.
+// The CUDA Backend of one tier. It checks that arguments have the types that the kernels assume, and passes each call
+// on to ops.h, attention/, gemm/ or recurrent/.
 #include "kernels/backend.h"
 
 #include "kernels/cuda/attention/attention.h"
@@ -7,10 +7,11 @@
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/recurrent/recurrent.h"
+#include "kernels/cuda/tier.h"
+#include "kernels/cuda/tiers.h"
 #include "kernels/cuda/virtual_memory.h"
 
-namespace moiety {
-namespace cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 // The kernels read these views as BF16 without looking at their type, so any other type must be caught here.
@@ -28,7 +29,7 @@ void CheckLatent(const LatentAttentionArgs& args) {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : context_(options.gpu, options.deterministic) {}
+  explicit CudaBackend(const BackendOptions& options) : context_(options.gpu, options.deterministic, !kHopper) {}
   ~CudaBackend() override { cudaStreamSynchronize(Bound().stream()); }
 
   Status Open(const BackendOptions& options, const cudaDeviceProp& properties) {
@@ -152,39 +153,11 @@ class CudaBackend final : public Backend {
 };
 
 }  // namespace
-}  // namespace cuda
 
-StatusOr<int> CountGpus() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return absl::FailedPreconditionError("no NVIDIA driver is installed");
-  }
-  if (driver / 1000 < CUDART_VERSION / 1000) {
-    return absl::FailedPreconditionError(absl::StrCat("the NVIDIA driver is for CUDA ", driver / 1000,
-                                                      ", but this build needs one for CUDA ", CUDART_VERSION / 1000));
-  }
-  int count = 0;
-  if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess || count == 0) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("no GPU is visible: ", cudaGetErrorString(result != cudaSuccess ? result : cudaErrorNoDevice)));
-  }
-  return count;
-}
-
-StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const BackendOptions& options) {
-  ASSIGN_OR_RETURN(const int count, CountGpus());
-  if (options.gpu < 0 || options.gpu >= count) return Invalid("there is no GPU ", options.gpu, "; ", count, " visible");
-  cudaDeviceProp properties = {};
-  RETURN_IF_ERROR(cuda::CudaStatus(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU"));
-  if (properties.major != 9 || properties.minor != 0) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "GPU ", options.gpu, " (", properties.name, ") has compute capability ", properties.major, ".",
-        properties.minor,
-        ", but the CUDA kernels need a Hopper GPU (9.0) such as an H100 or H200; use one, or pass --device cpu"));
-  }
-  auto backend = std::make_unique<cuda::CudaBackend>(options);
+StatusOr<std::unique_ptr<Backend>> MakeBackend(const BackendOptions& options, const cudaDeviceProp& properties) {
+  auto backend = std::make_unique<CudaBackend>(options);
   RETURN_IF_ERROR(backend->Open(options, properties));
   return backend;
 }
 
-}  // namespace moiety
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -5,16 +5,17 @@
 // so the order of every sum is the same in any batch.
 #pragma once
 
+#include <algorithm>
 #include <cfloat>
 #include <cstring>
 
 #include "core/view.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/token_ranking.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
-inline constexpr int kRowBlocks = 8;
+inline constexpr int kRowBlocks = Cluster::kBlocks;
 inline constexpr int kRowThreads = 512;
 
 // The best candidate and a sum, so that one reduction finds both.
@@ -28,14 +29,24 @@ struct Tally {
   }
 };
 
+// What the blocks of a row pass each other in the portable tier. Successive exchanges take the two halves in turn.
+struct RowMail {
+  uint4 reduced[2][kRowBlocks];
+  uint64_t histograms[2][kRowBlocks][FloorSearch::kBins];
+};
+
 // Where the blocks keep their slices of `slice` tokens: in shared memory, or in the global memory at `spill` if the
 // vocabulary is too large for that.
 struct RowStorage {
   int slice;
   float* spill;
+  Cluster cluster;
 
-  RowStorage(const View& logits, Scratch& scratch) : slice(RoundUp(CeilDiv(logits.cols, kRowBlocks), kWarpSize)) {
-    constexpr int kMostShared = 48 << 10;
+  RowStorage(Context& context, Scratch& scratch, const View& logits)
+      : slice(RoundUp(CeilDiv(logits.cols, kRowBlocks), kWarpSize)),
+        cluster(context, kHopper ? nullptr : scratch.Take<RowMail>(logits.rows)) {
+    constexpr int kStaticBytes = 8 << 10;
+    constexpr int kMostShared = std::min(48 << 10, (kMostSharedBytes - kStaticBytes) / 4);
     spill = slice > kMostShared ? scratch.Take<float>(logits.rows * kRowBlocks * slice) : nullptr;
   }
   LaunchShape Shape(int64_t rows) const {
@@ -51,16 +62,18 @@ class ClusterRow {
   __device__ ClusterRow(const View& logits, const RowStorage& storage, int first_token = 0)
       : logits_(static_cast<const float*>(logits.data) + row() * logits.stride - first_token),
         first_(first_token + rank() * storage.slice),
-        count_(min(storage.slice, static_cast<int>(logits.cols) - rank() * storage.slice)) {
+        count_(min(storage.slice, static_cast<int>(logits.cols) - rank() * storage.slice)),
+        cluster_(storage.cluster) {
     extern __shared__ float shared_slice[];
     values_ =
         storage.spill != nullptr ? storage.spill + static_cast<int64_t>(blockIdx.x) * storage.slice : shared_slice;
-    SyncCluster();  // Reduce writes to other blocks' shared memory, so they must all have started.
+    if constexpr (kHopper) cluster_.Sync();  // Reduce writes to other blocks' shared memory, so they must all have started.
   }
 
   __device__ static int row() { return blockIdx.x / kRowBlocks; }
   __device__ static int rank() { return blockIdx.x % kRowBlocks; }
   __device__ static bool leads() { return rank() == 0 && threadIdx.x == 0; }
+  __device__ const Cluster& cluster() const { return cluster_; }
   __device__ float logit(int token) const { return logits_[token]; }
   __device__ float value(int token) const { return values_[token - first_]; }
   __device__ bool Owns(int token) const {
@@ -108,16 +121,23 @@ class ClusterRow {
     // Two buffers take turns, since a fast block may already be writing the next reduction's value.
     __shared__ __align__(16) char of_blocks[2][kRowBlocks * sizeof(T)];
     T* warps = reinterpret_cast<T*>(of_warps);
-    T* blocks = reinterpret_cast<T*>(of_blocks[rounds_++ % 2]);
+    T* blocks = reinterpret_cast<T*>(of_blocks[rounds_ % 2]);
+    static_assert(sizeof(T) <= sizeof(uint4));
+    if constexpr (!kHopper) blocks = reinterpret_cast<T*>(cluster_.mail<RowMail>().reduced[rounds_ % 2]);
+    ++rounds_;
     MergeLanes<kWarpSize>(value);
     if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = value;
     __syncthreads();
     if (threadIdx.x < kWarpSize) {
       value = warps[threadIdx.x % kWarps];
       MergeLanes<kWarps>(value);
-      if (threadIdx.x < kRowBlocks) *InBlock(blocks + rank(), threadIdx.x) = value;
+      if constexpr (kHopper) {
+        if (threadIdx.x < kRowBlocks) *InBlock(blocks + rank(), threadIdx.x) = value;
+      } else {
+        if (threadIdx.x == 0) blocks[rank()] = value;
+      }
     }
-    SyncCluster();
+    cluster_.Sync();
     value = blocks[0];
 #pragma unroll
     for (int i = 1; i < kRowBlocks; ++i) value.Merge(blocks[i]);
@@ -144,6 +164,7 @@ class ClusterRow {
   int first_;
   int count_;
   int rounds_ = 0;
+  Cluster cluster_;
 };
 
 // This thread's best token among those that rank below `last`. NaN counts as -inf, so the result is a real token id
@@ -168,4 +189,4 @@ __device__ __forceinline__ void ReportBest(ClusterRow& row, RankedToken own, int
   }
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

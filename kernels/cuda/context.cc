@@ -16,12 +16,12 @@ void* FindDriverEntry(const char* name) {
 }
 
 struct Context::Allowances {
-  std::unordered_map<const void*, int> shared_bytes;
+  std::unordered_map<const void*, int> shared_bytes;  // The most that each kernel may ask for at a launch.
 };
 
-Context::Context(int gpu, bool deterministic)
-    : gpu_(gpu), deterministic_(deterministic), allowances_(std::make_unique<Allowances>()) {
-  constexpr size_t kCounterBytes = kCounters * sizeof(int32_t);
+Context::Context(int gpu, bool deterministic, bool portable)
+    : gpu_(gpu), deterministic_(deterministic), portable_(portable), allowances_(std::make_unique<Allowances>()) {
+  constexpr size_t kCounterBytes = 2 * sizeof(int32_t) * kCounters;  // With the barriers.
   constexpr const char* kWhat = "starting CUDA";
   size_t free_bytes = 0;
   size_t total_bytes = 0;
@@ -67,24 +67,25 @@ bool Context::Check(cudaError_t result, const char* what) {
   return result == cudaSuccess;
 }
 
-void Context::Allow(const void* kernel, int bytes) {
+bool Context::Allow(const char* name, const void* kernel, int bytes, int most_bytes) {
   const auto [entry, first] = allowances_->shared_bytes.try_emplace(kernel, 0);
   if (first) {
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+    cudaFuncAttributes attributes = {};
+    if (!Check(cudaFuncGetAttributes(&attributes, kernel), name)) return false;
+    if (!portable_) Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), name);
     // Two kernels can share a multiprocessor only if both ask for the same split between L1 cache and shared memory.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-          "preferring shared memory");
+          name);
+    // A kernel's limit is shared by all contexts in the process. Raising it to the maximum means that none ever lowers
+    // it.
+    entry->second = most_bytes - static_cast<int>(attributes.sharedSizeBytes);
+    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, entry->second), name);
   }
-  if (bytes <= entry->second) return;
-  // A kernel's limit is shared by all contexts in the process. Raising it to the maximum means that none ever lowers
-  // it.
-  cudaFuncAttributes attributes = {};
-  int most = 0;
-  constexpr const char* kWhat = "raising a kernel's shared memory";
-  Check(cudaFuncGetAttributes(&attributes, kernel), kWhat);
-  Check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu_), kWhat);
-  entry->second = most - static_cast<int>(attributes.sharedSizeBytes);
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, entry->second), kWhat);
+  if (bytes > entry->second) {
+    Fail(absl::StrCat("the kernel '", name, "' needs ", most_bytes - entry->second + bytes,
+                      " bytes of shared memory, and may have ", most_bytes));
+  }
+  return ok();
 }
 
 void* Scratch::TakeBytes(int64_t bytes) {

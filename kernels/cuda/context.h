@@ -26,7 +26,7 @@ class Context {
   static constexpr int kCounters = 1 << 16;
 
   // Makes `gpu` the calling thread's device. See ok() for whether it worked.
-  Context(int gpu, bool deterministic);
+  Context(int gpu, bool deterministic, bool portable);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
@@ -38,6 +38,8 @@ class Context {
   cudaStream_t stream() const { return stream_; }
   int multiprocessors() const { return multiprocessors_; }
   bool deterministic() const { return deterministic_; }
+  // Whether the kernels are those of the portable tier (see tier.h).
+  bool portable() const { return portable_; }
 
   // Tells the context that `ranks` ranks, its own included, run on its GPU at the same time.
   void Share(int ranks);
@@ -45,6 +47,8 @@ class Context {
 
   // Device: kCounters integers that are zero between operations. A kernel that counts in them must reset them.
   int32_t* counters() const { return counters_; }
+  // Device: kCounters words for the barriers of cluster.cuh, which start as zeros.
+  uint32_t* barriers() const { return reinterpret_cast<uint32_t*>(counters_ + kCounters); }
 
   // Only the first failure is kept. After it nothing may be queued, since scratch memory may be missing.
   bool ok() const { return !failed_.load(std::memory_order_acquire); }
@@ -56,8 +60,9 @@ class Context {
   // The memory behind Scratch, for sleep. No queued work may use it while it is unmapped.
   VirtualMemory& scratch_memory() const { return *scratch_; }
 
-  // Lets `kernel` have `bytes` of dynamic shared memory, and clusters of up to 16 blocks. Cheap when repeated.
-  void Allow(const void* kernel, int bytes);
+  // Lets `kernel` have `bytes` of dynamic shared memory, and on Hopper clusters of up to 16 blocks. It is a failure if
+  // its static and dynamic shared memory together exceed `most_bytes`. Returns ok(). Cheap when repeated.
+  bool Allow(const char* name, const void* kernel, int bytes, int most_bytes);
 
  private:
   friend class Scratch;
@@ -65,6 +70,7 @@ class Context {
 
   int gpu_;
   bool deterministic_;
+  bool portable_;
   int multiprocessors_ = 0;
   int sharers_ = 1;
   cudaStream_t stream_ = nullptr;

@@ -85,6 +85,7 @@ class CudaDevice final : public Gpu {
   std::string name() const override { return name_; }
   std::string id() const override { return id_; }
   void* stream() const override { return context_.stream(); }
+  bool runs_portable_kernels() const override { return context_.portable(); }
 
   MemoryInfo Memory() const override {
     context_.Bind();

@@ -6,7 +6,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/exchange_args.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -120,4 +120,4 @@ void Combine(Context& context, const CombineArgs& args) {
          BlocksOver(args.out), args);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -1,11 +1,11 @@
-// The one place where kernels are launched, always with programmatic dependent launch. launch.cuh has the rules.
+// The one place where kernels are launched, on Hopper with programmatic dependent launch. launch.cuh has the rules.
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 void LaunchUntyped(Context& context, const char* name, const void* kernel, const LaunchShape& shape, void** arguments) {
   if (!context.ok() || shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  context.Allow(kernel, shape.shared_bytes);
+  if (!context.Allow(name, kernel, shape.shared_bytes, kMostSharedBytes)) return;
 
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -20,8 +20,8 @@ void LaunchUntyped(Context& context, const char* name, const void* kernel, const
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream();
   config.attrs = attributes;
-  config.numAttrs = clustered ? 2 : 1;
+  config.numAttrs = !kHopper ? 0 : clustered ? 2 : 1;
   context.Check(cudaLaunchKernelExC(&config, kernel, arguments), name);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

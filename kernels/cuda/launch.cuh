@@ -10,6 +10,8 @@
 //
 // Attention also reads its batch's indices and old cache entries before its wait. The kernels that write those use
 // FinishBeforeDependents() in place of LaunchDependents().
+//
+// In the portable tier a kernel starts when the one before it has ended, and these calls do nothing.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,22 +21,28 @@
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/primitives.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
-__device__ __forceinline__ void LaunchDependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void LaunchDependents() {
+  if constexpr (kHopper) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 // Returns once all earlier kernels have finished and their writes are visible.
-__device__ __forceinline__ void WaitForInputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void WaitForInputs() {
+  if constexpr (kHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // The last call of a kernel whose output later kernels read before their WaitForInputs(). Such a kernel must not call
 // LaunchDependents(), so that the next one starts only when all its blocks have finished writing.
-__device__ __forceinline__ void FinishBeforeDependents() { __threadfence(); }
+__device__ __forceinline__ void FinishBeforeDependents() {
+  if constexpr (kHopper) __threadfence();
+}
 
 struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;  // Dynamic.
-  dim3 cluster;          // Blocks in a cluster. Each extent must divide the grid's.
+  dim3 cluster;          // Blocks in a cluster (see cluster.cuh). Each extent must divide the grid's.
 };
 
 // How many blocks cover `count` items.
@@ -52,4 +60,4 @@ void Launch(Context& context, const char* name, void (*kernel)(Parameters...), c
   LaunchUntyped(context, name, reinterpret_cast<const void*>(kernel), shape, pointers);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -1,10 +1,12 @@
 // Small device functions that kernels are built from: BF16 conversions, reductions over a warp, and wrappers of the PTX
-// instructions for asynchronous copies, tensor cores (mma.sync) and clusters.
+// instructions for asynchronous copies and tensor cores (mma.sync).
 #pragma once
 
 #include <cstdint>
 
-namespace moiety::cuda {
+#include "kernels/cuda/tier.h"
+
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // The bits of a BF16 number. <cuda_bf16.h> is slow to compile, and sums are kept in F32 anyway.
 using Bf16 = uint16_t;
@@ -57,15 +59,36 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ void StoreShared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+__device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
+}
+
 // Copies 16 bytes from global to shared memory, or writes zeros and reads nothing if not `valid`.
 __device__ __forceinline__ void CopyAsync16(uint32_t to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+// Fills kBytes (4 or 8) of shared memory with `count` bytes and then zeros.
+template <int kBytes>
+__device__ __forceinline__ void CopyAsyncFew(uint32_t to, const void* from, int count) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(count)
+               : "memory");
 }
 __device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits until at most kPending of this thread's committed groups are unfinished.
 template <int kPending>
 __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Asks L2 for `bytes` from `address`, both multiples of 16. It serves to overlap earlier kernels, so the portable tier
+// does without.
+__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
+  if constexpr (kHopper) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // Loads four 8x8 BF16 matrices from shared memory. Lanes 8i to 8i + 7 give the row addresses of matrix i. Of each
@@ -84,6 +107,25 @@ __device__ __forceinline__ void LoadMatricesTransposed(uint32_t (&fragment)[4], 
                : "memory");
 }
 
+// Transposes an 8x8 matrix of 16-bit values, which the warp holds as LoadMatrices leaves it.
+__device__ __forceinline__ uint32_t Transposed(uint32_t pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Stores the transposes of two 8x8 BF16 matrices, held as Mma's c. Lanes 0 to 15 give the addresses of the new rows.
+__device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first, uint32_t second) {
+  if constexpr (kHopper) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first),
+                 "r"(second)
+                 : "memory");
+  } else {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    StoreShared(__shfl_sync(kAllLanes, address, lane / 4) + lane % 4 * 4, Transposed(first));
+    StoreShared(__shfl_sync(kAllLanes, address, 8 + lane / 4) + lane % 4 * 4, Transposed(second));
+  }
+}
+
 // c [16, 8] += a [16, 16] b [16, 8] on tensor cores, with the operands spread over the warp. A register of a or b holds
 // two BF16 values that are adjacent along k. With g = lane / 4 and t = 2 * (lane % 4), a lane holds:
 //
@@ -97,15 +139,4 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// A barrier for all threads of the cluster. Shared and global writes before it are visible after it.
-__device__ __forceinline__ void SyncCluster() {
-  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// The address of the same shared variable in block number `rank` of the cluster.
-template <typename T>
-__device__ __forceinline__ T* InBlock(T* shared, int rank) {
-  return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
-}
-
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -5,7 +5,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/sample_row.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 // The least logit that `truncation` keeps.
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 
 void Sample(Context& context, const SampleArgs& args) {
   Scratch scratch(context);
-  const RowStorage storage(args.logits, scratch);
+  const RowStorage storage(context, scratch, args.logits);
   Launch(context, "sample", SampleKernel, storage.Shape(args.logits.rows), args, storage);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

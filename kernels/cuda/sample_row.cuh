@@ -8,7 +8,7 @@
 #include "kernels/cuda/cluster_row.cuh"
 #include "kernels/noise.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // What the first pass learns about a row.
 struct Survey {
@@ -117,11 +117,22 @@ __device__ __forceinline__ void CountBins(const ClusterRow& row, const Distribut
     if (bin < 0) return;
     AddToBin(histogram + bin, cut.count > 0 ? 1 : __float2ull_rn(__expf(kept.Of(logit)) * FloorSearch::kBestWeight));
   });
-  SyncCluster();
+  const auto bin_of_block = [&](int rank) -> uint64_t& {
+    if constexpr (kHopper) {
+      return *InBlock(histogram + threadIdx.x, rank);
+    } else {
+      return row.cluster().mail<RowMail>().histograms[pass % 2][rank][threadIdx.x];
+    }
+  };
+  if constexpr (!kHopper) {
+    __syncthreads();
+    if (threadIdx.x < FloorSearch::kBins) bin_of_block(row.rank()) = histogram[threadIdx.x];
+  }
+  row.cluster().Sync();
   if (threadIdx.x < FloorSearch::kBins) {
     uint64_t total = 0;
 #pragma unroll
-    for (int rank = 0; rank < kRowBlocks; ++rank) total += *InBlock(histogram + threadIdx.x, rank);
+    for (int rank = 0; rank < kRowBlocks; ++rank) total += bin_of_block(rank);
     totals[threadIdx.x] = total;
   }
   __syncthreads();
@@ -220,4 +231,4 @@ __device__ __forceinline__ DrawnToken DrawToken(ClusterRow& row, const SampleRow
   return {tally.best.token, reported, tally.sum, reports_logits};
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -3,7 +3,7 @@
 #include "kernels/cuda/sample_row.cuh"
 #include "kernels/shard_sampling.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 // Takes in the histogram that the ranks have just summed, if there is one. In the phase kCount, it then writes this
@@ -22,7 +22,7 @@ __device__ __noinline__ FloorSearch AdvanceSearch(ClusterRow row, Distribution k
 
   const bool counts = shard.pass < truncation.passes();
   if (counts) CountBins(row, kept, truncation.CutOf(shard.pass), shard.pass, search, totals);
-  SyncCluster();  // Every block has read what is now overwritten.
+  row.cluster().Sync();  // Every block has read what is now overwritten.
   if (counts && row.rank() == 0 && threadIdx.x < FloorSearch::kBins) {
     histogram[threadIdx.x] = static_cast<float>(totals[threadIdx.x]);
   }
@@ -91,8 +91,8 @@ void SampleShard(Context& context, const SampleArgs& args, const ShardArgs& shar
     return Launch(context, "merge samples", MergeSamplesKernel, {Blocks(shard.rows), kMaxTopLogprobs}, args, shard);
   }
   Scratch scratch(context);
-  const RowStorage storage(args.logits, scratch);
+  const RowStorage storage(context, scratch, args.logits);
   Launch(context, "sample a shard", SampleShardKernel, storage.Shape(shard.rows), args, shard, storage);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

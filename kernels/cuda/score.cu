@@ -6,7 +6,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/shard_sampling.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 // The row's sum of exp(logit - base). All threads of the cluster call, and all get the result.
@@ -67,7 +67,7 @@ __global__ void MergeScoresKernel(const __grid_constant__ ScoreArgs args, const 
 
 void Score(Context& context, const ScoreArgs& args) {
   Scratch scratch(context);
-  const RowStorage storage(args.logits, scratch);
+  const RowStorage storage(context, scratch, args.logits);
   Launch(context, "score", ScoreKernel, storage.Shape(args.logits.rows), args, storage);
 }
 
@@ -76,8 +76,8 @@ void ScoreShard(Context& context, const ScoreArgs& args, const ShardArgs& shard)
     return Launch(context, "merge scores", MergeScoresKernel, {Blocks(shard.rows), kMaxTopLogprobs}, args, shard);
   }
   Scratch scratch(context);
-  const RowStorage storage(args.logits, scratch);
+  const RowStorage storage(context, scratch, args.logits);
   Launch(context, "score a shard", ScoreShardKernel, storage.Shape(shard.rows), args, shard, storage);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

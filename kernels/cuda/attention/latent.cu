@@ -12,7 +12,7 @@
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kSide = 64;  // A block's queries, a step's entries, and a panel's columns.
@@ -256,4 +256,4 @@ void AttendLatent(Context& context, const AttentionRows& rows, const LatentProbl
   LaunchLatent(context, CountSpanTiles(rows, problem.heads, kSide), rows, problem, false, Partials(scratch, 0, 1, 0));
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kStepPages = 4;
@@ -188,4 +188,4 @@ void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const
   ForHeadWidth(args.head_dim, [&](auto width) { LaunchPrefill<width()>(context, rows, args); });
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

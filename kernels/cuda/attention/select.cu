@@ -4,19 +4,19 @@
 // finds the "cut", the lowest rank that is kept, in three passes of 11 bits. A last pass lists the entries above the
 // cut, and the earliest of those equal to it.
 //
-// With few rows, a cluster of up to 8 blocks takes one row, and each block a slice of its entries. With many, a row has
-// one block.
+// With few rows, a cluster of up to 8 blocks takes one row, and each block a slice of its entries. With many, or in the
+// portable tier, a row has one block.
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/select.cuh"
 #include "kernels/cuda/cluster_row.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int64_t kMostScores = 32 << 20;  // In scratch memory at a time.
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kMostRowBlocks = 8;
+constexpr int kMostRowBlocks = kHopper ? 8 : 1;
 constexpr int kPassEntries = kThreads * kChunk;
 constexpr int kDigitBits = 11;
 constexpr int kDigits = 3;
@@ -109,12 +109,18 @@ __device__ __forceinline__ Cut FindCut(const Slice& slice, int top_k, Shared& sh
       if ((rank & ~rest) == cut.rank) atomicAdd(bins + (kBins - 1 - ((rank & rest) >> shift)), 1);
     });
     __syncwarp();
-    slice.blocks == 1 ? __syncthreads() : SyncCluster();
+    if (slice.blocks == 1) {
+      __syncthreads();
+    } else if constexpr (kHopper) {
+      SyncCluster();
+    }
     int4* own = &shared.bins[digit][threadIdx.x];
     int4 parts[kMostRowBlocks] = {*own};
+    if constexpr (kHopper) {
 #pragma unroll
-    for (int i = 1; i < kMostRowBlocks; ++i) {
-      if (i < slice.blocks) parts[i] = *InBlock(own, slice.block ^ i);
+      for (int i = 1; i < kMostRowBlocks; ++i) {
+        if (i < slice.blocks) parts[i] = *InBlock(own, slice.block ^ i);
+      }
     }
     int sizes[4] = {};
 #pragma unroll
@@ -144,9 +150,11 @@ __device__ __forceinline__ int2 CountEarlier(const Slice& slice, const Cut& cut,
     atomicAdd(&shared.of_this_block.y, own.y);
   }
   __syncthreads();
-  if (threadIdx.x < slice.blocks) *InBlock(&shared.of_blocks[slice.block], threadIdx.x) = shared.of_this_block;
-  __syncwarp();
-  SyncCluster();
+  if constexpr (kHopper) {
+    if (threadIdx.x < slice.blocks) *InBlock(&shared.of_blocks[slice.block], threadIdx.x) = shared.of_this_block;
+    __syncwarp();
+    SyncCluster();
+  }
   int2 earlier = {};
   for (int block = 0; block < slice.block; ++block) {
     earlier.x += shared.of_blocks[block].x;
@@ -245,4 +253,4 @@ void Select(Context& context, const AttentionBatch& batch, const SelectArgs& arg
   select(rows.decode_rows, rows.rows, RoundUp(MostVisible(batch, args.keys), kChunk));
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

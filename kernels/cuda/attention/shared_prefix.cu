@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/shared_prefix.cuh"
 #include "kernels/cuda/attention/warpgroup.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kWarps = 2 * kSharedStepPages;  // Each copies one page's keys or values.
@@ -154,4 +154,4 @@ SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const Atte
   return pieces;
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

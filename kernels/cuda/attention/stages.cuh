@@ -7,7 +7,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/reach.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // An AttentionBatch in the form that a kernel takes as a parameter. `rows` counts decode and prefill rows together.
 struct AttentionRows {
@@ -52,9 +52,6 @@ __device__ __forceinline__ int64_t ReadRowOf(const PagedEntries& cache, int sequ
 
 __device__ __forceinline__ void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // For a kernel launched with `overlaps_top_k`, which runs at the same time as the selection's top-k kernel (see Select
@@ -130,4 +127,4 @@ void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, con
                 bool overlaps_top_k);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/cuda/fp8.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 inline constexpr int kWarpRows = 16;  // The rows of one matrix instruction.
 
@@ -44,15 +44,6 @@ struct Tile {
     return At(row, step % 4 * 2 + half) + step / 4 * 128;
   }
 };
-
-__device__ __forceinline__ void StoreShared(uint32_t address, uint32_t value) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
-}
-__device__ __forceinline__ void StoreShared(uint32_t address, const uint4& value) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x), "r"(value.y), "r"(value.z),
-               "r"(value.w)
-               : "memory");
-}
 
 // CopyPageAsync for an FP8 cache. The codes land in the second half of the page's memory, for ExpandPage.
 template <template <int> typename Layout, int kWidth>
@@ -253,4 +244,4 @@ __device__ __forceinline__ void AttendPage(const uint32_t (&queries)[kWidth / 16
       Tile<kOutputs>{page.From(kPageSize).address});
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 inline constexpr int kGroupRows = 8;  // wgmma reads a tile in groups of so many rows.
 
@@ -81,4 +81,4 @@ __device__ __forceinline__ void StartValues(const uint32_t (&weights)[kSteps][4]
   CommitWgmma();
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -7,13 +7,18 @@
 #pragma once
 
 #include "core/weight.h"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/primitives.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  if constexpr (kHopper) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {  // Adding -0 changes no product.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  }
   return product;
 }
 
@@ -25,8 +30,6 @@ __device__ __forceinline__ uint32_t Repeated(uint32_t pair, int which) {
   asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
   return pair;
 }
-
-inline constexpr float kE4m3Factor = 0x1p120F;
 
 // The two E4M3 codes in the low (0) or high (1) `half` of `codes`, each too small by kE4m3Factor.
 __device__ __forceinline__ uint32_t TinyE4m3Pair(uint32_t codes, int half) {
@@ -74,4 +77,4 @@ __device__ __forceinline__ uint32_t NibblePair(uint32_t codes, int i, const uint
   return Mxfp4Pair(codes, i, Repeated(Mxfp4Factors(scales[group / 4], group / 2 % 2), group % 2));
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

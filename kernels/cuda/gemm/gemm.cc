@@ -15,7 +15,7 @@
 #include "kernels/cuda/gemm/blas.h"
 #include "kernels/cuda/gemm/product.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 // Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
@@ -256,4 +256,4 @@ StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const Gpu& gpu, c
   return gemm;
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -7,9 +7,11 @@
 #include "kernels/backend.h"
 
 namespace moiety::cuda {
-
 class Context;
 class Gpu;
+}  // namespace moiety::cuda
+
+namespace moiety::cuda::inline MOIETY_TIER {
 
 class Gemm {
  public:
@@ -22,4 +24,4 @@ class Gemm {
   virtual void Experts(const ExpertsArgs& args) = 0;
 };
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -6,19 +6,9 @@
 
 #include <cuda.h>
 
-#include "kernels/cuda/primitives.cuh"
+#include "kernels/cuda/swizzle.cuh"
 
-namespace moiety::cuda {
-
-inline constexpr int kWarpgroupSize = 128;
-
-// A tile in shared memory is aligned to 1,024 bytes, and has rows of 64 BF16 values. The eight 16-byte chunks of a row
-// are permuted by the row's number ("swizzled"), as TMA and wgmma expect, to avoid bank conflicts.
-inline constexpr int kTileInputs = 64;
-inline constexpr int kTileRowBytes = 128;
-__device__ __forceinline__ uint32_t Swizzled(int row, int chunk) {
-  return row * kTileRowBytes + (chunk ^ (row & 7)) * 16;
-}
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // Synchronises one warpgroup on a named barrier. Barrier 0 is taken by __syncthreads. The number is a template
 // argument, since one known only at run time would make the block reserve all sixteen barriers.
@@ -36,9 +26,6 @@ template <int kBarrier>
 __device__ __forceinline__ void SignalWarpgroup() {
   asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(2 * kWarpgroupSize) : "memory");
 }
-
-// Orders this thread's ordinary accesses to shared memory with those of wgmma and tensor copies.
-__device__ __forceinline__ void FenceAsyncProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An mbarrier. A phase ends when the number of arrivals given to Init has been counted, and the next phase then begins.
 // A waiter names the phase that it waits for by its parity, 0 for the first.
@@ -112,19 +99,6 @@ __device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, 
       : "memory");
 }
 
-// Fills kBytes (4 or 8) of shared memory with `count` bytes and then zeros.
-template <int kBytes>
-__device__ __forceinline__ void CopyAsyncFew(uint32_t to, const void* from, int count) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(count)
-               : "memory");
-}
-
-// Stores the transposes of two 8x8 BF16 matrices, held as Mma's c. Lanes 0 to 15 give the addresses of the new rows.
-__device__ __forceinline__ void StoreTransposed(uint32_t address, uint32_t first, uint32_t second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
-               : "memory");
-}
-
 // The descriptor by which wgmma reads an operand from a swizzled tile. At(bytes) selects 16 columns or, where the
 // instruction transposes the tile, 16 rows. Groups of 8 rows lie kGroupBytes apart. A transposed tile may be several
 // panels of 64 columns, which lie kPanelBytes apart.
@@ -147,18 +121,6 @@ class TileDescriptor {
   uint32_t low_;
 };
 
-// Keeps the compiler from moving reads or writes of these registers across this point. wgmma uses them asynchronously,
-// which the compiler does not know.
-template <int kCount>
-__device__ __forceinline__ void Pin(float (&sums)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
-}
-template <int kCount>
-__device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
-#pragma unroll
-  for (uint32_t& pair : operand) asm volatile("" : "+r"(pair)::"memory");
-}
 // Must come between writing registers and a wgmma that reads them.
 __device__ __forceinline__ void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void CommitWgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -249,4 +211,4 @@ MOIETY_WGMMA_FP8(32, 16, "%18")
 MOIETY_WGMMA_FP8(64, 32, "%34")
 MOIETY_WGMMA_FP8(128, 64, "%66")
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

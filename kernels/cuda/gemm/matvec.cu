@@ -9,12 +9,12 @@
 
 #include "kernels/cuda/gemm/matvec_adapters.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kUsualWarps = 8;
 constexpr int kMostWarps = 16;
-constexpr int kMostSharedBytes = 200 << 10;
+constexpr int kMostRingBytes = std::min(200 << 10, kMostSharedBytes - 1024);
 constexpr int MostThreads(bool adapted) { return (kMostWarps + (adapted ? 1 : 0)) * kWarpSize; }
 static_assert(kMatvecRows == kSkinnyTokens && kMatvecRoutes == kWarpSize);
 
@@ -233,7 +233,7 @@ void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> b
       buffers > kUsualWarps || (Buffer::kTwelveBits && buffers == kUsualWarps) ? kUsualWarps : kUsualWarps / 2;
   if (!Buffer::kPlain && blocks_each == 1 && buffers >= kMostWarps) stream.warps = kMostWarps;
   stream.depth = std::clamp<int>(buffers / stream.warps, 1, kMostStreamDepth);
-  stream.depth = std::min(stream.depth, kMostSharedBytes / (stream.warps * Buffer::Bytes(stream.tokens)));
+  stream.depth = std::min(stream.depth, kMostRingBytes / (stream.warps * Buffer::Bytes(stream.tokens)));
   adapters.stream = stream;
   // The shrinking blocks' BF16 buffers take about the same room.
   adapters.stream.depth = std::clamp(stream.SharedBytes<Buffer>() / (stream.warps * PlainBuffer::Bytes(stream.tokens)),
@@ -315,4 +315,4 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args, const Product& gate
   });
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -7,7 +7,7 @@
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -57,6 +57,9 @@ __global__ void __launch_bounds__(kThreads)
   float range = kLeastActivationRange;
 #pragma unroll
   for (const float value : values) range = fmaxf(range, fabsf(value));
+  // The portable product reads the code for NaN as a number, so there it is the scale that passes a NaN on.
+#pragma unroll
+  for (const float value : values) range = !kHopper && isnan(value) ? INFINITY : range;
   const float scale = WarpMax<kLanes>(range) / kLargestE4m3;
   if (!in_use) return;
   const auto pair = [&](int i) -> uint32_t { return PackE4m3(values[i] / scale, values[i + 1] / scale); };
@@ -90,4 +93,4 @@ void PrepareTokens(Context& context, Scratch& scratch, Product& p) {
   p.x_ready = false;
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

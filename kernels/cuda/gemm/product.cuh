@@ -6,7 +6,7 @@
 #include "kernels/cuda/gemm/product.h"
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // Returns the `value` of another lane, which may be a pointer. The whole warp must call.
 template <typename T>
@@ -92,8 +92,8 @@ __device__ __forceinline__ float WarpDot(const Bf16* a, const Bf16* b, int count
 __device__ __forceinline__ void Prefetch(const void* values, int64_t count, int thread, int threads) {
   constexpr int kPiece = 4096;
   for (int64_t at = static_cast<int64_t>(thread) * kPiece; at < count; at += threads * kPiece) {
-    const auto bytes = static_cast<uint32_t>((count - at < kPiece ? count - at : kPiece) * sizeof(Bf16));
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const Bf16*>(values) + at), "r"(bytes));
+    const auto bytes = static_cast<int>((count - at < kPiece ? count - at : kPiece) * sizeof(Bf16));
+    PrefetchToL2(static_cast<const Bf16*>(values) + at, bytes);
   }
 }
 
@@ -109,4 +109,4 @@ __device__ __forceinline__ uint64_t EvictNormally() {
   return policy;
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -3,9 +3,10 @@
 //
 // One warp does all of that for a token, in shared memory (Select). SelectKernel runs it on logits that an earlier
 // product wrote. For small batches, FusedRouteKernel computes the logits too, which saves a launch.
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/gemm/skinny.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kFusedThreads = 512;
@@ -272,8 +273,10 @@ __global__ void SelectKernel(const __grid_constant__ RouteArgs args) {
 }
 
 // A cluster of 8 blocks takes 8 tokens. For the product, each block takes some of the experts and all 8 tokens. It
-// writes token t's logits into the shared memory of block t, whose first warp then routes that token.
-__global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteArgs args) {
+// writes token t's logits into the shared memory of block t, whose first warp then routes that token. In the portable
+// tier they go through args.logits.
+__global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteArgs args, Cluster cluster) {
+  static_assert(Cluster::kBlocks == kSkinnyTokens);
   extern __shared__ uint32_t words[];
   __shared__ float4 partial_sums[kFusedThreads];
   LaunchDependents();
@@ -289,7 +292,8 @@ __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteAr
   }
   if (threadIdx.x == kWarpSize && args.gate_weight.values.data != nullptr)
     Prefetch(args.gate_weight.values.data, hidden, 0, 1);
-  SyncCluster();  // Every block has started, so its shared memory may be written.
+  const auto logits_of = [&](int row) { return static_cast<float*>(args.logits.data) + row * args.logits.stride; };
+  if constexpr (kHopper) cluster.Sync();  // Every block has started, so its shared memory may be written.
 
   for (int first = rank * kSkinnyOutputs; first < w.experts; first += kSkinnyTokens * kSkinnyOutputs) {
     float sums[1][4] = {};
@@ -302,20 +306,29 @@ __global__ void __maxnreg__(80) FusedRouteKernel(const __grid_constant__ RouteAr
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int expert = first + SumOutput(i);
-      if (Warp() == 0 && expert < w.experts) *InBlock(w.scores + expert, SumToken(i)) = sums[0][i];
+      if (Warp() != 0 || expert >= w.experts) continue;
+      if constexpr (kHopper) {
+        *InBlock(w.scores + expert, SumToken(i)) = sums[0][i];
+      } else if (const int row = blockIdx.x - rank + SumToken(i); row < rows) {
+        logits_of(row)[expert] = sums[0][i];
+      }
     }
     __syncthreads();
   }
   WaitForInputs();
   const RowFacts facts(args, min(static_cast<int>(blockIdx.x), rows - 1));
-  SyncCluster();
-  if (Warp() == 0 && blockIdx.x < rows) Select(args, facts, w);
+  cluster.Sync();
+  if (Warp() == 0 && blockIdx.x < rows) {
+    for (int e = Lane(); !kHopper && e < w.experts; e += kWarpSize) w.scores[e] = logits_of(blockIdx.x)[e];
+    Select(args, facts, w);
+  }
   if (Warp() == 1 && blockIdx.x < rows) GateAppended(args, facts);
 }
 
 }  // namespace
 
 bool CanFuseRoute() {
+  if (!kHopper) return true;
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {kSkinnyTokens, 1, 1};
   const cudaLaunchConfig_t config = {
@@ -328,7 +341,7 @@ bool CanFuseRoute() {
 void FusedRoute(Context& context, const RouteArgs& args) {
   const int bytes = Workspace::Words(args) * static_cast<int>(sizeof(uint32_t));
   Launch(context, "router", FusedRouteKernel,
-         {Blocks(RoundUp(args.x.rows, kSkinnyTokens)), kFusedThreads, bytes, kSkinnyTokens}, args);
+         {Blocks(RoundUp(args.x.rows, kSkinnyTokens)), kFusedThreads, bytes, kSkinnyTokens}, args, Cluster(context));
 }
 
 void SelectRoutes(Context& context, const RouteArgs& args) {
@@ -337,4 +350,4 @@ void SelectRoutes(Context& context, const RouteArgs& args) {
          {Blocks(args.logits.rows, kSelectWarps), kSelectWarps * kWarpSize, bytes}, args);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

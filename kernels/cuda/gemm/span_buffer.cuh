@@ -3,11 +3,10 @@
 #pragma once
 
 #include "kernels/cuda/gemm/codes.cuh"
-#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/skinny.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // The operands of one span. Each pointer is at the span's first input.
 struct Span {
@@ -242,4 +241,4 @@ struct StreamedRows {
   }
 };
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -5,7 +5,7 @@
 #include "kernels/cuda/gemm/codes.cuh"
 #include "kernels/cuda/gemm/tiled_ring.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 // One thread's share of the weights for the 64 inputs of a token tile: four operands in the layout of Mma's a.
 using Fragments = uint32_t[4][4];
@@ -22,14 +22,14 @@ __device__ __forceinline__ uint32_t CodeOffset(int row, int chunk) {
 }
 
 // Expands one warp's 16 weight rows, from `first_row` on, of base stage number `stage`. A thread takes rows lane / 4
-// and lane / 4 + 8 of those.
+// and lane / 4 + 8 of those. It reads through the stage(), weights() and scales() of `ring`, which the portable tier has too.
 template <typename Shape, Operands = Shape::kOperands>
 class Expander;
 
 template <typename Shape>
 class Expander<Shape, Operands::kTwelveBitWeights> {
  public:
-  __device__ Expander(const Ring<Shape>& ring, int stage, int first_row, int lane)
+  __device__ Expander(const auto& ring, int stage, int first_row, int lane)
       : Expander(ring.stage() + first_row / kTwelveBitRows * Shape::kCodeRowBytes, stage * Shape::kDepth % 2, lane) {}
 
   __device__ __forceinline__ void Expand(int tile, Fragments& a) const { operand_.Unpack(tile, a); }
@@ -46,7 +46,7 @@ class Expander<Shape, Operands::kTwelveBitWeights> {
 template <typename Shape>
 class Expander<Shape, Operands::kFp8Weights> {
  public:
-  __device__ Expander(const Ring<Shape>& ring, int /*stage*/, int first_row, int lane)
+  __device__ Expander(const auto& ring, int /*stage*/, int first_row, int lane)
       : codes_(ring.stage() + 2 * (lane % 4)), offset_(CodeOffset<Shape::kCodeRowBytes>(first_row + lane / 4, 0)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -86,7 +86,7 @@ class Expander<Shape, Operands::kFp8Weights> {
 template <typename Shape, Operands kOperands>
 requires(Shape::kFourBits) class Expander<Shape, kOperands> {
  public:
-  __device__ Expander(const Ring<Shape>& ring, int stage, int first_row, int lane)
+  __device__ Expander(const auto& ring, int stage, int first_row, int lane)
       : codes_(ring.weights()), offset_(CodeOffset<Shape::kCodeRowBytes>(first_row + lane % 16, lane / 16)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -123,4 +123,4 @@ requires(Shape::kFourBits) class Expander<Shape, kOperands> {
   uint32_t scales_[2][kScaleWords];
 };
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

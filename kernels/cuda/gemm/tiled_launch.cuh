@@ -8,7 +8,7 @@
 #include "kernels/cuda/gemm/tiled_multiply.cuh"
 #include "kernels/cuda/tensor_map.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 inline constexpr int kSharedBytes = 228 << 10;  // The shared memory of a multiprocessor.
 inline constexpr int kReservedBytes = 1 << 10;  // What CUDA itself takes of that for each block.
@@ -137,4 +137,4 @@ void LaunchOfSize(Context& context, const Product& p) {
   LaunchTiled<Huge>(context, p);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

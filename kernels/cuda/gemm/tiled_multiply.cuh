@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/gemm/tiled_expand.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 template <typename Shape>
 class Multiplier {
@@ -291,4 +291,4 @@ class Multiplier {
   const int lane_ = threadIdx.x % kWarpSize;
 };
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -27,7 +27,7 @@
 #include "kernels/cuda/gemm/product.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 inline constexpr int kMostStages = 12;
 
@@ -183,4 +183,4 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -81,4 +81,4 @@ void ApplyMambaNorm(Context& context, const AttentionRows& rows, const Recurrenc
          {grid, {lanes, kThreads / lanes}}, args, rows.sequences);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -3,7 +3,7 @@
 // its triangular matrix in registers.
 #include "kernels/cuda/recurrent/chunked.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kWarps = kBlocksAcross;
@@ -38,7 +38,7 @@ __device__ __forceinline__ Operand AsLeft(const Square& square) {
 __device__ __forceinline__ Operand AsRight(const Square& square) {
   Operand right = AsLeft(square);
 #pragma unroll
-  for (uint32_t& pair : right.pairs) asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  for (uint32_t& pair : right.pairs) pair = Transposed(pair);
   return right;
 }
 
@@ -299,4 +299,4 @@ void PrepareChunks(Context& context, const AttentionRows& rows, const Recurrence
          rows, args, spans);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

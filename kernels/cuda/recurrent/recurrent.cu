@@ -2,7 +2,7 @@
 #include "kernels/cuda/recurrent/recurrent.h"
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kAtOnce = 16;
@@ -59,4 +59,4 @@ void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceA
   if (!args.shape.is_delta()) ApplyMambaNorm(context, rows, args);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -8,7 +8,7 @@
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/recurrent_run.h"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 
 inline constexpr int kMostTaps = 4;
 
@@ -167,4 +167,4 @@ void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceA
 // args.out, and this turns it into the output.
 void ApplyMambaNorm(Context& context, const AttentionRows& rows, const RecurrenceArgs& args);
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

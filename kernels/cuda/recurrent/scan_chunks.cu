@@ -6,9 +6,10 @@
 //
 // The delta rule's norm needs both halves of a head. Their blocks form a cluster, and exchange sums of squares.
 #include "kernels/cuda/attention/warpgroup.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/recurrent/chunked.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 3 * kWarpgroupSize;
@@ -482,4 +483,4 @@ void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceA
   }
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER

@@ -7,7 +7,7 @@
 // first convolve a tile's inputs into shared memory, then all step through it, and then each finishes a token's output.
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kWarps = 8;
@@ -349,4 +349,4 @@ void StepTokens(Context& context, const AttentionRows& rows, int spans, const Re
   Launch(context, "step_tokens", kernel, {{Blocks(shape.value_heads), Blocks(runs)}, kThreads}, rows, args, schedule);
 }
 
-}  // namespace moiety::cuda
+}  // namespace moiety::cuda::inline MOIETY_TIER
