@@ -67,7 +67,8 @@ class ClusterRow {
     extern __shared__ float shared_slice[];
     values_ =
         storage.spill != nullptr ? storage.spill + static_cast<int64_t>(blockIdx.x) * storage.slice : shared_slice;
-    if constexpr (kHopper) cluster_.Sync();  // Reduce writes to other blocks' shared memory, so they must all have started.
+    if constexpr (kHopper)
+      cluster_.Sync();  // Reduce writes to other blocks' shared memory, so they must all have started.
   }
 
   __device__ static int row() { return blockIdx.x / kRowBlocks; }

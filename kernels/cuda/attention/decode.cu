@@ -17,13 +17,16 @@ namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = kStreams * kWarpSize;
-constexpr int kStages = 2;
-constexpr int kFewestSplitPages = kStreams * kStages;
+constexpr int kFewestSplitPages = 2 * kStreams;
 constexpr int kUsualSplitPages = 64;
 constexpr int kMostSplits = 32;
 
 // How many blocks fit on a multiprocessor.
 constexpr int ResidentBlocks(int head_dim) { return head_dim <= 128 ? 3 : 1; }
+
+// How many pages a warp has in flight. Two of the widest would not fit in the portable tier's shared memory.
+template <int kWidth>
+constexpr int kStages = kHopper || kWidth <= 128 ? 2 : 1;
 
 struct Plan {
   int first_row;
@@ -104,7 +107,7 @@ template <int kWidth>
 struct alignas(128) Shared {
   static constexpr int kOutputStride = kWidth + 8;
   union Stream {
-    Bf16 pages[kStages][2 * kPageSize][kWidth];
+    Bf16 pages[kStages<kWidth>][2 * kPageSize][kWidth];
     float output[kWarpRows][kOutputStride];
   };
   Stream streams[kStreams];
@@ -167,11 +170,11 @@ __device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<
   __syncwarp();
 }
 
-// Attends over this warp's pages, with two of them in flight at a time, and leaves its partial result in shared memory.
+// Attends over this warp's pages, and leaves its partial result in shared memory.
 template <int kWidth>
 __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit& unit, Split& split,
                                           const int32_t* page_ids, int position, Shared<kWidth>& shared) {
-  static_assert(kStages == 2);
+  constexpr bool kTwoStages = kStages<kWidth> == 2;
   const int warp = threadIdx.x / kWarpSize;
   const Tile<kWidth> stages = {SharedAddress(shared.streams[warp].pages)};
   const auto id_of = [&](int page) { return page <= split.last_page() ? ReadIndex(page_ids + page) : 0; };
@@ -188,7 +191,7 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   int next = split.PageAfter(page);
   const int ids[] = {id_of(page), id_of(next), id_of(split.last_page())};
   fetch(page, ids[0], 0);
-  fetch(next, ids[1], 1);
+  if (kTwoStages) fetch(next, ids[1], 1);
 
   WaitForInputs();
   PrepareHeads(args, unit, position, ids[2], shared);
@@ -201,18 +204,19 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Unit&
   const int first_position = WindowStart(position, args.window);
   const Visible visible = {{first_position, first_position}, {position, position}};
   RunningOutput<kWidth> output;
-  for (int stage = 0; page <= split.last_page(); stage ^= 1) {
+  for (int stage = 0; page <= split.last_page(); stage ^= kTwoStages) {
     const int later = split.PageAfter(next);
-    const int later_id = id_of(later);
+    const int fetched = kTwoStages ? later : next;
+    const int fetched_id = id_of(fetched);
     const Tile<kWidth> tile = stages.From(stage * 2 * kPageSize);
-    WaitForCopies<1>();
+    WaitForCopies<kStages<kWidth> - 1>();
     __syncwarp();
 #pragma unroll 1
     for (int kind = 0; kind < 2 && IsFp8(args.cache); ++kind) ExpandPage(tile.From(kind * kPageSize));
     if (page == split.last_page()) InsertNewest(shared, tile, position);
     AttendPage(queries, tile, page * kPageSize, visible, __fmul_rn(args.scale, kLog2E), output);
     __syncwarp();
-    fetch(later, later_id, stage);
+    fetch(fetched, fetched_id, stage);
     page = next;
     next = later;
   }

@@ -1,5 +1,6 @@
 // Grouped-query attention for prefill under --deterministic. It adds in exactly the order of the decode kernel, so a
 // token gets the same bits from either. A block takes 128 queries of one KV head through their pages, four at a time.
+// In the portable tier it takes half as many of both, for lack of shared memory.
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
@@ -7,11 +8,11 @@
 namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
-constexpr int kStepPages = 4;
+constexpr int kStepPages = kHopper ? 4 : 2;
 constexpr int kWarps = 2 * kStepPages;  // Each copies one page's keys or values.
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kQueries = kWarps * kWarpRows;
-constexpr int kStages = 3;
+constexpr int kStages = kHopper ? 3 : 2;
 
 // Wider heads would not fit in registers, so two blocks compute the same scores, and each half of the outputs.
 template <int kWidth>
@@ -131,11 +132,12 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
     }
     CommitCopies();
   };
-  static_assert(kStages == 3);
-  const Source first_sources[] = {source_of(0), source_of(1)};
-  Source source = source_of(2);
-  fetch(0, first_sources[0]);
-  fetch(1, first_sources[1]);
+  Source first_sources[kStages - 1];
+#pragma unroll
+  for (int step = 0; step < kStages - 1; ++step) first_sources[step] = source_of(step);
+  Source source = source_of(kStages - 1);
+#pragma unroll
+  for (int step = 0; step < kStages - 1; ++step) fetch(step, first_sources[step]);
 
   const int first_query = warp * kWarpRows + threadIdx.x % kWarpSize / 4;
   uint32_t queries[kWidth / 16][4];
@@ -152,11 +154,11 @@ __global__ void __launch_bounds__(kThreads, 1) PrefillKernel(AttentionRows rows,
   }
 
   for (int step = 0; step < order.steps(); ++step) {
-    WaitForCopies<1>();
+    WaitForCopies<kStages - 2>();
     if (IsFp8(args.cache)) warp % 2 == 0 ? ExpandPage(own_keys(step)) : ExpandPage(own_values(step));
     __syncthreads();
-    fetch(step + 2, source);
-    source = source_of(step + 3);
+    fetch(step + kStages - 1, source);
+    source = source_of(step + kStages);
     if (warp * kWarpRows < tile.count) {
       order.Attend(step, queries, stage_of(step), visible, __fmul_rn(args.scale, kLog2E));
     }

@@ -1,4 +1,4 @@
-// Attention over the pages that a bundle of decode rows shares (see shared_prefix.cuh), with wgmma. A block takes one
+// Attention over the pages that a bundle of decode rows shares (see shared_prefix.cuh). A block takes one
 // range of pages and up to 128 of a bundle's queries for one KV head. Every query sees every page, so nothing is
 // masked.
 #include "kernels/cuda/attention/heads.cuh"
@@ -8,17 +8,20 @@
 namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
-constexpr int kWarps = 2 * kSharedStepPages;  // Each copies one page's keys or values.
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kQueries = kWarps * kWarpRows;
 constexpr int kMostRanges = 128;
 
 constexpr int ResidentBlocks(int head_dim) { return head_dim <= 128 ? 2 : 1; }
 
+// The pages that a block takes at a time. It has a warp to copy each one's keys, and another for its values. With the
+// widest heads, only half a block fits in the portable tier's shared memory.
+constexpr int StepPages(int head_dim) { return kHopper || head_dim <= 128 ? kSharedStepPages : kSharedStepPages / 2; }
+constexpr int BlockThreads(int head_dim) { return 2 * StepPages(head_dim) * kWarpSize; }
+constexpr int BlockQueries(int head_dim) { return 2 * StepPages(head_dim) * kWarpRows; }
+
 template <int kWidth>
 struct Memory {
-  Bf16 queries[kQueries][kWidth];  // These two are GroupedTiles.
-  Bf16 stages[2][2][kSharedStepPages * kPageSize][kWidth];
+  Bf16 queries[BlockQueries(kWidth)][kWidth];  // These two are GroupedTiles.
+  Bf16 stages[2][2][StepPages(kWidth) * kPageSize][kWidth];
   SharedPrefix bundle;
   int rows[kBundleRows];
   int positions[kBundleRows];
@@ -29,7 +32,7 @@ template <int kWidth>
 __device__ __forceinline__ void FindBundle(const AttentionRows& rows, const SharedPrefix* prefixes, int number,
                                            Memory<kWidth>& memory) {
   __syncthreads();
-  for (int row = threadIdx.x; row < rows.decode_rows; row += kThreads) {
+  for (int row = threadIdx.x; row < rows.decode_rows; row += BlockThreads(kWidth)) {
     const SharedPrefix prefix = SharedPrefix::Read(prefixes + row);
     const int position = ReadIndex(rows.positions + row);
     if (number < prefix.first || number >= prefix.first + prefix.pages) continue;
@@ -46,6 +49,9 @@ __device__ __forceinline__ void AttendPiece(const AttentionRows& rows, const Att
                                             const Partials& partials, int begin, int end, Memory<kWidth>& memory) {
   using Head = HeadChunks<kWidth>;
   using Grouped = GroupedTile<kWidth>;
+  constexpr int kStepPages = StepPages(kWidth);
+  constexpr int kQueries = BlockQueries(kWidth);
+  constexpr int kGroupQueries = 4 * kWarpRows;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   const int group = args.heads / args.kv_heads;
   const int kv_head = blockIdx.x % args.kv_heads;
@@ -56,7 +62,7 @@ __device__ __forceinline__ void AttendPiece(const AttentionRows& rows, const Att
   const int32_t* page_ids = rows.PagesOf(memory.bundle.sequence) + warp / 2;
   const auto id_of = [&](int page) { return page < end ? ReadIndex(page_ids + page) : 0; };
   const auto tile_of = [&](unsigned page, int kind) {
-    return Grouped{SharedAddress(memory.stages[page / kSharedStepPages % 2][kind])};
+    return Grouped{SharedAddress(memory.stages[page / kStepPages % 2][kind])};
   };
   const auto own_page = [&](int page) { return tile_of(page, warp % 2).From(warp / 2 * kPageSize); };
   const auto fetch = [&](int page, int id) {
@@ -64,14 +70,14 @@ __device__ __forceinline__ void AttendPiece(const AttentionRows& rows, const Att
     CommitCopies();
   };
   const int first_id = id_of(begin);
-  int id = id_of(begin + kSharedStepPages);
+  int id = id_of(begin + kStepPages);
   WaitForInputs();
   fetch(begin, first_id);
 
   const Grouped queries = {SharedAddress(memory.queries)};
-  const int prepared = count > kQueries / 2 ? kQueries : kQueries / 2;
+  const int prepared = count > kGroupQueries ? kQueries : kGroupQueries;
 #pragma unroll 2
-  for (int query = threadIdx.x / Head::kLanes; query < prepared; query += kThreads / Head::kLanes) {
+  for (int query = threadIdx.x / Head::kLanes; query < prepared; query += BlockThreads(kWidth) / Head::kLanes) {
     const int index = first_query + min(query, count - 1);
     const Head head = PrepareHead<kWidth>(args, memory.rows[index / group], kv_head * group + index % group,
                                           memory.positions[index / group]);
@@ -80,25 +86,25 @@ __device__ __forceinline__ void AttendPiece(const AttentionRows& rows, const Att
   }
 
   RunningOutput<kWidth> output;
-  const int first_own = warp / 4 * (kQueries / 2);
+  const int first_own = warp / 4 * kGroupQueries;
 #pragma unroll 1
-  for (int page = begin; page < end; page += kSharedStepPages) {
+  for (int page = begin; page < end; page += kStepPages) {
     WaitForCopies<0>();
     if (IsFp8(args.cache)) ExpandPage(own_page(page));
     FenceAsyncProxy();
     __syncthreads();
-    fetch(page + kSharedStepPages, id);
-    id = id_of(page + 2 * kSharedStepPages);
+    fetch(page + kStepPages, id);
+    id = id_of(page + 2 * kStepPages);
     if (first_own >= count) continue;
-    float scores[2 * kSharedStepPages][4];
-    uint32_t weights[kSharedStepPages][4];
+    float scores[2 * kStepPages][4];
+    uint32_t weights[kStepPages][4];
     StartScores(queries.From(first_own), tile_of(page, 0), Flat(scores));
-    WaitForWgmma<0>();
+    WaitForProducts<0>();
     Pin(Flat(scores));
     output.Weigh(scores, {RowMax(scores, 0), RowMax(scores, 1)}, args.scale * kLog2E);
     PackLeft(Flat(scores), weights);
     StartValues(weights, tile_of(page, 1), Flat(output.values));
-    WaitForWgmma<0>();
+    WaitForProducts<0>();
     Pin(Flat(output.values));
   }
 
@@ -115,7 +121,7 @@ __device__ __forceinline__ void AttendPiece(const AttentionRows& rows, const Att
 }
 
 template <int kWidth>
-__global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
+__global__ void __launch_bounds__(BlockThreads(kWidth), ResidentBlocks(kWidth))
     SharedPrefixKernel(const __grid_constant__ AttentionRows rows, const __grid_constant__ AttentionArgs args,
                        const __grid_constant__ SharedPieces pieces) {
   extern __shared__ __align__(1024) char shared_prefix_memory[];
@@ -141,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
 SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const AttentionBatch& batch,
                                   const AttentionArgs& args) {
   if (!SharesPrefixes(context, batch) || args.window > 0) return {};
-  const int units = args.kv_heads * CeilDiv(kBundleRows * args.heads / args.kv_heads, kQueries);
+  const int units = args.kv_heads * CeilDiv(kBundleRows * args.heads / args.kv_heads, BlockQueries(args.head_dim));
   const int ranges = std::clamp(ResidentBlocks(args.head_dim) * context.multiprocessors() / units, 1, kMostRanges);
   const SharedPieces pieces = {
       reinterpret_cast<const SharedPrefix*>(batch.shared_prefixes), ranges,
@@ -149,7 +155,8 @@ SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const Atte
                           kBundleRows * args.heads, args.head_dim)};
   ForHeadWidth(args.head_dim, [&](auto width) {
     Launch(context, "attend_shared_prefixes", SharedPrefixKernel<width()>,
-           {{Blocks(units), Blocks(ranges)}, kThreads, sizeof(Memory<width()>)}, AttentionRows(batch), args, pieces);
+           {{Blocks(units), Blocks(ranges)}, BlockThreads(width()), sizeof(Memory<width()>)}, AttentionRows(batch),
+           args, pieces);
   });
   return pieces;
 }

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads)
   float range = kLeastActivationRange;
 #pragma unroll
   for (const float value : values) range = fmaxf(range, fabsf(value));
-  // The portable product reads the code for NaN as a number, so there it is the scale that passes a NaN on.
+    // The portable product reads the code for NaN as a number, so there it is the scale that passes a NaN on.
 #pragma unroll
   for (const float value : values) range = !kHopper && isnan(value) ? INFINITY : range;
   const float scale = WarpMax<kLanes>(range) / kLargestE4m3;

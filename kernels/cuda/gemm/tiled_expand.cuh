@@ -22,7 +22,8 @@ __device__ __forceinline__ uint32_t CodeOffset(int row, int chunk) {
 }
 
 // Expands one warp's 16 weight rows, from `first_row` on, of base stage number `stage`. A thread takes rows lane / 4
-// and lane / 4 + 8 of those. It reads through the stage(), weights() and scales() of `ring`, which the portable tier has too.
+// and lane / 4 + 8 of those. It reads through the stage(), weights() and scales() of `ring`, which the portable tier
+// has too.
 template <typename Shape, Operands = Shape::kOperands>
 class Expander;
 

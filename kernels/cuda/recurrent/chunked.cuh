@@ -22,6 +22,7 @@ namespace moiety::cuda::inline MOIETY_TIER {
 inline constexpr int kChunkTokens = kStatePageSize;
 inline constexpr int kChunkKeyDim = 128;
 inline constexpr int kScanValues = 64;  // The columns of S that one block of the scan takes.
+inline constexpr int kDeltaValueDim = 2 * kScanValues;
 
 // A lower triangular matrix over a chunk's tokens is kept as its blocks of 16 by 16, row after row. A block is four
 // matrices of 8 by 8, in the order of Mma's left operand.
@@ -87,5 +88,6 @@ class ChunkConvolution {
 };
 
 void PrepareChunks(Context& context, const AttentionRows& rows, const RecurrenceArgs& args, const ChunkedSpans& spans);
+void ScanChunks(Context& context, const AttentionRows& rows, const RecurrenceArgs& args, const ChunkedSpans& spans);
 
 }  // namespace moiety::cuda::inline MOIETY_TIER

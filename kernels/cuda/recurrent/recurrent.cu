@@ -1,6 +1,7 @@
-// Chooses the kernels of a call of Backend::Recurrence, and launches them in order. runs.cuh declares them.
+// Chooses the kernels of a call of Backend::Recurrence, and launches them in order. runs.cuh and chunked.cuh declare
+// them.
+#include "kernels/cuda/recurrent/chunked.cuh"
 #include "kernels/cuda/recurrent/recurrent.h"
-#include "kernels/cuda/recurrent/runs.cuh"
 
 namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
@@ -42,6 +43,38 @@ __global__ void FinishSpansKernel(const __grid_constant__ AttentionRows rows,
   }
 }
 
+// Whether the chunked form takes this shape.
+bool FitsChunks(const RecurrenceArgs& args) {
+  const RecurrentShape& shape = args.shape;
+  return shape.key_dim == kChunkKeyDim && shape.taps == kMostTaps &&
+         (shape.is_delta() ? shape.value_dim == kDeltaValueDim : shape.value_dim % kScanValues == 0) &&
+         HasWholeChunks(args.x) && HasWholeChunks(args.out) && HasWholeChunks(args.conv_bias) &&
+         HasWholeChunks(args.norm) && HasWholeChunks(args.conv_weight.Shaped(1, args.conv_weight.elements()));
+}
+
+// Many short spans have far more chunks than one long one. They are taken in batches, so that the scratch memory
+// depends only on the step's rows.
+void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args) {
+  constexpr int kSpareChunks = 64;
+  const AttentionRows rows(batch);
+  const RecurrentShape& shape = args.shape;
+  const int room = rows.rows / kChunkTokens + kSpareChunks;
+  Scratch scratch(context);
+  ChunkedSpans spans = {.keys = scratch.Take<ChunkKeys>(int64_t{room} * shape.key_heads),
+                        .factors = scratch.Take<ChunkFactors>(int64_t{room} * shape.value_heads)};
+  for (int first = 0; first < rows.span_count; first += spans.pages.spans) {
+    spans.pages = {first, 0, batch.spans[first].first_row};
+    for (const PrefillSpan& span : batch.spans.subspan(first)) {
+      const int chunks = spans.pages.FirstNumber(spans.pages.spans + 1, span.first_row + span.rows);
+      if (chunks > room) break;
+      spans.chunks = chunks;
+      ++spans.pages.spans;
+    }
+    PrepareChunks(context, rows, args, spans);
+    ScanChunks(context, rows, args, spans);
+  }
+}
+
 }  // namespace
 
 void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args) {
@@ -56,7 +89,8 @@ void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceA
             {kWarpSize, kInputs, kMostTaps - 1}},
            rows, args, pages);
   }
-  if (!args.shape.is_delta()) ApplyMambaNorm(context, rows, args);
+  if (!args.shape.is_delta()) ApplyGatedNorm(context, rows, 0, args);
+  if (args.shape.is_delta() && chunks && !kHopper) ApplyGatedNorm(context, rows, rows.decode_rows, args);
 }
 
 }  // namespace moiety::cuda::inline MOIETY_TIER

@@ -159,12 +159,9 @@ struct SpanPages {
 // The recurrence token by token, for the decode rows and the first `spans` spans.
 void StepTokens(Context& context, const AttentionRows& rows, int spans, const RecurrenceArgs& args);
 
-// The recurrence for all spans, a page of tokens at a time on tensor cores.
-bool FitsChunks(const RecurrenceArgs& args);
-void StepChunks(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args);
-
-// Both of those apply the delta rule's gated norm themselves. Mamba-2's covers several heads, so they leave y in
-// args.out, and this turns it into the output.
-void ApplyMambaNorm(Context& context, const AttentionRows& rows, const RecurrenceArgs& args);
+// Turns y, in args.out, into the output, for the rows from `first_row` on. The recurrence leaves that to this kernel
+// where none of its blocks has all the values of a norm: always for Mamba-2, whose norm covers several heads, and for
+// the delta rule in the portable tier's chunked form.
+void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args);
 
 }  // namespace moiety::cuda::inline MOIETY_TIER

@@ -15,7 +15,7 @@
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/tensor_map.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::inline sm90 {
 namespace {
 
 constexpr int kAttendingWarps = 8;
@@ -408,4 +408,4 @@ void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArg
     ForHeadWidth(args.head_dim, [&](auto width) { LaunchPrefill<width()>(context, rows, args); });
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::inline sm90

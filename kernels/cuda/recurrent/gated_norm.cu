@@ -1,4 +1,4 @@
-// Mamba-2's gated norm, as a pass of its own. The blockDim.x threads of a row of a block take the
+// The gated norm, as a pass of its own. The blockDim.x threads of a row of a block take the
 // outputs that are normalised together. A thread keeps its first chunk in registers, and reads any others twice.
 #include <bit>
 
@@ -12,18 +12,18 @@ constexpr int kFewestLanes = 16;
 
 template <bool kWholeChunks>
 __global__ void __launch_bounds__(kThreads)
-    GatedNormKernel(const __grid_constant__ RecurrenceArgs args, const int32_t* sequences) {
+    GatedNormKernel(const __grid_constant__ RecurrenceArgs args, const int32_t* sequences, int first_row) {
   __shared__ float sums[kThreads / kFewestLanes];
   LaunchDependents();
   const RecurrentShape& shape = args.shape;
   const int width = shape.norm_width();
-  const int row = blockIdx.x;
+  const int row = first_row + blockIdx.x;
   const int first = (blockIdx.y * blockDim.y + threadIdx.y) * width;
   const int end = first < shape.value_width() ? width : 0;
   Bf16* out = static_cast<Bf16*>(args.out.data) + row * args.out.stride + first;
   const Bf16* z =
       static_cast<const Bf16*>(args.x.data) + row * args.x.stride + shape.GateColumn(first / shape.value_dim);
-  const float* weight = static_cast<const float*>(args.norm.data) + first;
+  const float* weight = static_cast<const float*>(args.norm.data) + (shape.is_delta() ? 0 : first);
   WaitForInputs();
   if (sequences[row] < 0) return;
 
@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const float gated = values[i] * Silu(gates[i]);
-      sum = fmaf(gated, gated, sum);
+      const float measured = shape.is_delta() ? values[i] : gated;
+      sum = fmaf(measured, measured, sum);
       values[i] = gated * weights[i];
     }
     return sum;
@@ -71,14 +72,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void ApplyMambaNorm(Context& context, const AttentionRows& rows, const RecurrenceArgs& args) {
+void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args) {
   const RecurrentShape& shape = args.shape;
   const bool whole = HasWholeChunks(args.x) && HasWholeChunks(args.out) && HasWholeChunks(args.norm) &&
                      (shape.key_dim | shape.value_dim) % kChunk == 0;
   const auto lanes = std::clamp<unsigned>(std::bit_ceil(Blocks(shape.norm_width(), kChunk)), kFewestLanes, kThreads);
-  const dim3 grid = {Blocks(rows.rows), Blocks(shape.key_heads, kThreads / lanes)};
+  const dim3 grid = {Blocks(rows.rows - first_row), Blocks(shape.value_width() / shape.norm_width(), kThreads / lanes)};
   Launch(context, "gated_norm", whole ? GatedNormKernel<true> : GatedNormKernel<false>,
-         {grid, {lanes, kThreads / lanes}}, args, rows.sequences);
+         {grid, {lanes, kThreads / lanes}}, args, rows.sequences, first_row);
 }
 
 }  // namespace moiety::cuda::inline MOIETY_TIER
