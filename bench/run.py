@@ -57,6 +57,17 @@ class Bench:
         runs = self.once("decode", lambda: _decode(QWEN, 64, "--batch-size", 1, 64))["runs"]
         return _find(runs, batch_size=batch_size)
 
+    def portable(self, figure: str, batch_size: int) -> float:
+        """A figure of the portable kernels, as a share of that of the GPU's own."""
+        own, portable = (
+            self.once(
+                f"kernels {kernels}",
+                functools.partial(_decode, QWEN, 64, "--kernels", kernels, "--batch-size", 8, 64, *BRIEF_COUNT),
+            )["runs"]
+            for kernels in ("auto", "portable")
+        )
+        return float(_find(portable, batch_size=batch_size)[figure] / _find(own, batch_size=batch_size)[figure])
+
     def packed(self, shape: str, batch_size: int) -> float:
         """Decode of a quantised model, as a share of its floor."""
         figures = self.once(f"decode {shape}", lambda: _decode(shape, batch_size, "--batch-size", batch_size))
@@ -170,6 +181,9 @@ ROWS: dict[str, Callable[[Bench], float]] = {
     "gpt_oss_lora_first_token_s": lambda bench: bench.serving()["mean_first_token_seconds"],
     "gpt_oss_weights_of_packed": lambda bench: bench.serving()["weight_bytes"] / bench.serving()["packed_bytes"],
     "deterministic_of_default": Bench.deterministic,
+    "portable_b8_of_hopper": lambda bench: bench.portable("tokens_per_second", 8),
+    "portable_b64_of_hopper": lambda bench: bench.portable("tokens_per_second", 64),
+    "portable_prefill_of_hopper": lambda bench: bench.portable("prefill_tokens_per_second", 64),
     "moe_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty", 64),
     "moe_no_early_exit_of_base": lambda bench: bench.layer_with_adapters("zeros", 64),
     "moe_t1_early_exit_of_base": lambda bench: bench.layer_with_adapters("empty", 1),

@@ -1,4 +1,10 @@
-# Sets MOIETY_HAS_CUDA, and where it is true enables the language and defines NCCL::nccl.
+# Sets MOIETY_HAS_CUDA, and where it is true enables the language and defines NCCL::nccl and moiety_tier_sources.
+set(gpus native)
+if(DEFINED ENV{MOIETY_GPUS})
+  set(gpus $ENV{MOIETY_GPUS})
+endif()
+set(MOIETY_GPUS "${gpus}" CACHE STRING "native (this machine's GPUs, or all if it has none), all, or such as \"8.0 9.0\"")
+
 set(MOIETY_HAS_CUDA OFF)
 if(NOT MOIETY_CUDA)
   return()
@@ -50,9 +56,40 @@ add_library(NCCL::nccl SHARED IMPORTED)
 set_target_properties(NCCL::nccl PROPERTIES
   IMPORTED_LOCATION ${NCCL_LIBRARY} INTERFACE_INCLUDE_DIRECTORIES ${NCCL_INCLUDE_DIR})
 
-# The tiers of kernels, which kernels/cuda/tier.h describes.
-set(MOIETY_TIERS sm90)
-set(MOIETY_sm90_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+# Sets `capabilities` to the compute capabilities that MOIETY_GPUS stands for, without their dots.
+string(REGEX REPLACE "[ ,]+" ";" gpus "${MOIETY_GPUS}")
+if(gpus STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" gpus "${found}")
+endif()
+if(NOT gpus OR gpus STREQUAL "all")
+  set(gpus 8.0 8.9 9.0 10.0 12.0) # Each also serves the later ones with its major number.
+endif()
+execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE known)
+set(capabilities)
+foreach(gpu IN LISTS gpus)
+  string(REPLACE "." "" capability ${gpu})
+  if(gpu MATCHES "^[0-9]+\\.[0-9]$" AND gpu VERSION_GREATER_EQUAL 8.0 AND known MATCHES "sm_${capability}\n")
+    list(APPEND capabilities ${capability})
+  elseif(NOT MOIETY_GPUS STREQUAL "native")
+    message(FATAL_ERROR "Cannot build for the GPU \"${gpu}\". MOIETY_GPUS (GPUS for make) takes native, all, or compute "
+      "capabilities from 8.0 up that ${nvcc} knows, such as \"8.0 9.0\".")
+  endif()
+endforeach()
+list(REMOVE_DUPLICATES capabilities)
+
+# The tiers of kernels, which kernels/cuda/tier.h describes. All machine code of the portable tier comes from the PTX for
+# 8.0, which is kept too, so that the driver can compile it for any other GPU.
+set(MOIETY_TIERS portable)
+list(TRANSFORM capabilities PREPEND sm_ OUTPUT_VARIABLE codes)
+list(APPEND codes compute_80)
+list(JOIN codes , codes)
+set(MOIETY_portable_OPTIONS --generate-code=arch=compute_80,code=[${codes}])
+if(90 IN_LIST capabilities)
+  list(APPEND MOIETY_TIERS sm90)
+  set(MOIETY_HAS_SM90 MOIETY_HAS_SM90) # A definition, for the sources that choose between the tiers.
+  set(MOIETY_sm90_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+endif()
 
 # moiety_tier_sources(TARGET TIER pattern...) compiles those sources into TARGET for that tier, if the build has it.
 function(moiety_tier_sources target tier)

@@ -87,6 +87,8 @@ CLI::Option* AddWords(CLI::App& app, const std::string& flag, std::vector<std::s
 
 void AddDeviceFlags(CLI::App& app, EngineOptions& engine) {
   AddChoice(app, "--device", engine.device, {"auto", "cuda", "cpu"}, "auto: a GPU if there is one");
+  AddChoice(app, "--kernels", engine.portable_kernels, {"auto", "portable"},
+            "portable: those for any GPU, on Hopper too");
   app.add_flag("--deterministic", engine.deterministic, "A request's bits depend on neither batch nor placement");
 }
 

@@ -44,13 +44,21 @@ StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const BackendOptions& options
   if (options.gpu < 0 || options.gpu >= count) return Invalid("there is no GPU ", options.gpu, "; ", count, " visible");
   cudaDeviceProp properties = {};
   RETURN_IF_ERROR(cuda::CudaStatus(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU"));
-  if (properties.major != 9 || properties.minor != 0) {
+  if (properties.major < 8) {
     return absl::FailedPreconditionError(absl::StrCat(
         "GPU ", options.gpu, " (", properties.name, ") has compute capability ", properties.major, ".",
-        properties.minor,
-        ", but the CUDA kernels need a Hopper GPU (9.0) such as an H100 or H200; use one, or pass --device cpu"));
+        properties.minor, ", but the CUDA kernels need 8.0 (Ampere) or later; pass --device cpu to do without"));
   }
-  return cuda::sm90::MakeBackend(options, properties);
+  if (properties.major == 9 && properties.minor == 0 && !options.portable_kernels) {
+#ifdef MOIETY_HAS_SM90
+    return cuda::sm90::MakeBackend(options, properties);
+#else
+    return absl::FailedPreconditionError(
+        absl::StrCat("this build lacks the kernels for GPU ", options.gpu, " (", properties.name,
+                     "); build with GPUS=9.0 or GPUS=all, or pass --kernels portable for slower ones"));
+#endif
+  }
+  return cuda::portable::MakeBackend(options, properties);
 }
 
 }  // namespace moiety

@@ -80,8 +80,7 @@ class GpuPeerMemory final : public PeerMemory {
 
   void Launch(int phases) {
     round_.phases = phases;
-    const Status status =
-        cuda::CudaStatus(LaunchPeerRound(round_, static_cast<cudaStream_t>(device_.stream())), "launching a barrier");
+    const Status status = cuda::CudaStatus(LaunchPeerRound(round_, device_), "launching a barrier");
     if (!status.ok()) world_.Abort(absl::StrCat("the device of rank ", world_.rank(), " failed: ", status.message()));
   }
 

@@ -21,7 +21,7 @@ Status CudaStatus(cudaError_t result) {
 class PeerCommunicator final : public Communicator {
  public:
   PeerCommunicator(World& world, Device& device, std::unique_ptr<Communicator> large, const PeerRound& peers)
-      : world_(world), stream_(static_cast<cudaStream_t>(device.stream())), large_(std::move(large)), peers_(peers) {}
+      : world_(world), device_(device), large_(std::move(large)), peers_(peers) {}
 
   int rank() const override { return peers_.rank; }
   int size() const override { return peers_.ranks; }
@@ -75,14 +75,14 @@ class PeerCommunicator final : public Communicator {
     round.result = result;
     round.segment_count = static_cast<int>(segments.size());
     std::ranges::copy(segments, round.segments);
-    if (const Status status = CudaStatus(LaunchPeerRound(round, stream_)); !status.ok()) {
+    if (const Status status = CudaStatus(LaunchPeerRound(round, device_)); !status.ok()) {
       world_.Abort(absl::StrCat("rank ", world_.rank(), " cannot launch a collective: ", status.message()));
     }
     return true;
   }
 
   World& world_;
-  cudaStream_t stream_;
+  Device& device_;
   std::unique_ptr<Communicator> large_;
   PeerRound peers_;
 };
@@ -111,6 +111,14 @@ Status MapPeers(World& world, Device& device, const std::vector<int>& members, P
 }
 
 }  // namespace
+
+cudaError_t LaunchPeerRound(const PeerRound& round, const Device& device) {
+  auto* const stream = static_cast<cudaStream_t>(device.stream());
+#ifdef MOIETY_HAS_SM90
+  if (!device.runs_portable_kernels()) return cuda::sm90::LaunchPeerKernel(round, stream);
+#endif
+  return cuda::portable::LaunchPeerKernel(round, stream);
+}
 
 std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
                                             const std::vector<int>& members) {

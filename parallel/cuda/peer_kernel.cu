@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety {
+namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -83,18 +83,18 @@ __device__ uint4 SumPieces(const char* first, int ranks, bool bf16) {
     const uint4 piece = __ldcg(reinterpret_cast<const uint4*>(first + peer * kPeerMessageBytes));
     float terms[8] = {__uint_as_float(piece.x), __uint_as_float(piece.y), __uint_as_float(piece.z),
                       __uint_as_float(piece.w)};
-    if (bf16) cuda::Unpack8(piece, terms);
+    if (bf16) Unpack8(piece, terms);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += terms[i];
   }
-  if (bf16) return cuda::Pack8(sums);
+  if (bf16) return Pack8(sums);
   return {__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]), __float_as_uint(sums[3])};
 }
 
 __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ PeerRound round) {
   const auto has = [&](int phases) { return (round.phases & phases) != 0; };
-  if (!has(kPeerWait)) cuda::LaunchDependents();
-  cuda::WaitForInputs();
+  if (!has(kPeerWait)) LaunchDependents();
+  WaitForInputs();
   // The round's number goes up when it signals.
   uint32_t* counter = &reinterpret_cast<PeerSignals*>(round.memory[round.rank])->round[has(kPeerWait) ? blockIdx.x : 0];
   const uint32_t number = __ldcg(counter) + (has(kPeerSend | kPeerSignal) ? 1 : 0);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) PeerKernel(const __grid_constant__ P
     __syncthreads();
     // The next kernel may start only now. When ranks share a GPU, its waiting blocks could otherwise take the
     // multiprocessors that a peer needs to send its data.
-    cuda::LaunchDependents();
+    LaunchDependents();
   }
   if (!has(kPeerReceive)) return;
 
@@ -145,20 +145,20 @@ cudaError_t LaunchPhases(PeerRound round, int phases, int blocks, cudaStream_t s
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
       .gridDim = static_cast<unsigned>(blocks),
-      .blockDim = (phases & (kPeerSend | kPeerReceive)) != 0 ? dim3(kThreads) : dim3(cuda::kWarpSize),
+      .blockDim = (phases & (kPeerSend | kPeerReceive)) != 0 ? dim3(kThreads) : dim3(kWarpSize),
       .stream = stream,
       .attrs = &overlap,
-      .numAttrs = 1};
+      .numAttrs = kHopper ? 1 : 0};
   return cudaLaunchKernelEx(&config, PeerKernel, round);
 }
 
 }  // namespace
 
-cudaError_t LaunchPeerRound(const PeerRound& round, cudaStream_t stream) {
+cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream) {
   constexpr int kMostPiecesEach = 2;
   int64_t bytes = 0;
   for (int index = 0; index < round.segment_count; ++index) bytes = std::max(bytes, round.segments[index].bytes);
-  const int blocks = static_cast<int>(cuda::Blocks(bytes, kThreads * kPeerAlignment));
+  const int blocks = static_cast<int>(Blocks(bytes, kThreads * kPeerAlignment));
   if (round.blocks > 1 || blocks <= kMostPiecesEach) return LaunchPhases(round, round.phases, round.blocks, stream);
   // Only one block may wait, but it would take long to move this much. So others move it, before and after that one.
   cudaError_t result = LaunchPhases(round, kPeerSend, blocks, stream);
@@ -166,4 +166,4 @@ cudaError_t LaunchPeerRound(const PeerRound& round, cudaStream_t stream) {
   return result == cudaSuccess ? LaunchPhases(round, kPeerReceive, blocks, stream) : result;
 }
 
-}  // namespace moiety
+}  // namespace moiety::cuda::inline MOIETY_TIER

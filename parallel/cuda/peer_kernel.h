@@ -54,7 +54,18 @@ struct PeerRound {
   PeerSegment segments[kMostPeerSegments];
 };
 
-// Sums add in rank order, in F32.
-cudaError_t LaunchPeerRound(const PeerRound& round, cudaStream_t stream);
+class Device;
+
+// Queues a round on `device`, with that device's tier of kernels. Sums add in rank order, in F32.
+cudaError_t LaunchPeerRound(const PeerRound& round, const Device& device);
+
+namespace cuda {
+inline namespace sm90 {
+cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream);
+}
+inline namespace portable {
+cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream);
+}
+}  // namespace cuda
 
 }  // namespace moiety

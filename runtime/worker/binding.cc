@@ -58,8 +58,10 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
     if (const int64_t most = std::strtol(text, nullptr, 10); most > 0 && most < cores) cores = static_cast<int>(most);
   }
   Binding binding{.threads = options.threads > 0 ? options.threads : cores, .sharers = world.host_size()};
-  BackendOptions backend{
-      .threads = binding.threads, .deterministic = options.deterministic, .fp8_activations = options.fp8_activations};
+  BackendOptions backend{.threads = binding.threads,
+                         .deterministic = options.deterministic,
+                         .fp8_activations = options.fp8_activations,
+                         .portable_kernels = options.portable_kernels};
   if (gpus.empty()) {
     binding.backend = MakeCpuBackend(backend);
     return binding;

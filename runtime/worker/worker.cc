@@ -191,8 +191,10 @@ class RankWorker final : public Worker {
 
   Status AllocateStepMemory() {
     LogInfo(model_.config.model_type, options_.dummy_weights ? " with dummy weights" : "", " in ",
-            NameOf(weight_dtype()), " on ", device().name(), ": TP ", topology().tp_size, " x DP ", topology().dp_size,
-            topology().expert_parallel ? " + EP, " : ", ", BytesText(parameters().bytes()), " of weights on each rank");
+            NameOf(weight_dtype()), " on ", device().name(),
+            device().runs_portable_kernels() ? " with the portable kernels" : "", ": TP ", topology().tp_size, " x DP ",
+            topology().dp_size, topology().expert_parallel ? " + EP, " : ", ", BytesText(parameters().bytes()),
+            " of weights on each rank");
     RETURN_IF_ERROR(expert_tables_.Allocate(parameters().placement(), options_.enable_eplb, device()));
     caches_ = std::make_unique<CacheMemory>(model_.caches, backend().activation_dtype(), limits_);
     RETURN_IF_ERROR(caches_->AllocateTables(device()));

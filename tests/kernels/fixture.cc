@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 #include <string_view>
 
@@ -18,6 +19,8 @@ void Rig::Open(const Variant& variant, const BackendOptions& options) {
   variant_ = variant;
   options_ = options;
   options_.threads = 3;  // An odd number of threads cuts work unevenly.
+  const char* kernels = std::getenv("MOIETY_TEST_KERNELS");  // A value of --kernels.
+  options_.portable_kernels = kernels != nullptr && std::string_view(kernels) == "portable";
   backend_.reset();
   backend_ = variant.gpu ? Require(MakeCudaBackend(options_)) : MakeCpuBackend(options_);
 }

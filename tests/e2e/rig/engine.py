@@ -123,6 +123,8 @@ def _arguments(layout, flags, adapters, device):
     if adapters:
         arguments += ["--lora-modules", *(f"{name}={os.fspath(folder)}" for name, folder in adapters.items())]
     defaults = {"--device": device, "--dtype": "float32" if device == "cpu" else "bfloat16", "--max-num-seqs": "32"}
+    if kernels := os.environ.get("MOIETY_TEST_KERNELS"):
+        defaults["--kernels"] = kernels
     if "--gpu-memory-utilization" not in arguments:  # Many engines share the machine.
         defaults["--num-gpu-blocks-override"] = "512"
     if "--speculative-config" not in arguments:  # A GPU's default drafts follow the clock, and so would the rounding.
