@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Runs every GPU test with the programs in DIR/bin (a build or a pack): kernels, compute-sanitizer, then end to end.
-# usage: test_gpu.sh DIR [PYTEST_ARGUMENT...]   STAGES="kernels sanitizer e2e" and PYTHON choose what runs, and how.
+# On Hopper it then does the same with --kernels portable, end to end only for the comparisons with transformers.
+# usage: test_gpu.sh DIR [PYTEST_ARGUMENT...]
+# STAGES="kernels sanitizer e2e", KERNELS="auto portable" and PYTHON choose what runs, and how.
 set -uo pipefail
 
 bin=$(realpath "${1:?usage: test_gpu.sh DIR [PYTEST_ARGUMENT...]}")/bin
@@ -26,17 +28,27 @@ sanitizer() {
 }
 
 e2e() {
+  if [[ $MOIETY_TEST_KERNELS == portable ]]; then
+    set -- tests/e2e/test_{parity,real_width,quantised,gpt_oss,deepseek_v4,recurrent,sparse_attention,kv_cache,lora}.py "$@"
+  fi
   MOIETY_BIN=$bin/moiety PYTHON=$python scripts/with_mps.sh scripts/pytest_gpu.sh "$@"
 }
 
+if [[ -z ${KERNELS:-} ]]; then
+  KERNELS=auto
+  [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader) != 9.0* ]] || KERNELS="auto portable"
+fi
 failed=()
-for stage in ${STAGES:-kernels sanitizer e2e}; do
-  echo "== $stage"
-  case $stage in
-    kernels | sanitizer) "$stage" ;;
-    e2e) e2e "$@" ;;
-    *) echo "Unknown stage; choose from kernels, sanitizer and e2e." >&2 && false ;;
-  esac || failed+=("$stage")
+export MOIETY_TEST_KERNELS
+for MOIETY_TEST_KERNELS in $KERNELS; do
+  for stage in ${STAGES:-kernels sanitizer e2e}; do
+    echo "== $stage, with --kernels $MOIETY_TEST_KERNELS"
+    case $stage in
+      kernels | sanitizer) "$stage" ;;
+      e2e) e2e "$@" ;;
+      *) echo "Unknown stage; choose from kernels, sanitizer and e2e." >&2 && false ;;
+    esac || failed+=("$stage ($MOIETY_TEST_KERNELS)")
+  done
 done
 if ((${#failed[@]})); then
   echo "Failed: ${failed[*]}" >&2

@@ -70,6 +70,21 @@ def test_long_prompts_in_one_large_batch_match(device):
     assert_matches(model, requests, generate(model, requests, device=device).results, device=device)
 
 
+@pytest.mark.gpu
+def test_the_portable_kernels_can_be_chosen_and_are_deterministic():
+    model = tiny_model("qwen3_moe")
+    requests = random_requests(24, max_tokens=12)
+    flags = ["--kernels", "portable", "--deterministic"]
+    together, cramped = (generate(model, requests, "single", *flags, *more, device="cuda") for more in ([], CRAMPED))
+    assert "with the portable kernels" in together.output
+    assert_matches(model, requests, together.results, device="cuda")
+    for name, result in together.by_id().items():
+        assert [cramped.by_id()[name][key] for key in ("token_ids", "logprobs")] == [
+            result["token_ids"],
+            result["logprobs"],
+        ]
+
+
 def test_bfloat16_on_the_cpu_meets_the_gpu_criterion():
     model = tiny_model("qwen3_moe")
     requests = random_requests(24, max_tokens=24)
