@@ -112,12 +112,16 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
   const View logits = scratch.Take(x.rows, router_.weight().out(), DType::kF32);
   const Routes routes = {scratch.Take(x.rows, routes_per_row, DType::kI32),
                          scratch.Take(x.rows, routes_per_row, DType::kF32)};
-  // The routing kernel computes the logits itself, unless adapters change them.
-  const bool adapted = static_cast<bool>(router_.lora(step, step.adapters));
-  if (adapted) router_.Forward(step, x, logits);
+  // The routing kernel computes logits itself, unless adapters change them.
+  const auto weight_to_apply = [&](const Linear& linear, View out) {
+    if (!linear.lora(step, step.adapters)) return linear.weight();
+    linear.Forward(step, x, out);
+    return Weight{};
+  };
+  const View gate_logits = shared_gate_ && mixed_in_ > 0 ? scratch.Take(x.rows, 1, DType::kF32) : View{};
   const View loads = step.expert_tables->loads();
   step.backend->Route({.x = x,
-                       .weight = adapted ? Weight{} : router_.weight(),
+                       .weight = weight_to_apply(router_, logits),
                        .logits = logits,
                        .logit_bias = ValuesIfAny(router_bias_),
                        .bias = ValuesIfAny(correction_bias_),
@@ -125,21 +129,15 @@ Routes Moe::Route(const Step& step, Scratch& scratch, View x) const {
                        .token_experts = ValuesIfAny(token_experts_),
                        .tokens = step.tokens.as<int32_t>(),
                        .appended = mixed_in_,
+                       .gate_weight = gate_logits ? weight_to_apply(*shared_gate_, gate_logits) : Weight{},
+                       .gate_logits = gate_logits,
                        .sequences = step.attention.sequences,
                        .replicas = step.expert_tables->replicas(moe_layer_),
                        .rotation = step.rotation,
                        .loads = loads ? loads.Rows(moe_layer_, 1).as<int32_t>() : nullptr,
                        .chosen = step.routes.Cols(moe_layer_ * rule_.top_k, rule_.top_k),
                        .routes = routes});
-  if (mixed_in_ > 0) GateShared(step, scratch, x, routes.weights.Cols(rule_.top_k, mixed_in_));
   return routes;
-}
-
-void Moe::GateShared(const Step& step, Scratch scratch, View x, View values) const {
-  if (!shared_gate_) return;
-  const View logits = scratch.Take(x.rows, 1, DType::kF32);
-  shared_gate_->Forward(step, x, logits);
-  step.backend->Gate(logits, values);
 }
 
 void Moe::ApplyExperts(const Step& step, const ExpertWork& work) const {
@@ -189,7 +187,11 @@ void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
   if (shared_) {
     shared_out = scratch.Take(x.rows, x.cols);
     shared_->ForwardPartial(step, scratch, x, shared_out);
-    GateShared(step, scratch, x, shared_out);
+  }
+  if (shared_ && shared_gate_) {
+    const View logits = scratch.Take(x.rows, 1, DType::kF32);
+    shared_gate_->Forward(step, x, logits);
+    step.backend->Gate(logits, shared_out);
   }
   const auto run_experts = [&](const ExpertWork& work) { ApplyExperts(step, work); };
   if (!into_latent_) return step.exchange->Combine(handle, run_experts, shared_out, out);

@@ -21,8 +21,6 @@ class Moe final : public Sublayer {
   void DeclareRouter(Builder& builder, const std::string& prefix, const MoeLayerConfig& layer);
   void DeclareExperts(Builder& builder, const std::string& prefix);
   void DeclareLatent(Builder& builder, const std::string& prefix);
-  // Multiplies each row of `values` by the shared MLP's gate, if it has one.
-  void GateShared(const Step& step, Scratch scratch, View x, View values) const;
   Routes Route(const Step& step, Scratch& scratch, View x) const;
   void ApplyExperts(const Step& step, const ExpertWork& work) const;
 

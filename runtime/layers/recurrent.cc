@@ -8,6 +8,8 @@
 namespace moiety {
 namespace {
 
+constexpr int kAlignedColumns = 8;
+
 class Recurrent final : public Sublayer {
  public:
   Recurrent(Builder& builder, const std::string& module, const DeltaNetConfig& config)
@@ -24,8 +26,12 @@ class Recurrent final : public Sublayer {
                 part(".in_proj_z", whole_.value_width())};
       rates = {part(".in_proj_b", whole_.value_heads), part(".in_proj_a", whole_.value_heads)};
     }
+    // One product is a launch fewer, if its rows stay aligned for the fast kernels. The rates are never packed.
+    const bool together = !builder.IsPacked(inputs.front()) && shape_.rates_width() % kAlignedColumns == 0;
+    if (together) inputs.insert(inputs.end(), rates.begin(), rates.end());
     input_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, std::move(inputs)}});
-    rates_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, std::move(rates)}, .never_packed = true});
+    if (!together)
+      rates_ = AttentionLinear(builder, {.weight = {ShardAxis::kOutputs, std::move(rates)}, .never_packed = true});
     convolution_ = &builder.DeclareConvolution(module + ".conv1d.weight", whole_.channels(), whole_.taps, channels);
     norm_ = &builder.DeclareFloatVector(module + ".norm.weight", whole_.value_dim, {0, whole_.value_dim},
                                         Purpose::kNormWeight);
@@ -115,7 +121,7 @@ class Recurrent final : public Sublayer {
   RecurrentShape shape_;  // Of this rank's share.
   int cache_ = 0;
   Linear input_;
-  std::optional<Linear> rates_;  // Mamba-2 has them at the end of `input_`.
+  std::optional<Linear> rates_;  // Absent if they are at the end of `input_`.
   Linear output_;
   const Storage* convolution_ = nullptr;
   const Storage* convolution_bias_ = nullptr;

@@ -75,6 +75,14 @@ std::set<WeightFormat> PackedFormats(const ParameterTable& table) {
   return formats;
 }
 
+// A gated shared MLP takes six launches of its own, and none as one more route of each token. Without expert
+// parallelism and loads the placement shows nowhere, so it is mixed whenever the shared MLP has the routed experts'
+// shape and format.
+bool PrefersMixPlacement(const EngineOptions& options, const ModelConfig& config) {
+  return !config.moe.names.shared_gate.empty() && !options.mix_placement && !options.enable_expert_parallel &&
+         !options.enable_eplb;
+}
+
 StatusOr<Model> DeclareStoredModel(const EngineOptions& options, int rank, int ranks, bool on_gpu) {
   StatusOr<TensorSet> checkpoint = OpenShardedSafetensors(options.model, "model");
   // An error in the config is reported before one about the checkpoint's files, since it often explains that one.
@@ -114,7 +122,14 @@ StatusOr<Model> DeclareModel(const EngineOptions& options, int rank, int ranks, 
     trial.expert_map.clear();
     ASSIGN_OR_RETURN(shared_pool, declare(trial, false));
   }
-  RETURN_IF_ERROR(declare(options, shared_pool).status());
+  bool declared = false;
+  if (PrefersMixPlacement(options, model.config)) {
+    EngineOptions mixed = options;
+    mixed.mix_placement = true;
+    const StatusOr<bool> needs_pool = declare(mixed, false);
+    declared = needs_pool.ok() && !*needs_pool;
+  }
+  if (!declared) RETURN_IF_ERROR(declare(options, shared_pool).status());
   model.table->compresses() = on_gpu && !options.disable_weight_compression;
   if (options.fp8_kv_cache) RETURN_IF_ERROR(UseFp8Caches(model));
   if (options.fp8_activations && !PackedFormats(*model.table).contains(WeightFormat::kFp8))

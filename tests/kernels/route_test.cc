@@ -71,6 +71,7 @@ struct RouteCase {
   bool bias = false;
   bool by_token = false;
   int appended = 0;
+  bool gated = false;   // The appended routes are.
   bool placed = false;  // With replicas, padding and loads.
   Layout layout = Layout::kDense;
 };
@@ -93,6 +94,8 @@ struct Routing {
     for (int i = 0; c.hidden == 0 && i < rows * c.experts; ++i)
       logits.Set(i / c.experts, i % c.experts, rig.Below(9) - 4);
     logits.Upload();
+    if (c.gated) gate_logits = rig.Random(DType::kF32, rows, 1);
+    if (c.gated && c.hidden > 0) gate_weight = rig.RandomWeight(1, c.hidden);
     if (c.bias) bias = rig.Random(DType::kF32, 1, c.experts, 0.2);
     if (c.logit_bias) logit_bias = rig.Random(rig.weights(), 1, c.experts);
     if (c.placed) Place(rig, rows, logical);
@@ -134,6 +137,8 @@ struct Routing {
             .token_experts = token_experts.view(),
             .tokens = tokens.ints(),
             .appended = c.appended,
+            .gate_weight = gate_weight.weight(),
+            .gate_logits = gate_logits.view(),
             .sequences = sequences.ints(),
             .replicas = replicas.view(),
             .rotation = rotation.ints(),
@@ -153,6 +158,11 @@ struct Routing {
       if (c.logit_bias) product[e] += logit_bias.at(0, e);
     }
     return Choose(product, bias, c.rule, c.by_token ? token_experts.row(static_cast<int>(tokens.at(r, 0))) : Row());
+  }
+
+  double AppendedWeight(int64_t r) const {
+    if (!c.gated) return 1;
+    return 1 / (1 + std::exp(c.hidden > 0 ? -gate_weight.Dot(0, x.row(r).data()) : -gate_logits.at(r, 0)));
   }
 
   // Slots and loads follow from the ids that were chosen, right or wrong.
@@ -175,7 +185,7 @@ struct Routing {
 
   RouteCase c;
   Tensor x, weight, logits, logit_bias, bias, token_experts, tokens, sequences, replicas, rotation, loads, chosen,
-      slots, weights;
+      slots, weights, gate_weight, gate_logits;
 };
 
 class RouteTest : public KernelTest {
@@ -189,7 +199,7 @@ class RouteTest : public KernelTest {
       std::vector<Choice> want(rows);
       for (int r = rows - 1; r >= 0; r -= every) {
         want[r] = routing.Reference(r);
-        if (!want[r].weights.empty()) want[r].weights.resize(c.rule.top_k + c.appended, 1);
+        if (!want[r].weights.empty()) want[r].weights.resize(c.rule.top_k + c.appended, routing.AppendedWeight(r));
         if (want[r].close) want[r] = {};
       }
       ExpectRows("chosen", routing.chosen, 0, [&](int64_t r) { return want[r].ids; });
@@ -239,6 +249,17 @@ TEST_P(RouteTest, ReplicasPaddingAndLoads) {
   Check({.hidden = 36, .experts = 5, .rule = {.top_k = 2}, .placed = true});
   Check({.hidden = 128, .experts = 256, .rule = kDeepSeekRule, .bias = true, .appended = 2, .placed = true});
   Check({.experts = 8, .rule = {.top_k = 2}, .appended = 1});
+}
+
+TEST_P(RouteTest, GateWeightsTheAppendedRoutes) {
+  Check({.hidden = gpu() ? 2048 : 64,
+         .experts = 256,
+         .rule = {.top_k = 8},
+         .appended = 1,
+         .gated = true,
+         .placed = true});
+  Check({.hidden = 36, .experts = 5, .rule = {.top_k = 2}, .appended = 2, .gated = true});
+  Check({.experts = 8, .rule = {.top_k = 2}, .appended = 2, .gated = true});
 }
 
 TEST_P(RouteTest, ChoosesInRangeAmongNans) {
