@@ -28,9 +28,12 @@ CASES = {
     "Mistral-7B": ("Mistral-7B", None, ["single"]),
     "MiniMax-M2-fp8": ("MiniMax-M2", dict(scales="float32"), ["single"]),
     "Kimi-K2": ("Kimi-K2", None, ["single"]),
-    "Qwen3.5-35B-A3B": ("Qwen3.5-35B-A3B", None, ["single", "tp2"]),
+    "Kimi-K2.5-int4": ("Kimi-K2.5", dict(dense=None, experts="int4"), ["single"]),
+    "Qwen3.5-35B-A3B": ("Qwen3.5-35B-A3B", None, ["single", "ep2-alltoall"]),
+    "Qwen3.5-27B-fp8": ("Qwen3.5-27B", dict(scales="bfloat16"), ["tp2"]),
     "Qwen3-Next-fp8": ("Qwen3-Next", dict(scales="float32"), ["single"]),
     "Nemotron-3-Nano": ("Nemotron-3-Nano", None, ["single"]),
+    "Nemotron-3-Super-fp8": ("Nemotron-3-Super", dict(scales="tensor"), ["single"]),
 }
 
 
@@ -49,6 +52,7 @@ def test_error_is_at_most_twice_that_of_transformers_bfloat16(name, packing, lay
         served, model = quantised_model(model, on="cuda", **packing)
     free_gpu_memory()
     config = json.loads((model / "config.json").read_text())
+    config = config.get("text_config", config)
     vocabulary, recurrent = config["vocab_size"], bool(config.keys() & {"linear_num_key_heads", "ssm_state_size"})
     requests = random_requests(16, adapters=[None, "policy"], lengths=(20, 200), vocabulary=vocabulary)
     for i, request in enumerate(requests):

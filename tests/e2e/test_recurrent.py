@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from push_tools import answers
 from rig.adapters import random_adapter, random_peft_model
 from rig.drafting import expected_acceptances, final_states, qwen_drafting_model, qwen_reference_head
 from rig.engine import ask, generate, random_requests, run_engine, serve
@@ -72,6 +73,28 @@ def test_pushes_from_a_folder_and_from_memory_match_and_are_checked(name):
         client.wake_up()
         client.push_weights(model := load_model(tiny_model(name)))
         assert_cold_and_cached_agree(client, {None: model})
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "nemotron_h"])
+def test_expert_moves_sleep_and_pushes_under_mix_placement_keep_the_bits(name, device):
+    first, second = tiny_model(name), tiny_model(name, seed=1)
+    adapters = {"all": random_adapter(first)}
+    requests = random_requests(12, adapters=[None, "all"], lengths=(50, 100))
+    flags = ["--deterministic", MIXED, "--enable-eplb", "--num-redundant-experts", 2, "--eplb-step-interval", 10**6]
+    with serve(first, "ep2-alltoall", *flags, adapters=adapters, device=device) as client:
+        cold = answers(client, requests)
+        assert client.rebalance() > 0
+        client.sleep(level=1)
+        client.wake_up()
+        assert answers(client, requests) == cold
+
+        client.push_weights({key: tensor.to(device) for key, tensor in load_tensors(second).items()})
+        assert_matches(second, requests, ask(client, requests), adapters=adapters, device=device)
+
+        client.sleep(level=2)
+        client.wake_up()
+        client.push_weights(first)
+        assert answers(client, requests) == cold
 
 
 def test_ranks_that_hold_sections_of_a_matrix_take_pushes_checks_and_biased_adapters():
