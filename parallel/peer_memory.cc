@@ -15,7 +15,7 @@ StatusOr<std::unique_ptr<PeerMemory>> MapPeerMemory([[maybe_unused]] World& worl
   if (device.is_gpu() && ranks_per_host > 1) {
     std::vector<int> members(ranks_per_host);
     std::iota(members.begin(), members.end(), world.rank() - world.rank() % ranks_per_host);
-    return MapGpuPeerMemory(world, device, members, bytes);
+    return MapGpuPeerMemory(world, device, members, bytes, "tokens and experts");
   }
 #endif
   return nullptr;

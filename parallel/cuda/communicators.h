@@ -16,11 +16,11 @@ StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(World& world, Devic
 
 // Wraps `large` so that small collectives write straight into the other GPUs' memory, and only large ones reach it.
 // Returns `large` itself if the members cannot map each other's memory.
-std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
-                                            const std::vector<int>& members);
+StatusOr<std::unique_ptr<Communicator>> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
+                                                      const std::vector<int>& members);
 
-// MapPeerMemory, for at least two GPUs on each host.
+// MapPeerMemory, for at least two GPUs on each host. `cargo` is what goes through NCCL if that fails, for the warning.
 StatusOr<std::unique_ptr<PeerMemory>> MapGpuPeerMemory(World& world, Device& device, const std::vector<int>& members,
-                                                       int64_t bytes);
+                                                       int64_t bytes, const char* cargo);
 
 }  // namespace moiety

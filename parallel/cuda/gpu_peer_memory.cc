@@ -95,7 +95,7 @@ class GpuPeerMemory final : public PeerMemory {
 }  // namespace
 
 StatusOr<std::unique_ptr<PeerMemory>> MapGpuPeerMemory(World& world, Device& device, const std::vector<int>& members,
-                                                       int64_t bytes) {
+                                                       int64_t bytes, const char* cargo) {
   if (!MayUsePeerLinks(world, device, members)) return nullptr;
   auto memory = std::make_unique<GpuPeerMemory>(world, device, members, bytes);
   Status status = world.Agree(memory->Reserve());
@@ -103,7 +103,7 @@ StatusOr<std::unique_ptr<PeerMemory>> MapGpuPeerMemory(World& world, Device& dev
   if (status.ok()) status = memory->TryLinks();
   if (status.ok()) return memory;
   if (absl::IsResourceExhausted(status)) return status;
-  LogWarning("the GPUs cannot use each other's memory (", status.message(), "), so tokens and experts travel by NCCL");
+  LogWarning("the GPUs cannot use each other's memory (", status.message(), "), so ", cargo, " go through NCCL");
   return nullptr;
 }
 

@@ -3,25 +3,27 @@
 #include <algorithm>
 #include <set>
 
-#include "core/log.h"
-#include "core/wire.h"
+#include "kernels/cuda/virtual_memory.h"
 #include "parallel/cuda/communicators.h"
 #include "parallel/cuda/peer_kernel.h"
-#include "parallel/cuda/peer_links.h"
 
 namespace moiety {
 namespace {
 
-Status CudaStatus(cudaError_t result) {
-  if (result == cudaSuccess) return OkStatus();
-  cudaGetLastError();  // Clears the error, since the engine can run on without peer memory.
-  return absl::UnavailableError(cudaGetErrorString(result));
-}
-
 class PeerCommunicator final : public Communicator {
  public:
-  PeerCommunicator(World& world, Device& device, std::unique_ptr<Communicator> large, const PeerRound& peers)
-      : world_(world), device_(device), large_(std::move(large)), peers_(peers) {}
+  PeerCommunicator(World& world, Device& device, std::unique_ptr<Communicator> large,
+                   std::unique_ptr<PeerMemory> memory, int blocks)
+      : world_(world),
+        device_(device),
+        large_(std::move(large)),
+        memory_(std::move(memory)),
+        peers_{.rank = large_->rank(),
+               .ranks = large_->size(),
+               .blocks = blocks,
+               .deadline_nanoseconds = PeerDeadline(world.timeout_seconds())} {
+    for (int member = 0; member < peers_.ranks; ++member) peers_.memory[member] = memory_->data(member);
+  }
 
   int rank() const override { return peers_.rank; }
   int size() const override { return peers_.ranks; }
@@ -75,40 +77,17 @@ class PeerCommunicator final : public Communicator {
     round.result = result;
     round.segment_count = static_cast<int>(segments.size());
     std::ranges::copy(segments, round.segments);
-    if (const Status status = CudaStatus(LaunchPeerRound(round, device_)); !status.ok()) {
-      world_.Abort(absl::StrCat("rank ", world_.rank(), " cannot launch a collective: ", status.message()));
-    }
+    const Status status = cuda::CudaStatus(LaunchPeerRound(round, device_), "launching a collective");
+    if (!status.ok()) world_.Abort(absl::StrCat("the device of rank ", world_.rank(), " failed: ", status.message()));
     return true;
   }
 
   World& world_;
   Device& device_;
   std::unique_ptr<Communicator> large_;
+  std::unique_ptr<PeerMemory> memory_;
   PeerRound peers_;
 };
-
-// The memory is never freed: that is safe only once every peer has unmapped it, and it is needed until the job ends.
-Status Share(int ranks, char*& memory, cudaIpcMemHandle_t& handle) {
-  RETURN_IF_ERROR(CudaStatus(cudaMalloc(reinterpret_cast<void**>(&memory), PeerMemoryBytes(ranks))));
-  RETURN_IF_ERROR(CudaStatus(cudaMemset(memory, 0, sizeof(PeerSignals))));
-  RETURN_IF_ERROR(CudaStatus(cudaDeviceSynchronize()));
-  return CudaStatus(cudaIpcGetMemHandle(&handle, memory));
-}
-
-Status MapPeers(World& world, Device& device, const std::vector<int>& members, PeerRound& peers) {
-  cudaIpcMemHandle_t handle{};
-  RETURN_IF_ERROR(world.Agree(Share(peers.ranks, peers.memory[peers.rank], handle)));
-  const std::vector<std::string> handles = world.AllGather(wire::Encode(handle));
-  Status status;
-  for (int peer = 0; peer < peers.ranks && status.ok(); ++peer) {
-    if (peer == peers.rank) continue;
-    status = CudaStatus(cudaIpcOpenMemHandle(reinterpret_cast<void**>(&peers.memory[peer]),
-                                             wire::Decode<cudaIpcMemHandle_t>(handles[members[peer]]),
-                                             cudaIpcMemLazyEnablePeerAccess));
-  }
-  RETURN_IF_ERROR(world.Agree(status));
-  return TryPeerLinks(world, device, peers.rank, std::span(peers.memory, peers.ranks));
-}
 
 }  // namespace
 
@@ -120,31 +99,24 @@ cudaError_t LaunchPeerRound(const PeerRound& round, const Device& device) {
   return cuda::portable::LaunchPeerKernel(round, stream);
 }
 
-std::unique_ptr<Communicator> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
-                                            const std::vector<int>& members) {
+StatusOr<std::unique_ptr<Communicator>> AddPeerMemory(std::unique_ptr<Communicator> large, World& world, Device& device,
+                                                      const std::vector<int>& members) {
   const auto on_this_host = [&world](int rank) {
     return world.host_leaders()[rank] == world.host_leaders()[world.rank()];
   };
   const bool local = large->size() <= kMostPeers && std::ranges::all_of(members, on_this_host);
   if (std::ranges::count(world.AllGather(local ? "local" : ""), "local") < world.size()) return large;
-  if (!MayUsePeerLinks(world, device, members)) return large;
+  ASSIGN_OR_RETURN(std::unique_ptr<PeerMemory> memory,
+                   MapGpuPeerMemory(world, device, members, PeerMemoryBytes(large->size()), "small collectives"));
+  if (!memory) return large;
 
-  // The kernel gives up later than the waits on the CPU do, because their messages say more.
-  const auto deadline = static_cast<uint64_t>(std::min(3 * world.timeout_seconds(), 1e9) * 1e9);
   // A thread block that waits for a peer occupies a multiprocessor, which kernels that need a whole one then cannot
   // use. When ranks share a GPU, those may be the very kernels that it is waiting for, so each rank uses one block
   // only.
   const std::vector<std::string> gpus = world.AllGather(device.id());
   const bool shared = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
-  PeerRound peers{.rank = large->rank(),
-                  .ranks = large->size(),
-                  .blocks = shared ? 1 : kMostPeerBlocks,
-                  .deadline_nanoseconds = deadline};
-  if (const Status status = MapPeers(world, device, members, peers); !status.ok()) {
-    LogWarning("the GPUs cannot use each other's memory (", status.message(), "), so small collectives use NCCL too");
-    return large;
-  }
-  return std::make_unique<PeerCommunicator>(world, device, std::move(large), peers);
+  return std::make_unique<PeerCommunicator>(world, device, std::move(large), std::move(memory),
+                                            shared ? 1 : kMostPeerBlocks);
 }
 
 }  // namespace moiety

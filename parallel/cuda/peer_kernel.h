@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 
 namespace moiety {
@@ -26,7 +27,7 @@ constexpr int64_t PeerMemoryBytes(int ranks) { return sizeof(PeerSignals) + 2 * 
 
 // The kernel gives up later than the waits on the CPU do, because their messages say more.
 constexpr uint64_t PeerDeadline(double rank_timeout_seconds) {
-  return static_cast<uint64_t>(3 * rank_timeout_seconds * 1e9);
+  return static_cast<uint64_t>(std::min(3 * rank_timeout_seconds, 1e9) * 1e9);
 }
 
 // One of the tensors that a round carries.
