@@ -14,6 +14,7 @@ from push_tools import eventually, read_tensors
 from rig.adapters import random_adapter
 from rig.drafting import drafting_model
 from rig.engine import ask, generate, random_requests, run_engine, serve
+from rig.faults import plant
 from rig.models import load_model, tiny_model
 from rig.oracle import assert_matches
 
@@ -114,6 +115,24 @@ def test_generate_completes_its_plan_and_reports_the_moves(device):
     run = generate(model, requests, "dp4-ep", *flags, adapters=adapters, device=device)
     assert run.report["experts_moved"] > 0
     assert_matches(model, requests, run.results, adapters=adapters, device=device)
+
+
+def test_a_plan_that_lacks_room_stops_at_that_layer_and_the_next_goes_on(monkeypatch):
+    plant("no-room-for-experts", monkeypatch)
+    model = tiny_model("qwen3_moe")
+    flags = ["--num-redundant-experts", 4, "--deterministic", "--no-enable-prefix-caching"]
+    with serve(model, "dp4-ep", *flags, *ON_DEMAND) as engine:
+        expected, checksums, before = bits(ask(engine, skewed(7))), engine.checksums(), engine.expert_map()
+        with pytest.raises(moiety.Error, match="MoE layer 1 cannot move: rank 1: the GPU is full") as refusal:
+            engine.rebalance()
+        assert refusal.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+        stopped = engine.expert_map()
+        assert stopped[0] != before[0] and stopped[1] == before[1]
+        assert bits(ask(engine, skewed(7))) == expected and engine.checksums() == checksums
+
+        assert engine.rebalance() > 0 and engine.expert_map()[1] != before[1]
+        assert bits(ask(engine, skewed(7))) == expected and engine.checksums() == checksums
+    assert "MoE layer 1 cannot move" in engine.output
 
 
 def test_an_operator_exports_plans_and_restarts(device, tmp_path):

@@ -1,13 +1,17 @@
-// The faults of `moiety_faulty`: the engine, linked so that some of its calls into MPI, NCCL and CUDA come here first.
-// $MOIETY_FAULT names the one to plant. Without it, every call goes through unchanged.
+// The faults of `moiety_faulty`: the engine, linked so that some of its calls, mostly into MPI and NCCL, come here
+// first. $MOIETY_FAULT names the one to plant. Without it, every call goes through unchanged.
 #include <mpi.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <thread>
+
+#include "runtime/balance/commands.h"
+#include "runtime/engine/command_table.h"
 
 #ifdef MOIETY_HAS_CUDA
 #include <nccl.h>
@@ -51,6 +55,22 @@ int __wrap_MPI_Iallreduce(const void* from, void* values, int count, MPI_Datatyp
   return __real_MPI_Iallreduce(from, values, count, type, op, comm, request);
 }
 
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wreturn-type-c-linkage"
+#endif
+
+// CommandTable::Run. The C++ ABI passes `this` as a first argument. Rank 1 lacks room for the second layer that moves.
+moiety::EncodedReply __real__ZNK6moiety12CommandTable3RunERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES8_(
+    const moiety::CommandTable*, const std::string&, const std::string&);
+moiety::EncodedReply __wrap__ZNK6moiety12CommandTable3RunERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES8_(
+    const moiety::CommandTable* table, const std::string& name, const std::string& request) {
+  static std::atomic<int> layers = 0;
+  if (Planted("no-room-for-experts") && name == moiety::kMakeRoomForExperts.name && WorldRank() == 1 && ++layers == 2)
+    return {absl::StatusCode::kResourceExhausted, "the GPU is full"};
+  return __real__ZNK6moiety12CommandTable3RunERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES8_(table, name,
+                                                                                                        request);
+}
+
 #ifdef MOIETY_HAS_CUDA
 
 decltype(ncclAllReduce) __real_ncclAllReduce;
@@ -81,17 +101,7 @@ ncclResult_t __wrap_ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) 
   return result;
 }
 
-// Gives private memory, which is how a link that loses every write looks.
-decltype(cudaIpcOpenMemHandle) __real_cudaIpcOpenMemHandle;
-cudaError_t __wrap_cudaIpcOpenMemHandle(void** memory, cudaIpcMemHandle_t handle, unsigned flags) {
-  if (Planted("peer-writes-vanish") && WorldRank() == 1) return cudaMalloc(memory, 64 << 20);
-  return __real_cudaIpcOpenMemHandle(memory, handle, flags);
-}
-
-// The same for VirtualMemory::MapShared(Range, int). The C++ ABI passes `this` as a first argument.
-#ifdef __clang__
-#pragma clang diagnostic ignored "-Wreturn-type-c-linkage"
-#endif
+// Makes VirtualMemory::MapShared(Range, int) give private memory, which is how a link that loses every write looks.
 moiety::Status __real__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory*, moiety::Range,
                                                                            int);
 moiety::Status __wrap__ZN6moiety4cuda13VirtualMemory9MapSharedENS_5RangeEi(moiety::cuda::VirtualMemory* memory,
