@@ -83,13 +83,16 @@ __global__ void __launch_bounds__(kThreads) CombineResultsKernel(const __grid_co
   for (int base = begin; base < end; base += kWarpSize) {
     const int j = base + threadIdx.x % kWarpSize;
     const int mine = j < end ? HolderOfRoute(args.holders, slots, j, !args.each_route) : -1;
+    const bool packed = args.places.data != nullptr && mine >= 0;
+    const int place = packed ? RowOf<int32_t>(args.places, token)[mine] : static_cast<int>(token);
     for (unsigned left = __ballot_sync(kAllLanes, mine >= 0); left != 0;) {
       Chunk terms[kLoads] = {};
 #pragma unroll
       for (Chunk& term : terms) {
         const int lane = __ffs(left) - 1;
         const int64_t offset = __shfl_sync(kAllLanes, mine, max(lane, 0)) * args.holders.stride_bytes;
-        const int64_t row = args.each_route ? token * k + base + lane : token;
+        const int64_t first_row = __shfl_sync(kAllLanes, place, max(lane, 0));
+        const int64_t row = args.each_route ? first_row * k + base + lane : first_row;
         if (left != 0 && count > 0) LoadChunk(RowOf<Bf16>(args.results, row, offset) + col, kWhole, count, term);
         left &= left - 1;
       }

@@ -41,7 +41,7 @@ class TokenTrials {
   void Run(TokenExchange& exchange, int64_t rows, const std::string& path) const {
     const Tokens tokens = tokens_.Rows(0, rows);
     const auto run = [&] {
-      const ExchangeHandle handle = exchange.Dispatch({.most_rows = rows}, tokens);
+      const ExchangeHandle handle = exchange.Dispatch({.most_rows = rows, .may_wait = rows != kDecodeRows}, tokens);
       const auto own_experts = [this](const ExpertWork& work) {
         RunExperts(work, {int64_t{topology_.rank} * options_.slots_per_rank, options_.slots_per_rank});
       };

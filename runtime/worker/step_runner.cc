@@ -118,7 +118,7 @@ InputLayout StepRunner::Upload(const GroupPlan& plan, GraphSize graph, StepBuffe
 
 void StepRunner::Launch(const StepPlan& plan) {
   const GroupPlan& mine = plan.groups[topology_.dp_rank()];
-  ExchangeStep peers;
+  ExchangeStep peers{.may_wait = true};
   bool all_decode = true;
   bool sampling_needs = false;
   int64_t most_sampling = 0;

@@ -83,9 +83,18 @@ TEST_P(ExchangeTest, DispatchWritesAHiddenStateOnlyToTheHoldersOfItsRoutes) {
 
 TEST_P(ExchangeTest, CombineReadsOnlyTheResultsOfARowsRoutes) {
   for (const ExchangeCase& c : Cases()) {
-    for (const auto& [each_route, sums] : {std::pair{false, true}, {true, true}, {true, false}}) {
-      SCOPED_TRACE(absl::StrCat(c.rows, " rows of ", c.hidden, ", each route ", each_route, ", sums ", sums));
+    for (const auto& [each_route, sums, packed] : {std::tuple{false, true, false},
+                                                   {true, true, false},
+                                                   {true, false, false},
+                                                   {false, true, true},
+                                                   {true, true, true},
+                                                   {true, false, true}}) {
+      SCOPED_TRACE(absl::StrCat(c.rows, " rows of ", c.hidden, ", each route ", each_route, ", sums ", sums,
+                                ", packed ", packed));
       const std::vector<int32_t> routes = RandomSlots(c);
+      std::vector<int32_t> places(c.rows * c.holders);
+      for (int i = 0; i < c.rows * c.holders; ++i)
+        places[i] = (i / c.holders + (packed ? 1 + i % c.holders : 0)) % c.rows;
       const int rows_each = c.rows * (each_route ? c.routes : 1);
       const Tensor values = Random(activations(), c.rows * c.routes, c.hidden);
       std::vector<int32_t> sources(c.holders * rows_each, -1);  // The rest stay poison.
@@ -93,12 +102,14 @@ TEST_P(ExchangeTest, CombineReadsOnlyTheResultsOfARowsRoutes) {
       for (int route = 0; route < c.rows * c.routes; ++route) {
         const int holder = HolderOf(c, routes[route]);
         if (holder < 0) continue;
-        int32_t& source = sources[holder * rows_each + (each_route ? route : route / c.routes)];
+        const int place = places[route / c.routes * c.holders + holder];
+        int32_t& source = sources[holder * rows_each + (each_route ? place * c.routes + route % c.routes : place)];
         if (source >= 0) continue;
         source = route;
         for (int col = 0; col < c.hidden; ++col) want[sums ? route / c.routes : route][col] += values.at(route, col);
       }
       const Tensor slots = Ints(routes, c.routes);
+      const Tensor place_table = Ints(places, c.holders);
       const Tensor results = Select(values, sources, c.layout);
       Tensor out = Poisoned(activations(), std::ssize(want), c.hidden, c.layout);
       const int64_t stride = rows_each * results.view().stride * SizeOf(activations());
@@ -106,7 +117,8 @@ TEST_P(ExchangeTest, CombineReadsOnlyTheResultsOfARowsRoutes) {
                          {c.holders, kFirstSlot, kSlotsEach, stride},
                          results.view().Rows(0, rows_each),
                          each_route,
-                         out.view()});
+                         out.view(),
+                         packed ? place_table.view() : View{}});
       ExpectRows("out", out, sums ? Tolerance(1) : 0, [&](int64_t r) { return want[r]; });
     }
   }

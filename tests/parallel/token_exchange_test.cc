@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <deque>
 #include <functional>
@@ -13,6 +12,7 @@
 
 #include "parallel/traffic.h"
 #include "tests/parallel/job.h"
+#include "tests/parallel/thread_peer_memory.h"
 
 namespace moiety {
 namespace {
@@ -21,6 +21,8 @@ constexpr int kHidden = 3;
 constexpr int kTopK = 3;
 constexpr int kExpertSlotsPerRank = 3;
 constexpr int kMaxRows = 7;
+constexpr int64_t kResultBytes = 4 * int64_t{kHidden};
+constexpr int64_t kTokenBytes = RoundUp(kResultBytes + 8 * int64_t{kTopK} + 4, 16);
 
 // The tokens of one data-parallel group in one step.
 struct Batch {
@@ -38,6 +40,7 @@ struct Scenario {
   std::vector<int32_t> expert_in;
   bool padded = false;  // Every group claims the most rows, as in a CUDA graph.
   bool has_partial = false;
+  bool packs = false;  // Messages between hosts have only the tokens that are needed there.
 };
 
 enum class Routing { kUniform, kAllToOneRank };
@@ -70,7 +73,7 @@ Batch RandomBatch(const Layout& layout, int rows, std::vector<int32_t> candidate
 }
 
 Scenario RandomScenario(const Layout& layout, Routing routing, std::mt19937& random) {
-  Scenario scenario{.padded = random() % 2 == 0, .has_partial = random() % 2 == 0};
+  Scenario scenario{.padded = random() % 2 == 0, .has_partial = random() % 2 == 0, .packs = random() % 2 == 0};
   scenario.expert_in.resize(static_cast<size_t>(layout.ranks()) * kExpertSlotsPerRank);
   std::iota(scenario.expert_in.begin(), scenario.expert_in.end(), 0);
   std::shuffle(scenario.expert_in.begin(), scenario.expert_in.end(), random);
@@ -114,40 +117,6 @@ std::vector<float> Reference(const Scenario& scenario, const Topology& topology)
   return out;
 }
 
-// The memory that the threads of one host share, in place of GPUs'.
-struct HostOfThreads {
-  HostOfThreads(int members, int64_t bytes) : stride(bytes), memory(members * bytes), signals(members) {}
-
-  int64_t stride;
-  std::vector<char> memory;
-  std::vector<std::atomic<int>> signals;  // How many each member has given.
-};
-
-class ThreadPeerMemory final : public PeerMemory {
- public:
-  ThreadPeerMemory(HostOfThreads& host, int member) : host_(host), own_(host.signals[member]) {}
-
-  char* data(int member) const override { return host_.memory.data() + member * host_.stride; }
-  int64_t stride() const override { return host_.stride; }
-  void Signal() override {
-    ++own_;
-    own_.notify_all();
-  }
-  void Wait() override {
-    for (const std::atomic<int>& theirs : host_.signals) theirs.wait(own_ - 1);
-  }
-  void Barrier() override {
-    Signal();
-    Wait();
-  }
-  void Sleep() override {}
-  Status Wake() override { return OkStatus(); }
-
- private:
-  HostOfThreads& host_;
-  std::atomic<int>& own_;
-};
-
 // One rank's exchange, which is reused from step to step so that stale rows in its buffers would show.
 class ExchangeRank {
  public:
@@ -158,7 +127,7 @@ class ExchangeRank {
         tensor_(MakeCommunicator(world, *backend_, topology_.dp_rank(), {.ordered = layout.options.ordered}).value()),
         peers_(host, world.rank() % layout.options.ranks_per_host),
         exchange_(layout.options, topology_) {
-    EXPECT_EQ(exchange_.Allocate({backend_.get(), all_.get(), tensor_.get(), &peers_}), OkStatus());
+    EXPECT_EQ(exchange_.Allocate({backend_.get(), all_.get(), tensor_.get(), &peers_, &world}), OkStatus());
   }
 
   const Topology& topology() const { return topology_; }
@@ -185,12 +154,13 @@ class ExchangeRank {
     const Tokens tokens{floats(batch.x, kHidden),
                         {View::Dense(slots.data(), DType::kI32, batch.rows(), kTopK), floats(batch.weights, kTopK)},
                         View::Dense(batch.adapters.data(), DType::kI32, batch.rows(), 1)};
-    ExchangeStep step{std::ranges::max(scenario.batches, {}, &Batch::rows).rows()};
+    ExchangeStep step{std::ranges::max(scenario.batches, {}, &Batch::rows).rows(), {}, scenario.packs};
     for (const Batch& each : scenario.batches) {
       if (!scenario.padded) step.group_rows.push_back(each.rows());
     }
     exchange_.Combine(
-        exchange_.Dispatch(step, tokens), [&](const ExpertWork& work) { RunExperts(scenario, work); },
+        exchange_.Dispatch(step, tokens, /*overlaps=*/scenario.has_partial),
+        [&](const ExpertWork& work) { RunExperts(scenario, work); },
         scenario.has_partial ? floats(partial, kHidden) : View{}, floats(out, kHidden));
     return out;
   }
@@ -237,6 +207,7 @@ std::vector<Layout> Layouts(bool ordered) {
       for (int per_host = 1; per_host <= ranks; ++per_host) {
         if (ranks % tp_size != 0 || ranks % per_host != 0) continue;
         Layout layout{tp_size, ranks / tp_size, {kMaxRows, kHidden, DType::kF32, kTopK, kExpertSlotsPerRank, per_host}};
+        layout.options.least_saved_bytes = 0;
         layout.fractions = layout.options.ordered = ordered;
         layouts.push_back(layout);
         layout.options.always_travel = true;
@@ -307,13 +278,11 @@ TEST(TokenExchange, NoStepGivesTheExpertsMoreRowsAtOnceThanTheLargest) {
 // A group's tokens cost the same however many the other groups have.
 TEST(TokenExchange, ATokenAndItsResultCrossOnceToEachOtherHost) {
   OnEveryLayout(/*ordered=*/false, [](const Layout& layout, ExchangeRank& rank, std::mt19937& random) {
-    constexpr int64_t kResultBytes = 4 * int64_t{kHidden};
-    constexpr int64_t kTokenBytes = RoundUp(kResultBytes + 8 * int64_t{kTopK} + 4, 16);
     const int me = rank.topology().rank;
     const int per_host = layout.options.ranks_per_host;
     for (int step = 0; step < 4 && rank.plan().travels(); ++step) {
       Scenario scenario = RandomScenario(layout, Routing::kUniform, random);
-      scenario.padded = false;
+      scenario.padded = scenario.packs = false;
       const auto share = [&](int of) { return CeilDiv(scenario.batches[of / layout.tp_size].rows(), layout.tp_size); };
       int64_t bytes = 0;
       for (int other = me % per_host; other < layout.ranks(); other += per_host)
@@ -321,6 +290,40 @@ TEST(TokenExchange, ATokenAndItsResultCrossOnceToEachOtherHost) {
       rank.Run(scenario);
       EXPECT_EQ(rank.traffic().sent_bytes_between_hosts, bytes) << "step " << step;
       EXPECT_TRUE(!layout.options.peer_memory || rank.traffic().sent_bytes == bytes) << "step " << step;
+    }
+  });
+}
+
+TEST(TokenExchange, APackedTokenCrossesOnlyToTheHostsOfItsRoutes) {
+  OnEveryLayout(/*ordered=*/false, [](const Layout& layout, ExchangeRank& rank, std::mt19937& random) {
+    const int me = rank.topology().rank;
+    const int per_host = layout.options.ranks_per_host;
+    for (int step = 0; step < 4 && rank.plan().travels(); ++step) {
+      Scenario scenario = RandomScenario(layout, step < 2 ? Routing::kUniform : Routing::kAllToOneRank, random);
+      scenario.padded = false;
+      scenario.packs = true;
+      const auto share = [&](int of) { return CeilDiv(scenario.batches[of / layout.tp_size].rows(), layout.tp_size); };
+      const auto routed = [&](int from, int to) {
+        const Batch& batch = scenario.batches[from / layout.tp_size];
+        const auto there =
+            std::span(scenario.expert_in)
+                .subspan(int64_t{to - to % per_host} * kExpertSlotsPerRank, int64_t{per_host} * kExpertSlotsPerRank);
+        const int64_t first = from % layout.tp_size * share(from);
+        int64_t tokens = 0;
+        for (int64_t row = first; row < std::min(first + share(from), batch.rows()); ++row)
+          tokens +=
+              std::ranges::find_first_of(there, std::span(batch.experts).subspan(row * kTopK, kTopK)) != there.end()
+                  ? 1
+                  : 0;
+        return tokens;
+      };
+      int64_t bytes = 0;
+      for (int other = me % per_host; other < layout.ranks(); other += per_host) {
+        if (other != me)
+          bytes += share(me) * 4 * kTopK + routed(me, other) * kTokenBytes + routed(other, me) * kResultBytes;
+      }
+      rank.Run(scenario);
+      EXPECT_EQ(rank.traffic().sent_bytes_between_hosts, bytes) << "step " << step;
     }
   });
 }
