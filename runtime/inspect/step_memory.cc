@@ -71,6 +71,10 @@ StatusOr<int64_t> StepBytes(const EngineOptions& options, const Model& model, in
     const ExchangeOptions chosen = ChooseExchange(options, model, limits, ranks_per_host, on_gpu);
     const TokenExchange exchange(chosen, topology);
     bytes += exchange.shared_bytes() + exchange.private_bytes();
+    if (const auto head = ChooseSplitHead(options, model, ranks_per_host); head && exchange.shared_bytes() > 0) {
+      const SplitProduct split(*head, topology, ranks_per_host);
+      bytes += split.shared_bytes() + split.private_bytes();
+    }
     kernel_bytes = std::max(kernel_bytes, ExpertBytes(model, chosen, exchange.plan().chunk_rows(), max_lora_rank));
   }
   if (options.enable_eplb) bytes += MoveBufferBytes(*model.table) + MoveBytesPerStep(options, *model.table);

@@ -182,7 +182,8 @@ void Moe::ApplyExperts(const Step& step, const ExpertWork& work) const {
 void Moe::Forward(const Step& step, Scratch scratch, View x, View out) const {
   const Routes routes = Route(step, scratch, x);
   const View inputs = into_latent_ ? into_latent_->Forward(step, scratch, x) : x;
-  const ExchangeHandle handle = step.exchange->Dispatch(step.peers, {inputs, routes, step.adapters});
+  const ExchangeHandle handle =
+      step.exchange->Dispatch(step.peers, {inputs, routes, step.adapters}, /*overlaps=*/shared_.has_value());
   View shared_out;
   if (shared_) {
     shared_out = scratch.Take(x.rows, x.cols);

@@ -1,5 +1,9 @@
 #include "runtime/layers/vocabulary.h"
 
+#include <algorithm>
+
+#include "parallel/split_product.h"
+
 namespace moiety {
 namespace {
 
@@ -56,10 +60,20 @@ void Vocabulary::Embed(const Step& step, View out) const {
   step.group->Sum(out);
 }
 
-View Vocabulary::Logits(const Step& step, View hidden, View adapters, View workspace) const {
-  const View logits = workspace.Shaped(hidden.rows, share_stride_).Cols(0, head_->weight.out());
-  step.backend->Linear(
-      {.x = hidden, .weight = head_->weight, .lora = LoraFor(*head_target_, step, adapters), .out = logits});
+View Vocabulary::Logits(const Step& step, View hidden, View adapters, View workspace, const SplitProduct* split) const {
+  const Weight& head = head_->weight;
+  const LoraArgs lora = LoraFor(*head_target_, step, adapters);
+  View logits = workspace.Shaped(hidden.rows, share_stride_).Cols(0, head.out());
+  if (split != nullptr && !lora && hidden.rows <= split->max_rows()) {
+    const auto multiply = [&](View x, Range tokens, View out) {
+      const int64_t count = std::min(tokens.size, head.out() - tokens.begin);
+      if (count > 0)
+        step.backend->Linear({.x = x, .weight = head.Rows(tokens.begin, count), .out = out.Cols(0, count)});
+    };
+    logits = split->Run(hidden, multiply).Cols(0, head.out());
+  } else {
+    step.backend->Linear({.x = hidden, .weight = head, .lora = lora, .out = logits});
+  }
   if (logit_scale_ != 1) step.backend->Scale(logit_scale_, logits);
   return logits;
 }

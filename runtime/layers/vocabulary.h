@@ -6,6 +6,8 @@
 
 namespace moiety {
 
+class SplitProduct;
+
 class Vocabulary {
  public:
   explicit Vocabulary(Builder& builder);
@@ -18,8 +20,8 @@ class Vocabulary {
   // How many F32 values of `workspace` Logits needs for each row.
   int64_t workspace_per_row() const { return share_stride_; }
   // Returns F32 [rows, shard().size], within the dense `workspace`. `adapters` holds the adapter slot of each row of
-  // `hidden`.
-  View Logits(const Step& step, View hidden, View adapters, View workspace) const;
+  // `hidden`. If `split` is given, it may compute the logits instead, in its own memory.
+  View Logits(const Step& step, View hidden, View adapters, View workspace, const SplitProduct* split) const;
 
  private:
   Topology topology_;

@@ -55,7 +55,9 @@ View ForwardPass::Logits(const Step& step, const InputLayout& layout, View hidde
 }
 
 View ForwardPass::LogitsOf(const Step& step, View hidden, View adapters) const {
-  return parts_.decoder->vocabulary().Logits(step, hidden, adapters, logits_);
+  // Only in a CUDA graph do all groups have the same number of rows.
+  const bool in_graph = !step.peers.may_wait;
+  return parts_.decoder->vocabulary().Logits(step, hidden, adapters, logits_, in_graph ? parts_.split_head : nullptr);
 }
 
 DraftArgs ForwardPass::DraftArgsFor(const InputLayout& layout, DraftPhase phase, int round) const {

@@ -26,6 +26,7 @@ struct PassParts {
   Communicator* group = nullptr;  // The tensor-parallel group.
   TokenExchange* exchange = nullptr;
   const ExpertTables* expert_tables = nullptr;
+  const SplitProduct* split_head = nullptr;  // Optional.
 };
 
 // All that the host decides about one pass. A captured graph replays one such shape.

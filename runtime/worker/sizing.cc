@@ -17,6 +17,9 @@ constexpr int64_t kMostPages = (int64_t{1} << 30) / kPageSize;  // Kernels count
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
 // Bounds the scheduler's record of the pages, since the first pool may cost no device memory: no layer need use it.
 constexpr int64_t kMostUsefulPages = 1 << 21;
+// Each chunk of the exchange reads the experts' weights again, and leaves each expert a partly filled tile. So a GPU
+// cuts no step whose routes' results take less than this.
+constexpr int64_t kLeastChunkBytes = int64_t{384} << 20;
 
 int64_t PagesPerSequence(const EngineLimits& limits) { return CeilDiv(limits.max_model_len, kPageSize); }
 
@@ -63,17 +66,33 @@ ExchangeOptions ChooseExchange(const EngineOptions& options, const Model& model,
                                int ranks_per_host, bool on_gpu) {
   const Placement& placement = model.table->placement();
   const ExchangeChoice choice = options.expert_exchange;
+  const int routes = limits.top_k + placement.experts - model.config.moe.experts;
+  const int64_t result_bytes = int64_t{routes} * model.config.expert_inputs() * SizeOf(DType::kBF16);
   return {.max_rows =
               std::min<int64_t>(limits.max_num_batched_tokens,
                                 int64_t{limits.max_num_seqs} * std::max(limits.max_model_len, 1 + limits.draft_tokens)),
           .hidden = model.config.expert_inputs(),
           .dtype = on_gpu ? DType::kBF16 : DType::kF32,
-          .routes_per_row = limits.top_k + placement.experts - model.config.moe.experts,
+          .routes_per_row = routes,
           .slots_per_rank = placement.slots_per_rank(),
           .ranks_per_host = ranks_per_host,
           .peer_memory = on_gpu && !options.disable_custom_all_reduce && choice != ExchangeChoice::kAllGather,
           .always_travel = choice == ExchangeChoice::kAllToAll,
-          .ordered = options.deterministic};
+          .ordered = options.deterministic,
+          .least_chunk_rows = on_gpu && !options.deterministic ? kLeastChunkBytes / result_bytes : 0};
+}
+
+std::optional<SplitProduct::Shape> ChooseSplitHead(const EngineOptions& options, const Model& model,
+                                                   int ranks_per_host) {
+  // A row's logits then cross links that are about 12 times slower than memory. At this bound that takes half the time
+  // that the split saves.
+  constexpr int kHiddenForEachRow = 64;
+  constexpr int kMostRows = 32;  // Bounds the memory.
+  const int tp_size = model.table->topology().tp_size;
+  const int rows = std::min(model.config.hidden / kHiddenForEachRow, kMostRows);
+  const bool several_groups = ranks_per_host % tp_size == 0 && ranks_per_host > tp_size;
+  if (options.deterministic || options.enforce_eager || !several_groups || rows == 0) return std::nullopt;
+  return SplitProduct::Shape{rows, model.config.hidden, model.decoder->vocabulary().workspace_per_row(), DType::kBF16};
 }
 
 Status ChoosePages(const EngineOptions& options, int64_t spare_bytes, const std::vector<int64_t>& page_bytes,

@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "core/wire.h"
 #include "parallel/hosts.h"
+#include "parallel/split_product.h"
 #include "parallel/traffic.h"
 #include "parallel/wait.h"
 #include "runtime/engine/pools.h"
@@ -186,7 +187,20 @@ class RankWorker final : public Worker {
       options.peer_memory = peers != nullptr;
       exchange_ = std::make_unique<TokenExchange>(options, topology());
     }
-    return world_.Agree(exchange_->Allocate({&backend(), all_ranks_, tensor_group_, peers, &world_}));
+    RETURN_IF_ERROR(world_.Agree(exchange_->Allocate({&backend(), all_ranks_, tensor_group_, peers, &world_})));
+    return peers != nullptr ? SplitHead() : OkStatus();
+  }
+
+  // Collective. Groups that exchange tokens run their steps together, so they can also share the work of the LM head.
+  Status SplitHead() {
+    const std::optional<SplitProduct::Shape> shape = ChooseSplitHead(options_, model_, ranks_per_host_);
+    if (!shape) return OkStatus();
+    auto split = std::make_unique<SplitProduct>(*shape, topology(), ranks_per_host_);
+    ASSIGN_OR_RETURN(PeerMemory* const peers, ShareMemory(split->shared_bytes(), MemoryTag::kKvCache));
+    if (peers == nullptr) return OkStatus();
+    split_head_ = std::move(split);
+    LogInfo("The groups of a host split the LM head in decode steps of up to ", shape->max_rows, " rows each");
+    return world_.Agree(split_head_->Allocate(backend(), *peers));
   }
 
   Status AllocateStepMemory() {
@@ -200,7 +214,7 @@ class RankWorker final : public Worker {
     RETURN_IF_ERROR(caches_->AllocateTables(device()));
     pass_ = std::make_unique<ForwardPass>(PassParts{&model_.config, model_.decoder.get(), model_.draft_head.get(),
                                                     caches_.get(), &backend(), tensor_group_, exchange_.get(),
-                                                    &expert_tables_});
+                                                    &expert_tables_, split_head_.get()});
     RETURN_IF_ERROR(pass_->Allocate(limits_));
     runner_ = std::make_unique<StepRunner>(*pass_, topology(), world_);
     return runner_->Allocate(limits_);
@@ -285,6 +299,7 @@ class RankWorker final : public Worker {
   std::vector<std::pair<MemoryTag, std::unique_ptr<PeerMemory>>> peer_memories_;
   ExpertTables expert_tables_;
   std::unique_ptr<TokenExchange> exchange_;
+  std::unique_ptr<SplitProduct> split_head_;
   std::unique_ptr<CacheMemory> caches_;
   std::unique_ptr<ForwardPass> pass_;
   std::unique_ptr<StepRunner> runner_;

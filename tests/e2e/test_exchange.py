@@ -26,6 +26,33 @@ def test_gpus_that_are_told_that_they_are_on_two_hosts_match(per_host, monkeypat
     assert all(rank["sent_bytes_between_hosts"] > 0 and rank["graph_steps"] > 0 for rank in run.report["ranks"])
 
 
+def test_a_long_prefill_sends_a_token_only_to_the_hosts_of_its_experts(device, monkeypatch):
+    monkeypatch.setenv("MOIETY_RANKS_PER_HOST", "1")
+    hidden, length = 1024, 1400
+    model = tiny_model("mixtral", hidden_size=hidden, num_hidden_layers=1, max_position_embeddings=2048)
+    adapters = {"all": random_adapter(model)}
+    requests = random_requests(1, adapters=["all"], lengths=(length, length), max_tokens=2)
+    requests += [request | dict(id=f"short {i}") for i, request in enumerate(random_requests(3, lengths=(9, 20)))]
+    run = generate(model, requests, "dp4-ep", "--max-num-batched-tokens", 2048, adapters=adapters, device=device)
+    assert_matches(model, requests, run.results, adapters=adapters, device=device)
+    # A token has two experts, so it goes to at most two of the three other hosts.
+    to_all = 3 * length * 2 * hidden * (2 if device == "cuda" else 4)
+    assert 0.25 * to_all < sum(rank["sent_bytes_between_hosts"] for rank in run.report["ranks"]) < 0.75 * to_all
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["dp4-ep", "dp2-tp2-ep-alltoall"])
+def test_groups_that_split_the_head_match_before_and_after_a_sleep(layout):
+    model = tiny_model("qwen3_moe", hidden_size=512, vocab_size=1008)
+    requests = random_requests(13, vocabulary=1008, max_tokens=12)
+    with serve(model, layout, "--max-num-seqs", 8, device="cuda") as engine:
+        assert_matches(model, requests, ask(engine, requests), device="cuda")
+        engine.sleep()
+        engine.wake_up()
+        assert_matches(model, requests, ask(engine, requests), device="cuda")
+    assert "split the LM head in decode steps of up to 8 rows" in engine.output
+
+
 def test_deterministic_bits_depend_on_no_transport_and_outlast_a_sleep(device, monkeypatch):
     model = tiny_model("deepseek_v3")
     adapters = {"all": random_adapter(model)}
