@@ -8,10 +8,16 @@ from typing import Any, TypeVar
 import grpc
 
 from moiety.errors import Error, Restarted
-from moiety.v1 import engine_pb2, engine_pb2_grpc
+from moiety.v1 import balance_pb2, engine_pb2, engine_pb2_grpc, policy_pb2, weights_pb2
 
 Metadata = tuple[tuple[str, str], ...]
 _Response = TypeVar("_Response")
+
+API_FIELDS = sum(
+    len(message.fields)
+    for module in (balance_pb2, engine_pb2, policy_pb2, weights_pb2)
+    for message in module.DESCRIPTOR.message_types_by_name.values()
+)
 
 _INSTANCE = "moiety-instance"
 _REASON = "moiety-reason"
@@ -97,7 +103,7 @@ class Connection:
                     status = engine_pb2_grpc.EngineStub(self.channel).Status(
                         engine_pb2.StatusRequest(), metadata=self._authorization, timeout=timeout
                     )
-                if not status.started_with:  # It would silently ignore newer fields, such as a prompt's own adapter.
+                if status.api_fields < API_FIELDS:  # It would silently ignore the others.
                     message = f"the engine at {self.address} is older than this Python package; upgrade it"
                     raise Error(message, grpc.StatusCode.FAILED_PRECONDITION)
                 self._instance = status

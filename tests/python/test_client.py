@@ -5,8 +5,10 @@ import inspect
 import json
 import pickle
 import random
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,6 +17,7 @@ import pytest
 import moiety
 from moiety import bundled
 from moiety.bundled import task
+from moiety.connection import API_FIELDS
 from moiety.v1 import engine_pb2, engine_pb2_grpc
 
 ADAPTERS = ["--lora-modules", f"french={bundled.FRENCH_ADAPTER}", f"shout={bundled.SHOUT_ADAPTER}"]
@@ -243,10 +246,17 @@ def test_with_fit_context_no_prompt_is_too_long_and_none_is_cut(engine, caplog):
         engine.generate([[10**6] * (context - 2)], **fields)
 
 
-def test_an_older_engine_which_would_ignore_new_fields_is_refused():
+def test_the_engine_and_the_client_count_every_field_of_the_api(engine):
+    protos = "".join(path.read_text() for path in (Path(__file__).parents[2] / "proto").rglob("*.proto"))
+    fields = re.findall(r"^ +\w.* \w+ = \d+", re.sub("//.*", "", protos), re.MULTILINE)
+    assert engine.status().api_fields == API_FIELDS == len(fields)
+
+
+@pytest.mark.parametrize("api_fields", [0, API_FIELDS - 1])
+def test_an_older_engine_which_would_ignore_new_fields_is_refused(api_fields):
     class OlderEngine(engine_pb2_grpc.EngineServicer):
         def Status(self, request, context):
-            return engine_pb2.StatusResponse(instance_id="older")
+            return engine_pb2.StatusResponse(instance_id="older", api_fields=api_fields)
 
     server = grpc.server(ThreadPoolExecutor(1))
     engine_pb2_grpc.add_EngineServicer_to_server(OlderEngine(), server)
