@@ -163,7 +163,8 @@ void LaunchPieces(Context& context, Product p) {
   const int tile_pieces = static_cast<int>(CeilDiv(p.rows.tile_rows, Shape::kRows));
   const int pieces = p.rows.max_tiles * tile_pieces;
   if (pieces == 0) return;
-  const int band = std::min(pieces, kBand);
+  // The small pieces of experts share no weights.
+  const int band = dense || Shape::kRows > kSmallTileRows ? std::min(pieces, kBand) : 1;
   dim3 blocks = {band * Blocks(p.out, Piece<Shape>::OutputsOf(p)), Blocks(pieces, band)};
   const int stages = static_cast<int>(CeilDiv(p.in, Shape::kStageInputs));
   const int room = ResidentBlocks(Shape::kRows) * context.multiprocessors() / static_cast<int>(blocks.x * blocks.y);

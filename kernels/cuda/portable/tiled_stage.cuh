@@ -108,18 +108,37 @@ class WeightCopier {
     }
   }
 
-  // A copy of only a block's second half begins at its header.
-  __device__ __forceinline__ void CopyBlocks(int step, uint32_t to) const {
+  // A copy of only a block's second half begins at its header. Blocks do not start on lines of 128 bytes, so the lanes
+  // are shifted, which makes each of a warp's requests whole lines.
+  __device__ __forceinline__ void CopyBlocks(int step, uint32_t stage) const {
+    constexpr int kLineChunks = 8;
     const int half = step * Shape::kDepth;
     const int first = (half / 2 * kTwelveBitBlockBytes + half % 2 * kHalfBytes) / 16;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
+      const uint4* from = weights_ + (starts_[i] + first);
+      const int shift = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from - OwnChunk())) / 16 % kLineChunks;
+      const int own = OwnChunk() - shift;
+      // Together with a cache hint, ptxas 13.0 turns an address that is a sum with a warp-uniform term into an illegal
+      // instruction. The maximum changes nothing, but hides the sum.
+      const uint32_t to =
+          max(stage + OwnRow(i) * Shape::kCodeRowBytes + (own + kLineChunks) * 16, stage) - kLineChunks * 16;
 #pragma unroll
-      for (int chunk = 0; chunk < kRowChunks; chunk += kWarpSize) {
-        if (chunk + kWarpSize > kRowChunks && chunk + OwnChunk() >= kRowChunks) continue;
-        CopyAsync16(to + OwnRow(i) * Shape::kCodeRowBytes + (chunk + OwnChunk()) * 16,
-                    weights_ + (starts_[i] + first) + chunk);
+      for (int begin = 0; begin < kRowChunks + kLineChunks - 1; begin += kWarpSize) {
+        if ((begin == 0 && own < 0) || (begin + kWarpSize > kRowChunks && begin + own >= kRowChunks)) continue;
+        CopyChunk(to + begin * 16, from - shift + begin);
       }
+    }
+  }
+
+  // Small pieces stream their weights once, so L2 should evict those first.
+  __device__ __forceinline__ static void CopyChunk(uint32_t to, const uint4* from) {
+    if constexpr (Shape::kRows > kSmallTileRows) {
+      CopyAsync16(to, from);
+    } else {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                   "l"(EvictFirst())
+                   : "memory");
     }
   }
 
