@@ -7,6 +7,7 @@
 #include "kernels/cuda/gemm/gemm.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/recurrent/recurrent.h"
+#include "kernels/cuda/sharing.h"
 #include "kernels/cuda/tier.h"
 #include "kernels/cuda/tiers.h"
 #include "kernels/cuda/virtual_memory.h"
@@ -34,6 +35,7 @@ class CudaBackend final : public Backend {
 
   Status Open(const BackendOptions& options, const cudaDeviceProp& properties) {
     RETURN_IF_ERROR(StatusOf(context_));
+    sharers_ = options.sharers;
     device_ = MakeDevice(context_, properties);
     ASSIGN_OR_RETURN(gemm_, Gemm::Create(context_, *device_, options));
     return OkStatus();
@@ -66,6 +68,7 @@ class CudaBackend final : public Backend {
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.out});
     if (args.cache.dtype != DType::kF8E4M3) CheckBf16("Attention", {args.cache});
+    const GridShare share(context_, batch.spans.empty() ? sharers_ : 1);
     cuda::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
@@ -148,6 +151,7 @@ class CudaBackend final : public Backend {
   }
 
   Context context_;
+  int sharers_ = 1;
   std::unique_ptr<Gpu> device_;
   std::unique_ptr<Gemm> gemm_;
 };

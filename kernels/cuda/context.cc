@@ -2,6 +2,8 @@
 // addresses for the GPU's whole memory at the start, and maps only what is used.
 #include "kernels/cuda/context.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <unordered_map>
 
 #include "core/view.h"
@@ -49,7 +51,14 @@ Context::~Context() {
   cudaStreamDestroy(stream_);
 }
 
-void Context::Share(int ranks) { sharers_ = ranks; }
+void Context::Share(int ranks) {
+  // With this variable MPS divides the GPU itself, and CUDA reports only this process's multiprocessors.
+  static const bool divided = std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
+  if (divided || ranks == sharers_) return;
+  sharers_ = ranks;
+  Check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu_), "counting multiprocessors");
+  multiprocessors_ = std::max(multiprocessors_ / ranks, 1);
+}
 
 std::string Context::error() const {
   const std::lock_guard lock(error_mutex_);

@@ -68,6 +68,11 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
   }
 
   backend.gpu = assignment.gpu;
+  const std::vector<std::string> ids = world.AllGather(gpus[assignment.gpu].id);
+  const auto distinct = static_cast<int>(std::set(ids.begin(), ids.end()).size());
+  binding.sharers = static_cast<int>(std::ranges::count(ids, ids[world.rank()]));
+  // It decides how kernels split their sums, and a tensor-parallel group must round alike. So it is the job's mean.
+  backend.sharers = world.size() / distinct;
   StatusOr<std::unique_ptr<Backend>> made = MakeCudaBackend(backend);
   RETURN_IF_ERROR(world.Agree(made.status()));
   binding.backend = *std::move(made);
@@ -75,9 +80,7 @@ StatusOr<Binding> BindDevice(const EngineOptions& options, World& world) {
                                                            options.data_parallel_size, options.enable_expert_parallel));
   RETURN_IF_ERROR(
       CheckGpuModels(world, binding.backend->device().name(), options.deterministic ? world.size() : topology.tp_size));
-  const std::vector<std::string> ids = world.AllGather(binding.backend->device().id());
-  binding.sharers = static_cast<int>(std::ranges::count(ids, ids[world.rank()]));
-  if (const auto distinct = std::ssize(std::set(ids.begin(), ids.end())); distinct < world.size()) {
+  if (distinct < world.size()) {
     LogWarning(world.size(), " ranks share ", distinct, distinct == 1 ? " GPU" : " GPUs",
                ". That suits tests, not speed; without MPS the ranks take turns");
     LetRanksShareGpus(world);

@@ -14,6 +14,7 @@
 #include "kernels/cuda/device.h"
 #include "kernels/cuda/gemm/blas.h"
 #include "kernels/cuda/gemm/product.h"
+#include "kernels/cuda/sharing.h"
 
 namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
@@ -26,6 +27,7 @@ constexpr int kLeastSplitInputs = 512;
 constexpr int kMostTwelveBitMatvecRows = 2;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
+constexpr int64_t kMostWeightsOfShortProduct = 32 << 20;
 
 const uint16_t* Bf16Values(const View& view) {
   MOIETY_CHECK(!view || view.dtype == DType::kBF16, "the GPU cannot read ", NameOf(view.dtype), " biases");
@@ -155,6 +157,8 @@ class CudaGemm final : public Gemm {
   void Linear(const LinearArgs& args) override {
     if (args.x.rows == 0 || !context_.ok()) return;
     const int rows = static_cast<int>(args.x.rows);
+    const bool is_short = rows <= kMediumTileRows && args.weight.out() * args.weight.in() <= kMostWeightsOfShortProduct;
+    const GridShare share(context_, is_short ? options_.sharers : 1);
     Product product = ProductOf(gpu_, args.x, args.weight, args.bias, args.lora, args.out);
     product.fp8_tokens = QuantisesTokens(args.weight, rows);
     TileDenseProduct(rows, context_.multiprocessors(), !options_.deterministic, product);
@@ -211,6 +215,8 @@ class CudaGemm final : public Gemm {
       gate_up.x_stride = y.stride;
       gate_up.x_sorted = true;
     }
+    // With few rows two blocks share a multiprocessor, so two ranks' grids fill the GPU, and hide each other's start.
+    const GridShare share(context_, sorted.rows.tile_rows <= kMediumTileRows ? options_.sharers / 2 : 1);
     gate_up.next_work = sorted.work_counters;
     Multiply(gate_up, args.gate_up_lora.reduce);
 

@@ -149,33 +149,36 @@ struct Combination {
   bool routed_only;
 };
 
-// Sums 8 columns of token blockIdx.x. Returns false if the token is to be left alone.
-__device__ __forceinline__ bool CombineColumns(const Combination& p, int column) {
-  constexpr int kBatch = 8;
-  const int64_t first_route = static_cast<int64_t>(blockIdx.x) * p.per_token;
-  float sums[8] = {};
-  bool routed = false;
-  for (int base = 0; base < p.per_token; base += kBatch) {
-    int rows[kBatch];
+// Adds the results of up to 32 routes to `sums`, in order. Each lane has one route's `row`, or -1, and its `weight`. A
+// thread takes kChunks runs of 8 columns, `step` apart, and loads those of kBatch routes at once.
+template <int kBatch, int kChunks>
+__device__ __forceinline__ void AddRoutes(const Combination& p, int row, float weight, int column, int step,
+                                          float (&sums)[kChunks][8]) {
+  for (unsigned left = __ballot_sync(kAllLanes, row >= 0); left != 0;) {
     float weights[kBatch];
-    uint4 packed[kBatch];
+    uint4 packed[kBatch][kChunks];
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) rows[j] = base + j < p.per_token ? p.row_of_route[first_route + base + j] : -1;
+    for (int j = 0; j < kBatch; ++j, left &= left - 1) {
+      const int lane = max(__ffs(left) - 1, 0);
+      const Bf16* y = p.y + FromLane(lane, row) * p.y_stride + column;
+      weights[j] = FromLane(lane, left != 0 ? weight : 0.0F);
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      routed |= rows[j] >= 0;
-      weights[j] = rows[j] >= 0 ? p.weights[first_route + base + j] : 0.0F;
-      packed[j] = rows[j] >= 0 ? __ldcs(reinterpret_cast<const uint4*>(p.y + rows[j] * p.y_stride + column)) : uint4{};
+      for (int c = 0; c < kChunks; ++c) {
+        const bool exists = left != 0 && column + c * step < p.hidden;
+        packed[j][c] = exists ? __ldcs(reinterpret_cast<const uint4*>(y + c * step)) : uint4{};
+      }
     }
 #pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
+    for (int j = 0; j < kBatch * kChunks; ++j) {
       float values[8];
-      Unpack8(packed[j], values);
+      Unpack8(packed[j / kChunks][j % kChunks], values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] += weights[j] * values[i];
+      for (int i = 0; i < 8; ++i) sums[j % kChunks][i] += weights[j / kChunks] * values[i];
     }
   }
-  if (p.routed_only && !routed) return false;
+}
+
+__device__ __forceinline__ void StoreSums(const Combination& p, int column, float (&sums)[8]) {
   Bf16* out = p.out + blockIdx.x * p.out_stride + column;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -183,20 +186,38 @@ __device__ __forceinline__ bool CombineColumns(const Combination& p, int column)
   }
   if (p.out_aligned) {
     *reinterpret_cast<uint4*>(out) = Pack8(sums);
-    return true;
+    return;
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     if (column + i < p.hidden) out[i] = ToBf16(sums[i]);
   }
-  return true;
 }
 
+// Sums the results of token blockIdx.x. Routes to other ranks cost no load.
+template <int kBatch, int kChunks>
 __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_constant__ Combination p) {
   LaunchDependents();
   WaitForInputs();
-  int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
-  while (column < p.hidden && CombineColumns(p, column)) column += gridDim.y * kCombineThreads * 8;
+  const int64_t first_route = static_cast<int64_t>(blockIdx.x) * p.per_token;
+  const int step = gridDim.y * kCombineThreads * 8;
+  for (int first = blockIdx.y * kCombineThreads * 8; first < p.hidden; first += kChunks * step) {
+    const int column = first + threadIdx.x * 8;
+    float sums[kChunks][8] = {};
+    bool routed = false;
+    for (int base = 0; base < p.per_token; base += kWarpSize) {
+      const int j = base + threadIdx.x % kWarpSize;
+      const int row = j < p.per_token ? p.row_of_route[first_route + j] : -1;
+      const float weight = j < p.per_token ? p.weights[first_route + j] : 0.0F;
+      routed |= __any_sync(kAllLanes, row >= 0) != 0;
+      AddRoutes<kBatch>(p, row, weight, column, step, sums);
+    }
+    if (p.routed_only && !routed) return;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (column + c * step < p.hidden) StoreSums(p, column + c * step, sums[c]);
+    }
+  }
 }
 
 }  // namespace
@@ -259,7 +280,7 @@ void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sort
   };
   // On many ranks most rows have no route here, and then each should cost only one block.
   const bool one_block = args.routed_only && out.rows >= kLeastRowsForOneBlock;
-  Launch(context, "combine", CombineKernel,
+  Launch(context, "combine", one_block ? CombineKernel<4, 2> : CombineKernel<8, 1>,
          {{Blocks(out.rows), one_block ? 1 : Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);
 }
 
