@@ -41,7 +41,7 @@ class Context {
   // Whether the kernels are those of the portable tier (see tier.h).
   bool portable() const { return portable_; }
 
-  // Tells the context that `ranks` ranks, its own included, run on its GPU at the same time.
+  // Makes multiprocessors() this rank's part of a GPU on which `ranks` ranks run at once. See sharing.h.
   void Share(int ranks);
   int sharers() const { return sharers_; }
 
