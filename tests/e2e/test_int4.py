@@ -14,7 +14,7 @@ from push_tools import stored_checksums
 from rig.adapters import random_peft_model
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.models import load_model, tiny_model
-from rig.oracle import assert_agrees
+from rig.oracle import assert_agrees, assert_matches
 from rig.quantised import INT4, load_tensors, quantised_model, save_checkpoint, unpack_int4
 
 SIZES = dict(hidden_size=160, moe_intermediate_size=160, n_routed_experts=8)  # Five groups, so that shards differ.
@@ -83,6 +83,12 @@ def test_the_rig_unpacks_as_transformers_does(release):
     """The tests that run where compressed-tensors is not installed rely on that."""
     expanded = load_model(release).model.language_model.layers[1].mlp.experts.down_proj[3]
     assert unpack_int4(f"language_model.{EXPERT}", load_tensors(release)).equal(expanded.float())
+
+
+@pytest.mark.parametrize(("name", "dense"), [("qwen3_5_moe", None), ("kimi_k2", "fp8")])
+def test_int4_runs_beside_a_gated_shared_expert_and_beside_fp8(name, dense):
+    model, requests = quantised_model(tiny_model(name), dense=dense, experts="int4"), random_requests(4, max_tokens=3)
+    assert_matches(model.oracle, requests, generate(model.folder, requests).results)
 
 
 def test_dummy_weights_are_the_same_under_every_layout():

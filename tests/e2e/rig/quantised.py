@@ -164,7 +164,9 @@ def _config_fields(dense, experts, scales):
     if scales == "rows":
         return dict(quantization_config=FP8_BY_ROWS)
     if experts == "int4":
-        return dict(quantization_config=INT4)
+        blocks = dict(targets=["re:.*"], weights=_E4M3 | dict(strategy="block", block_structure=[BLOCK, BLOCK]))
+        mixed = dict(format="mixed-precision", config_groups=INT4["config_groups"] | dict(group_1=blocks), ignore=[])
+        return dict(quantization_config=INT4 | (mixed if dense else {}))
     if dense is None and experts == "mxfp4":
         return dict(quantization_config=dict(quant_method="mxfp4"))
     fields = dict(quant_method="fp8", fmt="e4m3", activation_scheme="dynamic", weight_block_size=[BLOCK, BLOCK])
