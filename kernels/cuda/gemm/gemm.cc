@@ -181,7 +181,11 @@ class CudaGemm final : public Gemm {
       }
       Linear({.x = args.x, .weight = args.weight, .out = args.logits});
     }
-    if (args.gate_weight) Linear({.x = args.x, .weight = args.gate_weight, .out = args.gate_logits});
+    // When deterministic, the gate's logits need the bits that they get in a step with adapters.
+    const bool aligned =
+        RowsAligned(args.x.data, args.x.stride) && RowsAligned(args.gate_weight.values.data, args.x.cols);
+    if (!args.gate_weight || (aligned && !options_.deterministic)) return SelectRoutes(context_, args);
+    Linear({.x = args.x, .weight = args.gate_weight, .out = args.gate_logits});
     RouteArgs multiplied = args;
     multiplied.gate_weight = {};
     SelectRoutes(context_, multiplied);
