@@ -15,6 +15,7 @@ struct RecurrentRun {
   int sequence = -1;
   bool decodes = false;  // Then all rows but the first are drafts.
   int replayed = 0;      // Tokens before the first row that the source page's matrices lack.
+  int lag = kStateLag;   // Decode rows store the matrices once they replay this many tokens. It changes no result.
 
   constexpr int end() const { return position + rows; }
   constexpr int RowOf(int token) const { return first_row + token - position; }
@@ -35,7 +36,7 @@ struct RecurrentRun {
   constexpr int CountOf(int i) const {
     if (!decodes) return std::min(end(), (i + 1) * kStatePageSize);
     if (position <= i * kStatePageSize) return i * kStatePageSize + 1;
-    return replayed < kStateLag ? first() : position + 1;
+    return replayed < lag ? first() : position + 1;
   }
   constexpr bool StoresAfter(int token) const {
     return token >= position && token + 1 == CountOf(token / kStatePageSize);

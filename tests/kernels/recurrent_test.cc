@@ -258,6 +258,16 @@ TEST_P(RecurrenceTest, DeterministicHoweverASequenceIsCut) {
   for (const RecurrentShape& shape : Shapes(2)) CheckRandomHistory(shape);
 }
 
+// A GPU decodes with other kernels once the rows' heads no longer fit on it at once, which here is from about four
+// rows.
+TEST_P(RecurrenceTest, ManyHeadsGiveTheSameBitsInFewRowsAndInMany) {
+  if (!gpu()) GTEST_SKIP() << "the CPU has one way";
+  UseOptions({.deterministic = true});
+  CheckRandomHistory({kMamba, 8, 72, 128, 64, 4, /*drafts=*/2});
+  CheckRandomHistory({kMamba, 2, 4, 130, 5, 4, /*drafts=*/0});
+  CheckRandomHistory({kDelta, 22, 66, 128, 128, 4, /*drafts=*/9, /*by_key_head=*/true}, Layout::kPadded);
+}
+
 TEST_P(RecurrenceTest, GraphFollowsNewSequences) {
   for (const RecurrentShape& shape : Shapes(2)) {
     SCOPED_TRACE(Describe(shape));

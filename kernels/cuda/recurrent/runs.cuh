@@ -60,6 +60,8 @@ struct PagedRun : RecurrentRun {
 
   __device__ PagedRun(const RecurrentRun& run, const RecurrenceArgs& recurrence)
       : RecurrentRun(run), args(recurrence), source(position > 0 ? Page(source_page()) : nullptr) {}
+  __device__ PagedRun(const RecurrentRun& run, const RecurrenceArgs& recurrence, float* source_page)
+      : RecurrentRun(run), args(recurrence), source(source_page) {}
 
   __device__ int PageId(int i) const {
     return ReadIndex(static_cast<const int32_t*>(args.page_table.data) + sequence * args.page_table.stride + i);
@@ -97,37 +99,14 @@ struct PagedRun : RecurrentRun {
   }
 
   __device__ Rates RatesOf(int token, int head) const {
+    return RatesOf(token, head, args.shape.StrengthColumn(head), args.shape.StepColumn(head));
+  }
+  __device__ Rates RatesOf(int token, int head, int strength_column, int step_column) const {
     const Bf16* rates = RatesAt(token);
-    const float b = ToFloat(__ldcg(rates + args.shape.StrengthColumn(head)));
-    const float a = ToFloat(__ldcg(rates + args.shape.StepColumn(head))) + ValueOf(args.step_bias, head);
+    const float b = ToFloat(__ldcg(rates + strength_column));
+    const float a = ToFloat(__ldcg(rates + step_column)) + ValueOf(args.step_bias, head);
     const float step = __fadd_rn(fmaxf(a, 0), log1pf(__expf(-fabsf(a))));
     return {__fmul_rn(-__expf(ValueOf(args.a_log, head)), step), args.shape.is_delta() ? Sigmoid(b) : step};
-  }
-
-  // A warp copies one of a head's inputs to the ring of page i. The rates go with the value.
-  __device__ void KeepInputs(int i, float* page, int head, Input input) const {
-    const RecurrentShape& shape = args.shape;
-    if (input != Input::kValue && head % shape.group() != 0) return;
-    const InputPlace place = PlaceOf(shape, head, input);
-    const int lane = threadIdx.x % kWarpSize;
-    const Range kept = InputsOf(shape, i);
-    for (int token = kept.begin; token < kept.begin + kept.size; ++token) {
-      const Bf16* from = InputAt(token, place);
-      Bf16* to = RingRow(page, token);
-      const bool keeps_rate = input == Input::kValue && lane < 2;
-      const int column = lane == 0 ? shape.StepColumn(head) : shape.StrengthColumn(head);
-      const Bf16 rate = keeps_rate ? __ldcg(RatesAt(token) + column) : 0;
-      for (int first = lane; first < place.width; first += 4 * kWarpSize) {
-        Bf16 values[4];
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values[j] = __ldcg(from + min(first + j * kWarpSize, place.width - 1));
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if (first + j * kWarpSize < place.width) to[place.channel + first + j * kWarpSize] = values[j];
-        }
-      }
-      if (keeps_rate) to[shape.channels() + column] = rate;
-    }
   }
 };
 
