@@ -74,6 +74,15 @@ class Barrier {
   uint64_t state_;
 };
 
+// Copies consecutive bytes. Their count and both addresses are multiples of 16.
+__device__ __forceinline__ void CopyBytes(uint32_t to, const void* from, int bytes, Barrier& done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(done.address()), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void CopyTensor(uint32_t to, const CUtensorMap& map, const int (&at)[5], Barrier& done,
                                            uint64_t policy) {
   asm volatile(
@@ -159,13 +168,20 @@ __device__ __forceinline__ void FinishWgmma(float (&sums)[kCount]) {
 #define MOIETY_NAMES_32 MOIETY_NAMES_28 ",%30,%31,%32,%33"
 #define MOIETY_NAMES_58 MOIETY_NAMES_28 MOIETY_TEN(3) MOIETY_TEN(4) MOIETY_TEN(5)
 #define MOIETY_NAMES_64 MOIETY_NAMES_58 ",%60,%61,%62,%63,%64,%65"
-#define MOIETY_NAMES_128 MOIETY_NAMES_58 MOIETY_TEN(6) MOIETY_TEN(7) MOIETY_TEN(8) MOIETY_TEN(9) MOIETY_TEN(10) \
-    MOIETY_TEN(11) MOIETY_TEN(12)
+#define MOIETY_NAMES_78 MOIETY_NAMES_58 MOIETY_TEN(6) MOIETY_TEN(7)
+#define MOIETY_NAMES_80 MOIETY_NAMES_78 ",%80,%81"
+#define MOIETY_NAMES_96 MOIETY_NAMES_78 MOIETY_TEN(8) ",%90,%91,%92,%93,%94,%95,%96,%97"
+#define MOIETY_NAMES_108 MOIETY_NAMES_78 MOIETY_TEN(8) MOIETY_TEN(9) MOIETY_TEN(10)
+#define MOIETY_NAMES_112 MOIETY_NAMES_108 ",%110,%111,%112,%113"
+#define MOIETY_NAMES_128 MOIETY_NAMES_108 MOIETY_TEN(11) MOIETY_TEN(12)
 #define MOIETY_SUMS_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
     "+f"(d[i + 6]), "+f"(d[i + 7])
 #define MOIETY_SUMS_16(i) MOIETY_SUMS_8(i), MOIETY_SUMS_8(i + 8)
 #define MOIETY_SUMS_32(i) MOIETY_SUMS_16(i), MOIETY_SUMS_16(i + 16)
 #define MOIETY_SUMS_64(i) MOIETY_SUMS_32(i), MOIETY_SUMS_32(i + 32)
+#define MOIETY_SUMS_80(i) MOIETY_SUMS_64(i), MOIETY_SUMS_16(i + 64)
+#define MOIETY_SUMS_96(i) MOIETY_SUMS_64(i), MOIETY_SUMS_32(i + 64)
+#define MOIETY_SUMS_112(i) MOIETY_SUMS_96(i), MOIETY_SUMS_16(i + 96)
 #define MOIETY_SUMS_128(i) MOIETY_SUMS_64(i), MOIETY_SUMS_64(i + 64)
 // The descriptors are listed as outputs so that they are %0 and %1 whatever the count of sums.
 #define MOIETY_WGMMA(n, count)                                                                        \
@@ -198,6 +214,9 @@ MOIETY_WGMMA(16, 8)
 MOIETY_WGMMA(32, 16)
 MOIETY_WGMMA(64, 32)
 MOIETY_WGMMA(128, 64)
+MOIETY_WGMMA(160, 80)
+MOIETY_WGMMA(192, 96)
+MOIETY_WGMMA(224, 112)
 MOIETY_WGMMA(256, 128)
 // The same, with each warp's 16 rows of `a` held as Mma's. Without kAdds, d is overwritten; with kTransposes, b is
 // [16, n].
@@ -205,6 +224,9 @@ MOIETY_WGMMA_FROM_REGISTERS(16, 8, "%10,%11,%12,%13", "%14", "%15")
 MOIETY_WGMMA_FROM_REGISTERS(32, 16, "%18,%19,%20,%21", "%22", "%23")
 MOIETY_WGMMA_FROM_REGISTERS(64, 32, "%34,%35,%36,%37", "%38", "%39")
 MOIETY_WGMMA_FROM_REGISTERS(128, 64, "%66,%67,%68,%69", "%70", "%71")
+MOIETY_WGMMA_FROM_REGISTERS(160, 80, "%82,%83,%84,%85", "%86", "%87")
+MOIETY_WGMMA_FROM_REGISTERS(192, 96, "%98,%99,%100,%101", "%102", "%103")
+MOIETY_WGMMA_FROM_REGISTERS(224, 112, "%114,%115,%116,%117", "%118", "%119")
 MOIETY_WGMMA_FROM_REGISTERS(256, 128, "%130,%131,%132,%133", "%134", "%135")
 // d = (or +=) a [64, 32] b [n, 32]^T, of E4M3 codes.
 MOIETY_WGMMA_FP8(32, 16, "%18")

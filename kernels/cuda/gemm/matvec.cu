@@ -221,13 +221,15 @@ template <typename Parameters>
 using StreamKernel = void (*)(Parameters, FewAdapters, Stream);
 
 // Chooses the warps and the rings' depth, and launches. The rings of a multiprocessor's blocks are sized to about half
-// of its shared memory, so that the next kernel can start while this one runs.
+// of its shared memory, so that the next kernel can start while this one runs. But a block gets `least_buffers`.
 template <typename Buffer, typename Parameters>
 void LaunchStream(Context& context, const char* name, StreamKernel<Parameters> bare, StreamKernel<Parameters> adapted,
-                  int64_t blocks, int64_t spans, const Parameters& parameters, FewAdapters adapters, Stream stream) {
+                  int64_t blocks, int64_t spans, const Parameters& parameters, FewAdapters adapters, Stream stream,
+                  int64_t least_buffers = kUsualWarps) {
   constexpr int kBuffers = 26 * PlainBuffer::Bytes(1) / Buffer::Bytes(1);
   const int64_t blocks_each = CeilDiv(blocks, context.multiprocessors());
-  const int64_t buffers = std::min(std::max<int64_t>(kBuffers / std::max<int64_t>(blocks_each, 1), 8), spans);
+  const int64_t buffers =
+      std::min(std::max<int64_t>(kBuffers / std::max<int64_t>(blocks_each, 1), least_buffers), spans);
   // More warps hide the time that unpacking takes, above all in a multiprocessor's only block.
   stream.warps =
       buffers > kUsualWarps || (Buffer::kTwelveBits && buffers == kUsualWarps) ? kUsualWarps : kUsualWarps / 2;
@@ -301,17 +303,22 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args, const Product& gate
       .out = args.out.as<Bf16>(),
       .out_stride = args.out.stride,
   };
+  // With 12-bit or FP8 weights it measured faster to give all of a block's spans a buffer. Adapters need that room.
+  const bool roomy =
+      kHopper && (down.twelve_bits || down.format == WeightFormat::kFp8) && !args.gate_up_lora && !args.down_lora;
+  const int64_t down_blocks = CeilDiv(hidden, kSkinnyOutputs);
+  const int64_t down_buffers = 3 * kMostWarps / CeilDiv(down_blocks, context.multiprocessors());
   WithBuffer(gate_up, [&]<typename Buffer>(Buffer) {
     LaunchStream<Buffer>(context, "expert gate and up", GateUpKernel<Buffer, false>, GateUpKernel<Buffer, true>,
                          routes * width / 8, Buffer::SpansOf(hidden), p,
                          PlanAdapters(context, scratch, gate_up.adapters, p.tokens, p.per_token),
-                         {.tokens = p.tokens, .in = hidden, .x_stride = args.x.stride});
+                         {.tokens = p.tokens, .in = hidden, .x_stride = args.x.stride}, (roomy ? 2 : 1) * kUsualWarps);
   });
   WithBuffer(down, [&]<typename Buffer>(Buffer) {
-    LaunchStream<Buffer>(context, "expert down", DownKernel<Buffer, false>, DownKernel<Buffer, true>,
-                         CeilDiv(hidden, kSkinnyOutputs), routes * Buffer::SpansOf(width), p,
-                         PlanAdapters(context, scratch, down.adapters, p.tokens, p.per_token),
-                         {.tokens = p.tokens, .in = width, .x_stride = width});
+    LaunchStream<Buffer>(
+        context, "expert down", DownKernel<Buffer, false>, DownKernel<Buffer, true>, down_blocks,
+        routes * Buffer::SpansOf(width), p, PlanAdapters(context, scratch, down.adapters, p.tokens, p.per_token),
+        {.tokens = p.tokens, .in = width, .x_stride = width}, std::max<int64_t>(roomy ? down_buffers : 0, kUsualWarps));
   });
 }
 

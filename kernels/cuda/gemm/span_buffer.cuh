@@ -3,10 +3,18 @@
 #pragma once
 
 #include "kernels/cuda/gemm/codes.cuh"
+#include "kernels/cuda/gemm/hopper.cuh"
 #include "kernels/cuda/gemm/skinny.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda::inline MOIETY_TIER {
+
+// CopyAsync16 for weights. They are read once, so they must not push the kernels' code and activations out of L2.
+__device__ __forceinline__ void CopyWeightChunk(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0), "l"(EvictFirst())
+               : "memory");
+}
 
 // The operands of one span. Each pointer is at the span's first input.
 struct Span {
@@ -32,7 +40,9 @@ struct SpanBuffer {
   static constexpr int kNibbleScaleBytes = kInt4 ? sizeof(Bf16) : 1;
   static constexpr int kRowScaleBytes = !kScaled ? 0 : kFp8 ? sizeof(float) : kInputs / kMxfp4Group * kNibbleScaleBytes;
   static constexpr int kScales = kTwelveBits ? 2 * kTwelveBitBlockBytes : kSkinnyOutputs * kRowBytes;
-  static constexpr int kTokens = kScales + RoundUp(kSkinnyOutputs * kRowScaleBytes, 128);
+  // Whether the weights come by bulk copies. Their barrier then takes the place of the scales.
+  static constexpr bool kInBulk = kTwelveBits && kHopper;
+  static constexpr int kTokens = kScales + RoundUp(kSkinnyOutputs * kRowScaleBytes, 128) + (kInBulk ? 16 : 0);
   static constexpr int kTokenBytes = kInputs * sizeof(Bf16);
   static_assert(!kFp8 || kInputs == kFp8Group);
   static_assert(!kTwelveBits || kInputs == kTwelveBitCols);
@@ -41,6 +51,8 @@ struct SpanBuffer {
 
   __host__ __device__ static constexpr int Bytes(int tokens) { return kTokens + tokens * kTokenBytes; }
   __host__ __device__ static constexpr int SpansOf(int inputs) { return (inputs + kInputs - 1) / kInputs; }
+
+  __device__ Barrier& barrier() const { return *static_cast<Barrier*>(__cvta_shared_to_generic(address + kScales)); }
 
   __device__ uint32_t WeightChunk(int row, int chunk) const {
     return address + row * kRowBytes + (chunk ^ (row & 7)) * 16;
@@ -54,7 +66,9 @@ struct SpanBuffer {
   // Starts to copy the span's weights and scales. A weight row has `in` inputs, and only the first `rows` of the 16
   // rows exist.
   __device__ void CopyWeights(const Span& span, int64_t in, int rows) const {
-    if constexpr (kTwelveBits) {
+    if constexpr (kInBulk) {
+      CopyBlocksInBulk(span, rows);
+    } else if constexpr (kTwelveBits) {
       CopyBlocks(span, rows);
     } else {
       CopyRows(span, in, rows);
@@ -103,9 +117,18 @@ struct SpanBuffer {
 #pragma unroll
     for (int i = 0; i < kSkinnyOutputs; i += kWarpSize / kLanes) {
       const int row = i + Lane() / kLanes;
-      CopyAsync16(WeightChunk(row, chunk), (i < 8 ? span.low : span.high) + row % 8 * (in * kBits >> 3) + 16 * chunk,
-                  row < rows && chunk * (128 / kBits) < span.inputs);
+      CopyWeightChunk(WeightChunk(row, chunk),
+                      (i < 8 ? span.low : span.high) + row % 8 * (in * kBits >> 3) + 16 * chunk,
+                      row < rows && chunk * (128 / kBits) < span.inputs);
     }
+  }
+
+  __device__ void CopyBlocksInBulk(const Span& span, int rows) const {
+    if (Lane() != 0) return;
+    const char* high = rows > kTwelveBitRows ? span.high : span.low;
+    barrier().ArriveExpecting(2 * kTwelveBitBlockBytes);
+    CopyBytes(address, span.low, kTwelveBitBlockBytes, barrier(), EvictFirst());
+    CopyBytes(address + kTwelveBitBlockBytes, high, kTwelveBitBlockBytes, barrier(), EvictFirst());
   }
 
   __device__ void CopyBlocks(const Span& span, int rows) const {
@@ -116,8 +139,8 @@ struct SpanBuffer {
 #pragma unroll
     for (int offset = 0; offset < 4 * 16 * kWarpSize; offset += 16 * kWarpSize) {
       if (offset == 3 * 16 * kWarpSize && Lane() > 0) break;
-      CopyAsync16(to + offset, span.low + 16 * Lane() + offset);
-      CopyAsync16(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
+      CopyWeightChunk(to + offset, span.low + 16 * Lane() + offset);
+      CopyWeightChunk(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
     }
   }
 

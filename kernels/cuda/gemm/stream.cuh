@@ -30,6 +30,13 @@ struct Stream {
     extern __shared__ float4 rings[];
     const int lap = depth * warps;
     if (Warp() >= warps) spans = 0;
+    if constexpr (Buffer::kInBulk) {
+      if (Lane() < depth && spans > 0) {
+        BufferAt<Buffer>(Lane()).barrier().Init(1);
+        FenceAsyncProxy();
+      }
+      __syncwarp();
+    }
 #pragma unroll 1
     for (int place = 0, i = Warp(); place < depth && i < spans; ++place, i += warps) {
       BufferAt<Buffer>(place).CopyWeights(locate(i), in, rows);
@@ -40,10 +47,15 @@ struct Stream {
       if (i < spans) BufferAt<Buffer>(place).CopyTokens(locate(i), x_stride, tokens);
       CommitCopies();
     }
+    [[maybe_unused]] uint32_t parities = 0;  // A bit for each buffer's barrier.
 #pragma unroll 1
     for (int place = 0, i = Warp(); i < spans; place = place + 1 < depth ? place + 1 : 0, i += warps) {
       const Buffer buffer = BufferAt<Buffer>(place);
       WaitForOldest();
+      if constexpr (Buffer::kInBulk) {
+        buffer.barrier().Wait(parities >> place & 1);
+        parities ^= 1 << place;
+      }
       buffer.Multiply(tokens, sums);
       if (i + lap < spans) {
         const Span span = locate(i + lap);
