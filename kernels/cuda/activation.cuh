@@ -16,7 +16,10 @@ __device__ __forceinline__ float Sigmoid(float x) { return __fdividef(1.0F, 1.0F
 __device__ __forceinline__ float Activate(const Activation& activation, float gate, float up) {
   const float g = AtMost(gate, activation.limit);
   const float u = -AtMost(-AtMost(up, activation.limit), activation.limit);
-  return __fdividef(g, 1.0F + __expf(-activation.sharpness * g)) * (u + activation.up_offset);
+  // These forms spend no instructions on subnormal numbers, which 1 + exp(x) cannot be.
+  float sigmoid = -1.44269504F * activation.sharpness * g;
+  asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 1.0;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return g * sigmoid * (u + activation.up_offset);
 }
 
 }  // namespace moiety::cuda::inline MOIETY_TIER

@@ -46,13 +46,16 @@ __device__ __forceinline__ uint32_t Mxfp4Factors(uint32_t scales, int half) {
 }
 
 // Nibbles i and i + 4 of `codes`, times their scale over kLargestScale, exactly. `factor` is one of Mxfp4Factors,
-// repeated. Pairing them so costs four instructions, where neighbouring nibbles would cost six.
+// repeated. Pairing them so costs 15 instructions for the four pairs, where neighbouring nibbles would cost 24.
 __device__ __forceinline__ uint32_t Mxfp4Pair(uint32_t codes, int i, uint32_t factor) {
-  // The integer multiplication makes two shifted copies of each nibble: one has its sign bit in BF16's sign, and the
-  // other its magnitude in BF16's lowest exponent bits. The mask then keeps only those.
-  const uint32_t word = codes >> i / 2 * 8;
-  const uint32_t twice = i % 2 == 0 ? (word & 0x000f000fU) * 0x1040 : (word & 0x00f000f0U) * 0x0104;
-  return MultiplyPairs(twice & 0x81c081c0U, factor);
+  // Takes the signs of two nibbles from one shifted copy of the codes, and their magnitudes from another. The upper
+  // nibble then has its sign in BF16's sign and its magnitude in BF16's lowest exponent bits, and the lower is 4 bits
+  // below that.
+  uint32_t both;
+  asm("lop3.b32 %0, %1, %2, 0x88008800, 0xe4;"
+      : "=r"(both)
+      : "r"(i < 2 ? codes << 8 : codes), "r"(i < 2 ? codes << 2 : codes >> 6));
+  return MultiplyPairs((i % 2 == 0 ? both << 4 : both) & 0x81c081c0U, factor);
 }
 
 // The same for INT4, rounded to BF16. `scale` is the BF16 scale, repeated.

@@ -68,6 +68,7 @@ class LaneBlock {
     const BlockHeader& header = *reinterpret_cast<const BlockHeader*>(block + kHalfBytes);
     const uint32_t base = header.bases[lane / 4] * 0x01010101U;
     outliers_ = header.outliers;
+    first_low_ = reinterpret_cast<const uint4*>(values_)[lane];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const uint2 nibbles = reinterpret_cast<const uint2*>(values_ + HalfOffset(half) + kLowBytes)[lane];
@@ -78,7 +79,7 @@ class LaneBlock {
     }
   }
 
-  // Nonzero if CorrectOutliers has work. It is the same in all lanes of a warp that reads one block.
+  // BlockHeader::outliers. It is the same in all lanes of a warp that reads one block.
   __device__ uint64_t outliers() const { return outliers_; }
 
   __device__ __forceinline__ void CorrectOutliers() {
@@ -95,23 +96,25 @@ class LaneBlock {
       return;
     }
 #pragma unroll 1
-    for (uint64_t list = outliers_; list != 0; list >>= 16) {
-      const auto outlier = static_cast<uint32_t>(list);
-      // One bit for the step that has it, or none in the low byte if another lane has it.
-      const uint32_t steps = __funnelshift_lc(0, 1, (outlier >> 6 & 0xff) - place_ * kHalfSteps);
-      const uint32_t correction = (outlier & 15) << 3 << (outlier >> 1 & 24);
+    for (uint64_t list = outliers_; list != 0; list >>= 16) Correct(static_cast<uint32_t>(list));
+  }
+
+  // Corrects the ListedOutlier in the low 16 bits. Zeros change nothing.
+  __device__ __forceinline__ void Correct(uint32_t outlier) {
+    // One bit for the step that has it, or none in the low byte if another lane has it.
+    const uint32_t steps = __funnelshift_lc(0, 1, (outlier >> 6 & 0xff) - place_ * kHalfSteps);
+    const uint32_t correction = (outlier & 15) << 3 << (outlier >> 1 & 24);
 #pragma unroll
-      for (int step = 0; step < kHalves * kHalfSteps; ++step) {
-        asm("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p xor.b32 %0, %0, %2;\n}"
-            : "+r"(high_[step])
-            : "r"(steps & 1U << step), "r"(correction));
-      }
+    for (int step = 0; step < kHalves * kHalfSteps; ++step) {
+      asm("{\n.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p xor.b32 %0, %0, %2;\n}"
+          : "+r"(high_[step])
+          : "r"(steps & 1U << step), "r"(correction));
     }
   }
 
   // pairs[step] is Mma's a[0] and a[2], or a[1] and a[3]. `half` counts from `first_half`.
   __device__ __forceinline__ void Unpack(int half, uint32_t (&pairs)[kHalfSteps][2]) const {
-    const uint4 low = reinterpret_cast<const uint4*>(values_ + HalfOffset(half))[lane_];
+    const uint4 low = half == 0 ? first_low_ : reinterpret_cast<const uint4*>(values_ + HalfOffset(half))[lane_];
     const uint32_t lows[kHalfSteps] = {low.x, low.y, low.z, low.w};
 #pragma unroll
     for (int step = 0; step < kHalfSteps; ++step) {
@@ -125,6 +128,7 @@ class LaneBlock {
   int place_;  // Of this lane's first half, among the halves of all lanes.
   int lane_;
   uint64_t outliers_;
+  uint4 first_low_;  // Read with the rest, so that there is only one wait for memory.
   uint32_t high_[kHalves * kHalfSteps];
 };
 
@@ -140,9 +144,14 @@ class TwelveBitOperand {
  public:
   __device__ __forceinline__ TwelveBitOperand(const char* low, const char* high, int first_half, int lane)
       : blocks_{{low, first_half, lane}, {high, first_half, lane}} {
-    if ((blocks_[0].outliers() | blocks_[1].outliers()) == 0) return;
-    blocks_[0].CorrectOutliers();
-    blocks_[1].CorrectOutliers();
+    // Most blocks have at most one outlier, which takes less time to correct than a branch would.
+    if (__builtin_expect((blocks_[0].outliers() | blocks_[1].outliers()) >> 16 == 0, 1)) {
+#pragma unroll
+      for (auto& block : blocks_) block.Correct(static_cast<uint32_t>(block.outliers()));
+    } else {
+#pragma unroll
+      for (auto& block : blocks_) block.CorrectOutliers();
+    }
   }
 
   // a[step], for the steps of one half.
