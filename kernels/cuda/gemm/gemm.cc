@@ -15,6 +15,7 @@
 #include "kernels/cuda/gemm/blas.h"
 #include "kernels/cuda/gemm/product.h"
 #include "kernels/cuda/sharing.h"
+#include "kernels/cuda/tier.h"
 
 namespace moiety::cuda::inline MOIETY_TIER {
 namespace {
@@ -25,6 +26,7 @@ constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kLeastSplitInputs = 512;
 // A dense 12-bit weight is a model's head, which has enough tiles to fill the GPU.
 constexpr int kMostTwelveBitMatvecRows = 2;
+constexpr int kMostTwelveBitMatvecRoutes = kHopper ? 18 : kMatvecRoutes;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
 constexpr int64_t kMostWeightsOfShortProduct = 32 << 20;
@@ -108,6 +110,7 @@ int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
   if (fp8_tokens) return kLargeTileRows;
   if (each <= kSmallTileRows * (args.down.packed() ? 3 : 2) / 4) return kSmallTileRows;
+  if (each <= kTileRowStep * 5 / 8 && !args.down.packed()) return kTileRowStep;
   if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
   return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
 }
@@ -196,7 +199,9 @@ class CudaGemm final : public Gemm {
     if (!options_.deterministic && !args.each_route && FitsMatvec(args)) {
       const Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, {});
       const Product down = ProductOf(gpu_, {}, args.down, args.down_bias, args.down_lora, {});
-      if (Aligned(gate_up) && Aligned(down)) return ExpertMatvec(context_, args, gate_up, down);
+      const bool faster = !gate_up.twelve_bits || args.down_lora || args.gate_up_lora ||
+                          args.routes.slots.elements() <= kMostTwelveBitMatvecRoutes;
+      if (faster && Aligned(gate_up) && Aligned(down)) return ExpertMatvec(context_, args, gate_up, down);
     }
     const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
     Scratch scratch(context_);

@@ -129,6 +129,7 @@ inline constexpr int kSmallTileRows = 16;
 inline constexpr int kMediumTileRows = 64;
 inline constexpr int kLargeTileRows = 128;
 inline constexpr int kHugeTileRows = 256;
+inline constexpr int kTileRowStep = 32;  // Tiles of more than kLargeTileRows rows take time in steps of this many.
 constexpr int TileWeightRows(int tile_rows) { return tile_rows > kMediumTileRows ? 128 : 64; }
 
 // The slow fallback, for any shape and alignment.

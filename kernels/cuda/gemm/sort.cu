@@ -28,6 +28,7 @@ struct Sort {
   int first_slot;
   int experts;
   int tile_rows;
+  int row_step;           // A tile begins at a multiple of this, counted from its expert's first row.
   int32_t* block_counts;  // [blocks][experts]. Unused if there is one block.
   RowTile* tiles;
   int32_t* numbers;  // The count of tiles, then two work counters.
@@ -105,8 +106,11 @@ __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constan
     const int tiles = (count + p.tile_rows - 1) / p.tile_rows;
     const int2 first = SumBefore({count, tiles}, total);
     if (e < p.experts) next_row[e] = first.x + in_earlier_blocks;
+    // An expert's tiles are about equally long, since a short one would be limited by reading its weights.
+    const int steps = (count + p.row_step - 1) / p.row_step;
+    const auto start = [&](int t) { return min((t * steps + tiles - 1) / tiles * p.row_step, count); };
     for (int t = blockIdx.x; t < tiles; t += gridDim.x) {
-      const int4 tile = {e, first.x + t * p.tile_rows, min(p.tile_rows, count - t * p.tile_rows), 0};
+      const int4 tile = {e, first.x + start(t), start(t + 1) - start(t), 0};
       *reinterpret_cast<int4*>(p.tiles + first.y + t) = tile;
     }
   }
@@ -234,6 +238,7 @@ SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& a
       .first_slot = args.first_slot,
       .experts = experts,
       .tile_rows = tile_rows,
+      .row_step = tile_rows == kHugeTileRows ? kTileRowStep : tile_rows,
       .block_counts = scratch.Take<int32_t>(static_cast<int64_t>(blocks) * experts),
       .tiles = scratch.Take<RowTile>(max_tiles),
       .numbers = scratch.Take<int32_t>(3),

@@ -13,6 +13,8 @@ namespace moiety::cuda::inline MOIETY_TIER {
 inline constexpr int kSharedBytes = 228 << 10;  // The shared memory of a multiprocessor.
 inline constexpr int kReservedBytes = 1 << 10;  // What CUDA itself takes of that for each block.
 inline constexpr int kSpareBytes = 8 << 10;
+inline constexpr int kBandTiles = 8;
+inline constexpr int kMostOutputTilesWithoutBands = 48;
 
 template <typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups > 1                            ? 1
@@ -100,6 +102,8 @@ void LaunchTiled(Context& context, const Product& p) {
   const int spare = most_blocks == 2 ? kSpareBytes : 0;
   const int room = kSharedBytes / blocks_each - kReservedBytes - spare - Ring<Shape>::Bytes(0);
   const int stages = std::min(kMostStages, room / (Shape::kStageBytes + Shape::kScaleBytes));
+  // With few output tiles, the blocks that run together span several row tiles anyway, and so share weights in L2.
+  const bool bands = output_tiles > kMostOutputTilesWithoutBands && (dense || Shape::kRows == kHugeTileRows);
   Scratch scratch(context);
   const Tiling tiling = {
       .stages = stages,
@@ -110,6 +114,7 @@ void LaunchTiled(Context& context, const Product& p) {
       .split_stages = split_stages,
       .split_sums = splits > 1 ? scratch.Take<float4>(work * Shape::kWeightRows * Shape::kRows / 4) : nullptr,
       .split_counts = context.counters(),
+      .band = bands ? kBandTiles : 1,
       .token_box = in_order ? std::min(p.rows.tile_rows, kMediumTileRows) : 0,
       .read_once = dense ? p.rows.max_tiles == 1 : Shape::kRows < kHugeTileRows,
       .y_aligned = !p.y_f32 && RowsAligned(p.y, p.y_stride) && p.out % 8 == 0,
@@ -127,11 +132,14 @@ template <Operands kOperands>
 void LaunchOfSize(Context& context, const Product& p) {
   constexpr bool kFourBits = kOperands == Operands::kMxfp4Weights || kOperands == Operands::kInt4Weights;
   using Small = TileShape<kOperands, 1, kSmallTileRows, kFourBits ? 4 : 2>;
-  using Large = TileShape<kOperands, 2, kLargeTileRows, Small::kPacked ? 2 : 1>;
+  using Large = TileShape<kOperands, 2, kLargeTileRows, Small::kPlain ? 1 : 2>;
   using Huge = TileShape<kOperands, 2, kHugeTileRows, 1>;
   static_assert(Ring<Huge>::Bytes(4) <= kSharedBytes - kReservedBytes);
   const int rows = p.rows.tile_rows;
   if (rows <= kSmallTileRows) return LaunchTiled<Small>(context, p);
+  if constexpr (Small::kTwelveBits) {
+    if (rows <= kTileRowStep) return LaunchTiled<TileShape<kOperands, 1, kTileRowStep, 2>>(context, p);
+  }
   if (rows <= kMediumTileRows) return LaunchTiled<TileShape<kOperands, 1, kMediumTileRows, 2>>(context, p);
   if (rows <= kLargeTileRows) return LaunchTiled<Large>(context, p);
   LaunchTiled<Huge>(context, p);

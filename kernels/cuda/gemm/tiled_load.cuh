@@ -39,6 +39,7 @@ class Loader {
       // GatherBase needs the lists that ListRows wrote. Also, a barrier must separate the reads of control_.next_work
       // from its next write; with adapters, the barrier after LoadAdapters does that.
       if (tiling_.token_box == 0 || !adapted) SyncWarpgroup<kBarrier>();
+      if constexpr (Shape::kWeightsLead) SendFirstWeights(ahead);
       if (tiling_.token_box > 0) {
         CopyBase(ahead);
       } else {
@@ -63,7 +64,6 @@ class Loader {
 
  private:
   static constexpr int kBarrier = 1;
-  static constexpr int kBand = 8;
   static constexpr int kOwnRows = (Shape::kRows + kWarpgroupSize - 1) / kWarpgroupSize;
   static constexpr int kRowsAtOnce = kWarpgroupSize / 8;
   static constexpr unsigned kNoSlot = UINT32_MAX;
@@ -88,13 +88,13 @@ class Loader {
     bool replaces;  // A replacement weight: x is indexed by Control::x_starts, not by route.
   };
 
-  // The piece with number `work`. Consecutive numbers go through a band of kBand row tiles before moving to the next
+  // The piece with number `work`. Consecutive numbers go through a band of row tiles before moving to the next
   // output tile, so that blocks that run at the same time share both tokens and weights in L2.
   __device__ Piece Select(int work, int tiles) const {
     const int whole = work / tiling_.splits;
-    const int first_tile = whole / (kBand * tiling_.output_tiles) * kBand;
+    const int first_tile = whole / (tiling_.band * tiling_.output_tiles) * tiling_.band;
     const int within = whole - first_tile * tiling_.output_tiles;
-    const int band = min(kBand, tiles - first_tile);
+    const int band = min(tiling_.band, tiles - first_tile);
     return {TileAt(p_.rows, first_tile + within % band), within / band * tiling_.tile_outputs, work,
             tiling_.FirstStage(work), tiling_.EndStage(work)};
   }
@@ -112,6 +112,20 @@ class Loader {
                   piece_.tile.expert},
                  ring.full(), policy);
     }
+  }
+
+  // Gives the current stage the weights of `step`, unless that is before `ahead`, and so has them already.
+  __device__ void SendWeights(int step, int ahead) const {
+    if (thread_ != 0 || step < ahead) return;
+    if (Shape::kWeightsLead && step == piece_.end_stage) return ring_.full().Arrive();
+    CopyWeights(ring_, step);
+  }
+
+  __device__ void SendFirstWeights(int ahead) {
+    ring_.WaitUntilEmpty();
+    SendWeights(piece_.first_stage, ahead);
+    ring_.full().Arrive();
+    ring_.Advance();
   }
 
   // Where a stage's weight tile number `tile` begins, on the first axis of the tensor map.
@@ -173,28 +187,50 @@ class Loader {
   }
 
   // Fills the base stages, gathering each token's row from wherever it lies in x. The steps before `ahead` already have
-  // their weights. A stage's token rows past the piece's count keep old data, which only affects sums that are never
+  // their weights. A stage's token rows past the piece's count have any data, which only affects sums that are never
   // stored.
   __device__ void GatherBase(int ahead) {
+    // With 256 rows this warpgroup's instructions limit the kernel's speed. So each copy has an address of its own,
+    // which need not wait for the copy before, and two copies share a test.
     constexpr int kCopies = Shape::kRows / kRowsAtOnce;
+    constexpr int kEachTest = kCopies > 4 ? 2 : 1;
     const int columns = TokenColumns(p_);
-    int starts[kCopies];
+    int column = piece_.first_stage * Shape::kDepth * kTileInputs + 8 * Chunk();
+    int rows_left = piece_.tile.count - CopyRow(0);
+    asm volatile("" : "+r"(rows_left));  // Or the compiler would keep every CopyRow(i) in a register.
+    const auto exists = [&](int i) { return i * kRowsAtOnce < rows_left; };
+    const Bf16* rows[kCopies];
+    uint32_t replaced = 0;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) starts[i] = CopyRow(i) < piece_.tile.count ? control_.x_starts[CopyRow(i)] : 0;
+    for (int i = 0; i < kCopies; ++i) {
+      const int start = exists(i) ? control_.x_starts[CopyRow(i)] : 0;
+      if (start < 0) replaced |= 1 << i;
+      rows[i] = p_.x + 8 * int64_t{max(start, ~start)} + column;
+    }
 #pragma unroll 1
     for (int step = piece_.first_stage; step < piece_.end_stage; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
-      if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
+      SendWeights(step + (Shape::kWeightsLead ? 1 : 0), ahead);
 #pragma unroll
-      for (int depth = 0; depth < Shape::kDepth; ++depth) {
-        const int column = (step * Shape::kDepth + depth) * kTileInputs + 8 * Chunk();
-        const uint4* x = reinterpret_cast<const uint4*>(p_.x + column);
-        const uint32_t to = ring_.tokens() + depth * Shape::kTokenBytes;
+      for (int depth = 0; depth < Shape::kDepth; ++depth, column += kTileInputs) {
+        const uint32_t to = ring_.tokens() + depth * Shape::kTokenBytes + CopyOffset(0);
+        const auto copy = [&](int i, bool valid) {
+          CopyAsync16(to + i * kRowsAtOnce * kTileRowBytes, rows[i] + depth * kTileInputs, valid);
+        };
+        if (const uint32_t zeros = column < columns ? replaced : UINT32_MAX; zeros != 0) {
 #pragma unroll
-        for (int i = 0; i < kCopies; ++i) {
-          if (CopyRow(i) < piece_.tile.count)
-            CopyAsync16(to + CopyOffset(i), x + starts[i], column < columns && starts[i] >= 0);
+          for (int i = 0; i < kCopies; ++i) copy(i, (zeros >> i & 1) == 0);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kCopies; ++i) {
+            if (exists(i - i % kEachTest)) copy(i, true);
+          }
         }
+      }
+#pragma unroll
+      for (const Bf16*& row : rows) {
+        row += Shape::kDepth * kTileInputs;
+        asm volatile("" : "+l"(row));
       }
       if constexpr (Shape::kPacked) CopyScales(step);
       ring_.full().ArriveAfterCopies();
@@ -209,7 +245,7 @@ class Loader {
 #pragma unroll 1
     for (int step = piece_.first_stage; step < piece_.end_stage; ++step, ring_.Advance()) {
       ring_.WaitUntilEmpty();
-      if (thread_ == 0 && step >= ahead) CopyWeights(ring_, step);
+      SendWeights(step + (Shape::kWeightsLead ? 1 : 0), ahead);
       if (thread_ == kWarpSize) CopyTokens(step, rows);
       if constexpr (Shape::kPacked) {
         CopyScales(step);

@@ -25,7 +25,7 @@ class Multiplier {
       work.count = Uniform(work.count);
       if (work.count == 0) return;
       work.first_output += warpgroup_ * (p_.gated ? 32 : 64);
-      DoNarrowest<Shape::kRows>(work);
+      DoPiece(work);
     }
   }
 
@@ -33,28 +33,45 @@ class Multiplier {
   // Tells the compiler that the warp branches as one, which wgmma needs.
   __device__ static int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-  // Does one piece with the narrowest wgmma that covers its rows, halving kRows down to 32.
-  template <int kRows>
-  __device__ __forceinline__ void DoNarrowest(const Note& work) {
-    if constexpr (kRows > 32) {
-      if (work.count <= kRows / 2) return DoNarrowest<kRows / 2>(work);
-    }
-    float sums[kRows / 2] = {};
+  // Biases and activations skip the rows that a piece lacks, in groups of this many.
+  static constexpr int kGroupRows = std::min(Shape::kRows, kTileRowStep);
+  using Sums = float[Shape::kRows / 2];
+
+  __device__ __forceinline__ void DoPiece(const Note& work) {
+    Sums sums = {};
     // With one warpgroup a piece is short, so the biases are loaded first and their latency is hidden by the product.
     uint2 biases = {};
     if constexpr (Shape::kWarpgroups == 1) biases = LoadBiases(work);
-    MultiplyBase(sums, Uniform(tiling_.FirstStage(work.work)), Uniform(tiling_.EndStage(work.work)));
-    if (p_.adapters.table != nullptr) MultiplyAdapters(sums);
+    MultiplyNarrowest<Shape::kRows>(sums, work);
     if constexpr (Shape::kCanSplit) {
       if (tiling_.splits > 1 && !SumSplits(sums, work.work)) return;
     }
     if constexpr (Shape::kWarpgroups > 1) biases = LoadBiases(work);
-    Finish(sums, biases);
+    Finish(sums, biases, work.count);
     if (tiling_.y_aligned) {
       StoreStaged(sums, work);
     } else {
       StoreSingly(sums, work);
     }
+  }
+
+  // Multiplies with the narrowest wgmma that covers the piece's rows, of those that are compiled. Only these loops have
+  // a form for each width, so that the kernel fits the instruction cache.
+  template <int kRows>
+  __device__ __forceinline__ void MultiplyNarrowest(Sums& all_sums, const Note& work) {
+    if constexpr (kRows > kTileRowStep) {
+      constexpr int kNarrower = kRows > kLargeTileRows ? kRows - kTileRowStep : kRows / 2;
+      if (work.count <= kNarrower) return MultiplyNarrowest<kNarrower>(all_sums, work);
+    }
+    auto& sums = reinterpret_cast<float(&)[kRows / 2]>(all_sums);
+    const int first = Uniform(tiling_.FirstStage(work.work));
+    const int end = Uniform(tiling_.EndStage(work.work));
+    if constexpr (Shape::kWeightsLead) {
+      MultiplyLeadingWeights(sums, first, end);
+    } else {
+      MultiplyBase(sums, first, end);
+    }
+    if (p_.adapters.table != nullptr) MultiplyAdapters(sums);
   }
 
   __device__ TileDescriptor<> Weights() const {
@@ -85,7 +102,11 @@ class Multiplier {
       if constexpr (Shape::kFp8Tokens) {
         MultiplyCodes(sums);
       } else if constexpr (!Shape::kPlain) {
-        ExpandAndMultiply(sums, stage);
+        if (Shape::kDepth > 2 && p_.in - stage * Shape::kStageInputs <= kTileInputs) {
+          ExpandAndMultiply<1>(sums, stage);
+        } else {
+          ExpandAndMultiply<Shape::kDepth>(sums, stage);
+        }
       } else {
         const TileDescriptor weights = Weights();
         const TileDescriptor tokens = Tokens();
@@ -103,15 +124,15 @@ class Multiplier {
     }
   }
 
-  // One stage with packed or 12-bit weights and BF16 tokens. The weights for each token tile are expanded to BF16 in
+  // The first kTiles token tiles of a stage with packed or 12-bit weights. The weights for each are expanded to BF16 in
   // registers while the wgmma of the previous tile runs.
-  template <int kCount>
+  template <int kTiles, int kCount>
   __device__ __forceinline__ void ExpandAndMultiply(float (&sums)[kCount], int stage) const {
     const Expander<Shape> expander(ring_, stage, FirstWeightRow(), lane_);
     const TileDescriptor tokens = Tokens();
     Pin(sums);
 #pragma unroll
-    for (int tile = 0; tile < Shape::kDepth; ++tile) {
+    for (int tile = 0; tile < kTiles; ++tile) {
       Fragments weights;
       expander.Expand(tile, weights);
 #pragma unroll
@@ -119,9 +140,38 @@ class Multiplier {
       FenceWgmma();
 #pragma unroll
       for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(tile * Shape::kTokenBytes + step * 32));
-      if (tile + 1 < Shape::kDepth) OverlapWgmma();
+      if (tile + 1 < kTiles) OverlapWgmma();
     }
     FinishWgmma(sums);
+  }
+
+  // MultiplyBase, where each stage has the weights for the next stage's tokens. They are read, and their outliers
+  // corrected, while the stage's wgmma runs. Only the last step of unpacking, which writes wgmma's registers, waits.
+  template <int kCount>
+  __device__ __forceinline__ void MultiplyLeadingWeights(float (&sums)[kCount], int first, int end) {
+    Expander<Shape> expander(ring_, first, FirstWeightRow(), lane_);
+    Fragments weights;
+    expander.Expand(0, weights);
+#pragma unroll
+    for (auto& fragment : weights) Pin(fragment);
+    Release();
+#pragma unroll 1
+    for (int stage = first; stage < end; ++stage) {
+      const TileDescriptor tokens = Tokens();
+      ring_.WaitUntilFull();
+      if (tiling_.token_box == 0) FenceAsyncProxy();
+      BeginWgmma(sums);
+#pragma unroll
+      for (int step = 0; step < 4; ++step) Wgmma(sums, weights[step], tokens.At(step * 32));
+      CommitWgmma();
+      if (stage + 1 < end) expander = Expander<Shape>(ring_, stage + 1, FirstWeightRow(), lane_);
+      WaitForWgmma<0>();
+      Pin(sums);
+      expander.Expand(0, weights);
+#pragma unroll
+      for (auto& fragment : weights) Pin(fragment);
+      Release();
+    }
   }
 
   // One stage with FP8 weights and FP8 tokens. A stage is exactly one quantisation group of both, so the codes are
@@ -221,20 +271,25 @@ class Multiplier {
             biases[min(work.first_output + OutputOf(2), p_.out - 1) + (p_.gated ? p_.out : 0)]};
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void Finish(float (&sums)[kCount], uint2 biases) const {
-    if (p_.bias != nullptr) {
+  // Calls visit(i) for the sums of the first `rows` rows, rounded up to whole groups.
+  template <typename Visit>
+  __device__ __forceinline__ static void ForSums(int rows, Visit visit) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] += LowHalf(i % 4 < 2 ? biases.x : biases.y);
+    for (int group = 0; group < Shape::kRows; group += kGroupRows) {
+      if (group > 0 && group >= rows) break;
+#pragma unroll
+      for (int i = group / 2; i < (group + kGroupRows) / 2; ++i) visit(i);
     }
+  }
+
+  __device__ __forceinline__ void Finish(Sums& sums, uint2 biases, int rows) const {
+    if (p_.bias != nullptr) ForSums(rows, [&](int i) { sums[i] += LowHalf(i % 4 < 2 ? biases.x : biases.y); });
     if (p_.gated) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+      ForSums(rows, [&](int i) {
         if (i % 4 < 2) sums[i] = Activate(p_.activation, sums[i], sums[i + 2]);
-      }
+      });
     } else if (p_.self_gated) {
-#pragma unroll
-      for (float& sum : sums) sum = Activate(p_.activation, sum, sum);
+      ForSums(rows, [&](int i) { sums[i] = Activate(p_.activation, sums[i], sums[i]); });
     }
   }
 
@@ -251,9 +306,8 @@ class Multiplier {
 
   // A thread's sums belong to many tokens, but y is stored by token. So this transposes them through the staging tile,
   // and then stores 16 bytes of one token from each thread.
-  template <int kCount>
-  __device__ __forceinline__ void StoreStaged(const float (&sums)[kCount], const Note& work) const {
-    constexpr int kPassRows = 2 * kCount < Shape::kStagingRows ? 2 * kCount : Shape::kStagingRows;
+  __device__ __forceinline__ void StoreStaged(const Sums& sums, const Note& work) const {
+    constexpr int kPassRows = Shape::kStagingRows;
     const char* staging = ring_.staging(warpgroup_);
     const int first_chunk = p_.gated ? warp_ : 2 * warp_;
     const uint32_t low = SharedAddress(staging) + Swizzled(lane_ % 16, first_chunk);
@@ -262,23 +316,43 @@ class Multiplier {
     const int chunk = lane_ % 8;
     const bool stores = (!p_.gated || chunk < 4) && work.first_output + 8 * chunk < p_.out;
     Bf16* y = static_cast<Bf16*>(p_.y) + (work.first_row + own_row) * p_.y_stride + work.first_output + 8 * chunk;
+    const int rows_left = stores ? work.count - own_row : 0;
 #pragma unroll
-    for (int pass = 0; pass < 2 * kCount; pass += kPassRows) {
+    for (int pass = 0; pass < Shape::kRows; pass += kPassRows) {
+      if (pass > 0 && pass >= work.count) break;
       Sync();
 #pragma unroll
       for (int row = 0; row < kPassRows; row += 16) {
         const float* s = sums + (pass + row) / 2;
         StoreTransposed(low + row * kTileRowBytes, PackBf16(s[0], s[1]), PackBf16(s[4], s[5]));
-        if (!p_.gated) StoreTransposed(high + row * kTileRowBytes, PackBf16(s[2], s[3]), PackBf16(s[6], s[7]));
+      }
+      if (!p_.gated) {
+#pragma unroll
+        for (int row = 0; row < kPassRows; row += 16) {
+          const float* s = sums + (pass + row) / 2;
+          StoreTransposed(high + row * kTileRowBytes, PackBf16(s[2], s[3]), PackBf16(s[6], s[7]));
+        }
       }
       Sync();
+      uint4 values[kPassRows / 16];
 #pragma unroll
-      for (int row = 0; row < kPassRows; row += 16) {
-        const uint4 values = *reinterpret_cast<const uint4*>(staging + Swizzled(own_row, chunk) + row * kTileRowBytes);
-        if (stores && pass + row + own_row < work.count)
-          *reinterpret_cast<uint4*>(y + (pass + row) * p_.y_stride) = values;
+      for (int i = 0; i < kPassRows / 16; ++i)
+        values[i] = LoadAtOnce(SharedAddress(staging) + Swizzled(own_row, chunk) + 16 * i * kTileRowBytes);
+#pragma unroll
+      for (int i = 0; i < kPassRows / 16; ++i, y += 16 * p_.y_stride) {
+        if (pass + 16 * i < rows_left) *reinterpret_cast<uint4*>(y) = values[i];
       }
     }
+  }
+
+  // A read of shared memory that the compiler cannot put off until its value is used.
+  __device__ static uint4 LoadAtOnce(uint32_t address) {
+    uint4 value;
+    asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address)
+                 : "memory");
+    return value;
   }
 
   __device__ void Sync() const { warpgroup_ == 0 ? SyncWarpgroup<2>() : SyncWarpgroup<3>(); }

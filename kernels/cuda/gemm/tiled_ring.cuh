@@ -17,6 +17,10 @@
 //    with zeros for the rows of other adapters. They are BF16 whatever the base weights are.
 // 3. If the product has adapters, one stage with no data, which ends the piece.
 //
+// With 256 rows and 12-bit weights, the weights travel one stage before their tokens, so that they can be unpacked
+// during the previous product without holding two stages. The first base stage then has only weights, and one more at
+// the end has only tokens.
+//
 // A dense product with few tiles would leave most multiprocessors idle, so its base stages may be split among several
 // pieces. The first of them has the adapters. Each saves its sums, and the last to finish adds them up in order.
 #pragma once
@@ -77,6 +81,7 @@ struct TileShape {
   static constexpr int kStagingBytes = kStagingRows * kTileRowBytes;
   // Whether the loading warps give some of their registers to the multiplying ones.
   static constexpr bool kLendsRegisters = kRows == kHugeTileRows && !kPlain;
+  static constexpr bool kWeightsLead = kTwelveBits && kRows == kHugeTileRows;  // By one stage.
   static constexpr bool kCanSplit = kRows <= kLargeTileRows;
 };
 
@@ -98,6 +103,7 @@ struct Tiling {
   // With several splits: each piece's sums, and for each tile and multiplying warpgroup a count of the finished splits.
   float4* split_sums;
   int32_t* split_counts;
+  int band;        // See Loader::Select.
   int token_box;   // Rows in one TMA copy of tokens, or 0 if threads gather the tokens row by row.
   bool read_once;  // Each weight is expected to be read only once, so L2 should evict the weights first.
   bool y_aligned;  // y is BF16 and can be stored 16 bytes at a time.
