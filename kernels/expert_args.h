@@ -95,8 +95,6 @@ struct ExpertsArgs {
   bool routed_only = false;  // Rows of `out` with no route here need not be written.
   // `out` is [rows * k, hidden], and gets each route's weighted result in a row of its own instead of their sum.
   bool each_route = false;
-  // The weight that the next sublayer reads first. A GPU may fetch it into its cache while it waits for the routes.
-  Weight next_weight;
 };
 
 }  // namespace moiety

@@ -88,10 +88,6 @@ class Sublayer {
   virtual ~Sublayer() = default;
   // `x` and `out` are dense [rows, hidden], and each is the same on every rank of the tensor-parallel group.
   virtual void Forward(const Step& step, Scratch scratch, View x, View out) const = 0;
-
-  // For prefetching: the weight that Forward reads first, if it is worth that, and a notice of which sublayer follows.
-  virtual const Weight* first_weight() const { return nullptr; }
-  virtual void Precede(const Sublayer& /*next*/) {}
 };
 
 }  // namespace moiety
