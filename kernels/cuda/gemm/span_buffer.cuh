@@ -9,11 +9,17 @@
 
 namespace moiety::cuda::inline MOIETY_TIER {
 
-// CopyAsync16 for weights. They are read once, so they must not push the kernels' code and activations out of L2.
+// CopyAsync16 for weights. They are read once, so they should not push the kernels' code and activations out of L2. The
+// assembler of CUDA 13.0 has turned this hint into an illegal instruction in other kernels, so only the tier that is
+// tested on its own GPUs uses it.
 __device__ __forceinline__ void CopyWeightChunk(uint32_t to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0), "l"(EvictFirst())
-               : "memory");
+  if constexpr (kHopper) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+                 "r"(valid ? 16 : 0), "l"(EvictFirst())
+                 : "memory");
+  } else {
+    CopyAsync16(to, from, valid);
+  }
 }
 
 // The operands of one span. Each pointer is at the span's first input.
@@ -139,8 +145,8 @@ struct SpanBuffer {
 #pragma unroll
     for (int offset = 0; offset < 4 * 16 * kWarpSize; offset += 16 * kWarpSize) {
       if (offset == 3 * 16 * kWarpSize && Lane() > 0) break;
-      CopyWeightChunk(to + offset, span.low + 16 * Lane() + offset);
-      CopyWeightChunk(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
+      CopyAsync16(to + offset, span.low + 16 * Lane() + offset);
+      CopyAsync16(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
     }
   }
 
