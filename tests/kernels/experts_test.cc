@@ -347,6 +347,19 @@ TEST_P(ExpertsTest, TwelveBitWeights) {
   Check({.hidden = 256, .width = 2048, .experts = 2, .k = 2, .distinct_rows = 2, .packing = kTwelveBits});
 }
 
+TEST_P(ExpertsTest, TilesOfEveryWidth) {
+  const AdapterSpec mixed = {.ranks = {16, 0, 72}};
+  for (const Packing& packing : {Packing{}, kTwelveBits, Packing{WeightFormat::kFp8}, Packing{WeightFormat::kMxfp4}}) {
+    ExpertsCase c = {.hidden = 384, .width = 128, .experts = 2, .k = 1, .distinct_rows = 3, .packing = packing};
+    std::tie(c.gate_up, c.down, c.biases) = std::tuple(mixed, mixed, true);
+    SCOPED_TRACE(Describe(c));
+    ExpertsProblem problem(*this, c);
+    for (const int rows : {17, 60, 130, 225, 256, 257, 321, 385, 530, 641, 900, 1025}) {
+      if (gpu() || rows < 100) Run(problem, problem.RandomBatch(rows, true), false);
+    }
+  }
+}
+
 TEST_P(ExpertsTest, AdaptersOnPackedWeights) {
   const AdapterSpec mixed = {.ranks = {32, 8, 0, 72}};
   for (const Packing packing : {Packing{WeightFormat::kFp8, 32}, Packing{WeightFormat::kMxfp4}}) {
