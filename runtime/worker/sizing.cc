@@ -23,6 +23,15 @@ constexpr int64_t kLeastChunkBytes = int64_t{384} << 20;
 
 int64_t PagesPerSequence(const EngineLimits& limits) { return CeilDiv(limits.max_model_len, kPageSize); }
 
+// The more rows an expert gets in a step, the less it costs to read and unpack its weights. Where 12-bit experts have
+// freed the memory for it, and no exchange grows with it, a step is therefore twice as large.
+int UsualBatchedTokens(const ParameterTable& table, bool on_gpu) {
+  if (!on_gpu) return kCpuBatchedTokens;
+  const bool alone = table.topology().tp_size * table.topology().dp_size == 1;
+  const auto compressed = [&](const Storage& storage) { return storage.moe_layer >= 0 && table.InTwelveBits(storage); };
+  return alone && std::ranges::any_of(table.storages(), compressed) ? 2 * kGpuBatchedTokens : kGpuBatchedTokens;
+}
+
 }  // namespace
 
 StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& model, bool on_gpu) {
@@ -38,7 +47,7 @@ StatusOr<EngineLimits> ChooseLimits(const EngineOptions& options, const Model& m
   if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
     return Invalid("--gpu-memory-utilization must be above 0 and at most 1");
   }
-  const int usual_tokens = on_gpu ? kGpuBatchedTokens : kCpuBatchedTokens;
+  const int usual_tokens = UsualBatchedTokens(*model.table, on_gpu);
   const int tokens = options.max_num_batched_tokens > 0 ? options.max_num_batched_tokens : usual_tokens;
   const int drafts = options.num_speculative_tokens;
   if (tokens <= drafts) return Invalid("--max-num-batched-tokens must be more than --num-speculative-tokens");
