@@ -15,8 +15,8 @@ import torch
 import transformers
 
 import moiety
-from moiety.push.group import Group
-from moiety.push.policy_check import PolicyCheck
+from moiety.policy.check import PolicyCheck
+from moiety.trainer.group import Group
 
 MODEL = Path(__file__).parent / "configs" / "qwen3-30b-a3b"
 

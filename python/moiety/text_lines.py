@@ -1,8 +1,9 @@
-"""Reads the lines of a user's text file."""
+"""Reads a user's text file, whole or line by line."""
 
 import io
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 from moiety.errors import Error
@@ -27,3 +28,12 @@ def text_lines(source: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
     finally:
         if not source.closed:
             text.detach()  # Or it would close the source.
+
+
+def read_text(path: Path) -> str:
+    """Without its byte order mark and its blank lines."""
+    try:
+        with path.open("rb") as file:
+            return "\n".join(line for _, line in text_lines(file, str(path)))
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error}") from None

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import xxhash
 
-from moiety.push import cuda_ipc, plan
+from moiety.push import bundles, cuda_ipc, plan
 from moiety.push.chunks import Chunk
 
 
@@ -36,7 +36,8 @@ def pretend_to_have_a_gpu(monkeypatch):
         return message(chunk, push_id, **fields)
 
     monkeypatch.setattr(Chunk, "message", relay)
-    monkeypatch.setattr(plan, "describe", lambda *pair: dataclasses.replace(describe(*pair), from_gpu=True))
+    for module in (plan, bundles):
+        monkeypatch.setattr(module, "describe", lambda *pair: dataclasses.replace(describe(*pair), from_gpu=True))
     monkeypatch.setattr(cuda_ipc, "Window", HostWindow)
     monkeypatch.setattr(cuda_ipc, "gpu_of", lambda data: 0)
     monkeypatch.setattr(cuda_ipc, "free_bytes", lambda gpu: 1 << 27)

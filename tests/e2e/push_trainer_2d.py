@@ -15,7 +15,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import moiety
-from moiety.push import dtensor, plan
+from moiety.push import plan
+from moiety.trainer import dtensor
 from rig.models import load_model
 
 

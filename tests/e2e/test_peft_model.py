@@ -9,8 +9,8 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
+from moiety.policy.base_weights import BaseWeight, widen_by_rounding
 from moiety.push import sources
-from moiety.push.trainer_base import BaseWeight, widen_by_rounding
 from rig.adapters import random_peft_model
 from rig.models import load_model, tiny_model
 

@@ -17,7 +17,7 @@ import transformers
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
-from moiety.push.policy_check import PolicyCheck
+from moiety.policy.check import PolicyCheck
 from rig.adapters import random_peft_model
 from rig.engine import ask, random_requests, serve
 from rig.models import load_model, tiny_model

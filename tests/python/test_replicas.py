@@ -7,8 +7,8 @@ import torch
 
 import moiety
 from moiety.push import replicas
-from moiety.push.group import Group
 from moiety.push.tensors import Box, describe
+from moiety.trainer.group import Group
 
 
 class Pair(Group):

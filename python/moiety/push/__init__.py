@@ -1,12 +1,12 @@
 """Pushes adapters and base weights from a trainer into an engine. PyTorch is optional.
 
-A push has three stages, which `transaction.py` runs:
+pusher.py turns a call into a `Push`, and transaction.py runs it in three stages:
 
-- a `Source` (sources.py) gives named tensors, from memory, an iterator or a folder;
+- a `Source` (sources.py) gives named tensors from memory, an iterator or a folder, and tensors.py describes each;
 - the `Planner` (plan.py) cuts them into batches, and decides which trainer rank sends which shard;
-- a `Transport` (transports.py, cuda_ipc.py) carries the bytes to one host of the engine.
+- an `Uploader` (upload.py) picks a `Transport` (transports.py, cuda_ipc.py) for each host, which sends chunks.
 
-A pool's push has several `Recipients` (recipients.py), which all get the same batches.
+engine.py has the calls that open and commit the push. A pool's push has several `Recipients` (recipients.py).
 """
 
 from moiety.push.checksum import checksum

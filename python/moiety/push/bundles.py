@@ -1,7 +1,7 @@
-"""Treats small tensors of one type and shape as a single shard.
+"""Treats small tensors of one type and shape as a single shard, a bundle.
 
-An expert adapter has tens of thousands of tensors, and a few microseconds of Python for each would take longer than
-copying them all.
+A model or an adapter with a tensor for each expert has tens of thousands of them, and a few microseconds of Python for
+each, at every stage of a push, would take longer than copying them all.
 """
 
 import collections
@@ -15,7 +15,7 @@ import numpy as np
 
 from moiety.push.tensors import FLOAT_TYPES, Shard, describe, plain_tensor_types, shared_tensor
 
-_MAX_MEMBER_BYTES = 1 << 20
+_MAX_MEMBER_BYTES = 8 << 20  # A member is never split, so it must fit in a chunk.
 
 
 @dataclass(slots=True)
@@ -27,6 +27,9 @@ class Bundle:
 
     def __len__(self) -> int:
         return len(self.members) * self.member_bytes
+
+    def some(self, first: int, count: int) -> "Bundle":
+        return Bundle(self.members[first : first + count], self.member_bytes)
 
     def copy_to(self, target: Any) -> None:
         """Fills flat bytes in one call, which leaves Python's interpreter lock free."""

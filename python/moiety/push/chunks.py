@@ -1,7 +1,7 @@
 """Cuts the bytes that a process sends into chunks, each of which travels as one message."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ _MAX_EXTENTS = 4096
 class Part(NamedTuple):
     """Bytes to send, and where they belong in what the engine receives for a tensor."""
 
-    tensor: int  # The tensor's number in the push; for a bundle, that of its first member.
+    tensor: int  # The tensor's number; for a bundle, that of its first member.
     runs: list[Runs]  # Unused for a bundle.
     data: Any  # Flat bytes or a `Bundle`.
 
@@ -60,6 +60,16 @@ class Chunk:
         return message
 
 
+def needed_by(parts: list[Part], offsets: Sequence[int], first_tensor: int) -> Iterator[Part]:
+    """What a host needs of a batch's parts, renumbered within the push. It has no need of a tensor at offset -1."""
+    for at, runs, data in parts:
+        own = offsets[at : at + (len(data.members) if isinstance(data, Bundle) else 1)]
+        if -1 in own:
+            yield from (Part(first_tensor + at + i, [], data.some(i, 1)) for i in range(len(own)) if own[i] >= 0)
+        elif len(data):
+            yield Part(first_tensor + at, runs, data)
+
+
 def cut(parts: Iterable[Part], limit: int) -> Iterator[Chunk]:
     """Small tensors share a chunk and large ones take several. Only a bundle's single member can exceed `limit`."""
     pending: list[Part] = []
@@ -68,7 +78,7 @@ def cut(parts: Iterable[Part], limit: int) -> Iterator[Chunk]:
         if isinstance(data, Bundle):
             step = max(limit // data.member_bytes, 1)
             for first in range(0, len(data.members), step):
-                yield Chunk([Part(tensor + first, [], Bundle(data.members[first : first + step], data.member_bytes))])
+                yield Chunk([Part(tensor + first, [], data.some(first, step))])
             continue
         start, whole = 0, len(data)
         for runs in _split(all_runs, limit):

@@ -19,8 +19,8 @@ import numpy as np
 from moiety.errors import Error
 from moiety.push.bundles import device_of
 from moiety.push.chunks import Chunk, Part, cut
+from moiety.push.link import Job, Link
 from moiety.push.tensors import digest, shared_tensor, wait_for
-from moiety.push.transports import Job, Link
 from moiety.v1 import weights_pb2
 
 MAX_WINDOW_BYTES = 2 << 30
@@ -34,24 +34,24 @@ _UNREACHABLE = "DEVICE_MEMORY_UNREACHABLE"
 def hand_over(link: Link, parts: list[Part]) -> list[Job]:
     """The `Transport`, for parts on one GPU. A push that is larger than the window fills it again and again."""
 
-    def messages(window: Window, fill: collections.deque[Chunk]) -> Iterator[bytes]:
+    def fill(window: Window, queue: collections.deque[Chunk]) -> Iterator[bytes]:
         offset = 0
-        for chunk in link.take(fill):
+        for chunk in link.take(queue):
             window.write(chunk, offset)
+            link.progress.note_read(chunk.size)
             place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle, offset=offset)
             yield chunk.message(link.push_id, device=place).SerializeToString()
             offset += _aligned(chunk.size)
+            if queue and offset + queue[0].size > window.size:
+                return
 
     def send() -> None:
         gpu = gpu_of(parts[0].data) or 0
         room = min(MAX_WINDOW_BYTES, max(free_bytes(gpu) // 2, _MIN_WINDOW_BYTES))
         queue = collections.deque(cut(parts, room // _CHUNKS_PER_WINDOW))
         with contextlib.closing(Window(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as window:
-            while queue and not link.failures:
-                fill, used = collections.deque([queue.popleft()]), 0
-                while queue and (used := used + _aligned(fill[-1].size)) + queue[0].size <= window.size:
-                    fill.append(queue.popleft())
-                link.stream(messages(window, fill))
+            while queue and not link.progress.failures:
+                link.stream(fill(window, queue))  # When it returns, the engine has read the window.
 
     return [send]
 

@@ -10,8 +10,8 @@ import grpc
 
 from moiety.connection import Connection
 from moiety.errors import Error, Restarted
-from moiety.push.own_commits import OwnCommits
-from moiety.push.policy_check import PolicyCheck
+from moiety.policy.check import PolicyCheck
+from moiety.policy.own_commits import OwnCommits
 from moiety.v1 import engine_pb2, engine_pb2_grpc, weights_pb2, weights_pb2_grpc
 
 _COMMIT_ATTEMPTS = 4

@@ -13,6 +13,7 @@ import safetensors
 
 from moiety.errors import Error
 from moiety.push.tensors import TYPE_NAMES, Bytes, Shard, whole_box
+from moiety.text_lines import read_text
 
 
 class Folder:
@@ -53,13 +54,6 @@ def adapter_folder(folder: Path, adapter: str) -> Path:
     if holds_one:
         raise Error(f"{folder} has no subfolder {adapter!r}; to push the one adapter it holds, leave peft_adapter= out")
     return folder
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Error(f"cannot read {path}: {error}") from None
 
 
 def _weight_files(folder: Path, stem: str) -> list[Path]:

@@ -7,19 +7,17 @@ compare replicas, so it never gathers a collection's DTensors.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from moiety.errors import Error
 from moiety.push import cuda_ipc
 from moiety.push.bundles import describe_bundled
-from moiety.push.group import Group
 from moiety.push.replicas import Replicas
 from moiety.push.sources import Source
-from moiety.push.tensors import Box, Shard, describe, to_host, wait_for
+from moiety.push.tensors import Box, Shard, copy_of, describe
+from moiety.trainer.group import Group
 
 BATCH_BYTES = 512 << 20  # The engine converts one batch of base weights while the next is uploaded.
 
@@ -44,14 +42,14 @@ class Batch(NamedTuple):
 class Planner:
     """Every rank of the group makes one, and all get the same batches. Its calls are collective."""
 
-    def __init__(self, group: Group, source: Source, is_adapter: bool, transport: str) -> None:
-        self._group = group
-        self._source = source
-        self._is_adapter = is_adapter
-        self._transport = transport
+    def __init__(self, group: Group, source: Source, transport: str, is_adapter: bool, deltas: bool) -> None:
+        self._group, self._source, self._transport, self._is_adapter = group, source, transport, is_adapter
         self._offers: dict[str, dict[int, Shard]] = {}  # By tensor and trainer rank.
         self._replicas = Replicas(group)
         self.streamed = any(group.gather(source.lazy))  # Then later batches are not known in advance.
+        # The ranks of a group might not form the same bundles, and a delta is of one tensor. A collection of base
+        # weights is described before it is cut, so its bundles would be larger than a batch.
+        self._bundles = group.size == 1 and not deltas and (is_adapter or self.streamed)
 
     def batches(self) -> Iterator[Batch]:
         """At least one."""
@@ -61,7 +59,7 @@ class Planner:
                 entries, is_last = self._merge(*self._take(pairs))
                 yield Batch(entries, is_last)
             return
-        entries, _ = self._merge(self._group.attempt(self._describe_all) or [], exhausted=True)
+        entries, _ = self._merge(self._source, exhausted=True)
         first, size = 0, 0
         for at, entry in enumerate(entries):
             if size >= BATCH_BYTES and not self._is_adapter:  # An adapter in one batch reuses the engine's memory.
@@ -70,30 +68,28 @@ class Planner:
             size += entry.offer.whole_bytes
         yield Batch(entries[first:], is_last=True)
 
-    def _describe_all(self) -> list[Shard]:
-        if self._is_adapter and self._group.size == 1:  # Ranks of a group might not form the same bundles.
-            return describe_bundled(self._source)
-        return list(itertools.starmap(describe, self._source))
-
-    def _take(self, pairs: Iterator[tuple[str, Any]]) -> tuple[list[Shard], bool]:
+    def _take(self, pairs: Iterator[tuple[str, Any]]) -> tuple[list[tuple[str, Any]], bool]:
         """Copies a batch, and says whether it was the last.
 
         It stops at the same tensor on every rank, even after an error, since the iterator may run collectives.
         """
-        shards: list[Shard] = []
+        copies: list[tuple[str, Any]] = []
         size, room = 0, functools.cache(self._room_on)
+
+        def fits(gpu: int) -> bool:
+            return size <= room(gpu)
+
         while size < BATCH_BYTES:
             try:
                 name, value = next(pairs)
             except StopIteration:
-                return shards, True
+                return copies, True
             except Exception as error:
                 self._group.fail(error)
                 break
             size += _whole_bytes(value)
-            if shard := self._group.insist(functools.partial(_copy, name, value, size, room)):
-                shards.append(shard)
-        return shards, False
+            copies.append((name, self._group.insist(functools.partial(copy_of, name, value, fits))))
+        return copies, False
 
     def _room_on(self, gpu: int) -> float:
         """The most bytes of a batch that stay on their GPU. The window, the engine and the next batch need as many."""
@@ -101,8 +97,12 @@ class Planner:
             return cuda_ipc.free_bytes(gpu) // 4
         return math.inf if self._transport == "cuda_ipc" else 0
 
-    def _merge(self, shards: list[Shard], exhausted: bool) -> tuple[list[Entry], bool]:
+    def _describe(self, pairs: Iterable[tuple[str, Any]]) -> list[Shard]:
+        return describe_bundled(pairs) if self._bundles else list(itertools.starmap(describe, pairs))
+
+    def _merge(self, pairs: Iterable[tuple[str, Any]], exhausted: bool) -> tuple[list[Entry], bool]:
         """The tensors that no earlier batch had, and whether all ranks are exhausted."""
+        shards = self._group.attempt(lambda: self._describe(pairs)) or []
         mine = [replace(shard, read=bytes) for shard in shards]  # An offer is a shard without its values.
         offers, ends = zip(*self._group.gather((mine, exhausted)), strict=True)
         held, known = {shard.name: shard for shard in shards}, len(self._offers)
@@ -128,18 +128,6 @@ class Planner:
                 f"but {other.dtype} {list(other.shape)} on another"
             )
         holders[rank] = offer
-
-
-def _copy(name: str, value: Any, batch_bytes: int, room: Callable[[int], float]) -> Shard:
-    shard = describe(name, value)
-    data = shard.read()
-    if isinstance(data, np.ndarray):
-        return shard.holding(data.copy())
-    if not data.is_cuda or batch_bytes > room(data.get_device()):
-        return shard.holding(to_host(data))
-    data = data.clone()
-    wait_for(data.device)  # The iterator may overwrite its tensor on another stream.
-    return shard.holding(data)
 
 
 def _assign(holders: dict[int, Shard], shard: Shard | None) -> Entry:

@@ -13,9 +13,9 @@ from moiety.errors import Error
 from moiety.push import sources
 from moiety.push.delta import Baseline
 from moiety.push.engine import RemotePush
-from moiety.push.group import Group
 from moiety.push.transaction import Push, PushReport
 from moiety.push.upload import UploadOptions
+from moiety.trainer.group import Group
 from moiety.v1 import weights_pb2
 
 Running = Literal["finish", "keep", "recompute", "abort"]

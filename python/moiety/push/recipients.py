@@ -9,7 +9,7 @@ import grpc
 
 from moiety.errors import Error
 from moiety.push.engine import RemotePush
-from moiety.push.group import Group
+from moiety.trainer.group import Group
 from moiety.v1 import weights_pb2
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ import grpc
 import numpy as np
 
 from moiety.errors import Error
-from moiety.push.group import Group
 from moiety.push.tensors import Box, Shard, digest, shared_tensor, whole_box
+from moiety.trainer.group import Group
 
 _KEYS = 1 << 20
 _BYTES_AT_ONCE = 64 << 20  # The products take twice as much memory.

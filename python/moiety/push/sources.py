@@ -11,9 +11,10 @@ from typing import Any, Protocol
 import grpc
 
 from moiety.errors import Error
-from moiety.push import peft_model
 from moiety.push.fingerprints import fingerprints
-from moiety.push.folders import Folder, adapter_folder, read_text
+from moiety.push.folders import Folder, adapter_folder
+from moiety.text_lines import read_text
+from moiety.trainer import peft_model
 
 
 class Source(Protocol):

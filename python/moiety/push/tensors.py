@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from moiety.errors import Error
-from moiety.push import dtensor
+from moiety.trainer import dtensor
 
 Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
@@ -120,13 +120,35 @@ def describe(name: str, value: Any) -> Shard:
     shard.from_gpu = getattr(value, "is_cuda", False)
     if isinstance(value, np.ndarray):
         shard.allocates = not value.flags.c_contiguous
-    elif value.is_meta or value.layout != sys.modules["torch"].strided:
+    elif not _has_dense_values(value):
         raise Error(f"tensor {name!r} has no dense values: it is sparse, or on the meta device (offloaded)")
     elif hasattr(value, "device_mesh"):
         _narrow_to_local_block(shard, value.detach())
     else:
         shard.allocates = not value.is_contiguous()
     return shard
+
+
+def copy_of(name: str, value: Any, fits: Callable[[int], bool]) -> Any:
+    """A copy of a tensor, as a tensor or a `Shard`. It stays on its GPU if it `fits`, or else goes to the host."""
+    if type(value) in plain_tensor_types() and _has_dense_values(value) and value.element_size() > 1:
+        return _copy(value.detach(), fits)  # Still a tensor, so that it can join a bundle.
+    shard = describe(name, value)
+    data = shard.read()
+    return shard.holding(data.copy() if isinstance(data, np.ndarray) else _flat_bytes(name, _copy(data, fits)))
+
+
+def _copy(tensor: Any, fits: Callable[[int], bool]) -> Any:
+    contiguous = sys.modules["torch"].contiguous_format
+    if not tensor.is_cuda or not fits(tensor.get_device()):
+        return tensor.to("cpu", copy=True, memory_format=contiguous)
+    copy = tensor.clone(memory_format=contiguous)
+    wait_for(copy.device)  # The original may be overwritten on another stream.
+    return copy
+
+
+def _has_dense_values(tensor: Any) -> bool:
+    return not tensor.is_meta and tensor.layout == sys.modules["torch"].strided
 
 
 @functools.cache

@@ -12,11 +12,11 @@ from moiety.push.bundles import device_of
 from moiety.push.chunks import Part
 from moiety.push.delta import Baseline, Delta, declare_delta
 from moiety.push.engine import RemotePush, Specs
-from moiety.push.group import Group
 from moiety.push.recipients import Recipients
 from moiety.push.sources import Source
 from moiety.push.tensors import ITEM_SIZES, Shard, wait_for
 from moiety.push.upload import Uploader, UploadOptions
+from moiety.trainer.group import Group
 from moiety.v1 import weights_pb2
 
 
@@ -68,7 +68,10 @@ class Transaction:
         self._group = push.group
         self._remotes = remotes
         self._recipients = Recipients(push.group, remotes)
-        self._uploaders = {remote: Uploader(remote.engine, push.options, push.group.rank) for remote in remotes}
+        self._uploaders = {
+            remote: Uploader(remote.engine.connection, remote.engine.reaches_gpu, push.options, push.group.rank)
+            for remote in remotes
+        }
         self._begun = False
         self._seconds: dict[str, float] = {}  # From the start until each phase first ended.
 
@@ -122,7 +125,7 @@ class Transaction:
 
     def _send_all(self, source: Source) -> None:
         push, recipients = self._push, self._recipients
-        planner = plan.Planner(push.group, source, push.target is not None, push.options.transport)
+        planner = plan.Planner(push.group, source, push.options.transport, push.target is not None, bool(push.baseline))
         batches = planner.batches()
         if push.target is None and not planner.streamed:
             # A wrong name in a late batch is refused before any bytes are sent, or live weights overwritten.
@@ -132,7 +135,7 @@ class Transaction:
         for batch in batches:
             if batch.entries or not self._begun:
                 self._send(batch)
-        recipients.each(lambda remote: self._uploaders[remote].wait_until_read())
+        recipients.each(lambda remote: self._uploaders[remote].progress.wait_until_read())
         push.group.attempt(source.check_unchanged)
         recipients.each(lambda remote: self._uploaders[remote].wait())
         recipients.gather(None)
@@ -149,12 +152,7 @@ class Transaction:
 
         states = self._declare(specs, parts, batch)
         self._note("begin")
-
-        def upload(remote: RemotePush) -> None:
-            first = remote.state.declaration.first_tensor
-            self._uploaders[remote].start(remote.state, [Part(first + at, runs, data) for at, runs, data in parts])
-
-        recipients.each(upload)
+        recipients.each(lambda remote: self._uploaders[remote].start(remote.state.declaration, parts))
         if baseline:
             stored = states[0].declaration.stored_dtypes  # The engines of a pool store alike.
             dtypes = dict(zip((spec["name"] for spec in specs), stored, strict=True))
@@ -195,16 +193,19 @@ class Transaction:
 
     def _declare(self, specs: Specs, parts: list[Part], batch: plan.Batch) -> list[weights_pb2.BeginPushResponse]:
         """Collective, once every upload so far has ended. Returns each engine's answer."""
-        is_base, begun, self._begun = self._push.target is None, self._begun, True
-        if not begun and not is_base:
-            return self._lead(lambda remote: remote.begin(specs, batch.is_last))
-        if not begun:  # The answer tells which hosts are local, and so whether bytes can stay on the GPU.
-            self._lead(lambda remote: remote.begin([], is_last=False))
+        is_adapter, recipients = self._push.target is not None, self._recipients
+        if not self._begun:
+            # Base weights are declared later, once it is known which hosts are local and can take them on the GPU.
+            first, is_last = (specs, batch.is_last) if is_adapter else ([], False)
+            self._begun, states = True, self._lead(lambda remote: remote.begin(first, is_last))
+            recipients.each(lambda remote: self._uploaders[remote].connect(remote.state))
+            if is_adapter:
+                return states
         on_device: set[RemotePush] = set()
-        if is_base and not self._push.baseline and any(entry.offer.from_gpu for entry in batch.entries):
+        if not is_adapter and not self._push.baseline and any(entry.offer.from_gpu for entry in batch.entries):
             gpus = {gpu for part in parts if (gpu := cuda_ipc.gpu_of(part.data)) is not None}
-            mine = self._recipients.each(lambda remote: self._uploaders[remote].hands_over(remote.state, gpus))
-            on_device = {self._remotes[at] for each in self._recipients.gather(mine) for at in each if each[at]}
+            mine = recipients.each(lambda remote: self._uploaders[remote].hands_over(gpus))
+            on_device = {self._remotes[at] for each in recipients.gather(mine) for at in each if each[at]}
         return self._lead(lambda remote: remote.declare(specs, remote in on_device))
 
     def _lead(self, call: Callable[[RemotePush], None]) -> list[weights_pb2.BeginPushResponse]:

@@ -5,69 +5,22 @@ import functools
 import io
 import mmap
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import grpc
 import numpy as np
 
-from moiety.connection import Connection
 from moiety.errors import Error
 from moiety.push.chunks import Chunk, Part, cut
+from moiety.push.link import Job, Link
 from moiety.push.tensors import Bytes
 from moiety.v1 import weights_pb2
 
 CHUNK_BYTES = 8 << 20
 BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
 _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
-_UPLOAD = "/moiety.v1.Staging/Upload"
 # Kept from push to push, since fresh memory costs more to fault in than to fill.
 _spare_buffers: collections.deque[list[io.BytesIO]] = collections.deque(maxlen=12)
-
-Job = Callable[[], None]
-
-
-@dataclass
-class Link:
-    """A transport's way to one host, during one push."""
-
-    connection: Connection
-    push_id: str
-    address: str  # Empty for the one that the client has.
-    is_local: bool  # The host is this one, and the caller allows other transports than gRPC.
-    channel: Callable[[int | None], grpc.Channel]  # By number, each with its own TCP connection; None for any.
-    memory: weights_pb2.SharedMemory  # The host's transfer memory.
-    threads: int  # The most that a transport may use.
-    trainer_rank: int
-    failures: list[Exception]  # Shared by all links of the push. The first stops every upload.
-    note_read: Callable[[int], None]  # Told the size of each chunk whose bytes have been copied out of the source.
-
-    def call(self, message: weights_pb2.Chunk) -> None:
-        """Uploads one chunk, and returns once the engine has its bytes. Unlike a stream, this starts no thread."""
-        self.connection.call(self.channel(None).unary_unary(_UPLOAD), message.SerializeToString())
-
-    def stream(self, messages: Iterator[bytes], channel: int | None = None) -> None:
-        def guarded() -> Iterator[bytes]:
-            try:
-                yield from messages
-            except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
-                self.failures.append(error)
-
-        self.connection.call(self.channel(channel).stream_unary(_UPLOAD), guarded())
-
-    def take(self, queue: collections.deque[Chunk]) -> Iterator[Chunk]:
-        """Pops chunks until none is left or the push has failed. Copy each before asking for the next. Thread-safe."""
-        while not self.failures:
-            try:
-                chunk = queue.popleft()
-            except IndexError:
-                return
-            yield chunk
-            self.note_read(chunk.size)
-
-
-# Gives jobs that send these parts between them. Each job gets a thread of its own.
-Transport = Callable[[Link, list[Part]], list[Job]]
 
 
 def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
@@ -80,6 +33,7 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
             if buffers[0].seek(0, io.SEEK_END) != chunk.size:
                 buffers[0] = io.BytesIO(bytes(chunk.size))
             checksum = chunk.pack(np.frombuffer(buffers[0].getbuffer(), np.uint8))
+            link.progress.note_read(chunk.size)
             yield chunk.message(link.push_id, checksum=checksum, data_follows=True).SerializeToString()
             yield buffers[0].getvalue()
         _spare_buffers.append(buffers)
@@ -99,7 +53,9 @@ def through_shared_memory(link: Link, parts: list[Part]) -> list[Job]:
     def send(offset: int) -> None:
         place = _map(link.memory, offset, size)
         for chunk in link.take(queue):
-            link.call(chunk.message(link.push_id, checksum=chunk.pack(place), transfer_offset=offset))
+            checksum = chunk.pack(place)
+            link.progress.note_read(chunk.size)
+            link.call(chunk.message(link.push_id, checksum=checksum, transfer_offset=offset))
 
     queue, threads = _share(link, parts)
     size = -(-max(chunk.size for chunk in queue) // mmap.PAGESIZE) * mmap.PAGESIZE

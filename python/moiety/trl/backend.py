@@ -9,8 +9,8 @@ import torch
 from moiety.client import Client
 from moiety.errors import Error
 from moiety.pool import Pool
-from moiety.push.group import Group
 from moiety.sampling_mask import sampling_mask
+from moiety.trainer.group import Group
 from moiety.trl.policy import Policy, process_group
 from moiety.trl.settings import end_tokens, mask_fields, request_fields
 

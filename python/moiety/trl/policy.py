@@ -13,9 +13,9 @@ from moiety.client import Client
 from moiety.errors import Error
 from moiety.pool import Pool
 from moiety.push import PushReport
-from moiety.push.group import Group
-from moiety.push.peft_model import active_adapters, without_wrappers
 from moiety.sample import Sample
+from moiety.trainer.group import Group
+from moiety.trainer.peft_model import active_adapters, without_wrappers
 from moiety.trl.logprobs import first_gaps, rounding_gap
 from moiety.trl.settings import request_fields
 

@@ -20,7 +20,7 @@ from verl.workers.rollout.utils import get_max_position_embeddings
 from moiety.async_client import AsyncClient
 from moiety.errors import Error
 from moiety.launcher import launch
-from moiety.push.policy_check import config_fields
+from moiety.policy.config import config_fields
 from moiety.sample import Sample
 from moiety.v1 import policy_pb2, policy_pb2_grpc
 from moiety.verl import settings

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moiety.errors import Error
-from moiety.push.dtensor import Indices, local_indices
+from moiety.trainer.dtensor import Indices, local_indices
 
 Floats = NDArray[np.float32]
 

@@ -54,21 +54,6 @@ def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
     return tensors
 
 
-def other_computation(model: Any, adapter: str) -> tuple[str, str] | None:
-    """If the model is anything but a frozen base with this adapter alone: the difference, and what to do about it."""
-    if (active := active_adapters(model)) != [adapter]:
-        return f"its active adapters are {active}", "make that one active with set_adapter, or set peft_adapter="
-    for path, layer in model.named_modules():
-        if vars(layer).get("_disable_adapters"):
-            return f"adapters are disabled in {path}", "enable them"
-        if merged := vars(layer).get("merged_adapters"):
-            return f"{path} has {merged} merged into its weight", "push before merging"
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and ".lora_" not in name and ".modules_to_save." not in name:
-            return f"{name} is trained but is no part of the adapter", "freeze it or list it in modules_to_save"
-    return None
-
-
 def _spelled_as_modules(model: Any) -> dict[str, Any]:
     """The state dict, with each name spelled as `named_modules` spells its module.
 
