@@ -8,6 +8,7 @@
 #include "core/files.h"
 #include "core/json.h"
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "launch/follow.h"
 #include "launch/signals.h"
 #include "runtime/batch/batch_job.h"
@@ -81,7 +82,7 @@ Status Lead(const GenerateOptions& generate, Rank& rank, Files& files, const Pro
   });
   const auto start = std::chrono::steady_clock::now();
   Status status = job.Run();
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const double seconds = SecondsSince(start);
   if (status.ok()) status = leader->balancer->Finish();
 
   const BatchTotals& totals = job.totals();

@@ -7,11 +7,11 @@
 #include <cmath>
 
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "core/wire.h"
 #include "parallel/network.h"
 #include "parallel/wait.h"
 #include "runtime/check/known_data.h"
-#include "runtime/check/stopwatch.h"
 
 namespace moiety {
 namespace {

@@ -13,10 +13,10 @@
 #include <set>
 
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "core/wire.h"
 #include "parallel/network.h"
 #include "runtime/check/known_data.h"
-#include "runtime/check/stopwatch.h"
 #include "runtime/server/acceptor.h"
 #include "runtime/server/interfaces.h"
 

@@ -10,6 +10,7 @@
 #include <chrono>
 
 #include "core/json.h"
+#include "core/stopwatch.h"
 #include "runtime/sync/transaction.h"
 
 namespace moiety {
@@ -19,8 +20,6 @@ using Clock = std::chrono::steady_clock;
 using Families = std::vector<prometheus::MetricFamily>;
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using prometheus::MetricType;
-
-double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 struct Durations : prometheus::Histogram {
   Durations()

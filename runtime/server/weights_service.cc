@@ -85,7 +85,7 @@ StatusOr<PushRequest> ReadRequest(const v1::BeginPushRequest& message) {
                                  .adapter = message.adapter().name(),
                                  .config = message.adapter().config_json(),
                                  .same_tensors_as = message.same_tensors_as()}};
-  request.read_only = message.dry_run();
+  request.dry_run = message.dry_run();
   if (message.has_version()) request.version = message.version();
   if (message.has_if_version()) request.if_version = message.if_version();
   if (message.has_if_base_id()) request.if_base_id = message.if_base_id();

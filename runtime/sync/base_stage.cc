@@ -69,7 +69,7 @@ BaseStage::BaseStage(const ParameterTable& table, Device& device, BaseWrite writ
     : table_(table), device_(device), write_(write), device_bytes_(device_bytes), coverage_(table) {}
 
 bool BaseStage::WritesLive(int parameter) const {
-  return write_ == BaseWrite::kInPlace || (write_ == BaseWrite::kOverLost && !table_.InDraftHead(parameter));
+  return write_ == BaseWrite::kInPlace || (write_ == BaseWrite::kOverDiscarded && !table_.InDraftHead(parameter));
 }
 
 StatusOr<Needs> BaseStage::Declare(std::span<const TensorSpec> specs) {
@@ -132,7 +132,7 @@ StatusOr<std::vector<BaseStage::Task>> BaseStage::PlanTasks(const std::vector<Ar
   return tasks;
 }
 
-StatusOr<BaseStage::Copy> BaseStage::AllocateCopy(View live, int64_t bytes_to_come) {
+StatusOr<View> BaseStage::AllocateCopy(View live, int64_t bytes_to_come) {
   const int64_t bytes = StagedBytes(live);
   if (bytes > free_bytes_) {
     const int64_t size = std::max(bytes, std::min(bytes_to_come, kBufferBytes));
@@ -150,7 +150,7 @@ StatusOr<BaseStage::Copy> BaseStage::AllocateCopy(View live, int64_t bytes_to_co
     free_bytes_ = size;
     buffers_.push_back(*std::move(buffer));
   }
-  const Copy copy{View::Dense(free_, live.dtype, live.rows, live.cols), live, free_on_host_};
+  const View copy = View::Dense(free_, live.dtype, live.rows, live.cols);
   free_ += bytes;
   free_bytes_ -= bytes;
   return copy;
@@ -168,12 +168,11 @@ Status BaseStage::ChooseTargets(std::vector<Task>& tasks) {
       task.action = Task::Action::kWriteDevice;
       task.allocation = task.cut.parameter->storage;
     } else {
-      ASSIGN_OR_RETURN(const Copy copy, AllocateCopy(live, batch_bytes_));
+      ASSIGN_OR_RETURN(place->second, AllocateCopy(live, batch_bytes_));
       batch_bytes_ -= StagedBytes(live);
-      task.action = copy.on_host ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
+      task.action = free_on_host_ ? Task::Action::kWriteHost : Task::Action::kWriteDevice;
       task.allocation = buffers_.back().get();
-      place->second = copy.staged;
-      copies_.push_back({copy.staged, copy.live});
+      copies_.push_back({place->second, live});
     }
     task.target = place->second;
   }
@@ -271,7 +270,7 @@ StatusOr<StagedBatch> BaseStage::Stage(const std::vector<Arrival>& arrivals, con
     }
     RETURN_IF_ERROR(inbox != nullptr ? RunOnDevice(due, arrivals, *inbox, thread_limit) : RunOnHost(due, thread_limit));
   }
-  ASSIGN_OR_RETURN(room_, device_.MakeRoom(std::span(copies_).subspan(earlier_copies), room_));
+  ASSIGN_OR_RETURN(extension_bytes_, device_.MakeRoom(std::span(copies_).subspan(earlier_copies), extension_bytes_));
   StagedBatch staged{.delta_checksums = std::vector<uint64_t>(arrivals.size())};
   for (const Task& task : tasks) {
     staged.delta_checksums[task.arrival] += task.checksum;

@@ -41,7 +41,7 @@ enum class BaseWrite : uint8_t {
   kInPlace,  // To the live weights.
   // To the live weights, which are discarded or half written, so that a failure loses nothing. The draft head outlasts
   // a sleep, so it is staged.
-  kOverLost,
+  kOverDiscarded,
 };
 
 // Experts must not move while it lives. Calls come one at a time, from any thread, except that Apply needs the main
@@ -61,10 +61,10 @@ class BaseStage {
   // The host memory that staging what has been declared will take.
   int64_t awaited_host_bytes() const;
 
-  // The tensors declared so far are a batch. Those of the next may be declared before Stage gets this one.
+  // Ends the batch of the tensors declared so far. The next batch may be declared before Stage is called for this one.
   void EndBatch() { batch_bytes_ = std::exchange(awaited_bytes_, 0); }
-  // Checks, converts and shards the last batch that was ended. With an `inbox`, the tensors lie in it,
-  // and none is a delta.
+  // Checks, converts and shards the last batch that was ended. With an `inbox`, the tensors lie in it, and none is a
+  // delta.
   StatusOr<StagedBatch> Stage(const std::vector<Arrival>& arrivals, const ThreadLimit& thread_limit,
                               DeviceInbox* inbox = nullptr);
 
@@ -73,17 +73,13 @@ class BaseStage {
 
  private:
   struct Task;
-  struct Copy {
-    View staged;
-    View live;
-    bool on_host = false;
-  };
 
   StatusOr<std::vector<Task>> PlanTasks(const std::vector<Arrival>& arrivals,
                                         const std::vector<HostTensor>& on_host) const;
   bool WritesLive(int parameter) const;
   Status ChooseTargets(std::vector<Task>& tasks);
-  StatusOr<Copy> AllocateCopy(View live, int64_t bytes_to_come);
+  // Room for a copy of `live`, in host memory if `free_on_host_` is then set.
+  StatusOr<View> AllocateCopy(View live, int64_t bytes_to_come);
   Status RunOnHost(std::span<Task*> tasks, const ThreadLimit& thread_limit);
   static Status RunOnDevice(std::span<Task*> tasks, const std::vector<Arrival>& arrivals, DeviceInbox& inbox,
                             const ThreadLimit& thread_limit);
@@ -95,7 +91,7 @@ class BaseStage {
   BaseWrite write_;
   int64_t device_bytes_;
   int64_t awaited_bytes_ = 0;  // Staging memory that the tensors declared since EndBatch will take.
-  int64_t batch_bytes_ = 0;    // And that those before will still take.
+  int64_t batch_bytes_ = 0;    // Likewise for the batch that EndBatch ended.
   Coverage coverage_;
 
   std::vector<Buffer> buffers_;
@@ -104,7 +100,7 @@ class BaseStage {
   bool free_on_host_ = false;
   std::unordered_map<void*, View> new_values_;  // For each live address, where its new values are.
   std::vector<PlannedCopy> copies_;
-  int64_t room_ = 0;  // What Device::MakeRoom has reserved for them.
+  int64_t extension_bytes_ = 0;  // What Device::MakeRoom has reserved for them.
 };
 
 }  // namespace moiety

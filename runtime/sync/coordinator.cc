@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "runtime/engine/engine.h"
 #include "runtime/sync/error_reason.h"
@@ -22,10 +23,6 @@ constexpr std::chrono::seconds kFirstHeartbeatWait{10};
 // but a healthy Python trainer too is silent while a library call holds the interpreter's lock.
 std::chrono::milliseconds LongestSilence(const PushRequest& request) {
   return std::chrono::milliseconds(static_cast<int64_t>(1000 * std::max(request.idle_timeout / 4, 5.0)));
-}
-
-double SecondsSince(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 Status AlreadyCommitted() { return absl::FailedPreconditionError("the push has been committed"); }
@@ -62,7 +59,7 @@ void PushCoordinator::SetAddresses(const std::vector<std::string>& by_rank) {
 StatusOr<std::shared_ptr<PushCoordinator::Entry>> PushCoordinator::Admit(PushRequest request,
                                                                          const std::string& sender) {
   RETURN_IF_ERROR(CheckRequest(request));
-  // Weights that are lost need no second copy, as long as no other push writes to them.
+  // Discarded weights need no staged copy, as long as no other push writes to them.
   request.alone = request.target.base && (request.target.in_place || !context_.engine.status().base.whole);
   const std::lock_guard lock(mutex_);
   if (open_.size() >= kMaxOpenPushes) {
@@ -103,7 +100,7 @@ void PushCoordinator::End(Entry& entry, StatusOr<Committed> outcome) {
   if (const Status failure = entry.push.Close(outcome.status()); !failure.ok()) outcome = failure;
   entry.ended = true;
   entry.outcome = std::move(outcome);
-  if (observer_ && !entry.push.request().read_only) observer_(entry.push.request(), entry.outcome);
+  if (observer_ && !entry.push.request().dry_run) observer_(entry.push.request(), entry.outcome);
   const std::lock_guard lock(mutex_);
   open_.erase(entry.push.id());
   ended_[entry.push.id()] = entry.outcome;
@@ -131,7 +128,7 @@ StatusOr<Begun> PushCoordinator::Begin(PushRequest request, const PushSender& se
   Begun begun;
   RETURN_IF_ERROR(WithTurn(*entry, [&](Transaction& push) -> Status {
     RETURN_IF_ERROR(push.Open());
-    if (push.request().read_only) {
+    if (push.request().dry_run) {
       RETURN_IF_ERROR(push.Check(std::move(specs), !more_tensors).status());
       End(*entry, Committed{});
       return OkStatus();
@@ -214,7 +211,7 @@ std::vector<PushListing> PushCoordinator::List() const {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, entry] : open_) {
     const PushRequest& request = entry->push.request();
-    if (request.read_only) continue;
+    if (request.dry_run) continue;
     listings.push_back(
         {id, request.target.adapter, request.target.in_place, entry->sender, SecondsSince(entry->begun)});
   }

@@ -19,7 +19,7 @@ class DeviceInbox {
  public:
   explicit DeviceInbox(Device& device);
 
-  // For a host's first rank: memory for the next batch, which the one before must have left. Null if that would take
+  // For a host's first rank: memory for the next batch, once the one before has been imported. Null if that would take
   // more than half of the device's free memory.
   std::optional<SharedBuffer> Reserve(int64_t bytes);
   // For a host's first rank: the handle of a small inbox that holds a test pattern, or "" if there is no room for one.

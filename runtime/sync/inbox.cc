@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/parallel_for.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "runtime/sync/staging_pool.h"
 
@@ -217,7 +218,7 @@ void Inbox::End(const Status& cause) {
 StatusOr<double> Inbox::IdleSeconds() const {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(failure_);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - last_use_).count();
+  return SecondsSince(last_use_);
 }
 
 int64_t Inbox::awaited_bytes() const {

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <iterator>
 #include <span>
 
 #include "core/parallel_for.h"
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "runtime/sync/device_inbox.h"
 #include "runtime/sync/host_staging.h"
@@ -189,7 +189,7 @@ StatusOr<StageReply> RankSync::StageBase(Push& push, const HostLayout& layout) c
 }
 
 StatusOr<StageReply> RankSync::Stage(Push& push, const HostLayout& layout) const {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   StageReply reply;
   if (push.base) {
     ASSIGN_OR_RETURN(reply, StageBase(push, layout));
@@ -197,7 +197,7 @@ StatusOr<StageReply> RankSync::Stage(Push& push, const HostLayout& layout) const
     ASSIGN_OR_RETURN(const std::shared_ptr<const std::byte> memory, push.host.Map(layout));
     ASSIGN_OR_RETURN(reply, push.adapter->Stage(layout, memory));
   }
-  reply.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  reply.seconds = stopwatch.Seconds();
   return reply;
 }
 

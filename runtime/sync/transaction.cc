@@ -1,10 +1,10 @@
 #include "runtime/sync/transaction.h"
 
 #include <algorithm>
-#include <chrono>
 #include <limits>
 #include <utility>
 
+#include "core/stopwatch.h"
 #include "core/text.h"
 #include "runtime/adapters/base_copies.h"
 #include "runtime/adapters/store.h"
@@ -14,10 +14,6 @@
 
 namespace moiety {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 template <typename... Parts>
 Status NotNow(const Parts&... parts) {
@@ -108,7 +104,7 @@ Status Transaction::OpenBase(OpenOrder& order) {
     // Whether the push brings the draft head is not known yet.
     RETURN_IF_ERROR(step.weights().CheckPush({.partial = coverage_.partial, .draft_head = true}));
     RETURN_IF_ERROR(NextVersion(step.base_version(), step.base_id()).status());
-    if (request_.alone && !step.weights().whole()) order.write = BaseWrite::kOverLost;
+    if (request_.alone && !step.weights().whole()) order.write = BaseWrite::kOverDiscarded;
     if (request_.target.in_place) order.write = BaseWrite::kInPlace;
     context_.balancer.Freeze();
     balancer_frozen_ = true;
@@ -248,13 +244,13 @@ Status Transaction::BeginOverwrite(StepContext& step) {
 }
 
 Status Transaction::Seal() {
-  const Clock::time_point start = Clock::now();
+  const Stopwatch stopwatch;
   ASSIGN_OR_RETURN(auto sealed, RunOnRanks(kSealBatch));
   sealed_ = OnePerHost(std::move(sealed));
   sealed_deltas_ = std::exchange(deltas_, {});
   batch_tensors_ = 0;
   batch_on_device_ = false;
-  committed_.staging_seconds += SecondsSince(start);
+  committed_.staging_seconds += stopwatch.Seconds();
   return OkStatus();
 }
 
@@ -345,7 +341,7 @@ Status Transaction::CommitAdapter(const std::function<void()>& switched) {
   ASSIGN_OR_RETURN(const AdapterSummary summary, KeepAdapter(staged.front().first_base_copy));
   AdapterRegistry& adapters = context_.adapters;
   return Await([&](StepContext& step) -> StatusOr<bool> {
-    const Clock::time_point start = Clock::now();
+    const Stopwatch stopwatch;
     ASSIGN_OR_RETURN(committed_.version, NextVersion(AdapterVersionNow(), step.base_id()));
     // If an adapter slot is idle, the switch waits until it has been filled, so that no request has to.
     if (!std::exchange(adapter_adopted_, true)) adapters.Adopt(adapter_id_, summary);
@@ -357,7 +353,7 @@ Status Transaction::CommitAdapter(const std::function<void()>& switched) {
     committed_.base_id = step.base_id();
     adapters.Release(committed_.commit_id);
     switched();
-    committed_.switch_seconds = SecondsSince(start);
+    committed_.switch_seconds = stopwatch.Seconds();
     return true;
   });
 }
@@ -367,7 +363,7 @@ Status Transaction::CommitBase(const std::function<void()>& switched) {
   if (request_.running == RunningPolicy::kFinish) RETURN_IF_ERROR(DrainRequests());
   const auto no_readers = context_.engine.ExcludeBaseReaders();
   return Await([&](StepContext& step) -> StatusOr<bool> {
-    const Clock::time_point start = Clock::now();
+    const Stopwatch stopwatch;
     ASSIGN_OR_RETURN(committed_.version, NextVersion(step.base_version(), step.base_id()));
     RETURN_IF_ERROR(step.weights().CheckPush(coverage_));
     step.BeginOverwrite(coverage_);
@@ -379,7 +375,7 @@ Status Transaction::CommitBase(const std::function<void()>& switched) {
     step.CommitBase(coverage_, committed_.version, request_.running);
     committed_.commit_id = committed_.base_id = step.base_id();
     switched();
-    committed_.switch_seconds = SecondsSince(start);
+    committed_.switch_seconds = stopwatch.Seconds();
     return true;
   });
 }

@@ -27,8 +27,8 @@ struct PushRequest {
   std::optional<uint64_t> if_base_id;  // Refuse unless the base weights have this id.
   RunningPolicy running = RunningPolicy::kFinish;
   double idle_timeout = 120;
-  bool read_only = false;  // A dry run.
-  bool alone = false;      // No other push of base weights is open, and none will be admitted while this one is.
+  bool dry_run = false;
+  bool alone = false;  // No other push of base weights is open, and none will be admitted while this one is.
 };
 
 // What a sender says about the tensors that it declares.
@@ -122,9 +122,9 @@ class Transaction {
   int64_t bytes_ = 0;
   size_t batch_tensors_ = 0;  // Declared and not yet sealed.
   std::vector<PendingDelta> deltas_;
-  bool batch_on_device_ = false;  // The sender asked for that.
-  std::vector<uint8_t>
-      device_hosts_;  // For each host, whether all its ranks can map its DeviceInbox. Found when needed.
+  bool batch_on_device_ = false;  // Whether those were declared `on_device`.
+  // For each host, whether all its ranks can map its DeviceInbox. Empty until FindDeviceHosts has run.
+  std::vector<uint8_t> device_hosts_;
   std::vector<HostLayout> sealed_;
   std::vector<PendingDelta> sealed_deltas_;
   std::future<CommandResult<StageReply>> staging_;  // Of the sealed batch.
