@@ -17,11 +17,12 @@ import torch
 import xxhash
 
 import moiety
-from moiety.push import checksum, chunks, sources
+from moiety.push import checksum, chunks, plan, sources
 from moiety.push.bundles import describe_bundled
 from moiety.push.checksum import stored_bits
 from moiety.push.chunks import Part
 from moiety.push.tensors import Box, Shard, describe
+from moiety.trainer.group import Group
 from push_tools import bytes_of
 from rig.models import load_model, tiny_model
 
@@ -215,3 +216,30 @@ def test_negative_views_are_read_and_wrapper_subclasses_refused_by_name():
     assert checksum(values._neg_view()) == checksum(-values)
     with pytest.raises(moiety.Error, match="tensor 'w', a Wrapper"):
         describe("w", torch.Tensor._make_wrapper_subclass(Wrapper, (2, 3))).read()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_host_gets_just_the_tensors_that_it_needs_of_an_iterators_bundles(seed):
+    rng, buffer, tensors = random.Random(seed), torch.empty(21), {}
+
+    def reusing_one_buffer():
+        for number in range(100):
+            shape = rng.choice([(5,), (3, 7), (7, 3)])
+            tensor = buffer.normal_()[: math.prod(shape)].view(shape)
+            tensors[f"t{number}"] = bytes_of(tensor)
+            yield f"t{number}", tensor
+
+    [batch] = plan.Planner(Group(None), sources.Stream(reusing_one_buffer()), "grpc", False, False).batches()
+    assert len(batch.entries) == 3
+    names, parts = [], []
+    for entry in batch.entries:
+        parts.append(Part(len(names), [], entry.shard.read()))
+        names += [entry.offer.name, *entry.offer.more_names]
+    offsets = [rng.choice([-1, 0, 64]) if at >= parts[1].tensor else 0 for at in range(len(names))]
+
+    received = []
+    for chunk in chunks.cut(chunks.needed_by(parts, offsets, first_tensor=1000), 300):
+        [extent] = chunk.message("id").extents
+        members = np.split(np.frombuffer(packed(chunk), np.uint8), extent.whole_tensors)
+        received += [(names[extent.tensor - 1000 + at], member.tobytes()) for at, member in enumerate(members)]
+    assert received == [(name, tensors[name]) for name, offset in zip(names, offsets, strict=True) if offset >= 0]
