@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import moiety
 import moiety.trl
-from host_window import pretend_to_have_a_gpu
 from moiety.push import plan, transports
 from moiety.push.tensors import Box, describe
+from pretend_gpu import pretend_to_have_a_gpu
 from rig.adapters import random_peft_model
 from rig.engine import serve
 from rig.models import load_model

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import moiety
-from host_window import pretend_to_have_a_gpu
 from moiety.push import cuda_ipc, plan
 from moiety.v1 import weights_pb2
+from pretend_gpu import pretend_to_have_a_gpu
 from push_tools import BarePush, answers, eventually, read_tensors, staging_files, stored_checksums
 from rig.adapters import random_adapter
 from rig.engine import ask, random_requests, serve
@@ -26,8 +26,8 @@ on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytes
 
 
 @pytest.fixture(autouse=True)
-def small_window(device, monkeypatch):
-    monkeypatch.setattr(cuda_ipc, "MAX_WINDOW_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
+def small_buffer(device, monkeypatch):
+    monkeypatch.setattr(cuda_ipc, "MAX_BUFFER_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
     if device == "cpu":
         pretend_to_have_a_gpu(monkeypatch)
 
@@ -157,13 +157,13 @@ def test_an_unusable_handle(client, device):
 
 @on_the_gpu
 def test_a_chunk_outside_the_memory(client, device):
-    window = cuda_ipc.Window(torch.ones(1, device="cuda").get_device(), 2 << 20)
+    buffer = cuda_ipc.IpcBuffer(torch.ones(1, device="cuda").get_device(), 2 << 20)
     for offset in (-1, (2 << 20) - 8, 1 << 40):
         push = BarePush(client, {NORM: torch.zeros(96)}, partial=True)
-        place = dict(cuda_ipc_handle=window.handle, offset=offset)
+        place = dict(cuda_ipc_handle=buffer.handle, offset=offset)
         with pytest.raises(moiety.Error, match="outside", check=lambda e: e.code == grpc.StatusCode.INVALID_ARGUMENT):
             push.send(weights_pb2.Chunk(push_id=push.id, extents=[dict(whole_tensors=1)], device=place))
-    window.close()
+    buffer.close()
 
 
 @on_the_gpu
@@ -255,13 +255,13 @@ import torch
 import moiety
 from moiety.push import cuda_ipc
 
-def write(*arguments, first=cuda_ipc.Window.write, calls=iter(range(2))):
+def write(*arguments, first=cuda_ipc.IpcBuffer.write, calls=iter(range(2))):
     if next(calls) == 0:
         return first(*arguments)
     time.sleep(0.3)
     os.kill(os.getpid(), signal.SIGKILL)
 
-cuda_ipc.MAX_WINDOW_BYTES, cuda_ipc.Window.write = 1024, write
+cuda_ipc.MAX_BUFFER_BYTES, cuda_ipc.IpcBuffer.write = 1024, write
 pairs = [("model.norm.weight", torch.ones(96, device="cuda"))]
 moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="cuda_ipc")
 """

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import moiety
-from host_window import pretend_to_have_a_gpu
 from moiety.push import cuda_ipc, plan
 from moiety.v1 import weights_pb2
+from pretend_gpu import pretend_to_have_a_gpu
 from push_tools import BarePush, answers, bytes_of, eventually, rank_processes, read_tensors, stored_checksums
 from rig.engine import serve
 from rig.models import tiny_model

@@ -1,7 +1,8 @@
 """The transport that hands tensors on a GPU to an engine on the same host by CUDA IPC.
 
-The tensors are first copied into one allocation of our own, the window. Opening a handle takes a fraction of a
+The tensors are first copied into one allocation of our own, the IPC buffer. Opening a handle takes a fraction of a
 millisecond, an adapter lies in a thousand of PyTorch's allocations, and expandable segments have no handle at all.
+PyTorch offers no such allocation, so it comes straight from the CUDA driver, which fits every build of PyTorch.
 """
 
 import collections
@@ -23,40 +24,40 @@ from moiety.push.link import Job, Link
 from moiety.push.tensors import digest, shared_tensor, wait_for
 from moiety.v1 import weights_pb2
 
-MAX_WINDOW_BYTES = 2 << 30
-_MIN_WINDOW_BYTES = 16 << 20
-_CHUNKS_PER_WINDOW = 8  # The engine reads one chunk while the next is copied in.
+MAX_BUFFER_BYTES = 2 << 30
+_MIN_BUFFER_BYTES = 16 << 20
+_CHUNKS_PER_BUFFER = 8  # The engine reads one chunk while the next is copied in.
 _ALIGNMENT = 256
 _PATTERN_BYTES = 4096
 _UNREACHABLE = "DEVICE_MEMORY_UNREACHABLE"
 
 
 def hand_over(link: Link, parts: list[Part]) -> list[Job]:
-    """The `Transport`, for parts on one GPU. A push that is larger than the window fills it again and again."""
+    """The `Transport`, for parts on one GPU. A push that is larger than the IPC buffer fills it again and again."""
 
-    def fill(window: Window, queue: collections.deque[Chunk]) -> Iterator[bytes]:
+    def fill(buffer: IpcBuffer, queue: collections.deque[Chunk]) -> Iterator[bytes]:
         offset = 0
         for chunk in link.take(queue):
-            window.write(chunk, offset)
+            buffer.write(chunk, offset)
             link.progress.note_read(chunk.size)
-            place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle, offset=offset)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=buffer.handle, offset=offset)
             yield chunk.message(link.push_id, device=place).SerializeToString()
             offset += _aligned(chunk.size)
-            if queue and offset + queue[0].size > window.size:
+            if queue and offset + queue[0].size > buffer.size:
                 return
 
     def send() -> None:
         gpu = gpu_of(parts[0].data) or 0
-        room = min(MAX_WINDOW_BYTES, max(free_bytes(gpu) // 2, _MIN_WINDOW_BYTES))
-        queue = collections.deque(cut(parts, room // _CHUNKS_PER_WINDOW))
-        with contextlib.closing(Window(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as window:
+        room = min(MAX_BUFFER_BYTES, max(free_bytes(gpu) // 2, _MIN_BUFFER_BYTES))
+        queue = collections.deque(cut(parts, room // _CHUNKS_PER_BUFFER))
+        with contextlib.closing(IpcBuffer(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as buffer:
             while queue and not link.progress.failures:
-                link.stream(fill(window, queue))  # When it returns, the engine has read the window.
+                link.stream(fill(buffer, queue))  # When it returns, the engine has read the IPC buffer.
 
     return [send]
 
 
-class Window:
+class IpcBuffer:
     """Memory from the CUDA driver, with its IPC handle. Only threads that a push has started may make or close one."""
 
     def __init__(self, gpu: int, size: int) -> None:
@@ -73,8 +74,8 @@ class Window:
                 shape=(size,), typestr="|u1", data=(self._address.value, False), strides=None, version=2
             )
             self._bytes = sys.modules["torch"].as_tensor(self, device=f"cuda:{gpu}")
-            if self._bytes.data_ptr() != self._address.value:  # No checksum would reveal an unwritten window.
-                message = "cannot hand over GPU memory: PyTorch has copied the window instead of wrapping it"
+            if self._bytes.data_ptr() != self._address.value:  # No checksum would reveal an unwritten buffer.
+                message = "cannot hand over GPU memory: PyTorch has copied the IPC buffer instead of wrapping it"
                 raise Error(message, grpc.StatusCode.FAILED_PRECONDITION, _UNREACHABLE)
         except BaseException:
             self.close()
@@ -119,16 +120,16 @@ def release_cached_memory() -> None:
 
 
 def has_room(gpu: int) -> bool:
-    return free_bytes(gpu) >= 4 * _MIN_WINDOW_BYTES
+    return free_bytes(gpu) >= 4 * _MIN_BUFFER_BYTES
 
 
 def engine_reaches(link: Link, gpu: int) -> bool:
     """Has the engine read a test pattern. It cannot if it runs on the CPU, or has no sound link to this GPU."""
     pattern = np.random.default_rng().integers(256, size=_PATTERN_BYTES, dtype=np.uint8)
     try:
-        with contextlib.closing(Window(gpu, _PATTERN_BYTES)) as window:
-            window.write(Chunk([Part(0, [], shared_tensor(pattern))]), 0)
-            place = weights_pb2.DeviceMemory(cuda_ipc_handle=window.handle)
+        with contextlib.closing(IpcBuffer(gpu, _PATTERN_BYTES)) as buffer:
+            buffer.write(Chunk([Part(0, [], shared_tensor(pattern))]), 0)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=buffer.handle)
             link.call(weights_pb2.Chunk(push_id=link.push_id, device=place, checksum=digest(pattern)))
         return True
     except Error as error:

@@ -92,7 +92,7 @@ class Planner:
         return copies, False
 
     def _room_on(self, gpu: int) -> float:
-        """The most bytes of a batch that stay on their GPU. The window, the engine and the next batch need as many."""
+        """The most bytes of a batch that may stay on their GPU, where up to four batches' worth are held at once."""
         if self._transport == "auto":
             return cuda_ipc.free_bytes(gpu) // 4
         return math.inf if self._transport == "cuda_ipc" else 0

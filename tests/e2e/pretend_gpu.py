@@ -1,4 +1,4 @@
-"""Lets a client without a GPU take the path of CUDA IPC: host memory stands in for the window."""
+"""Lets a client without a GPU take the path of CUDA IPC: host memory stands in for the IPC buffer."""
 
 import dataclasses
 
@@ -9,20 +9,20 @@ from moiety.push import bundles, cuda_ipc, plan
 from moiety.push.chunks import Chunk
 
 
-class HostWindow:
+class HostBuffer:
     """What a chunk points to is sent as its data."""
 
-    windows = {}
+    buffers = {}
 
     def __init__(self, gpu, size):
         self.size, self.bytes, self.handle = size, np.zeros(size, np.uint8), str(id(self)).encode()
-        self.windows[self.handle] = self
+        self.buffers[self.handle] = self
 
     def write(self, chunk, offset):
         chunk.copy_to(self.bytes[offset:])
 
     def close(self):
-        del self.windows[self.handle]
+        del self.buffers[self.handle]
 
 
 def pretend_to_have_a_gpu(monkeypatch):
@@ -31,14 +31,14 @@ def pretend_to_have_a_gpu(monkeypatch):
 
     def relay(chunk, push_id, device=None, **fields):
         if device is not None:
-            data = HostWindow.windows[device.cuda_ipc_handle].bytes[device.offset :][: chunk.size].tobytes()
+            data = HostBuffer.buffers[device.cuda_ipc_handle].bytes[device.offset :][: chunk.size].tobytes()
             fields = dict(data=data, checksum=xxhash.xxh3_64_intdigest(data))
         return message(chunk, push_id, **fields)
 
     monkeypatch.setattr(Chunk, "message", relay)
     for module in (plan, bundles):
         monkeypatch.setattr(module, "describe", lambda *pair: dataclasses.replace(describe(*pair), from_gpu=True))
-    monkeypatch.setattr(cuda_ipc, "Window", HostWindow)
+    monkeypatch.setattr(cuda_ipc, "IpcBuffer", HostBuffer)
     monkeypatch.setattr(cuda_ipc, "gpu_of", lambda data: 0)
     monkeypatch.setattr(cuda_ipc, "free_bytes", lambda gpu: 1 << 27)
     monkeypatch.setattr(cuda_ipc, "require_cuda", lambda: None)
