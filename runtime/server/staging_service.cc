@@ -20,6 +20,8 @@ namespace {
 
 using Reader = grpc::ServerReader<grpc::ByteBuffer>;
 
+constexpr char kChunkHeader[] = "moiety-chunk-bin";
+
 Status SenderGone() {
   return WithReason(absl::AbortedError("a sender went away in the middle of an upload"), reason::kSenderGone);
 }
@@ -54,6 +56,13 @@ class UploadCall {
 
   Status Run() {
     v1::Chunk message;
+    const auto& headers = context_.client_metadata();
+    if (const auto first = headers.find(kChunkHeader); first != headers.end()) {
+      if (!message.ParseFromString({first->second.data(), first->second.size()})) {
+        return Invalid("the metadata ", kChunkHeader, " is not a moiety.v1.Chunk");
+      }
+      RETURN_IF_ERROR(Receive(message));
+    }
     for (grpc::ByteBuffer buffer; reader_.Read(&buffer); buffer.Clear()) {
       if (!grpc::SerializationTraits<v1::Chunk>::Deserialize(&buffer, &message).ok()) {
         return Invalid("an uploaded message is not a moiety.v1.Chunk");

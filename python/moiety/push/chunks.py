@@ -10,7 +10,7 @@ from moiety.push.bundles import Bundle, device_of
 from moiety.push.tensors import Bytes, Runs, digest, shared_tensor
 from moiety.v1 import weights_pb2
 
-_MAX_EXTENTS = 4096
+_MAX_EXTENTS = 128  # So that they fit in the 8 KiB of metadata that a gRPC call may have.
 
 
 class Part(NamedTuple):

@@ -73,8 +73,14 @@ class Link:
                 return
 
     def call(self, message: weights_pb2.Chunk) -> None:
-        """Uploads one chunk, and returns once the engine has its bytes. Unlike a stream, this starts no thread."""
+        """Uploads a chunk whose bytes lie elsewhere, and returns once the engine has them."""
         self.connection.call(self._channel(None).unary_unary(_UPLOAD), message.SerializeToString())
+
+    def send(self, message: weights_pb2.Chunk, data: bytes, channel: int) -> None:
+        """Likewise, with its bytes. Each numbered channel has a TCP connection of its own."""
+        metadata = (*self.connection.metadata(), ("moiety-chunk-bin", message.SerializeToString()))
+        with self.connection.errors():
+            self._channel(channel).unary_unary(_UPLOAD)(data, metadata=metadata)
 
     def stream(self, messages: Iterator[bytes], channel: int | None = None) -> None:
         """Each numbered channel has a TCP connection of its own."""

@@ -5,7 +5,6 @@ import functools
 import io
 import mmap
 import os
-from collections.abc import Iterator
 
 import grpc
 import numpy as np
@@ -19,29 +18,23 @@ from moiety.v1 import weights_pb2
 CHUNK_BYTES = 8 << 20
 BYTES_PER_THREAD = 8 << 20  # Less than this is not worth another thread.
 _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take memory.
-# Kept from push to push, since fresh memory costs more to fault in than to fill.
-_spare_buffers: collections.deque[list[io.BytesIO]] = collections.deque(maxlen=12)
 
 
 def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
-    def messages() -> Iterator[bytes]:
-        # gRPC takes only `bytes`. A BytesIO can be filled in place and then gives them without a copy, provided that
-        # nobody still holds its last value. gRPC holds one message, so two buffers take turns.
-        buffers = _take_buffers()
+    """Each chunk is a call of its own, since a stream needs a second thread, which competes for the interpreter's lock."""
+
+    def send(channel: int) -> None:
+        # gRPC takes only `bytes`. A BytesIO can be filled in place, and then gives them without a copy.
+        buffer = io.BytesIO()
         for chunk in link.take(queue):
-            buffers.reverse()
-            if buffers[0].seek(0, io.SEEK_END) != chunk.size:
-                buffers[0] = io.BytesIO(bytes(chunk.size))
-            checksum = chunk.pack(np.frombuffer(buffers[0].getbuffer(), np.uint8))
+            if buffer.seek(0, io.SEEK_END) != chunk.size:
+                buffer = io.BytesIO(bytes(chunk.size))
+            checksum = chunk.pack(np.frombuffer(buffer.getbuffer(), np.uint8))
             link.progress.note_read(chunk.size)
-            yield chunk.message(link.push_id, checksum=checksum, data_follows=True).SerializeToString()
-            yield buffers[0].getvalue()
-        _spare_buffers.append(buffers)
+            link.send(chunk.message(link.push_id, checksum=checksum, data_follows=True), buffer.getvalue(), channel)
 
     queue, threads = _share(link, parts)
-    # Each stream takes two threads. More would only wait, since gRPC copies a message under the interpreter's lock.
-    streams = min(threads, -(-link.threads // 2))
-    return [functools.partial(link.stream, messages(), number) for number in range(streams)]
+    return [functools.partial(send, number) for number in range(threads)]
 
 
 def through_shared_memory(link: Link, parts: list[Part]) -> list[Job]:
@@ -70,13 +63,6 @@ def is_local(memory: weights_pb2.SharedMemory, path: str = "") -> bool:
         return os.readlink(path).startswith(f"/memfd:{memory.name}") and os.access(path, os.W_OK)
     except OSError:
         return False
-
-
-def _take_buffers() -> list[io.BytesIO]:
-    try:
-        return _spare_buffers.pop()
-    except IndexError:
-        return [io.BytesIO(), io.BytesIO()]
 
 
 def _map(memory: weights_pb2.SharedMemory, offset: int, size: int) -> Bytes:
