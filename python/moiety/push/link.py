@@ -82,17 +82,6 @@ class Link:
         with self.connection.errors():
             self._channel(channel).unary_unary(_UPLOAD)(data, metadata=metadata)
 
-    def stream(self, messages: Iterator[bytes], channel: int | None = None) -> None:
-        """Each numbered channel has a TCP connection of its own."""
-
-        def guarded() -> Iterator[bytes]:
-            try:
-                yield from messages
-            except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
-                self.progress.fail(error)
-
-        self.connection.call(self._channel(channel).stream_unary(_UPLOAD), guarded())
-
     def close(self) -> None:
         """Breaks off the calls on its own channels. Call `Progress.fail` first, so that no more are opened."""
         for channel in self._channels.values():

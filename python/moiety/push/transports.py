@@ -21,7 +21,7 @@ _TRANSFER_BYTES_PER_TRAINER_RANK = 1 << 30  # Only the pages that are used take 
 
 
 def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
-    """Each chunk is a call of its own, since a stream needs a second thread, which competes for the interpreter's lock."""
+    """Each chunk is a call of its own. A stream would need a second thread, which competes for the interpreter lock."""
 
     def send(channel: int) -> None:
         # gRPC takes only `bytes`. A BytesIO can be filled in place, and then gives them without a copy.
