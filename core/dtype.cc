@@ -56,9 +56,12 @@ void ConvertFrom(const void* source, void* destination, DType to, int64_t count,
 
 template <typename Bits>
 bool NoFullExponent(const void* data, int64_t count, Bits exponent) {
-  Bits found = 0;
-  for (int64_t i = 0; i < count; ++i) found |= static_cast<Bits>((LoadUnaligned<Bits>(data, i) & exponent) == exponent);
-  return found == 0;
+  // Adding 1 to an exponent carries into the sign's bit only if the exponent is all ones.
+  const auto one = static_cast<Bits>(exponent & -exponent);
+  Bits sums = 0;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) sums |= static_cast<Bits>((LoadUnaligned<Bits>(data, i) & exponent) + one);
+  return (sums & (exponent + one)) == 0;
 }
 
 }  // namespace

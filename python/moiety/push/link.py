@@ -76,11 +76,15 @@ class Link:
         """Uploads a chunk whose bytes lie elsewhere, and returns once the engine has them."""
         self.connection.call(self._channel(None).unary_unary(_UPLOAD), message.SerializeToString())
 
-    def send(self, message: weights_pb2.Chunk, data: bytes, channel: int) -> None:
-        """Likewise, with its bytes. Each numbered channel has a TCP connection of its own."""
-        metadata = (*self.connection.metadata(), ("moiety-chunk-bin", message.SerializeToString()))
-        with self.connection.errors():
-            self._channel(channel).unary_unary(_UPLOAD)(data, metadata=metadata)
+    def sender(self, channel: int) -> Callable[[weights_pb2.Chunk, bytes], None]:
+        """A function that uploads a chunk with its bytes. Each numbered channel has a TCP connection of its own."""
+        upload, metadata = self._channel(channel).unary_unary(_UPLOAD), self.connection.metadata()
+
+        def send(message: weights_pb2.Chunk, data: bytes) -> None:
+            with self.connection.errors():
+                upload(data, metadata=(*metadata, ("moiety-chunk-bin", message.SerializeToString())))
+
+        return send
 
     def close(self) -> None:
         """Breaks off the calls on its own channels. Call `Progress.fail` first, so that no more are opened."""

@@ -25,13 +25,13 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
 
     def send(channel: int) -> None:
         # gRPC takes only `bytes`. A BytesIO can be filled in place, and then gives them without a copy.
-        buffer = io.BytesIO()
+        buffer, upload = io.BytesIO(), link.sender(channel)
         for chunk in link.take(queue):
             if buffer.seek(0, io.SEEK_END) != chunk.size:
                 buffer = io.BytesIO(bytes(chunk.size))
             checksum = chunk.pack(np.frombuffer(buffer.getbuffer(), np.uint8))
             link.progress.note_read(chunk.size)
-            link.send(chunk.message(link.push_id, checksum=checksum, data_follows=True), buffer.getvalue(), channel)
+            upload(chunk.message(link.push_id, checksum=checksum, data_follows=True), buffer.getvalue())
 
     queue, threads = _share(link, parts)
     return [functools.partial(send, number) for number in range(threads)]
