@@ -132,18 +132,18 @@ def describe(name: str, value: Any) -> Shard:
 def copy_of(name: str, value: Any, fits: Callable[[int], bool]) -> Any:
     """A copy of a tensor, as a tensor or a `Shard`. It stays on its GPU if it `fits`, or else goes to the host."""
     if type(value) in plain_tensor_types() and _has_dense_values(value) and value.element_size() > 1:
-        return _copy(value.detach(), fits)  # Still a tensor, so that it can join a bundle.
+        return _copy(value.detach() if value.requires_grad else value, fits)  # As a tensor, it can join a bundle.
     shard = describe(name, value)
     data = shard.read()
     return shard.holding(data.copy() if isinstance(data, np.ndarray) else _flat_bytes(name, _copy(data, fits)))
 
 
 def _copy(tensor: Any, fits: Callable[[int], bool]) -> Any:
-    contiguous = sys.modules["torch"].contiguous_format
-    if not tensor.is_cuda or not fits(tensor.get_device()):
-        return tensor.to("cpu", copy=True, memory_format=contiguous)
-    copy = tensor.clone(memory_format=contiguous)
-    wait_for(copy.device)  # The original may be overwritten on another stream.
+    torch, gpu = sys.modules["torch"], tensor.get_device()
+    if not tensor.is_cuda or not fits(gpu):
+        return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    copy = tensor.clone(memory_format=torch.contiguous_format)
+    torch.cuda.current_stream(gpu).synchronize()  # The original may be overwritten on another stream.
     return copy
 
 

@@ -75,6 +75,18 @@ class Uploader:
             if rest := [part for left in by_gpu.values() for part in left]:
                 self._spawn("shared_memory" if link.is_local else "grpc", link, rest)
 
+    def then(self, job: Job) -> None:
+        """Runs `job` once the uploads that were started have succeeded. `wait` waits for it too."""
+
+        def after_uploads() -> None:
+            for thread in uploads:
+                thread.join()
+            if not self.progress.failures:
+                job()
+
+        uploads = list(self._threads)
+        self._start_thread(after_uploads, address="")
+
     def wait(self) -> None:
         while self._threads:
             self._threads[-1].join()
@@ -102,17 +114,20 @@ class Uploader:
         return self._reaches_gpu[link.address, gpu]
 
     def _spawn(self, transport: str, link: Link, parts: list[Part]) -> None:
-        def run(job: Job) -> None:
-            try:
-                job()
-            except Exception as error:
-                if link.address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
-                    error = Error(f"cannot send to the engine's host at {link.address}: {error.message}", error.code)
-                self.progress.fail(error)
-
         size = sum(len(part.data) for part in parts)
         self.sent_bytes[transport] += size
         self.progress.expect(size)
         for job in TRANSPORTS[transport](link, parts):
-            self._threads.append(threading.Thread(target=run, args=(job,), daemon=True))
-            self._threads[-1].start()
+            self._start_thread(job, link.address)
+
+    def _start_thread(self, job: Job, address: str) -> None:
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
+                    error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
+                self.progress.fail(error)
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
