@@ -1,5 +1,6 @@
 """The parts of a push that need no engine."""
 
+import base64
 import json
 import math
 import os
@@ -21,7 +22,7 @@ from moiety.push import checksum, chunks, plan, sources
 from moiety.push.bundles import describe_bundled
 from moiety.push.checksum import stored_bits
 from moiety.push.chunks import Part
-from moiety.push.tensors import Box, Shard, describe
+from moiety.push.tensors import Box, Runs, Shard, describe
 from moiety.trainer.group import Group
 from push_tools import bytes_of
 from rig.models import load_model, tiny_model
@@ -54,6 +55,14 @@ def test_any_block_of_a_tensor_lands_in_its_place():
                     received[start : start + extent.size], data = data[: extent.size], data[extent.size :]
             assert not data
         assert received == expected.tobytes()
+
+
+def test_a_chunk_of_many_small_runs_fits_the_metadata_of_a_call():
+    runs = [Runs((1 << 46) - 200 * number, 2, 2, 1 << 40) for number in range(1000)]
+    cut = list(chunks.cut([Part((1 << 20) - 1, runs, np.zeros(4000, np.uint8))], 1 << 20))
+    headers = [chunk.message("i" * 32, checksum=2**64 - 1, data_follows=True).SerializeToString() for chunk in cut]
+    assert sum(chunk.size for chunk in cut) == 4000
+    assert max(len(base64.b64encode(header)) for header in headers) < 8192 - 2048  # The longest key takes 1,024.
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -223,6 +223,12 @@ def test_bad_places_in_the_transfer_memory(client, new):
             push.commit()
 
 
+def test_metadata_that_is_no_chunk(client):
+    upload = client.connection.channel.unary_unary("/moiety.v1.Staging/Upload")
+    with refused(Code.INVALID_ARGUMENT, "moiety-chunk-bin is not a moiety.v1.Chunk"), client.connection.errors():
+        upload(b"", metadata=(*client.connection.metadata(), ("moiety-chunk-bin", b"\xff")))
+
+
 def test_only_a_silent_push_expires(client, new):
     push = BarePush(client, new, idle_timeout_seconds=1.5)
     for tensor in range(10):

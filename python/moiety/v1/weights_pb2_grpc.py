@@ -436,7 +436,8 @@ class StagingServicer(object):
 
     def Upload(self, request_iterator, context):
         """Any number of streams, from any number of processes, in any order. Each byte must arrive exactly once.
-        A stream that breaks ends the push.
+        A stream that breaks ends the push. Its first Chunk may instead be the value of the metadata "moiety-chunk-bin".
+        With `data_follows`, a call then needs only one message, which costs a Python sender less than a stream does.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
