@@ -34,7 +34,9 @@ def find_batches(build: Path) -> list[Batch]:
         if (file := Path(entry["file"]).resolve()) in tracked:
             tracked.remove(file)  # Two programs may compile it.
             words = shlex.split(entry["command"])
-            groups[file.parent, tuple(words[1 : words.index("-o")])].append(file)
+            # Highway includes such a file again for each instruction set, which works only once in a translation unit.
+            unit = file if "HWY_TARGET_INCLUDE" in file.read_text() else file.parent
+            groups[unit, tuple(words[1 : words.index("-o")])].append(file)
     batches = []
     for (_, flags), files in groups.items():
         batches += [Batch(flags, files[at : at + MOST_FILES]) for at in range(0, len(files), MOST_FILES)]

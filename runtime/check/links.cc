@@ -23,7 +23,7 @@ constexpr int64_t kLeastBytes = 64 << 10;
 constexpr int64_t kMostGpuBytes = 32 << 20;
 constexpr int64_t kMostCpuBytes = 2 << 20;
 constexpr double kSecondsForAllPairs = 5;
-// A link is named if it takes this many times the usual one's time, and so much longer that noise cannot be the cause.
+// A link is reported as slow if it takes this many times as long as a typical one, and the gap exceeds the noise.
 constexpr double kSlowFactor = 4;
 constexpr double kGpuNoiseSeconds = 0.5e-3;
 constexpr double kCpuNoiseSeconds = 50e-3;

@@ -8,8 +8,8 @@ namespace {
 
 constexpr double kLeastProbability = 0.1;
 constexpr double kLeastGain = 0.02;
-// The price that holds until it is measured, and how many extra rows for each sequence it counts as. It is low, since
-// only trying drafts can correct it.
+// The price of a row before any measurement, and the weight of that prior, in extra rows for each sequence. The price
+// is low, since only trying drafts can correct it.
 constexpr double kAssumedPrice = 0.1;
 constexpr double kAssumedPriceWeight = 0.25;
 
@@ -59,7 +59,7 @@ double DraftCosts::price() const {
 
 bool DraftCosts::pays() const { return speedup_ > 1 + idle_share_ + kLeastGain; }
 
-// A draft raises tokens over time if its own tokens over its own time are above the step's.
+// A draft raises throughput if its expected tokens per second of its row's time exceed those of the whole step.
 double DraftCosts::threshold() const { return std::max(price() * speedup_, kLeastProbability); }
 
 }  // namespace moiety

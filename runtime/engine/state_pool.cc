@@ -8,8 +8,9 @@
 namespace moiety {
 namespace {
 
-// The next turn often parts from a sequence a few tokens before its end: a chat template drops the opening of the
-// reasoning from a prompt, or a stop string cuts a sample short. So a snapshot this near the end supersedes none.
+// The next turn often diverges from a sequence a few tokens before its end: a chat template drops the opening of the
+// reasoning from a prompt, or a stop string cuts a sample short. So a snapshot this near the end does not replace the
+// one before.
 constexpr int kUncertainTokens = 8;
 
 // Whether the sequence's next rows are those of a prefill, and so may pass over whole pages.

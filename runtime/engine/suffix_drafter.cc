@@ -11,7 +11,7 @@
 namespace moiety {
 namespace {
 
-constexpr float kMostTries = 1024;  // A record is halved here, so that it follows the workload.
+constexpr float kMostTries = 1024;  // A record's counts are then halved, so that recent guesses weigh more.
 
 }  // namespace
 
@@ -80,7 +80,7 @@ std::vector<int> SuffixDrafter::Choose(std::span<Sequence* const> sequences, int
   std::vector<Candidate> candidates;
   for (int owner = 0; owner < std::ssize(sequences); ++owner) GuessAhead(*sequences[owner], owner, candidates);
   if (std::ssize(candidates) > rows) {
-    // In this order a guess comes after those before it in its sequence.
+    // Ties go to the lower depth, so a guess is never chosen without the earlier guesses of its sequence.
     std::ranges::nth_element(candidates, candidates.begin() + rows, {}, [](const Candidate& candidate) {
       return std::tuple(-candidate.probability, candidate.depth, candidate.owner);
     });

@@ -46,7 +46,7 @@ int64_t ExpertBytes(const Model& model, const ExchangeOptions& exchange, int64_t
   return products + prepared + shrunk;
 }
 
-// The same for the other sublayers, of which latent attention's queries take most.
+// The kernels' scratch memory for the other sublayers. Latent attention's queries take the most.
 int64_t DenseBytes(const Model& model, int64_t rows) {
   int64_t values = 0;
   for (const LayerConfig& layer : model.config.layers) {

@@ -108,7 +108,7 @@ int64_t BaseStage::awaited_host_bytes() const {
   return std::max<int64_t>(batch_bytes_ + awaited_bytes_ - device_bytes_, 0);
 }
 
-// `on_host` lists the arrivals that are no deltas, unless they lie in device memory.
+// `on_host` lists the arrivals that are whole tensors in host memory. It is empty for a batch in device memory.
 StatusOr<std::vector<BaseStage::Task>> BaseStage::PlanTasks(const std::vector<Arrival>& arrivals,
                                                             const std::vector<HostTensor>& on_host) const {
   std::vector<Task> tasks;

@@ -20,7 +20,7 @@ Status WritePattern(Device& device, const std::string& handle, void* to) {
   return device.Transfer(PatternAt(pattern.data()), PatternAt(to));
 }
 
-// Copies to make, of which those that continue each other on both sides, within one allocation, are joined.
+// A list of copies. One whose source and target both follow on from the previous copy's is merged with it.
 class CopyList {
  public:
   void Add(View from, View to, const void* allocation) {
@@ -47,7 +47,7 @@ class CopyList {
   const void* allocation_ = nullptr;  // Of the last copy.
 };
 
-// Imports whose targets have been moved to scratch memory, which they fill once.
+// As many imports as fit the scratch memory. They write there, and `after` copies the results to their real targets.
 struct Round {
   std::vector<Import> imports;
   std::vector<size_t> origins;  // For each, the caller's import of which it does some rows.

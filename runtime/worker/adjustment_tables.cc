@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kBiasWords = sizeof(TokenBias) / sizeof(int32_t);
 constexpr int64_t kAddressWords = sizeof(uintptr_t) / sizeof(int32_t);
-// Counts leave this much of a GPU to CUDA and NCCL, which allocate as they go and cannot do without.
+// With less than this free on a GPU, penalty counts go to host memory, since CUDA and NCCL still need to allocate.
 constexpr int64_t kLeastFreeBytes = 512 << 20;
 
 }  // namespace

@@ -157,7 +157,7 @@ void StepRunner::Launch(const StepPlan& plan) {
 GroupResult StepRunner::Collect() {
   MOIETY_CHECK(collected_ < launched_ && launched_ - collected_ <= kStepsInFlight);
   const StepBuffers& buffers = buffers_[collected_++ % kStepsInFlight];
-  // With no other step queued, the device idles for as long as this thread oversleeps.
+  // With no other step queued, the device idles until this thread wakes, so it polls more often.
   Await(*buffers.done, world_, collected_ == launched_ ? Backoff(std::chrono::microseconds(10)) : Backoff());
   GroupResult result = buffers.outputs.Read(buffers.shape);
   result.device_seconds = buffers.done->SecondsSince(*buffers.begun);

@@ -240,7 +240,7 @@ class RankWorker final : public Worker {
     return {stages.begin(), stages.end()};
   }
 
-  // Collective. With the KV cache wakes all that holds nothing between steps.
+  // Collective. The tag kKvCache also covers the buffers that hold nothing between steps.
   Status Wake(MemoryTag tag) {
     RETURN_IF_ERROR(world_.Agree(device().Wake(tag)));
     for (const auto& [its_tag, memory] : peer_memories_) {
