@@ -30,7 +30,7 @@ class Progress:
     def expect(self, size: int) -> None:
         with self.lock:
             self._unread += size
-            self.bar.total += size
+            self.bar.total = (self.bar.total or 0) + size
 
     def note_read(self, size: int) -> None:
         with self.lock:
@@ -78,7 +78,8 @@ class Link:
 
     def sender(self, channel: int) -> Callable[[weights_pb2.Chunk, bytes], None]:
         """A function that uploads a chunk with its bytes. Each numbered channel has a TCP connection of its own."""
-        upload, metadata = self._channel(channel).unary_unary(_UPLOAD), self.connection.metadata()
+        upload: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel(channel).unary_unary(_UPLOAD)
+        metadata = self.connection.metadata()
 
         def send(message: weights_pb2.Chunk, data: bytes) -> None:
             with self.connection.errors():
