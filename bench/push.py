@@ -347,7 +347,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Measures pushes on the Qwen3-30B-A3B shape with random weights.")
     parser.add_argument("figures", nargs="*", metavar="FIGURE", help=f"default: all of {', '.join(FIGURES)}")
     parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}, with the time of each phase")
-    parser.add_argument("--chunk-mib", type=int, default=transports.CHUNK_BYTES >> 20, help="for host transports")
+    parser.add_argument("--chunk-mib", type=int, default=transports.CHUNK_BYTES >> 20, help="half as much over gRPC")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--layers", type=int, default=48, help="for the adapter")
     parser.add_argument("--base-layers", type=int, default=12)

@@ -1,5 +1,6 @@
 """The gRPC connection under a client: channels, the metadata of every call, and gRPC's errors as `moiety.Error`."""
 
+import collections
 import contextlib
 import threading
 from collections.abc import Callable
@@ -81,12 +82,21 @@ class Connection:
             ("grpc.http2.max_pings_without_data", 0),
         )
         self.channel = self.open_channel()
+        # By address, as in `take_channel`: those that pushes have left. A new TCP connection takes a while to get fast.
+        self.spare_channels: dict[str, list[grpc.Channel]] = collections.defaultdict(list)
 
     def open_channel(self, address: str | None = None) -> grpc.Channel:
         """Opens a channel to the engine, or to `address` on another of its hosts. The caller closes it."""
         if self.credentials is None:
             return grpc.insecure_channel(address or self.address, self._options)
         return grpc.secure_channel(address or self.address, self.credentials, self._options)
+
+    def take_channel(self, address: str) -> grpc.Channel:
+        """A spare channel, or else a new one. An empty address is the engine's own."""
+        try:
+            return self.spare_channels[address].pop()
+        except IndexError:
+            return self.open_channel(address or None)
 
     def open_async_channel(self) -> grpc.aio.Channel:
         if self.credentials is None:
@@ -140,7 +150,8 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
-        self.channel.close()
+        for channel in sum(self.spare_channels.values(), [self.channel]):
+            channel.close()
 
     def translate(self, failure: Any) -> Error:
         """The `Error` for a failed gRPC call."""

@@ -7,7 +7,6 @@ import xxhash
 
 from moiety.push import bundles, cuda_ipc, plan
 from moiety.push.chunks import Chunk
-from moiety.v1 import weights_pb2
 
 
 class HostBuffer:
@@ -16,12 +15,11 @@ class HostBuffer:
     buffers = {}
 
     def __init__(self, gpu, size):
-        self.bytes, self.handle = np.zeros(size, np.uint8), str(id(self)).encode()
+        self.size, self.bytes, self.handle = size, np.zeros(size, np.uint8), str(id(self)).encode()
         self.buffers[self.handle] = self
 
-    def write(self, chunk):
-        chunk.copy_to(self.bytes)
-        return weights_pb2.DeviceMemory(cuda_ipc_handle=self.handle)
+    def write(self, chunk, offset):
+        chunk.copy_to(self.bytes[offset:])
 
     def close(self):
         del self.buffers[self.handle]
@@ -33,7 +31,7 @@ def pretend_to_have_a_gpu(monkeypatch):
 
     def relay(chunk, push_id, device=None, **fields):
         if device is not None:
-            data = HostBuffer.buffers[device.cuda_ipc_handle].bytes[: chunk.size].tobytes()
+            data = HostBuffer.buffers[device.cuda_ipc_handle].bytes[device.offset :][: chunk.size].tobytes()
             fields = dict(data=data, checksum=xxhash.xxh3_64_intdigest(data))
         return message(chunk, push_id, **fields)
 

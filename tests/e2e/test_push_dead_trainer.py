@@ -12,9 +12,8 @@ import pytest
 import torch
 
 import moiety
-from moiety.push import engine, plan
+from moiety.push import engine
 from moiety.v1 import weights_pb2
-from pretend_gpu import pretend_to_have_a_gpu
 from push_tools import BarePush, eventually, read_tensors
 from rig.engine import serve
 from rig.models import tiny_model
@@ -119,19 +118,6 @@ def test_a_trainer_killed_while_its_commit_waits(client):
         time.sleep(0.3)
         trainer.kill()
         ends_within(client, 3)
-
-
-def test_ctrl_c_while_a_batch_from_the_gpu_waits_for_running_requests(client, monkeypatch):
-    def pairs():
-        yield NORM, torch.zeros(96)
-        time.sleep(0.3)
-        raise KeyboardInterrupt
-
-    pretend_to_have_a_gpu(monkeypatch)
-    monkeypatch.setattr(plan, "BATCH_BYTES", 1)
-    with busy(client), pytest.raises(KeyboardInterrupt):
-        client.push_weights(pairs(), partial=True, in_place=True, running="finish", transport="cuda_ipc")
-    monkeypatch.undo()
 
 
 def test_a_trainer_that_freezes_with_its_connection_open(client):

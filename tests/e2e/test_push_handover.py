@@ -26,8 +26,8 @@ on_the_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytes
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(device, monkeypatch):
-    monkeypatch.setattr(cuda_ipc, "CHUNK_BYTES", (1 << 17) + 1)
+def small_buffer(device, monkeypatch):
+    monkeypatch.setattr(cuda_ipc, "MAX_BUFFER_BYTES", (1 << 20) + 1)  # The largest tensor of a bundle must fit.
     if device == "cpu":
         pretend_to_have_a_gpu(monkeypatch)
 
@@ -261,7 +261,7 @@ def write(*arguments, first=cuda_ipc.IpcBuffer.write, calls=iter(range(2))):
     time.sleep(0.3)
     os.kill(os.getpid(), signal.SIGKILL)
 
-cuda_ipc.CHUNK_BYTES, cuda_ipc.IpcBuffer.write = 128, write
+cuda_ipc.MAX_BUFFER_BYTES, cuda_ipc.IpcBuffer.write = 1024, write
 pairs = [("model.norm.weight", torch.ones(96, device="cuda"))]
 moiety.Client(sys.argv[1]).push_weights(pairs, partial=True, transport="cuda_ipc")
 """

@@ -132,6 +132,20 @@ def test_tied_weights_must_be_equal_however_far_apart(client, device, old, new, 
     assert client.checksums() == stored_checksums(old, device)
 
 
+def test_a_client_reuses_its_upload_channels_unless_an_upload_fails(client, monkeypatch):
+    norm = {"model.norm.weight": read_tensors(tiny_model("olmoe"))["model.norm.weight"]}
+    with moiety.Client(client.address) as pusher:
+        spares = pusher.connection.spare_channels[""]
+        pusher.push_weights(norm, partial=True, transport="grpc")
+        [channel] = spares
+        pusher.push_weights(norm, partial=True, transport="grpc")
+        assert spares == [channel]
+        monkeypatch.setattr("moiety.push.chunks.Chunk.pack", lambda *_: 0)
+        with pytest.raises(moiety.Error, match="does not match its checksum"):
+            pusher.push_weights(norm, partial=True, transport="grpc")
+        assert not spares
+
+
 def test_a_partial_push_changes_only_what_it_names(client, device, old, new):
     some = {name: new[name] for name in (NORM, "model.layers.1.mlp.experts.9.down_proj.weight")}
     assert client.push_weights(some, partial=True, version=700) == 700

@@ -1,6 +1,6 @@
 """The transport that hands tensors on a GPU to an engine on the same host by CUDA IPC.
 
-The tensors are first copied into allocations of our own. Opening a handle takes a fraction of a
+The tensors are first copied into one allocation of our own, the IPC buffer. Opening a handle takes a fraction of a
 millisecond, an adapter lies in a thousand of PyTorch's allocations, and expandable segments have no handle at all.
 PyTorch offers no such allocation, so it comes straight from the CUDA driver, which fits every build of PyTorch.
 """
@@ -10,6 +10,8 @@ import contextlib
 import ctypes
 import functools
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -22,36 +24,46 @@ from moiety.push.link import Job, Link
 from moiety.push.tensors import digest, shared_tensor, wait_for
 from moiety.v1 import weights_pb2
 
-CHUNK_BYTES = 128 << 20
-_THREADS = 2  # One fills its buffer while the engine reads the other's.
-_LEAST_FREE_BYTES = 64 << 20
+MAX_BUFFER_BYTES = 2 << 30
+_MIN_BUFFER_BYTES = 16 << 20
+_CHUNKS_PER_BUFFER = 8  # The engine reads one chunk while the next is copied in.
+_ALIGNMENT = 256
 _PATTERN_BYTES = 4096
 _UNREACHABLE = "DEVICE_MEMORY_UNREACHABLE"
 
 
 def hand_over(link: Link, parts: list[Part]) -> list[Job]:
-    """The `Transport`, for parts on one GPU. Each thread fills a buffer, has the engine read it, and fills it again."""
+    """The `Transport`, for parts on one GPU. A push that is larger than the IPC buffer fills it again and again."""
+
+    def fill(buffer: IpcBuffer, queue: collections.deque[Chunk]) -> Iterator[bytes]:
+        offset = 0
+        for chunk in link.take(queue):
+            buffer.write(chunk, offset)
+            link.progress.note_read(chunk.size)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=buffer.handle, offset=offset)
+            yield chunk.message(link.push_id, device=place).SerializeToString()
+            offset += _aligned(chunk.size)
+            if queue and offset + queue[0].size > buffer.size:
+                return
 
     def send() -> None:
-        with contextlib.closing(IpcBuffer(gpu, size)) as buffer:
-            for chunk in link.take(queue):
-                place = buffer.write(chunk)
-                link.progress.note_read(chunk.size)
-                link.call(chunk.message(link.push_id, device=place))
+        gpu = gpu_of(parts[0].data) or 0
+        room = min(MAX_BUFFER_BYTES, max(free_bytes(gpu) // 2, _MIN_BUFFER_BYTES))
+        queue = collections.deque(cut(parts, room // _CHUNKS_PER_BUFFER))
+        with contextlib.closing(IpcBuffer(gpu, min(room, sum(_aligned(chunk.size) for chunk in queue)))) as buffer:
+            while queue and not link.progress.failures:
+                link.stream(fill(buffer, queue))  # When it returns, the engine has read the IPC buffer.
 
-    gpu = gpu_of(parts[0].data) or 0
-    room = max(free_bytes(gpu), _LEAST_FREE_BYTES) // 2
-    queue = collections.deque(cut(parts, min(CHUNK_BYTES, room // _THREADS)))
-    size = max(chunk.size for chunk in queue)
-    return [send] * min(_THREADS, len(queue))
+    return [send]
 
 
 class IpcBuffer:
     """Memory from the CUDA driver, with its IPC handle. Only threads that a push has started may make or close one."""
 
     def __init__(self, gpu: int, size: int) -> None:
+        self.size = size
         size += -size % (2 << 20)  # A smaller allocation would share its block, and so its handle, with others.
-        self._gpu, self._address = gpu, ctypes.c_uint64()
+        self._gpu, self._address, self._lock = gpu, ctypes.c_uint64(), threading.Lock()
         self._call("cuMemAlloc_v2", ctypes.byref(self._address), ctypes.c_size_t(size))
         try:
             handle = ctypes.create_string_buffer(64)
@@ -69,14 +81,17 @@ class IpcBuffer:
             self.close()
             raise
 
-    def write(self, chunk: Chunk) -> weights_pb2.DeviceMemory:
-        chunk.copy_to(self._bytes)
-        wait_for(self._bytes.device)
-        return weights_pb2.DeviceMemory(cuda_ipc_handle=self.handle)
+    def write(self, chunk: Chunk, offset: int) -> None:
+        with self._lock:  # gRPC's thread can outlive its call, and must not write to memory that has been freed.
+            if self._bytes is None:
+                raise Error("the push has ended", grpc.StatusCode.CANCELLED)
+            chunk.copy_to(self._bytes[offset:])
+            wait_for(self._bytes.device)
 
     def close(self) -> None:
-        self._bytes = None
-        self._call("cuMemFree_v2", self._address)
+        with self._lock:
+            self._bytes = None
+            self._call("cuMemFree_v2", self._address)
 
     def _call(self, function: str, *arguments: Any) -> None:
         _call_driver("cuCtxSetCurrent", _primary_context(self._gpu))
@@ -105,7 +120,7 @@ def release_cached_memory() -> None:
 
 
 def has_room(gpu: int) -> bool:
-    return free_bytes(gpu) >= _LEAST_FREE_BYTES
+    return free_bytes(gpu) >= 4 * _MIN_BUFFER_BYTES
 
 
 def engine_reaches(link: Link, gpu: int) -> bool:
@@ -113,13 +128,18 @@ def engine_reaches(link: Link, gpu: int) -> bool:
     pattern = np.random.default_rng().integers(256, size=_PATTERN_BYTES, dtype=np.uint8)
     try:
         with contextlib.closing(IpcBuffer(gpu, _PATTERN_BYTES)) as buffer:
-            place = buffer.write(Chunk([Part(0, [], shared_tensor(pattern))]))
+            buffer.write(Chunk([Part(0, [], shared_tensor(pattern))]), 0)
+            place = weights_pb2.DeviceMemory(cuda_ipc_handle=buffer.handle)
             link.call(weights_pb2.Chunk(push_id=link.push_id, device=place, checksum=digest(pattern)))
         return True
     except Error as error:
         if error.reason != _UNREACHABLE:
             raise
         return False
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 @functools.cache

@@ -64,7 +64,6 @@ class RemotePush:
         self.answer: weights_pb2.CommitPushResponse | None = None  # Once it is committed.
         self.failure = ""  # Why it was not, if other engines' pushes were.
         self.in_doubt = False  # The commit was asked for, and it is unknown whether it happened.
-        self.on_device = False  # Whether the latest batch is gathered on the engine's GPUs.
         self._call = engine.connection.call
         self._listing: tuple[Specs, str] | None = None
         self._hold: Any = None
@@ -88,15 +87,10 @@ class RemotePush:
 
     def declare(self, specs: Specs, on_device: bool) -> None:
         """The batch before must have arrived."""
-        self.on_device = on_device
         request = weights_pb2.DeclareTensorsRequest(
             push_id=self.state.push_id, tensors=specs, flush=self.request.HasField("base"), on_device=on_device
         )
         self.state.declaration.CopyFrom(self._call(self.engine.stub.DeclareTensors, request))
-
-    def flush(self) -> None:
-        """Has the engine convert the batch that has arrived, which the next `declare` would otherwise wait for."""
-        self._call(self.engine.stub.FlushPush, weights_pb2.FlushPushRequest(push_id=self.state.push_id))
 
     def commit(self) -> weights_pb2.CommitPushResponse:
         """If the answer is lost, asking again tells whether the switch happened."""

@@ -87,10 +87,24 @@ class Link:
 
         return send
 
-    def close(self) -> None:
-        """Breaks off the calls on its own channels. Call `Progress.fail` first, so that no more are opened."""
+    def stream(self, messages: Iterator[bytes]) -> None:
+        """Uploads serialised chunks. The engine works on one while the next is made."""
+
+        def guarded() -> Iterator[bytes]:
+            try:
+                yield from messages
+            except Exception as error:  # gRPC would log it and report a bare UNKNOWN.
+                self.progress.fail(error)
+
+        self.connection.call(self._channel(None).stream_unary(_UPLOAD), guarded())
+
+    def close(self, idle: bool) -> None:
+        """Keeps its channels for the next push if they are `idle`, and otherwise breaks off their calls."""
         for channel in self._channels.values():
-            channel.close()
+            if idle:
+                self.connection.spare_channels[self.address].append(channel)
+            else:
+                channel.close()
 
     def _channel(self, number: int | None) -> grpc.Channel:
         if number is None and not self.address:
@@ -99,7 +113,7 @@ class Link:
             if self.progress.failures:
                 raise Error("the push has ended", grpc.StatusCode.CANCELLED)
             if number not in self._channels:
-                self._channels[number] = self.connection.open_channel(self.address or None)
+                self._channels[number] = self.connection.take_channel(self.address)
             return self._channels[number]
 
 

@@ -108,7 +108,7 @@ class Pusher(abc.ABC):
                 refuses to generate until a whole push succeeds.
             transport: "auto" takes "cuda_ipc" for GPU tensors that an engine on this host can reach, through up to
                 2 GiB of that GPU's free memory; else "shared_memory" on this host; else "grpc".
-            connections: The most threads that send to each engine host; over gRPC, two share a connection.
+            connections: The most threads that send to each engine host; over gRPC, half as many.
             idle_timeout: The engine gives the push up after this many silent seconds; by default 120.
             progress: Whether to show a bar; by default on a terminal, after a second.
         """

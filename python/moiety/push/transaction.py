@@ -81,8 +81,8 @@ class Transaction:
         version = push.request.version if push.request.HasField("version") else None
         with contextlib.ExitStack() as cleanup:
             for remote, uploader in self._uploaders.items():
+                cleanup.callback(remote.release)
                 cleanup.callback(uploader.close)
-                cleanup.callback(remote.release)  # This runs first, and ends any call that the uploader waits in.
                 if push.baseline and push.baseline.version is not None and not remote.request.HasField("if_version"):
                     remote.request.if_version = push.baseline.version
             if check := push.check_policy:
@@ -152,13 +152,7 @@ class Transaction:
 
         states = self._declare(specs, parts, batch)
         self._note("begin")
-
-        def upload(remote: RemotePush) -> None:
-            self._uploaders[remote].start(remote.state.declaration, parts)
-            if remote.on_device and group.size == 1 and not batch.is_last:  # No other rank's bytes are awaited.
-                self._uploaders[remote].then(remote.flush)  # While the next batch is read.
-
-        recipients.each(upload)
+        recipients.each(lambda remote: self._uploaders[remote].start(remote.state.declaration, parts))
         if baseline:
             stored = states[0].declaration.stored_dtypes  # The engines of a pool store alike.
             dtypes = dict(zip((spec["name"] for spec in specs), stored, strict=True))

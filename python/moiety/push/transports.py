@@ -1,4 +1,4 @@
-"""The ways in which bytes reach one host of the engine: gRPC streams and shared memory. cuda_ipc.py has the third."""
+"""The ways in which bytes reach one host of the engine: gRPC and shared memory. cuda_ipc.py has the third."""
 
 import collections
 import functools
@@ -33,7 +33,8 @@ def over_grpc(link: Link, parts: list[Part]) -> list[Job]:
             link.progress.note_read(chunk.size)
             upload(chunk.message(link.push_id, checksum=checksum, data_follows=True), buffer.getvalue())
 
-    queue, threads = _share(link, parts)
+    # gRPC copies each message under the interpreter lock. Smaller chunks copy faster, and more threads would only wait.
+    queue, threads = _share(parts, CHUNK_BYTES // 2, -(-link.threads // 2))
     return [functools.partial(send, number) for number in range(threads)]
 
 
@@ -50,7 +51,7 @@ def through_shared_memory(link: Link, parts: list[Part]) -> list[Job]:
             link.progress.note_read(chunk.size)
             link.call(chunk.message(link.push_id, checksum=checksum, transfer_offset=offset))
 
-    queue, threads = _share(link, parts)
+    queue, threads = _share(parts, CHUNK_BYTES, link.threads)
     size = -(-max(chunk.size for chunk in queue) // mmap.PAGESIZE) * mmap.PAGESIZE
     start = link.trainer_rank * _TRANSFER_BYTES_PER_TRAINER_RANK
     return [functools.partial(send, start + number * size) for number in range(threads)]
@@ -76,7 +77,7 @@ def _map(memory: weights_pb2.SharedMemory, offset: int, size: int) -> Bytes:
         raise Error(f"cannot map the engine's shared memory: {error}", grpc.StatusCode.ABORTED) from None
 
 
-def _share(link: Link, parts: list[Part]) -> tuple[collections.deque[Chunk], int]:
+def _share(parts: list[Part], chunk_bytes: int, most_threads: int) -> tuple[collections.deque[Chunk], int]:
     """The parts as a queue of chunks, and how many threads should work on it."""
-    queue = collections.deque(cut(parts, CHUNK_BYTES))
-    return queue, min(link.threads, -(-sum(chunk.size for chunk in queue) // BYTES_PER_THREAD))
+    queue = collections.deque(cut(parts, chunk_bytes))
+    return queue, min(most_threads, -(-sum(chunk.size for chunk in queue) // BYTES_PER_THREAD))

@@ -75,18 +75,6 @@ class Uploader:
             if rest := [part for left in by_gpu.values() for part in left]:
                 self._spawn("shared_memory" if link.is_local else "grpc", link, rest)
 
-    def then(self, job: Job) -> None:
-        """Runs `job` once the uploads that were started have succeeded. `wait` waits for it too."""
-
-        def after_uploads() -> None:
-            for thread in uploads:
-                thread.join()
-            if not self.progress.failures:
-                job()
-
-        uploads = list(self._threads)
-        self._start_thread(after_uploads, address="")
-
     def wait(self) -> None:
         while self._threads:
             self._threads[-1].join()
@@ -95,9 +83,10 @@ class Uploader:
             raise self.progress.failures[0]
 
     def close(self) -> None:
-        self.progress.fail(Error("the push has ended", grpc.StatusCode.CANCELLED))
+        idle = not self._threads and not self.progress.failures
+        self.progress.fail(Error("the push has ended", grpc.StatusCode.CANCELLED))  # So that no channel is opened now.
         for link in self._links:
-            link.close()
+            link.close(idle)
         for thread in self._threads:
             thread.join()
         self.progress.failures.clear()  # Their tracebacks hold this object and the tensors.
@@ -114,20 +103,17 @@ class Uploader:
         return self._reaches_gpu[link.address, gpu]
 
     def _spawn(self, transport: str, link: Link, parts: list[Part]) -> None:
+        def run(job: Job) -> None:
+            try:
+                job()
+            except Exception as error:
+                if link.address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
+                    error = Error(f"cannot send to the engine's host at {link.address}: {error.message}", error.code)
+                self.progress.fail(error)
+
         size = sum(len(part.data) for part in parts)
         self.sent_bytes[transport] += size
         self.progress.expect(size)
         for job in TRANSPORTS[transport](link, parts):
-            self._start_thread(job, link.address)
-
-    def _start_thread(self, job: Job, address: str) -> None:
-        def run() -> None:
-            try:
-                job()
-            except Exception as error:
-                if address and isinstance(error, Error) and error.code == grpc.StatusCode.UNAVAILABLE:
-                    error = Error(f"cannot send to the engine's host at {address}: {error.message}", error.code)
-                self.progress.fail(error)
-
-        self._threads.append(threading.Thread(target=run, daemon=True))
-        self._threads[-1].start()
+            self._threads.append(threading.Thread(target=run, args=(job,), daemon=True))
+            self._threads[-1].start()
