@@ -132,8 +132,8 @@ def test_tied_weights_must_be_equal_however_far_apart(client, device, old, new, 
     assert client.checksums() == stored_checksums(old, device)
 
 
-def test_a_client_reuses_its_upload_channels_unless_an_upload_fails(client, monkeypatch):
-    norm = {"model.norm.weight": read_tensors(tiny_model("olmoe"))["model.norm.weight"]}
+def test_a_client_reuses_its_upload_channels_unless_an_upload_fails(client, old, monkeypatch):
+    norm = {"model.norm.weight": old["model.norm.weight"]}
     with moiety.Client(client.address) as pusher:
         spares = pusher.connection.spare_channels[""]
         pusher.push_weights(norm, partial=True, transport="grpc")
