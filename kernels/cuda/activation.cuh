@@ -3,7 +3,7 @@
 
 #include "kernels/dense_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // min(value, limit), but NaN is passed through, where fminf would hide it.
 __device__ __forceinline__ float AtMost(float value, float limit) {
@@ -22,4 +22,4 @@ __device__ __forceinline__ float Activate(const Activation& activation, float ga
   return g * sigmoid * (u + activation.up_offset);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -4,7 +4,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/lora_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // The adapter record of `row`, from a table with one record for each adapter slot. All zeros if the row has no adapter.
 __device__ __forceinline__ LoraFactors FactorsOf(const LoraArgs& lora, int64_t row) {
@@ -25,4 +25,4 @@ __device__ __forceinline__ float DotRank(const void* matrix, int64_t index, int 
   return sum;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

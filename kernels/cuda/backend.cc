@@ -12,7 +12,7 @@
 #include "kernels/cuda/tiers.h"
 #include "kernels/cuda/virtual_memory.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // The kernels read these views as BF16 without looking at their type, so any other type must be caught here.
@@ -46,84 +46,90 @@ class CudaBackend final : public Backend {
 
   void Embed(const EmbedArgs& args) override {
     CheckBf16("Embed", {args.table.values, args.out});
-    cuda::Embed(Bound(), args);
+    MOIETY_TIER::Embed(Bound(), args);
   }
   void Norm(const NormArgs& args) override {
     CheckBf16("Norm", {args.x, args.weight, args.out});
-    cuda::Norm(Bound(), args);
+    MOIETY_TIER::Norm(Bound(), args);
   }
   void MixStreams(const MixStreamsArgs& args) override {
     CheckBf16("MixStreams", {args.update, args.weight, args.out});
-    cuda::MixStreams(Bound(), args);
+    MOIETY_TIER::MixStreams(Bound(), args);
   }
   void RotateHeads(const AttentionBatch& batch, const RotateHeadsArgs& args) override {
     CheckBf16("RotateHeads", {args.x, args.weight, args.cache.entries});
-    cuda::RotateHeads(Bound(), batch, args);
+    MOIETY_TIER::RotateHeads(Bound(), batch, args);
   }
   void Compress(const AttentionBatch& batch, const CompressArgs& args) override {
     CheckBf16("Compress", {args.x, args.weight, args.recent.entries, args.pooled.entries});
-    cuda::Compress(Bound(), batch, args);
+    MOIETY_TIER::Compress(Bound(), batch, args);
   }
-  void FindSharedPrefixes(const AttentionBatch& batch) override { cuda::FindSharedPrefixes(Bound(), batch); }
+  void FindSharedPrefixes(const AttentionBatch& batch) override { MOIETY_TIER::FindSharedPrefixes(Bound(), batch); }
   void Attention(const AttentionBatch& batch, const AttentionArgs& args) override {
     CheckBf16("Attention", {args.qkv, args.q_norm, args.k_norm, args.out});
     if (args.cache.dtype != DType::kF8E4M3) CheckBf16("Attention", {args.cache});
     const GridShare share(context_, batch.spans.empty() ? sharers_ : 1);
-    cuda::Attention(Bound(), batch, args);
+    MOIETY_TIER::Attention(Bound(), batch, args);
   }
   void LatentAttention(const AttentionBatch& batch, const LatentAttentionArgs& args) override {
     CheckLatent(args);
-    cuda::LatentAttention(Bound(), batch, args);
+    MOIETY_TIER::LatentAttention(Bound(), batch, args);
   }
   void AppendIndexKeys(const AttentionBatch& batch, const IndexKeysArgs& args) override {
     CheckBf16("AppendIndexKeys", {args.keys, args.queries, args.norm_weight, args.cache.entries});
-    cuda::AppendIndexKeys(Bound(), batch, args);
+    MOIETY_TIER::AppendIndexKeys(Bound(), batch, args);
   }
   void Select(const AttentionBatch& batch, const SelectArgs& args) override {
     CheckBf16("Select", {args.queries, args.keys.entries});
-    cuda::Select(Bound(), batch, args);
+    MOIETY_TIER::Select(Bound(), batch, args);
   }
   void SelectAndAttend(const AttentionBatch& batch, const SelectArgs& select,
                        const LatentAttentionArgs& args) override {
     CheckBf16("Select", {select.queries, select.keys.entries});
     CheckLatent(args);
-    cuda::LatentAttention(Bound(), batch, args, &select);
+    MOIETY_TIER::LatentAttention(Bound(), batch, args, &select);
   }
   void GatheredAttention(const AttentionBatch& batch, const GatheredAttentionArgs& args) override {
     CheckBf16("GatheredAttention", {args.queries, args.recent.entries, args.past.entries, args.out});
-    cuda::GatheredAttention(Bound(), batch, args);
+    MOIETY_TIER::GatheredAttention(Bound(), batch, args);
   }
   void Recurrence(const AttentionBatch& batch, const RecurrenceArgs& args) override {
     CheckBf16("Recurrence", {args.x, args.rates, args.conv_weight, args.conv_bias, args.out});
-    cuda::Recurrence(Bound(), batch, args);
+    MOIETY_TIER::Recurrence(Bound(), batch, args);
   }
 
   void Linear(const LinearArgs& args) override { BoundGemm().Linear(args); }
   void Route(const RouteArgs& args) override { BoundGemm().Route(args); }
   void Experts(const ExpertsArgs& args) override { BoundGemm().Experts(args); }
 
-  void Sample(const SampleArgs& args) override { cuda::Sample(Bound(), args); }
-  void Score(const ScoreArgs& args) override { cuda::Score(Bound(), args); }
-  void SampleShard(const SampleArgs& args, const ShardArgs& shard) override { cuda::SampleShard(Bound(), args, shard); }
-  void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) override { cuda::ScoreShard(Bound(), args, shard); }
+  void Sample(const SampleArgs& args) override { MOIETY_TIER::Sample(Bound(), args); }
+  void Score(const ScoreArgs& args) override { MOIETY_TIER::Score(Bound(), args); }
+  void SampleShard(const SampleArgs& args, const ShardArgs& shard) override {
+    MOIETY_TIER::SampleShard(Bound(), args, shard);
+  }
+  void ScoreShard(const ScoreArgs& args, const ShardArgs& shard) override {
+    MOIETY_TIER::ScoreShard(Bound(), args, shard);
+  }
 
   void SiluMul(View gate_up, const Activation& activation, View out) override {
-    cuda::SiluMul(Bound(), gate_up, activation, out);
+    MOIETY_TIER::SiluMul(Bound(), gate_up, activation, out);
   }
-  void Dispatch(const DispatchArgs& args) override { cuda::Dispatch(Bound(), args); }
-  void Combine(const CombineArgs& args) override { cuda::Combine(Bound(), args); }
-  void GatherRows(View from, const int32_t* rows, View out) override { cuda::GatherRows(Bound(), from, rows, out); }
-  void SumSlices(View from, View out) override { cuda::SumSlices(Bound(), from, out); }
-  void Add(View x, View out) override { cuda::Add(Bound(), x, out); }
-  void Gate(View logits, View values) override { cuda::Gate(Bound(), logits, values); }
-  void Scale(float factor, View values) override { cuda::Scale(Bound(), factor, values); }
-  void ScatterInts(View updates, int32_t* to) override { cuda::ScatterInts(Bound(), updates, to); }
-  void Draft(const DraftArgs& args) override { cuda::Draft(Bound(), args); }
+  void Dispatch(const DispatchArgs& args) override { MOIETY_TIER::Dispatch(Bound(), args); }
+  void Combine(const CombineArgs& args) override { MOIETY_TIER::Combine(Bound(), args); }
+  void GatherRows(View from, const int32_t* rows, View out) override {
+    MOIETY_TIER::GatherRows(Bound(), from, rows, out);
+  }
+  void SumSlices(View from, View out) override { MOIETY_TIER::SumSlices(Bound(), from, out); }
+  void Add(View x, View out) override { MOIETY_TIER::Add(Bound(), x, out); }
+  void Gate(View logits, View values) override { MOIETY_TIER::Gate(Bound(), logits, values); }
+  void Scale(float factor, View values) override { MOIETY_TIER::Scale(Bound(), factor, values); }
+  void ScatterInts(View updates, int32_t* to) override { MOIETY_TIER::ScatterInts(Bound(), updates, to); }
+  void Draft(const DraftArgs& args) override { MOIETY_TIER::Draft(Bound(), args); }
   void ResolveTokens(View tokens, const int32_t* sequences, const int32_t* last_tokens) override {
-    cuda::ResolveTokens(Bound(), tokens, sequences, last_tokens);
+    MOIETY_TIER::ResolveTokens(Bound(), tokens, sequences, last_tokens);
   }
   void FillRandom(const Fill& fill, View out) override {
-    if (!device_->FindTwelveBits(out)) return cuda::FillRandom(Bound(), fill, out);
+    if (!device_->FindTwelveBits(out)) return MOIETY_TIER::FillRandom(Bound(), fill, out);
     constexpr int64_t kValuesAtOnce = 8 << 20;
     const int64_t most_rows = RoundUp(CeilDiv(kValuesAtOnce, out.cols), kTwelveBitRows);
     for (int64_t row = 0; row < out.rows; row += most_rows) {
@@ -132,7 +138,7 @@ class CudaBackend final : public Backend {
       const View plain = View::Dense(scratch.Take<uint16_t>(rows.elements()), rows.dtype, rows.rows, rows.cols);
       Fill part = fill;
       part.first += row * fill.row_step;
-      cuda::FillRandom(context_, part, plain);
+      MOIETY_TIER::FillRandom(context_, part, plain);
       Status status = device_->Synchronize();
       if (status.ok()) status = device_->Transfer(plain, rows);
       if (!status.ok()) return context_.Fail(std::string(status.message()));
@@ -164,4 +170,4 @@ StatusOr<std::unique_ptr<Backend>> MakeBackend(const BackendOptions& options, co
   return backend;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -9,7 +9,7 @@
 #include "core/view.h"
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kChunk = 8;
 using Chunk = float[kChunk];
@@ -111,4 +111,4 @@ __device__ __forceinline__ ChunkPlace PlaceOfThread(int64_t cols) {
   return {index / across, index % across * kChunk};
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 #if MOIETY_HOPPER
 
@@ -77,4 +77,4 @@ class Cluster {
 #endif
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

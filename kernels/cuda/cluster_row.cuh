@@ -13,7 +13,7 @@
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/token_ranking.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kRowBlocks = Cluster::kBlocks;
 inline constexpr int kRowThreads = 512;
@@ -190,4 +190,4 @@ __device__ __forceinline__ void ReportBest(ClusterRow& row, RankedToken own, int
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

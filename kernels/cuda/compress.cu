@@ -6,7 +6,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kRotateWarps = 8;
@@ -189,4 +189,4 @@ void Compress(Context& context, const AttentionBatch& batch, const CompressArgs&
   Launch(context, "pool_block", PoolKernel, {Blocks(args.x.rows), Blocks(threads), shared_bytes}, places, args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

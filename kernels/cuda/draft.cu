@@ -3,7 +3,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ops.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kDraftThreads = 64;
@@ -20,4 +20,4 @@ void Draft(Context& context, const DraftArgs& args) {
   Launch(context, "draft", DraftKernel, {Blocks(args.count, kDraftThreads), kDraftThreads}, args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/noise.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // Calls compute(row, col, values) for this thread's chunk of `out`, with `values` zeroed, and stores the result.
@@ -129,4 +129,4 @@ void FillRandom(Context& context, const Fill& fill, View out) {
   Launch(context, "fence", FenceKernel, {1, 1});
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

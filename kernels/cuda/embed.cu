@@ -3,7 +3,7 @@
 #include "kernels/cuda/adapter.cuh"
 #include "kernels/cuda/ops.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -79,4 +79,4 @@ void Embed(Context& context, const EmbedArgs& args) {
          reduced);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/exchange_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -123,4 +123,4 @@ void Combine(Context& context, const CombineArgs& args) {
          BlocksOver(args.out), args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 #include "core/codes.h"
 #include "kernels/cuda/tier.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr uint32_t kNanE4m3 = 0x7f;
 // A code's bits, moved to the sign and the lowest exponent bits of an F32 or BF16 number, are too small by this.
@@ -42,4 +42,4 @@ __device__ __forceinline__ uint16_t PackE4m3(float first, float second) {
   return codes;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -1,7 +1,7 @@
 // The one place where kernels are launched, on Hopper with programmatic dependent launch. launch.cuh has the rules.
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 void LaunchUntyped(Context& context, const char* name, const void* kernel, const LaunchShape& shape, void** arguments) {
   if (!context.ok() || shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
@@ -24,4 +24,4 @@ void LaunchUntyped(Context& context, const char* name, const void* kernel, const
   context.Check(cudaLaunchKernelExC(&config, kernel, arguments), name);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

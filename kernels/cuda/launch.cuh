@@ -21,7 +21,7 @@
 #include "kernels/cuda/context.h"
 #include "kernels/cuda/primitives.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 __device__ __forceinline__ void LaunchDependents() {
   if constexpr (kHopper) asm volatile("griddepcontrol.launch_dependents;");
@@ -60,4 +60,4 @@ void Launch(Context& context, const char* name, void (*kernel)(Parameters...), c
   LaunchUntyped(context, name, reinterpret_cast<const void*>(kernel), shape, pointers);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

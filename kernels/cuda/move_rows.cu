@@ -3,7 +3,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kIndexThreads = 256;
@@ -68,4 +68,4 @@ void ResolveTokens(Context& context, View tokens, const int32_t* sequences, cons
          sequences, last_tokens);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

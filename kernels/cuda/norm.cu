@@ -4,7 +4,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/ops.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kMostThreads = 1024;
@@ -99,4 +99,4 @@ void Norm(Context& context, const NormArgs& args) {
   Launch(context, "norm", kernel, shape, args, Stage::kApply, mean_squares);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

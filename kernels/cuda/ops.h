@@ -18,7 +18,7 @@ struct RotateHeadsArgs;
 struct ShardArgs;
 }  // namespace moiety
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 void Embed(Context& context, const EmbedArgs& args);
 void Norm(Context& context, const NormArgs& args);
@@ -44,4 +44,4 @@ void GatherRows(Context& context, View from, const int32_t* rows, View out);
 void ScatterInts(Context& context, View updates, int32_t* to);
 void ResolveTokens(Context& context, View tokens, const int32_t* sequences, const int32_t* last_tokens);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

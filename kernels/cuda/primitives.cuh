@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/tier.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // The bits of a BF16 number. <cuda_bf16.h> is slow to compile, and sums are kept in F32 anyway.
 using Bf16 = uint16_t;
@@ -139,4 +139,4 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint3
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -5,7 +5,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/cuda/sample_row.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // The least logit that `truncation` keeps.
@@ -70,4 +70,4 @@ void Sample(Context& context, const SampleArgs& args) {
   Launch(context, "sample", SampleKernel, storage.Shape(args.logits.rows), args, storage);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

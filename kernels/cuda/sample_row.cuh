@@ -8,7 +8,7 @@
 #include "kernels/cuda/cluster_row.cuh"
 #include "kernels/noise.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // What the first pass learns about a row.
 struct Survey {
@@ -231,4 +231,4 @@ __device__ __forceinline__ DrawnToken DrawToken(ClusterRow& row, const SampleRow
   return {tally.best.token, reported, tally.sum, reports_logits};
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 #include "kernels/cuda/sample_row.cuh"
 #include "kernels/shard_sampling.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // Takes in the histogram that the ranks have just summed, if there is one. In the phase kCount, it then writes this
@@ -95,4 +95,4 @@ void SampleShard(Context& context, const SampleArgs& args, const ShardArgs& shar
   Launch(context, "sample a shard", SampleShardKernel, storage.Shape(shard.rows), args, shard, storage);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/shard_sampling.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // The row's sum of exp(logit - base). All threads of the cluster call, and all get the result.
@@ -80,4 +80,4 @@ void ScoreShard(Context& context, const ScoreArgs& args, const ShardArgs& shard)
   Launch(context, "score a shard", ScoreShardKernel, storage.Shape(shard.rows), args, shard, storage);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

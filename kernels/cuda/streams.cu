@@ -11,7 +11,7 @@
 #include "kernels/cuda/ops.h"
 #include "kernels/stream_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kMostMixes = kMostStreams * (kMostStreams + 2);
@@ -229,4 +229,4 @@ void MixStreams(Context& context, const MixStreamsArgs& args) {
          shares);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

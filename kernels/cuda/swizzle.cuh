@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/primitives.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kWarpgroupSize = 128;
 
@@ -34,4 +34,4 @@ __device__ __forceinline__ void Pin(uint32_t (&operand)[kCount]) {
   for (int i = 0; kHopper && i < kCount; ++i) asm volatile("" : "+r"(operand[i])::"memory");
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

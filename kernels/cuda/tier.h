@@ -6,11 +6,11 @@
 // macros.
 #pragma once
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr bool kHopper = MOIETY_HOPPER;
 
 // The shared memory that one block may have, static and dynamic together.
 inline constexpr int kMostSharedBytes = kHopper ? 227 << 10 : 99 << 10;
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

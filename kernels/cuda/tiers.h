@@ -8,11 +8,11 @@
 namespace moiety::cuda {
 
 // Defined only in a build for compute capability 9.0.
-inline namespace sm90 {
+namespace sm90 {
 StatusOr<std::unique_ptr<Backend>> MakeBackend(const BackendOptions& options, const cudaDeviceProp& properties);
 }
 
-inline namespace portable {
+namespace portable {
 StatusOr<std::unique_ptr<Backend>> MakeBackend(const BackendOptions& options, const cudaDeviceProp& properties);
 }
 

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -166,4 +166,4 @@ cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream) {
   return result == cudaSuccess ? LaunchPhases(round, kPeerReceive, blocks, stream) : result;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

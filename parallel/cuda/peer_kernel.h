@@ -61,10 +61,10 @@ class Device;
 cudaError_t LaunchPeerRound(const PeerRound& round, const Device& device);
 
 namespace cuda {
-inline namespace sm90 {
+namespace sm90 {
 cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream);
 }
-inline namespace portable {
+namespace portable {
 cudaError_t LaunchPeerKernel(const PeerRound& round, cudaStream_t stream);
 }
 }  // namespace cuda

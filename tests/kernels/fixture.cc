@@ -19,7 +19,7 @@ void Rig::Open(const Variant& variant, const BackendOptions& options) {
   variant_ = variant;
   options_ = options;
   options_.threads = 3;  // An odd number of threads cuts work unevenly.
-  const char* kernels = std::getenv("MOIETY_TEST_KERNELS");  // A value of --kernels.
+  const char* kernels = std::getenv("MOIETY_TEST_KERNELS");
   options_.portable_kernels = kernels != nullptr && std::string_view(kernels) == "portable";
   backend_.reset();
   backend_ = variant.gpu ? Require(MakeCudaBackend(options_)) : MakeCpuBackend(options_);

@@ -10,7 +10,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/fp8.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kSide = 64;  // A tile's rows, columns and inputs.
@@ -318,4 +318,4 @@ void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, 
                   {args.out.as<Bf16>(), args.value_dim, args.out.stride, rows, args.value_dim}, false);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/attention/heads.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -60,4 +60,4 @@ void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArg
          {Blocks(values, kThreads * 2 * kChunk), kThreads}, rows, args, first_row);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

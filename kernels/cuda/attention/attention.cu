@@ -3,7 +3,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/stages.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 void AttendSharedKeys(Context& context, const AttentionRows& rows, const LatentProblem& problem, bool whole_chunks) {
@@ -78,4 +78,4 @@ void GatheredAttention(Context& context, const AttentionBatch& batch, const Gath
                    HasWholeChunks(args.queries) && HasWholeChunks(args.out));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

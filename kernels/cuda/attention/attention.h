@@ -5,7 +5,7 @@
 #include "kernels/cuda/context.h"
 #include "kernels/sparse_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 void FindSharedPrefixes(Context& context, const AttentionBatch& batch);
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
@@ -18,4 +18,4 @@ void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexK
 // It can then run at the same time as the top-k without waiting, unless it reads the selection.
 void Select(Context& context, const AttentionBatch& batch, const SelectArgs& args, bool ends_beside = false);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -13,7 +13,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/attention/work.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = kStreams * kWarpSize;
@@ -344,4 +344,4 @@ void AttendDecodeRows(Context& context, const AttentionBatch& batch, const Atten
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

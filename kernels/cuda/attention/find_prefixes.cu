@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/shared_prefix.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kMostRows = 1024;  // Any later rows share nothing.
@@ -154,4 +154,4 @@ void FindSharedPrefixes(Context& context, const AttentionBatch& batch) {
          reinterpret_cast<SharedPrefix*>(batch.shared_prefixes));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

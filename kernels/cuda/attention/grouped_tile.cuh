@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/swizzle.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kGroupRows = 8;  // wgmma reads a tile in groups of so many rows.
 
@@ -38,4 +38,4 @@ __device__ __forceinline__ void PackLeft(const float (&sums)[kCount], uint32_t (
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

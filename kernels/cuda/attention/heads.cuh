@@ -6,7 +6,7 @@
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/cuda/fp8.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // One lane's part of a head: a chunk of its first half, and the matching chunk of its second. So the lane has both
 // values of each of its RoPE pairs, under either pairing.
@@ -152,4 +152,4 @@ __device__ __forceinline__ int64_t CacheEntry(const AttentionArgs& args, int pag
   return PageStart(args, page, head % args.kv_heads, head >= args.kv_heads) + position % kPageSize * args.head_dim;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

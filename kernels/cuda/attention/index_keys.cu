@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/heads.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -83,4 +83,4 @@ void AppendIndexKeys(Context& context, const AttentionBatch& batch, const IndexK
          AttentionRows(batch), args, key_threads);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

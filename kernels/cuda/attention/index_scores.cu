@@ -6,7 +6,7 @@
 // lengths: each row's entries are divided among its warps on the device.
 #include "kernels/cuda/attention/select.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -188,4 +188,4 @@ void ScoreEntries(Context& context, const SelectRound& round) {
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

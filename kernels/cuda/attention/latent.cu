@@ -13,7 +13,7 @@
 #include "kernels/cuda/portable/latent_steps.cuh"
 #endif
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kMostSplits = 32;
@@ -112,4 +112,4 @@ void AttendLatent(Context& context, const AttentionRows& rows, const LatentProbl
   LaunchLatent(context, CountSpanTiles(rows, problem.heads, kSide), rows, problem, false, Partials(scratch, 0, 1, 0));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -10,7 +10,7 @@
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/swizzle.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kSide = 64;  // A block's queries, and a panel's columns. No step has more entries.
 inline constexpr int kLatentThreads = 2 * kWarpgroupSize;
@@ -42,4 +42,4 @@ struct LatentShare {
   }
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -238,4 +238,4 @@ void AttendLatentPlainly(Context& context, const AttentionRows& rows, const Late
           .reach = problem.reach});
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -10,7 +10,7 @@
 #include "kernels/cuda/attention/select.cuh"
 #include "kernels/cuda/cluster_row.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int64_t kMostScores = 32 << 20;  // In scratch memory at a time.
@@ -253,4 +253,4 @@ void Select(Context& context, const AttentionBatch& batch, const SelectArgs& arg
   select(rows.decode_rows, rows.rows, RoundUp(MostVisible(batch, args.keys), kChunk));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/attention/stages.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // A step's scores may not fit in scratch memory at once, so its rows are taken in rounds. This is one round: `count`
 // rows from `first_row`.
@@ -28,4 +28,4 @@ struct SelectRound {
 // Fills round.scores. A score depends, bit for bit, only on its own query, weights and key.
 void ScoreEntries(Context& context, const SelectRound& round);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

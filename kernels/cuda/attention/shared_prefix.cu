@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/shared_prefix.cuh"
 #include "kernels/cuda/attention/warpgroup.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kMostRanges = 128;
@@ -161,4 +161,4 @@ SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const Atte
   return pieces;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

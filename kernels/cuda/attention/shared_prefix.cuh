@@ -11,7 +11,7 @@
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/stages.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kBundleRows = 16;
 inline constexpr int kSharedStepPages = 4;  // Shared pages come in multiples of this.
@@ -59,4 +59,4 @@ struct SharedPieces {
 SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const AttentionBatch& batch,
                                   const AttentionArgs& args);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

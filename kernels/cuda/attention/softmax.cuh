@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/chunks.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 // The maximum of no scores. It is finite so that differences of maxima are never NaN.
@@ -122,4 +122,4 @@ struct Partials {
   }
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

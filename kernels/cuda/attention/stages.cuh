@@ -7,7 +7,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/reach.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // An AttentionBatch in the form that a kernel takes as a parameter. `rows` counts decode and prefill rows together.
 struct AttentionRows {
@@ -127,4 +127,4 @@ void AbsorbKeys(Context& context, int rows, const LatentAttentionArgs& args, con
                 bool overlaps_top_k);
 void ProjectValues(Context& context, int rows, const LatentAttentionArgs& args, const LatentProblem& problem);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/cuda/fp8.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kWarpRows = 16;  // The rows of one matrix instruction.
 
@@ -244,4 +244,4 @@ __device__ __forceinline__ void AttendPage(const uint32_t (&queries)[kWidth / 16
       Tile<kOutputs>{page.From(kPageSize).address});
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/attention/stages.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // A decode row can have a long context and only one query, so its pages are divided at two levels:
 // - Runs of consecutive pages, called segments, are dealt in turn to several blocks. A block's share is a "split".
@@ -50,4 +50,4 @@ __device__ __forceinline__ QueryTile FindSpanTile(const AttentionRows& rows, int
   return {span, heads, first, min(span.rows * heads - first, size)};
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

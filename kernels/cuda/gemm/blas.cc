@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr uint64_t kWorkspaceBytes = 32 << 20;
@@ -92,4 +92,4 @@ bool Blas::Multiply(const Product& p) {
   return true;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/gemm/product.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 class Blas {
  public:
@@ -34,4 +34,4 @@ class Blas {
   std::map<std::array<int64_t, 7>, std::unique_ptr<Plan>> plans_;
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

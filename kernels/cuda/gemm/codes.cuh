@@ -10,7 +10,7 @@
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/primitives.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 __device__ __forceinline__ uint32_t MultiplyPairs(uint32_t a, uint32_t b) {
   uint32_t product;
@@ -80,4 +80,4 @@ __device__ __forceinline__ uint32_t NibblePair(uint32_t codes, int i, const uint
   return Mxfp4Pair(codes, i, Repeated(Mxfp4Factors(scales[group / 4], group / 2 % 2), group % 2));
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -17,7 +17,7 @@
 #include "kernels/cuda/sharing.h"
 #include "kernels/cuda/tier.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 // Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
@@ -271,4 +271,4 @@ StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const Gpu& gpu, c
   return gemm;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -11,7 +11,7 @@ class Context;
 class Gpu;
 }  // namespace moiety::cuda
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 class Gemm {
  public:
@@ -24,4 +24,4 @@ class Gemm {
   virtual void Experts(const ExpertsArgs& args) = 0;
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -9,7 +9,7 @@
 #include "kernels/cuda/gemm/product.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kWarps = 8;
@@ -102,4 +102,4 @@ void GenericProduct(Context& context, const Product& product) {
   Launch(context, "generic product", GenericKernel, {grid, kWarps * kWarpSize}, product);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

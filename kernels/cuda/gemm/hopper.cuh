@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/swizzle.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // Synchronises one warpgroup on a named barrier. Barrier 0 is taken by __syncthreads. The number is a template
 // argument, since one known only at run time would make the block reserve all sixteen barriers.
@@ -233,4 +233,4 @@ MOIETY_WGMMA_FP8(32, 16, "%18")
 MOIETY_WGMMA_FP8(64, 32, "%34")
 MOIETY_WGMMA_FP8(128, 64, "%66")
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/gemm/matvec_adapters.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kUsualWarps = 8;
@@ -322,4 +322,4 @@ void ExpertMatvec(Context& context, const ExpertsArgs& args, const Product& gate
   });
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/gemm/stream.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // The adapters of a product of up to 8 tokens, as the kernels of matvec.cu take them.
 struct FewAdapters {
@@ -206,4 +206,4 @@ class LaneAdapters {
   unsigned peers_;  // The mask of the lanes that have the same matrix_.
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

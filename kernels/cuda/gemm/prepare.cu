@@ -7,7 +7,7 @@
 #include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/gemm/product.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 128;
@@ -93,4 +93,4 @@ void PrepareTokens(Context& context, Scratch& scratch, Product& p) {
   p.x_ready = false;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

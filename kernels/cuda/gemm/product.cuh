@@ -6,7 +6,7 @@
 #include "kernels/cuda/gemm/product.h"
 #include "kernels/cuda/launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // Returns the `value` of another lane, which may be a pointer. The whole warp must call.
 template <typename T>
@@ -109,4 +109,4 @@ __device__ __forceinline__ uint64_t EvictNormally() {
   return policy;
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -16,7 +16,7 @@
 
 #include "kernels/expert_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // A tile: `count` rows from `first`, which all use `expert`, counted from this rank's first expert slot.
 struct alignas(16) RowTile {
@@ -173,4 +173,4 @@ void FusedRoute(Context& context, const RouteArgs& args);
 // Only the choice of experts, from args.logits.
 void SelectRoutes(Context& context, const RouteArgs& args);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,7 +6,7 @@
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/gemm/skinny.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kFusedThreads = 512;
@@ -350,4 +350,4 @@ void SelectRoutes(Context& context, const RouteArgs& args) {
          {Blocks(args.logits.rows, kSelectWarps), kSelectWarps * kWarpSize, bytes}, args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

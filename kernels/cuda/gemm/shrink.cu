@@ -12,7 +12,7 @@
 
 #include "kernels/cuda/gemm/stream.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -295,4 +295,4 @@ void Shrink(Context& context, Scratch& scratch, Reducer* reduce, Product& produc
   Launch(context, "round shrunk", RoundKernel, by_fours, fours, reinterpret_cast<uint2*>(shrunk.whole), count / 4);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

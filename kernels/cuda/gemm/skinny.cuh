@@ -10,7 +10,7 @@
 
 #include "kernels/cuda/gemm/product.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kSkinnyOutputs = 16;
 inline constexpr int kSkinnyTokens = 8;
@@ -117,4 +117,4 @@ __device__ __forceinline__ void SumOverWarps(float (&sums)[4], float4* shared) {
 __device__ __forceinline__ int SumOutput(int i) { return Lane() / 4 + 8 * (i / 2); }
 __device__ __forceinline__ int SumToken(int i) { return 2 * (Lane() % 4) + i % 2; }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -12,7 +12,7 @@
 
 #include "kernels/cuda/gemm/product.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kSortThreads = 512;
@@ -289,4 +289,4 @@ void Combine(Context& context, const ExpertsArgs& args, const SortedRoutes& sort
          {{Blocks(out.rows), one_block ? 1 : Blocks(out.cols, 8 * kCombineThreads)}, kCombineThreads}, p);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 #include "kernels/cuda/gemm/skinny.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // CopyAsync16 for weights. They are read once, so they should not push the kernels' code and activations out of L2. The
 // assembler of CUDA 13.0 has turned this hint into an illegal instruction in other kernels, so only the tier that is
@@ -270,4 +270,4 @@ struct StreamedRows {
   }
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

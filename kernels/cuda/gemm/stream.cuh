@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/gemm/span_buffer.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kMostStreamDepth = 4;
 inline constexpr int kBufferRows = kSkinnyOutputs + kSkinnyTokens;  // In a full buffer.
@@ -112,4 +112,4 @@ struct Stream {
   }
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

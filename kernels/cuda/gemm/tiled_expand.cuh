@@ -3,9 +3,9 @@
 #pragma once
 
 #include "kernels/cuda/gemm/codes.cuh"
-#include "kernels/cuda/gemm/tiled_ring.cuh"
+#include "kernels/cuda/gemm/tiled_shape.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // One thread's share of the weights for the 64 inputs of a token tile: four operands in the layout of Mma's a.
 using Fragments = uint32_t[4][4];
@@ -124,4 +124,4 @@ requires(Shape::kFourBits) class Expander<Shape, kOperands> {
   uint32_t scales_[2][kScaleWords];
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -8,7 +8,7 @@
 #include "kernels/cuda/gemm/tiled_multiply.cuh"
 #include "kernels/cuda/tensor_map.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kSharedBytes = 228 << 10;  // The shared memory of a multiprocessor.
 inline constexpr int kReservedBytes = 1 << 10;  // What CUDA itself takes of that for each block.
@@ -145,4 +145,4 @@ void LaunchOfSize(Context& context, const Product& p) {
   LaunchTiled<Huge>(context, p);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/gemm/tiled_ring.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // A stage is full when each loading thread has arrived at its barrier, thread 0 has arrived once more after writing the
 // note, and the bytes of its TMA copies have landed.
@@ -420,4 +420,4 @@ class Loader {
   const float* token_scales_ = nullptr;
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -6,8 +6,9 @@
 #pragma once
 
 #include "kernels/cuda/gemm/tiled_expand.cuh"
+#include "kernels/cuda/gemm/tiled_ring.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 template <typename Shape>
 class Multiplier {
@@ -365,4 +366,4 @@ class Multiplier {
   const int lane_ = threadIdx.x % kWarpSize;
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

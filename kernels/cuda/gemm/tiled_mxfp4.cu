@@ -1,10 +1,10 @@
 // The tiled product's kernels for MXFP4 weights. Each encoding has a file, so that they compile side by side.
 #include "kernels/cuda/gemm/tiled_launch.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 void TiledMxfp4Product(Context& context, const Product& product) {
   LaunchOfSize<Operands::kMxfp4Weights>(context, product);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -7,7 +7,7 @@
 #include "kernels/cuda/attention/grouped_tile.cuh"
 #include "kernels/cuda/attention/latent.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 inline constexpr int kStepEntries = 32;
 
@@ -107,4 +107,4 @@ __device__ __forceinline__ void AttendEntries(const LatentProblem& problem, cons
   output.SumLanes();
 }
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

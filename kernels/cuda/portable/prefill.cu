@@ -7,7 +7,7 @@
 #include "kernels/cuda/attention/heads.cuh"
 #include "kernels/cuda/attention/work.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 namespace {
 
@@ -179,4 +179,4 @@ void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArg
   });
 }
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

@@ -2,7 +2,7 @@
 // is one warpgroup, which does the steps in turn. It leaves y in args.out, for ApplyGatedNorm.
 #include "kernels/cuda/recurrent/scan.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 namespace {
 
@@ -52,4 +52,4 @@ void ScanChunks(Context& context, const AttentionRows& rows, const RecurrenceArg
          {ScanGrid(args, spans), kWarpgroupSize, sizeof(Memory)}, rows, args, spans);
 }
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

@@ -8,7 +8,7 @@
 #include "kernels/cuda/chunks.cuh"
 #include "kernels/cuda/portable/tiled_sums.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 namespace {
 
@@ -206,4 +206,4 @@ void TiledFp8Product(Context& context, const Product& p) {
   LaunchOfSize<Operands::kFp8Weights>(context, p);
 }
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

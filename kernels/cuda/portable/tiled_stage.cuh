@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/gemm/tiled_expand.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 inline constexpr int kPieceThreads = 4 * kWarpSize;
 
@@ -191,4 +191,4 @@ class TokenCopier {
   int scaled_row_ = -1;  // The row of x whose FP8 scales this thread copies.
 };
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

@@ -5,7 +5,7 @@
 #include "kernels/cuda/gemm/skinny.cuh"
 #include "kernels/cuda/portable/tiled_stage.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 // What the adapters need to know about a piece's rows, in shared memory.
 template <int kRows>
@@ -245,4 +245,4 @@ class WarpSums {
   float sums_[kTiles][kGroups][4] = {};
 };
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

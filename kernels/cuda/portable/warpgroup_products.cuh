@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/attention/grouped_tile.cuh"
 
-namespace moiety::cuda::inline portable {
+namespace moiety::cuda::portable {
 
 // The address that a lane gives to ldmatrix for 16 by 16 values of `tile`, if it names `row` and column 8 * half of
 // them.
@@ -84,4 +84,4 @@ __device__ __forceinline__ void StartValues(const uint32_t (&weights)[kSteps][4]
 template <int kLater>
 __device__ __forceinline__ void WaitForProducts() {}
 
-}  // namespace moiety::cuda::inline portable
+}  // namespace moiety::cuda::portable

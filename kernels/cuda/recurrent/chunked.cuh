@@ -17,7 +17,7 @@
 #include "kernels/cuda/attention/tiles.cuh"
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kChunkTokens = kStatePageSize;
 inline constexpr int kChunkKeyDim = 128;
@@ -90,4 +90,4 @@ class ChunkConvolution {
 void PrepareChunks(Context& context, const AttentionRows& rows, const RecurrenceArgs& args, const ChunkedSpans& spans);
 void ScanChunks(Context& context, const AttentionRows& rows, const RecurrenceArgs& args, const ChunkedSpans& spans);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

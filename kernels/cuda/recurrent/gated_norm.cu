@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kThreads = 256;
@@ -82,4 +82,4 @@ void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, 
          {grid, {lanes, kThreads / lanes}}, args, rows.sequences, first_row);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

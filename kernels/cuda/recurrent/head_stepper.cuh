@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/recurrent/token_inputs.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kStepWarps = 8;
 inline constexpr int kStepThreads = kStepWarps * kWarpSize;
@@ -205,4 +205,4 @@ class HeadStepper {
   float skip_;
 };
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 // its triangular matrix in registers.
 #include "kernels/cuda/recurrent/chunked.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kWarps = kBlocksAcross;
@@ -299,4 +299,4 @@ void PrepareChunks(Context& context, const AttentionRows& rows, const Recurrence
          rows, args, spans);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -3,7 +3,7 @@
 #include "kernels/cuda/recurrent/chunked.cuh"
 #include "kernels/cuda/recurrent/recurrent.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kAtOnce = 16;
@@ -93,4 +93,4 @@ void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceA
   if (args.shape.is_delta() && chunks && !kHopper) ApplyGatedNorm(context, rows, rows.decode_rows, args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -4,8 +4,8 @@
 #include "kernels/cuda/context.h"
 #include "kernels/recurrent_args.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 void Recurrence(Context& context, const AttentionBatch& batch, const RecurrenceArgs& args);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -8,7 +8,7 @@
 #include "kernels/cuda/attention/stages.cuh"
 #include "kernels/recurrent_run.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kMostTaps = 4;
 
@@ -143,4 +143,4 @@ void StepTokens(Context& context, const AttentionRows& rows, int spans, const Re
 // the delta rule in the portable tier's chunked form.
 void ApplyGatedNorm(Context& context, const AttentionRows& rows, int first_row, const RecurrenceArgs& args);
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/warpgroup.cuh"
 #include "kernels/cuda/recurrent/chunked.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kValueRows = kChunkTokens + kMostTaps - 1;
 
@@ -285,4 +285,4 @@ __device__ __forceinline__ void WriteOwnRows(const ScanTask& task, int chunk, co
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

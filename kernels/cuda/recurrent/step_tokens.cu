@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/recurrent/head_stepper.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kResidentBlocks = 2;  // On a multiprocessor.
@@ -309,4 +309,4 @@ void StepTokens(Context& context, const AttentionRows& rows, int spans, const Re
   (wide_keys ? StepHeads<HeadSize<256, 64, false>> : StepHeads<HeadSize<128, 128, false>>)(context, rows, spans, args);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/recurrent/runs.cuh"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 // The heads that a variant of the kernels takes. If kExact they have just this size and kMostTaps taps, and all inputs
 // start on 8 bytes. Otherwise they may be smaller, and are padded with zeros.
@@ -217,4 +217,4 @@ __device__ __forceinline__ void KeepInputs(const PagedRun& run, const HeadPlaces
   }
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

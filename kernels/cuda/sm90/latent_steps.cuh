@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/latent.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
 
-namespace moiety::cuda::inline sm90 {
+namespace moiety::cuda::sm90 {
 
 inline constexpr int kGroupEntries = kSide / 2;
 inline constexpr int kPanelBytes = kSide * kTileRowBytes;
@@ -154,4 +154,4 @@ __device__ __forceinline__ void AttendEntries(const LatentProblem& problem, cons
   for (int half = 0; half < 2; ++half) output.sum[half] = sums[half].x + sums[half].y;
 }
 
-}  // namespace moiety::cuda::inline sm90
+}  // namespace moiety::cuda::sm90

@@ -15,7 +15,7 @@
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/tensor_map.h"
 
-namespace moiety::cuda::inline sm90 {
+namespace moiety::cuda::sm90 {
 namespace {
 
 constexpr int kAttendingWarps = 8;
@@ -296,9 +296,9 @@ class Attender {
   __device__ __forceinline__ void StartScores(const Queries& queries, Scores& scores) {
     if constexpr (Ring::kWide) {
       const GroupedTile<kWidth> all = {SharedAddress(memory_.queries)};
-      cuda::StartScores(all.From(second_ ? kQueries / 2 : 0), memory_.keys.Stage(at_.stage), Flat(scores));
+      sm90::StartScores(all.From(second_ ? kQueries / 2 : 0), memory_.keys.Stage(at_.stage), Flat(scores));
     } else {
-      cuda::StartScores(queries, memory_.keys.Stage(at_.stage), Flat(scores));
+      sm90::StartScores(queries, memory_.keys.Stage(at_.stage), Flat(scores));
     }
   }
 
@@ -408,4 +408,4 @@ void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArg
     ForHeadWidth(args.head_dim, [&](auto width) { LaunchPrefill<width()>(context, rows, args); });
 }
 
-}  // namespace moiety::cuda::inline sm90
+}  // namespace moiety::cuda::sm90

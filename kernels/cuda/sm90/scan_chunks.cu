@@ -7,7 +7,7 @@
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/recurrent/scan.cuh"
 
-namespace moiety::cuda::inline sm90 {
+namespace moiety::cuda::sm90 {
 namespace {
 
 constexpr int kThreads = 3 * kWarpgroupSize;
@@ -190,4 +190,4 @@ void ScanChunks(Context& context, const AttentionRows& rows, const RecurrenceArg
          {ScanGrid(args, spans), kThreads, sizeof(Memory), {delta ? 2U : 1U}}, rows, args, spans);
 }
 
-}  // namespace moiety::cuda::inline sm90
+}  // namespace moiety::cuda::sm90

@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/grouped_tile.cuh"
 #include "kernels/cuda/gemm/hopper.cuh"
 
-namespace moiety::cuda::inline sm90 {
+namespace moiety::cuda::sm90 {
 
 template <int kWidth>
 using GroupedDescriptor = TileDescriptor<GroupedTile<kWidth>::kGroupBytes, GroupedTile<kWidth>::kPanelBytes>;
@@ -65,4 +65,4 @@ __device__ __forceinline__ void WaitForProducts() {
   WaitForWgmma<kLater>();
 }
 
-}  // namespace moiety::cuda::inline sm90
+}  // namespace moiety::cuda::sm90

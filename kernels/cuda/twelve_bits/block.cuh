@@ -18,7 +18,7 @@
 #include "kernels/cuda/primitives.cuh"
 #include "kernels/twelve_bits.h"
 
-namespace moiety::cuda::inline MOIETY_TIER {
+namespace moiety::cuda::MOIETY_TIER {
 
 inline constexpr int kHalfSteps = 4;
 inline constexpr int kLowBytes = kTwelveBitRows * kTwelveBitCols / 2;
@@ -188,4 +188,4 @@ __device__ __forceinline__ Bf16 TwelveBitValue(const char* blocks, int64_t cols,
   return static_cast<Bf16>(pair >> input % 2 * 16);
 }
 
-}  // namespace moiety::cuda::inline MOIETY_TIER
+}  // namespace moiety::cuda::MOIETY_TIER

@@ -5,6 +5,9 @@
 #include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda {
+
+using namespace portable;  // This file is compiled once, for every GPU.
+
 namespace {
 
 constexpr int kWarps = 8;
