@@ -78,7 +78,7 @@ foreach(gpu IN LISTS gpus)
 endforeach()
 list(REMOVE_DUPLICATES capabilities)
 
-# The tiers of kernels, which kernels/cuda/tier.h describes. All machine code of the portable tier comes from the PTX for
+# The tiers of kernels, which kernels/cuda/common/tier.h describes. All machine code of the portable tier comes from the PTX for
 # 8.0, which is kept too, so that the driver can compile it for any other GPU.
 set(MOIETY_TIERS portable)
 list(TRANSFORM capabilities PREPEND sm_ OUTPUT_VARIABLE codes)

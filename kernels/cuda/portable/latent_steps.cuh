@@ -4,8 +4,8 @@
 // all entries over those. The two then add up their scores through shared memory, and both compute the same softmax.
 #pragma once
 
-#include "kernels/cuda/attention/grouped_tile.cuh"
-#include "kernels/cuda/attention/latent.cuh"
+#include "kernels/cuda/common/attention/grouped_tile.cuh"
+#include "kernels/cuda/common/attention/latent.cuh"
 
 namespace moiety::cuda::portable {
 

@@ -3,9 +3,9 @@
 // A block takes a tile of queries of one KV head through their pages, a few at a step, and copies one step's pages
 // while it attends over those of the step before. A warp has 32 queries, so that it uses each key and value twice for
 // one read of shared memory. With heads of 256, its registers hold the outputs of only 16.
-#include "kernels/cuda/attention/grouped_tile.cuh"
-#include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/attention/work.cuh"
+#include "kernels/cuda/common/attention/grouped_tile.cuh"
+#include "kernels/cuda/common/attention/heads.cuh"
+#include "kernels/cuda/common/attention/work.cuh"
 
 namespace moiety::cuda::portable {
 

@@ -1,6 +1,6 @@
 // ScanChunks in the portable tier, from the steps of recurrent/scan.cuh. Shared memory holds only one chunk, so a block
 // is one warpgroup, which does the steps in turn. It leaves y in args.out, for ApplyGatedNorm.
-#include "kernels/cuda/recurrent/scan.cuh"
+#include "kernels/cuda/common/recurrent/scan.cuh"
 
 namespace moiety::cuda::portable {
 

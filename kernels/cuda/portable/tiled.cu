@@ -5,7 +5,7 @@
 // blocks. Each saves its sums, and the last to finish adds them up in order.
 #include <algorithm>
 
-#include "kernels/cuda/chunks.cuh"
+#include "kernels/cuda/common/chunks.cuh"
 #include "kernels/cuda/portable/tiled_sums.cuh"
 
 namespace moiety::cuda::portable {

@@ -7,7 +7,7 @@
 // packed weights.
 #pragma once
 
-#include "kernels/cuda/gemm/tiled_expand.cuh"
+#include "kernels/cuda/common/gemm/tiled_expand.cuh"
 
 namespace moiety::cuda::portable {
 

@@ -2,7 +2,7 @@
 // adapters. tiled_stage.cuh describes the design.
 #pragma once
 
-#include "kernels/cuda/gemm/skinny.cuh"
+#include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/cuda/portable/tiled_stage.cuh"
 
 namespace moiety::cuda::portable {

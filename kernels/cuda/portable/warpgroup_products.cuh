@@ -1,7 +1,7 @@
 // The products of attention/warpgroup.cuh, as mma.sync. Each warp does its own, and is done when the call returns.
 #pragma once
 
-#include "kernels/cuda/attention/grouped_tile.cuh"
+#include "kernels/cuda/common/attention/grouped_tile.cuh"
 
 namespace moiety::cuda::portable {
 

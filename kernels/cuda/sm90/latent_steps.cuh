@@ -2,8 +2,8 @@
 // scores half. The two exchange their softmax weights through shared memory.
 #pragma once
 
-#include "kernels/cuda/attention/latent.cuh"
-#include "kernels/cuda/gemm/hopper.cuh"
+#include "kernels/cuda/common/attention/latent.cuh"
+#include "kernels/cuda/sm90/hopper.cuh"
 
 namespace moiety::cuda::sm90 {
 

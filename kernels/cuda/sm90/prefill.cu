@@ -10,10 +10,10 @@
 //
 // With heads of 256 the outputs take half of the registers. So the queries stay in shared memory, and a step is 4
 // pages.
-#include "kernels/cuda/attention/heads.cuh"
-#include "kernels/cuda/attention/warpgroup.cuh"
-#include "kernels/cuda/attention/work.cuh"
-#include "kernels/cuda/tensor_map.h"
+#include "kernels/cuda/common/attention/heads.cuh"
+#include "kernels/cuda/common/attention/warpgroup.cuh"
+#include "kernels/cuda/common/attention/work.cuh"
+#include "kernels/cuda/sm90/tensor_map.h"
 
 namespace moiety::cuda::sm90 {
 namespace {

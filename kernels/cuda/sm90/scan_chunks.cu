@@ -4,8 +4,8 @@
 // convolves the next one's values and fetches the one after that, and the third writes the outputs of the one before.
 //
 // The delta rule's norm needs both halves of a head. Their blocks form a cluster, and exchange sums of squares.
-#include "kernels/cuda/cluster.cuh"
-#include "kernels/cuda/recurrent/scan.cuh"
+#include "kernels/cuda/common/cluster.cuh"
+#include "kernels/cuda/common/recurrent/scan.cuh"
 
 namespace moiety::cuda::sm90 {
 namespace {

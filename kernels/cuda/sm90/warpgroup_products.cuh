@@ -1,8 +1,8 @@
 // The products of attention/warpgroup.cuh, as wgmma.
 #pragma once
 
-#include "kernels/cuda/attention/grouped_tile.cuh"
-#include "kernels/cuda/gemm/hopper.cuh"
+#include "kernels/cuda/common/attention/grouped_tile.cuh"
+#include "kernels/cuda/sm90/hopper.cuh"
 
 namespace moiety::cuda::sm90 {
 

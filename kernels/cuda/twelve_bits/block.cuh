@@ -15,7 +15,7 @@
 // each.
 #pragma once
 
-#include "kernels/cuda/primitives.cuh"
+#include "kernels/cuda/common/primitives.cuh"
 #include "kernels/twelve_bits.h"
 
 namespace moiety::cuda::MOIETY_TIER {

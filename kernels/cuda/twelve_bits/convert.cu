@@ -1,7 +1,7 @@
 // A warp packs or unpacks one block. Values that are not whole blocks are unpacked by a thread each.
 #include "kernels/cuda/twelve_bits/convert.h"
 
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/twelve_bits/block.cuh"
 
 namespace moiety::cuda {

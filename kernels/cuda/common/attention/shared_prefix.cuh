@@ -1,0 +1,62 @@
+// Reading a shared prefix once for all the decode rows that share it.
+//
+// Once a step, FindSharedPrefixes gathers rows whose page tables start alike into "bundles". In each layer,
+// AttendSharedPrefixes then attends over a bundle's shared pages for all its rows together. The decode kernel takes
+// each row's other pages, and merges the results.
+//
+// To balance the work, the bundles' shared pages are numbered through, and cut into equal ranges, one for each block.
+// The pages of one bundle in one range are a "piece".
+#pragma once
+
+#include "kernels/cuda/common/attention/softmax.cuh"
+#include "kernels/cuda/common/attention/stages.cuh"
+
+namespace moiety::cuda::MOIETY_TIER {
+
+inline constexpr int kBundleRows = 16;
+inline constexpr int kSharedStepPages = 4;  // Shared pages come in multiples of this.
+
+// With fewer rows, L2 catches most repeated reads, and one more launch in each layer would cost more than it saves.
+// A row's bits depend on its bundle, so a deterministic back end makes none.
+inline bool SharesPrefixes(const Context& context, const AttentionBatch& batch) {
+  return batch.shared_prefixes != nullptr && batch.decode_rows >= 16 && !context.deterministic();
+}
+
+// A decode row's entry in AttentionBatch::shared_prefixes.
+struct alignas(16) SharedPrefix {
+  int first = 0;  // The numbers of the bundle's pages are [first, first + pages).
+  int pages = 0;  // 0 if the row is in no bundle.
+  int total = 0;  // Of all bundles.
+  int place = 0;  // In an order of the rows that has the bundles one after another.
+  int first_place = 0;
+  int rows = 0;
+  int sequence = 0;
+
+  // For use before WaitForInputs().
+  __device__ static SharedPrefix Read(const SharedPrefix* from) {
+    const int4 a = __ldcg(reinterpret_cast<const int4*>(from));
+    const int4 b = __ldcg(reinterpret_cast<const int4*>(from) + 1);
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z};
+  }
+};
+static_assert(sizeof(SharedPrefix) == kSharedPrefixWords * sizeof(int32_t));
+
+// What AttendSharedPrefixes leaves for the decode kernel.
+struct SharedPieces {
+  const SharedPrefix* prefixes = nullptr;  // Null if nothing is shared.
+  int ranges = 0;
+  // A row's result in range r has slot place + r * kBundleRows. Later ranges hold only the same or later bundles, so no
+  // two results meet in one slot.
+  Partials partials;
+
+  __device__ int RangePages(int total) const {
+    constexpr int kFewest = 4 * kSharedStepPages;
+    return max((total + ranges * kSharedStepPages - 1) / (ranges * kSharedStepPages) * kSharedStepPages, kFewest);
+  }
+};
+
+// Takes its results' memory from `scratch`.
+SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const AttentionBatch& batch,
+                                  const AttentionArgs& args);
+
+}  // namespace moiety::cuda::MOIETY_TIER

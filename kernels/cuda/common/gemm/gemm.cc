@@ -1,0 +1,274 @@
+// Chooses the kernels and tile sizes for each call of Linear, Route and Experts. product.h defines the terms.
+//
+// - Up to 8 tokens (one with 4-bit weights) take the matrix-vector kernels, which only have to stream the weights.
+// - Larger dense BF16 products without adapters take cuBLASLt.
+// - The rest take the tiled kernel, after Shrink if they have adapters, or the generic kernel if they are not aligned.
+//
+// Experts on the tiled kernel is four steps: sort the routes, the gate and up product, the down product, and combine.
+#include "kernels/cuda/common/gemm/gemm.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "kernels/cuda/common/gemm/blas.h"
+#include "kernels/cuda/common/gemm/product.h"
+#include "kernels/cuda/common/sharing.h"
+#include "kernels/cuda/common/tier.h"
+#include "kernels/cuda/device.h"
+
+namespace moiety::cuda::MOIETY_TIER {
+namespace {
+
+// Our own kernels load weights while earlier kernels finish, which cuBLASLt cannot. It is faster once the tokens need
+// several tiles.
+constexpr int kMostRowsWithoutBlas = 16;
+constexpr int kLeastSplitInputs = 512;
+// A dense 12-bit weight is a model's head, which has enough tiles to fill the GPU.
+constexpr int kMostTwelveBitMatvecRows = 2;
+constexpr int kMostTwelveBitMatvecRoutes = kHopper ? 18 : kMatvecRoutes;
+constexpr int kMostRowsOfFusedRouter = 128;
+constexpr int kLeastWidthToSpread = 2048;
+constexpr int64_t kMostWeightsOfShortProduct = 32 << 20;
+
+const uint16_t* Bf16Values(const View& view) {
+  MOIETY_CHECK(!view || view.dtype == DType::kBF16, "the GPU cannot read ", NameOf(view.dtype), " biases");
+  return view.as<uint16_t>();
+}
+
+Adapters AdaptersOf(const LoraArgs& lora, const Weight& weight) {
+  if (!lora) return {};
+  MOIETY_CHECK(lora.slots <= std::numeric_limits<int16_t>::max(), lora.slots, " adapter slots");
+  return {
+      .table = lora.table,
+      .token_slots = lora.row_slots,
+      .slots = lora.slots,
+      .experts = lora.matrices > 0 ? lora.matrices : static_cast<int>(weight.count),
+      .parts = lora.parts,
+      .part_begin = {lora.part_begin[0], lora.part_begin[1], lora.part_begin[2], lora.part_begin[3]},
+      .max_rank = static_cast<int>(RoundUp(lora.max_rank, kLoraRankAlignment)),
+      .replaces = lora.replaces,
+  };
+}
+
+Product ProductOf(const Gpu& gpu, const View& x, const Weight& weight, const View& bias, const LoraArgs& lora,
+                  const View& y) {
+  MOIETY_CHECK(weight.values.elements() == 0 || weight.float_type() == DType::kBF16, "the GPU cannot read ",
+               NameOf(weight.float_type()), " weights");
+  MOIETY_CHECK(!weight.packed() || !lora.replaces, "a packed weight cannot be replaced");
+  const std::optional<TwelveBitValues> twelve_bits = gpu.FindTwelveBits(weight.values);
+  MOIETY_CHECK(!twelve_bits || (twelve_bits->whole_blocks() && weight.out() % kTwelveBitRows == 0),
+               "a 12-bit weight must be whole blocks");
+  return {
+      .x = x.as<uint16_t>(),
+      .x_stride = x.stride,
+      .format = weight.format(),
+      .twelve_bits = twelve_bits.has_value(),
+      .weight = twelve_bits ? twelve_bits->blocks + TwelveBitBytes(twelve_bits->first / weight.in(), weight.in())
+                            : weight.values.data,
+      .scales = weight.scales.data,
+      .scale_shift = std::countr_zero(static_cast<unsigned>(weight.scale_rows)),
+      .experts = static_cast<int>(weight.count),
+      .in = static_cast<int>(weight.in()),
+      .out = static_cast<int>(y.cols),
+      .bias = Bf16Values(bias),
+      .bias_stride = bias.stride,
+      .adapters = AdaptersOf(lora, weight),
+      .y = y.data,
+      .y_stride = y.stride,
+      .y_f32 = y.dtype == DType::kF32,
+  };
+}
+
+// Chooses the tile size and the splits of a dense product of `count` rows, so that it spreads over the multiprocessors.
+void TileDenseProduct(int count, int multiprocessors, bool may_split, Product& p) {
+  const auto tiles = [&](int rows) { return CeilDiv(count, rows) * CeilDiv(p.out, TileWeightRows(rows)); };
+  int rows = kSmallTileRows;
+  if (p.fp8_tokens) {
+    rows = kLargeTileRows;
+  } else if (may_split && p.in >= 2 * kLeastSplitInputs) {
+    // Tiles of few rows would each unpack the weights again, so the inputs are split instead.
+    while (rows < std::min(count, kLargeTileRows)) rows *= 2;
+    if (rows < count && tiles(kHugeTileRows) >= multiprocessors * 3 / 4) rows = kHugeTileRows;
+  } else {
+    // Tiles of few rows each read the weights from L2 again.
+    const auto too_many = [&] {
+      return tiles(rows) > (rows == kSmallTileRows ? multiprocessors / 2 : multiprocessors);
+    };
+    while (rows < std::min(count, kHugeTileRows) && too_many()) rows *= 2;
+  }
+  p.rows = {.count = count, .tile_rows = rows, .max_tiles = static_cast<int>(CeilDiv(count, rows))};
+  if (may_split && p.out > 0) {
+    const int64_t room = multiprocessors * (rows <= kMediumTileRows ? 2 : 1);
+    p.splits = std::max(1, static_cast<int>(std::min<int64_t>(room / tiles(rows), p.in / kLeastSplitInputs)));
+  }
+}
+
+// The rows in a tile of an experts' product: enough that most experts need only one tile, so that their weights are
+// read once.
+int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
+  const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
+  if (fp8_tokens) return kLargeTileRows;
+  if (each <= kSmallTileRows * (args.down.packed() ? 3 : 2) / 4) return kSmallTileRows;
+  if (each <= kTileRowStep * 5 / 8 && !args.down.packed()) return kTileRowStep;
+  if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
+  return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
+}
+
+bool FitsMatvec(const LoraArgs& lora) { return !lora || (lora.reduce == nullptr && !lora.replaces); }
+
+// Each block of the matrix-vector kernels copies the tokens beside its 16 weight rows. Eight tokens are twice the bytes
+// of those rows in four bits, and the tiled kernel is then faster.
+int MostMatvecRows(const Weight& weight) { return HasFourBits(weight.format()) ? 1 : kMatvecRows; }
+
+bool FitsMatvec(const ExpertsArgs& args) {
+  const int64_t routes = args.routes.slots.elements();
+  if (args.x.rows > MostMatvecRows(args.down) || routes == 0 || routes > kMatvecRoutes || args.accumulate) return false;
+  return FitsMatvec(args.gate_up_lora) && FitsMatvec(args.down_lora);
+}
+
+void TiledProduct(Context& context, const Product& product) {
+  switch (EncodingOf(product)) {
+    case Encoding::kBf16:
+      return TiledBf16Product(context, product);
+    case Encoding::kTwelveBits:
+      return TiledTwelveBitProduct(context, product);
+    case Encoding::kFp8:
+      return TiledFp8Product(context, product);
+    case Encoding::kMxfp4:
+      return TiledMxfp4Product(context, product);
+    case Encoding::kInt4:
+      return TiledInt4Product(context, product);
+  }
+}
+
+View TakeMatrix(Scratch& scratch, int64_t rows, int64_t cols) {
+  const int64_t stride = RoundUp(cols, 8);
+  return {scratch.Take<uint16_t>(rows * stride), DType::kBF16, rows, cols, stride};
+}
+
+// When deterministic, only the tiled and the generic kernel run, since they sum in the same order at every batch size.
+class CudaGemm final : public Gemm {
+ public:
+  CudaGemm(Context& context, const Gpu& gpu, const BackendOptions& options)
+      : context_(context),
+        gpu_(gpu),
+        options_(options),
+        fuse_route_(!options.deterministic && CanFuseRoute()),
+        blas_(context) {}
+
+  void Linear(const LinearArgs& args) override {
+    if (args.x.rows == 0 || !context_.ok()) return;
+    const int rows = static_cast<int>(args.x.rows);
+    const bool is_short = rows <= kMediumTileRows && args.weight.out() * args.weight.in() <= kMostWeightsOfShortProduct;
+    const GridShare share(context_, is_short ? options_.sharers : 1);
+    Product product = ProductOf(gpu_, args.x, args.weight, args.bias, args.lora, args.out);
+    product.fp8_tokens = QuantisesTokens(args.weight, rows);
+    TileDenseProduct(rows, context_.multiprocessors(), !options_.deterministic, product);
+    if (!options_.deterministic && Aligned(product) && product.out > 0) {
+      const int most_rows = product.twelve_bits ? kMostTwelveBitMatvecRows : MostMatvecRows(args.weight);
+      if (rows <= most_rows && FitsMatvec(args.lora)) return Matvec(context_, product);
+      const bool plain = EncodingOf(product) == Encoding::kBf16 && !args.lora;
+      if (plain && rows > kMostRowsWithoutBlas && blas_.Multiply(product)) return;
+    }
+    Multiply(product, args.lora.reduce);
+  }
+
+  void Route(const RouteArgs& args) override {
+    if (args.logits.rows == 0) return;
+    if (args.weight) {
+      const Product product = ProductOf(gpu_, args.x, args.weight, {}, {}, args.logits);
+      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && EncodingOf(product) == Encoding::kBf16 &&
+          Aligned(product) && RowsAligned(args.gate_weight.values.data, 0)) {
+        return FusedRoute(context_, args);
+      }
+      Linear({.x = args.x, .weight = args.weight, .out = args.logits});
+    }
+    // When deterministic, the gate's logits need the bits that they get in a step with adapters.
+    const bool aligned =
+        RowsAligned(args.x.data, args.x.stride) && RowsAligned(args.gate_weight.values.data, args.x.cols);
+    if (!args.gate_weight || (aligned && !options_.deterministic)) return SelectRoutes(context_, args);
+    Linear({.x = args.x, .weight = args.gate_weight, .out = args.gate_logits});
+    RouteArgs multiplied = args;
+    multiplied.gate_weight = {};
+    SelectRoutes(context_, multiplied);
+  }
+
+  void Experts(const ExpertsArgs& args) override {
+    if (args.x.rows == 0 || !context_.ok()) return;
+    if (!options_.deterministic && !args.each_route && FitsMatvec(args)) {
+      const Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, {});
+      const Product down = ProductOf(gpu_, {}, args.down, args.down_bias, args.down_lora, {});
+      const bool faster = !gate_up.twelve_bits || args.down_lora || args.gate_up_lora ||
+                          args.routes.slots.elements() <= kMostTwelveBitMatvecRoutes;
+      if (faster && Aligned(gate_up) && Aligned(down)) return ExpertMatvec(context_, args, gate_up, down);
+    }
+    const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
+    Scratch scratch(context_);
+    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args, fp8_tokens));
+    const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
+    const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
+
+    Product gate_up = ProductOf(gpu_, args.x, args.gate_up, args.gate_up_bias, args.gate_up_lora, activations);
+    gate_up.fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows);
+    gate_up.rows = sorted.rows;
+    gate_up.self_gated = args.gate_up.out() == args.down.in();
+    gate_up.gated = !gate_up.self_gated;
+    gate_up.activation = args.activation;
+    if (sorted.rows.tile_rows == kHugeTileRows && Aligned(gate_up) && gate_up.out >= kLeastWidthToSpread &&
+        !HasFourBits(gate_up.format)) {
+      // Each token is read once for every tile of outputs. With this many, it pays to copy the tokens into sorted
+      // order, where TMA can load them. `y` is free until the down product.
+      Spread(context_, args, sorted, y);
+      gate_up.x = y.as<uint16_t>();
+      gate_up.x_stride = y.stride;
+      gate_up.x_sorted = true;
+    }
+    // With few rows two blocks share a multiprocessor, so two ranks' grids fill the GPU, and hide each other's start.
+    const GridShare share(context_, sorted.rows.tile_rows <= kMediumTileRows ? options_.sharers / 2 : 1);
+    gate_up.next_work = sorted.work_counters;
+    Multiply(gate_up, args.gate_up_lora.reduce);
+
+    Product down = ProductOf(gpu_, activations, args.down, args.down_bias, args.down_lora, y);
+    down.fp8_tokens = QuantisesTokens(args.down, args.x.rows);
+    down.rows = sorted.rows;
+    down.rows.settled = gate_up.out > 0;
+    down.x_sorted = true;
+    down.next_work = sorted.work_counters + 1;
+    Multiply(down, args.down_lora.reduce);
+    Combine(context_, args, sorted, y);
+  }
+
+ private:
+  bool QuantisesTokens(const Weight& weight, int64_t tokens) const {
+    return weight.format() == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
+  }
+
+  void Multiply(Product product, Reducer* reduce) {
+    Scratch scratch(context_);
+    if (product.adapters.table != nullptr) Shrink(context_, scratch, reduce, product);
+    if (product.out == 0 || !context_.ok()) return;
+    if (Aligned(product)) {
+      PrepareTokens(context_, scratch, product);
+      TiledProduct(context_, product);
+    } else {
+      GenericProduct(context_, product);
+    }
+  }
+
+  Context& context_;
+  const Gpu& gpu_;
+  BackendOptions options_;
+  bool fuse_route_;
+  Blas blas_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Gemm>> Gemm::Create(Context& context, const Gpu& gpu, const BackendOptions& options) {
+  std::unique_ptr<Gemm> gemm = std::make_unique<CudaGemm>(context, gpu, options);
+  if (!context.ok()) return absl::InternalError(context.error());
+  return gemm;
+}
+
+}  // namespace moiety::cuda::MOIETY_TIER
