@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs every GPU test with the programs in DIR/bin (a build or a pack): kernels, compute-sanitizer, then end to end.
-# On Hopper it then does the same with --kernels portable, end to end only for the comparisons with transformers.
+# On Hopper it then does the same with --kernels portable, end to end only for the families, formats, adapters and drafts.
 # usage: test_gpu.sh DIR [PYTEST_ARGUMENT...]
 # STAGES="kernels sanitizer e2e", KERNELS="auto portable" and PYTHON choose what runs, and how.
 set -uo pipefail
@@ -29,7 +29,8 @@ sanitizer() {
 
 e2e() {
   if [[ $MOIETY_TEST_KERNELS == portable ]]; then
-    set -- tests/e2e/test_{parity,real_width,quantised,gpt_oss,deepseek_v4,recurrent,sparse_attention,kv_cache,lora}.py "$@"
+    set -- tests/e2e/test_{parity,real_width,quantised,int4,gpt_oss,deepseek_v4,recurrent,sparse_attention,kv_cache}.py \
+      tests/e2e/test_{lora,twelve_bits,drafting}.py "$@"
   fi
   MOIETY_BIN=$bin/moiety PYTHON=$python scripts/with_mps.sh scripts/pytest_gpu.sh "$@"
 }

@@ -106,11 +106,11 @@ void TileDenseProduct(int count, int multiprocessors, bool may_split, Product& p
 
 // The rows in a tile of an experts' product: enough that most experts need only one tile, so that their weights are
 // read once.
-int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens) {
+int ExpertTileRows(const ExpertsArgs& args, bool fp8_tokens, bool twelve_bits) {
   const int64_t each = args.routes.slots.elements() / std::max<int64_t>({args.total_slots, args.gate_up.count, 1});
   if (fp8_tokens) return kLargeTileRows;
   if (each <= kSmallTileRows * (args.down.packed() ? 3 : 2) / 4) return kSmallTileRows;
-  if (each <= kTileRowStep * 5 / 8 && !args.down.packed()) return kTileRowStep;
+  if (kHopper && twelve_bits && each <= kTileRowStep * 5 / 8) return kTileRowStep;
   if (each <= kMediumTileRows * 3 / 4) return kMediumTileRows;
   return each <= kLargeTileRows * 3 / 4 ? kLargeTileRows : kHugeTileRows;
 }
@@ -205,7 +205,8 @@ class CudaGemm final : public Gemm {
     }
     const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
     Scratch scratch(context_);
-    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args, fp8_tokens));
+    const bool twelve_bits = gpu_.FindTwelveBits(args.gate_up.values).has_value();
+    const SortedRoutes sorted = SortRoutes(context_, scratch, args, ExpertTileRows(args, fp8_tokens, twelve_bits));
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
     const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
 

@@ -238,7 +238,7 @@ SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& a
       .first_slot = args.first_slot,
       .experts = experts,
       .tile_rows = tile_rows,
-      .row_step = tile_rows == kHugeTileRows ? kTileRowStep : tile_rows,
+      .row_step = kHopper && tile_rows == kHugeTileRows ? kTileRowStep : tile_rows,
       .block_counts = scratch.Take<int32_t>(static_cast<int64_t>(blocks) * experts),
       .tiles = scratch.Take<RowTile>(max_tiles),
       .numbers = scratch.Take<int32_t>(3),

@@ -64,6 +64,11 @@ struct Stream {
       }
       CommitCopies();
     }
+    if constexpr (Buffer::kInBulk) {
+      if (Lane() < depth && spans > 0)  // SumOverWarps reuses the barriers' memory.
+        asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(BufferAt<Buffer>(Lane()).barrier().address())
+                     : "memory");
+    }
     __syncthreads();
     SumOverWarps(sums, rings);
   }
