@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 
 namespace moiety {
 namespace {
@@ -40,8 +41,11 @@ class TokenTrials {
 
   void Run(TokenExchange& exchange, int64_t rows, const std::string& path) const {
     const Tokens tokens = tokens_.Rows(0, rows);
+    // The first run of a prefill tries packed messages. Later runs are captured in a graph, where nothing may wait.
+    bool may_wait = rows != kDecodeRows;
     const auto run = [&] {
-      const ExchangeHandle handle = exchange.Dispatch({.most_rows = rows, .may_wait = rows != kDecodeRows}, tokens);
+      const ExchangeStep step = {.most_rows = rows, .may_wait = std::exchange(may_wait, false)};
+      const ExchangeHandle handle = exchange.Dispatch(step, tokens);
       const auto own_experts = [this](const ExpertWork& work) {
         RunExperts(work, {int64_t{topology_.rank} * options_.slots_per_rank, options_.slots_per_rank});
       };
@@ -141,6 +145,7 @@ Status CheckTokenExchange(const CheckContext& context, const EngineOptions& opti
       .peer_memory = gpu && !options.disable_custom_all_reduce && options.expert_exchange != ExchangeChoice::kAllGather,
       .always_travel = true,
       .ordered = options.deterministic};
+  shape.least_saved_bytes = 0;
   std::unique_ptr<PeerMemory> peers;
   if (const int64_t bytes = TokenExchange(shape, topology).shared_bytes(); bytes > 0) {
     ASSIGN_OR_RETURN(peers, MapPeerMemory(context.world, context.device(), ranks_per_host, bytes));

@@ -30,6 +30,14 @@ def test_a_healthy_job_has_a_row_for_every_link_and_collective(device):
             assert paths == [small, library], checked.output
 
 
+@pytest.mark.parametrize("ranks_per_host", [1, 2])
+def test_a_prefill_is_tried_with_packed_messages_and_in_a_graph(device, ranks_per_host, monkeypatch):
+    monkeypatch.setenv("MOIETY_RANKS_PER_HOST", str(ranks_per_host))
+    checked = check("-dp", 4, ranks=4, device=device)
+    checked.assert_intact()
+    assert [row.ok for what, row in checked.rows.items() if what.startswith("Token exchange")] == [True] * 2
+
+
 def test_one_rank_needs_no_launcher():
     check(ranks=1).assert_passed()
 
