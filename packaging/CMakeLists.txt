@@ -5,7 +5,11 @@ include(GNUInstallDirs)
 set_target_properties(moiety PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS moiety)
 # The launcher of the MPI that the engine links, whichever `mpirun` is on PATH.
-file(CONFIGURE OUTPUT moiety-mpirun CONTENT "#!/bin/sh\nexec '${MPIEXEC_EXECUTABLE}' \"$@\"\n")
+set(launcher ${MPIEXEC_EXECUTABLE})
+if(NOT launcher MATCHES "/mpi(exec|run)[^/]*$") # With a cluster's modules, CMake may find srun or nothing.
+  set(launcher mpirun)
+endif()
+file(CONFIGURE OUTPUT moiety-mpirun CONTENT "#!/bin/sh\nexec '${launcher}' \"$@\"\n")
 install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/moiety-mpirun TYPE BIN)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/launch/slurm DESTINATION ${CMAKE_INSTALL_DATADIR}/moiety)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs/ DESTINATION ${CMAKE_INSTALL_DOCDIR})

@@ -32,6 +32,7 @@ echo "Installing missing packages: ${missing[*]}"
 as_root=()
 if ((EUID != 0)); then
   echo "This needs sudo. If these libraries come from conda, Spack or modules, set MOIETY_NO_INSTALL=1 instead."
+  echo "docs/installing.md says how to install without root."
   command -v sudo >/dev/null || { echo "sudo was not found: install the packages as root, or see docs/installing.md." >&2; exit 1; }
   as_root=(sudo)
 fi

@@ -37,4 +37,6 @@ def find_mpirun(engine: str) -> str:
 def _installed_by_pip() -> list[str]:
     """The folder of the package's `moiety` command, if it has one. After `pip install --user` it may not be on PATH."""
     files = [file for package in importlib.metadata.distributions(name="moiety") for file in package.files or []]
-    return [os.path.normpath(Path(file.locate()).parent) for file in files if file.parts[-2:] == ("bin", "moiety")]
+    # The program in `moiety_engine` needs the paths that the command sets for it.
+    commands = [file for file in files if file.parts[-2:] == ("bin", "moiety") and "moiety_engine" not in file.parts]
+    return [os.path.normpath(Path(file.locate()).parent) for file in commands]

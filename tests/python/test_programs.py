@@ -32,7 +32,8 @@ def test_each_place_for_the_engine_overrides_the_one_before(tmp_path, monkeypatc
 
     record = tmp_path / "user" / "lib" / "python3" / "site-packages" / "moiety-0.1.0+cpu.dist-info" / "RECORD"
     record.parent.mkdir(parents=True)
-    record.write_text("../../../bin/moiety,,\n")
+    record.write_text("moiety_engine/bin/moiety,,\n../../../bin/moiety,,\n")
+    program(record.parent.with_name("moiety_engine") / "bin" / "moiety")
     engine = program(tmp_path / "user" / "bin" / "moiety")
     assert engine_command([]) == [engine]
 
