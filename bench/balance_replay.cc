@@ -12,18 +12,18 @@ namespace {
 constexpr int kRepeats = 7;
 
 // The rows that an all-to-all exchange would bring to one rank.
-struct Delivery {
+struct ArrivingRows {
   int32_t rank = 0;
   int32_t moe_layer = 0;
   int32_t routes_per_row = 0;
   std::vector<int32_t> slots;  // Expert slots, [rows, routes_per_row].
 };
 
-// The rank that the delivery names replies with the seconds that its experts take, and the others with 0.
-constexpr StepCommand<Delivery, double> kTimeExperts{"time experts"};
+// The rank that the rows name replies with the seconds that its experts take, and the others with 0.
+constexpr StepCommand<ArrivingRows, double> kTimeExperts{"time experts"};
 
 // The median of several runs.
-StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
+StatusOr<double> TimeExperts(Worker& worker, ArrivingRows delivery) {
   Backend& backend = worker.backend();
   Device& device = backend.device();
   const Placement& placement = worker.parameters().placement();
@@ -74,12 +74,12 @@ StatusOr<double> TimeExperts(Worker& worker, Delivery delivery) {
 
 // Returns each rank's delivery for one layer, choosing among replicas as the router does. `routes` gains the count of
 // routes to each rank.
-std::vector<Delivery> Deliver(const Worker& worker, const Placement& placement, int layer,
-                              const std::vector<int32_t>& chosen, int mixed_in, std::vector<double>& routes) {
+std::vector<ArrivingRows> Deliver(const Worker& worker, const Placement& placement, int layer,
+                                  const std::vector<int32_t>& chosen, int mixed_in, std::vector<double>& routes) {
   const EngineLimits& limits = worker.limits();
   std::vector<std::vector<int32_t>> replicas(placement.experts);
   for (int slot = 0; slot < placement.slots; ++slot) replicas[placement.layers[layer][slot]].push_back(slot);
-  std::vector<Delivery> deliveries(placement.ranks);
+  std::vector<ArrivingRows> deliveries(placement.ranks);
   for (int rank = 0; rank < placement.ranks; ++rank) deliveries[rank] = {rank, layer, limits.top_k + mixed_in};
   for (size_t row = 0; row < chosen.size() / limits.moe_layers / limits.top_k; ++row) {
     const auto first = chosen.begin() + (row * limits.moe_layers + layer) * limits.top_k;
@@ -100,7 +100,7 @@ std::vector<Delivery> Deliver(const Worker& worker, const Placement& placement, 
 }  // namespace
 
 void AddReplayCommand(Worker& worker) {
-  worker.commands().Add(kTimeExperts, [&worker](Delivery delivery) -> StatusOr<double> {
+  worker.commands().Add(kTimeExperts, [&worker](ArrivingRows delivery) -> StatusOr<double> {
     if (delivery.rank != worker.world().rank() || delivery.slots.empty()) return 0.0;
     return TimeExperts(worker, std::move(delivery));
   });
@@ -113,7 +113,7 @@ StatusOr<ReplayFigures> ReplayRoutes(Worker& worker, Executor& executor, const s
   for (int layer = 0; layer < std::ssize(placement.layers); ++layer) {
     std::vector<double> routes(placement.ranks);
     double slowest = 0;
-    for (const Delivery& delivery : Deliver(worker, placement, layer, chosen, mixed_in, routes)) {
+    for (const ArrivingRows& delivery : Deliver(worker, placement, layer, chosen, mixed_in, routes)) {
       ASSIGN_OR_RETURN(const std::vector<double> seconds, executor.Call(kTimeExperts, delivery));
       slowest = std::max(slowest, seconds[delivery.rank]);
       figures.mean_routes += routes[delivery.rank] / placement.ranks;
