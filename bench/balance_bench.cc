@@ -16,6 +16,7 @@
 
 #include "bench/balance_replay.h"
 #include "core/log.h"
+#include "core/stopwatch.h"
 #include "kernels/noise.h"
 #include "parallel/wait.h"
 #include "runtime/balance/balancer.h"
@@ -30,8 +31,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int kStepsPerBatch = 24;
-
-double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 // Dummy routers choose evenly. Scaling their rows from 2 down to 1/2 makes the first experts the popular ones.
 void SkewRouters(Worker& worker, int routed_experts) {
