@@ -6,6 +6,7 @@
 // The delta rule's norm needs both halves of a head. Their blocks form a cluster, and exchange sums of squares.
 #include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/common/recurrent/scan.cuh"
+#include "kernels/cuda/sm90/mailbox.cuh"
 
 namespace moiety::cuda::sm90 {
 namespace {
@@ -70,16 +71,6 @@ __device__ __forceinline__ void Scan(const ScanTask& task, Memory& memory) {
   SyncChunk();
 }
 
-// Writes a float to the other block of the cluster, and counts its bytes on that block's `barrier`.
-__device__ __forceinline__ void SendToOtherBlock(float value, const float* to, const Barrier& barrier) {
-  asm volatile(
-      "{\n.reg .b32 to, barrier;\nmapa.shared::cluster.u32 to, %1, %3;\nmapa.shared::cluster.u32 barrier, %2, %3;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %0, [barrier];\n}" ::"r"(
-          __float_as_uint(value)),
-      "r"(SharedAddress(to)), "r"(barrier.address()), "r"(1 - blockIdx.x % 2)
-      : "memory");
-}
-
 template <bool kDelta>
 class Finisher {
  public:
@@ -132,7 +123,9 @@ class Finisher {
       squares[t] = WarpSum<kRowLanes>(squares[t]);
       if (Lane() % kRowLanes == t) sent = squares[t];
     }
-    if (Lane() % kRowLanes < kOwnTokens) SendToOtherBlock(sent, others + Lane() % kRowLanes, came);
+    if (Lane() % kRowLanes < kOwnTokens) {
+      Mailbox(1 - blockIdx.x % 2, came).Send(reinterpret_cast<int*>(others + Lane() % kRowLanes), __float_as_int(sent));
+    }
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) {
       Chunk gates;
