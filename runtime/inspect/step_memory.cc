@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "kernels/decompression_bytes.h"
 #include "parallel/hosts.h"
 #include "parallel/token_exchange.h"
 #include "runtime/balance/expert_memory.h"
@@ -15,9 +16,6 @@ constexpr int kUsualRanksPerHost = 8;
 // For what is small or does not grow with a step: inputs, page tables, the inboxes of collectives, and the kernels'
 // workspaces and partial sums.
 constexpr int64_t kOtherBytes = int64_t{256} << 20;
-// Decompressing latent attention's keys takes this much in any long prefill, and dequantising a dense weight half of
-// it.
-constexpr int64_t kLeastDenseBytes = int64_t{192} << 20;
 
 // What ForwardPass holds: activations, rotary tables, logits, penalty counts and results.
 int64_t PassBytes(const Model& model, const EngineLimits& limits, DType dtype) {
@@ -49,7 +47,8 @@ int64_t ExpertBytes(const Model& model, const ExchangeOptions& exchange, int64_t
   return products + prepared + shrunk;
 }
 
-// The kernels' scratch memory for the other sublayers. Latent attention's queries take the most.
+// The kernels' scratch memory for the other sublayers. Latent attention takes the most, and its minimum also covers
+// dequantising a dense weight.
 int64_t DenseBytes(const Model& model, int64_t rows) {
   int64_t values = 0;
   for (const LayerConfig& layer : model.config.layers) {
@@ -58,7 +57,7 @@ int64_t DenseBytes(const Model& model, int64_t rows) {
     if (const auto* mlp = std::get_if<MlpConfig>(&layer.feed_forward)) values = std::max<int64_t>(values, mlp->width);
   }
   return std::max(2 * rows * std::max<int64_t>(values / model.table->topology().tp_size, model.config.hidden),
-                  kLeastDenseBytes);
+                  kLeastDecompressionBytes);
 }
 
 }  // namespace

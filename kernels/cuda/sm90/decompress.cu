@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/sm90/prefill.cuh"
 #include "kernels/cuda/sm90/tensor_map.h"
+#include "kernels/decompression_bytes.h"
 
 namespace moiety::cuda::sm90 {
 namespace {
@@ -18,9 +19,7 @@ constexpr int kFewestRows = 256;
 constexpr int kGatherThreads = 384;
 // A tile's last step may begin so many pages before its sequence. They are zeros, since a neighbour's might be NaN.
 constexpr int kLeadingPages = 7;
-// A step may take as much scratch memory as its queries would on the compressed cache, and at least this.
-constexpr int64_t kLeastRoom = 192 << 20;
-constexpr int64_t kRoomForProduct = 64 << 20;  // Of that, for the workspace of the product with kv_b.
+constexpr int64_t kRoomForProduct = 64 << 20;  // Of the scratch memory, for the workspace of the product with kv_b.
 
 // The rows that a span's context takes in the gathered matrix.
 __host__ __device__ int GatheredRows(const PrefillSpan& span) {
@@ -182,7 +181,8 @@ int PlanDecompression(Context& context, const AttentionBatch& batch, const Laten
     return 0;
   }
   // Taking all the room, however short the contexts, lets the engine's largest step find out how much it needs.
-  const int64_t room = std::max<int64_t>(int64_t{rows.rows} * args.heads * kFastLatentWidth * sizeof(Bf16), kLeastRoom);
+  const int64_t query_bytes = int64_t{rows.rows} * args.heads * kFastLatentWidth * int64_t{sizeof(Bf16)};
+  const int64_t room = std::max(query_bytes, kLeastDecompressionBytes);
   Scratch(context).Take<char>(room);
 
   // The multiplications for one head. On the compressed cache, kv_b is applied to each query instead of each token.
