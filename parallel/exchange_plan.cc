@@ -48,7 +48,8 @@ bool ExchangePlan::PacksRows(int64_t rows) const {
 }
 
 ExchangeChunks ExchangePlan::Cut(const ExchangeStep& step) const {
-  ExchangeChunks chunks;
+  ExchangeChunks chunks{.may_wait = step.may_wait};
+  if (!travels_) return chunks;
   int64_t total = 0;
   for (int group = 0; group < topology_.dp_size; ++group) {
     const int64_t rows = step.group_rows.empty() ? step.most_rows : std::min(step.most_rows, step.group_rows[group]);

@@ -45,6 +45,7 @@ struct ExchangeOptions {
 struct ExchangeChunks {
   int64_t count = 0;
   std::vector<int64_t> shares;  // By rank.
+  bool may_wait = false;        // As in ExchangeStep.
 
   // The rows of its share that a rank sends in a chunk.
   Range RowsOf(int rank, int64_t chunk) const;
@@ -68,6 +69,7 @@ class ExchangePlan {
   // Whether it pays to send each host only its own tokens, in a chunk in which a rank sends `rows`.
   bool PacksRows(int64_t rows) const;
 
+  // The same chunks serve every layer of the step. There are none if tokens do not travel.
   ExchangeChunks Cut(const ExchangeStep& step) const;
 
  private:

@@ -40,22 +40,21 @@ Status TokenExchange::Allocate(const ExchangeLinks& links) {
   return private_bytes() > 0 ? private_memory_.Allocate(links.backend->device(), MemoryTag::kKvCache) : OkStatus();
 }
 
-RowSenders TokenExchange::Senders(const ExchangeStep& step) const {
+RowSenders TokenExchange::Senders(const ExchangeChunks& chunks) const {
   if (!plan_.travels()) return {};
-  const ExchangeChunks chunks = plan_.Cut(step);
   return {.rows_each = static_cast<int>(std::max<int64_t>(chunks.shares[topology_.rank], 1)),
           .first_slot = (topology_.rank - topology_.tp_rank()) * options_.slots_per_rank,
           .slots_each = options_.slots_per_rank,
           .staying_rows = static_cast<int>(chunks.StayingRows())};
 }
 
-ExchangeHandle TokenExchange::Dispatch(const ExchangeStep& step, const Tokens& tokens, bool overlaps) {
+ExchangeHandle TokenExchange::Dispatch(const ExchangeChunks& chunks, const Tokens& tokens, bool overlaps) {
   if (!plan_.travels()) return {tokens};
-  ExchangeHandle handle{tokens, plan_.Cut(step), step.may_wait};
-  MOIETY_CHECK(tokens.rows() <= handle.chunks.shares[topology_.rank] * topology_.tp_size,
+  MOIETY_CHECK(tokens.rows() <= chunks.shares[topology_.rank] * topology_.tp_size,
                "a group has more tokens than the other ranks expect");
-  if (handle.chunks.count > 1) ++chunked_exchanges_;
-  if (handle.chunks.count > 0) Send(handle, 0, overlaps);
+  ExchangeHandle handle{tokens, chunks};
+  if (chunks.count > 1) ++chunked_exchanges_;
+  if (chunks.count > 0) Send(handle, 0, overlaps);
   return handle;
 }
 
@@ -93,7 +92,8 @@ void TokenExchange::Send(const ExchangeHandle& handle, int64_t chunk, bool overl
   const Range own = OwnRows(handle, chunk);
   const Tokens mine = handle.tokens.Rows(own.begin, own.size);
   if (between_hosts_) {
-    between_hosts_->Send({host_rows, overlaps, handle.may_wait && plan_.PacksRows(std::ranges::max(host_rows))}, mine);
+    const bool packs = handle.chunks.may_wait && plan_.PacksRows(std::ranges::max(host_rows));
+    between_hosts_->Send({host_rows, overlaps, packs}, mine);
   } else {
     within_host_->Send({member_rows_, overlaps}, mine);
   }

@@ -19,7 +19,6 @@ namespace moiety {
 struct ExchangeHandle {
   Tokens tokens;
   ExchangeChunks chunks;
-  bool may_wait = false;
 };
 
 // Work for this rank's experts. The fields mean what they do in ExpertsArgs.
@@ -50,12 +49,12 @@ class TokenExchange {
   Status Allocate(const ExchangeLinks& links);
 
   // For the router: the ranks that will send this group's tokens. If tokens do not travel, none is told to stay.
-  RowSenders Senders(const ExchangeStep& step) const;
+  RowSenders Senders(const ExchangeChunks& chunks) const;
 
   // Both calls are collective, and one Combine follows each Dispatch. Work that is queued between them runs while the
   // tokens travel, and `overlaps` says whether there is any. All ranks of a data-parallel group pass the same `tokens`,
-  // which must be dense.
-  ExchangeHandle Dispatch(const ExchangeStep& step, const Tokens& tokens, bool overlaps = true);
+  // which must be dense. `chunks` comes from plan().Cut.
+  ExchangeHandle Dispatch(const ExchangeChunks& chunks, const Tokens& tokens, bool overlaps = true);
   // Runs the experts on each chunk of tokens as it arrives, and gives all ranks of the group their tokens' results in
   // `out`. `partial` is optional: this rank's term of another tensor-parallel sum, such as a shared expert's output.
   // That sum is added to `out`, which saves it an all-reduce of its own.

@@ -45,7 +45,7 @@ class TokenTrials {
     bool may_wait = rows != kDecodeRows;
     const auto run = [&] {
       const ExchangeStep step = {.most_rows = rows, .may_wait = std::exchange(may_wait, false)};
-      const ExchangeHandle handle = exchange.Dispatch(step, tokens);
+      const ExchangeHandle handle = exchange.Dispatch(exchange.plan().Cut(step), tokens);
       const auto own_experts = [this](const ExpertWork& work) {
         RunExperts(work, {int64_t{topology_.rank} * options_.slots_per_rank, options_.slots_per_rank});
       };

@@ -135,7 +135,7 @@ Routes Moe::Route(const Step& step, Scratch& scratch, const NormArgs* norm, View
                        .gate_logits = gate_logits,
                        .sequences = step.attention.sequences,
                        .replicas = step.expert_tables->replicas(moe_layer_),
-                       .senders = mixed_in_ > 0 ? step.exchange->Senders(step.peers) : RowSenders{},
+                       .senders = mixed_in_ > 0 ? step.exchange->Senders(step.chunks) : RowSenders{},
                        .rotation = step.rotation,
                        .loads = loads ? loads.Rows(moe_layer_, 1).as<int32_t>() : nullptr,
                        .chosen = step.routes.Cols(moe_layer_ * rule_.top_k, rule_.top_k),
@@ -187,7 +187,7 @@ void Moe::Forward(const Step& step, Scratch scratch, const NormArgs* norm, View 
   const Routes routes = Route(step, scratch, norm, x);
   const View inputs = into_latent_ ? into_latent_->Forward(step, scratch, x) : x;
   const ExchangeHandle handle =
-      step.exchange->Dispatch(step.peers, {inputs, routes, step.adapters}, /*overlaps=*/shared_.has_value());
+      step.exchange->Dispatch(step.chunks, {inputs, routes, step.adapters}, /*overlaps=*/shared_.has_value());
   View shared_out;
   if (shared_) {
     shared_out = scratch.Take(x.rows, x.cols);

@@ -52,7 +52,7 @@ struct Step {
   // When drafts are verified, several decode rows hold consecutive positions of one sequence, and padding rows may lie
   // between them.
   AttentionBatch attention;
-  ExchangeStep peers;
+  ExchangeChunks chunks;              // In which the tokens of all data-parallel groups travel to their experts.
   const int32_t* rotation = nullptr;  // Varies which replica of an expert a token goes to; see RouteArgs.
   View routes;                        // Output: I32 [rows, MoE layers * top_k], the experts that each row chose.
 

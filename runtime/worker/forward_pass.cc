@@ -56,8 +56,12 @@ View ForwardPass::Logits(const Step& step, const InputLayout& layout, View hidde
 
 View ForwardPass::LogitsOf(const Step& step, View hidden, View adapters) const {
   // Only in a CUDA graph do all groups have the same number of rows.
-  const bool in_graph = !step.peers.may_wait;
+  const bool in_graph = !step.chunks.may_wait;
   return parts_.decoder->vocabulary().Logits(step, hidden, adapters, logits_, in_graph ? parts_.split_head : nullptr);
+}
+
+ExchangeChunks ForwardPass::ChunksFor(const ExchangeStep& peers) const {
+  return parts_.exchange != nullptr ? parts_.exchange->plan().Cut(peers) : ExchangeChunks{.may_wait = peers.may_wait};
 }
 
 DraftArgs ForwardPass::DraftArgsFor(const InputLayout& layout, DraftPhase phase, int round) const {
@@ -109,7 +113,7 @@ void ForwardPass::Run(const PassShape& shape) const {
                                 .page_table = caches().TableOf(0),
                                 .rows_share_sequences = layout.rounds > 1,
                                 .shared_prefixes = shared_prefixes_.as<int32_t>()},
-                  .peers = shape.peers,
+                  .chunks = ChunksFor(shape.peers),
                   .rotation = inputs(layout.rotation).as<int32_t>(),
                   .routes = outputs_.routes.Rows(0, layout.rows)};
   drafter_->LayOut(layout);

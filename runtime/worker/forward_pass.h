@@ -50,8 +50,9 @@ class ForwardPass {
   // Queues the step on the device. It can be captured as a CUDA graph if it has only decode rows, and scores none.
   void Run(const PassShape& shape) const;
 
-  // The Drafter calls these two. The logits are valid until the next call that computes any.
+  // The Drafter calls these three. The logits are valid until the next call that computes any.
   View LogitsOf(const Step& step, View hidden, View adapters) const;
+  ExchangeChunks ChunksFor(const ExchangeStep& peers) const;
   // Without the fields that are a draft head's.
   DraftArgs DraftArgsFor(const InputLayout& layout, DraftPhase phase, int round) const;
 

@@ -65,7 +65,7 @@ void HeadDrafter::Propose(const Step& verified, const PassShape& shape) const {
                     .positions = deeper_positions_.as<int32_t>(),
                     .sequences = deeper_sequences_.as<int32_t>(),
                     .page_table = step.attention.page_table};
-  step.peers.most_rows = shape.most_sampling;
+  step.chunks = pass_.ChunksFor({shape.most_sampling, shape.peers.group_rows, shape.peers.may_wait});
   step.routes = routes_.Rows(0, count);
   carry = deeper_carry_.Rows(0, count);
   for (int round = 0; round < drafts_; ++round) {

@@ -160,7 +160,7 @@ class ExchangeRank {
       if (!scenario.padded) step.group_rows.push_back(each.rows());
     }
     exchange_.Combine(
-        exchange_.Dispatch(step, tokens, /*overlaps=*/scenario.has_partial),
+        exchange_.Dispatch(exchange_.plan().Cut(step), tokens, /*overlaps=*/scenario.has_partial),
         [&](const ExpertWork& work) { RunExperts(scenario, work); },
         scenario.has_partial ? floats(partial, kHidden) : View{}, floats(out, kHidden));
     return out;
@@ -312,8 +312,8 @@ TEST(TokenExchange, TokensUseTheirOwnRanksSharedExpertUnlessThatOverloadsIt) {
     int staying = 0;
     for (int group = 0; group < layout.dp_size; ++group) {
       const int first = group * layout.tp_size;
-      const RowSenders senders =
-          TokenExchange(layout.options, layout.TopologyOf(first + round % layout.tp_size)).Senders(step);
+      const TokenExchange exchange(layout.options, layout.TopologyOf(first + round % layout.tp_size));
+      const RowSenders senders = exchange.Senders(exchange.plan().Cut(step));
       for (int row = 0; row < step.group_rows[group]; ++row) {
         const int rank = ChooseReplica(replicas.data(), /*shared=*/true, senders, row, group) / kExpertSlotsPerRank;
         ++loads[rank];
