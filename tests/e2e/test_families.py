@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from rig.adapters import random_adapter, random_peft_model
-from rig.drafting import drafting_model, expected_acceptances, final_states, reference_head
+from rig.drafting import assert_drafts_as_head_does, drafting_model, reference_head
 from rig.engine import ask, generate, random_requests, serve
 from rig.families import DERIVED_FAMILIES
 from rig.family_pushes import EVERY_PROJECTION, engine_after_pushes, refused
@@ -117,15 +117,7 @@ def test_glm_drafts_with_its_head(name):
     trunk, head = tiny_model(name), reference_head(name)
     requests = random_requests(4, temperature=2.5, max_tokens=20, prompt_logprobs=None)
     run = generate(drafting_model(name), requests, "single", "--num-speculative-tokens", 2)
-    assert_matches(trunk, requests, run.results)
-    expected = []
-    for request in requests:
-        tokens = run.by_id()[request["id"]]["token_ids"]
-        states = final_states(trunk, request["prompt_token_ids"] + tokens)
-        expected.append(expected_acceptances(head, states, request, tokens, 2))
-    verified, accepted = map(sum, zip(*expected, strict=True))
-    assert (run.report["draft_tokens"], run.report["accepted_draft_tokens"]) == (verified, accepted)
-    assert 0 < accepted < verified
+    assert_drafts_as_head_does(trunk, head, requests, run, drafts=2)
 
 
 def test_a_trainer_that_rotates_all_of_minimaxs_heads_is_refused_until_it_follows_the_advice(tmp_path):

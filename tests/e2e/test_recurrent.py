@@ -13,7 +13,7 @@ import transformers
 
 from push_tools import answers
 from rig.adapters import random_adapter, random_peft_model
-from rig.drafting import expected_acceptances, final_states, qwen_drafting_model, qwen_reference_head
+from rig.drafting import assert_drafts_as_head_does, qwen_drafting_model, qwen_reference_head
 from rig.engine import ask, generate, random_requests, run_engine, serve
 from rig.families import RECURRENT_FAMILIES, VOCABULARY
 from rig.family_pushes import EVERY_PROJECTION, engine_after_pushes, refused
@@ -210,15 +210,7 @@ def test_qwen3_5_drafts_with_its_head(name, layout):
     trunk, head = tiny_model(name), qwen_reference_head(name)
     requests = random_requests(3, lengths=(50, 60), temperature=4.0, max_tokens=20, prompt_logprobs=None)
     run = generate(qwen_drafting_model(name), requests, layout, "--num-speculative-tokens", 2)
-    assert_matches(trunk, requests, run.results)
-    expected = []
-    for request in requests:
-        tokens = run.by_id()[request["id"]]["token_ids"]
-        states = final_states(trunk, request["prompt_token_ids"] + tokens)
-        expected.append(expected_acceptances(head, states, request, tokens, 2))
-    verified, accepted = map(sum, zip(*expected, strict=True))
-    assert (run.report["draft_tokens"], run.report["accepted_draft_tokens"]) == (verified, accepted)
-    assert 0 < accepted < verified
+    assert_drafts_as_head_does(trunk, head, requests, run, drafts=2)
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

@@ -16,7 +16,7 @@ from transformers.modeling_layers import MtpModel
 from rig.cache import cached_folder
 from rig.engine import ask, random_requests
 from rig.models import load_model, tiny_model
-from rig.oracle import processed, reference
+from rig.oracle import assert_matches, processed, reference
 from rig.quantised import load_tensors, save_checkpoint
 
 # What makes the text models' definitions those of their wrappers.
@@ -208,3 +208,16 @@ def expected_acceptances(head, states, request, generated, drafts, index=0):
             last += 1
         last += 1
     return verified, accepted
+
+
+def assert_drafts_as_head_does(trunk, head, requests, run, drafts):
+    """`run` has the samples of the model in folder `trunk`, and accepted exactly the drafts that `head` gets right."""
+    assert_matches(trunk, requests, run.results)
+    expected = []
+    for request in requests:
+        tokens = run.by_id()[request["id"]]["token_ids"]
+        states = final_states(trunk, request["prompt_token_ids"] + tokens)
+        expected.append(expected_acceptances(head, states, request, tokens, drafts))
+    verified, accepted = map(sum, zip(*expected, strict=True))
+    counts = run.report["draft_tokens"], run.report["accepted_draft_tokens"]
+    assert counts == (verified, accepted) and 0 < accepted < verified, (counts, verified, accepted)
