@@ -41,6 +41,17 @@ def test_memory_per_rank_of_deepseek_v3_from_its_config_alone(ranks, tp, ep, tmp
     show(f"{max(sizes) / 2**30:.2f} GiB of weights on the fullest rank")
 
 
+@pytest.mark.parametrize(("ranks", "matrices"), [(1, 3), (4, 2)])  # On 4, a shard of down_proj is not whole blocks.
+def test_bf16_experts_and_the_head_take_12_bits_on_a_gpu_unless_that_is_turned_off(ranks, matrices, tmp_path):
+    config = {key: value for key, value in CONFIGS["Qwen3-30B-A3B-FP8"].items() if key != "quantization_config"}
+    packed, plain = (
+        inspect(config, tmp_path, "--ranks", ranks, *flags)["ranks"][0]["weight_bytes"]
+        for flags in ([], ["--disable-weight-compression"])
+    )
+    values = (48 * 128 * matrices * 768 + 151936) * 2048 / ranks
+    assert plain - packed == values * (16 - 12.125) / 8
+
+
 @pytest.mark.parametrize("ranks", [32, 128])
 @pytest.mark.parametrize("mode", [[], ["--deterministic"]], ids=["default", "deterministic"])
 def test_a_step_of_deepseek_v3_takes_at_most_6_gib_on_any_number_of_ranks(ranks, mode, tmp_path, show):
