@@ -9,8 +9,8 @@ namespace moiety {
 
 // Returns an expert slot. `replicas` is the expert's row of RouteArgs::replicas.
 //
-// Every row needs a shared expert, so rows that stay on their own ranks load its replicas evenly. One prompt can send a
-// routed expert most of its rows, so those always take turns.
+// All rows go to a shared expert, so its replicas get even loads although rows prefer the one on their own rank. A
+// routed expert may get most of its rows from one rank, so those always take turns among its replicas.
 constexpr int ChooseReplica(const int32_t* replicas, bool shared, const RowSenders& senders, int row,
                             uint32_t rotation) {
   if (shared && row % senders.rows_each < senders.staying_rows) {

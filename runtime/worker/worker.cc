@@ -32,9 +32,9 @@ constexpr int kMostLoadThreads = 8;
 StepPlan LargestStep(const EngineLimits& limits, LoraStages stages) {
   GroupPlan group;
   int rows_left = limits.max_num_batched_tokens;
-  for (int slot = 0; slot < limits.max_num_seqs; ++slot) {
-    const int rows = std::min(limits.max_model_len, rows_left - (limits.max_num_seqs - 1 - slot));
-    group.sequences.push_back({.sequence_index = slot, .rows = rows, .sample = true, .limit = limits.max_model_len});
+  for (int index = 0; index < limits.max_num_seqs; ++index) {
+    const int rows = std::min(limits.max_model_len, rows_left - (limits.max_num_seqs - 1 - index));
+    group.sequences.push_back({.sequence_index = index, .rows = rows, .sample = true, .limit = limits.max_model_len});
     rows_left -= rows;
   }
   std::ranges::reverse(group.sequences);

@@ -1,5 +1,5 @@
 // Turns one token's logits [experts] into its top-k experts, their weights and their expert slots. RouterRule, in
-// kernels/expert_args.h, has the steps. One warp does it all, so its time is that of a chain of instructions.
+// kernels/expert_args.h, has the steps. One warp does it all, so the latency of its instructions sets the time.
 #pragma once
 
 #include "kernels/cuda/common/gemm/route.h"
@@ -55,7 +55,7 @@ __device__ __forceinline__ float ScoreAlone(RouterScore score, float logit) {
   return sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit))));
 }
 
-// A single warp is limited by latency, so each lane holds the values of kHeld experts in registers. Number i is this.
+// To hide latency, each lane holds the values of kHeld experts in registers. Returns the expert of its register i.
 __device__ __forceinline__ int HeldExpert(int i) { return Lane() + i * kWarpSize; }
 
 // Calls visit.operator()<kHeld>() with the least kHeld that holds all experts.
@@ -156,7 +156,7 @@ __device__ __forceinline__ bool PickBest(const RouteArgs& args, const RouteWorks
 
 // What a row needs from global memory besides its logits. It lies in shared memory, and is fetched early.
 struct RowFacts {
-  // One thread calls, and later WaitForCopies.
+  // Starts the copies. One thread calls this, and must call WaitForCopies before the fields are read.
   __device__ void Fetch(const RouteArgs& args, int index) {
     row = index;
     const auto fetch = [&](void* to, const int32_t* from, int at) {
@@ -191,7 +191,7 @@ __device__ inline void PickNamed(const RouteArgs& args, const RowFacts& facts, c
 template <int kMostExperts>
 __device__ __forceinline__ void Select(const RouteArgs& args, const RowFacts& facts, const RouteWorkspace& w) {
   const RouterRule& rule = args.rule;
-  // A softmax keeps the logits' order, and once normalised it depends only on those that are chosen.
+  // A softmax keeps the logits' order. So if the top-k weights are normalised, it is taken over the picks alone.
   const bool softmax = rule.score == RouterScore::kSoftmax;
   const bool named = args.token_experts.data != nullptr;
   const bool softmax_of_picks = softmax && rule.normalize && rule.groups == 1 && !named && args.bias.data == nullptr;

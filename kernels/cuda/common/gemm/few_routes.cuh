@@ -24,7 +24,7 @@ struct FewRoutes {
   int chosen[kMatvecRoutes];  // The experts that have a route.
   // By place in `chosen` and by token: that token's route to the expert, or -1.
   alignas(16) int8_t route_of[kMatvecRoutes][kSkinnyTokens];
-  int experts[kMatvecRoutes];  // By route. -1 if it leads to another rank, or is such a second one.
+  int experts[kMatvecRoutes];  // By route. -1 if it leads to another rank, or repeats one of its token's.
   float weights[kMatvecRoutes];
 
   // One warp calls. Lane l takes routes l and l + 32.
@@ -40,7 +40,7 @@ struct FewRoutes {
     }
     reinterpret_cast<uint4*>(route_of)[Lane()] = {~0U, ~0U, ~0U, ~0U};
 
-    // The routes to the same expert are those that agree in every bit of it.
+    // `peers` is the mask of the routes to the same expert, found with one ballot for each bit of the expert's number.
     // A single token's routes are not compared, since sharing would save nothing worth that time.
     uint64_t peers[2] = {uint64_t{1} << Lane(), uint64_t{1} << kWarpSize << Lane()};
     const bool shares = given.count > given.per_token.value;
@@ -55,7 +55,7 @@ struct FewRoutes {
         for (int half = 0; half < 2; ++half) peers[half] &= set[half] ? with_bit : ~with_bit;
       }
     }
-    // An expert's place follows from its first route, its leader.
+    // An expert's first route is its "leader", and `chosen` lists the experts in the order of their leaders.
     const int leader[2] = {First(peers[0]), First(peers[1])};
     const uint64_t leaders = Ballot(own[0] >= 0 && leader[0] == Lane(), own[1] >= 0 && leader[1] == Lane() + kWarpSize);
     if (Lane() == 0) chosen_count = __popcll(leaders);

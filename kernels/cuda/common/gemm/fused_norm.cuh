@@ -1,5 +1,5 @@
 // A norm of a few rows inside the kernel of the product that follows it, which saves a launch and a trip through global
-// memory. Every block normalises all rows into its shared memory. Once all have read them, one stores the results.
+// memory. Every block normalises all rows into its shared memory. After all have read x, one stores the outputs.
 #pragma once
 
 #include "kernels/cuda/common/chunks.cuh"
@@ -11,8 +11,8 @@ inline constexpr int kMostNormWarps = 16;
 
 // NormArgs as a kernel takes it. Without rows it stands for no norm.
 struct FusedNorm {
-  // Has no rows if `args` is null, or if a block of so many warps cannot run it. A thread takes one chunk, and a row
-  // whole warps.
+  // Has no rows if `args` is null, or if a block of `warps` warps is too small for it. Each thread takes one chunk of 8
+  // values, and no warp spans two rows.
   FusedNorm(const NormArgs* args, int warps) {
     if (args == nullptr || args->reduce != nullptr) return;
     const int64_t row_warps = CeilDiv(args->x.cols, kChunk * kWarpSize);
@@ -59,7 +59,7 @@ class NormInput {
       : x_at_(norm.x + row * norm.x_stride + col),
         residual_at_(norm.residual != nullptr ? norm.residual + row * norm.residual_stride + col : nullptr) {}
 
-  // Starts to load it. Otherwise it is zeros.
+  // Starts the loads. Without this call the chunk is zeros.
   __device__ __forceinline__ void Load() {
     x_ = *reinterpret_cast<const uint4*>(x_at_);
     if (residual_at_ != nullptr) LoadChunk(residual_at_, true, kChunk, residual_);
@@ -86,7 +86,7 @@ class NormInput {
 // must call, and must then synchronise before it reads them. `meanwhile` runs while the inputs are on their way.
 template <typename Meanwhile>
 __device__ __forceinline__ void NormIntoShared(const FusedNorm& norm, char* rows, int pitch, Meanwhile meanwhile) {
-  // By row and warp. Zeros fill the places of other rows' warps.
+  // Sums of squares, by row and warp. The entry of a warp that works on another row stays zero.
   __shared__ __align__(16) float squares[kSkinnyTokens][kMostNormWarps];
   if (threadIdx.x < kSkinnyTokens * kMostNormWarps)
     squares[threadIdx.x / kMostNormWarps][threadIdx.x % kMostNormWarps] = 0;

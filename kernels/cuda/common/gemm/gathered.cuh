@@ -1,4 +1,4 @@
-// One warp's BF16 product of 16 weight rows and 8 tokens that may each lie anywhere. Spans of both pass through a ring
+// One warp's BF16 product of 16 weight rows and 8 tokens, each at its own address. Spans of both pass through a ring
 // of buffers in shared memory, which keeps far more bytes in flight than registers can.
 #pragma once
 
@@ -11,7 +11,7 @@ inline constexpr int kGatheredPitch = PlainBuffer::TokenPitch(kSpan);
 inline constexpr int kGatheredBytes = PlainBuffer::kBytes + kSkinnyTokens * kGatheredPitch;  // Of one buffer.
 
 // Entry i of `rows` is this lane's source for row 2i + Lane() / 16, where the tokens follow the weight rows; null reads
-// as zeros. `anywhere` is some valid address. Each warp of the block has kDepth buffers of dynamic shared memory.
+// as zeros, for which a copy still needs a valid address, `anywhere`. Each warp has kDepth buffers of shared memory.
 template <int kDepth>
 __device__ __forceinline__ void MultiplyGathered(const Bf16* const (&rows)[kGatheredRows / 2], int inputs,
                                                  const Bf16* anywhere, float (&sums)[4]) {

@@ -13,9 +13,9 @@ struct MatvecPlan {
   ShrinkPlan shrink;
 };
 
-// The whole block calls, with the tokens' adapter slots, or a guess at them, in shared memory. It starts to load
-// weights and then runs `fetch_inputs`, after which the tokens and the true adapter slots must be there for all threads
-// to read. The finishers run `while_streaming` when they would otherwise idle.
+// The whole block calls. It starts to load weights and then runs `fetch_inputs`, after which all threads must be able
+// to read the tokens and `adapter_slots` in shared memory. Until then `adapter_slots` may be stale, since it is first
+// read while earlier kernels still run. The finishers run `while_streaming` when they would otherwise idle.
 template <typename Buffer, typename Stage, typename Fetch, typename Aside>
 __device__ __forceinline__ void RunStage(const MatvecPlan& plan, const Stage& stage, StreamRing<Buffer>& ring,
                                          const int* adapter_slots, Fetch fetch_inputs, Aside while_streaming) {

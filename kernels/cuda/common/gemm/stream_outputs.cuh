@@ -16,7 +16,7 @@ struct Output {
     exists = within < plan.round_strips && share.Has(first_strip + within);
   }
 
-  int strip;  // Among all.
+  int strip;  // Its number in the whole product, not in this block's share.
   int token;
   int row;  // Within the strip.
   bool exists;
@@ -59,7 +59,7 @@ __device__ __forceinline__ void FinishStage(const Stage& stage, const Product& p
     const Bf16 bias = p.bias != nullptr ? p.bias[at.expert * p.bias_stride + at.row] : 0;
     return adapter_term(at) + at.bias_factor * ToFloat(bias);
   };
-  // The parts that nobody writes.
+  // Zeroes the partial sums that no warp will write.
   if (!has_terms) plan.Sums(kStreamers)[threadIdx.x] = 0;
 #pragma unroll 1
   for (int part = stage.share().spans; part < kStreamers; ++part) plan.Sums(part)[threadIdx.x] = 0;

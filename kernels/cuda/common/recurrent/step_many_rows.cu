@@ -1,5 +1,5 @@
 // The recurrence for more decode rows than have room on the GPU at once. It gives the bits of step_tokens.cu.
-//
+// kernels/recurrent_run.h defines a run (one sequence's rows), the lag of a stored matrix, and replaying.
 // Reading a matrix takes about as long as replaying and stepping its tokens, so the two overlap. A block takes one
 // value head through many runs, and copies a run's matrix and inputs to shared memory while it steps the run before.
 // So that no step waits for global memory, all else that the block needs goes to shared memory when it starts.
@@ -13,8 +13,8 @@ namespace {
 constexpr int kBlockRows = kWarpSize;  // The most that a block takes.
 constexpr int kLag = 5;                // Replaying more tokens costs more than the stores that it saves.
 static_assert(kLag <= kStateLag);
-constexpr int kEarlier = kMostTaps - 1;
-constexpr int kTokenLanes = 16;  // The threads that copy one token's inputs, a chunk of each.
+constexpr int kEarlier = kMostTaps - 1;  // The tokens before its own that a token's convolution reads.
+constexpr int kTokenLanes = 16;          // The threads that copy one token's inputs, a chunk of each.
 static_assert((kEarlier + kTileTokens) * kTokenLanes <= kStepThreads);
 
 struct FoundRun {
@@ -159,7 +159,7 @@ class TileInputs {
     CopyAsyncFew<4>(SharedAddress(own_raw().rates[own_lane()]), rates + (RateColumn(own_lane()) & ~1), 4);
   }
 
-  // Writes to the pages' rings. A thread writes only what it copied itself, so this needs no barrier.
+  // Saves the inputs in the state pages, for later steps. A thread writes only what it copied, so it needs no barrier.
   __device__ __forceinline__ void Keep() const {
     const RecurrentShape& shape = run_.args.shape;
     const int token = own_token();
@@ -179,8 +179,8 @@ class TileInputs {
     }
   }
 
-  // Fills shared.tile. Each warp takes one job at a time: the rates, or one input of one token. Old tokens need no
-  // query.
+  // Fills shared.tile. Each warp takes one job at a time: the rates, or one input of one token. Replayed tokens
+  // need no query.
   __device__ __forceinline__ void Convolve() const {
     const RecurrentShape& shape = run_.args.shape;
     const int lane = threadIdx.x % kWarpSize;
@@ -211,7 +211,7 @@ class TileInputs {
   __device__ int own_token() const { return first_ - kEarlier + static_cast<int>(threadIdx.x / kTokenLanes); }
   __device__ RawToken<Size>& own_raw() const { return shared_.raw[threadIdx.x / kTokenLanes]; }
 
-  // Rate 0 is b, and rate 1 is a.
+  // Rate 0 is b, which gives the delta rule's strength. Rate 1 is a, which gives the time step.
   __device__ int RateColumn(int rate) const {
     return rate == 0 ? places_.StrengthColumn(head_) : places_.StepColumn(head_);
   }
