@@ -236,6 +236,8 @@ int WorkspaceBytes(const RouteArgs& args) { return RouteWorkspace::Words(args) *
 
 bool CanFuseRoute(const Context& context) {
   if (!kHopper) return true;
+  // The driver's answer may differ between partitions, and the ranks of a tensor-parallel group must round alike.
+  if (context.confined()) return false;
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {kSkinnyTokens, 1, 1};
   const cudaLaunchConfig_t config = {.gridDim = kSkinnyTokens,
