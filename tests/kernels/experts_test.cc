@@ -292,6 +292,23 @@ TEST_P(ExpertsTest, PackedExpertsWithFewRowsEach) {
   }
 }
 
+// Rows of whole cache lines take one kernel and other rows another, so the two products may differ in that.
+TEST_P(ExpertsTest, PackedMxfp4RowsOfWholeCacheLinesOrNot) {
+  if (!gpu()) GTEST_SKIP() << "the CPU has no tiles";
+  for (const auto& [hidden, width] : {std::pair(768, 256), {1024, 160}, {2880, 256}}) {
+    const ExpertsCase c = {.hidden = hidden,
+                           .width = width,
+                           .experts = 24,
+                           .k = 2,
+                           .distinct_rows = 3,
+                           .packing = {WeightFormat::kMxfp4},
+                           .biases = width == 160};
+    SCOPED_TRACE(Describe(c));
+    ExpertsProblem problem(*this, c);
+    for (const int rows : {2, 40, 130}) Run(problem, problem.RandomBatch(rows), false);
+  }
+}
+
 TEST_P(ExpertsTest, GraphFollowsNewRoutes) {
   const AdapterSpec spec = {.ranks = {16, 8}};
   ExpertsProblem problem(*this, {.hidden = 256, .width = 128, .experts = 8, .k = 4, .gate_up = spec, .down = spec});

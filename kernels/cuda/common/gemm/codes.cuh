@@ -38,11 +38,15 @@ __device__ __forceinline__ uint32_t TinyE4m3Pair(uint32_t codes, int half) {
   return extended << 4 & 0x87f087f0U;
 }
 
-// The factors for the two E8M0 scales in the low (0) or high (1) `half` of `scales`, as a pair.
-__device__ __forceinline__ uint32_t Mxfp4Factors(uint32_t scales, int half) {
+// The factors for a pair of E8M0 scales, each of which is given in 16 bits.
+__device__ __forceinline__ uint32_t Mxfp4Factors(uint32_t scales) {
   static_assert(kLargestScale == 0x1p32F);
   constexpr uint32_t kRebias = (126 - 32) * 0x00800080U;
-  return __byte_perm(scales, 0, half == 0 ? 0x4140 : 0x4342) * 128 + kRebias;
+  return scales * 128 + kRebias;
+}
+// The same for the two scales in the low (0) or high (1) `half` of four.
+__device__ __forceinline__ uint32_t Mxfp4Factors(uint32_t scales, int half) {
+  return Mxfp4Factors(__byte_perm(scales, 0, half == 0 ? 0x4140 : 0x4342));
 }
 
 // Nibbles i and i + 4 of `codes`, times their scale over kLargestScale, exactly. `factor` is one of Mxfp4Factors,

@@ -34,9 +34,6 @@ constexpr int kMostRowsWithoutBlas = 16;
 constexpr int kLeastSplitInputs = 512;
 // With more, adapters or packed weights are faster after a sort.
 constexpr int kMostCostlyMatvecRoutes = 32;
-// In bytes of memory a clock cycle. With MXFP4 the narrow kernel beats the tiled one on an H200, which has about 2,400,
-// and loses on an H100, which has 1,700.
-constexpr double kLeastRateForNarrowMxfp4 = 2300;
 constexpr int kMostRowsOfFusedRouter = 128;
 constexpr int kLeastWidthToSpread = 2048;
 constexpr int64_t kMostWeightsOfShortProduct = 32 << 20;
@@ -292,14 +289,15 @@ class CudaGemm final : public Gemm {
   }
 
   bool MayBeNarrow(WeightFormat format) const {
-    if (!kHopper || options_.deterministic || format == WeightFormat::kPlain) return false;
-    return format != WeightFormat::kMxfp4 || matvec_gpu_.bytes_per_cycle >= kLeastRateForNarrowMxfp4;
+    return kHopper && !options_.deterministic && format != WeightFormat::kPlain;
   }
 
   bool TakesNarrow(const Product& p) const {
     return MayBeNarrow(p.format) && p.rows.tiles != nullptr && p.rows.tile_rows <= kSmallTileRows &&
            p.adapters.table == nullptr;
   }
+
+  bool TakesStrips(const Product& p) const { return TakesNarrow(p) && FitsStrips(p); }
 
   // Its pieces are twice as large as the tiled kernel's, so a small dense product would leave multiprocessors idle.
   bool TakesBlockFp8(const Product& p) const {
@@ -310,7 +308,7 @@ class CudaGemm final : public Gemm {
 
   // Whether the first product can save the second its PrepareTokens. Adapters read their inputs in the usual order.
   bool CanShuffleBetween(const Product& gate_up, const Product& down) const {
-    const auto shuffles = [](const Product& p) { return HasFourBits(p.format) && Aligned(p); };
+    const auto shuffles = [&](const Product& p) { return HasFourBits(p.format) && Aligned(p) && !TakesStrips(p); };
     return kHopper && gate_up.gated && shuffles(gate_up) && shuffles(down) && down.adapters.table == nullptr;
   }
 
@@ -350,6 +348,9 @@ class CudaGemm final : public Gemm {
     if (product.adapters.table != nullptr) Shrink(context_, scratch, reduce, product);
     if (product.out == 0 || !context_.ok()) return;
     if (Aligned(product)) {
+      if constexpr (kHopper) {
+        if (TakesStrips(product)) return StripProduct(context_, product);
+      }
       PrepareTokens(context_, scratch, product);
       if constexpr (kHopper) {
         if (TakesNarrow(product)) return NarrowProduct(context_, product);

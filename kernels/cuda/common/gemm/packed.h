@@ -12,6 +12,19 @@ inline constexpr int kNarrowTileRows = 8;
 // is fastest with tiles of at most kNarrowTileRows.
 void NarrowProduct(Context& context, const Product& product);
 
+inline constexpr int kStripRows = 16;
+inline constexpr int kMostStripInputs = 3072;
+
+// Whether a product that NarrowProduct could take is better left to StripProduct: its weight is MXFP4, in short rows
+// that are not whole cache lines.
+inline bool FitsStrips(const Product& p) {
+  return p.format == WeightFormat::kMxfp4 && WeightRowBytes(p) % 128 != 0 && p.in <= kMostStripInputs &&
+         p.out % kStripRows == 0 && !p.self_gated && Aligned(p) && RowsAligned(p.scales, 0) &&
+         RowsAligned(p.bias, p.bias_stride);
+}
+// Hopper only. It takes the tokens as they are, without PrepareTokens.
+void StripProduct(Context& context, const Product& product);
+
 // The weight rows of one piece of BlockFp8Product, whose tiles have kLargeTileRows rows.
 inline constexpr int kBlockFp8WeightRows = 2 * kFp8Group;
 
