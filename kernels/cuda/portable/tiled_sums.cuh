@@ -2,6 +2,7 @@
 // adapters. tiled_stage.cuh describes the design.
 #pragma once
 
+#include "kernels/cuda/common/gemm/extension.cuh"
 #include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/cuda/portable/tiled_stage.cuh"
 
@@ -44,31 +45,21 @@ class WarpSums {
   __device__ __forceinline__ void AddAdapters(const AdaptedRows<Shape::kRows>& rows, bool adds) {
     const Product& p = piece_.p;
     const Adapters& adapters = p.adapters;
+    const auto slot_from = [&](int least) { return LowestSlotFrom(rows.slots, Shape::kRows, least); };
 #pragma unroll 1
-    for (int slot = LowestSlotFrom(rows, 0); slot >= 0; slot = LowestSlotFrom(rows, slot + 1)) {
+    for (int slot = slot_from(0); slot >= 0; slot = slot_from(slot + 1)) {
       // Part -1 is the replacement weight.
 #pragma unroll 1
       for (int part = adapters.replaces ? -1 : 0; part < (adds ? adapters.parts : 0); ++part) {
         const LoraFactors f = FactorsOf(p, slot, piece_.tile.expert, max(part, 0));
-        Extension e = {static_cast<const Bf16*>(f.b),
-                       PartBegin(adapters, part) + f.b_begin,
-                       f.b_rows,
-                       f.rank,
-                       adapters.shrunk + ShrunkOffset(adapters, 0, part),
-                       ShrunkOffset(adapters, 1, 0),
-                       rows.routes};
+        Extension e = Extension::OfFactor(p, f, part);
         if (part < 0) {
           if (f.replacement == nullptr) continue;
           ForEach([&](float& sum, int, int token) { sum = rows.slots[token] == slot ? 0.0F : sum; });
-          e = {static_cast<const Bf16*>(f.replacement),
-               0,
-               WeightRowsOf(p),
-               adds ? p.in : 0,
-               p.x,
-               p.x_stride,
-               rows.x_rows};
+          if (!adds) continue;
+          e = Extension::OfReplacement(p, f);
         }
-        Extend(e, part >= 0 && f.rank > 0 ? f.bias : nullptr, rows.slots, slot);
+        Extend(e, part >= 0 && f.rank > 0 ? f.bias : nullptr, rows, slot);
       }
     }
   }
@@ -84,17 +75,6 @@ class WarpSums {
   // The groups that are multiplied together, or skipped together if the piece has no such rows.
   static constexpr int kGroupsAtOnce = std::min(kGroups, 4);
   static_assert(kTiles <= 2);
-
-  // More inputs for the rows of one adapter: y += x matrix^T.
-  struct Extension {
-    const Bf16* matrix;  // [rows, inputs]. Its row 0 adds to the weight's row `first`.
-    int first;
-    int rows;
-    int inputs;
-    const Bf16* x;
-    int64_t x_stride;
-    const int* x_rows;  // For each of the piece's rows.
-  };
 
   // The first of this warp's weight rows in its tile `t`, and this thread's weight row number `own`, of 2 * kTiles.
   __device__ static int FirstRow(int t) { return (Warp() * kTiles + t) * 16; }
@@ -185,18 +165,12 @@ class WarpSums {
     return MultiplyPairs(TinyE4m3Pair(codes, half), PackBf16(kE4m3Factor, kE4m3Factor));
   }
 
-  // The lowest adapter slot, from `least` on, that a row uses, or -1.
-  __device__ static int LowestSlotFrom(const AdaptedRows<Shape::kRows>& rows, int least) {
-    unsigned lowest = UINT32_MAX;
-    for (int row = Lane(); row < Shape::kRows; row += kWarpSize) {
-      if (rows.slots[row] >= least) lowest = min(lowest, static_cast<unsigned>(rows.slots[row]));
-    }
-    return static_cast<int>(__reduce_min_sync(kAllLanes, lowest));
-  }
-
   // Adds an extension, and `bias` unless it is null, to the rows in adapter slot `slot`. Both operands come straight
   // from global memory, 16 bytes to a lane, as in skinny.cuh.
-  __device__ __forceinline__ void Extend(const Extension& e, const float* bias, const int* slots, int slot) {
+  __device__ __forceinline__ void Extend(const Extension& e, const float* bias,
+                                         const AdaptedRows<Shape::kRows>& adapted, int slot) {
+    const int* slots = adapted.slots;
+    const int* x_rows = e.replaces ? adapted.x_rows : adapted.routes;
     int rows[2 * kTiles];  // Of the matrix, or -1.
     bool meets = false;
 #pragma unroll
@@ -222,7 +196,7 @@ class WarpSums {
 #pragma unroll
         for (int i = 0; i < kGroupsAtOnce; ++i) {
           const int token = 8 * (first + i) + Lane() / 4;
-          b[i] = load(e.x, slots[token] == slot ? e.x_rows[token] : -1, e.x_stride);
+          b[i] = load(e.x, slots[token] == slot ? x_rows[token] : -1, e.x_stride);
         }
 #pragma unroll
         for (int i = 0; i < kTiles * kGroupsAtOnce; ++i) {

@@ -5,6 +5,7 @@
 // cp.async.
 #pragma once
 
+#include "kernels/cuda/common/gemm/extension.cuh"
 #include "kernels/cuda/sm90/tiled_ring.cuh"
 
 namespace moiety::cuda::sm90 {
@@ -70,7 +71,6 @@ class Loader {
   static constexpr int kBarrier = 1;
   static constexpr int kOwnRows = (Shape::kRows + kWarpgroupSize - 1) / kWarpgroupSize;
   static constexpr int kRowsAtOnce = kWarpgroupSize / 8;
-  static constexpr unsigned kNoSlot = UINT32_MAX;
 
   struct Piece {
     RowTile tile;
@@ -78,18 +78,6 @@ class Loader {
     int work = 0;
     int first_stage = 0;
     int end_stage = 0;
-  };
-
-  // An extension of the product's input dimension for the rows of one adapter: y += x matrix^T. It is either the
-  // adapter's B with its shrunk vectors, or a replacement weight with the tokens themselves.
-  struct Extension {
-    const Bf16* matrix;  // [rows, inputs]. Its row 0 adds to the weight's row `first`.
-    int first;
-    int rows;
-    int inputs;
-    const Bf16* x;
-    int64_t x_stride;
-    bool replaces;  // A replacement weight: x is indexed by Control::x_starts, not by route.
   };
 
   __device__ int PairBits() const { return Shape::kCanPair ? tiling_.pair_bits : 0; }
@@ -316,10 +304,11 @@ class Loader {
     // adapter record, and up to 32 arrive in one wait.
     const int parts = p_.adapters.parts;
     const int lane = thread_ % kWarpSize;
-    for (unsigned next = piece_.first_stage == 0 ? LowestSlotFrom(0) : kNoSlot; next != kNoSlot;) {
+    const auto slot_from = [&](int least) { return LowestSlotFrom(control_.slots, piece_.tile.count, least); };
+    for (int next = piece_.first_stage == 0 ? slot_from(0) : -1; next >= 0;) {
       int records = 0;
       int slot = 0;
-      for (; next != kNoSlot && records + parts <= kWarpSize; next = LowestSlotFrom(next + 1), records += parts) {
+      for (; next >= 0 && records + parts <= kWarpSize; next = slot_from(next + 1), records += parts) {
         if (lane >= records) slot = next;
       }
       const LoraFactors own = FactorsOf(p_, slot, piece_.tile.expert, lane % parts);
@@ -331,34 +320,21 @@ class Loader {
     SendEmptyStage();
   }
 
-  // The lowest adapter slot, from `least` on, that a row of the piece uses, or kNoSlot.
-  __device__ unsigned LowestSlotFrom(int least) const {
-    unsigned lowest = kNoSlot;
-    for (int row = thread_ % kWarpSize; row < piece_.tile.count; row += kWarpSize) {
-      if (control_.slots[row] >= least) lowest = min(lowest, static_cast<unsigned>(control_.slots[row]));
-    }
-    return __reduce_min_sync(kAllLanes, lowest);
-  }
-
   // Sends the stages for one part of one adapter, unless it adds nothing to this piece's outputs. Its record is the
   // `own` that lane number `lane` holds.
   __device__ void LoadAdapter(int slot, int part, const LoraFactors& own, int lane) {
-    const Adapters& adapters = p_.adapters;
     const LoraFactors f = {.b = FromLane(lane, own.b),
                            .bias = FromLane(lane, own.bias),
                            .replacement = FromLane(lane, own.replacement),
                            .rank = FromLane(lane, own.rank),
                            .b_begin = FromLane(lane, own.b_begin),
                            .b_rows = FromLane(lane, own.b_rows)};
-    if (adapters.replaces && f.replacement != nullptr) {
-      Extend(slot, {static_cast<const Bf16*>(f.replacement), 0, WeightRowsOf(p_), p_.in, p_.x, 8, true});
-    }
-    const int first = PartBegin(adapters, part) + f.b_begin;
-    const auto meets = [&](int output) { return output < first + f.b_rows && output + tiling_.tile_outputs > first; };
+    if (p_.adapters.replaces && f.replacement != nullptr) Extend(slot, Extension::OfReplacement(p_, f));
+    const Extension e = Extension::OfFactor(p_, f, part);
+    const auto meets = [&](int output) { return output < e.first + e.rows && output + tiling_.tile_outputs > e.first; };
     if (f.rank == 0 || !(meets(piece_.first_output) || (p_.gated && meets(p_.out + piece_.first_output)))) return;
-    Extend(slot, {static_cast<const Bf16*>(f.b), first, f.b_rows, f.rank,
-                  adapters.shrunk + ShrunkOffset(adapters, 0, part), ShrunkOffset(adapters, 1, 0), false});
-    if (f.bias != nullptr) ExtendByBias(slot, f.bias, first, f.b_rows);
+    Extend(slot, e);
+    if (f.bias != nullptr) ExtendByBias(slot, f.bias, e.first, e.rows);
   }
 
   // Sends an extension as stages of up to kTileInputs inputs. Rows that are not in adapter slot `slot` get zeros.
@@ -378,7 +354,8 @@ class Loader {
         for (int i = 0; CopyRow(i) < piece_.tile.count; ++i) {
           const int row = e.replaces ? ~control_.x_starts[CopyRow(i)] : control_.routes[CopyRow(i)];
           const bool valid = input < e.inputs && control_.slots[CopyRow(i)] == slot;
-          CopyAsync16(ring_.tokens() + CopyOffset(i), e.x + (valid ? row * e.x_stride + input : 0), valid);
+          CopyAsync16(ring_.tokens() + CopyOffset(i), e.x + (valid ? row * (e.replaces ? 8 : e.x_stride) + input : 0),
+                      valid);
         }
       }
       SendNote(steps);
