@@ -100,16 +100,20 @@ class LeadingNormTest : public KernelTest {
     }
   }
 
-  // With a shared expert, whose gate reads the normalised rows too.
-  void CheckRoute(const NormCase& c, int experts) {
+  // With a shared expert. If it is `gated`, its gate reads the normalised rows too.
+  void CheckRoute(const NormCase& c, int experts, bool gated, RouterScore score, std::initializer_list<int> sizes) {
     constexpr int kTopK = 4;
     const Tensor weight = RandomWeight(experts, c.cols);
+    const Tensor logit_bias = Random(activations(), 1, experts);
     const Tensor gate_weight = RandomWeight(1, c.cols);
-    for (const int rows : {0, 1, 2, 8, 9, 130}) {
+    for (const int rows : sizes) {
       SCOPED_TRACE(absl::StrCat(rows, " rows of ", c.cols, ", ", experts, " experts"));
       const Tensor logits = Poisoned(DType::kF32, rows, experts);
       const Tensor gate_logits = Poisoned(DType::kF32, rows, 1);
       const Tensor chosen = Poisoned(DType::kI32, rows, kTopK);
+      std::vector<int32_t> some_padding = Iota(rows);
+      for (int r = 2; r < rows; r += 7) some_padding[r] = -1;
+      const Tensor sequences = Ints(some_padding);
       const auto routes = [&] {
         return std::pair(Poisoned(DType::kI32, rows, kTopK + 1), Poisoned(DType::kF32, rows, kTopK + 1));
       };
@@ -119,10 +123,12 @@ class LeadingNormTest : public KernelTest {
         backend().Route({.x = x,
                          .weight = weight.weight(),
                          .logits = logits.view(),
-                         .rule = {.top_k = kTopK},
+                         .logit_bias = logit_bias.view(),
+                         .rule = {.top_k = kTopK, .score = score},
                          .appended = 1,
-                         .gate_weight = gate_weight.weight(),
-                         .gate_logits = gate_logits.view(),
+                         .gate_weight = gated ? gate_weight.weight() : Weight{},
+                         .gate_logits = gated ? gate_logits.view() : View{},
+                         .sequences = sequences.view().as<int32_t>(),
                          .chosen = chosen.view(),
                          .routes = {out.first.view(), out.second.view()},
                          .norm = norm});
@@ -130,7 +136,13 @@ class LeadingNormTest : public KernelTest {
       TwinNorms(*this, c, rows)
           .Check([&](View x, const NormArgs* norm) { queue(x, norm, got); }, [&](View x) { queue(x, nullptr, want); });
       ExpectSame("slots", got.first, want.first);
-      ExpectSame("weights", got.second, want.second);
+      if (gated) {
+        ExpectSame("weights", got.second, want.second);
+      } else {
+        // Hopper then adds the logits up in another order.
+        want.second.Download();
+        ExpectRows("weights", got.second, 1e-5, [&](int64_t r) { return want.second.row(r); });
+      }
     }
   }
 };
@@ -144,8 +156,14 @@ TEST_P(LeadingNormTest, OfLinear) {
 }
 
 TEST_P(LeadingNormTest, OfRoute) {
-  for (const NormCase& c : kNormCases) CheckRoute(c, 20);
-  for (const int experts : {128, 300, 1024}) CheckRoute({512}, experts);
+  const auto sizes = {0, 1, 2, 8, 9, 130};
+  for (const NormCase& c : kNormCases) CheckRoute(c, 20, /*gated=*/true, RouterScore::kSoftmax, sizes);
+  for (const int experts : {128, 300, 1024}) CheckRoute({512}, experts, /*gated=*/true, RouterScore::kSoftmax, sizes);
+}
+
+TEST_P(LeadingNormTest, OfRouteWithoutAGate) {
+  CheckRoute({2048}, 128, /*gated=*/false, RouterScore::kSoftmax, {1, 3, 64, 131, 256});
+  CheckRoute({328, true, true, Layout::kPadded}, 21, /*gated=*/false, RouterScore::kSigmoid, {0, 2, 9, 250, 257});
 }
 
 MOIETY_ON_EACH_BACKEND(LeadingNormTest);

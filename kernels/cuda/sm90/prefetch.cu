@@ -9,10 +9,10 @@ namespace moiety::cuda::sm90 {
 namespace {
 
 constexpr int kMostBytes = 20 << 20;  // L2 would not keep more until it is used.
-constexpr int kBlocks = 32;
+constexpr int kBlocks = 64;           // Each can ask for only 50 GB/s.
 constexpr int kPieceBytes = 8 << 10;
-// A little under the speed of memory. Any faster, and the loads of the kernels that run meanwhile would have to queue.
-constexpr int kBytesPerClock = 1400;
+// The speed of an H100's memory. Any faster, and the loads of the kernels that run meanwhile would have to queue.
+constexpr int kBytesPerClock = 1700;
 
 // The first warp prefetches, and the second tells it when to stop.
 __global__ void PrefetchKernel(const char* weights, int bytes) {

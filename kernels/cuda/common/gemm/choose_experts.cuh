@@ -154,6 +154,13 @@ __device__ __forceinline__ bool PickBest(const RouteArgs& args, const RouteWorks
   return __any_sync(kAllLanes, has_nan);
 }
 
+// Asks L2 for what Select reads about one expert.
+__device__ __forceinline__ void PrefetchForChoice(const RouteArgs& args, int expert) {
+  if (args.bias.data != nullptr) PrefetchLine(static_cast<const float*>(args.bias.data) + expert);
+  if (args.replicas.data != nullptr)
+    PrefetchLine(static_cast<const int32_t*>(args.replicas.data) + expert * args.replicas.stride);
+}
+
 // What a row needs from global memory besides its logits. It lies in shared memory, and is fetched early.
 struct RowFacts {
   // Starts the copies. One thread calls this, and must call WaitForCopies before the fields are read.

@@ -208,9 +208,12 @@ class CudaGemm final : public Gemm {
     MOIETY_CHECK(args.logits.cols <= kMostRoutedExperts, "a GPU cannot route among ", args.logits.cols, " experts");
     if (args.weight) {
       const Product product = ProductOf(gpu_, args.x, args.weight, {}, {}, args.logits);
-      if (fuse_route_ && args.x.rows <= kMostRowsOfFusedRouter && EncodingOf(product) == Encoding::kBf16 &&
-          Aligned(product) && RowsAligned(args.gate_weight.values.data, 0)) {
-        return FusedRoute(context_, args);
+      if (fuse_route_ && EncodingOf(product) == Encoding::kBf16 && Aligned(product) &&
+          RowsAligned(args.gate_weight.values.data, 0)) {
+        if constexpr (kHopper) {
+          if (FitsNormRoute(args)) return NormRoute(context_, args);
+        }
+        if (args.x.rows <= kMostRowsOfFusedRouter) return FusedRoute(context_, args);
       }
       Linear({.x = args.x, .weight = args.weight, .out = args.logits, .norm = args.norm});
     } else if (args.norm != nullptr) {
@@ -236,6 +239,8 @@ class CudaGemm final : public Gemm {
     const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
     Scratch scratch(context_);
     const bool twelve_bits = gpu_.FindTwelveBits(args.gate_up.values).has_value();
+    const int tile_rows = ExpertTileRows(args, fp8_tokens, twelve_bits, MayBeNarrow(args.down.format()));
+    const SortedRoutes sorted = SortRoutes(context_, scratch, args, tile_rows);
     if constexpr (kHopper) {
       // With a few routes for each expert, the first are likely to be used, and memory is idle until the sort ends.
       const int64_t each = RoutesPerExpert(args);
@@ -243,8 +248,6 @@ class CudaGemm final : public Gemm {
         PrefetchWeights(context_, ProductOf(gpu_, args.x, args.gate_up, {}, {}, {}), args.gate_up.values.rows);
       }
     }
-    const int tile_rows = ExpertTileRows(args, fp8_tokens, twelve_bits, MayBeNarrow(args.down.format()));
-    const SortedRoutes sorted = SortRoutes(context_, scratch, args, tile_rows);
     const View activations = TakeMatrix(scratch, sorted.rows.count, args.down.in());
     const View y = TakeMatrix(scratch, sorted.rows.count, args.out.cols);
 

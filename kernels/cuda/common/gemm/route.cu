@@ -50,11 +50,7 @@ __device__ __forceinline__ void PrefetchRouter(const RouteArgs& args, int expert
   if (threadIdx.x == kWarpSize && args.gate_weight.values.data != nullptr)
     Prefetch(args.gate_weight.values.data, hidden, 0, 1);
 #pragma unroll 1
-  for (int e = threadIdx.x; e < experts; e += kFusedThreads) {
-    if (args.bias.data != nullptr) PrefetchLine(static_cast<const float*>(args.bias.data) + e);
-    if (args.replicas.data != nullptr)
-      PrefetchLine(static_cast<const int32_t*>(args.replicas.data) + e * args.replicas.stride);
-  }
+  for (int e = threadIdx.x; e < experts; e += kFusedThreads) PrefetchForChoice(args, e);
 }
 
 // LogitMail carries each token's logits from all blocks of a cluster into the w.scores of the token's block. All

@@ -12,6 +12,9 @@ bool CanFuseRoute(const Context& context);
 // All of Backend::Route in one kernel: the norm if it has few enough rows, the logits, and the choice of experts. The
 // operands must be aligned.
 void FusedRoute(Context& context, const RouteArgs& args);
+// The same with the norm of a few hundred rows, for small routers. Only Hopper has it.
+bool FitsNormRoute(const RouteArgs& args);
+void NormRoute(Context& context, const RouteArgs& args);
 // Only the choice of experts, from args.logits.
 void SelectRoutes(Context& context, const RouteArgs& args);
 

@@ -3,7 +3,8 @@
 //
 // - SortRoutes is a counting sort. It gives each route to this rank's experts a row of the sorted order, and cuts each
 //   expert's rows into tiles. Each block takes a range of routes: CountKernel counts them by expert, and PlaceKernel
-//   takes prefix sums of the counts and assigns the rows. With one block, PlaceKernel does both.
+//   takes prefix sums of the counts and assigns the rows. For a decode step's routes there is no CountKernel, and every
+//   block of PlaceKernel counts them all.
 // - Spread copies the tokens into the sorted order.
 // - Combine takes each token's weighted sum of its routes' results, in top-k order.
 //
@@ -18,6 +19,8 @@ namespace {
 constexpr int kSortThreads = 512;
 constexpr int kRoutesPerBlock = 2048;
 constexpr int kMostSortBlocks = 32;
+constexpr int kRoutesAtOnce = 4;  // That a thread loads.
+constexpr int kMostRoutesWithoutCountKernel = 4096;
 constexpr int kCombineThreads = 128;
 constexpr int kLeastRowsForOneBlock = 1024;
 
@@ -29,30 +32,42 @@ struct Sort {
   int experts;
   int tile_rows;
   int row_step;           // A tile begins at a multiple of this, counted from its expert's first row.
-  int32_t* block_counts;  // [blocks][experts]. Unused if there is one block.
+  int32_t* block_counts;  // [blocks][experts]. Null if there is no CountKernel.
   RowTile* tiles;
   int32_t* numbers;  // The count of tiles, then two work counters.
   int32_t* route_of_row;
   int32_t* row_of_route;
+
+  __device__ int first_route() const { return blockIdx.x * per_block; }
 };
 
-// Calls visit(route, expert) for this thread's share of the block's routes. `expert` counts from this rank's first
-// expert slot, and is -1 for a route to another rank.
+// Calls visit(route, expert) for this thread's share of the routes from `begin` to before `end`. `expert` counts from
+// this rank's first expert slot, and is -1 for a route to another rank.
 template <typename Visit>
-__device__ void ForEachRoute(const Sort& p, Visit visit) {
-  const int end = min(p.routes, static_cast<int>(blockIdx.x + 1) * p.per_block);
-  for (int route = blockIdx.x * p.per_block + threadIdx.x; route < end; route += kSortThreads) {
-    const int slot = p.slots[route];
-    visit(route, slot >= p.first_slot && slot < p.first_slot + p.experts ? slot - p.first_slot : -1);
+__device__ void ForEachRoute(const Sort& p, int begin, int end, Visit visit) {
+  end = min(end, p.routes);
+#pragma unroll 1
+  for (int first = begin + threadIdx.x; first < end; first += kRoutesAtOnce * kSortThreads) {
+    int slots[kRoutesAtOnce];
+#pragma unroll
+    for (int i = 0; i < kRoutesAtOnce; ++i) slots[i] = p.slots[min(first + i * kSortThreads, end - 1)];
+#pragma unroll
+    for (int i = 0; i < kRoutesAtOnce; ++i) {
+      const int route = first + i * kSortThreads;
+      const int expert = slots[i] - p.first_slot;
+      if (route < end) visit(route, expert >= 0 && expert < p.experts ? expert : -1);
+    }
   }
 }
 
-__device__ void CountRoutes(const Sort& p, int* counts) {
+// Counts the routes from `begin` to before `end` by expert. Those of earlier blocks are also counted in the upper half
+// of each word.
+__device__ void CountRoutes(const Sort& p, int begin, int end, int* counts) {
   for (int e = threadIdx.x; e < p.experts; e += kSortThreads) counts[e] = 0;
   __syncthreads();
   WaitForInputs();
-  ForEachRoute(p, [&](int, int expert) {
-    if (expert >= 0) atomicAdd(counts + expert, 1);
+  ForEachRoute(p, begin, end, [&](int route, int expert) {
+    if (expert >= 0) atomicAdd(counts + expert, route < p.first_route() ? 1 << 16 | 1 : 1);
   });
   __syncthreads();
 }
@@ -60,7 +75,7 @@ __device__ void CountRoutes(const Sort& p, int* counts) {
 __global__ void __launch_bounds__(kSortThreads) CountKernel(const __grid_constant__ Sort p) {
   extern __shared__ int counts[];
   LaunchDependents();
-  CountRoutes(p, counts);
+  CountRoutes(p, p.first_route(), p.first_route() + p.per_block, counts);
   for (int e = threadIdx.x; e < p.experts; e += kSortThreads) p.block_counts[blockIdx.x * p.experts + e] = counts[e];
 }
 
@@ -87,21 +102,23 @@ __device__ int2 SumBefore(int2 value, int2& total) {
 }
 
 __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constant__ Sort p) {
-  // This block's next free row for each expert. With one block it first holds the counts.
+  // This block's next free row for each expert. Without CountKernel it first holds the counts.
   extern __shared__ int next_row[];
   LaunchDependents();
-  if (gridDim.x == 1) CountRoutes(p, next_row);
+  const bool counts = p.block_counts == nullptr;
+  if (counts) CountRoutes(p, 0, p.routes, next_row);
   WaitForInputs();
 
   int2 total = {};  // Rows and tiles.
   for (int base = 0; base < p.experts; base += kSortThreads) {
     const int e = base + threadIdx.x;
-    int count = 0;
-    int in_earlier_blocks = 0;
+    const int counted = counts && e < p.experts ? next_row[e] : 0;
+    int count = counted & 0xffff;
+    int in_earlier_blocks = counted >> 16;
 #pragma unroll 8
-    for (int block = 0; block < (e < p.experts ? gridDim.x : 0); ++block) {
+    for (int block = 0; block < (!counts && e < p.experts ? gridDim.x : 0); ++block) {
       if (block == blockIdx.x) in_earlier_blocks = count;
-      count += gridDim.x == 1 ? next_row[e] : p.block_counts[block * p.experts + e];
+      count += p.block_counts[block * p.experts + e];
     }
     const int tiles = (count + p.tile_rows - 1) / p.tile_rows;
     const int2 first = SumBefore({count, tiles}, total);
@@ -116,7 +133,7 @@ __global__ void __launch_bounds__(kSortThreads) PlaceKernel(const __grid_constan
   }
   if (blockIdx.x == 0 && threadIdx.x < 3) p.numbers[threadIdx.x] = threadIdx.x == 0 ? total.y : 0;
   __syncthreads();
-  ForEachRoute(p, [&](int route, int expert) {
+  ForEachRoute(p, p.first_route(), p.first_route() + p.per_block, [&](int route, int expert) {
     const int row = expert >= 0 ? atomicAdd(next_row + expert, 1) : -1;
     p.row_of_route[route] = row;
     if (row >= 0) p.route_of_row[row] = route;
@@ -229,7 +246,9 @@ __global__ void __launch_bounds__(kCombineThreads) CombineKernel(const __grid_co
 SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& args, int tile_rows) {
   const int routes = static_cast<int>(args.routes.slots.elements());
   const int experts = static_cast<int>(args.gate_up.count);
-  const unsigned blocks = std::clamp<unsigned>(Blocks(routes, kRoutesPerBlock), 1, kMostSortBlocks);
+  const bool few = routes <= kMostRoutesWithoutCountKernel;
+  const unsigned blocks =
+      std::clamp<unsigned>(Blocks(routes, few ? kSortThreads : kRoutesPerBlock), 1, kMostSortBlocks);
   const int max_tiles = std::min(routes, routes / tile_rows + experts);
   const Sort p = {
       .slots = args.routes.slots.as<int32_t>(),
@@ -239,14 +258,14 @@ SortedRoutes SortRoutes(Context& context, Scratch& scratch, const ExpertsArgs& a
       .experts = experts,
       .tile_rows = tile_rows,
       .row_step = kHopper && tile_rows == kHugeTileRows ? kTileRowStep : tile_rows,
-      .block_counts = scratch.Take<int32_t>(static_cast<int64_t>(blocks) * experts),
+      .block_counts = few ? nullptr : scratch.Take<int32_t>(static_cast<int64_t>(blocks) * experts),
       .tiles = scratch.Take<RowTile>(max_tiles),
       .numbers = scratch.Take<int32_t>(3),
       .route_of_row = scratch.Take<int32_t>(routes),
       .row_of_route = scratch.Take<int32_t>(routes),
   };
   const LaunchShape shape = {blocks, kSortThreads, experts * static_cast<int>(sizeof(int))};
-  if (blocks > 1) Launch(context, "count routes", CountKernel, shape, p);
+  if (!few) Launch(context, "count routes", CountKernel, shape, p);
   Launch(context, "place routes", PlaceKernel, shape, p);
   const Rows rows = {
       .count = routes,
