@@ -81,6 +81,8 @@ TEST_P(ExpertsTest, AdaptersOnRealSizes) {
   const AdapterSpec mixed = {.ranks = {32, 8, 0, 64}};
   Check({.hidden = 256, .width = 128, .experts = 16, .k = 4, .first_slot = 4, .gate_up = mixed, .down = mixed});
   if (!gpu()) return;
+  const AdapterSpec one = {.ranks = {16}};
+  Check({.hidden = 640, .width = 640, .experts = 4, .k = 2, .gate_up = one, .down = one, .distinct_rows = 2});
   const AdapterSpec two = {.ranks = {16, 32}};
   Check({.hidden = 2048, .width = 768, .experts = 8, .k = 8, .gate_up = two, .down = two, .distinct_rows = 2});
 }
@@ -180,6 +182,12 @@ TEST_P(ExpertsTest, TwelveBitWeights) {
   ExpertsCase c = {.hidden = 384, .width = 256, .experts = 6, .k = 3, .distinct_rows = 3, .packing = kTwelveBits};
   std::tie(c.first_slot, c.gate_up, c.down, c.biases) = std::tuple(2, mixed, mixed, true);
   Check(c);
+  // With 64 rows these take tiles of 32, whose first shrink has one kernel for a single adapter and one for several.
+  for (const AdapterSpec& adapters : {AdapterSpec{.ranks = {16}}, mixed}) {
+    c = {.hidden = 640, .width = 128, .experts = 8, .k = 2, .gate_up = adapters, .distinct_rows = 2};
+    std::tie(c.down, c.packing) = std::tuple(adapters, kTwelveBits);
+    Check(c);
+  }
   Check({.hidden = 128, .width = 128, .experts = 3, .k = 2, .layout = Layout::kUnaligned, .packing = kTwelveBits});
   Check({.hidden = 2048, .width = 768, .experts = 8, .k = 4, .distinct_rows = 2, .packing = kTwelveBits});
   Check({.hidden = 256, .width = 2048, .experts = 2, .k = 2, .distinct_rows = 2, .packing = kTwelveBits});

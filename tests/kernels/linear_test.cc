@@ -178,6 +178,7 @@ TEST_P(LinearTest, AdaptersOnRealSizes) {
   if (gpu())
     Check({.in = 328, .parts = {96, 32, 23}, .adapters = {.ranks = {8, 24, 0, 136}, .bias = true}, .bias = true});
   if (gpu()) Check({.in = 4096, .parts = {2048}, .adapters = {.ranks = {16, 32}}});
+  if (gpu()) Check({.in = 2880, .parts = {128, 64}, .adapters = {.ranks = {16}}});
 }
 
 // There only the first few blocks of a matrix-vector kernel may shrink.

@@ -18,9 +18,9 @@ inline constexpr int kBandTiles = 8;
 inline constexpr int kMostOutputTilesWithoutBands = 48;
 
 template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups > 1                            ? 1
-                                                   : Shape::kPlain || Shape::kRows == kSmallTileRows ? 3
-                                                                                                     : 2)
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kWarpgroups > 1                          ? 1
+                                                   : Shape::kPlain || Shape::kRows <= kTileRowStep ? 3
+                                                                                                   : 2)
     TiledKernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ Product p,
                 const __grid_constant__ Tiling tiling) {
   extern __shared__ __align__(1024) char shared[];
@@ -100,8 +100,10 @@ void LaunchTiled(Context& context, const Product& p) {
   const bool few_rows = !Shape::kPlain && p.rows.tile_rows <= kSmallTileRows;
   const bool in_order = (dense || (p.x_sorted && !few_rows)) && !p.adapters.replaces;
   // With few rows a block mostly waits for memory, so two share a multiprocessor, and leave some shared memory for a
-  // small kernel to run with them. 4-bit codes need the warps of three blocks to expand as fast as they arrive.
-  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : Shape::kFourBits && Shape::kRows == kSmallTileRows ? 3 : 2;
+  // small kernel to run with them. 4-bit codes need the warps of three blocks to expand as fast as they arrive, and
+  // so do experts' adapters, whose stages take a block's time but bring few bytes.
+  const bool needs_warps = Shape::kFourBits || (!dense && p.adapters.table != nullptr);
+  const int most_blocks = Shape::kWarpgroups > 1 ? 1 : needs_warps && Shape::kRows <= kTileRowStep ? 3 : 2;
   const int blocks_each = static_cast<int>(std::min<int64_t>(CeilDiv(work, context.multiprocessors()), most_blocks));
   const int spare = most_blocks == 2 ? kSpareBytes : 0;
   const int room = kSharedBytes / blocks_each - kReservedBytes - spare - Ring<Shape>::Bytes(0);
