@@ -97,14 +97,14 @@ class WeightCopier {
   __device__ static int OwnChunk() { return threadIdx.x % kRowLanes; }
   __device__ static int OwnRow(int i) { return threadIdx.x / kRowLanes + i * kRowsAtOnce; }
 
-  __device__ __forceinline__ void CopyRows(int step, uint32_t to) const {
+  __device__ __forceinline__ void CopyRows(int step, uint32_t stage) const {
     constexpr int kTileChunks = Shape::kCodeRowBytes / 16;
     const bool valid = step * kRowChunks + OwnChunk() < WeightRowBytes(p_) / 16;
-    to += OwnChunk() / kTileChunks * Shape::kBoxBytes +
-          CodeOffset<Shape::kCodeRowBytes>(OwnRow(0), OwnChunk() % kTileChunks);
+    const uint32_t to = InStage(stage, OwnChunk() / kTileChunks * Shape::kBoxBytes +
+                                           CodeOffset<Shape::kCodeRowBytes>(OwnRow(0), OwnChunk() % kTileChunks));
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      CopyAsync16(to + i * kRowsAtOnce * Shape::kCodeRowBytes, weights_ + starts_[i] + step * kRowChunks, valid);
+      CopyChunk(to + i * kRowsAtOnce * Shape::kCodeRowBytes, weights_ + starts_[i] + step * kRowChunks, valid);
     }
   }
 
@@ -119,10 +119,8 @@ class WeightCopier {
       const uint4* from = weights_ + (starts_[i] + first);
       const int shift = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from - OwnChunk())) / 16 % kLineChunks;
       const int own = OwnChunk() - shift;
-      // Together with a cache hint, ptxas 13.0 turns an address that is a sum with a warp-uniform term into an illegal
-      // instruction. The maximum changes nothing, but hides the sum.
       const uint32_t to =
-          max(stage + OwnRow(i) * Shape::kCodeRowBytes + (own + kLineChunks) * 16, stage) - kLineChunks * 16;
+          InStage(stage, OwnRow(i) * Shape::kCodeRowBytes + (own + kLineChunks) * 16) - kLineChunks * 16;
 #pragma unroll
       for (int begin = 0; begin < kRowChunks + kLineChunks - 1; begin += kWarpSize) {
         if ((begin == 0 && own < 0) || (begin + kWarpSize > kRowChunks && begin + own >= kRowChunks)) continue;
@@ -131,9 +129,15 @@ class WeightCopier {
     }
   }
 
+  // Together with a cache hint, ptxas 13.0 turns an address that is a sum with a warp-uniform term into an illegal
+  // instruction. The maximum changes nothing, but hides the sum.
+  __device__ __forceinline__ static uint32_t InStage(uint32_t stage, uint32_t offset) {
+    return max(stage + offset, stage);
+  }
+
   // Small pieces stream their weights once, so L2 should evict those first.
-  __device__ __forceinline__ static void CopyChunk(uint32_t to, const uint4* from) {
-    CopyOnce<Shape::kRows <= kSmallTileRows>(to, from);
+  __device__ __forceinline__ static void CopyChunk(uint32_t to, const uint4* from, bool valid = true) {
+    CopyOnce<Shape::kRows <= kSmallTileRows>(to, from, valid);
   }
 
   const Product& p_;

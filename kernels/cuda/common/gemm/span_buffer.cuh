@@ -117,8 +117,8 @@ struct SpanBuffer {
     for (int i = 0; i < kSkinnyOutputs; i += kWarpSize / kLanes) {
       const int row = i + Lane() / kLanes;
       const unsigned offset = row % 8 * span.row_bytes + 16 * chunk;
-      CopyOnce<kHopper>(Further(WeightChunk(Lane() / kLanes, chunk), i, 0), (i < 8 ? span.low : span.high) + offset,
-                        row < span.rows && chunk * (128 / kBits) < span.inputs);
+      CopyOnce<true>(Further(WeightChunk(Lane() / kLanes, chunk), i, 0), (i < 8 ? span.low : span.high) + offset,
+                     row < span.rows && chunk * (128 / kBits) < span.inputs);
     }
   }
 
@@ -138,8 +138,8 @@ struct SpanBuffer {
 #pragma unroll
     for (int offset = 0; offset < 4 * 16 * kWarpSize; offset += 16 * kWarpSize) {
       if (offset == 3 * 16 * kWarpSize && Lane() > 0) break;
-      CopyAsync16(to + offset, span.low + 16 * Lane() + offset);
-      CopyAsync16(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
+      CopyOnce<true>(to + offset, span.low + 16 * Lane() + offset);
+      CopyOnce<true>(to + kTwelveBitBlockBytes + offset, (both ? span.high : span.low) + 16 * Lane() + offset);
     }
   }
 
