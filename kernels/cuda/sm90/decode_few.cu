@@ -220,7 +220,7 @@ __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Plan<
     __syncwarp();
     if (id >= 0 && threadIdx.x % kWarpSize == 0) {
       arrived.ArriveExpecting(kPageBytes);
-      CopyBytes(SharedAddress(next_page), start_of(id), kPageBytes, arrived, EvictNormally());
+      CopyBytes(SharedAddress(next_page), start_of(id), kPageBytes, arrived, EvictFirst());
     }
     __syncwarp();
   };

@@ -11,18 +11,20 @@ namespace {
 
 static_assert(kMatvecRows == kSkinnyTokens);
 
-// A block's shared memory decides what runs beside it, and so what loads weights early.
+// A block's shared memory decides what runs beside it, and so what loads early.
 // - It takes more than half of a multiprocessor's, since a second block there would hold up the whole grid.
-// - It usually leaves room for a block of DownKernel, which runs before it.
-// - If all its weights fit in a little more, it takes that. Attention still fits beside it.
+// - It leaves room for a block of attention, whose kernel for a single token needs less.
 constexpr int kLeastBytes = kHopper ? 114 << 10 : 0;
 constexpr int kUsualBytes = std::min(124 << 10, kMostStreamBytes);
-constexpr int kWholeShareBytes = std::min(144 << 10, kMostStreamBytes);
-constexpr int kFewestBuffers = 18;  // Of a short product.
+constexpr int kSingleTokenBytes = std::min(144 << 10, kMostStreamBytes);
+// If the tokens leave a short product fewer buffers than this, it gives up leaving room.
+constexpr int kFewestBuffers = 18;
 constexpr int kMostSpansOfShortProduct = 2 * kMostBuffers;
-// For a single token, a short product asks for its weights at this share of the memory's peak rate. The kernel before
-// is then still running, and a burst of requests makes each of its loads, of instructions too, several times as slow.
+// A short product that starts early asks for its weights at this share of the memory's peak rate. The kernel before is
+// then still running, and a burst of requests makes each of its loads, of instructions too, several times as slow.
 constexpr double kShareOfPeakRate = 0.85;
+// A norm's kernel leaves less time, and has few loads to slow.
+constexpr double kShareOfPeakRateAfterNorm = 1.2;
 
 template <typename Buffer>
 class DenseStage {
@@ -112,14 +114,19 @@ __global__ void __maxnreg__(48) MatvecKernel(const __grid_constant__ MatvecPlan 
 
 // `spans` are those of one block.
 StreamPlan PlanDense(const Product& p, const SpanLayout& layout, int buffer_bytes, int64_t spans) {
-  const int64_t token_bytes = int64_t{p.rows.count} * layout.token_pitch;
-  if (spans > kMostSpansOfShortProduct) return PlanLongStream(p.rows.count, token_bytes, buffer_bytes, kUsualBytes);
+  const int tokens = p.rows.count;
+  const int64_t token_bytes = int64_t{tokens} * layout.token_pitch;
   const auto within = [&](int room, int64_t most) {
-    return StreamPlan(p.rows.count, token_bytes, buffer_bytes, most, room);
+    return StreamPlan(tokens, token_bytes, buffer_bytes, std::min(most, spans), room);
   };
-  if (const StreamPlan whole = within(kWholeShareBytes, spans); whole.buffers == spans) return whole;
-  if (const StreamPlan usual = within(kUsualBytes, spans); usual.buffers >= kFewestBuffers) return usual;
-  return within(kMostStreamBytes, std::min<int64_t>(spans, kFewestBuffers));
+  if (spans > kMostSpansOfShortProduct) {
+    const int depth = std::max(within(kUsualBytes, spans).buffers / kStreamers, 2);
+    const StreamPlan plan = PlanLongStream(tokens, token_bytes, buffer_bytes, depth);
+    // With one buffer a streamer, and a barrier after every strip, the tiled kernel is faster.
+    return plan.buffers == kStreamers && plan.round_strips == 1 ? within(0, 0) : plan;
+  }
+  const StreamPlan usual = within(tokens == 1 ? kSingleTokenBytes : kUsualBytes, spans);
+  return usual.buffers >= kFewestBuffers ? usual : within(kMostStreamBytes, 2 * kStreamers);
 }
 
 }  // namespace
@@ -144,11 +151,16 @@ bool Matvec(Context& context, const MatvecGpu& gpu, const Product& p, const Norm
     const int64_t spans = CeilDiv(CeilDiv(p.out, kSkinnyOutputs), blocks) * std::max(layout.spans.value, kStreamers);
     StreamPlan stream = PlanDense(p, layout, Buffer::kBytes, spans);
     if (stream.buffers < kStreamers) return false;
-    if (kHopper && p.rows.count == 1 && spans <= kMostSpansOfShortProduct)
-      stream.pace = static_cast<int>(blocks * Buffer::kBytes / (kShareOfPeakRate * gpu.bytes_per_cycle));
     // Tokens for 4-bit weights are in another order than the norm's results.
     const FusedNorm fused(Buffer::kBits != 4 ? norm : nullptr, kStreamThreads / kWarpSize);
-    if (norm != nullptr && fused.rows == 0) Norm(context, *norm);
+    const bool norm_apart = norm != nullptr && fused.rows == 0;
+    if (norm_apart) Norm(context, *norm);
+    // A product with a fused norm follows the experts. It starts only as they end, unless it is small.
+    const bool starts_early = fused.rows == 0 || stream.buffers == spans;
+    if (kHopper && starts_early && spans <= kMostSpansOfShortProduct) {
+      const double share = norm_apart ? kShareOfPeakRateAfterNorm : kShareOfPeakRate;
+      stream.pace = static_cast<int>(blocks * Buffer::kBytes / (share * gpu.bytes_per_cycle));
+    }
     Scratch scratch(context);
     Launch(context, "matvec", MatvecKernel<Buffer>,
            {Blocks(blocks), kStreamThreads, std::max(stream.bytes, kLeastBytes)},

@@ -11,8 +11,9 @@ namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
 constexpr int kRegisters = 72;
-// Leaves room for a block of MatvecKernel, which loads the next layer's first weights meanwhile.
-constexpr int kUsualBytes = std::min(99 << 10, kMostStreamBytes);
+// The buffers of a streamer. DownKernel has more, since it fills them while it waits for the activations.
+constexpr int kGateUpDepth = 2;
+constexpr int kDownDepth = 3;
 // The last warp reads the adapter slots, and the one before it the routes.
 constexpr int kRoutesWarp = kStreamThreads / kWarpSize - 2;
 
@@ -175,9 +176,9 @@ SpanLayout LayoutOf(const Product& p) {
 }
 
 // For a product whose x has `rows` rows.
-StreamPlan PlanRings(const Product& p, int tokens, int rows) {
+StreamPlan PlanRings(const Product& p, int tokens, int rows, int depth) {
   const int buffer_bytes = WithBuffer(p, [](auto buffer) { return buffer.kBytes; });
-  return PlanLongStream(tokens, int64_t{rows} * LayoutOf(p).token_pitch, buffer_bytes, kUsualBytes);
+  return PlanLongStream(tokens, int64_t{rows} * LayoutOf(p).token_pitch, buffer_bytes, depth);
 }
 
 }  // namespace
@@ -186,8 +187,8 @@ bool ExpertMatvec(Context& context, const MatvecGpu& gpu, const ExpertsArgs& arg
   const auto tokens = static_cast<int>(args.x.rows);
   const auto per_token = static_cast<int>(args.routes.slots.cols);
   const int routes = tokens * per_token;
-  const StreamPlan gate_up_rings = PlanRings(gate_up, tokens, tokens);
-  const StreamPlan down_rings = PlanRings(down, tokens, routes);
+  const StreamPlan gate_up_rings = PlanRings(gate_up, tokens, tokens, kGateUpDepth);
+  const StreamPlan down_rings = PlanRings(down, tokens, routes, kDownDepth);
   if (std::min(gate_up_rings.buffers, down_rings.buffers) < kStreamers) return false;
 
   const int width = down.in;

@@ -62,15 +62,14 @@ struct StreamPlan {
   int pace = 0;  // The clock cycles from one buffer's first copy to the next one's.
 };
 
-// The plan for a block that fills its rings many times. It takes `usual_room`, or more to give each streamer two
-// buffers. All get the same number, since any with fewer would fall behind and then run alone. It has no buffers if too
-// few fit to keep memory busy.
-inline StreamPlan PlanLongStream(int tokens, int64_t token_bytes, int buffer_bytes, int usual_room) {
+// The plan for a block that fills its rings many times. Each streamer gets `depth` buffers, or as many as fit. All get
+// the same number, since any with fewer would fall behind and then run alone. It has no buffers if too few fit to keep
+// memory busy.
+inline StreamPlan PlanLongStream(int tokens, int64_t token_bytes, int buffer_bytes, int depth) {
   constexpr int kFewestBytesInFlight = kHopper ? 48 << 10 : 0;
-  const auto within = [&](int room, int most) { return StreamPlan(tokens, token_bytes, buffer_bytes, most, room); };
-  const int wanted = std::max(within(usual_room, kMostBuffers).buffers, 2 * kStreamers);
-  const int buffers = within(kMostStreamBytes, wanted).buffers / kStreamers * kStreamers;
-  return within(kMostStreamBytes, buffers * buffer_bytes >= kFewestBytesInFlight ? buffers : 0);
+  const auto within = [&](int most) { return StreamPlan(tokens, token_bytes, buffer_bytes, most, kMostStreamBytes); };
+  const int buffers = within(depth * kStreamers).buffers / kStreamers * kStreamers;
+  return within(buffers * buffer_bytes >= kFewestBytesInFlight ? buffers : 0);
 }
 
 __device__ __forceinline__ char* TokenRow(const SpanLayout& layout, int row) {
