@@ -81,21 +81,28 @@ class ClusterRow {
     return token >= first_ && token - first_ < count_ && (token - first_) % kRowThreads == threadIdx.x;
   }
 
-  // Sets each token's value to its logit.
-  __device__ __forceinline__ void Load() {
+  // Sets each token's value to its logit, and visits those as ForEach does. It may also visit -inf for tokens past the
+  // end of the slice.
+  template <typename Visit>
+  __device__ __forceinline__ void Load(const Visit& visit) {
     constexpr int kInFlight = 20;
     for (int base = threadIdx.x; base < count_; base += kInFlight * kRowThreads) {
       float loaded[kInFlight];
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
         const int i = base + j * kRowThreads;
-        loaded[j] = i < count_ ? logits_[first_ + i] : 0.0F;
+        loaded[j] = i < count_ ? logits_[first_ + i] : -INFINITY;
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (const int i = base + j * kRowThreads; i < count_) values_[i] = loaded[j];
+        const int i = base + j * kRowThreads;
+        if (i < count_) values_[i] = loaded[j];
+        visit(first_ + i, loaded[j]);
       }
     }
+  }
+  __device__ __forceinline__ void Load() {
+    Load([](int /*token*/, float /*logit*/) {});
   }
 
   // Calls visit(token, value) for this thread's tokens, in ascending order.

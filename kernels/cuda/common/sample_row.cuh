@@ -28,6 +28,7 @@ struct Distribution {
   float inverse_temperature;
   float floor = -FLT_MAX;
 
+  bool operator==(const Distribution&) const = default;
   __device__ float Of(float logit) const { return __fmul_rn(logit - max, inverse_temperature); }
 };
 
@@ -40,27 +41,21 @@ __device__ __forceinline__ float AfterRepetitionPenalty(float logit, int token, 
 }
 
 // Returns this thread's part of the survey.
-__device__ __forceinline__ Survey LoadRow(ClusterRow& row, const uint32_t* seen, float penalty) {
+__device__ __forceinline__ Survey LoadRow(ClusterRow& row) {
   Survey survey;
-  row.Load();
-  row.Update([&](int token, float logit) {
+  row.Load([&](int token, float logit) {
     survey.raw_max = fmaxf(survey.raw_max, isnan(logit) ? INFINITY : logit);
-    logit = AfterRepetitionPenalty(logit, token, seen, penalty);
     if (logit > survey.best.value) survey.best = {logit, token};
-    return logit;
   });
   return survey;
 }
 
-// LoadRow for a row with biases or count penalties. Every thread goes through all the biases, and applies those of its
+// LoadRow for a row with biases or penalties. Every thread goes through all the biases, and applies those of its
 // own tokens. `counts` is null if there is no such penalty.
 static __device__ __noinline__ Survey LoadAdjustedRow(ClusterRow row, const SampleRow* request, const uint32_t* seen,
                                                       const TokenBias* biases, const int32_t* counts) {
   const SamplingParams params = request->params;
-  Survey survey;
-  row.Load();
-  row.ForEach(
-      [&](int /*token*/, float logit) { survey.raw_max = fmaxf(survey.raw_max, isnan(logit) ? INFINITY : logit); });
+  Survey survey = {.raw_max = LoadRow(row).raw_max};
   const int bias_count = params.BiasesAt(request->position);
   for (int i = 0; i < bias_count; ++i) {
     const TokenBias entry = biases[i];
@@ -83,16 +78,15 @@ __device__ __forceinline__ bool IsEdited(const SampleRow& request) {
          request.params.BiasesAt(request.position) > 0;
 }
 
-// Loads the row's values, and returns the whole cluster's survey. Biases and count penalties are in a function that is
+// Loads the row's values, and returns the whole cluster's survey. Biases and penalties are in a function that is
 // not inlined, so that other rows only test for them.
 __device__ __forceinline__ Survey SurveyRow(ClusterRow& row, const SampleArgs& args, const SampleRow& request) {
   const SamplingParams& params = request.params;
   const uint32_t* seen = params.needs_seen_tokens() ? WordRow<uint32_t>(args.seen, request.sequence) : nullptr;
   const int32_t* counts = params.needs_counts() ? args.counts[request.table_row()] : nullptr;
-  const bool adjusted = counts != nullptr || params.BiasesAt(request.position) > 0;
-  return row.Reduce(adjusted ? LoadAdjustedRow(row, args.rows + row.row(), seen,
-                                               WordRow<TokenBias>(args.biases, request.table_row()), counts)
-                             : LoadRow(row, seen, params.repetition_penalty));
+  return row.Reduce(IsEdited(request) ? LoadAdjustedRow(row, args.rows + row.row(), seen,
+                                                        WordRow<TokenBias>(args.biases, request.table_row()), counts)
+                                      : LoadRow(row));
 }
 
 // Adds to a histogram's bin. The weights are integers, so the sum does not depend on the order of the atomics. Shared
@@ -163,7 +157,9 @@ __device__ __forceinline__ void NarrowSearch(const uint64_t* totals, const Token
 // An upper bound on the token's GumbelNoise, for a third of the work. It is tight where the noise is large.
 __device__ __forceinline__ float NoiseBound(uint64_t key, int token) {
   const auto fraction = static_cast<uint32_t>(RandomBits(key, token) >> 41);
-  return 1e-3F - __logf(__uint_as_float(0x3f800000U | fraction) - 1.0F);
+  float logarithm;  // __log2f would also test for a denormal number.
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(__uint_as_float(0x3f800000U | fraction) - 1.0F));
+  return 1e-3F - 0.69314718F * logarithm;
 }
 
 // Returns this thread's share of the kept probability, and its best token by noisy logit (exact if that token can be
@@ -223,6 +219,9 @@ __device__ __forceinline__ DrawnToken DrawToken(ClusterRow& row, const SampleRow
   const bool reports_logits = !params.reports_processed() && IsEdited(request);
   if (!params.reports_processed()) {
     reported = {fmaxf(survey.raw_max, -FLT_MAX), params.reported_scale()};
+  }
+  // At temperature 1 and with nothing cut or edited, Draw has made this same sum.
+  if (params.temperature == 0 || reports_logits || reported != kept) {
     tally.sum = 0;
     row.ForEach(
         [&](int token, float logit) { tally.sum += __expf(reported.Of(reports_logits ? row.logit(token) : logit)); });
