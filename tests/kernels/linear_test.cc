@@ -181,6 +181,22 @@ TEST_P(LinearTest, AdaptersOnRealSizes) {
   if (gpu()) Check({.in = 2880, .parts = {128, 64}, .adapters = {.ranks = {16}}});
 }
 
+// A GPU divides these otherwise at each size, and above 256 rows otherwise with adapters than without.
+TEST_P(LinearTest, ProjectionsOfWideDecodeSteps) {
+  if (!gpu()) GTEST_SKIP() << "the CPU has one way for any number of rows";
+  for (const LinearCase& c : {LinearCase{.in = 2048, .parts = {4096, 512, 512}, .bias = true},
+                              LinearCase{.in = 512, .parts = {4096, 512, 512}, .adapters = {.ranks = {16, 0, 24}}},
+                              LinearCase{.in = 4096, .parts = {2048}, .adapters = {.ranks = {16, 8}, .bias = true}}}) {
+    SCOPED_TRACE(Describe(c));
+    LinearProblem problem(*this, c);
+    for (const int rows : {65, 96, 129, 192, 256, 261, 384}) {
+      LinearProblem::Batch batch = problem.RandomBatch(rows);
+      problem.Queue(batch);
+      problem.Expect(batch);
+    }
+  }
+}
+
 // There only the first few blocks of a matrix-vector kernel may shrink.
 TEST_P(LinearTest, AdaptersOnASharedGpu) {
   UseOptions({.sharers = 2});

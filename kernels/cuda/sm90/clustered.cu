@@ -1,11 +1,12 @@
-// A dense product of a few dozen rows, such as attention's projections in a decode step. It is over in microseconds, so
-// what counts is how little is left to do once its inputs are ready.
+// A dense product of up to a few hundred rows, such as attention's projections in a decode step. It is over in
+// microseconds, so what counts is how little is left to do once its inputs are ready.
 //
 // A cluster takes up to 128 weight rows and 128 tokens, and each of its blocks a part of the inputs. So most
 // multiprocessors work, and each reads few tokens. While earlier kernels still run, a block loads its first weights and
 // asks L2 for the others. At the end, each warp gets the other blocks' sums for some of the tokens, and stores those.
+// With many tokens a cluster may be a single block.
 //
-// In a block one warp loads, into a ring of stages, and two warpgroups multiply 64 weight rows each.
+// In a block two warps load, into a ring of stages, and one or two warpgroups multiply 64 weight rows each.
 #include "kernels/cuda/common/gemm/clustered.h"
 
 #include <algorithm>
@@ -13,26 +14,31 @@
 
 #include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/cuda/sm90/cluster_fit.h"
+#include "kernels/cuda/sm90/clustered_outputs.cuh"
 #include "kernels/cuda/sm90/expand_multiply.cuh"
 #include "kernels/cuda/sm90/mailbox.cuh"
 #include "kernels/cuda/sm90/tensor_map.h"
 
 namespace moiety::cuda::sm90 {
+
+#define MOIETY_NAMES_48 MOIETY_NAMES_28 MOIETY_TEN(3) MOIETY_TEN(4)
+#define MOIETY_SUMS_48(i) MOIETY_SUMS_32(i), MOIETY_SUMS_16(i + 32)
+MOIETY_WGMMA(96, 48)
+
 namespace {
 
 constexpr int kMostTokens = 128;  // Of a cluster.
-// With more tokens than that, cuBLASLt is faster unless the weight is as small as a router's.
 constexpr int kMostRows = 512;
-constexpr int kMostBytesWithManyRows = 192 << 10;  // That a block moves.
-constexpr int kMostFp8Rows = 64;                   // With more, the registers run out.
-constexpr int kWarps = 8;                          // That multiply.
+constexpr int kMostFp8Rows = 64;  // With more, the registers run out.
+constexpr int kFewRows = 64;      // Up to here a product is bound by memory, not by its blocks' loads from L2.
+constexpr int kWarps = 8;         // That multiply.
 constexpr int kMostOutputs = kWarps * kSkinnyOutputs;
-constexpr int kThreads = (kWarps + 1) * kWarpSize;
+constexpr int kThreads = (kWarps + 2) * kWarpSize;
 constexpr int kMostStages = 12;
 constexpr int kMostPrefetchedSteps = 12;
-constexpr int kLeastStepBytes = 16 << 10;  // A smaller step takes no less time.
 constexpr int kMostSplits = 8;
-constexpr int kGroupsAtOnce = kWarpSize / kSkinnyTokens;  // A group is 8 tokens.
+// All that a tile's offset in the ring can have. Masking with them lets the compiler simplify the tile's descriptors.
+constexpr int kOffsetBits = 0x3fc00;
 
 struct Maps {
   CUtensorMap weight;
@@ -53,6 +59,10 @@ struct Plan {
   // Whether later kernels start only once the inputs are ready. That suits a sublayer's last product, which is the one
   // that narrows: what follows it would otherwise take memory's bandwidth from the attention before it.
   bool holds_back;
+  int inverse;  // Of `splits`, times 2^16.
+
+  // That multiply: one warpgroup or both.
+  __host__ __device__ int warps() const { return outputs > kMostOutputs / 2 ? kWarps : kWarps / 2; }
 
   __device__ int FirstToken(int group) const { return (blockIdx.z * groups + group) * kSkinnyTokens; }
   __host__ __device__ int weight_bytes() const { return outputs * kTileRowBytes; }
@@ -81,6 +91,11 @@ struct Part {
         steps(plan.steps * (blockIdx.x + 1) / gridDim.x - first_step) {}
 };
 
+// `rank` modulo the blocks of a cluster, without a division.
+__device__ __forceinline__ int Wrapped(const Plan& plan, int rank) {
+  return rank - (rank * plan.inverse >> 16) * plan.splits;
+}
+
 // The groups that this warp's counterpart in block `rank` stores. The shares are uneven, so they rotate from warp to
 // warp.
 struct Share {
@@ -88,48 +103,53 @@ struct Share {
   int count;
 
   __device__ Share(const Plan& plan, int rank)
-      : first((rank + Warp()) % gridDim.x * plan.groups_each),
+      : first(Wrapped(plan, rank + Warp()) * plan.groups_each),
         count(max(min(plan.groups - first, plan.groups_each), 0)) {}
 };
 
-// One thread calls.
-template <int kTokenTiles>
-__device__ __forceinline__ void Load(const Maps& maps, const Product& p, const Plan& plan, const Part& part,
-                                     uint32_t ring, Barriers& barriers) {
-  const auto copy_weights = [&](int step, int stage) {
-    barriers.full[stage].ArriveExpecting(plan.stage_bytes());
-    CopyTensor(ring + stage * plan.stage_bytes(), maps.weight,
-               {(part.first_step + step) * kTokenTiles * kTileInputs, part.first_output, 0, 0, 0}, barriers.full[stage],
-               EvictFirst());
-  };
-#pragma unroll 1
-  for (int step = 0; step < min(part.steps, plan.stages); ++step) copy_weights(step, step);
-  if (!p.x_ready) WaitForInputs();
-  uint32_t parity = 1;
-#pragma unroll 1
-  for (int step = 0, stage = 0; step < part.steps; ++step) {
-    if (step >= plan.stages) {
-      barriers.empty[stage].Wait(parity);
-      copy_weights(step, stage);
-    }
-#pragma unroll
-    for (int tile = 0; tile < kTokenTiles; ++tile) {
-      CopyTensor(ring + stage * plan.stage_bytes() + plan.weight_bytes() + tile * plan.token_bytes(), maps.tokens,
-                 ((part.first_step + step) * kTokenTiles + tile) * kTileInputs, plan.FirstToken(0),
-                 barriers.full[stage]);
-    }
+// A place in the ring.
+struct Turn {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void Advance(const Plan& plan) {
     if (++stage == plan.stages) stage = 0, parity ^= 1;
+  }
+  __device__ int offset(const Plan& plan) const { return stage * plan.stage_bytes() & kOffsetBits; }
+};
+
+// One thread of a warp calls copy(step, offset in the ring, barrier) for each step, to load `bytes` of its stage. That
+// takes it about as long as the products of a small step, so the weights and the tokens have a warp each.
+template <typename Copy>
+__device__ __forceinline__ void Load(const Plan& plan, const Part& part, int bytes, Barriers& barriers,
+                                     const Copy& copy) {
+  uint32_t elected;  // A test of the lane would make the compiler wrap each copy in a loop over the lanes.
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}" : "=r"(elected));
+  if (elected == 0) return;
+  Turn turn;
+#pragma unroll 1
+  for (int step = 0; step < part.steps; ++step, turn.Advance(plan)) {
+    barriers.empty[turn.stage].WaitUnbounded(turn.parity ^ 1);  // Earlier kernels may take any time.
+    barriers.full[turn.stage].ArriveExpecting(bytes);
+    copy(part.first_step + step, turn.offset(plan), barriers.full[turn.stage]);
   }
 }
 
-// Asks L2 for the weights that do not fit in the ring. A thread takes one row.
+// Every warp that multiplies calls, once it has finished with `stage`.
+__device__ __forceinline__ void Release(Barriers& barriers, int stage) {
+  if (Lane() == 0) barriers.empty[stage].Arrive();
+  __syncwarp();
+}
+
+// Asks L2 for the weights that do not fit in the ring. A thread takes one row, and blocks with the same rows
+// share them out.
 __device__ __forceinline__ void PrefetchWeights(const Product& p, const Plan& plan, const Part& part) {
   const int row = part.first_output + threadIdx.x;
   const int row_bytes = static_cast<int>(WeightRowBytes(p));
   const int begin = (part.first_step + plan.stages) * kTileRowBytes;
   const int end =
       min((part.first_step + min(part.steps, plan.stages + kMostPrefetchedSteps)) * kTileRowBytes, row_bytes);
-  if (threadIdx.x < plan.outputs && row < p.out && begin < end)
+  if (threadIdx.x % gridDim.z == blockIdx.z && threadIdx.x < plan.outputs && row < p.out && begin < end)
     PrefetchToL2(static_cast<const char*>(p.weight) + int64_t{row} * row_bytes + begin, end - begin);
   __syncwarp();
 }
@@ -139,31 +159,17 @@ __device__ __forceinline__ void Multiply(const Plan& plan, const Part& part, uin
                                          float (&sums)[kTokens / 2]) {
   const TileDescriptor<> weights(ring + threadIdx.x / kWarpgroupSize * 64 * kTileRowBytes);
   const TileDescriptor<> tokens(ring + plan.weight_bytes());
-  uint32_t parity = 0;
-  int stage = 0;
-  const auto start = [&] {
-    const int offset = stage * plan.stage_bytes();
-    barriers.full[stage].Wait(parity);
-    FenceWgmma();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) Wgmma(sums, weights.At(offset + 32 * i), tokens.At(offset + 32 * i));
-  };
-  const auto advance = [&] {
-    if (++stage == plan.stages) stage = 0, parity ^= 1;
-  };
+  Turn turn;
   Pin(sums);
 #pragma unroll 1
-  for (int step = plan.stages; step < part.steps; ++step, advance()) {
-    start();
-    FinishWgmma(sums);
-    if (Lane() == 0) barriers.empty[stage].Arrive();
-    __syncwarp();
-  }
-  // The last stages are not filled again, so their products need not wait for each other.
-#pragma unroll 1
-  for (int step = 0; step < min(plan.stages, part.steps); ++step, advance()) {
-    start();
-    CommitWgmma();
+  for (int step = 0, previous = 0; step < part.steps; ++step, previous = turn.stage, turn.Advance(plan)) {
+    const int offset = turn.offset(plan);
+    barriers.full[turn.stage].Wait(turn.parity);
+    FenceWgmma();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) Wgmma(sums, weights.At(offset) + 2 * i, tokens.At(offset) + 2 * i);  // 32 bytes apart.
+    OverlapWgmma();
+    if (step > 0 && step + plan.stages <= part.steps) Release(barriers, previous);
   }
   WaitForWgmma<0>();
   Pin(sums);
@@ -183,139 +189,61 @@ __device__ __forceinline__ void MultiplyFp8(const Product& p, const Plan& plan, 
   float scales[2] = {rows[0][0], rows[1][0]};
   const TileDescriptor<> tokens(SharedAddress(ring) + plan.weight_bytes());
   if (!p.x_ready) WaitForInputs();
-  uint32_t parity = 0;
+  Turn turn;
 #pragma unroll 1
-  for (int step = 0, stage = 0; step < part.steps; ++step) {
-    const int offset = stage * plan.stage_bytes();
-    const Expander<Shape> expander(ring + offset, scales, first_row, Lane());
+  for (int step = 0; step < part.steps; ++step, turn.Advance(plan)) {
+    const Expander<Shape> expander(ring + turn.offset(plan), scales, first_row, Lane());
 #pragma unroll
     for (int half = 0; half < 2; ++half) scales[half] = rows[half][min(step + 1, part.steps - 1)];
-    barriers.full[stage].Wait(parity);
-    MultiplyExpanded<Shape::kDepth>(expander, tokens, offset, plan.token_bytes(), sums);
-    if (Lane() == 0) barriers.empty[stage].Arrive();
-    __syncwarp();
-    if (++stage == plan.stages) stage = 0, parity ^= 1;
+    barriers.full[turn.stage].Wait(turn.parity);
+    MultiplyExpanded<Shape::kDepth>(expander, tokens, turn.offset(plan), plan.token_bytes() & kOffsetBits, sums);
+    if (step + plan.stages < part.steps) Release(barriers, turn.stage);
   }
 #pragma unroll
   for (float& sum : sums) sum *= kLargestScale;  // See codes.cuh.
 }
 
-// The adapters of 32 tokens, one in each lane, for a warp's 16 outputs. Those must lie in one part of the weight.
-class TokenAdapters {
- public:
-  __device__ TokenAdapters(const Product& p, int first_output, int first_token, int end_token)
-      : first_token_(first_token) {
-    if (p.adapters.table == nullptr) return;
-    while (part_ + 1 < p.adapters.parts && PartBegin(p.adapters, part_ + 1) <= first_output) ++part_;
-    first_row_ = first_output - PartBegin(p.adapters, part_);
-    if (first_token + Lane() < end_token) slot_ = __ldcg(p.adapters.token_slots + first_token + Lane());
-    if (slot_ >= 0) own_ = FactorsOf(p, slot_, 0, part_);
-  }
-
-  // Adds B * shrunk, and the adapters' biases.
-  __device__ __forceinline__ void Expand(const Product& p, float (&sums)[kGroupsAtOnce][4]) const {
-    for (unsigned left = __ballot_sync(kAllLanes, own_.rank > 0); left != 0;) {
-      const int leader = __ffs(left) - 1;
-      const unsigned members = __ballot_sync(kAllLanes, slot_ == FromLane(leader, slot_));
-      const auto* b = static_cast<const Bf16*>(FromLane(leader, own_.b));
-      const float* bias = FromLane(leader, own_.bias);
-      const int rank = FromLane(leader, own_.rank);
-      const unsigned rows = FromLane(leader, own_.b_rows);
-      const unsigned row = first_row_ - FromLane(leader, own_.b_begin) + Lane() / 4;
-      left &= ~members;
-#pragma unroll 1
-      for (int first = 0; first < rank; first += 16) {
-        const int element = first + 4 * (Lane() % 4);
-        const auto load = [&](const Bf16* from, bool exists) {
-          return exists && element < rank ? __ldcg(reinterpret_cast<const uint2*>(from + element)) : uint2{};
-        };
-        const uint2 low = load(b + int64_t{row} * rank, row < rows);
-        const uint2 high = load(b + int64_t{row + 8} * rank, row + 8 < rows);
-        uint2 x[kGroupsAtOnce];
-#pragma unroll
-        for (int group = 0; group < kGroupsAtOnce; ++group) {
-          const int token = group * kSkinnyTokens + Lane() / 4;
-          x[group] = load(p.adapters.shrunk + ShrunkOffset(p.adapters, first_token_ + token, part_),
-                          (members >> token & 1) != 0);
-        }
-#pragma unroll
-        for (int group = 0; group < kGroupsAtOnce; ++group)
-          Mma(sums[group], {low.x, high.x, low.y, high.y}, x[group].x, x[group].y);
-      }
-      if (bias == nullptr) continue;
-      const float biases[2] = {row < rows ? bias[row] : 0.0F, row + 8 < rows ? bias[row + 8] : 0.0F};
-#pragma unroll
-      for (int i = 0; i < 4 * kGroupsAtOnce; ++i) {
-        if ((members >> (i / 4 * kSkinnyTokens + SumToken(i % 4)) & 1) != 0) sums[i / 4][i % 4] += biases[i % 4 / 2];
-      }
-    }
-  }
-
- private:
-  int first_token_;
-  int part_ = 0;
-  int first_row_ = 0;  // In that part.
-  int slot_ = -1;
-  LoraFactors own_;
-};
-
-// Leaves the warp's sums in `own`, and sends each other block its share of them.
-template <int kTokens>
-__device__ __forceinline__ void SendSums(const Plan& plan, const float (&sums)[kTokens / 2], float4* own,
+// Moves the warp's sums to `own`, and sends each other block its share of them.
+template <int kGroups>
+__device__ __forceinline__ void SendSums(const Plan& plan, float (&sums)[kGroups][4], float4* own,
                                          const Barrier& mail) {
+  const int rank = Wrapped(plan, blockIdx.x + 1 + Lane());
+  const Share share(plan, rank);
 #pragma unroll
-  for (int group = 0; group < kTokens / kSkinnyTokens; ++group) {
-    const float* four = sums + 4 * group;
+  for (int group = 0; group < kGroups; ++group) {
+    float(&four)[4] = sums[group];
     if (group < plan.groups) own[group * kWarpSize + Lane()] = {four[0], four[1], four[2], four[3]};
+    four[0] = four[1] = four[2] = four[3] = 0;
   }
   FenceAsyncProxy();
   __syncwarp();
-  if (Lane() < plan.splits - 1) {
-    const int rank = (blockIdx.x + 1 + Lane()) % gridDim.x;
-    const Share share(plan, rank);
-    if (share.count > 0) {
-      Mailbox(rank, mail)
-          .Copy(own + (plan.groups + Lane() * plan.groups_each) * kWarpSize, own + share.first * kWarpSize,
-                share.count * kWarpSize);
-    }
+  if (Lane() < plan.splits - 1 && share.count > 0) {
+    Mailbox(rank, mail)
+        .Copy(own + (plan.groups + Lane() * plan.groups_each) * kWarpSize, own + share.first * kWarpSize,
+              share.count * kWarpSize);
   }
   __syncwarp();
 }
 
-// Adds every block's sums for group number `index` of this warp's share to `totals`, and stores them.
-__device__ __forceinline__ void StoreGroup(const Product& p, const Plan& plan, const Share& share, int index,
-                                           const float4* own, int first_output, float (&totals)[4]) {
+// Adds every block's sums for this warp's share, which is at most half of the groups.
+template <int kGroups>
+__device__ __forceinline__ void AddShares(const Plan& plan, const Share& share, const float4* own,
+                                          float (&sums)[kGroups][4]) {
+#pragma unroll 1
+  for (int sender = 0, place = share.first; sender < plan.splits; place = plan.groups + sender++ * plan.groups_each) {
 #pragma unroll
-  for (int sender = -1; sender < kMostSplits - 1; ++sender) {
-    const int place = sender < 0 ? share.first : plan.groups + sender * plan.groups_each;
-    const float4 part = sender < plan.splits - 1 ? own[(place + index) * kWarpSize + Lane()] : float4{};
-    totals[0] += part.x, totals[1] += part.y, totals[2] += part.z, totals[3] += part.w;
-  }
-  if (plan.y_aligned) {
-    // Neighbouring lanes trade halves, so that one instruction writes a token's 16 outputs, which are a whole sector of
-    // L2.
-    const bool odd = Lane() % 2 == 1;
-    const uint32_t low = Transposed(PackBf16(totals[0], totals[1]));
-    const uint32_t high = Transposed(PackBf16(totals[2], totals[3]));
-    const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-    const int token = plan.FirstToken(share.first + index) + Lane() / 4;
-    const int output = first_output + (odd ? 8 : 0) + Lane() % 4 / 2 * 4;
-    if (token < p.rows.count && output < p.out)
-      *reinterpret_cast<uint2*>(static_cast<Bf16*>(p.y) + token * p.y_stride + output) =
-          odd ? uint2{other, high} : uint2{low, other};
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int token = plan.FirstToken(share.first + index) + SumToken(i);
-    const int output = first_output + SumOutput(i);
-    if (token < p.rows.count && output < p.out) StoreOutput(p, token, output, totals[i]);
+    for (int i = 0; i < kGroups / 2; ++i) {
+      const float4 part = i < share.count ? own[(place + i) * kWarpSize + Lane()] : float4{};
+      sums[i][0] += part.x, sums[i][1] += part.y, sums[i][2] += part.z, sums[i][3] += part.w;
+    }
   }
 }
 
-// With more registers, the next kernel's blocks could not start beside these.
+// With more, the next kernel's blocks could not start beside these.
+constexpr int MostRegisters(int tokens, bool fp8) { return tokens > 64 || fp8 ? 96 : tokens > 32 ? 88 : 72; }
+
 template <int kTokens, bool kFp8>
-__global__ void __maxnreg__(kTokens > 64 || kFp8 ? 96 : 72)
+__global__ void __maxnreg__(MostRegisters(kTokens, kFp8))
     ClusteredKernel(const __grid_constant__ Maps maps, const __grid_constant__ Product p,
                     const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) char clustered_memory[];
@@ -325,81 +253,102 @@ __global__ void __maxnreg__(kTokens > 64 || kFp8 ? 96 : 72)
   const Part part(plan);
   const Share share(plan, blockIdx.x);
   if (threadIdx.x < plan.stages) {
-    barriers.full[threadIdx.x].Init(1);
-    barriers.empty[threadIdx.x].Init(kWarps);
+    barriers.full[threadIdx.x].Init(2);
+    barriers.empty[threadIdx.x].Init(plan.warps());
   }
   if (Lane() == 0 && Warp() < kWarps)
     ExpectMail(barriers.mail[Warp()], share.count * (plan.splits - 1) * kWarpSize * sizeof(float4));
   if (threadIdx.x == kWarps * kWarpSize) asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.tokens));
   FenceAsyncProxy();
   __syncthreads();
-  if (__shfl_sync(kAllLanes, Warp(), 0) == kWarps) {
-    if (Lane() == 0) Load<kFp8 ? 2 : 1>(maps, p, plan, part, ring, barriers);
-    MeetCluster();
-    return MeetCluster();
+  const int warp = __shfl_sync(kAllLanes, Warp(), 0);
+  constexpr int kTokenTiles = kFp8 ? 2 : 1;
+  if (warp == kWarps) {
+    return Load(plan, part, plan.weight_bytes(), barriers, [&](int step, int offset, Barrier& full) {
+      CopyTensor(ring + offset, maps.weight, {step * kTokenTiles * kTileInputs, part.first_output, 0, 0, 0}, full,
+                 EvictFirst());
+    });
   }
+  if (warp > kWarps) {
+    if (!p.x_ready) WaitForInputs();
+    return Load(plan, part, kTokenTiles * plan.token_bytes(), barriers, [&](int step, int offset, Barrier& full) {
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        CopyTensor(ring + offset + plan.weight_bytes() + tile * plan.token_bytes(), maps.tokens,
+                   (step * kTokenTiles + tile) * kTileInputs, plan.FirstToken(0), full);
+      }
+    });
+  }
+  if (warp >= plan.warps()) return;  // The cluster's barriers do not wait for warps that have ended.
 
   PrefetchWeights(p, plan, part);
-  const int first_output = part.first_output + Warp() * kSkinnyOutputs;
-  float biases[2] = {};
-#pragma unroll
-  for (int i = 0; i < 2 && p.bias != nullptr; ++i)
-    biases[i] = ToFloat(p.bias[min(first_output + SumOutput(2 * i), p.out - 1)]);
-  float sums[kTokens / 2] = {};
-  if constexpr (kFp8) MultiplyFp8<kTokens>(p, plan, part, clustered_memory, barriers, sums);
+  typename WarpOutputs<kTokens>::Sums sums = {};
+  auto& flat = reinterpret_cast<float(&)[kTokens / 2]>(sums);
+  if constexpr (kFp8) MultiplyFp8<kTokens>(p, plan, part, clustered_memory, barriers, flat);
   if (!p.x_ready) WaitForInputs();
   if (plan.holds_back) LaunchDependents();
-  const int end_token = min(plan.FirstToken(share.first + share.count), p.rows.count);
-  const auto adapters_from = [&](int index) {
-    return TokenAdapters(p, first_output, plan.FirstToken(share.first + index), end_token);
-  };
-  TokenAdapters adapters = adapters_from(0);
-  if constexpr (!kFp8) Multiply<kTokens>(plan, part, ring, barriers, sums);
-  MeetCluster();  // Every ring is free.
-  if (Warp() * kSkinnyOutputs >= plan.outputs) return MeetCluster();
-  float4* own = reinterpret_cast<float4*>(clustered_memory) + Warp() * plan.warp_sums();
-  SendSums<kTokens>(plan, sums, own, barriers.mail[Warp()]);
-
-  WaitForInputs();
-#pragma unroll 1
-  for (int index = 0; index < share.count; index += kGroupsAtOnce) {
-    float totals[kGroupsAtOnce][4];
-#pragma unroll
-    for (int i = 0; i < 4 * kGroupsAtOnce; ++i) totals[i / 4][i % 4] = biases[i % 4 / 2];
-    if (index > 0) adapters = adapters_from(index);
-    if (p.adapters.table != nullptr) adapters.Expand(p, totals);
-    barriers.mail[Warp()].Wait(0);
-#pragma unroll 1
-    for (int i = index; i < min(index + kGroupsAtOnce, share.count); ++i) {
-      StoreGroup(p, plan, share, i, own, first_output, totals[0]);
-#pragma unroll
-      for (int j = 0; j < 4 * (kGroupsAtOnce - 1); ++j) totals[j / 4][j % 4] = totals[j / 4 + 1][j % 4];
-    }
+  const int first_token = plan.FirstToken(share.first);
+  const bool stores = warp * kSkinnyOutputs < plan.outputs;
+  WarpOutputs<kTokens> outputs(p, part.first_output + warp * kSkinnyOutputs, first_token,
+                               stores ? min(share.count * kSkinnyTokens, p.rows.count - first_token) : 0);
+  if constexpr (!kFp8) Multiply<kTokens>(plan, part, ring, barriers, flat);
+  float4* own = reinterpret_cast<float4*>(clustered_memory) + warp * plan.warp_sums();
+  if (plan.splits > 1) {
+    MeetCluster();  // Every ring is free.
+    if (!stores) return;
+    SendSums(plan, sums, own, barriers.mail[warp]);
   }
-  MeetCluster();  // Every copy has landed.
+  WaitForInputs();
+  if (p.adapters.table != nullptr) outputs.AddAdapters(sums);
+  if (plan.splits > 1) {
+    barriers.mail[warp].Wait(0);
+    AddShares(plan, share, own, sums);
+  }
+  outputs.Store(sums, plan.y_aligned);
+  if (plan.splits > 1) MeetCluster();  // Every copy has landed.
 }
 
-// Chooses the clusters' outputs and blocks so that all run at once, and each block moves the fewest bytes.
+// The tokens of the kernel's instance for a plan.
+int KernelTokens(const Plan& plan) { return RoundUp(plan.groups * kSkinnyTokens, kWarpSize); }
+
+// A block's time, as the bytes that it could load meanwhile.
+int64_t CostOf(const Product& p, const Plan& plan) {
+  constexpr int kLeastStep = 16 << 10;  // A smaller step takes no less time.
+  constexpr int kPlacing = 48 << 10;    // A larger cluster waits longer for room beside a wide step's kernels.
+  const int products = plan.warps() * kWarpSize * KernelTokens(plan);
+  const int64_t sent =
+      int64_t{plan.outputs} * plan.groups * kSkinnyTokens * sizeof(float) * (plan.splits - 1) / plan.splits;
+  // Sending is about half as fast as loading.
+  return CeilDiv(plan.steps, plan.splits) * std::max({plan.stage_bytes(), products, kLeastStep}) + 2 * sent +
+         (p.rows.count > kFewRows ? (plan.splits - 1) * kPlacing : 0);
+}
+
+// Chooses the clusters' outputs, tokens and blocks so that all run at once, and each block takes the least time.
 std::optional<Plan> Divide(const Context& context, const Product& p) {
+  const int rows = p.rows.count;
   const int token_tiles = p.format == WeightFormat::kFp8 ? 2 : 1;
   const int steps = static_cast<int>(CeilDiv(p.in, token_tiles * kTileInputs));
-  const int row_tiles = static_cast<int>(CeilDiv(p.rows.count, kMostTokens));
-  const int groups = static_cast<int>(CeilDiv(p.rows.count, row_tiles * kSkinnyTokens));
+  const int fewest_tiles = static_cast<int>(CeilDiv(rows, kMostTokens));
   // The next kernels start on the other multiprocessors, which gains more than using those too.
-  const int blocks = context.multiprocessors() * 3 / 4;
+  const int blocks = context.multiprocessors() * (rows <= kFewRows ? 9 : 11) / 12;
   std::optional<Plan> best;
-  int64_t fewest_bytes = 0;
-  for (int splits = 2; splits <= std::min(kMostSplits, steps / 2); ++splits) {
-    const int clusters = std::min(ClustersThatFit(context, splits), blocks / splits) / row_tiles;
-    const int outputs = clusters > 0 ? RoundUp(CeilDiv(p.out, clusters), kSkinnyOutputs) : INT32_MAX;
-    if (outputs > kMostOutputs) continue;
-    const Plan plan = {outputs, splits, steps, groups, static_cast<int>(CeilDiv(groups, splits)), token_tiles};
-    const int64_t sent = int64_t{outputs} * groups * kSkinnyTokens * sizeof(float) * (splits - 1) / splits;
-    // Sending is about half as fast as loading.
-    const int64_t bytes = CeilDiv(steps, splits) * std::max(plan.stage_bytes(), kLeastStepBytes) + 2 * sent;
-    if (!best || bytes < fewest_bytes) best = plan, fewest_bytes = bytes;
+  for (int row_tiles = fewest_tiles; row_tiles <= fewest_tiles + (fewest_tiles > 1 ? 1 : 0); ++row_tiles) {
+    const int groups = static_cast<int>(CeilDiv(rows, row_tiles * kSkinnyTokens));
+    for (int splits = rows <= kFewRows ? 2 : 1; splits <= std::min(kMostSplits, steps / 2); ++splits) {
+      const int clusters = std::min(ClustersThatFit(context, splits), blocks / splits) / row_tiles;
+      const int outputs = clusters > 0 ? RoundUp(CeilDiv(p.out, clusters), kSkinnyOutputs) : INT32_MAX;
+      if (outputs > kMostOutputs) continue;
+      const Plan plan = {outputs, splits, steps, groups, static_cast<int>(CeilDiv(groups, splits)), token_tiles};
+      if (!best || CostOf(p, plan) < CostOf(p, *best)) best = plan;
+    }
   }
-  return row_tiles == 1 || fewest_bytes <= kMostBytesWithManyRows ? best : std::nullopt;
+  return best;
+}
+
+// cuBLASLt multiplies many rows faster, but overlaps no other kernel and knows no adapters.
+bool BeatsBlas(const Product& p, const Plan& plan) {
+  if (p.rows.count <= kMostTokens || p.adapters.table != nullptr) return true;
+  return CostOf(p, plan) <= (p.rows.count <= 2 * kMostTokens ? 1024 : 384) << 10;
 }
 
 template <int kTokens, bool kFp8 = false>
@@ -408,11 +357,13 @@ void LaunchClustered(Context& context, const Product& p, Plan plan) {
   const int ring_bytes = (kTokens > 64 ? 150 : kFp8 ? 128 : 120) << 10;
   plan.stages = std::min(ring_bytes / plan.stage_bytes(), kMostStages);
   plan.holds_back = !kFp8 && p.in > p.out;
+  plan.inverse = (1 << 16) / plan.splits + 1;
   plan.y_aligned = !p.y_f32 && RowsAligned(p.y, p.y_stride) && p.out % 8 == 0;
   const int last_stage =
       std::max(plan.stage_bytes() - plan.token_bytes() + kTokens * kTileRowBytes, kMostOutputs * kTileRowBytes);
-  plan.barriers = std::max<int>((plan.stages - 1) * plan.stage_bytes() + last_stage,
-                                plan.outputs / kSkinnyOutputs * plan.warp_sums() * sizeof(float4));
+  plan.barriers =
+      std::max<int>((plan.stages - 1) * plan.stage_bytes() + last_stage,
+                    plan.splits == 1 ? 0 : plan.outputs / kSkinnyOutputs * plan.warp_sums() * sizeof(float4));
 
   const cuuint64_t in = p.in;
   const cuuint64_t row = WeightRowBytes(p);
@@ -443,18 +394,22 @@ bool FitsClusters(const Context& context, const Product& p) {
   const auto starts_a_warp = [](int begin) { return begin % kSkinnyOutputs == 0; };
   const bool plain = EncodingOf(p) == Encoding::kBf16 && p.rows.count <= kMostRows;
   const bool fp8 = p.format == WeightFormat::kFp8 && !p.fp8_tokens && p.rows.count <= kMostFp8Rows;
-  return (plain || fp8) && !adapters.replaces &&
-         std::all_of(adapters.part_begin, adapters.part_begin + adapters.parts, starts_a_warp) && Divide(context, p);
+  if (!(plain || fp8) || adapters.replaces ||
+      !std::all_of(adapters.part_begin, adapters.part_begin + adapters.parts, starts_a_warp))
+    return false;
+  const std::optional<Plan> plan = Divide(context, p);
+  return plan && BeatsBlas(p, *plan);
 }
 
 void ClusteredProduct(Context& context, const Product& p) {
-  const int rows = p.rows.count;
+  const Plan plan = *Divide(context, p);
+  const int tokens = KernelTokens(plan);
   if (p.format == WeightFormat::kFp8)
-    return (rows <= 32 ? LaunchClustered<32, true> : LaunchClustered<kMostFp8Rows, true>)(context, p,
-                                                                                          *Divide(context, p));
-  (rows <= 32   ? LaunchClustered<32>
-   : rows <= 64 ? LaunchClustered<64>
-                : LaunchClustered<kMostTokens>)(context, p, *Divide(context, p));
+    return (tokens == 32 ? LaunchClustered<32, true> : LaunchClustered<kMostFp8Rows, true>)(context, p, plan);
+  (tokens == 32   ? LaunchClustered<32>
+   : tokens == 64 ? LaunchClustered<64>
+   : tokens == 96 ? LaunchClustered<96>
+                  : LaunchClustered<kMostTokens>)(context, p, plan);
 }
 
 }  // namespace moiety::cuda::sm90
