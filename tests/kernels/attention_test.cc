@@ -210,6 +210,18 @@ TEST_P(AttentionTest, SharedPrefixes) {
   }
 }
 
+// A GPU takes the few prefill rows as decode rows. One span crosses the end of a page, and one starts a sequence.
+TEST_P(AttentionTest, ShortSpansBesideManyDecodeRows) {
+  History history = SharedHistory(*this, gpu() ? 170 : 15);
+  history.resize(3);
+  history[2].prefill.push_back({45, kPageSize - 1});
+  history.push_back({.prefill = {{45, 3}, {46, 2}}});
+  history[3].decode = Shuffled(45);
+  history[3].decode.push_back(-1);
+  Check(GroupedCase{.heads = 4, .kv_heads = 1, .head_dim = gpu() ? 128 : 6, .norm = true, .gated = true}, history);
+  if (gpu()) Check(GroupedCase{.heads = 2, .kv_heads = 1, .head_dim = 64, .window = 40, .sinks = true}, history);
+}
+
 TEST_P(AttentionTest, Fp8Cache) {
   for (const int head_dim : {10, 64, 128, 256}) {
     GroupedCase c = {.heads = 4, .kv_heads = 2, .head_dim = head_dim, .norm = true, .fp8_cache = true};

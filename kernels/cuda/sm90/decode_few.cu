@@ -288,7 +288,7 @@ __global__ void __maxnreg__(kWidth == 128 ? 160 : 128)
   extern __shared__ __align__(128) char few_memory[];
   auto& shared = *reinterpret_cast<Shared<kWidth>*>(few_memory);
   LaunchDependents();
-  const Split split = SplitFinder(rows, args.window, nullptr, plan.splitting).Find();
+  const Split split = SplitFinder(rows, args.window, {}, plan.splitting).Find();
   // The blocks of each row's first split call WaitForInputs(), which is enough to keep the kernels in order.
   if (split.idle()) return;
   const int rank = blockIdx.x % plan.cluster;

@@ -44,6 +44,14 @@ void AttendAbsorbed(Context& context, const AttentionBatch& batch, const LatentA
   ProjectValues(context, rows.rows, args, problem);
 }
 
+// A few prefill rows beside many decode rows add less time to the decode kernel than a kernel of their own would take.
+// They are then treated as drafts are.
+AttentionRows WithShortSpansAsDecodeRows(AttentionRows rows) {
+  if (rows.span_count > 0 && rows.rows - rows.decode_rows <= rows.decode_rows / 8)
+    rows.decode_rows = rows.rows, rows.span_count = 0, rows.share_sequences = true;
+  return rows;
+}
+
 }  // namespace
 
 void Attention(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
@@ -57,9 +65,10 @@ void Attention(Context& context, const AttentionBatch& batch, const AttentionArg
     fast = fast && HasWholeChunks(view);
   }
   if (fast) {
-    AppendAhead(context, rows, args);
-    AttendDecodeRows(context, batch, args);
-    (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, rows, args);
+    const AttentionRows divided = WithShortSpansAsDecodeRows(rows);
+    AppendAhead(context, divided, args);
+    AttendDecodeRows(context, batch, divided, args);
+    (context.deterministic() ? AttendSpansInDecodeOrder : AttendSpans)(context, divided, args);
   } else {
     AttendPlainly(context, rows, args);
   }

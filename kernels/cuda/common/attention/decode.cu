@@ -1,28 +1,33 @@
 // Grouped-query attention for decode rows, with heads of 64, 128 or 256. One kernel prepares Q, K and V, appends K and
 // V to the cache, and attends. For a single row, Hopper usually has the kernel of sm90/decode_few.cu instead.
 //
-// A block takes one "unit" (up to 16 query heads that share a KV head, in one row) and one split of that row's pages;
-// see decode_splits.cuh. Each of its warps takes one stream of the split. The last of a unit's blocks to finish merges
-// the results of all, and those over the row's shared prefix if it has one (see shared_prefix.cuh).
+// A block takes one "unit" (up to 8 or up to 16 query heads that share a KV head, in one row) and one split of that
+// row's pages; see decode_splits.cuh. Each of its warps takes one stream of the split. The last of a unit's blocks to
+// finish merges the results of all, and those over the row's shared prefix if it has one (see shared_prefix.cuh).
 //
 // A block starts to load its first pages while earlier kernels are still running. AttentionBatch has the rule that
 // makes this safe.
+#include "kernels/cuda/common/attention/decode_heads.cuh"
 #include "kernels/cuda/common/attention/decode_splits.cuh"
 #include "kernels/cuda/common/attention/heads.cuh"
-#include "kernels/cuda/common/attention/tiles.cuh"
+#include "kernels/cuda/common/gemm/product.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {
 namespace {
 
-constexpr int kThreads = kStreams * kWarpSize;
 constexpr int kFewestSplitPages = 2 * kStreams;
 constexpr int kLongSplitPages = 64;
+constexpr int kLongStreamPages = 12;
+constexpr int kFewestStreams = 3;  // They prepare 8 heads of 128, a key and a value in one pass.
 constexpr int kMostLaunchRows = 1024;
 
-// How many blocks fit on a multiprocessor.
-constexpr int ResidentBlocks(int head_dim) { return head_dim == 64 ? 4 : head_dim == 128 ? 3 : 1; }
-
-using DecodeUnit = Unit<kWarpRows>;
+// How many blocks of the most streams fit on a multiprocessor.
+constexpr int ResidentBlocks(int head_dim, int heads) {
+  return heads == kFewHeads ? 2 : head_dim == 64 ? 4 : head_dim == 128 ? 3 : 1;
+}
+constexpr int MostStreams(int head_dim, int heads) { return heads != kFewHeads ? kStreams : head_dim == 256 ? 6 : 12; }
+// So many warps need only 8 KB each in flight.
+constexpr int StagesOfFewHeads(int head_dim) { return head_dim == 64 ? 2 : 1; }
 
 struct Plan {
   Splitting splitting;
@@ -33,16 +38,17 @@ struct Plan {
   SharedPieces shared;
 };
 
+__device__ __forceinline__ int Streams() { return blockDim.x / kWarpSize; }
+
 // The block's shared memory starts with this. Then comes each stream's.
-template <int kWidth>
+template <int kWidth, int kHeads>
 struct alignas(128) Shared {
   static constexpr int kPageBytes = 2 * kPageSize * kWidth * sizeof(Bf16);
-  static constexpr int kOutputStride = kWidth + 8;
+  static constexpr int kOutputStride = kWidth + 8;  // A head's outputs are followed by their maximum and sum.
 
-  Bf16 queries[kWarpRows][kWidth];
+  Bf16 queries[kHeads][kWidth];
   Bf16 newest[2][kWidth];  // The row's own key and value.
-  float2 max_and_sum[kStreams][kWarpRows];
-  float sinks[kWarpRows];
+  float sinks[kHeads];
   int first_piece;  // The index of the row's first result over its shared prefix, and how many it has.
   int pieces;
   bool joins;  // Whether this block is the one that merges the splits.
@@ -53,26 +59,31 @@ struct alignas(128) Shared {
   __device__ float* Output(const Plan& plan, int stream, int head) {
     return reinterpret_cast<float*>(Stream(plan, stream)) + head * kOutputStride;
   }
+  __device__ float2* MaxAndSum(const Plan& plan, int stream, int head) {
+    return reinterpret_cast<float2*>(Output(plan, stream, head) + kWidth);
+  }
 };
 
 // The pages of one warp's stream, in order. They go on past the row's last.
+template <int kHeads>
 class StreamPages {
  public:
   __device__ StreamPages(const Splitting& splitting, const Split& split) {
     const int warp = threadIdx.x / kWarpSize;
-    if (splitting.fewest_pages == 0) {
+    if (kHeads != kFewHeads && splitting.fewest_pages == 0) {
       first_ = (split.first_page / kFixedSegmentPages + split.number) * kFixedSegmentPages + warp;
       step_ = kStreams;
       run_step_ = kFixedSplits * kFixedSegmentPages;
       skipped_ = max(split.first_page - first_ + kStreams - 1, 0) / kStreams;
     } else {
-      first_ = split.first_page + split.number * kStreams + warp;
-      step_ = split.count * kStreams;
+      first_ = split.first_page + split.number * Streams() + warp;
+      step_ = split.count * Streams();
       run_step_ = kRun * step_;
     }
   }
 
   __device__ int operator[](unsigned index) const {
+    if (kHeads == kFewHeads) return first_ + index * step_;
     return first_ + (index + skipped_) / kRun * run_step_ + (index + skipped_) % kRun * step_;
   }
 
@@ -87,17 +98,18 @@ class StreamPages {
 
 // Fills shared.queries and shared.newest, and calls WaitForInputs(). Of all the blocks for this row and KV head, one
 // also appends the key and value to the cache, in `page`.
-template <int kWidth>
-__device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const DecodeUnit& unit, const Split& split,
-                                             int page, Shared<kWidth>& shared) {
+template <int kWidth, int kHeads>
+__device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const Unit<kHeads>& unit, const Split& split,
+                                             int page, Shared<kWidth, kHeads>& shared) {
   using Head = HeadChunks<kWidth>;
   const Tile<kWidth> queries = {SharedAddress(shared.queries)};
-  for (int i = unit.heads * queries.kRowChunks + threadIdx.x; i < kWarpRows * queries.kRowChunks; i += kThreads) {
+  for (int i = unit.heads * queries.kRowChunks + threadIdx.x; i < kHeads * queries.kRowChunks; i += blockDim.x) {
     StoreShared(queries.address + i * 16, uint4{});
   }
 #pragma unroll 1
-  for (int first = 0; first < unit.heads + 2; first += kThreads / Head::kLanes) {
-    const int index = first + threadIdx.x / Head::kLanes;
+  for (int first = threadIdx.x / kWarpSize * (kWarpSize / Head::kLanes); first < unit.heads + 2;
+       first += blockDim.x / Head::kLanes) {
+    const int index = first + threadIdx.x % kWarpSize / Head::kLanes;
     const int kind = index - unit.heads;  // 0 for the key, 1 for the value.
     const int64_t entry = PageStart(args, page, unit.kv_head, kind > 0) + split.position % kPageSize * kWidth;
     const Head head = PrepareHead<kWidth, /*kWaits=*/true>(args, split.row, unit.HeadAt(args, index), split.position);
@@ -113,8 +125,8 @@ __device__ __forceinline__ void PrepareHeads(const AttentionArgs& args, const De
 
 // Writes the row's own key and value into the shared-memory copy of its last page, since the block that appends them to
 // the cache may not have done so yet.
-template <int kWidth>
-__device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<kWidth> page, int position) {
+template <int kWidth, int kHeads>
+__device__ __forceinline__ void InsertNewest(const Shared<kWidth, kHeads>& shared, Tile<kWidth> page, int position) {
   const int chunk = threadIdx.x % page.kRowChunks;
   for (int kind = threadIdx.x % kWarpSize / page.kRowChunks; kind < 2; kind += kWarpSize / page.kRowChunks) {
     StoreShared(page.At(kind * kPageSize + position % kPageSize, chunk),
@@ -124,7 +136,7 @@ __device__ __forceinline__ void InsertNewest(const Shared<kWidth>& shared, Tile<
 }
 
 // A warp's pages on their way through its shared memory, which holds `stages` of them.
-template <int kWidth>
+template <int kWidth, int kHeads>
 class PageQueue {
  public:
   __device__ PageQueue(const AttentionArgs& args, const Plan& plan, const Split& split, int kv_head,
@@ -135,21 +147,23 @@ class PageQueue {
         kv_head_(kv_head),
         page_ids_(page_ids),
         pages_(plan.splitting, split),
-        first_stage_{SharedAddress(memory)} {}
+        first_stage_{SharedAddress(memory)} {
+    ReadIds();
+  }
 
   __device__ __forceinline__ void Start() {
 #pragma unroll 1
-    while (fetched_ < plan_.stages) Fetch();
+    while (fetched_ < stages()) Fetch();
   }
 
   // The oldest page in flight.
-  __device__ int page() const { return pages_[fetched_ - plan_.stages]; }
+  __device__ int page() const { return pages_[fetched_ - stages()]; }
 
   // Returns that page's keys and values, once they have arrived.
   __device__ __forceinline__ Tile<kWidth> Await() const {
-    if (plan_.stages == 1) WaitForCopies<0>();
-    if (plan_.stages == 2) WaitForCopies<1>();
-    WaitForCopies<2>();
+    if (stages() == 1) WaitForCopies<0>();
+    if (stages() == 2) WaitForCopies<1>();
+    if (stages() == 3) WaitForCopies<2>();
     __syncwarp();
 #pragma unroll 1
     for (int kind = 0; kind < 2 && IsFp8(args_.cache); ++kind) ExpandPage(tile().From(kind * kPageSize));
@@ -158,30 +172,48 @@ class PageQueue {
 
   // Starts to copy the next page, in place of the oldest.
   __device__ __forceinline__ void Fetch() {
-    if (fetched_ % kWarpSize == 0) {
-      const int page = pages_[fetched_ + threadIdx.x % kWarpSize];
-      if (page <= split_.last_page()) ids_ = ReadIndex(page_ids_ + page);
-    }
     if (const int page = pages_[fetched_]; page <= split_.last_page()) {
       const int64_t keys = PageStart(args_, __shfl_sync(kAllLanes, ids_, fetched_), kv_head_, false);
       const int tokens = split_.position - page * kPageSize;
-      CopyPageAsync(tile(), args_.cache, keys, tokens);
-      CopyPageAsync(tile().From(kPageSize), args_.cache, keys + kPageSize * kWidth, tokens);
+      if (tokens >= kPageSize && !IsFp8(args_.cache)) {
+        CopyWholePage(static_cast<const Bf16*>(args_.cache.data) + keys);
+      } else {
+#pragma unroll 1
+        for (int kind = 0; kind < 2; ++kind)
+          CopyPageAsync(tile().From(kind * kPageSize), args_.cache, keys + kind * kPageSize * kWidth, tokens);
+      }
     }
     CommitCopies();
-    ++fetched_;
-    if (++stage_ == plan_.stages) stage_ = 0;
+    if (++fetched_ % kWarpSize == 0) ReadIds();
+    if (++stage_ == stages() || stages() == 1) stage_ = 0;
   }
 
  private:
+  __device__ int stages() const { return kHeads != kFewHeads ? plan_.stages : StagesOfFewHeads(kWidth); }
   __device__ Tile<kWidth> tile() const { return first_stage_.From(stage_ * 2 * kPageSize); }
+
+  __device__ __forceinline__ void ReadIds() {
+    const int page = pages_[fetched_ + threadIdx.x % kWarpSize];
+    if (page <= split_.last_page()) ids_ = ReadIndex(page_ids_ + page);
+  }
+
+  // The usual case, which needs little more than an instruction for each copy.
+  __device__ __forceinline__ void CopyWholePage(const Bf16* page) const {
+    constexpr int kRowChunks = Tile<kWidth>::kRowChunks;
+    constexpr int kRowsAtOnce = kWarpSize / kRowChunks;
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const uint32_t first = tile().At(lane / kRowChunks, lane % kRowChunks);
+#pragma unroll
+    for (int row = 0; row < 2 * kPageSize; row += kRowsAtOnce)
+      CopyOnce<kHopper>((first ^ row % 8 * 16) + row * Tile<kWidth>::kRowBytes, page + lane * kChunk + row * kWidth);
+  }
 
   const AttentionArgs& args_;
   const Plan& plan_;
   const Split& split_;
   int kv_head_;
   const int32_t* page_ids_;
-  StreamPages pages_;
+  StreamPages<kHeads> pages_;
   Tile<kWidth> first_stage_;
   int fetched_ = 0;
   int stage_ = 0;
@@ -189,12 +221,13 @@ class PageQueue {
 };
 
 // Notes what the block will need to finish its heads.
-template <int kWidth>
+template <int kWidth, int kHeads>
 __device__ __forceinline__ void ReadSinksAndPieces(const AttentionArgs& args, const SharedPieces& pieces,
-                                                   const DecodeUnit& unit, int row, Shared<kWidth>& shared) {
+                                                   const Unit<kHeads>& unit, int row, Shared<kWidth, kHeads>& shared) {
   if (threadIdx.x < unit.heads) shared.sinks[threadIdx.x] = SinkOf(args.sinks, unit.first_head + threadIdx.x);
-  if (threadIdx.x == kThreads - 1) {
-    const SharedPrefix prefix = pieces.prefixes != nullptr ? SharedPrefix::Read(pieces.prefixes + row) : SharedPrefix();
+  if (threadIdx.x == blockDim.x - 1) {
+    const SharedPrefix prefix =
+        row < static_cast<int>(pieces.prefixes.size()) ? SharedPrefix::Read(&pieces.prefixes[row]) : SharedPrefix();
     shared.pieces = 0;
     if (prefix.pages > 0) {
       const int range = pieces.RangePages(prefix.total);
@@ -206,41 +239,28 @@ __device__ __forceinline__ void ReadSinksAndPieces(const AttentionArgs& args, co
 }
 
 // Attends over this warp's pages, and leaves its partial result in shared memory.
-template <int kWidth>
-__device__ __forceinline__ void RunStream(const AttentionArgs& args, const Plan& plan, const DecodeUnit& unit,
-                                          const Split& split, const int32_t* page_ids, Shared<kWidth>& shared) {
+template <int kWidth, int kHeads>
+__device__ __forceinline__ void RunStream(const AttentionArgs& args, const Plan& plan, const Unit<kHeads>& unit,
+                                          const Split& split, const int32_t* page_ids, Shared<kWidth, kHeads>& shared) {
   const int warp = threadIdx.x / kWarpSize;
   const int last_id = ReadIndex(page_ids + split.last_page());
-  PageQueue<kWidth> queue(args, plan, split, unit.kv_head, page_ids, shared.Stream(plan, warp));
+  PageQueue<kWidth, kHeads> queue(args, plan, split, unit.kv_head, page_ids, shared.Stream(plan, warp));
   queue.Start();
   ReadSinksAndPieces(args, plan.shared, unit, split.row, shared);
   PrepareHeads(args, unit, split, last_id, shared);
   __syncthreads();
-  uint32_t queries[kWidth / 16][4];
-#pragma unroll
-  for (int step = 0; step < kWidth / 16; ++step)
-    Tile<kWidth>{SharedAddress(shared.queries)}.LoadLeft(step, queries[step]);
-
+  DecodeHeads<kWidth, kHeads> heads(Tile<kWidth>{SharedAddress(shared.queries)});
   const int first_position = WindowStart(split.position, args.window);
-  const Visible visible = {{first_position, first_position}, {split.position, split.position}};
-  RunningOutput<kWidth> output;
 #pragma unroll 1
   for (int page = queue.page(); page <= split.last_page(); page = queue.page()) {
     const Tile<kWidth> tile = queue.Await();
     if (page == split.last_page()) InsertNewest(shared, tile, split.position);
-    AttendPage(queries, tile, page * kPageSize, visible, __fmul_rn(args.scale, kLog2E), output);
+    heads.Attend(tile, first_position - page * kPageSize, split.position - page * kPageSize,
+                 __fmul_rn(args.scale, kLog2E));
     __syncwarp();
     queue.Fetch();
   }
-
-  output.SumLanes();
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int head = threadIdx.x % kWarpSize / 4 + 8 * half;
-    if (head >= unit.heads) continue;
-    output.Store(half, shared.Output(plan, warp, head));
-    if (threadIdx.x % 4 == 0) shared.max_and_sum[warp][head] = {output.max[half], output.sum[half]};
-  }
+  heads.Store(shared.Output(plan, warp, 0), shared.kOutputStride, unit.heads);
 }
 
 // A split's place in the order of merging. Deterministic ones go by their segments' numbers modulo kFixedSplits, which
@@ -251,21 +271,21 @@ __device__ __forceinline__ int PlaceOf(const Splitting& splitting, const Split& 
          split.count;
 }
 
-template <int kWidth>
-__global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
+template <int kWidth, int kHeads>
+__global__ void __launch_bounds__(MostStreams(kWidth, kHeads) * kWarpSize, ResidentBlocks(kWidth, kHeads))
     DecodeKernel(const __grid_constant__ AttentionRows rows, const __grid_constant__ AttentionArgs args,
                  const __grid_constant__ Plan plan) {
   extern __shared__ __align__(128) char decode_memory[];
-  auto& shared = *reinterpret_cast<Shared<kWidth>*>(decode_memory);
+  auto& shared = *reinterpret_cast<Shared<kWidth, kHeads>*>(decode_memory);
   LaunchDependents();
   const Split split = SplitFinder(rows, args.window, plan.shared.prefixes, plan.splitting).Find();
   // The blocks of each row's first split call WaitForInputs(), which is enough to keep the kernels in order.
   if (split.idle()) return;
-  const DecodeUnit unit(args, blockIdx.x);
+  const Unit<kHeads> unit(args, blockIdx.x);
   Bf16* out = static_cast<Bf16*>(args.out.data) + split.row * args.out.stride + unit.first_head * kWidth;
   const auto for_each_chunk = [&](const auto& visit) {
 #pragma unroll 1
-    for (unsigned i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += kThreads * kChunk)
+    for (unsigned i = threadIdx.x * kChunk; i < unit.heads * kWidth; i += blockDim.x * kChunk)
       visit(i / kWidth, i % kWidth);
   };
   if (AppendsAhead(rows) || split.sequence < 0) WaitForInputs();
@@ -274,20 +294,21 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
   RunStream(args, plan, unit, split, rows.PagesOf(split.sequence), shared);
   __syncthreads();
 
+  constexpr int kInFlight = kHeads == kFewHeads ? 5 : 10;  // As many results as the registers hold.
   const auto finish = [&](PartialChunk total, int head, int col) {
     if (shared.pieces > 0) {
-      total.Add(
-          plan.shared.partials.Joined(shared.first_piece * args.heads + unit.first_head + head, col, shared.pieces));
+      total.Add(plan.shared.partials.Joined<kInFlight>(shared.first_piece * args.heads + unit.first_head + head, col,
+                                                       shared.pieces));
     }
     total.Finish(shared.sinks[head], out + head * kWidth + col);
   };
   const int first_partial = split.first * args.heads + unit.first_head;
   for_each_chunk([&](int head, int col) {
     PartialChunk total;
-#pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
+#pragma unroll kHeads == kFewHeads ? 3 : kStreams
+    for (int stream = 0; stream < (kHeads == kFewHeads ? Streams() : kStreams); ++stream) {
       PartialChunk part;
-      part.Load(&shared.max_and_sum[stream][head], shared.Output(plan, stream, head) + col);
+      part.Load(shared.MaxAndSum(plan, stream, head), shared.Output(plan, stream, head) + col);
       total.Add(part);
     }
     if (split.count == 1) return finish(total, head, col);
@@ -303,53 +324,72 @@ __global__ void __launch_bounds__(kThreads, ResidentBlocks(kWidth))
   }
   __syncthreads();
   if (!shared.joins) return;
-  for_each_chunk(
-      [&](int head, int col) { finish(plan.partials.Joined(first_partial + head, col, split.count), head, col); });
+  for_each_chunk([&](int head, int col) {
+    finish(plan.partials.Joined<kInFlight>(first_partial + head, col, split.count), head, col);
+  });
 }
 
-template <int kWidth>
+// How many pages a warp of a block with 16 heads has in flight. A third stage of heads of 128 leaves room for only two
+// blocks. Two stages of the widest heads would not fit in the portable tier's shared memory.
+int StagesOfManyHeads(int head_dim, bool two_blocks_suffice) {
+  if (!kHopper) return head_dim < 256 ? 2 : 1;
+  return head_dim == 64 || (head_dim == 128 && two_blocks_suffice) ? 3 : 2;
+}
+
+template <int kWidth, int kHeads>
 void LaunchDecode(Context& context, const AttentionRows& rows, const AttentionArgs& args, const SharedPieces& shared,
                   int first_row, int count) {
-  using Memory = Shared<kWidth>;
-  const int units = DecodeUnit::CountFor(args);
+  using Memory = Shared<kWidth, kHeads>;
+  const int units = Unit<kHeads>::CountFor(args);
+  const int multiprocessors = context.multiprocessors();
   // The splits that keep every multiprocessor busy.
-  const int filling = std::min(ResidentBlocks(kWidth), 2) * context.multiprocessors() / units;
-  const Splitting splitting =
-      context.deterministic()
-          ? Splitting{first_row, count, kFixedSplits}
-          : Bounded({first_row, count, filling / count, filling / 2, kFewestSplitPages, kLongSplitPages, filling},
-                    MostPages(rows, args.window));
-  // A third stage of heads of 128 leaves room for only two blocks. Two stages of the widest heads would not fit in the
-  // portable tier's shared memory.
-  int stages = kHopper || kWidth < 256 ? 2 : 1;
-  if (kHopper && (kWidth == 64 || (kWidth == 128 && count <= filling && !context.deterministic()))) stages = 3;
+  const int filling = std::min(ResidentBlocks(kWidth, kHeads), 2) * multiprocessors / units;
+  Splitting splitting = {first_row, count, filling / count, filling / 2, kFewestSplitPages, kLongSplitPages, filling};
+  int stages = StagesOfManyHeads(kWidth, count <= filling && !context.deterministic());
+  int streams = kStreams;
+  if (kHeads == kFewHeads) {
+    // More rows get fewer warps each, so that all blocks still run at once.
+    stages = StagesOfFewHeads(kWidth);
+    const int most =
+        std::min<int>(MostStreams(kWidth, kHeads), (kMostSharedBytes - sizeof(Memory)) / (stages * Memory::kPageBytes));
+    streams = std::clamp<int>(2 * most / CeilDiv(count * units, multiprocessors), kFewestStreams, most);
+    const int room = 2 * most / streams * multiprocessors / units;
+    splitting.long_pages = std::min(kLongSplitPages, kLongStreamPages * streams);
+    splitting.filling = std::max(filling, count);
+    splitting.spare_last = count > filling && count + splitting.spare / 2 > room;
+  }
+  splitting = context.deterministic() ? Splitting{first_row, count, kFixedSplits}
+                                      : Bounded(splitting, MostPages(rows, args.window));
   Scratch scratch(context);
   const Plan plan = {
       .splitting = splitting,
       .stages = stages,
-      .stream_bytes = std::max<int>(stages * Memory::kPageBytes, kWarpRows * Memory::kOutputStride * sizeof(float)),
+      .stream_bytes = std::max<int>(stages * Memory::kPageBytes, kHeads * Memory::kOutputStride * sizeof(float)),
       .partials = Partials::WithSteps(scratch, splitting.results() * args.heads, 1, args.heads, kWidth),
       .counters = context.counters(),
       .shared = shared};
-  const int bytes = sizeof(Memory) + kStreams * plan.stream_bytes;
-  Launch(context, "attend_decode_rows", DecodeKernel<kWidth>, {{Blocks(units), splitting.splits()}, kThreads, bytes},
-         rows, args, plan);
+  const int bytes = sizeof(Memory) + streams * plan.stream_bytes;
+  Launch(context, "attend_decode_rows", DecodeKernel<kWidth, kHeads>,
+         {{Blocks(units), splitting.splits()}, static_cast<unsigned>(streams * kWarpSize), bytes}, rows, args, plan);
 }
 
 }  // namespace
 
-void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionArgs& args) {
-  const AttentionRows rows(batch);
+void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionRows& rows,
+                      const AttentionArgs& args) {
   if (rows.decode_rows == 0) return;
   Scratch scratch(context);
   const SharedPieces shared = AttendSharedPrefixes(context, scratch, batch, args);
   if constexpr (kHopper) {
-    if (shared.prefixes == nullptr && AttendFewRows(context, rows, args)) return;
+    if (shared.prefixes.empty() && AttendFewRows(context, rows, args)) return;
   }
-  const int most_rows = std::min(Context::kCounters / DecodeUnit::CountFor(args), kMostLaunchRows);
+  const bool few_heads = args.heads <= kFewHeads * args.kv_heads && !context.deterministic();
+  const int most_rows = std::min(Context::kCounters / Unit<kWarpRows>::CountFor(args), kMostLaunchRows);
   for (int first_row = 0; first_row < rows.decode_rows; first_row += most_rows) {
     ForHeadWidth(args.head_dim, [&](auto width) {
-      LaunchDecode<width()>(context, rows, args, shared, first_row, std::min(rows.decode_rows - first_row, most_rows));
+      (few_heads ? LaunchDecode<width(), kFewHeads>
+                 : LaunchDecode<width(), kWarpRows>)(context, rows, args, shared, first_row,
+                                                     std::min(rows.decode_rows - first_row, most_rows));
     });
   }
 }

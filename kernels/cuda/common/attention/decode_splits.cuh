@@ -22,6 +22,7 @@ struct Splitting {
   int fewest_pages;  // In a split, or 0 for the deterministic segments.
   int long_pages;    // The fewest in a split of a row that has spare ones.
   int filling;       // The splits that fill the GPU. Spare ones take no row past its share of these.
+  bool spare_last;   // Moves the spare ones to the grid's end, where they keep no row's first split waiting.
 
   unsigned splits() const { return rows * own + spare; }
   // The room for results that are yet to be merged; see Split::first.
@@ -59,12 +60,12 @@ struct Split {
 // Finds this block's split. The whole warp must call, and may do so before WaitForInputs().
 class SplitFinder {
  public:
-  __device__ SplitFinder(const AttentionRows& rows, int window, const SharedPrefix* prefixes,
+  __device__ SplitFinder(const AttentionRows& rows, int window, std::span<const SharedPrefix> prefixes,
                          const Splitting& splitting)
       : rows_(rows), window_(window), prefixes_(prefixes), splitting_(splitting) {}
 
   __device__ __forceinline__ Split Find() const {
-    const int own = static_cast<int>(blockIdx.y) - splitting_.spare;
+    const int own = Number() - splitting_.spare;
     const int index = own < 0 ? -1 : own % splitting_.rows;
     Split split = Read(index);
     Share share = {};
@@ -73,7 +74,7 @@ class SplitFinder {
       if (share.spare == 0) return split;
       split = Read(share.index);
     }
-    split.number = own < 0 ? splitting_.own + blockIdx.y - share.first_spare : own / splitting_.rows;
+    split.number = own < 0 ? splitting_.own + Number() - share.first_spare : own / splitting_.rows;
     split.count = OwnSplits(split) + share.spare;
     split.first = share.spare == 0 ? index * splitting_.own
                                    : (splitting_.rows + share.rows_before) * splitting_.own + share.first_spare;
@@ -81,6 +82,13 @@ class SplitFinder {
   }
 
  private:
+  // The block's place in the order that has the spare splits first.
+  __device__ int Number() const {
+    if (!splitting_.spare_last) return blockIdx.y;
+    const int number = blockIdx.y + splitting_.spare;
+    return number < gridDim.y ? number : number - gridDim.y;
+  }
+
   // A row's spare splits.
   struct Share {
     int index;
@@ -95,7 +103,7 @@ class SplitFinder {
     if (index < splitting_.rows) {
       split.sequence = ReadIndex(rows_.sequences + split.row);
       split.position = ReadIndex(rows_.positions + split.row);
-      if (prefixes_ != nullptr) split.first_page = ReadIndex(&prefixes_[split.row].pages);
+      if (split.row < static_cast<int>(prefixes_.size())) split.first_page = ReadIndex(&prefixes_[split.row].pages);
     }
     split.first_page = max(split.first_page, WindowStart(split.position, window_) / kPageSize);
     return split;
@@ -117,22 +125,26 @@ class SplitFinder {
     constexpr int kOneRow = 1 << 16;
     const int lane = threadIdx.x % kWarpSize;
     unsigned all_pages = 0;
-    bool any_long = false;
+    unsigned long_pages = 0;  // Of the rows that could use a spare split.
 #pragma unroll 1
     for (int first = 0; first < splitting_.rows; first += 2 * kWarpSize) {
       const unsigned pages[] = {Read(first + lane).pages(), Read(first + kWarpSize + lane).pages()};
-      all_pages += pages[0] + pages[1];
-      any_long |= max(pages[0], pages[1]) >= (splitting_.own + 1) * splitting_.long_pages;
+#pragma unroll
+      for (const unsigned own : pages) {
+        all_pages += own;
+        if (own >= (splitting_.own + 1) * splitting_.long_pages) long_pages += own;
+      }
     }
-    if (!__any_sync(kAllLanes, any_long)) return {};
+    long_pages = __reduce_add_sync(kAllLanes, long_pages);
+    if (long_pages == 0) return {};
     all_pages = __reduce_add_sync(kAllLanes, all_pages);
     int before = 0;  // Spare splits, and kOneRow for each row that has any.
 #pragma unroll 1
     for (int first = 0; first < splitting_.rows; first += kWarpSize) {
       const Split row = Read(first + lane);
-      const auto share_of = [&](int splits) { return static_cast<int>(row.pages() * splits / all_pages); };
-      const int lacking = max(share_of(splitting_.filling) - splitting_.own, 0);
-      const int spare = min(min(share_of(splitting_.spare), lacking), MostSpare(row));
+      const int lacking = max(static_cast<int>(row.pages() * splitting_.filling / all_pages) - splitting_.own, 0);
+      const int spare =
+          min(min(static_cast<int>(row.pages() * splitting_.spare / long_pages), lacking), MostSpare(row));
       int sum = spare > 0 ? spare + kOneRow : 0;
       const int own = sum;
 #pragma unroll
@@ -141,7 +153,7 @@ class SplitFinder {
         if (lane >= step) sum += other;
       }
       sum += before;
-      const unsigned found = __ballot_sync(kAllLanes, index < 0 ? sum % kOneRow > blockIdx.y : first + lane == index);
+      const unsigned found = __ballot_sync(kAllLanes, index < 0 ? sum % kOneRow > Number() : first + lane == index);
       if (found != 0) {
         const int place = __ffs(found) - 1;
         before = __shfl_sync(kAllLanes, sum - own, place);
@@ -154,7 +166,7 @@ class SplitFinder {
 
   const AttentionRows& rows_;
   int window_;
-  const SharedPrefix* prefixes_;
+  std::span<const SharedPrefix> prefixes_;
   const Splitting& splitting_;
 };
 

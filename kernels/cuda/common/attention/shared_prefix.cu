@@ -128,12 +128,12 @@ __global__ void __launch_bounds__(BlockThreads(kWidth), ResidentBlocks(kWidth))
   extern __shared__ __align__(1024) char shared_prefix_memory[];
   auto& memory = *reinterpret_cast<Memory<kWidth>*>(shared_prefix_memory);
   LaunchDependents();
-  const int total = __shfl_sync(kAllLanes, ReadIndex(&pieces.prefixes->total), 0);
+  const int total = __shfl_sync(kAllLanes, ReadIndex(&pieces.prefixes[0].total), 0);
   const int range = pieces.RangePages(total);
   const int end = min((static_cast<int>(blockIdx.y) + 1) * range, total);
 #pragma unroll 1
   for (int number = blockIdx.y * range; number < end;) {
-    FindCohort(rows, pieces.prefixes, number, memory);
+    FindCohort(rows, pieces.prefixes.data(), number, memory);
     const int first = __shfl_sync(kAllLanes, memory.cohort.first, 0);
     const int stop = __shfl_sync(kAllLanes, min(first + memory.cohort.pages, end), 0);
     AttendPiece(rows, args, pieces.partials, number - first, stop - first, memory);
@@ -151,7 +151,8 @@ SharedPieces AttendSharedPrefixes(Context& context, Scratch& scratch, const Atte
   const int units = args.kv_heads * CeilDiv(kCohortRows * args.heads / args.kv_heads, BlockQueries(args.head_dim));
   const int ranges = std::clamp(ResidentBlocks(args.head_dim) * context.multiprocessors() / units, 1, kMostRanges);
   const SharedPieces pieces = {
-      reinterpret_cast<const SharedPrefix*>(batch.shared_prefixes), ranges,
+      {reinterpret_cast<const SharedPrefix*>(batch.shared_prefixes), static_cast<size_t>(batch.decode_rows)},
+      ranges,
       Partials::WithSteps(scratch, int64_t{batch.decode_rows + ranges * kCohortRows} * args.heads, 1,
                           kCohortRows * args.heads, args.head_dim)};
   ForHeadWidth(args.head_dim, [&](auto width) {

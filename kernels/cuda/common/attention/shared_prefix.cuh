@@ -48,7 +48,7 @@ static_assert(sizeof(SharedPrefix) == kSharedPrefixWords * sizeof(int32_t));
 
 // What AttendSharedPrefixes leaves for the decode kernel.
 struct SharedPieces {
-  const SharedPrefix* prefixes = nullptr;  // Null if nothing is shared.
+  std::span<const SharedPrefix> prefixes;  // Of the first rows. Any others share nothing.
   int ranges = 0;
   // A row's result in range r has the index place + r * kCohortRows. Later ranges hold only the same or later cohorts,
   // so no two results get the same index.

@@ -106,8 +106,8 @@ struct Partials {
   __device__ float* Values(int64_t head, int split) const { return values + SlotOf(head, split) * width; }
 
   // The first `count` splits, joined in order.
+  template <int kInFlight = 10>
   __device__ __forceinline__ PartialChunk Joined(int64_t head, int col, int count) const {
-    constexpr int kInFlight = 10;
     const float2* sums = MaxAndSum(head, 0);
     const float* outputs = Values(head, 0) + col;
     PartialChunk total;

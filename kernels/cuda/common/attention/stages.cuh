@@ -76,10 +76,11 @@ __device__ __forceinline__ int64_t PageStart(const AttentionArgs& args, int64_t 
 
 // Grouped-query attention on tensor cores, for heads of 64, 128 or 256 in aligned views. AppendAhead first appends the
 // prefill rows' keys and values to the cache. AttendDecodeRows appends its rows' own, except that decode rows that
-// share sequences are appended ahead too. The last two attend for prefill rows: AttendSpans is faster, and
-// AttendSpansInDecodeOrder gives the same bits as decoding.
+// share sequences are appended ahead too. Its `rows` may count the batch's spans as decode rows. The last two attend
+// for prefill rows: AttendSpans is faster, and AttendSpansInDecodeOrder gives the same bits as decoding.
 void AppendAhead(Context& context, const AttentionRows& rows, const AttentionArgs& args);
-void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionArgs& args);
+void AttendDecodeRows(Context& context, const AttentionBatch& batch, const AttentionRows& rows,
+                      const AttentionArgs& args);
 void AttendSpans(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 void AttendSpansInDecodeOrder(Context& context, const AttentionRows& rows, const AttentionArgs& args);
 

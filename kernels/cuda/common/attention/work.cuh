@@ -7,11 +7,11 @@ namespace moiety::cuda::MOIETY_TIER {
 
 // A decode row can have a long context and only one query, so its pages are divided at two levels:
 // - Runs of consecutive pages, called segments, are dealt in turn to several blocks. A block's share is a "split".
-// - A split's pages are dealt in turn to kStreams warps. A warp's share is a "stream" (not a CUDA stream).
+// - A split's pages are dealt in turn to its warps. A warp's share is a "stream" (not a CUDA stream).
 //
 // Each stream runs its own online softmax, one page at a time. The streams' results are then merged in order, and then
-// the splits'. A deterministic back end fixes the segment length and the number of splits to the values below, and its
-// prefill kernel sums in this same order.
+// the splits'. A deterministic back end fixes the segment length and the numbers of splits and streams as below, and
+// its prefill kernel sums in this same order.
 inline constexpr int kStreams = 4;
 inline constexpr int kFixedSegmentPages = 32;
 inline constexpr int kFixedSplits = 8;
