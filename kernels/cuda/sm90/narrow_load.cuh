@@ -30,7 +30,7 @@ class NarrowLoader {
     }
   }
 
-  // Also sends the notes. Only that of a piece's first stage is read.
+  // Also writes the Note of each piece's first stage, which tells the multiplying warps what the piece is.
   __device__ __forceinline__ void LoadWeights(const CUtensorMap& map) {
     const uint64_t policy = EvictFirst();
     while (true) {
@@ -122,7 +122,7 @@ class NarrowLoader {
  private:
   static constexpr int kBarrier = 1;
 
-  // All four warps call.
+  // Returns the piece that ChoosePieces has found. All four loading warps must call.
   __device__ __forceinline__ Note TakeNext() const {
     SyncWarpgroup<kBarrier>();
     const Note piece = next_;
@@ -135,7 +135,7 @@ class NarrowLoader {
   __device__ __forceinline__ void ForStages(Fill fill) {
 #pragma unroll 1
     for (int box = 0; box < tiling_.boxes; box += Shape::kBoxes, ring_.Advance()) {
-      // The ring is filled while earlier kernels still run, which may take longer than a barrier waits.
+      // The ring first fills while earlier kernels run. Wait for them here, or the wait for a stage could time out.
       if (box == tiling_.stages * Shape::kBoxes) WaitForInputs();
       ring_.WaitUntilEmpty();
       fill(box, min(Shape::kBoxes, tiling_.boxes - box));

@@ -106,7 +106,7 @@ __device__ __forceinline__ void LoadStrips(const Product& p, const StripLayout& 
       const RowTile tile = TileAt(p.rows, strip / tile_strips);
       const int expert = FromLane(0, tile.expert);
       for (int output = strip % tile_strips * strip_outputs; output < p.out && strip < end; output += strip_outputs) {
-        // The ring is filled while earlier kernels still run, which may take longer than a barrier waits.
+        // The ring first fills while earlier kernels run. Wait for them here, or the wait for a stage could time out.
         if (ring.position() == kStages) WaitForInputs();
         ring.empty().Wait(ring.parity() ^ 1);
         if (leads) {

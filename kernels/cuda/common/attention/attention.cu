@@ -45,7 +45,7 @@ void AttendAbsorbed(Context& context, const AttentionBatch& batch, const LatentA
 }
 
 // A few prefill rows beside many decode rows add less time to the decode kernel than a kernel of their own would take.
-// They are then treated as drafts are.
+// They then run as decode rows that share a sequence, as drafts do.
 AttentionRows WithShortSpansAsDecodeRows(AttentionRows rows) {
   if (rows.span_count > 0 && rows.rows - rows.decode_rows <= rows.decode_rows / 8)
     rows.decode_rows = rows.rows, rows.span_count = 0, rows.share_sequences = true;

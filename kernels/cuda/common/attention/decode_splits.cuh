@@ -21,7 +21,7 @@ struct Splitting {
   int spare;
   int fewest_pages;  // In a split, or 0 for the deterministic segments.
   int long_pages;    // The fewest in a split of a row that has spare ones.
-  int filling;       // The splits that fill the GPU. Spare ones take no row past its share of these.
+  int filling;       // How many splits fill the GPU. A row gets spare ones only up to its share of that.
   bool spare_last;   // Moves the spare ones to the grid's end, where they keep no row's first split waiting.
 
   unsigned splits() const { return rows * own + spare; }
@@ -94,7 +94,7 @@ class SplitFinder {
     int index;
     int spare;
     int first_spare;
-    int rows_before;  // That have any.
+    int rows_before;  // The earlier rows that have spare splits.
   };
 
   // Row number `index` of the launch, or padding if there is none.
@@ -138,7 +138,7 @@ class SplitFinder {
     long_pages = __reduce_add_sync(kAllLanes, long_pages);
     if (long_pages == 0) return {};
     all_pages = __reduce_add_sync(kAllLanes, all_pages);
-    int before = 0;  // Spare splits, and kOneRow for each row that has any.
+    int before = 0;  // Two prefix sums in one: of spare splits, and in units of kOneRow, of rows that have any.
 #pragma unroll 1
     for (int first = 0; first < splitting_.rows; first += kWarpSize) {
       const Split row = Read(first + lane);

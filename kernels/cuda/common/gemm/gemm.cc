@@ -1,9 +1,9 @@
 // Chooses the kernels and tile sizes for each call of Linear, Route and Experts. product.h defines the terms.
 //
 // - Up to 8 tokens (one with 4-bit weights) take the matrix-vector kernels, if they fit in shared memory.
-// - On Hopper, dense products take the clustered kernel unless the weight is large: in FP8 up to 64 rows, and in BF16
-// up
-//   to 256, or 512 with adapters or a weight as small as a router's.
+// - On Hopper, dense products take the clustered kernel unless the weight is large:
+//   - in FP8, up to 64 rows;
+//   - in BF16, up to 256 rows, or 512 with adapters or with a weight as small as a router's.
 // - Other dense BF16 products without adapters take cuBLASLt.
 // - Some products with packed weights have kernels of their own, which packed.h lists.
 // - The rest take the tiled kernel, after Shrink if they have adapters, or the generic kernel if they are not aligned.

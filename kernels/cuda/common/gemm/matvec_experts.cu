@@ -17,11 +17,11 @@ constexpr int kDownDepth = 3;
 // The last warp reads the adapter slots, and the one before it the routes.
 constexpr int kRoutesWarp = kStreamThreads / kWarpSize - 2;
 
-// An expert's gate and up weight.
+// The sizes of one expert's gate and up weight.
 struct GateUpShape {
   Divisor strips;
   int rows;
-  int first_up;  // 0 if its gate rows serve as both.
+  int first_up;  // The first of its up rows. 0 without a gate, when one row gives both inputs of the activation.
 };
 
 // A strip is 8 gate rows of a chosen expert, and their 8 up rows.
