@@ -170,6 +170,21 @@ TEST_P(TwelveBitsTest, RoomThatTheGpuLacksIsRefusedAndNothingIsLost) {
   ExpectValues(matrix, worst);
 }
 
+// A block lists four outliers. Each copy brings three, so only both together need an extension.
+TEST_P(TwelveBitsTest, CopiesThatShareABlockReserveItsExtension) {
+  if (!gpu()) GTEST_SKIP() << "the CPU stores plain BF16";
+  const View matrix = NewMatrix(kTwelveBitRows, kTwelveBitCols);
+  Values values(matrix.elements(), FloatToBf16(1));
+  Write(values, matrix);
+  const PlannedCopy whole = {HostView(values, matrix), matrix};
+  const auto half = [&](int first) { return PlannedCopy{whole.from.Rows(first, 4), matrix.Rows(first, 4)}; };
+  std::fill_n(values.begin(), 3, 0);
+  EXPECT_EQ(Require(device().MakeRoom({&whole, 1}, 0)), 0);
+  std::fill_n(values.rbegin(), 3, 0);
+  EXPECT_EQ(Require(device().MakeRoom({&whole, 1}, 0)), kExtensionBytes);
+  EXPECT_GE(Require(device().MakeRoom(std::array{half(0), half(4)}, 0)), kExtensionBytes);
+}
+
 TEST_P(TwelveBitsTest, RandomValuesAreThoseOfPlainMemory) {
   const View matrix = NewMatrix(gpu() ? 4104 : 16, 2048);
   const View plain = NewPlain(matrix.rows, matrix.cols);

@@ -55,6 +55,10 @@ Status CutCopy(const View& from, const View& to, int64_t cols, Visit visit) {
   return OkStatus();
 }
 
+// The most blocks that a run shares with its neighbours. Another copy may change those, so what they will need cannot
+// be counted beforehand.
+int64_t SharedBlocks(const TwelveBitValues& run) { return run.whole_blocks() ? 0 : 2 * run.cols / kTwelveBitCols; }
+
 }  // namespace
 
 // A stream with a buffer and a counter. All lanes are made at the start, so that a copy never lacks memory for one.
@@ -244,7 +248,7 @@ StatusOr<int64_t> TwelveBitMemory::MakeRoom(std::span<const PlannedCopy> copies,
   const auto count = [&](Lane& lane, const uint16_t* from, const TwelveBitValues& to) -> Status {
     const std::shared_lock lock(contents_mutex_);
     ASSIGN_OR_RETURN(const int64_t blocks, Pack(lane, PackPass::kCount, from, to));
-    lacking += blocks;
+    lacking += blocks + SharedBlocks(to);
     return OkStatus();
   };
   RETURN_IF_ERROR(ParallelFor(std::ssize(copies), {kLanes / 2}, [&](int, int64_t i) {
@@ -253,7 +257,7 @@ StatusOr<int64_t> TwelveBitMemory::MakeRoom(std::span<const PlannedCopy> copies,
     const std::optional<TwelveBitValues> to = Find(copy.to);
     if (!to) return OkStatus();
     if (copy.from) return ForEachPiece(copy.from, copy.to, count);
-    lacking += CeilDiv(to->length, int64_t{kTwelveBitRows} * kTwelveBitCols);
+    lacking += CeilDiv(to->length, int64_t{kTwelveBitRows} * kTwelveBitCols) + SharedBlocks(*to);
     return OkStatus();
   }));
   if (lacking == 0) return 0;
