@@ -308,7 +308,8 @@ void ShrinkFewRowsEach(Context& context, const Product& p, const Shrunk& shrunk)
     const int warps = sharers > 1 ? kFewWarps : std::clamp<int>(CeilDiv(p.in, kSpan), kFewWarps, kWarps);
     return LaunchShrinkKernel<2>(context, p, shrunk, warps, {1, sharers, true});
   }
-  if (rows <= (sharers > 1 ? kTileRowStep : kSmallTileRows)) {
+  // One adapter of LoRA rank 16 counts as two pieces, since a fused gate and up may have twice that rank.
+  if (rows <= (sharers > 2 ? kTileRowStep : kSmallTileRows)) {
     return Launch(context, "expert shrink", ExpertShrinkKernel,
                   {GridOf(p, rows), kFewWarps * kWarpSize, kExpertRingBytes}, p, shrunk);
   }
