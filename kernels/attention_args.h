@@ -28,9 +28,9 @@ struct PrefillSpan {
 // rows depend only on how many there are, so a CUDA graph can replay them for any sequences.
 //
 // On a GPU, attention kernels start to read these device arrays, and the cache entries of earlier steps, while the
-// kernels before them are still running (see cuda/launch.cuh). So the arrays may be written only by an operation that
-// later kernels cannot overlap: a copy, ScatterInts, or a kernel that ends with FinishBeforeDependents. One such
-// operation must also come between two attention calls that use the same cache.
+// kernels before them are still running (see launch.cuh). So the arrays may be written only by an operation that later
+// kernels cannot overlap: a copy, ScatterInts, or a kernel that ends with FinishBeforeDependents. One such operation
+// must also come between two attention calls that use the same cache.
 struct AttentionBatch {
   int32_t decode_rows = 0;
   std::span<const PrefillSpan> spans;         // In host memory.

@@ -51,7 +51,7 @@ class Reducer {
 
 struct LoraArgs {
   const LoraFactors* table = nullptr;  // Device: [adapter slots][experts, or 1][parts]. If null, no adapter is applied.
-  // Device: [rows], each row's adapter slot or -1. Rows with the same one tend to be adjacent.
+  // Device: [rows], each row's adapter slot or -1. Linear reads them early: see AttentionBatch.
   const int32_t* row_slots = nullptr;
   int slots = 0;     // The number of adapter slots.
   int max_rank = 0;  // No record has a greater LoRA rank.

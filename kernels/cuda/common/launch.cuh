@@ -3,8 +3,8 @@
 //
 // Every kernel must follow these rules:
 // - It calls LaunchDependents() early, which lets the next kernel start.
-// - Each of its blocks calls WaitForInputs(). Before that, any number of earlier kernels may still be running, so the
-//   block writes no global memory, and reads only weights and adapter factors.
+// - Each block with work, and at least one, calls WaitForInputs(). Before that, any number of earlier kernels may still
+//   be running, so the block writes no global memory, and reads only weights, adapter factors and rows' adapter slots.
 // - It reads activations through plain pointers, never with __restrict__ or __ldg, since the compiler may move such
 //   loads above the wait.
 //
