@@ -307,6 +307,23 @@ TEST_P(LatentAttentionTest, LongPrefillsDecompress) {
   Check(glm, {crowded});
 }
 
+// A graph's kernels overlap as much as any can. Scratch memory still holds the adapter slots of the step before, so a
+// kernel that read this step's too early would apply another adapter.
+TEST_P(LatentAttentionTest, DecompressionWaitsForItsAdapterSlots) {
+  if (!gpu()) GTEST_SKIP() << "only a GPU decompresses keys and values";
+  const History history = {{.prefill = {{0, 700}}}, {.prefill = {{1, 700}}}, {.prefill = {{2, 700}}}};
+  const auto layer = MakeLayer(*this, DeepSeek(3, {16, 8}), LengthsOf(history));
+  Player player(*this, *layer, Layout::kDense);
+  const Batch first = player.Prepare(history[0]);
+  player.Queue(first);
+  for (const Step& step : {history[1], history[2]}) {
+    Batch batch = player.Prepare(step);
+    const auto graph = Require(device().Capture([&] { player.Queue(batch); }));
+    graph->Launch();
+    player.Expect(batch);
+  }
+}
+
 TEST_P(LatentAttentionTest, Adapters) {
   Check(Tiny({8, 64, 0}), ShortHistory());
   Check(DeepSeek(gpu() ? 8 : 2, {16, 8}), ShortHistory());

@@ -38,11 +38,10 @@ struct Gathered {
   int32_t* starts;  // By a span's first row in the step: the row of `latents` that has its position 0.
 };
 
-// A block copies one page of span blockIdx.y.
+// A block copies one page of span blockIdx.y. The next kernel reads the adapter slots before its wait.
 __global__ void __launch_bounds__(kGatherThreads)
     GatherKernel(AttentionRows rows, View cache, const int32_t* row_slots, Gathered to) {
   constexpr int kRowChunks = kFastLatentWidth / kChunk;
-  LaunchDependents();
   WaitForInputs();
   const PrefillSpan span = rows.spans[blockIdx.y];
   if (blockIdx.x * kPageSize >= GatheredRows(span)) return;
@@ -59,6 +58,7 @@ __global__ void __launch_bounds__(kGatherThreads)
   uint4* out = static_cast<uint4*>(to.latents.data) + int64_t{first} * kRowChunks;
   for (int i = threadIdx.x; i < kPageSize * kRowChunks; i += kGatherThreads)
     out[i] = i / kRowChunks < tokens ? from[i] : uint4{};
+  FinishBeforeDependents();
 }
 
 // A step's keys in shared memory: [panels][kRows][64 columns]. The last panel is the RoPE key, which all heads share.

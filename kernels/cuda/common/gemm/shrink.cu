@@ -7,8 +7,8 @@
 // - ExpertShrinkKernel gives each piece to one warp, for many experts with a few rows each.
 // - GenericShrinkKernel is the fallback for unaligned operands.
 //
-// The tokens' adapter slots are read before WaitForInputs(). A dense product's come with the step's inputs, by a copy,
-// and an experts' product's are older than its sort.
+// The tokens' adapter slots are read before WaitForInputs(). LoraArgs::row_slots has the rule that makes this safe for
+// a dense product, and an experts' product's are older than its sort.
 //
 // If the adapters are sharded, the results are written in F32, summed over ranks, and then rounded to BF16.
 #include <algorithm>
