@@ -241,7 +241,7 @@ class CudaGemm final : public Gemm {
     const bool fp8_tokens = QuantisesTokens(args.gate_up, args.x.rows) || QuantisesTokens(args.down, args.x.rows);
     Scratch scratch(context_);
     const bool twelve_bits = gpu_.FindTwelveBits(args.gate_up.values).has_value();
-    const int tile_rows = ExpertTileRows(args, fp8_tokens, twelve_bits, MayBeNarrow(args.down.format()));
+    const int tile_rows = ExpertTileRows(args, fp8_tokens, twelve_bits, MayBeNarrow());
     const SortedRoutes sorted = SortRoutes(context_, scratch, args, tile_rows);
     if constexpr (kHopper) {
       // With a few routes for each expert, the first are likely to be used, and memory is idle until the sort ends.
@@ -293,13 +293,11 @@ class CudaGemm final : public Gemm {
     return weight.format() == WeightFormat::kFp8 && options_.QuantisesActivations(tokens);
   }
 
-  bool MayBeNarrow(WeightFormat format) const {
-    return kHopper && !options_.deterministic && format != WeightFormat::kPlain;
-  }
+  bool MayBeNarrow() const { return kHopper && !options_.deterministic; }
 
   bool TakesNarrow(const Product& p) const {
-    return MayBeNarrow(p.format) && p.rows.tiles != nullptr && p.rows.tile_rows <= kSmallTileRows &&
-           p.adapters.table == nullptr;
+    return MayBeNarrow() && p.format != WeightFormat::kPlain && p.rows.tiles != nullptr &&
+           p.rows.tile_rows <= kSmallTileRows && p.adapters.table == nullptr;
   }
 
   bool TakesStrips(const Product& p) const { return TakesNarrow(p) && FitsStrips(p); }

@@ -84,40 +84,6 @@ __device__ __forceinline__ void MultiplySpan(const WeightSpan& span, const Bf16*
   }
 }
 
-// Adds the product over this warp's spans to `sums`, for kGroups groups of 8 tokens. It calls WaitForInputs() itself,
-// after it has issued the loads of its first weights.
-template <int kGroups>
-__device__ __forceinline__ void MultiplyShare(const WeightRows& rows, const Bf16* const (&x)[kGroups],
-                                              float (&sums)[kGroups][4]) {
-#pragma unroll 1
-  for (int begin = Warp() * kSpan; begin < rows.in; begin += Warps() * kSpan) {
-    const WeightSpan span = LoadSpan(rows, begin);
-    WaitForInputs();
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (kGroups == 1 || __any_sync(kAllLanes, x[group] != nullptr))
-        MultiplySpan(span, x[group], begin, rows.in, sums[group]);
-    }
-  }
-  WaitForInputs();
-}
-
-// Adds up `sums` over the block's warps, in order, and leaves the result in warp 0. `shared` needs an element for each
-// thread.
-__device__ __forceinline__ void SumOverWarps(float (&sums)[4], float4* shared) {
-  shared[threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
-  __syncthreads();
-  if (Warp() != 0) return;
-#pragma unroll 4
-  for (int warp = 1; warp < Warps(); ++warp) {
-    const float4 other = shared[warp * kWarpSize + Lane()];
-    sums[0] += other.x;
-    sums[1] += other.y;
-    sums[2] += other.z;
-    sums[3] += other.w;
-  }
-}
-
 // Which of the 16 rows and 8 tokens a lane's sums[i] is for.
 __device__ __forceinline__ int SumOutput(int i) { return Lane() / 4 + 8 * (i / 2); }
 __device__ __forceinline__ int SumToken(int i) { return 2 * (Lane() % 4) + i % 2; }
