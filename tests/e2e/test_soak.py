@@ -80,13 +80,18 @@ class Soak:
             calls.append(asyncio.to_thread(self.scrape))
             if self.round % 2:  # The same weights again, so that every answer stays known.
                 transport = "grpc" if self.round % 3 else "shared_memory"
-                calls.append(self.client.push_weights(bundled.MODEL, running=next(policies), transport=transport))
+                calls.append(self.push_weights(running=next(policies), transport=transport))
             version, moved, *_ = await asyncio.wait_for(asyncio.gather(*calls), PATIENCE)
             assert version == self.round + 2
             self.counts.update(pushes=1 + self.round % 2, rebalances=1, experts_moved=moved)
             await self.until(lambda _, goal=goal: self.counts["ended"] >= goal)
             self.round += 1
         self.ending = True
+
+    async def push_weights(self, **options):
+        """From a client of its own: after large messages, gRPC holds a varying few MiB until the connection closes."""
+        async with moiety.AsyncClient(self.client.address) as trainer:
+            await trainer.push_weights(bundled.MODEL, **options)
 
     def scrape(self):
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.metrics, timeout=PATIENCE) as page:
