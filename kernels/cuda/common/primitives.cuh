@@ -14,6 +14,10 @@ using Bf16 = uint16_t;
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int Warp() { return threadIdx.x / kWarpSize; }
+__device__ __forceinline__ int Warps() { return blockDim.x / kWarpSize; }
+
 __device__ __forceinline__ float ToFloat(Bf16 value) { return __uint_as_float(static_cast<uint32_t>(value) << 16); }
 __device__ __forceinline__ float ToFloat(float value) { return value; }
 __device__ __forceinline__ float LowHalf(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -83,12 +87,6 @@ __device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_g
 template <int kPending>
 __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// Asks L2 for `bytes` from `address`, both multiples of 16. It serves to overlap earlier kernels, so the portable tier
-// does without.
-__device__ __forceinline__ void PrefetchToL2(const void* address, int bytes) {
-  if constexpr (kHopper) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // Loads four 8x8 BF16 matrices from shared memory. Lanes 8i to 8i + 7 give the row addresses of matrix i. Of each

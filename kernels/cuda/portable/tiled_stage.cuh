@@ -7,6 +7,7 @@
 // packed weights.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/tiled_expand.cuh"
 
 namespace moiety::cuda::portable {

@@ -7,6 +7,7 @@
 // With many tokens a cluster may be a single block.
 //
 // In a block two warps load, into a ring of stages, and one or two warpgroups multiply 64 weight rows each.
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/clustered.h"
 
 #include <algorithm>

@@ -6,7 +6,7 @@
 // - The blocks of a cluster merge their results in shared memory. Only a long row has several splits.
 #include "kernels/cuda/common/attention/decode_splits.cuh"
 #include "kernels/cuda/common/attention/heads.cuh"
-#include "kernels/cuda/common/gemm/product.cuh"
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/sm90/cluster_fit.h"
 #include "kernels/cuda/sm90/mailbox.cuh"
 

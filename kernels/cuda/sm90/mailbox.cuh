@@ -39,6 +39,10 @@ class Mailbox {
                  : "memory");
   }
 
+  __device__ void Send(const float* to, float value) const {
+    Send(reinterpret_cast<const int*>(to), __float_as_int(value));
+  }
+
   // Counts as an arrival at the barrier, and sends nothing.
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier_) : "memory");

@@ -1,6 +1,7 @@
 // The loading warps of the narrow product. narrow.cu describes the design.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/sm90/narrow_shape.cuh"
 
 namespace moiety::cuda::sm90 {

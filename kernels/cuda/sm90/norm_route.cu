@@ -4,6 +4,7 @@
 // A cluster takes one or two groups of 8 tokens, and each of its 8 blocks takes 256 of their columns. The blocks trade
 // their sums of squares, and normalise and multiply their own columns. Block t then gets all blocks' partial logits for
 // token t of each group, and routes those tokens.
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/chunks.cuh"
 #include "kernels/cuda/common/gemm/choose_experts.cuh"
 #include "kernels/cuda/sm90/mailbox.cuh"
@@ -111,9 +112,7 @@ __global__ void __maxnreg__(112)
       sum = fmaf(values[g][i], values[g][i], sum);
     }
     sum = WarpSum(sum);
-    if (Lane() < kBlocks)
-      Mailbox(Lane(), squares_arrived)
-          .Send(reinterpret_cast<int*>(&groups[g].squares[warp][rank]), __float_as_int(sum));
+    if (Lane() < kBlocks) Mailbox(Lane(), squares_arrived).Send(&groups[g].squares[warp][rank], sum);
   }
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {

@@ -1,3 +1,4 @@
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/prefetch.h"
 
 #include <algorithm>

@@ -124,7 +124,7 @@ class Finisher {
       if (Lane() % kRowLanes == t) sent = squares[t];
     }
     if (Lane() % kRowLanes < kOwnTokens) {
-      Mailbox(1 - blockIdx.x % 2, came).Send(reinterpret_cast<int*>(others + Lane() % kRowLanes), __float_as_int(sent));
+      Mailbox(1 - blockIdx.x % 2, came).Send(others + Lane() % kRowLanes, sent);
     }
 #pragma unroll
     for (int t = 0; t < kOwnTokens; ++t) {

@@ -9,6 +9,7 @@
 // tokens in registers from one strip to the next. The storing warps add up their sums.
 #include <algorithm>
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/packed.h"
 #include "kernels/cuda/common/gemm/tiled_expand.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"

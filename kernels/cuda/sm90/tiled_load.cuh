@@ -5,6 +5,7 @@
 // cp.async.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/extension.cuh"
 #include "kernels/cuda/sm90/tiled_ring.cuh"
 

@@ -8,6 +8,7 @@
 // A second kernel adds the adapters' terms, with a warp for each row and head.
 #include "kernels/cuda/common/adapter.cuh"
 #include "kernels/cuda/common/attention/tiles.cuh"
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/fp8.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {

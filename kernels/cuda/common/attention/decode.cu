@@ -10,7 +10,7 @@
 #include "kernels/cuda/common/attention/decode_heads.cuh"
 #include "kernels/cuda/common/attention/decode_splits.cuh"
 #include "kernels/cuda/common/attention/heads.cuh"
-#include "kernels/cuda/common/gemm/product.cuh"
+#include "kernels/cuda/common/cache_hints.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {
 namespace {
@@ -21,14 +21,6 @@ constexpr int kLongStreamPages = 12;
 constexpr int kFewestStreams = 3;  // They prepare 8 heads of 128, a key and a value in one pass.
 constexpr int kMostLaunchRows = 1024;
 
-// How many blocks of the most streams fit on a multiprocessor.
-constexpr int ResidentBlocks(int head_dim, int heads) {
-  return heads == kFewHeads ? 2 : head_dim == 64 ? 4 : head_dim == 128 ? 3 : 1;
-}
-constexpr int MostStreams(int head_dim, int heads) { return heads != kFewHeads ? kStreams : head_dim == 256 ? 6 : 12; }
-// So many warps need only 8 KB each in flight.
-constexpr int StagesOfFewHeads(int head_dim) { return head_dim == 64 ? 2 : 1; }
-
 struct Plan {
   Splitting splitting;
   int stages;         // How many pages a warp has in flight: 1 to 3.
@@ -38,7 +30,32 @@ struct Plan {
   SharedPieces shared;
 };
 
-__device__ __forceinline__ int Streams() { return blockDim.x / kWarpSize; }
+// What differs between the two sizes of block. With up to 16 heads it has kStreams warps. Only this size serves
+// --deterministic.
+template <int kWidth, int kHeads>
+struct BlockShape {
+  static constexpr bool kMayBeDeterministic = true;
+  static constexpr int kMostStreams = kStreams;
+  static constexpr int kResidentBlocks = kWidth == 64 ? 4 : kWidth == 128 ? 3 : 1;  // Per multiprocessor.
+  static constexpr int kMergeUnroll = kStreams;
+  static constexpr int kResultsInFlight = 10;  // While splits are merged: as many as the registers hold.
+  static constexpr int kStages = 0;            // The Plan gives them.
+
+  __device__ static int Streams() { return kStreams; }
+};
+
+// With up to 8 heads a warp needs half the registers, so there are more warps, and the launch chooses how many.
+template <int kWidth>
+struct BlockShape<kWidth, kFewHeads> {
+  static constexpr bool kMayBeDeterministic = false;
+  static constexpr int kMostStreams = kWidth == 256 ? 6 : 12;
+  static constexpr int kResidentBlocks = 2;  // Of kMostStreams.
+  static constexpr int kMergeUnroll = 3;
+  static constexpr int kResultsInFlight = 5;
+  static constexpr int kStages = kWidth == 64 ? 2 : 1;  // So many warps need only 8 KB each in flight.
+
+  __device__ static int Streams() { return Warps(); }
+};
 
 // The block's shared memory starts with this. Then comes each stream's.
 template <int kWidth, int kHeads>
@@ -65,25 +82,25 @@ struct alignas(128) Shared {
 };
 
 // The pages of one warp's stream, in order. They go on past the row's last.
-template <int kHeads>
+template <bool kMayBeDeterministic>
 class StreamPages {
  public:
   __device__ StreamPages(const Splitting& splitting, const Split& split) {
     const int warp = threadIdx.x / kWarpSize;
-    if (kHeads != kFewHeads && splitting.fewest_pages == 0) {
+    if (kMayBeDeterministic && splitting.fewest_pages == 0) {
       first_ = (split.first_page / kFixedSegmentPages + split.number) * kFixedSegmentPages + warp;
       step_ = kStreams;
       run_step_ = kFixedSplits * kFixedSegmentPages;
       skipped_ = max(split.first_page - first_ + kStreams - 1, 0) / kStreams;
     } else {
-      first_ = split.first_page + split.number * Streams() + warp;
-      step_ = split.count * Streams();
+      first_ = split.first_page + split.number * Warps() + warp;
+      step_ = split.count * Warps();
       run_step_ = kRun * step_;
     }
   }
 
   __device__ int operator[](unsigned index) const {
-    if (kHeads == kFewHeads) return first_ + index * step_;
+    if (!kMayBeDeterministic) return first_ + index * step_;
     return first_ + (index + skipped_) / kRun * run_step_ + (index + skipped_) % kRun * step_;
   }
 
@@ -189,7 +206,9 @@ class PageQueue {
   }
 
  private:
-  __device__ int stages() const { return kHeads != kFewHeads ? plan_.stages : StagesOfFewHeads(kWidth); }
+  using Block = BlockShape<kWidth, kHeads>;
+
+  __device__ int stages() const { return Block::kStages == 0 ? plan_.stages : Block::kStages; }
   __device__ Tile<kWidth> tile() const { return first_stage_.From(stage_ * 2 * kPageSize); }
 
   __device__ __forceinline__ void ReadIds() {
@@ -213,7 +232,7 @@ class PageQueue {
   const Split& split_;
   int kv_head_;
   const int32_t* page_ids_;
-  StreamPages<kHeads> pages_;
+  StreamPages<Block::kMayBeDeterministic> pages_;
   Tile<kWidth> first_stage_;
   int fetched_ = 0;
   int stage_ = 0;
@@ -272,9 +291,11 @@ __device__ __forceinline__ int PlaceOf(const Splitting& splitting, const Split& 
 }
 
 template <int kWidth, int kHeads>
-__global__ void __launch_bounds__(MostStreams(kWidth, kHeads) * kWarpSize, ResidentBlocks(kWidth, kHeads))
+__global__ void __launch_bounds__(kWarpSize* BlockShape<kWidth, kHeads>::kMostStreams,
+                                  BlockShape<kWidth, kHeads>::kResidentBlocks)
     DecodeKernel(const __grid_constant__ AttentionRows rows, const __grid_constant__ AttentionArgs args,
                  const __grid_constant__ Plan plan) {
+  using Block = BlockShape<kWidth, kHeads>;
   extern __shared__ __align__(128) char decode_memory[];
   auto& shared = *reinterpret_cast<Shared<kWidth, kHeads>*>(decode_memory);
   LaunchDependents();
@@ -294,7 +315,7 @@ __global__ void __launch_bounds__(MostStreams(kWidth, kHeads) * kWarpSize, Resid
   RunStream(args, plan, unit, split, rows.PagesOf(split.sequence), shared);
   __syncthreads();
 
-  constexpr int kInFlight = kHeads == kFewHeads ? 5 : 10;  // As many results as the registers hold.
+  constexpr int kInFlight = Block::kResultsInFlight;
   const auto finish = [&](PartialChunk total, int head, int col) {
     if (shared.pieces > 0) {
       total.Add(plan.shared.partials.Joined<kInFlight>(shared.first_piece * args.heads + unit.first_head + head, col,
@@ -305,8 +326,8 @@ __global__ void __launch_bounds__(MostStreams(kWidth, kHeads) * kWarpSize, Resid
   const int first_partial = split.first * args.heads + unit.first_head;
   for_each_chunk([&](int head, int col) {
     PartialChunk total;
-#pragma unroll kHeads == kFewHeads ? 3 : kStreams
-    for (int stream = 0; stream < (kHeads == kFewHeads ? Streams() : kStreams); ++stream) {
+#pragma unroll Block::kMergeUnroll
+    for (int stream = 0; stream < Block::Streams(); ++stream) {
       PartialChunk part;
       part.Load(shared.MaxAndSum(plan, stream, head), shared.Output(plan, stream, head) + col);
       total.Add(part);
@@ -339,19 +360,20 @@ int StagesOfManyHeads(int head_dim, bool two_blocks_suffice) {
 template <int kWidth, int kHeads>
 void LaunchDecode(Context& context, const AttentionRows& rows, const AttentionArgs& args, const SharedPieces& shared,
                   int first_row, int count) {
+  using Block = BlockShape<kWidth, kHeads>;
   using Memory = Shared<kWidth, kHeads>;
   const int units = Unit<kHeads>::CountFor(args);
   const int multiprocessors = context.multiprocessors();
   // The splits that keep every multiprocessor busy.
-  const int filling = std::min(ResidentBlocks(kWidth, kHeads), 2) * multiprocessors / units;
+  const int filling = std::min(Block::kResidentBlocks, 2) * multiprocessors / units;
   Splitting splitting = {first_row, count, filling / count, filling / 2, kFewestSplitPages, kLongSplitPages, filling};
   int stages = StagesOfManyHeads(kWidth, count <= filling && !context.deterministic());
   int streams = kStreams;
-  if (kHeads == kFewHeads) {
+  if constexpr (kHeads == kFewHeads) {
     // More rows get fewer warps each, so that all blocks still run at once.
-    stages = StagesOfFewHeads(kWidth);
+    stages = Block::kStages;
     const int most =
-        std::min<int>(MostStreams(kWidth, kHeads), (kMostSharedBytes - sizeof(Memory)) / (stages * Memory::kPageBytes));
+        std::min<int>(Block::kMostStreams, (kMostSharedBytes - sizeof(Memory)) / (stages * Memory::kPageBytes));
     streams = std::clamp<int>(2 * most / CeilDiv(count * units, multiprocessors), kFewestStreams, most);
     const int room = 2 * most / streams * multiprocessors / units;
     splitting.long_pages = std::min(kLongSplitPages, kLongStreamPages * streams);

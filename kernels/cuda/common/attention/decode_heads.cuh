@@ -18,7 +18,7 @@ class DecodeHeads;
 template <int kWidth>
 class DecodeHeads<kWidth, kFewHeads> {
  public:
-  __device__ explicit DecodeHeads(Tile<kWidth> queries) : queries_(queries.At(lane() % 8, lane() / 8)) {}
+  __device__ explicit DecodeHeads(Tile<kWidth> queries) : queries_(queries.At(Lane() % 8, Lane() / 8)) {}
 
   // One step, over the tokens from `first` to `last` of a page. Those bounds may lie outside it.
   __device__ __forceinline__ void Attend(Tile<kWidth> page, int first, int last, float scale) {
@@ -30,14 +30,14 @@ class DecodeHeads<kWidth, kFewHeads> {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         uint32_t keys[4];
-        LoadMatrices(keys, Moved(page.At(lane() % 16, lane() / 16), step + i));
+        LoadMatrices(keys, Moved(page.At(Lane() % 16, Lane() / 16), step + i));
         Mma(sums[i], keys, queries[2 * i], queries[2 * i + 1]);
       }
     }
     float scores[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int token = lane() / 4 + i / 2 * 8;
+      const int token = Lane() / 4 + i / 2 * 8;
       scores[i] = token >= first && token <= last ? (sums[0][i] + sums[1][i]) * scale : -INFINITY;
     }
     float decay[2];
@@ -57,7 +57,7 @@ class DecodeHeads<kWidth, kFewHeads> {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       uint32_t values[4];
-      LoadMatricesTransposed(values, Moved(page.At(kPageSize + lane() % 8 + lane() / 16 * 8, lane() / 8 % 2), step));
+      LoadMatricesTransposed(values, Moved(page.At(kPageSize + Lane() % 8 + Lane() / 16 * 8, Lane() / 8 % 2), step));
 #pragma unroll
       for (int i = 0; i < 4; ++i) outputs_[step][i] *= decay[i % 2];
       Mma(outputs_[step], values, weights[0], weights[1]);
@@ -68,19 +68,18 @@ class DecodeHeads<kWidth, kFewHeads> {
   __device__ __forceinline__ void Store(float* results, int stride, int /*heads*/) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float* head = results + (lane() % 4 * 2 + i) * stride;
+      float* head = results + (Lane() % 4 * 2 + i) * stride;
 #pragma unroll
-      for (int j = 0; j < 2 * kSteps; ++j) head[8 * j + lane() / 4] = outputs_[j / 2][j % 2 * 2 + i];
+      for (int j = 0; j < 2 * kSteps; ++j) head[8 * j + Lane() / 4] = outputs_[j / 2][j % 2 * 2 + i];
 #pragma unroll
       for (int step = 4; step < kWarpSize; step *= 2) sum_[i] += __shfl_xor_sync(kAllLanes, sum_[i], step);
-      if (lane() < 4) *reinterpret_cast<float2*>(head + kWidth) = {max_[i], sum_[i]};
+      if (Lane() < 4) *reinterpret_cast<float2*>(head + kWidth) = {max_[i], sum_[i]};
     }
   }
 
  private:
   static constexpr int kSteps = kWidth / 16;
 
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
   // An address near the start of a tile's row, moved on by 16 * step columns.
   __device__ static uint32_t Moved(uint32_t address, int step) { return (address ^ step % 4 * 32) + step / 4 * 128; }
 

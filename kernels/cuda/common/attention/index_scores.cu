@@ -5,6 +5,7 @@
 // entries on tensor cores, 16 at a time. Other shapes take a slow kernel. The grid does not depend on the sequences'
 // lengths: each row's entries are divided among its warps on the device.
 #include "kernels/cuda/common/attention/select.cuh"
+#include "kernels/cuda/common/cache_hints.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {
 namespace {

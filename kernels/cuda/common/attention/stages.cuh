@@ -50,10 +50,6 @@ __device__ __forceinline__ int64_t ReadRowOf(const PagedEntries& cache, int sequ
          entry % cache.entries_per_page;
 }
 
-__device__ __forceinline__ void PrefetchLine(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // For a kernel launched with `overlaps_top_k`, which runs at the same time as the selection's top-k kernel (see Select
 // in attention.h). Its inputs are complete when it starts, so it reads them from L2 without WaitForInputs(). But it
 // must not finish before the top-k does, or the next kernel's wait would no longer cover that. So its last block ends

@@ -2,6 +2,7 @@
 // kernels/expert_args.h, has the steps. One warp does it all, so the latency of its instructions sets the time.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/route.h"
 #include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/replica_choice.h"

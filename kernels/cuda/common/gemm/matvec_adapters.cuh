@@ -9,6 +9,7 @@
 // row in shared memory.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/stream_outputs.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {

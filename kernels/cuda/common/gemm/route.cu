@@ -1,5 +1,6 @@
 // Backend::Route on a GPU. SelectKernel chooses experts from logits that an earlier product wrote. For small batches,
 // FusedRouteKernel computes the logits too, and for the fewest tokens the norm before them.
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/common/gemm/choose_experts.cuh"
 #include "kernels/cuda/common/gemm/fused_norm.cuh"
@@ -65,7 +66,7 @@ class LogitMail {
   }
 
   __device__ void Send(int row, int expert, float logit) const {
-    Mailbox(row % kSkinnyTokens, Arrived()).Send(reinterpret_cast<int*>(w_.scores + expert), __float_as_int(logit));
+    Mailbox(row % kSkinnyTokens, Arrived()).Send(w_.scores + expert, logit);
   }
   __device__ void Receive(bool has_token) const {
     if (has_token) Arrived().Wait(0);

@@ -13,6 +13,7 @@
 // If the adapters are sharded, the results are written in F32, summed over ranks, and then rounded to BF16.
 #include <algorithm>
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/common/gemm/gathered.cuh"
 #include "kernels/cuda/sm90/cluster_fit.h"

@@ -17,15 +17,6 @@ inline constexpr int kSkinnyTokens = 8;
 inline constexpr int kSpanLoads = 4;
 inline constexpr int kSpan = 32 * kSpanLoads;  // Inputs that a warp takes at a time.
 
-__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
-__device__ __forceinline__ int Warp() { return threadIdx.x / kWarpSize; }
-__device__ __forceinline__ int Warps() { return blockDim.x / kWarpSize; }
-
-// Asks L2 for the line that holds an address, which need not be valid.
-__device__ __forceinline__ void PrefetchLine(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A lane's two weight rows, each of `in` values. A null row reads as zeros, as does anything past the end of a row.
 struct WeightRows {
   const Bf16* low;

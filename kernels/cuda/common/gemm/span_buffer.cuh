@@ -2,6 +2,7 @@
 // copied into shared memory, and how it is multiplied there by up to 8 tokens.
 #pragma once
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/codes.cuh"
 #include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"

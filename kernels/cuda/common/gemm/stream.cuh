@@ -18,6 +18,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/span_buffer.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {

@@ -29,7 +29,6 @@ struct alignas(1024) ScanStage {
 
 __device__ __forceinline__ int GroupThread() { return threadIdx.x % kWarpgroupSize; }
 __device__ __forceinline__ int GroupWarp() { return GroupThread() / kWarpSize; }
-__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int FirstOwnToken() { return GroupThread() / kRowLanes * kOwnTokens; }
 
 inline dim3 ScanGrid(const RecurrenceArgs& args, const ChunkedSpans& spans) {

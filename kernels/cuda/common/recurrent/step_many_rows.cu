@@ -3,7 +3,7 @@
 // Reading a matrix takes about as long as replaying and stepping its tokens, so the two overlap. A block takes one
 // value head through many runs, and copies a run's matrix and inputs to shared memory while it steps the run before.
 // So that no step waits for global memory, all else that the block needs goes to shared memory when it starts.
-#include "kernels/cuda/common/gemm/product.cuh"
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/recurrent/head_stepper.cuh"
 #include "kernels/cuda/sm90/hopper.cuh"
 

@@ -1,5 +1,6 @@
 // The recurrence one token at a time, in F32. It serves a few decode rows, and spans under --deterministic or of a
 // shape that the chunked kernels do not take. A block takes one value head of one run.
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/recurrent/head_stepper.cuh"
 
 namespace moiety::cuda::MOIETY_TIER {
