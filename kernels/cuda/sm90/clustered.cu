@@ -7,12 +7,12 @@
 // With many tokens a cluster may be a single block.
 //
 // In a block two warps load, into a ring of stages, and one or two warpgroups multiply 64 weight rows each.
-#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/clustered.h"
 
 #include <algorithm>
 #include <optional>
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/skinny.cuh"
 #include "kernels/cuda/sm90/cluster_fit.h"
 #include "kernels/cuda/sm90/clustered_outputs.cuh"

@@ -1,8 +1,8 @@
-#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/gemm/prefetch.h"
 
 #include <algorithm>
 
+#include "kernels/cuda/common/cache_hints.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/twelve_bits.h"
 

@@ -94,7 +94,7 @@ __device__ __forceinline__ void CopyStrip(const Product& p, const StripLayout& l
 // Strips are numbered through one tile of tokens after another. A block starts with one range of nearly its whole
 // share, so that it seldom changes its tokens. It then takes ever shorter ranges of what is left.
 __device__ __forceinline__ void LoadStrips(const Product& p, const StripLayout& layout, StripRing ring) {
-  const bool leads = threadIdx.x % kWarpSize == 0;
+  const bool leads = Lane() == 0;
   const int strip_outputs = p.gated ? kRunRows : kStripRows;
   const int tile_strips = p.out / strip_outputs;
   const int strips = FromLane(0, TileCount(p.rows)) * tile_strips;
@@ -235,14 +235,14 @@ class StripMultiplier {
   const Product& p_;
   const StripLayout& layout_;
   const int part_;  // Of the inputs.
-  const int lane_ = threadIdx.x % kWarpSize;
+  const int lane_ = Lane();
   uint4 tokens_[kGroups][kRounds * kWords];
 };
 
 // A thread has one weight row of each run, and two tokens of each group.
 __device__ __forceinline__ void StoreStrip(const Product& p, const StripLayout& layout, const StripNote& note,
                                            const char* stage) {
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = Lane();
   const auto* biases = reinterpret_cast<const Bf16*>(stage + layout.biases_at) + OwnRow(lane);
   const float low_bias = p.bias != nullptr ? ToFloat(biases[0]) : 0;
   const float high_bias = p.bias != nullptr ? ToFloat(biases[kRunRows]) : 0;
@@ -277,7 +277,7 @@ __device__ __forceinline__ void StoreStrips(const Product& p, const StripLayout&
     if (note.count == 0) return;
     if (turn == 0) StoreStrip(p, layout, note, ring.stage());
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) ring.empty().Arrive();
+    if (Lane() == 0) ring.empty().Arrive();
     __syncwarp();
   }
 }
@@ -298,7 +298,7 @@ __global__ void __launch_bounds__(ResidentWarps(kGroups) * kWarpSize, 1)
   // The shuffle keeps the address in a register. Otherwise each use would read a slow special register.
   const StripRing ring(static_cast<char*>(__cvta_shared_to_generic(FromLane(0, SharedAddress(shared)))),
                        layout.stage_bytes);
-  const int warp = FromLane(0, threadIdx.x / kWarpSize);
+  const int warp = FromLane(0, Warp());
   // Warp 0 has the last part, which may be short. With 12 multiplying warps it shares its scheduler with the loader.
   if (warp < layout.multipliers) return StripMultiplier<kGroups>(p, layout, layout.multipliers - 1 - warp).Run(ring);
   if (warp == layout.multipliers) return LoadStrips(p, layout, ring);

@@ -353,6 +353,7 @@ class Loader {
           CopyAsync16(ring_.weights() + CopyOffset(i), e.matrix + (valid ? row * e.inputs + input : 0), valid);
         }
         for (int i = 0; CopyRow(i) < piece_.tile.count; ++i) {
+          // Control::x_starts counts in chunks of 8 values, not in rows.
           const int row = e.replaces ? ~control_.x_starts[CopyRow(i)] : control_.routes[CopyRow(i)];
           const bool valid = input < e.inputs && control_.slots[CopyRow(i)] == slot;
           CopyAsync16(ring_.tokens() + CopyOffset(i), e.x + (valid ? row * (e.replaces ? 8 : e.x_stride) + input : 0),

@@ -86,7 +86,7 @@ template <bool kMayBeDeterministic>
 class StreamPages {
  public:
   __device__ StreamPages(const Splitting& splitting, const Split& split) {
-    const int warp = threadIdx.x / kWarpSize;
+    const int warp = Warp();
     if (kMayBeDeterministic && splitting.fewest_pages == 0) {
       first_ = (split.first_page / kFixedSegmentPages + split.number) * kFixedSegmentPages + warp;
       step_ = kStreams;
@@ -261,7 +261,7 @@ __device__ __forceinline__ void ReadSinksAndPieces(const AttentionArgs& args, co
 template <int kWidth, int kHeads>
 __device__ __forceinline__ void RunStream(const AttentionArgs& args, const Plan& plan, const Unit<kHeads>& unit,
                                           const Split& split, const int32_t* page_ids, Shared<kWidth, kHeads>& shared) {
-  const int warp = threadIdx.x / kWarpSize;
+  const int warp = Warp();
   const int last_id = ReadIndex(page_ids + split.last_page());
   PageQueue<kWidth, kHeads> queue(args, plan, split, unit.kv_head, page_ids, shared.Stream(plan, warp));
   queue.Start();
